@@ -14,7 +14,7 @@ from trainer.data import sources
 from trainer.describe import describe
 from trainer.errors import InputError
 from trainer.planning import planner
-from trainer.planning.hardware import require_present, resolve_hardware
+from trainer.planning.hardware import best_precision, require_present, resolve_hardware
 from trainer.planning.measured import with_run_mesh
 from trainer.planning.meshes import possible_meshes
 from trainer.planning.plan import Plan
@@ -32,8 +32,7 @@ def preflight(config: Config, world_size: int | None = None) -> tuple[Config, Mo
     config = pin_revision(locate(config))
     config = with_default_batch(resolve_hardware(_with_devices(config, world_size)))
     if config.train.precision == "auto":
-        precision = "bf16" if config.hardware.device == "cuda" else "fp32"
-        config = replace(config, train=replace(config.train, precision=precision))
+        config = replace(config, train=replace(config.train, precision=best_precision(config)))
     model = describe(config)
     mesh = planner.choose_mesh(with_run_mesh(config), model)
     if any(rank >= mesh.size for rank in config.model.slow_ranks or ()):

@@ -43,12 +43,12 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 # Every other number is above 0.
 _ZERO_ALLOWED = re.compile(
-    r"model\.(dropout|\w+_ms|slow_ranks)|partition\.cuts|data\.(eos_id|eval_fraction)"
+    r"model\.(\w*dropout|\w+_ms|slow_ranks)|partition\.cuts|data\.(eos_id|eval_fraction)"
     r"|optim\.(lr|betas|weight_decay|clip|warmup_steps|min_lr)|hardware\.\w+_(ms|us)"
     r"|launcher\.(max_restarts|gpus_per_node)"
     r"|train\.(seed|\w+_every)|checkpoint\.\w*every|lora\.rank"
 )
-_BELOW_ONE = ("model.dropout", "data.eval_fraction", "optim.betas")
+_BELOW_ONE = ("model.dropout", "model.attention_dropout", "data.eval_fraction", "optim.betas")
 _LARGEST = {
     "model.layers": 4096,
     "mesh.pp": 1024,

@@ -16,6 +16,7 @@ class ModelConfig:
     vocab: int | None = None
     tie_embeddings: bool | None = None
     dropout: float | None = None
+    attention_dropout: float = 0.0  # only planned: training refuses a rate
     rope_theta: float | None = None
     norm_eps: float | None = None
     init_std: float | None = None
@@ -165,6 +166,7 @@ class LoraConfig:
     rank: int = 0
     alpha: float | None = None  # default: 2 x rank
     targets: list[str] | None = None  # default: every projection in the layers
+    also_train: list[str] = field(default_factory=list)  # any of embedding and head
 
 
 @dataclass(frozen=True)

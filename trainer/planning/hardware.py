@@ -146,6 +146,10 @@ def is_present(config: Config) -> bool:
     return any(hardware.kind == "auto" or _is(hardware, gpu) for gpu in visible_gpus()[:1])
 
 
+def best_precision(config: Config) -> str:
+    return "bf16" if config.hardware.device == "cuda" else "fp32"
+
+
 def require_present(config: Config, on_this_host: bool = False) -> None:
     """Refuse to start ranks on this host for GPUs that it lacks, be they all `on_this_host`
     or only some."""

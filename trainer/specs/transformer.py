@@ -129,9 +129,17 @@ def transformer_spec(kind: str, shape: Architecture, lora: LoraConfig, seq_len: 
         *(_half(shape, lora, n, half, seq_len) for n in range(shape.layers) for half in halves),
         UnitSpec("head", "head", f"{_MODULES}.Head", last, "head", 2.0 * tokens.numel),
     ]
+    tables = {"embedding": tokens.name, "head": last[-1].name}
+    if set(lora.also_train) - set(tables):
+        raise InputError(
+            f"lora.also_train=[{','.join(lora.also_train)}] names something other than the token "
+            "tables. Choose among lora.also_train=[embedding,head]."
+        )
     if lora.rank:
-        units = [
-            replace(u, params=tuple(replace(p, trainable=is_adapter(p.name)) for p in u.params))
-            for u in units
-        ]
+        in_full = {tables[name] for name in lora.also_train}
+
+        def frozen_unless_trained(param: ParamSpec) -> ParamSpec:
+            return replace(param, trainable=is_adapter(param.name) or param.name in in_full)
+
+        units = [replace(u, params=tuple(map(frozen_unless_trained, u.params))) for u in units]
     return ModelSpec(kind, tuple(units), shape.hidden, shape.vocab, shape)
