@@ -12,6 +12,8 @@ FAST = "tokenizer.json"
 SLOW = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _TEMPLATE = "chat_template.jinja"
+_NAMED = "additional_chat_templates"
+DEFAULT = "default"
 
 
 def find_files(key: str, source: str, revision: str | None) -> dict[str, Path]:
@@ -27,7 +29,7 @@ def find_files(key: str, source: str, revision: str | None) -> dict[str, Path]:
         return {name: file for name, file in files.items() if file and file.is_file()}
 
     vocabulary = found(FAST) or found(*SLOW)
-    return vocabulary | found(*_SETTINGS, _TEMPLATE) if vocabulary else {}
+    return vocabulary | found(*_SETTINGS, _TEMPLATE) | _in_folder(folder) if vocabulary else {}
 
 
 def _download(key: str, repository: str, name: str, revision: str | None) -> Path | None:
@@ -71,27 +73,68 @@ def named_tokens(files: dict[str, Path]) -> dict[str, str]:
     return names
 
 
-def chat_template(given: str | None, files: dict[str, Path]) -> str | None:
-    """`data.chat_template`, else the tokenizer's own."""
+def chat_templates(given: str | None, files: dict[str, Path]) -> dict[str, str]:
+    """The templates of `data.chat_template`, or else the tokenizer's own, by name.
+
+    A single template is named "default". The result is empty if there is none.
+    """
     if given is None:
-        file = files.get(_TEMPLATE) or files.get("tokenizer_config.json")
-        return _template_in(file) if file else None
+        return _own_templates(files)
     if "{%" in given or "{{" in given:
-        return given
-    file = Path(given).expanduser()
-    template = _template_in(file) if file.is_file() else None
-    if not template:
+        return {DEFAULT: given}
+    path = Path(given).expanduser()
+    if path.is_dir():
+        templates = _own_templates(_in_folder(path))
+    else:
+        templates = _templates_in(path) if path.is_file() else {}
+    if not templates:
         raise InputError(
             f"data.chat_template={given} is not a file that holds a template. Give a Jinja file, "
-            "a tokenizer_config.json with a chat_template, or the template itself."
+            "a tokenizer_config.json with a chat_template, a tokenizer's folder, or the template "
+            "itself."
         )
-    return template
+    return templates
 
 
-def _template_in(file: Path) -> str | None:
-    if file.suffix.lower() != ".json":
-        return re.sub(r"\n\s*\Z", "", read_text(file))
-    template = read_json(file).get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template if isinstance(template, str) else None
+def chat_template(given: str | None, files: dict[str, Path]) -> str | None:
+    """The template that is named "default"."""
+    return chat_templates(given, files).get(DEFAULT)
+
+
+def _in_folder(folder: Path) -> dict[str, Path]:
+    paths = [
+        folder / _TEMPLATE,
+        folder / "tokenizer_config.json",
+        *folder.glob(f"{_NAMED}/*.jinja"),
+    ]
+    return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
+
+
+def _own_templates(files: dict[str, Path]) -> dict[str, str]:
+    """As in transformers, any template file replaces all those in tokenizer_config.json."""
+    named = {Path(name).stem: files[name] for name in sorted(files) if name.startswith(_NAMED)}
+    if jinja := ({DEFAULT: files[_TEMPLATE]} if _TEMPLATE in files else {}) | named:
+        return {name: text for name, file in jinja.items() if (text := _jinja_in(file))}
+    return _templates_in(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+
+
+def _jinja_in(file: Path) -> str:
+    return re.sub(r"\n\s*\Z", "", read_text(file))
+
+
+def _templates_in(file: Path) -> dict[str, str]:
+    found = (
+        read_json(file).get("chat_template") if file.suffix.lower() == ".json" else _jinja_in(file)
+    )
+    if not found:
+        return {}
+    if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
+        pairs = [(entry.get("name"), entry.get("template")) for entry in found]
+    else:
+        pairs = list(found.items()) if isinstance(found, dict) else [(DEFAULT, found)]
+    if not all(isinstance(name, str) and isinstance(text, str) for name, text in pairs):
+        raise InputError(
+            f"chat_template in {file} must be a template, a mapping from names to templates, or a "
+            'list of {"name": ..., "template": ...}. Mend it, or give data.chat_template=FILE.'
+        )
+    return dict(pairs)
