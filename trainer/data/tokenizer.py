@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.config.schema import Config
+from trainer.config.schema import Config, ModelConfig
 from trainer.data import tokenizer_files
 from trainer.data.decoding import read_text
 from trainer.data.store import digest_of
@@ -39,6 +39,7 @@ class Bytes:
         self.files: dict[str, Path] = {}
         self.opening: list[int] = []
         self.specials: list[str] = []
+        self.added_tokens: dict[int, str] = {}
         self.named_tokens: dict[str, str] = {}
 
     def encode(self, texts: Sequence[str], offsets: bool) -> Encoded:
@@ -120,8 +121,13 @@ class HuggingFace:
         return named | tokenizer_files.named_tokens(self.files)
 
     @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """The text of the tokens that are never split, such as those of chats, by id."""
+        return {id_: t.content for id_, t in self._backend.get_added_tokens_decoder().items()}
+
+    @cached_property
     def named_tokens(self) -> dict[str, str]:
-        added = {id_: t.content for id_, t in self._backend.get_added_tokens_decoder().items()}
+        added = self.added_tokens
         usual = next((text for text in _USUAL_END_TOKENS if text in added.values()), None)
         given = {name: v if isinstance(v, str) else added.get(v) for name, v in self._named.items()}
         given["eos_token"] = given["eos_token"] or usual
@@ -172,13 +178,14 @@ def tokenizer_source(config: Config) -> str | None:
     return None if source == "bytes" else source
 
 
-def load_tokenizer(config: Config) -> Tokenizer:
+def load_tokenizer(config: Config, all_files: bool = False) -> Tokenizer:
+    """`all_files` also finds the files that only other tools read."""
     source, given = tokenizer_source(config), config.data.tokenizer
     if source is None:
         return Bytes()
     key = "data.tokenizer" if given else "model.pretrained"
     revision = config.model.revision if source == config.model.pretrained else None
-    if files := tokenizer_files.find_files(key, source, revision):
+    if files := tokenizer_files.find_files(key, source, revision, all_files):
         return HuggingFace(source, files)
     if given:
         raise InputError(
@@ -186,6 +193,21 @@ def load_tokenizer(config: Config) -> Tokenizer:
             "Give bytes, a hub name, a tokenizer.json or a folder that has one."
         )
     return Bytes()
+
+
+def vocabulary_advice(model: ModelConfig, tokenizer: Tokenizer, largest_id: int) -> str:
+    """The ways out when the tokenizer gives an id that the model has no row for."""
+    size = max(tokenizer.size, largest_id + 1)
+    other = "give the model's own tokenizer as data.tokenizer."
+    if model.kind == "hf":
+        return (
+            f"To add tokens, call resize_token_embeddings({size}) on the model in transformers, "
+            "save it and the tokenizer with save_pretrained, and give that folder as "
+            f"model.pretrained. Otherwise {other}"
+        )
+    if model.kind == "custom":
+        return f"Give the token tables of model._target_={model._target_} {size} rows, or {other}"
+    return f"Set model.vocab={size}, or {other}"
 
 
 def save_tokenizer(config: Config, folder: Path) -> None:

@@ -1,12 +1,14 @@
 """Finds a tokenizer's files, on disk or on the Hugging Face hub, and reads their settings."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainer.data.decoding import read_text
 from trainer.errors import InputError
 from trainer.specs.hub import read_json
+from trainer.specs.hub_client import Repository, is_offline
 
 FAST = "tokenizer.json"
 SLOW = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
@@ -16,46 +18,39 @@ _NAMED = "additional_chat_templates"
 DEFAULT = "default"
 
 
-def find_files(key: str, source: str, revision: str | None) -> dict[str, Path]:
-    """By their standard names. Empty if the folder or repository has no tokenizer."""
+def find_files(
+    key: str, source: str, revision: str | None, everything: bool = False
+) -> dict[str, Path]:
+    """The files by their standard names. Empty if the folder or repository has no tokenizer.
+
+    `everything` includes the vocabulary files that tokenizer.json makes needless for training.
+    """
     path = Path(source).expanduser()
     if path.is_file() and path.name != FAST:
         return {FAST: path}
     folder = path.parent if path.is_file() else path
+    repository = None if folder.is_dir() else Repository(key, source, revision)
 
     def found(*names: str) -> dict[str, Path]:
-        local = folder.is_dir()
-        files = {n: folder / n if local else _download(key, source, n, revision) for n in names}
+        files = {name: repository.file(name) if repository else folder / name for name in names}
         return {name: file for name, file in files.items() if file and file.is_file()}
 
     vocabulary = found(FAST) or found(*SLOW)
-    return vocabulary | found(*_SETTINGS, _TEMPLATE) | _in_folder(folder) if vocabulary else {}
-
-
-def _download(key: str, repository: str, name: str, revision: str | None) -> Path | None:
-    """Asks the hub only about files that its cache knows nothing of: every rank comes here."""
-    import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    try:
-        known = hub.try_to_load_from_cache(repository, name, revision=revision)
-        if known is None:
-            known = hub.hf_hub_download(repository, name, revision=revision)
-        return Path(known) if isinstance(known, str) else None
-    except LocalEntryNotFoundError as error:
-        if name != FAST:  # offline, with only the files that the repository has
-            return None
-        cause: Exception = error
-    except EntryNotFoundError:
-        return None
-    except Exception as error:  # the hub's client has no common base for its failures
-        cause = error
-    reason = str(cause).strip().partition("\n")[0]
-    raise InputError(
-        f"{key}={repository} is neither on disk nor to be had from the Hugging Face hub "
-        f"({reason}). Give data.tokenizer as bytes, a hub "
-        "name, a folder or a tokenizer.json; for a gated model, log in with `hf auth login`."
-    )
+    if not vocabulary:
+        if repository and is_offline() and key == "data.tokenizer":
+            raise InputError(
+                f"{key}={source} is neither on disk nor in the hub's cache, and HF_HUB_OFFLINE is "
+                "set. Unset it, or give a folder or a tokenizer.json."
+            )
+        return {}
+    if repository:
+        snapshot = next(iter(vocabulary.values())).parent
+        repository = replace(repository, revision=snapshot.name)  # all files are of one commit
+    files = vocabulary | found(*_SETTINGS, _TEMPLATE, *(SLOW if everything else ()))
+    if not repository:
+        return files | _in_folder(folder)
+    named = [name for name in repository.names_in(_NAMED, snapshot) if name.endswith(".jinja")]
+    return files | found(*named)
 
 
 def settings(files: dict[str, Path], name: str) -> dict[str, Any]:

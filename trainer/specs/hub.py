@@ -1,19 +1,18 @@
 """The files of a Hugging Face model, in a folder or on the hub."""
 
 import json
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
+from trainer.specs.hub_client import Repository
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 GENERATION = "generation_config.json"
 JSON_LIMIT = 64 << 20
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def local_folder(model: ModelConfig) -> Path | None:
@@ -32,42 +31,10 @@ def local_folder(model: ModelConfig) -> Path | None:
     return None
 
 
-def _download(model: ModelConfig, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    shown = f"model.pretrained={model.pretrained}"
-    try:
-        # The hub's client asks again for a file that it knows a commit to lack, and retries for
-        # minutes without a network. Every rank comes here.
-        if _COMMIT.fullmatch(model.revision or ""):
-            known = try_to_load_from_cache(str(model.pretrained), name, revision=model.revision)
-            if known is not None:
-                return Path(known) if isinstance(known, str) else None
-        return Path(hf_hub_download(str(model.pretrained), name, revision=model.revision))
-    except errors.GatedRepoError:
-        raise InputError(
-            f"{shown} is gated. Accept its terms on the hub, then run `hf auth login` or set "
-            "HF_TOKEN."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise InputError(
-            f"model.revision={model.revision} is no branch, tag or commit of {shown}."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise InputError(
-            f"{shown} is neither a folder nor a model on the hub. Check the name; a private "
-            "model also needs HF_TOKEN."
-        ) from None
-    except errors.EntryNotFoundError:
-        return None
-    except Exception as error:  # the HTTP client's failures share no base with the hub's
-        raise InputError(f"{name} of {shown} could not be downloaded: {error}") from None
-
-
-def optional_file(model: ModelConfig, name: str) -> Path | None:
+def optional_file(model: ModelConfig, name: str, refresh: bool = False) -> Path | None:
     if folder := local_folder(model):
         return folder / name if (folder / name).is_file() else None
-    return _download(model, name)
+    return Repository("model.pretrained", str(model.pretrained), model.revision).file(name, refresh)
 
 
 def _missing(model: ModelConfig, what: str, advice: str) -> InputError:
@@ -80,8 +47,8 @@ def _missing(model: ModelConfig, what: str, advice: str) -> InputError:
     )
 
 
-def config_file(model: ModelConfig) -> Path:
-    if path := optional_file(model, "config.json"):
+def config_file(model: ModelConfig, refresh: bool = False) -> Path:
+    if path := optional_file(model, "config.json", refresh):
         return path
     advice = "A PEFT adapter must first be merged; a checkpoint goes in checkpoint.init_from."
     raise _missing(model, "config.json", advice if local_folder(model) else "Or give a folder.")
@@ -132,7 +99,7 @@ def pinned(model: ModelConfig) -> ModelConfig:
             )
         return replace(model, pretrained=str(folder))
     # The hub's cache keeps a file in a folder named after its commit.
-    return replace(model, revision=config_file(model).parent.name)
+    return replace(model, revision=config_file(model, refresh=True).parent.name)
 
 
 def fetch_weights(model: ModelConfig) -> None:

@@ -137,6 +137,19 @@ def pretrained_architecture(model: ModelConfig) -> Architecture:
     )
 
 
+def length_notice(model: ModelConfig, seq_len: int) -> str | None:
+    """What to tell the user about sequences that are longer than the model was made for."""
+    settings = read_settings(model)
+    length = settings.get("max_position_embeddings")
+    if settings.get("model_type") == "gpt2" or type(length) is not int or seq_len <= length:
+        return None
+    return (
+        f"data.seq_len={seq_len} is more than the max_position_embeddings={length} of "
+        f"{settings.shown}. RoPE is not rescaled, so the loss at later positions may start high. "
+        f"An exported model will have max_position_embeddings={seq_len}."
+    )
+
+
 def dropout_notice(model: ModelConfig) -> str | None:
     """What to tell the user, once, about a model that asks for attention dropout."""
     settings = read_settings(model)
