@@ -59,6 +59,10 @@ def wide(copied=False):
     return [first, *(copy.deepcopy(first) if copied else nn.Linear(1024, 1024) for _ in range(3))]
 
 
+def empty():
+    return []
+
+
 def headless():
     return [Embed(256, 8), Block(8)]
 
@@ -116,6 +120,42 @@ class Stack(nn.Sequential):
 class Checkpointed(Block):
     def forward(self, x, batch):
         return torch.utils.checkpoint.checkpoint(self.net, x, use_reentrant=False)
+
+
+class Scored(Head):
+    def forward(self, x, batch):
+        logits, labels = self.out(x).float(), batch.labels
+        return self.reduce(F.cross_entropy(logits.mT, labels, reduction="none"), labels >= 0)
+
+
+def scored(reduce):
+    last = Scored(256, 8)
+    last.reduce = reduce
+    return [Embed(256, 8), last]
+
+
+class Wrapped(nn.Module):
+    """Applies a layer to the tokens' vectors, and then `after` to itself and the result."""
+
+    def __init__(self, layer, after=None):
+        super().__init__()
+        self.layer, self.after = layer, after
+        self.register_buffer("level", torch.zeros(8))
+
+    def forward(self, x, batch):
+        y = self.layer(x.mT).mT
+        if self.after:
+            self.after(self, y)
+        return y
+
+
+def wrapped(layer=nn.Identity, after=None):
+    return [Embed(256, 8), Wrapped(layer(), after), Head(256, 8)]
+
+
+def partly_frozen():
+    frozen = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(0.5)).requires_grad_(False).eval()
+    return [Embed(256, 8), Wrapped(frozen), Block(8), Head(256, 8)]
 
 
 def positioned(reduction="sum", autocast=False):

@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch import nn
 
 from tests import cases, users_models
 from trainer.config.schema import ModelConfig
@@ -74,9 +75,118 @@ def test_a_rank_gets_the_values_of_one_process_without_holding_the_rest(copied):
         ("tests.users_models.headless", {}, "Unit 1 .* the summed loss"),
         ("tests.users_models.peeking", {}, "Unit 1 .* must not read tensors' values"),
         ("tests.users_models.positioned", {"reduction": "mean"}, "returns a mean"),
-        ("builtins.list", {}, "two or more nn.Modules"),
+        ("tests.users_models.empty", {}, "two or more nn.Modules"),
     ],
 )
 def test_a_broken_contract_is_named(target, args, message):
     with pytest.raises(InputError, match=message):
         custom_spec(ModelConfig("custom", _target_=target, args=args), 8)
+
+
+def spec(target, **args):
+    return custom_spec(ModelConfig("custom", _target_=f"tests.users_models.{target}", args=args), 8)
+
+
+def in_chunks(losses, counted):
+    total = torch.zeros((), device=losses.device)
+    for chunk in losses.flatten().split(5):
+        total += chunk.sum()
+    return total
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda losses, counted: losses.sum() / counted.sum(),
+        lambda losses, counted: losses.sum() / counted.sum().clamp(min=1),
+        lambda losses, counted: losses.sum() / (counted.float().sum() + 1e-8),
+        lambda losses, counted: losses.sum() / losses.numel(),
+        lambda losses, counted: losses.sum() * (1 / counted.count_nonzero()),
+        lambda losses, counted: (losses / counted.sum()).sum(),
+        lambda losses, counted: (losses.sum(1) / counted.sum(1)).sum(),
+        lambda losses, counted: losses.sum(1).mean(),
+        lambda losses, counted: losses.mean().double() * 2,
+    ],
+)
+def test_a_loss_that_is_no_sum_is_refused(reduce):
+    with pytest.raises(InputError, match="Return the sum"):
+        spec("scored", reduce=reduce)
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda losses, counted: (losses * counted).sum() / 0.693,
+        lambda losses, counted: losses.mean() * losses.numel(),
+        lambda losses, counted: losses.sum() / counted.sum() * counted.sum(),
+        lambda losses, counted: losses.sum() + 1e-4 * losses.square().sum(),
+        lambda losses, counted: torch.stack([row.sum() for row in losses]).sum(),
+        lambda losses, counted: torch.einsum("bt,bt->b", losses, counted.float()).sum(),
+        lambda losses, counted: losses.flatten() @ counted.flatten().float(),
+        lambda losses, counted: torch.where(counted, losses, 0).sum().nan_to_num(),
+        lambda losses, counted: torch.where(counted.any(1), losses.sum(1), 0).sum(),
+        in_chunks,
+    ],
+)
+def test_a_sum_is_accepted_however_it_is_written(reduce):
+    assert spec("scored", reduce=reduce).vocab == 256
+
+
+def rebind(unit, y):
+    unit.level = 0.9 * unit.level + 0.1 * y.detach().mean((0, 1))
+
+
+@pytest.mark.parametrize(
+    ("args", "name"),
+    [
+        ({"layer": lambda: nn.BatchNorm1d(8)}, "layer.running_mean"),
+        ({"layer": lambda: nn.InstanceNorm1d(8, track_running_stats=True)}, "layer.running_mean"),
+        ({"after": lambda unit, y: unit.level.data.add_(1)}, "level"),
+        ({"after": lambda unit, y: unit.level[:2].zero_()}, "level"),
+        ({"after": rebind}, "level"),
+    ],
+)
+def test_a_buffer_that_changes_is_refused(args, name):
+    with pytest.raises(InputError, match=f"Unit 1 .* changes {name} as it runs"):
+        spec("wrapped", **args)
+
+
+def test_a_cache_that_is_filled_once_is_a_constant():
+    def fill(unit, y):
+        if len(unit.level) < 20:
+            unit.level = torch.arange(20, device=y.device)
+
+    assert spec("wrapped", after=fill).layers == 1
+
+
+def test_what_the_function_put_in_eval_mode_stays_there():
+    _, frozen, live, _ = users_models.partly_frozen()
+    x, tokens = torch.randn(2, 4, 8), torch.zeros(2, 4)
+    training, evaluating = (Batch(tokens, tokens, tokens, draw=draw) for draw in ((0, 1), None))
+    expected = frozen(x, None)
+    for _ in range(2):
+        assert torch.equal(Seeded(frozen, "1").train()(x, training), expected)
+        without_dropout = Seeded(live, "2")(x, evaluating)
+        assert not torch.equal(Seeded(live, "2")(x, training), without_dropout)
+
+
+def test_a_partly_frozen_model_matches_one_process(pool):
+    overrides = "mesh.pp=2 model._target_=tests.users_models.partly_frozen"
+    cases.assert_matches(pool(2), overrides, _checks)
+
+
+@pytest.mark.parametrize("where", ["layer", "after"])
+def test_an_error_names_the_users_line_and_blames_nothing_else(where):
+    def broken(*args):
+        return nn.Linear(3, 3)(torch.ones(5, device="meta"))
+
+    line = broken.__code__.co_firstlineno + 1
+    with pytest.raises(InputError, match=rf"RuntimeError at {__file__}, line {line}: ") as caught:
+        spec("wrapped", **{where: broken})
+    assert "tensors' values" not in str(caught.value)
+
+
+def test_a_failing_function_shows_the_names_of_its_arguments_and_not_their_values():
+    with pytest.raises(InputError, match=r"model.args \[login,pin\]") as caught:
+        spec("awkward", login="skipper-9000", pin=73519)
+    assert "skipper" not in str(caught.value) and "73519" not in str(caught.value)

@@ -2,10 +2,12 @@
 
 import os
 import sys
+import sysconfig
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pkgutil import resolve_name
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +15,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.flop_counter import FlopCounterMode
 
+from trainer.config import targets
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.models.batch import Batch, seed_of
+from trainer.models.custom_checks import blank_batch, changing_buffer, loss_is_no_sum
 from trainer.models.linear import Linear, project
 from trainer.models.state import WeightSource
 from trainer.models.unit import Unit, Workshop
@@ -24,23 +28,49 @@ from trainer.specs.units import ModelSpec, ParamSpec, UnitKind, UnitSpec
 _LARGE = 2**20  # values; smaller parameters of other ranks are simply built and dropped
 
 
+def _described(error: Exception) -> str:
+    """The error, with the innermost line of the user's own code that led to it."""
+    ours = (Path(__file__).parents[1], Path(torch.__file__).parent)
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib")]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not (
+            frame.filename.startswith("<") or any(map(Path(frame.filename).is_relative_to, ours))
+        )
+    ]
+    # The model may itself be an installed package.
+    own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, libraries))]
+    frames = own or [f for f in frames if Path(f.filename).is_relative_to(libraries[1])]
+    place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}{place}: {str(error).strip().rstrip('.')}."
+
+
+def _needs_values(error: Exception) -> bool:
+    return any(sign in str(error).lower() for sign in ("meta", "data-dependent", "data dependent"))
+
+
 def _call(model: ModelConfig) -> list[nn.Module]:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # last, so that a user's trainer.py shadows nothing
     try:
-        function = resolve_name(model._target_ or "")
-    except (ImportError, AttributeError, ValueError) as error:
+        function = targets.resolve(model._target_ or "")
+    except InputError:
+        raise
+    except Exception as error:  # importing runs the user's module
         raise InputError(
-            f"model._target_={model._target_} cannot be imported: {error}. Name a function as "
-            "module.function, with the module installed or in the working folder."
-        ) from error
+            f"model._target_={model._target_} cannot be imported. {_described(error)} Name a "
+            "function as module.function, with the module installed or in the working folder."
+        ) from None
     try:
         units = list(function(**model.args))
     except Exception as error:
+        # Only the arguments' names are shown, as their values may be secret.
         raise InputError(
-            f"model._target_={model._target_} failed with model.args={model.args}: {error!r}. "
-            "It must return a list of modules, also when called on the meta device."
-        ) from error
+            f"model._target_={model._target_} failed when called with the model.args "
+            f"[{','.join(map(str, model.args))}]. {_described(error)} It must return a list of "
+            "modules, also when called on the meta device."
+        ) from None
     if len(units) < 2 or not all(isinstance(unit, nn.Module) for unit in units):
         raise InputError(
             f"model._target_={model._target_} must return two or more nn.Modules: the embedding, "
@@ -75,8 +105,8 @@ def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
     """Builds and runs the model on the meta device, which holds and computes nothing."""
     with torch.device("meta"):
         modules = [module.to("meta") for module in _call(model)]  # buffers may come from NumPy
-        tokens, labels, positions = (torch.zeros(1, seq_len, dtype=torch.long) for _ in range(3))
-    names, batch, x = _global_names(modules), Batch(tokens, labels, positions), tokens
+    names, batch = _global_names(modules), blank_batch(1, seq_len)
+    x = tokens = batch.tokens
     if not any(param.requires_grad for param in names):
         raise InputError(f"model._target_={model._target_} has no parameter to train.")
     units, hidden, vocabularies = [], 0, []
@@ -108,21 +138,13 @@ def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
         units.append(
             UnitSpec(str(index), kind, factory, params, twin, flops / seq_len, kept / seq_len)
         )
-    if _is_a_mean(x):
+    if loss_is_no_sum(modules[-1], seq_len, hidden):
         raise InputError(
-            f"The last unit of model._target_={model._target_} returns a mean, which would make "
-            'training depend on the microbatch size. Return the sum, as with reduction="sum".'
+            f"The last unit of model._target_={model._target_} returns a mean, or another loss "
+            "that does not grow in proportion to the tokens. Stagewise itself divides by their "
+            'number. Return the sum, as with reduction="sum", and do not divide it by a count.'
         )
     return ModelSpec("custom", tuple(units), hidden, min(vocabularies, default=None))
-
-
-def _is_a_mean(loss: Tensor) -> bool:
-    node = loss.grad_fn
-    mean_reduction = 1
-    return node is not None and (
-        node.name().startswith("MeanBackward")
-        or getattr(node, "_saved_reduction", None) == mean_reduction
-    )
 
 
 def _trace(index: int, module: nn.Module, x: Tensor, batch: Batch) -> tuple[Tensor, float, float]:
@@ -133,19 +155,33 @@ def _trace(index: int, module: nn.Module, x: Tensor, batch: Batch) -> tuple[Tens
         stashed[tensor.untyped_storage()] = tensor.untyped_storage().nbytes() / 4
         return tensor
 
+    def forward() -> Tensor:
+        return module(x.detach().requires_grad_().clone() if index else x, batch)
+
+    unit = f"Unit {index} ({type(module).__name__}) of model._target_"
     try:
         with (
             FlopCounterMode(display=False) as counter,
             torch.autograd.graph.saved_tensors_hooks(note, lambda t: t),
         ):
-            y = module(x.detach().requires_grad_().clone() if index else x, batch)
-            if not isinstance(y, Tensor):
-                raise TypeError(f"it returned a {type(y).__name__}, not a tensor")
+            y = forward()
+        changing = changing_buffer(module, forward)
     except Exception as error:
+        advice = (
+            " Planning runs it on the meta device, so its forward(hidden, batch) must not read "
+            "tensors' values, and must make new tensors on hidden.device."
+        )
         raise InputError(
-            f"Unit {index} ({type(module).__name__}) of model._target_ failed on the meta device: "
-            f"{error!r}. Its forward(hidden, batch) must not read tensors' values."
-        ) from error
+            f"{unit} failed. {_described(error)}{advice if _needs_values(error) else ''}"
+        ) from None
+    if not isinstance(y, Tensor):
+        raise InputError(f"{unit} returned a {type(y).__name__}. It must return one tensor.")
+    if changing:
+        raise InputError(
+            f"{unit} changes {changing} as it runs. Checkpoints and replicas would lose that "
+            "change, so buffers and frozen parameters must stay constant. Use a layer without "
+            "running statistics, such as nn.LayerNorm, or freeze them with .eval() in the function."
+        )
     for held in (*module.parameters(), *module.buffers()):
         stashed.pop(held.untyped_storage(), None)
     return y, counter.get_total_flops(), sum(stashed.values())
@@ -186,6 +222,9 @@ class Seeded(nn.Module):
     def __init__(self, unit: nn.Module, name: str) -> None:
         super().__init__()
         self.unit, self.name = unit, name
+        # A layer that the user's function put in eval mode stays there, whoever calls train().
+        for layer in unit.modules():
+            vars(layer).setdefault("_built_for_training", layer.training)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         draws, running = 0, True
@@ -203,7 +242,7 @@ class Seeded(nn.Module):
             return x * batch.keep_mask(x.shape[1:], layer.p, self.name, draws) / (1 - layer.p)
 
         for layer in self.unit.modules():
-            layer.training = batch.draw is not None
+            layer.training = batch.draw is not None and vars(layer).get("_built_for_training", True)
             if type(layer) is nn.Dropout:
                 vars(layer)["forward"] = partial(drop, layer)
         torch.manual_seed(seed_of(batch.draw, batch.first, self.name))
