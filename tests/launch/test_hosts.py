@@ -1,8 +1,12 @@
+import json
+import os
+
 import pytest
 
 from trainer.config.compose import compose
 from trainer.errors import InputError
 from trainer.launch import hosts, ssh
+from trainer.launch.agent import READY
 
 CLEAN = "node1 slots=8\nme@10.0.0.2 slots=4\n"
 
@@ -31,6 +35,7 @@ def test_a_hostfile_as_people_save_it(tmp_path, data):
         ("a slots=1\n\nA slots=2", "lines 1 and 3"),
         ("# nothing", "no host"),
         pytest.param("#" * 2_000_000, "1 MiB", id="huge"),
+        pytest.param("".join(f"n{n} slots=1024\n" for n in range(1025)), "1,048,576", id="ranks"),
     ],
 )
 def test_a_bad_hostfile(tmp_path, text, message):
@@ -60,3 +65,47 @@ def test_the_environment_that_crosses_ssh(monkeypatch):
     for name in passed | kept:
         monkeypatch.setenv(name, "value")
     assert ssh.passed_environment().keys() & (passed | kept) == passed
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"FABRIC=efa\nFLAGS=-a b=#1\n",
+        "FABRIC=efa\r\n\r\nFLAGS=-a b=#1".encode("utf-8-sig"),
+        b"# ours\n export FABRIC = efa  # fast\nFLAGS='-a b=#1'  # quoted\n",
+    ],
+)
+def test_deepspeed_env_as_people_save_it(home, tmp_path, data):
+    (home / ".deepspeed_env").write_text("FABRIC=tcp\nSITE=$(id)\n")
+    (tmp_path / ".deepspeed_env").write_bytes(data)
+    assert hosts.deepspeed_env() == {"FABRIC": "efa", "FLAGS": "-a b=#1", "SITE": "$(id)"}
+
+
+def test_a_bad_line_of_deepspeed_env_is_named_but_not_shown(home, monkeypatch):
+    monkeypatch.setenv("DS_ENV_FILE", "variables")
+    (home / "variables").write_text("A=1\nHF_TOKEN Xy7zzy\n")
+    with pytest.raises(InputError, match="variables, line 2, is not NAME=value") as refusal:
+        hosts.deepspeed_env()
+    assert "Xy7zzy" not in str(refusal.value)
+
+
+def test_deepspeed_env_reaches_the_hosts(home, tmp_path, monkeypatch, capsys):
+    agent = f"echo {READY} 1 node1; head -n 1 > job"
+    (home / "ssh").write_text(f"#!/bin/sh\n{agent}; sleep 0.2\n")
+    (home / "ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}:{os.environ['PATH']}")
+    monkeypatch.setenv("NCCL_DEBUG", "WARN")
+    (tmp_path / "hosts").write_text("node1 slots=1")
+    (tmp_path / ".deepspeed_env").write_text("NCCL_DEBUG=INFO\nFABRIC=efa")
+    assert ssh.run(compose(["launcher.hostfile=hosts"]), "train") == 0
+    passed = json.loads((tmp_path / "job").read_text())["environment"]
+    assert (passed["NCCL_DEBUG"], passed["FABRIC"]) == ("INFO", "efa")
+    assert "sets NCCL_DEBUG, FABRIC" in capsys.readouterr().err

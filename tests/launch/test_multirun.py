@@ -1,6 +1,9 @@
 import contextlib
 import csv
+import errno
+import io
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -189,3 +192,75 @@ def test_the_wandb_sweeps_arguments_compose():
     for key, parameter in sweep["parameters"].items():
         configs = {repr(compose([*fixed, f"{key}={value}"])) for value in parameter["values"]}
         assert len(configs) == len(parameter["values"])
+
+
+@pytest.fixture
+def pretended(monkeypatch):
+    """The folders of the jobs that were started. Each completes at once, without a rank."""
+    folders = []
+
+    def complete(config):
+        folders.append(Path(config.run.dir))
+        folders[-1].mkdir()
+        (folders[-1] / "resolved.yaml").write_text(stored.dump(config))
+        mark_ended(folders[-1], "completed")
+        return 0
+
+    monkeypatch.setattr(multirun, "launchable", lambda config, devices: config)
+    monkeypatch.setattr(multirun, "start", complete)
+    return folders
+
+
+@pytest.mark.parametrize(
+    ("override", "file"),
+    [
+        ("data.path=inputs", "a.txt"),
+        ("data.eval_path=inputs/a.txt", "a.txt"),
+        ("data.chat_template=inputs/chat.jinja", "chat.jinja"),
+        ("model.pretrained=inputs", "model.safetensors"),
+        ("checkpoint.init_from=inputs", "manifest.json"),
+        ("model._target_=inputs.mine.build", "mine.py"),
+    ],
+)
+def test_a_job_runs_again_once_an_input_was_edited(override, file, pretended, capsys):
+    Path("inputs").mkdir()
+    for text, jobs_so_far in [("old", 1), ("old", 1), ("new", 2), ("old", 2)]:
+        Path("inputs", file).write_text(text)
+        assert main(["-m", "run.dir=sweep", override]) == 0
+        assert len(pretended) == jobs_so_far
+        assert table()[0]["folder"] == pretended[text == "new"].name
+    assert capsys.readouterr().out.count("input files have changed") == 1
+
+
+def test_a_job_named_by_its_config_alone_holds_until_its_data_is_newer(pretended):
+    Path("a.txt").write_text("old")
+    command = ["-m", "run.dir=sweep", "data.path=a.txt"]
+    main(command)
+    earlier = pretended[0].rename(str(pretended[0])[:-8])
+    main(command)
+    assert len(pretended) == 1
+    os.utime(earlier / "resolved.yaml", (0, 0))
+    main(command)
+    assert len(pretended) == 2
+
+
+@pytest.mark.parametrize("full_at", ["multirun.yaml", "0.json", "sweep.csv"])
+def test_a_full_disk_ends_the_sweep_with_a_message(full_at, pretended, monkeypatch, capsys):
+    def filling(file, mode="r", *arguments, **options):
+        if "w" in mode and full_at in os.path.basename(str(file)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return open(file, mode, *arguments, **options)
+
+    monkeypatch.setattr(io, "open", filling)
+    assert main(["-m", *SHARED, "train.seed=1,2"]) == 1
+    assert "No space left on device. Make room" in capsys.readouterr().err
+    assert len(pretended) == ["multirun.yaml", "0.json", "sweep.csv"].index(full_at)
+
+
+def test_a_read_only_folder_is_refused(pretended, monkeypatch, capsys):
+    def read_only(**options):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    monkeypatch.setattr(multirun.tempfile, "TemporaryFile", read_only)
+    assert main(["-m", *SHARED, "train.seed=1,2"]) == 2
+    assert "Read-only file system. Choose another run.dir" in capsys.readouterr().err

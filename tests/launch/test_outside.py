@@ -1,9 +1,11 @@
 """Ranks started by hand, with the variables that outside launchers set."""
 
+import os
 import shlex
 import signal
 import socket
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -52,6 +54,24 @@ def test_srun_is_detected_but_not_a_batch_script_or_a_shell(monkeypatch):
     assert detect() is None
     monkeypatch.delenv("SLURM_STEP_NUM_TASKS")
     assert detect(lone_task=True) is None
+
+
+@pytest.mark.parametrize(
+    ("task", "ranks"), [("bash --norc", "1"), ("sh", "1"), ("bash job.sh", "20"), ("PYTHON", "20")]
+)
+def test_srun_with_a_terminal_is_a_launch_unless_its_task_is_a_shell(task, ranks, tmp_path):
+    count = "from trainer.launch.place import detect; print(getattr(detect(), 'size', 1))"
+    python = shlex.join([sys.executable, "-c", count])
+    (tmp_path / "job.sh").write_text(script := f"{python}\ntrue\n")
+    done = subprocess.run(
+        ["sh", "-c", f"export SLURM_TASK_PID=$$; exec {task.replace('PYTHON', python)}"],
+        env={**os.environ, **SRUN, "SLURM_PROCID": "0", "SLURM_PTY_PORT": "40000"},
+        cwd=tmp_path,
+        input=script,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.strip() == ranks
 
 
 def test_mpirun_is_refused(monkeypatch):

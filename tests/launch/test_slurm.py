@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -102,6 +103,7 @@ def test_waiting_outlasts_a_busy_controller(stand_in, monkeypatch):
         (["launcher.time=2h"], "not a time"),
         (["launcher.time=1:00", "launcher.signal_s=60"], "leaves nothing"),
         (["launcher.sbatch={ntasks:3}"], "launcher.nodes"),
+        (["launcher.sbatch={wrap:date}"], "launcher.setup"),
         (["launcher.sbatch={c:3}"], "long option"),
         (["launcher.account='a\nb'"], "line break"),
         (["launcher.nodes=3", "launcher.gpus_per_node=0", "mesh.pp=2", "mesh.dp=2"], "divide"),
@@ -110,3 +112,59 @@ def test_waiting_outlasts_a_busy_controller(stand_in, monkeypatch):
 def test_refusals(overrides, message):
     with pytest.raises(InputError, match=message):
         sbatch.options(job(*overrides))
+
+
+@pytest.mark.parametrize(
+    ("further", "cores"),
+    [
+        ("{}", 4),
+        ("{exclusive:user}", 4),
+        ("{cpus-per-task:12}", 12),
+        ("{cpus-per-gpu:6}", None),
+        ("{exclusive:true}", None),
+    ],
+)
+def test_a_gpu_gets_several_cores_unless_they_are_chosen(further, cores):
+    assert sbatch.options(job(f"launcher.sbatch={further}")).get("cpus-per-task") == cores
+
+
+@pytest.mark.parametrize(
+    ("further", "gpus"),
+    [
+        ("{gres-flags:enforce-binding}", 8),
+        ("{gres:'lscratch:100'}", 8),
+        ("{gres:'gpumem:20g'}", 8),
+        ("{gpus:null}", 8),
+        ("{gres:'lscratch:100,gpu:a100:8'}", None),
+        ("{gpus-per-task:1}", None),
+    ],
+)
+def test_only_another_request_for_gpus_replaces_ours(further, gpus):
+    config = job("launcher.gpus_per_node=8", f"launcher.sbatch={further}")
+    assert sbatch.options(config).get("gpus-per-node") == gpus
+
+
+@pytest.mark.parametrize(("granted", "passed"), [(None, b"unset\n"), ("6", b"6\n")])
+def test_srun_is_never_held_to_one_core(stand_in, monkeypatch, granted, passed):
+    stand_in("srun", 'echo "${SRUN_CPUS_PER_TASK-unset}"')
+    if granted:
+        monkeypatch.setenv("SLURM_CPUS_PER_TASK", granted)
+    assert run_script(job("launcher.sbatch={exclusive:true}")).stdout == passed
+
+
+def test_the_keys_beat_sbatchs_variables(stand_in, monkeypatch):
+    stand_in("sbatch", "env | grep -o '^SBATCH_[A-Z_]*' > seen; echo 42")
+    beaten = ("PARTITION", "TIMELIMIT", "GPUS", "NO_REQUEUE", "MEM_PER_CPU", "EXCLUSIVE", "SIGNAL")
+    for name in (*beaten, "ACCOUNT", "JOB_NAME"):
+        monkeypatch.setenv(f"SBATCH_{name}", "1")
+    monkeypatch.setenv("SBATCH_GRES", "gpu:1")
+    further = "launcher.sbatch={mem:0,exclusive:false}"
+    slurm.submit(job("launcher.partition=big", "launcher.time=30", further))
+    assert set(Path("seen").read_text().split()) == {"SBATCH_ACCOUNT", "SBATCH_JOB_NAME"}
+
+
+def test_the_job_inherits_deepspeed_env(stand_in):
+    stand_in("sbatch", 'printf %s "$MY_FABRIC" > seen; echo 42')
+    Path(".deepspeed_env").write_text("MY_FABRIC=efa\n")
+    slurm.submit(job())
+    assert Path("seen").read_text() == "efa"

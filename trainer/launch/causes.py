@@ -1,13 +1,12 @@
 """How a job ended, in words."""
 
-import contextlib
 import re
 import signal
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainer.console import tell as tell
 from trainer.errors import InputError
 from trainer.launch.wire import Message
 
@@ -17,7 +16,6 @@ _ECHO = re.compile(
     r"|remote process exited|Failed to (recv|send)|communicator was aborted"
 )
 _LINES = 12
-_CLEAR_LINE = "\r\x1b[K"  # of the progress bar
 
 
 @dataclass(frozen=True)
@@ -100,12 +98,6 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
-
-
-def tell(text: str) -> None:
-    """On standard error, which leaves `--json` output clean."""
-    with contextlib.suppress(OSError):  # the terminal may have gone with the launcher
-        print(_CLEAR_LINE * sys.stderr.isatty() + text, file=sys.stderr, flush=True)
 
 
 def record(folder: Path, ending: Ending, training: bool) -> None:

@@ -44,6 +44,7 @@ def serve(node: Channel) -> NoReturn:
 
 
 def _run(order: Message, node: Channel, stop: Stop) -> Message:
+    console.guard_streams()
     rank = Rank(stored.loads(order["config"]), order["task"], lambda: stop.number)
     try:
         _take_place(order)
@@ -63,7 +64,8 @@ def _run(order: Message, node: Channel, stop: Stop) -> Message:
             ending = {"status": error.exit_status, "error": str(error)}
         else:
             summary = "".join(traceback.format_exception_only(error)).strip()
-            ending = {"status": 1, "error": summary, "traceback": traceback.format_exc()}
+            details = console.safe(traceback.format_exc())
+            ending = {"status": 1, "error": console.safe(summary), "traceback": details}
     for stream in (console.terminal(), sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()

@@ -1,10 +1,14 @@
-"""The hosts and devices that a hostfile or a SLURM job offers."""
+"""The hosts and devices that a hostfile or a SLURM job offers, and the variables that they get."""
 
 import codecs
+import os
 import re
 from pathlib import Path
 
+from trainer import console
+from trainer.config.keys import MAX_RANKS
 from trainer.config.schema import Config
+from trainer.console import redaction
 from trainer.errors import InputError
 from trainer.launch import sbatch
 
@@ -14,6 +18,11 @@ _MOST_SLOTS = 1024
 _ENTRY = re.compile(
     r"(?P<host>[a-z0-9][\w.@:-]*)\s+slots\s*=\s*(?P<slots>\d{1,9})(\s+max[_-]slots\s*=\s*\d+)?",
     re.IGNORECASE | re.ASCII,
+)
+_ASSIGNMENT = re.compile(
+    r"""(?:export\s+)?(?P<name>[A-Za-z_][A-Za-z\d_]*)\s*=
+        (?:\s*+(?:"(?P<double>[^"\0]*)"|'(?P<single>[^'\0]*)')\s*|(?P<bare>[^\0]*?))(?:\s\#.*)?""",
+    re.VERBOSE,
 )
 
 
@@ -42,7 +51,8 @@ def read_hostfile(path: str | Path | None) -> dict[str, int]:
     key = f"launcher.hostfile={path}"
     slots: dict[str, int] = {}
     lines: dict[str, int] = {}
-    for number, line in enumerate(_text(Path(path).expanduser(), key).splitlines(), 1):
+    text = _text(Path(path).expanduser(), key, "Name a file with lines like `node1 slots=8`.")
+    for number, line in enumerate(text.splitlines(), 1):
         line = " ".join(line.partition("#")[0].split())
         if not line:
             continue
@@ -58,18 +68,44 @@ def read_hostfile(path: str | Path | None) -> dict[str, int]:
         slots[host] = int(entry["slots"])
     if not slots:
         raise InputError(f"{key} lists no host. Write one host a line, as in `node1 slots=8`.")
+    if (total := sum(slots.values())) > MAX_RANKS:
+        raise InputError(f"{key} has {total:,} slots, and the limit is {MAX_RANKS:,}. List fewer.")
     return slots
 
 
-def _text(path: Path, key: str) -> str:
+def deepspeed_env() -> dict[str, str]:
+    """The variables in DeepSpeed's environment file. The working folder's beats the home's."""
+    name, variables = os.environ.get("DS_ENV_FILE") or ".deepspeed_env", {}
+    folders = (Path(os.path.expanduser("~")), Path.cwd())
+    for path in dict.fromkeys(folder / name for folder in folders):
+        if os.path.isfile(path) and (found := _read_variables(path)):
+            redaction.learn(found)
+            console.tell(f"{path} sets {', '.join(found)} on every host.")
+            variables |= found
+    return variables
+
+
+def _read_variables(path: Path) -> dict[str, str]:
+    advice = "Write one variable a line, as in `NCCL_DEBUG=INFO`."
+    variables = {}
+    for number, line in enumerate(_text(path, str(path), advice).splitlines(), 1):
+        line = line.strip()
+        if not line or line.startswith("#"):
+            continue
+        if not (entry := _ASSIGNMENT.fullmatch(line)):  # it is not quoted: it may hold a secret
+            raise InputError(f"{path}, line {number}, is not NAME=value. {advice}")
+        bare = (entry["bare"] or "").strip()
+        variables[entry["name"]] = entry["double"] or entry["single"] or bare
+    return variables
+
+
+def _text(path: Path, key: str, advice: str) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_BYTES + 1)
     except OSError as error:
-        raise InputError(
-            f"{key} cannot be read: {error.strerror}. Name a file with lines like `node1 slots=8`."
-        ) from None
+        raise InputError(f"{key} cannot be read: {error.strerror}. {advice}") from None
     if len(data) > _LARGEST_BYTES:
-        raise InputError(f"{key} is larger than 1 MiB, so it is no hostfile. Name the right file.")
+        raise InputError(f"{key} is larger than 1 MiB, which is the limit. {advice}")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")

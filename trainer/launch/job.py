@@ -6,14 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainer import rundir
+from trainer.checkpoint.resume import how_to_resume
 from trainer.config import stored
 from trainer.config.schema import Config
-from trainer.errors import RunError
+from trainer.doctor.task import HOSTS_VARIABLE
+from trainer.errors import InputError, RunError
 from trainer.launch import causes, local
 from trainer.launch.causes import Ending
 from trainer.launch.signals import Stop
 from trainer.launch.supervisor import Peer, Seat, Supervisor
-from trainer.launch.wire import reserved_port
+from trainer.launch.wire import LOOPBACK, reserved_port
 from trainer.report.files import CONFIG, write_text
 
 
@@ -23,16 +25,17 @@ def run_job(
     seats: list[Seat],
     restarts: int,
     others: Sequence[Peer] = (),
-    address: str = "127.0.0.1",
+    address: str = LOOPBACK,
 ) -> Ending:
     """Runs `seats`, rank 0 first, below this process, and the rest on the nodes in `others`."""
     folder = Path(str(config.run.dir))
     with rundir.locked(folder) as lock, Stop().listening() as stop:
+        anchor = rundir.Anchor(folder)
         if not (folder / CONFIG).exists():
             _write_resolved(config, folder)
 
         def attempt() -> Ending:
-            nonlocal config
+            nonlocal config, folder
             with local.node(seats, address) as own, reserved_port() as port:
                 supervisor = Supervisor(config, [own, *others], stop)
                 _order(config, task, [own, *others], port, lock)
@@ -41,6 +44,8 @@ def run_job(
                     ending = supervisor.watch(lambda: _write_resolved(config, folder))
                 finally:
                     supervisor.clear()
+            folder = anchor.path  # the folder may have been renamed
+            config = replace(config, run=replace(config.run, dir=str(folder)))
             if supervisor.training:
                 config = resuming(config)
             if ending.cause is not None:
@@ -52,7 +57,11 @@ def run_job(
         def hopeless() -> bool:
             return task != "train" or bool(stop.number) or any(p.channel.closed for p in others)
 
-        return with_restarts(attempt, restarts, hopeless)
+        ending = with_restarts(attempt, restarts, hopeless)
+        cut_short = task == "train" and ending.cause and ending.status != InputError.exit_status
+        if cut_short and (advice := how_to_resume(config)):
+            causes.tell(advice)
+        return ending
 
 
 def with_restarts(
@@ -82,6 +91,7 @@ def _order(config: Config, task: str, peers: Sequence[Peer], port: int, lock: in
         "MASTER_ADDR": own.address,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": None,  # every start has a new store, in rank 0
+        HOSTS_VARIABLE: " ".join(peer.host for peer in peers for _ in peer.seats),
     }
     order = {
         "config": stored.dump(config, redact=False),

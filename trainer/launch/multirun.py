@@ -4,29 +4,31 @@ import dataclasses
 import hashlib
 import json
 import math
+import os
 import re
-import sys
+import tempfile
 import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainer import console
-from trainer.config import stored
 from trainer.config.compose import run_settings
 from trainer.config.keys import DEFAULTS, flatten
 from trainer.config.overrides import key_of
 from trainer.config.request import Request
 from trainer.config.schema import Config
 from trainer.config.sweeping import Grid, Record
-from trainer.errors import InputError, StagewiseError
+from trainer.console.redaction import redacted
+from trainer.errors import InputError, RunError, StagewiseError
 from trainer.launch import hosts, slurm
+from trainer.launch.input_files import InputFiles
 from trainer.launch.job import resuming
 from trainer.launch.start import start
 from trainer.preflight import launchable, locate, run_folder
 from trainer.report.files import CONFIG
 from trainer.report.folder import read_summary
+from trainer.report.ownership import protect_users_files
 from trainer.report.sweep import Cell, write_sweep
-from trainer.report.terminal import printable
 
 # These do not change what a job computes, so unless they are swept they do not make it a new one.
 _NOT_OF_THE_JOB = re.compile(
@@ -41,7 +43,19 @@ def sweep(request: Request) -> int:
     run = run_settings(grid.shared.overrides, grid.shared.presets)
     folder = Path(run_folder(run))
     _make_folder(folder)
-    records = grid.run(_Job(folder, run.name, waits=grid.adaptive), folder)
+    try:
+        return _run_grid(grid, folder, run.name)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RunError(
+            f"The sweep cannot write to run.dir={folder}: {error.strerror or error}. Make room "
+            f"there, and run the same command with run.dir={folder}: finished jobs are kept."
+        ) from None
+
+
+def _run_grid(grid: Grid, folder: Path, name: str | None) -> int:
+    records = grid.run(_Job(folder, name, waits=grid.adaptive), folder)
     stopped = records[-1].get("last") if records else None
     if queued := [record["queued"] for record in records if record.get("queued")]:
         console.say(
@@ -60,14 +74,16 @@ def sweep(request: Request) -> int:
 
 
 def _make_folder(folder: Path) -> None:
-    if (folder / CONFIG).exists():
+    if os.path.exists(folder / CONFIG):
         raise InputError(f"run.dir={folder} holds a single run. Give the sweep its own run.dir.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(
             f"run.dir={folder} cannot be written: {error.strerror}. Choose another run.dir."
         ) from None
+    protect_users_files(folder)
 
 
 @dataclass(frozen=True)
@@ -77,8 +93,8 @@ class _Job:
     waits: bool  # for a SLURM job, before the next one is submitted
 
     def __call__(self, shared: Request, varied: list[str]) -> Record:
-        label = stored.redacted(" ".join(varied))
-        console.say(printable(f"\n=== {label}"))
+        label = " ".join(map(redacted, varied))
+        console.say(f"\n=== {label}")
         try:
             config = self._placed(locate(shared.compose(varied)), label, varied)
             folder = Path(str(config.run.dir))
@@ -89,15 +105,15 @@ class _Job:
             config = launchable(config, hosts.devices(config))
         except StagewiseError as error:
             status = "skipped" if isinstance(error, InputError) else "failed"
-            console.say(printable(f"{status.capitalize()}: {error}"))
+            console.say(f"{status.capitalize()}: {error}")
             return {"status": status, "reason": str(error)}
         except Exception as error:  # as from a user's own model: the other jobs may well run
-            traceback.print_exc()
-            return {"status": "failed", "reason": repr(error)}
+            console.tell(traceback.format_exc())
+            return {"status": "failed", "reason": console.safe(repr(error))}
         try:
             return self._launch(config)
         except StagewiseError as error:
-            print(error, file=sys.stderr)
+            console.tell(str(error))
             return {"status": "failed", "reason": str(error)}
 
     def _launch(self, config: Config) -> Record:
@@ -120,7 +136,7 @@ class _Job:
 
     def _placed(self, config: Config, label: str, varied: list[str]) -> Config:
         """A job is known by its whole config: neither its place in the grid nor the way that its
-        overrides were written matters, and a changed setting makes it a new job."""
+        overrides were written matters, and a changed setting or input file makes it a new job."""
         name = config.run.name if config.run.name != self.sweep_name else None
         values = flatten(dataclasses.asdict(config)) | {"run.name": name}
         swept = {".".join(key_of(override).split(".")[:2]) for override in varied}
@@ -131,12 +147,28 @@ class _Job:
         }
         digest = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:10]
         words = re.sub(r"[^\w.=]+", "_", label, flags=re.ASCII).strip("_.=")[:_LONGEST_NAME]
-        folder = next(self.sweep.glob(f"*-{digest}"), self.sweep / f"{words or 'job'}-{digest}")
+        folder = self._folder(words or "job", digest, InputFiles.of(config, but_in=self.sweep))
         return replace(
             config,
             run=replace(config.run, dir=str(folder), name=name or label or None),
             wandb=replace(config.wandb, group=config.wandb.group or self.sweep.name),
         )
+
+    def _folder(self, words: str, digest: str, inputs: InputFiles) -> Path:
+        """The folder's name ends in the digests of the job's config and of its input files."""
+        ending = digest + inputs.digest()
+        if same := next(self.sweep.glob(f"*-{ending}"), None):
+            return same
+        # A folder whose name says nothing of the inputs is judged by its age.
+        for earlier in self.sweep.glob(f"*-{digest}"):
+            if not inputs.changed_since(earlier / CONFIG):
+                return earlier
+        if earlier_ones := sorted(self.sweep.glob(f"*-{digest}*")):
+            console.say(
+                f"This job's input files have changed since {earlier_ones[0]} was started, so it "
+                "runs again in a new folder."
+            )
+        return self.sweep / f"{words}-{ending}"
 
 
 def _status(folder: Path) -> str:
@@ -152,7 +184,7 @@ def _result(config: Config) -> Record:
     name = config.run.objective or "train/tokens_per_s"
     value = summary.get(name)
     if not isinstance(value, int | float) or not math.isfinite(value):
-        print(f"run.objective={name} is not in this job's summary.json.", file=sys.stderr)
+        console.tell(f"run.objective={name} is not in this job's summary.json.")
         return record
     return record | {"objective": value if config.run.objective else 1 / value}
 

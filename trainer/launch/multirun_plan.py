@@ -9,20 +9,26 @@ from pathlib import Path
 from trainer import console
 from trainer.config.request import Request
 from trainer.config.sweeping import Grid, Record
-from trainer.errors import InputError
+from trainer.errors import InputError, RunError
 from trainer.launch import hosts
 from trainer.preflight import plan_ahead
 from trainer.report import wording
 from trainer.report.files import FORMAT
 from trainer.report.sweep import caveats
-from trainer.report.terminal import printable, table
+from trainer.report.terminal import table
 
 _HEADER = ("#", "job", "tokens/s", "step", "idle", "peak memory", "layout")
 
 
 def plan_sweep(request: Request, as_json: bool) -> int:
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        records = Grid.of(request).run(_plan, Path(folder))
+    grid = Grid.of(request)
+    try:
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+            records = grid.run(_plan, Path(folder))
+    except OSError as error:
+        raise RunError(
+            f"The sweep cannot write its temporary files: {error}. Make room, or set TMPDIR."
+        ) from None
     records.sort(key=lambda record: record.get("objective", float("inf")))
     jobs = [_job(rank, record) for rank, record in enumerate(records, 1)]
     if as_json:
@@ -74,4 +80,4 @@ def _show(jobs: list[Record]) -> None:
         console.say(f"Predicted:\n\n{table(_HEADER, rows, left=('job', 'layout'))}\n")
     skipped = [f"{job['job']} skipped: {job['reason']}" for job in jobs if job["reason"]]
     for line in skipped + caveats(jobs):
-        console.say(printable(line))
+        console.say(line)

@@ -16,7 +16,7 @@ import psutil
 
 from trainer import rank, rundir
 from trainer.launch import causes, harness, processes, signals
-from trainer.launch.wire import Channel, Message, readable
+from trainer.launch.wire import LOOPBACK, Channel, Message, readable
 
 _TICK_S = 0.1
 _ORPHANS_S = 3.0  # for what a killed rank leaves to end in order, such as the W&B run
@@ -98,7 +98,7 @@ class Node:
         for number, local_rank, local_size in order["seats"]:
             child = self._children[number] = self._fork() if fork else self._spawn()
             environment = {
-                **_gloo_interface(order["address"]),
+                **_interfaces(order["address"]),
                 **order["environment"],
                 "RANK": str(number),
                 "LOCAL_RANK": str(local_rank),
@@ -168,12 +168,17 @@ def _preload(folder: Path) -> bool:
     return True
 
 
-def _gloo_interface(address: str) -> dict[str, str]:
-    """Left alone, gloo takes what the host's name resolves to, which is often loopback."""
-    if "GLOO_SOCKET_IFNAME" not in os.environ:
-        for name, entries in psutil.net_if_addrs().items():
-            if any(entry.address == address for entry in entries):
-                return {"GLOO_SOCKET_IFNAME": name}
+def _interfaces(address: str) -> dict[str, str]:
+    """The variables that make the ranks listen at `address`, unless the user has set them.
+
+    Left alone, gloo takes what the host's name resolves to, and NCCL avoids loopback. On several
+    hosts NCCL chooses for itself, as it knows the fastest network.
+    """
+    backends = ("GLOO", "NCCL") if address == LOOPBACK else ("GLOO",)
+    variables = {f"{backend}_SOCKET_IFNAME" for backend in backends} - set(os.environ)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return dict.fromkeys(variables, name)
     return {}
 
 

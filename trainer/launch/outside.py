@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from trainer.config.schema import Config
+from trainer.doctor.task import DoctorTask
 from trainer.errors import InputError, StagewiseError
 from trainer.launch import causes, rendezvous, signals
 from trainer.launch.causes import Ending
@@ -22,7 +23,8 @@ from trainer.launch.job import run_job
 from trainer.launch.node import Node
 from trainer.launch.place import Place, detect
 from trainer.launch.supervisor import Peer
-from trainer.preflight import ready
+from trainer.preflight import preflight, ready
+from trainer.rank import arrival_timeout_s
 
 
 def run(config: Config, task: str = "train") -> int:
@@ -35,8 +37,9 @@ def run(config: Config, task: str = "train") -> int:
 def serve(config: Config, task: str, place: Place, restarts: int) -> Ending:
     launchers = _launchers()
     threading.Thread(target=_follow, args=(launchers, place), daemon=True).start()
+    timeout_s = arrival_timeout_s(config, task)
     if place.rank:
-        return _serve_rank(config, place)
+        return _serve_rank(config, place, timeout_s)
     with contextlib.suppress(ValueError, OSError):  # a connection for each rank
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -44,9 +47,12 @@ def serve(config: Config, task: str, place: Place, restarts: int) -> Ending:
     ending = Ending(1, "Rank 0 failed before the first step. Its host shows the cause.")
     try:
         with signals.raising():  # until `run_job` listens for them itself
-            address = rendezvous.gather(config, place, peers)
+            address = rendezvous.gather(config, place, peers, timeout_s)
             _check_hostfile(launchers)
-            config = ready(config, place.size)
+            if DoctorTask.parse(task):  # it needs no data or weights, and checks the devices itself
+                config = preflight(config, place.size)[0]
+            else:
+                config = ready(config, place.size)
             ending = run_job(config, task, [rendezvous.seat(place)], restarts, peers, address)
     except StagewiseError as error:
         ending = Ending(error.exit_status, str(error))
@@ -61,8 +67,8 @@ def serve(config: Config, task: str, place: Place, restarts: int) -> Ending:
     return ending
 
 
-def _serve_rank(config: Config, place: Place) -> Ending:
-    end = Node(rendezvous.join(config, place), local=False).serve()
+def _serve_rank(config: Config, place: Place, timeout_s: float) -> Ending:
+    end = Node(rendezvous.join(config, place, timeout_s), local=False).serve()
     if end is None:
         ending = causes.lost(f"rank 0 on {place.address}")
         speaks = place.local_rank == 0 or place.rank == 1

@@ -1,13 +1,17 @@
 """Where an outside launcher has put this process, as its environment tells."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import psutil
+
 from trainer.errors import InputError
 
 _OTHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
 
 
 @dataclass(frozen=True)
@@ -19,14 +23,17 @@ class Place:
     local_size: int
     address: str  # of rank 0
     port: int
+    one_host: bool = False  # whether all ranks are known to be here, so that loopback will do
 
 
 def detect(lone_task: bool = False) -> Place | None:
-    """A SLURM step of one task, such as an interactive shell, counts only with `lone_task`."""
+    """A SLURM step of one task, or an interactive shell, counts only with `lone_task`."""
     environment = os.environ
     try:
         if all(name in environment for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")):
             return _torch_style(environment)
+        if not lone_task and _typed_into_srun_shell(environment):
+            return None
         if int(environment.get("SLURM_STEP_NUM_TASKS", 0)) > (0 if lone_task else 1):
             return _srun(environment)
     except (KeyError, ValueError, IndexError) as error:
@@ -44,16 +51,36 @@ def detect(lone_task: bool = False) -> Place | None:
     return None
 
 
+def _typed_into_srun_shell(environment: Mapping[str, str]) -> bool:
+    """Under `srun -n2 --pty bash` only the first task has a terminal, and the others have left.
+
+    `srun -n2 --pty stagewise` sets the same variables, as does any srun inside such a shell. In
+    those cases, no interactive shell stands between the task's process and this one.
+    """
+    if "SLURM_PTY_PORT" not in environment or environment.get("SLURM_PROCID", "0") != "0":
+        return False
+    with contextlib.suppress(psutil.Error):
+        for process in (psutil.Process(), *psutil.Process().parents()):
+            flags = process.cmdline()[1:]
+            if process.name() in _SHELLS and all(flag.startswith("-") for flag in flags):
+                return True
+            if str(process.pid) == environment.get("SLURM_TASK_PID"):
+                return False
+    return True  # this process does not descend from the task, as under tmux
+
+
 def _torch_style(environment: Mapping[str, str]) -> Place:
-    size = int(environment["WORLD_SIZE"])
+    size, address = int(environment["WORLD_SIZE"]), environment["MASTER_ADDR"]
+    local_size = int(environment.get("LOCAL_WORLD_SIZE") or environment.get("LOCAL_SIZE") or 0)
     return Place(
         "torchrun" if "TORCHELASTIC_RUN_ID" in environment else "deepspeed",
         int(environment["RANK"]),
         size,
         int(environment["LOCAL_RANK"]),
-        int(environment.get("LOCAL_WORLD_SIZE") or environment.get("LOCAL_SIZE") or size),
-        environment["MASTER_ADDR"],
+        local_size or size,
+        address,
         int(environment["MASTER_PORT"]),
+        one_host=local_size == size if local_size else address in ("127.0.0.1", "localhost"),
     )
 
 
@@ -70,6 +97,7 @@ def _srun(environment: Mapping[str, str]) -> Place:
         tasks[int(environment["SLURM_NODEID"])],
         environment.get("MASTER_ADDR") or _first_node(environment["SLURM_STEP_NODELIST"]),
         int(environment.get("MASTER_PORT") or 15000 + step % 14000),
+        one_host=len(tasks) == 1,
     )
 
 

@@ -16,11 +16,11 @@ from trainer.config import stored
 from trainer.config.keys import flatten
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
-from trainer.launch import causes
+from trainer.launch import causes, hosts
 from trainer.launch.place import Place
 from trainer.launch.supervisor import Peer, Seat
-from trainer.launch.wire import Channel, readable
-from trainer.rank import check_agreement, set_up_timeout_s
+from trainer.launch.wire import LOOPBACK, Channel, readable
+from trainer.rank import check_agreement
 
 _PACKAGES = ("torch", "deepspeed", "numpy")
 _RANK_0_ONLY = ("run.", "wandb.", "launcher.")
@@ -49,20 +49,21 @@ def _view(config: Config, place: Place) -> dict[str, str]:
     }
 
 
-def join(config: Config, place: Place) -> Channel:
+def join(config: Config, place: Place, timeout_s: float) -> Channel:
     """On every rank but 0."""
-    deadline = time.monotonic() + set_up_timeout_s(config)
-    port = place.port
-    if store := _torchrun_store(config, place):
+    deadline = time.monotonic() + timeout_s
+    address, port = LOOPBACK if place.one_host else place.address, place.port
+    if store := _torchrun_store(place, timeout_s):
         port = int(store.get(_store_key()))
     while True:
         try:
-            channel = _channel(socket.create_connection((place.address, port), 10), config)
+            channel = _channel(socket.create_connection((address, port), 10), config)
             break
         except OSError as error:
             if time.monotonic() > deadline:
                 raise RunError(
-                    f"Rank {place.rank} cannot reach rank 0 at {place.address}:{port}: {error}. "
+                    f"Rank {place.rank} on {socket.gethostname()} cannot reach rank 0 at "
+                    f"{address}:{port}: {error}. "
                     "Check the master address, and that the job was started on that host."
                 ) from None
             time.sleep(0.1)
@@ -70,14 +71,14 @@ def join(config: Config, place: Place) -> Channel:
     return channel
 
 
-def gather(config: Config, place: Place, peers: list[Peer]) -> str:
+def gather(config: Config, place: Place, peers: list[Peer], timeout_s: float) -> str:
     """On rank 0: fills `peers`, and returns this host's address as they reach it.
 
     After an error `peers` holds those that came, so that they can be told.
     """
     views = {0: (socket.gethostname(), _view(config, place))}
-    own = "127.0.0.1"
-    for channel, hello in _arrivals(config, place, views):
+    own = LOOPBACK
+    for channel, hello in _arrivals(config, place, views, timeout_s):
         rank, address = hello["seat"][0], _plain(channel.socket.getpeername()[0])
         peers.append(Peer(channel, hello["host"], [Seat(*hello["seat"])], address))
         if rank in views or not 0 < rank < place.size:
@@ -95,16 +96,23 @@ def gather(config: Config, place: Place, peers: list[Peer]) -> str:
     return own
 
 
-def _arrivals(config: Config, place: Place, here: Container[int]) -> Iterator[tuple[Channel, Any]]:
+def _arrivals(
+    config: Config, place: Place, here: Container[int], timeout_s: float
+) -> Iterator[tuple[Channel, Any]]:
     began, announced = time.monotonic(), False
     strangers: list[Channel] = []
-    with _listen(config, place) as server:
+    with _listen(place, timeout_s) as server:
         while missing := [rank for rank in range(place.size) if rank not in here]:
             waited_s = time.monotonic() - began
-            if waited_s > set_up_timeout_s(config):
+            if waited_s > timeout_s:
+                known = hosts.hosts(config) or []
+                who = f"rank {causes.few(missing)} of {place.size}"
+                if len(known) == place.size:
+                    who = causes.name_ranks(missing, known)
                 raise RunError(
-                    f"Rank {causes.few(missing)} of {place.size} did not start within "
-                    f"{waited_s:.0f} s. Look at the output on their hosts."
+                    f"Nothing was heard from {who} within {waited_s:.0f} s. Look at the output on "
+                    f"their hosts, and check that they can reach {socket.gethostname()} at "
+                    f"{place.address}: a firewall must let the ranks use any TCP port."
                 )
             if waited_s > _PATIENCE_S and not announced:
                 announced = True
@@ -117,12 +125,12 @@ def _arrivals(config: Config, place: Place, here: Container[int]) -> Iterator[tu
                     yield channel, message
 
 
-def _listen(config: Config, place: Place) -> socket.socket:
-    store = _torchrun_store(config, place)
+def _listen(place: Place, timeout_s: float) -> socket.socket:
+    store = _torchrun_store(place, timeout_s)
     port = 0 if store else place.port
     try:
-        if place.address in ("127.0.0.1", "localhost") and place.local_size == place.size:
-            server = socket.create_server(("127.0.0.1", port), backlog=place.size)
+        if place.one_host:
+            server = socket.create_server((LOOPBACK, port), backlog=place.size)
         else:
             both = socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
@@ -140,13 +148,13 @@ def _listen(config: Config, place: Place) -> socket.socket:
     return server
 
 
-def _torchrun_store(config: Config, place: Place) -> Any:
+def _torchrun_store(place: Place, timeout_s: float) -> Any:
     """torchrun's own store takes the master port, so ours is published there."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
     from torch.distributed import TCPStore
 
-    timeout = datetime.timedelta(seconds=set_up_timeout_s(config))
+    timeout = datetime.timedelta(seconds=timeout_s)
     return TCPStore(place.address, place.port, timeout=timeout)
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import signal
+from collections.abc import Mapping
 
 from trainer.config import stored
 from trainer.config.schema import Config
@@ -13,6 +14,8 @@ from trainer.errors import InputError
 from trainer.launch import processes
 
 _SIGNAL_S = 120
+# A rank's own thread, the data reader, NCCL's proxy and the checkpoint writer each want a core.
+_CPUS_PER_GPU = 4
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
 _DECIDED_ELSEWHERE = {
     "nodes": "launcher.nodes",
@@ -20,6 +23,21 @@ _DECIDED_ELSEWHERE = {
     "ntasks-per-node": "launcher.gpus_per_node",
     "signal": "launcher.signal_s",
     "time": "launcher.time",
+    "wrap": "launcher.setup",
+}
+_GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
+_GPU_RESOURCE = re.compile(r"(?:^|,)(?:gres[/:])?(?:gpu|shard|mps)\b", re.IGNORECASE)
+_MEMORY_VARIABLES = ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU")
+# The SBATCH_ variables that beat or contradict an option, beside the one that has its name.
+_RIVAL_VARIABLES = {
+    "time": ("TIMELIMIT",),
+    "requeue": ("NO_REQUEUE",),
+    "no-requeue": ("REQUEUE",),
+    "array": ("ARRAY_INX",),
+    "bb": ("BURST_BUFFER",),
+    "switches": ("REQ_SWITCH",),
+    "cpus-per-task": ("CPUS_PER_GPU",),
+    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), _MEMORY_VARIABLES),
 }
 
 
@@ -38,7 +56,8 @@ def script(config: Config, task: str) -> str:
         "set +e",
         f"cd {shlex.quote(os.getcwd())} || exit 1",
         f"export {processes.CONFIG_VARIABLE}={shlex.quote(stored.dump(config, redact=False))}",
-        'export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"',
+        "# Some versions of srun do not inherit the job's --cpus-per-task.",
+        '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"',
         "",
         "# The ranks get the same signals, and need this shell to live while they save.",
         "trap : TERM USR1",
@@ -71,18 +90,20 @@ def ranks_per_node(config: Config) -> int:
 def options(config: Config) -> dict[str, object]:
     """Raises InputError for what `sbatch` would refuse or misread."""
     launcher = config.launcher
-    extra = {str(name).lstrip("-").replace("_", "-"): v for name, v in launcher.sbatch.items()}
-    own_gpus = launcher.gpus_per_node == 0 or any(n.startswith(("gres", "gpus")) for n in extra)
+    extra = _further_options(config)
+    on_cpus = launcher.gpus_per_node == 0
+    own_gpus = on_cpus or any(_asks_for_gpus(name, value) for name, value in extra.items())
     chosen: dict[str, object] = {
         "job-name": config.run.name or "stagewise",
         "nodes": launcher.nodes or 1,
         "ntasks-per-node": ranks_per_node(config),
         "gpus-per-node": None if own_gpus else launcher.gpus_per_node or 1,
+        "cpus-per-task": None if on_cpus or _cores_are_chosen(extra) else _CPUS_PER_GPU,
         "time": launcher.time,
         "partition": launcher.partition,
         "account": launcher.account,
         "signal": f"USR1@{_signal_s(config)}",
-        "requeue": "no-requeue" not in extra,
+        "requeue": not extra.get("no-requeue"),
         "open-mode": "append",
         "comment": config.run.dir and folder_tag(config.run.dir),
     }
@@ -102,6 +123,45 @@ def options(config: Config) -> dict[str, object]:
                 "Write it on one line."
             )
     return chosen
+
+
+def environment(config: Config, inherited: Mapping[str, str]) -> dict[str, str]:
+    """The environment for `sbatch`, without the variables that would beat the script's options."""
+    names = {*options(config), *_further_options(config), *_GPU_COUNTS}
+    if not config.run.name and "job-name" not in _further_options(config):
+        names.remove("job-name")
+    names |= {
+        name
+        for name in ("gres", "tres-per-task")
+        if _asks_for_gpus(name, inherited.get(_variable(name)))
+    }
+    rivals = {
+        _variable(rival) for name in names for rival in (name, *_RIVAL_VARIABLES.get(name, ()))
+    }
+    # These two describe the allocation that the job is submitted from.
+    rivals |= {"SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK"}
+    return {name: value for name, value in inherited.items() if name not in rivals}
+
+
+def _variable(option: str) -> str:
+    return f"SBATCH_{option.upper().replace('-', '_')}"
+
+
+def _further_options(config: Config) -> dict[str, object]:
+    return {str(k).lstrip("-").replace("_", "-"): v for k, v in config.launcher.sbatch.items()}
+
+
+def _asks_for_gpus(name: str, value: object) -> bool:
+    if name in ("gres", "tres-per-task"):
+        return bool(_GPU_RESOURCE.search(str(value)))
+    return name in _GPU_COUNTS and bool(value)
+
+
+def _cores_are_chosen(extra: Mapping[str, object]) -> bool:
+    """A job that has its nodes to itself gets all their cores; `exclusive=user` does not."""
+    whole_nodes = extra.get("exclusive", "SBATCH_EXCLUSIVE" in os.environ) is True
+    per_gpu = extra.get("cpus-per-gpu") or os.environ.get("SBATCH_CPUS_PER_GPU")
+    return whole_nodes or bool(per_gpu) or "cpu" in str(extra.get("tres-per-task"))
 
 
 def folder_tag(folder: str) -> str:

@@ -1,5 +1,6 @@
 """Submitting jobs to SLURM."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from trainer import rundir
 from trainer.config import stored
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.launch import causes, sbatch
+from trainer.launch import causes, hosts, sbatch
 
 _POLL_S = 10.0
 
@@ -30,7 +31,10 @@ def submit(config: Config, task: str = "train") -> str | None:
     options = sbatch.options(config)
     if config.run.dir and "dependency" not in options:
         _refuse_second_job(Path(config.run.dir))
-    reply = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
+    environment = sbatch.environment(config, os.environ | hosts.deepspeed_env())
+    reply = subprocess.run(
+        ["sbatch", "--parsable"], input=script, env=environment, capture_output=True, text=True
+    )
     job = re.search(r"^\d+", reply.stdout, re.MULTILINE)
     if reply.returncode or not job:
         raise InputError(

@@ -22,7 +22,7 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.launch import agent, causes, processes
 from trainer.launch.causes import Ending
-from trainer.launch.hosts import read_hostfile
+from trainer.launch.hosts import deepspeed_env, read_hostfile
 from trainer.launch.job import resuming, with_restarts
 from trainer.launch.rendezvous import link_timeout_s
 from trainer.launch.signals import Stop
@@ -44,6 +44,7 @@ def run(config: Config, task: str) -> int:
     hosts = read_hostfile(config.launcher.hostfile)
     if not shutil.which("ssh"):
         raise InputError("launcher=hostfile needs ssh, which is not on the PATH. Install OpenSSH.")
+    environment = passed_environment() | deepspeed_env()
     with Stop().listening() as stop:
         patience_s = 0.0
 
@@ -54,7 +55,7 @@ def run(config: Config, task: str) -> int:
                 links = [_Link(name, config) for name in hosts]
                 try:
                     unready = _connect(links, stop)
-                    ending = unready or _train(config, task, hosts, links, stop)
+                    ending = unready or _train(config, task, hosts, environment, links, stop)
                 finally:
                     _hang_up(links)
                 if not unready or stop.number or time.monotonic() > deadline:
@@ -154,7 +155,12 @@ def _connect(links: Sequence[_Link], stop: Stop) -> Ending | None:
 
 
 def _train(
-    config: Config, task: str, hosts: dict[str, int], links: Sequence[_Link], stop: Stop
+    config: Config,
+    task: str,
+    hosts: dict[str, int],
+    environment: dict[str, str],
+    links: Sequence[_Link],
+    stop: Stop,
 ) -> Ending:
     first = links[0]
     first.shown = True
@@ -164,10 +170,10 @@ def _train(
             task=task,
             hosts=hosts,
             node_rank=node_rank,
-            address=_master_address(first, alone=len(links) == 1),
-            port=os.environ.get("MASTER_PORT") or first.ready[0],
+            address=_master_address(first, environment, alone=len(links) == 1),
+            port=(os.environ | environment).get("MASTER_PORT") or first.ready[0],
             cwd=os.getcwd(),
-            environment=passed_environment() | handed,
+            environment=environment | handed,
             timeout_s=max(link_timeout_s(config), _VERDICT_S),
         )
     failed: _Link | None = None
@@ -188,13 +194,13 @@ def _train(
     return Ending(first.process.returncode if first.process.returncode >= 0 else 1)
 
 
-def _master_address(first: _Link, alone: bool) -> str:
+def _master_address(first: _Link, environment: dict[str, str], alone: bool) -> str:
     """The address at which ssh reached the first host, as a hostfile's name may be an alias."""
     _, own_name, *reached_at = first.ready
     if alone:
         return "127.0.0.1"
     useful = [address for address in reached_at if not address.startswith(("127.", "::1"))]
-    return os.environ.get("MASTER_ADDR") or [*useful, own_name][0]
+    return (os.environ | environment).get("MASTER_ADDR") or [*useful, own_name][0]
 
 
 def _hang_up(links: Sequence[_Link]) -> None:

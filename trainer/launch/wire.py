@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 Message = dict[str, Any]
+LOOPBACK = "127.0.0.1"
 _LONGEST_BYTES = 16 << 20
 
 

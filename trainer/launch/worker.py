@@ -5,6 +5,7 @@ import signal
 import sys
 from dataclasses import replace
 
+from trainer import console
 from trainer.config import stored
 from trainer.errors import StagewiseError
 from trainer.launch import causes, outside, processes
@@ -13,6 +14,7 @@ from trainer.launch.place import detect
 
 
 def main() -> None:
+    console.guard_streams()
     config = stored.loads(os.environ.pop(processes.CONFIG_VARIABLE))
     place = detect(lone_task=True)
     assert place, "only srun and DeepSpeed's node launcher start this module"
