@@ -39,6 +39,7 @@ def test_every_number_is_checked(bad):
         "run.dir=",
         "run.name=../elsewhere",
         "run.objective=loss",
+        "wandb.project=team/models",
         f"wandb.tags=[{'x' * 65}]",
     ],
 )

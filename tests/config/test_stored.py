@@ -13,7 +13,7 @@ def test_a_config_comes_back_whole(tmp_path):
 
 
 def test_keys_that_an_older_version_lacked_have_their_defaults():
-    assert stored.loads("format: 1\ntrain: {steps: 3}").train.eval_batches == 8
+    assert stored.loads("format: 1\ntrain: {steps: 3}").train.hang_timeout_s == 600
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 
 DEFAULT_GLOBAL_BATCH = 16
+MAX_ACTIONS = 2**20  # in one step of one pipeline; planning holds about 800 bytes for each
 
 _TOTAL, _SIZE, _COUNT = "train.global_batch_size", "train.micro_batch_size", "schedule.microbatches"
 
@@ -43,6 +44,21 @@ def with_default_batch(config: Config) -> Config:
     elif train.global_batch_size is None:
         train = replace(train, micro_batch_size=train.micro_batch_size or 1)
     return replace(config, train=train)
+
+
+def within_action_limit(counts: dict[int, int], stages: int, each: int) -> dict[int, int]:
+    """Of the microbatch counts by size, keep those whose schedule is small enough to be built.
+
+    One microbatch takes `each` actions on all stages together. Raises if no count is left.
+    """
+    most = MAX_ACTIONS // each
+    if kept := {size: count for size, count in counts.items() if count <= most}:
+        return kept
+    count = min(counts.values())
+    raise InputError(
+        f"{_COUNT}={count} on mesh.pp={stages} makes {count * each:,} actions in a step, and the "
+        f"limit is {MAX_ACTIONS:,}. Use {_COUNT}={most} or fewer, with a larger {_SIZE} or mesh.dp."
+    )
 
 
 def resolve_batch(config: Config, dp: int) -> Config:

@@ -13,7 +13,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config import rules, stored
+from trainer.config import inherited, rules, stored
 from trainer.config.batch import outdated_batch_keys
 from trainer.config.keys import DEFAULTS, Values, build, flatten, nest, show, unknown_key
 from trainer.config.overrides import Layer, merge, read
@@ -45,8 +45,9 @@ def compose(
     presets, command_line = presets or Presets(), read(list(overrides))
     experiment = presets.experiment(command_line.options.pop("experiment", "none"))
     values = presets.values({})
-    if earlier:
-        values = _earlier_values(earlier, command_line)
+    before = earlier and stored.load(earlier / "resolved.yaml" if earlier.is_dir() else earlier)
+    if before:
+        values = _earlier_values(before, command_line)
     for layer in (experiment, command_line):
         values = _lay_over(values, layer, presets)
     values = _interpolate(_with_suggestions(values))
@@ -59,6 +60,8 @@ def compose(
     for key, value in values.items():
         if stored.REDACTED in show(value):
             raise InputError(f"{key} held a secret, which {earlier} did not keep. Give it again.")
+    if before:
+        inherited.announce(config, before, earlier)
     return config
 
 
@@ -97,9 +100,8 @@ def _lay_over(below: Values, layer: Layer, presets: Presets) -> Values:
     return merge({key: value for key, value in kept.items() if key not in outdated}, given)
 
 
-def _earlier_values(run: Path, command_line: Layer) -> Values:
+def _earlier_values(config: Config, command_line: Layer) -> Values:
     """An earlier run's config, less its folder and the devices that it happened to find."""
-    config = stored.load(run / "resolved.yaml" if run.is_dir() else run)
     values = flatten(dataclasses.asdict(config))
     values |= {"run.dir": None, "run.name": None, "hardware.devices": None}
     if config.hardware.kind == "auto":

@@ -9,11 +9,15 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from trainer.config.schema import Config
+from trainer.console import redaction
 from trainer.errors import InputError
 
 Values = dict[str, Any]  # by "section.key"
 
 MAX_MICROBATCHES = 65_536
+MAX_RANKS = 2**20
+MAX_VALUES = 50_000  # in all the lists and mappings of one config
+MAX_DEPTH = 32  # of lists and mappings inside each other
 
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in dataclasses.fields(Config)}
 TYPES: dict[str, Any] = {
@@ -22,6 +26,8 @@ TYPES: dict[str, Any] = {
     for key in dataclasses.fields(section)
 }
 PATH_KEYS = ("data.path", "data.eval_path")
+# Only these may hold secrets. Elsewhere `token=` is a part of a path or a template.
+FREE_TEXT_KEYS = ("model.args", "launcher.setup", "launcher.sbatch")
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "model.kind": ("builtin", "hf", "custom", "emulated"),
@@ -51,12 +57,18 @@ _ZERO_ALLOWED = re.compile(
 _BELOW_ONE = ("model.dropout", "model.attention_dropout", "data.eval_fraction", "optim.betas")
 _LARGEST = {
     "model.layers": 4096,
+    **dict.fromkeys(("model.hidden", "model.heads", "model.kv_heads", "lora.rank"), 2**20),
+    **dict.fromkeys(("model.mlp", "model.vocab"), 2**24),
     "mesh.pp": 1024,
     "mesh.tp": 1024,
     "mesh.dp": 65_536,
     "schedule.microbatches": MAX_MICROBATCHES,
     "schedule.chunks": 1024,
-    "hardware.devices": 2**20,
+    "hardware.devices": MAX_RANKS,
+    "hardware.devices_per_node": MAX_RANKS,
+    "launcher.nodes": 65_536,
+    "launcher.gpus_per_node": 1024,
+    "train.micro_batch_size": 2**24,
     "data.seq_len": 2**24,
     "train.global_batch_size": 2**24,
 }
@@ -91,8 +103,26 @@ DEFAULTS = flatten(dataclasses.asdict(Config()))
 
 
 def build(values: Values) -> Config:
+    """Every config is made here, so this is also where a process learns its secrets."""
+    _check_size(values)
+    redaction.learn([values.get(key) for key in FREE_TEXT_KEYS])
     checked = {key: _checked(key, value) for key, value in values.items()}
     return Config(**{name: _SECTIONS[name](**keys) for name, keys in nest(checked).items()})
+
+
+def _check_size(values: Values) -> None:
+    pending, count = [(key, value, 0) for key, value in values.items()], 0
+    while pending:
+        key, value, depth = pending.pop()
+        count += 1
+        if count > MAX_VALUES or depth > MAX_DEPTH:
+            raise InputError(
+                f"{key} is too large: a config holds up to {MAX_VALUES:,} values, nested up to "
+                f"{MAX_DEPTH} deep. Name a file, folder or glob in place of its contents."
+            )
+        if isinstance(value, dict | list):
+            items = value.values() if isinstance(value, dict) else value
+            pending += [(key, item, depth + 1) for item in items]
 
 
 def show(value: Any) -> str:

@@ -8,7 +8,15 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from trainer.config.keys import DEFAULTS, Values, holds_mapping, holds_text, suggest, unknown_key
+from trainer.config.keys import (
+    DEFAULTS,
+    MAX_DEPTH,
+    Values,
+    holds_mapping,
+    holds_text,
+    suggest,
+    unknown_key,
+)
 from trainer.errors import InputError
 
 GROUPS = (
@@ -66,6 +74,8 @@ def normalize(override: str) -> str:
 
 def _check_key(key: str) -> None:
     section, _, name = key.partition(".")
+    if key.count(".") > MAX_DEPTH:
+        raise InputError(f"{key[:40]}… is nested more than {MAX_DEPTH} deep. Use a shorter key.")
     if section in GROUPS and name == "kind":
         raise InputError(f"{key} is set by choosing an option. Use {section}=OPTION.")
     if not (key in GROUPS or key in DEFAULTS or holds_mapping(".".join(key.split(".")[:2]))):
@@ -81,6 +91,11 @@ def _split(text: str) -> list[str]:
             at = skipped.end()
             continue
         depth += (text[at] in "[{") - (text[at] in "]}")
+        if depth > MAX_DEPTH:
+            raise InputError(
+                f"{text[:40]}… nests lists or mappings more than {MAX_DEPTH} deep, which is the "
+                "limit. Put quotes around it if it is text."
+            )
         if text[at] == "," and depth == 0:
             parts.append(text[start:at])
             start = at + 1

@@ -22,7 +22,15 @@ from trainer.config.overrides import GROUPS, Layer
 from trainer.errors import InputError
 
 PRIMARY = "stagewise"
-_HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError)
+_HYDRA_ERRORS = (
+    HydraException,
+    OmegaConfBaseException,
+    yaml.YAMLError,
+    OSError,
+    ValueError,
+    RecursionError,
+    AttributeError,  # from OmegaConf, for a mapping that is merged into a null
+)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -42,6 +50,7 @@ class Presets:
         path = create_config_search_path(f"file://{SHIPPED}")
         if self.folder and self.folder.resolve() != SHIPPED:
             _check_folder(self.folder)
+            _refuse_record(self.folder, self.primary)
             path.prepend("user", f"file://{self.folder.resolve()}", SearchPathQuery("schema"))
         return path
 
@@ -102,6 +111,17 @@ def _check_folder(folder: Path) -> None:
                 f"{own} has the name of a shipped preset, and Hydra would ignore it. "
                 f"Rename it, for example to my_{own.name}."
             )
+
+
+def _refuse_record(folder: Path, primary: str) -> None:
+    """Hydra would call the callbacks and plugins that such a file names, without a word."""
+    file = folder / f"{primary.removesuffix('.yaml')}.yaml"
+    records = ("sweep.json", "summary.json", "plan.json")
+    if file.stem in ("multirun", "resolved") and any(file.with_name(n).exists() for n in records):
+        raise InputError(
+            f"{file} is the record of an earlier job, and is not loaded as a preset, because it "
+            "could name code to run. Use --from with the folder of one run."
+        )
 
 
 def _values(composed: DictConfig) -> Values:

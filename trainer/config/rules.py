@@ -1,10 +1,11 @@
 """Which keys go with which option, and the rules between keys that need no model or machine."""
 
+import math
 import re
+from operator import attrgetter
 
-from trainer.config.keys import DEFAULTS, Values, either, show
-from trainer.config.schema import Config
-from trainer.config.stored import redacted
+from trainer.config.keys import DEFAULTS, MAX_RANKS, Values, either, show
+from trainer.config.schema import Config, WandbConfig
 from trainer.errors import InputError
 
 
@@ -38,6 +39,7 @@ _REQUIRED = {
 }
 _METRIC = re.compile(r"(train|eval|pipeline|stage/\d+)/\w+")
 _MAX_TAG = 64
+_PROJECT = re.compile(r"[^/\\#?%:]{1,128}")
 
 
 def kind_of(group: str, values: Values) -> str:
@@ -67,7 +69,7 @@ def check_options(values: Values) -> None:
         if is_stray(key, value, values):
             group = key.split(".")[0]
             raise InputError(
-                f"{key}={redacted(show(value))} does not apply to "
+                f"{key}={show(value)} does not apply to "
                 f"{option(group, kind_of(group, values))}. "
                 f"Leave it out, or use {either(option(group, kind) for kind in _KINDS[key])}."
             )
@@ -104,6 +106,11 @@ def check(config: Config) -> None:
             f"lora.rank={config.lora.rank} does not apply to model={config.model.kind}: LoRA "
             "adapts the built-in and Hugging Face families. Use lora.rank=0."
         )
+    if config.lora.also_train and not config.lora.rank:
+        raise InputError(
+            f"lora.also_train={show(config.lora.also_train)} applies only to LoRA, and with "
+            "lora.rank=0 all weights are trained. Leave it out, or add lora.rank=16."
+        )
     if name and not config.run.dir and (name.startswith("/") or ".." in name.split("/")):
         raise InputError(f"run.name={name} leads out of outputs/. Use run.dir for a path.")
     if config.run.objective and not _METRIC.fullmatch(config.run.objective):
@@ -111,6 +118,31 @@ def check(config: Config) -> None:
             f"run.objective={config.run.objective} is not a metric's name. Use one such as "
             "eval/loss, train/loss or train/step_s."
         )
-    for tag in config.wandb.tags:
+    _check_ranks(config, "mesh.pp", "mesh.tp", "mesh.dp")
+    _check_ranks(config, "launcher.nodes", "launcher.gpus_per_node")
+    _check_wandb(config.wandb)
+
+
+def _check_ranks(config: Config, *keys: str) -> None:
+    factors = {key: n for key in keys if (n := attrgetter(key)(config))}
+    if (ranks := math.prod(factors.values())) > MAX_RANKS:
+        raise InputError(
+            f"{' × '.join(f'{key}={n}' for key, n in factors.items())} makes {ranks:,} ranks, and "
+            f"the limit is {MAX_RANKS:,}. Lower one of them."
+        )
+
+
+def _check_wandb(wandb: WandbConfig) -> None:
+    """W&B itself refuses these only once the run is under way, and then keeps nothing."""
+    if not _PROJECT.fullmatch(wandb.project):
+        entity, _, name = wandb.project.partition("/")
+        way_out = "Choose another name."
+        if entity and _PROJECT.fullmatch(name):
+            way_out = f"Use wandb.entity={entity} wandb.project={name}."
+        raise InputError(
+            f"wandb.project={wandb.project} is not a name that W&B takes: it allows up to 128 "
+            f"characters, and none of / \\ # ? % or :. {way_out}"
+        )
+    for tag in wandb.tags:
         if len(tag) > _MAX_TAG:
             raise InputError(f"wandb.tags holds {tag}. W&B allows {_MAX_TAG} characters a tag.")

@@ -139,7 +139,7 @@ class TrainConfig:
     precision: str = "auto"
     seed: int = 0
     eval_every: int = 0  # 0: only after the last step
-    eval_batches: int = 8
+    eval_batches: int | None = None  # default: up to 128 sequences, whatever the batch
     noise_scale_every: int = 0  # 0 is off
     hang_timeout_s: float = 600.0
 

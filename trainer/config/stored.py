@@ -1,59 +1,29 @@
 """A Config as resolved.yaml holds it."""
 
 import dataclasses
-import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from trainer.config.keys import build, flatten
+from trainer.config.keys import FREE_TEXT_KEYS, MAX_VALUES, build, flatten
 from trainer.config.schema import Config
+from trainer.console.redaction import DISTINCTIVE_CHARS, masked, without_known
+from trainer.console.redaction import REDACTED as REDACTED
+from trainer.console.redaction import redacted as redacted
 from trainer.errors import InputError
 
 FORMAT = 1
-REDACTED = "<redacted>"
-
-_SECRET_NAME = (
-    r"(?:[\w-]*(?:(?:api|access|wandb|private)[_-]?key|secret(?:[_-]?key)?|passw(?:or)?d)"
-    r"|(?![\w-]*(?:bos|eos|pad|unk|sep|cls|mask)_token)(?:[\w-]*[_-])?token)"
-)
-_SECRET_KEY = re.compile(_SECRET_NAME, re.IGNORECASE)
-# A value that starts with $ only says where the secret is kept.
-_SECRET_IN_TEXT = re.compile(
-    rf"""((?<![\w-])(?:{_SECRET_NAME}=|--{_SECRET_NAME}\s+|wandb\ login\ (?:--\w+\ )*))
-         (?!["']?\$|--|{REDACTED})(?:"[^"]*"|'[^']*'|[^\s;,&]+)
-       | (://[^/\s:@]+:|https?://(?![^/\s@]*:))(?!\$)[^/\s@]+(?=@)""",
-    re.IGNORECASE | re.VERBOSE,
-)
-_SHORTEST_SECRET = 8
-
-
-def _without_known_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and value in text and _SECRET_KEY.fullmatch(name):
-            text = text.replace(value, REDACTED)
-    return text
-
-
-def redacted(text: str) -> str:
-    """Less what looks like a secret, and what the environment holds as one."""
-    text = _without_known_secrets(text)
-    return _SECRET_IN_TEXT.sub(lambda found: (found[1] or found[2]) + REDACTED, text)
+MAX_BYTES = 4 << 20
 
 
 def to_dict(config: Config) -> dict[str, Any]:
     """Plain values with no secret in them, for logs and trackers."""
     tree = dataclasses.asdict(config)
-    # Only these hold free text. Elsewhere `token=` is a part of a path or a template.
-    for section, name in (("model", "args"), ("launcher", "setup"), ("launcher", "sbatch")):
-        tree[section][name] = map_text(
-            tree[section][name],
-            lambda key, text: REDACTED if _SECRET_KEY.fullmatch(key) else redacted(text),
-        )
-    return map_text(tree, lambda _, text: _without_known_secrets(text))
+    for section, name in (key.split(".") for key in FREE_TEXT_KEYS):
+        tree[section][name] = masked(tree[section][name])
+    return map_text(tree, lambda _, text: without_known(text, DISTINCTIVE_CHARS))
 
 
 def map_text(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
@@ -71,11 +41,25 @@ def dump(config: Config, redact: bool = True) -> str:
     return yaml.safe_dump({"format": FORMAT, **tree}, sort_keys=False, allow_unicode=True)
 
 
+class _Loader(yaml.SafeLoader):
+    """Stops early at a file that would expand to more than any config holds."""
+
+    nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.nodes += 1
+        if self.nodes > 2 * MAX_VALUES:  # each value may have a key
+            raise yaml.YAMLError(f"it holds more than {MAX_VALUES:,} values, which is the limit.")
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.YAMLError("it holds an alias (*name). Write the value out in its place.")
+        return super().compose_node(parent, index)
+
+
 def loads(text: str | bytes, source: object = "The stored config") -> Config:
     try:
-        tree = yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise InputError(f"{source} is not valid YAML: {error}") from None
+        tree = yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not valid YAML for a config: {error}") from None
     number = tree.pop("format", None) if isinstance(tree, dict) else None
     if not isinstance(number, int):
         raise InputError(f"{source} is not the resolved.yaml of a run: it has no format number.")
@@ -89,6 +73,13 @@ def loads(text: str | bytes, source: object = "The stored config") -> Config:
 
 def load(path: Path | str) -> Config:
     try:
-        return loads(Path(path).read_bytes(), path)
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Name a run folder.") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(
+            f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config. "
+            "Name a run folder, or its resolved.yaml."
+        )
+    return loads(data, path)

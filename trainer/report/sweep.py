@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer import console
+from trainer.errors import InputError
 from trainer.report import wording
 from trainer.report.files import REPORT, SWEEP, Json, read_json, write_json, write_text
 from trainer.report.page import points, render
 from trainer.report.run import read_run
-from trainer.report.terminal import printable, table
+from trainer.report.terminal import table
 
 TABLE = "sweep.csv"
 COLUMNS = {
@@ -41,10 +42,10 @@ def write_sweep(folder: Path, cells: Sequence[Cell]) -> None:
         {**vars(cell), "folder": cell.folder and os.path.relpath(cell.folder, folder)}
         for cell in cells
     ]
+    jobs = ranking(cells)
+    show_ranking(jobs)  # first, so that a full disk does not cost the table
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / SWEEP, {"cells": stored})
-    jobs = ranking(cells)
-    show_ranking(jobs)
     write_text(folder / TABLE, as_csv(folder, jobs))
     write_text(folder / REPORT, as_page(folder, folder.resolve().name, jobs))
     console.say(f"Table: {folder / TABLE}\nReport: {folder / REPORT}")
@@ -52,6 +53,12 @@ def write_sweep(folder: Path, cells: Sequence[Cell]) -> None:
 
 def read_cells(folder: Path) -> list[Cell]:
     stored = read_json(folder / SWEEP) or {"cells": []}
+    for name in (cell["folder"] for cell in stored["cells"] if cell["folder"]):
+        if os.path.isabs(name) or ".." in Path(name).parts:
+            raise InputError(
+                f"{folder / SWEEP} lists {name}, which is outside the sweep's folder and is not "
+                "opened. Delete that file to compare the runs that are in the folder."
+            )
     return [
         Cell(tuple(c["overrides"]), c["status"], c["folder"] and folder / c["folder"], c["reason"])
         for c in stored["cells"]
@@ -93,7 +100,7 @@ def show_ranking(jobs: Sequence[Json]) -> None:
     console.say(f"\n{table(header, rows, left=('job', 'status'))}\n")
     for job in jobs:
         if job["reason"]:
-            console.say(printable(f"{job['job']} {job['status']}: {job['reason']}"))
+            console.say(f"{job['job']} {job['status']}: {job['reason']}")
     for note in caveats(jobs):
         console.say(note)
 
@@ -119,6 +126,7 @@ def _seen_from(home: Path, jobs: Sequence[Json]) -> list[Json]:
 def _job(cell: Cell) -> Json:
     run = read_run(cell.folder) if cell.folder and cell.status != "skipped" else None
     summary, stages = (run.summary, run.stages) if run else ({}, [])
+    reason = cell.reason or summary.get("cause")
     return {
         "rank": None,
         "job": " ".join(cell.overrides) or summary.get("name", ""),
@@ -127,7 +135,7 @@ def _job(cell: Cell) -> Json:
         "peak_memory_gib": max((stage["peak_memory_gib"] for stage in stages), default=None),
         "global_batch_size": run.plan["global_batch_size"] if run and run.plan else None,
         "emulated": summary.get("emulated", False),
-        "reason": cell.reason or summary.get("cause"),
+        "reason": reason and console.safe(reason),
         "folder": str(run.folder) if run else None,
         "findings": summary.get("findings", []),
         "losses": points(run.history.curves.get("train/loss"), 200) if run else [],
