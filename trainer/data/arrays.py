@@ -1,6 +1,7 @@
-"""Arrays in files, mapped when they are first read."""
+"""Arrays in files, which are read in place and must not change while a job runs."""
 
-from dataclasses import dataclass
+import os
+import weakref
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.errors import RunError
 
-@dataclass(frozen=True, eq=False)
+_Stamp = tuple[int, int, int]
+
+
 class StoredArray:
-    path: Path
-    dtype: np.dtype[Any]
-    length: int
-    offset: int = 0  # in bytes
+    """It is not mapped into memory, where a file that shrinks would end the process with SIGBUS."""
+
+    def __init__(
+        self,
+        path: Path,
+        dtype: np.dtype[Any],
+        length: int,
+        offset: int = 0,
+        is_cached: bool = False,
+    ) -> None:
+        self.path, self.dtype, self.length = path, dtype, length
+        self.offset = offset  # in bytes
+        self._is_cached = is_cached
+        self._stamp = _stamp(os.stat(path))
+        if is_cached:  # an open file can still be read after the cache is deleted
+            _opened(path, self._stamp)
 
     @property
     def end(self) -> int:
@@ -23,12 +39,53 @@ class StoredArray:
 
     @property
     def values(self) -> NDArray[Any]:
-        return _mapped(self)
+        return self.read(0, self.length)
+
+    def __getitem__(self, index: int) -> int:
+        """One value, for a search. Only `read` looks whether the file is still the same."""
+        return int(self._fetch(index, 1, False)[0])
+
+    def read(self, first: int, end: int) -> NDArray[Any]:
+        return self._fetch(first, max(0, min(end, self.length) - first), True)
+
+    def _fetch(self, first: int, count: int, checked: bool) -> NDArray[Any]:
+        size = self.dtype.itemsize
+        try:
+            file = _opened(self.path, self._stamp)
+            data = os.pread(file.descriptor, count * size, self.offset + first * size)
+            # Checked after reading, so that no change can slip in between.
+            watched = file.descriptor if self._is_cached else self.path
+            is_same = not checked or _stamp(os.stat(watched)) == self._stamp
+        except OSError as error:
+            raise self._lost(f"can no longer be read ({error.strerror})") from None
+        if len(data) < count * size or not is_same:
+            raise self._lost("was changed or cut short while the job was reading it")
+        return np.frombuffer(data, self.dtype)
+
+    def _lost(self, cause: str) -> RunError:
+        if self._is_cached:
+            return RunError(
+                f"The prepared data {self.path} {cause}. Start the job again: it prepares the "
+                "data anew, and resumes from its last checkpoint."
+            )
+        return RunError(
+            f"The token file {self.path} {cause}. Restore it and start the job again, which "
+            "resumes from its last checkpoint."
+        )
 
 
-# Each map holds a file descriptor, and a corpus may have more files than a process may open.
+class _OpenFile:
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+# A corpus may have more files than a process may open.
 @lru_cache(maxsize=256)
-def _mapped(array: StoredArray) -> NDArray[Any]:
-    if not array.length:
-        return np.empty(0, array.dtype)
-    return np.asarray(np.memmap(array.path, array.dtype, "r", array.offset, (array.length,)))
+def _opened(path: Path, stamp: _Stamp) -> _OpenFile:
+    return _OpenFile(path)
+
+
+def _stamp(status: os.stat_result) -> _Stamp:
+    """Without ctime, so that `chmod` or a new hard link does not end a run."""
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,17 +1,19 @@
 """One source, opened: its rows for training, and the rows that it holds out."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from trainer.config.schema import Config
 from trainer.data import store, token_files
 from trainer.data.packing import PackedChats, pack
 from trainer.data.sources import KINDS, Source, suffix
 from trainer.data.tokenizer import Bytes, Tokenizer, load_tokenizer, tokenizer_source
-from trainer.data.tokenizing import tokenized
+from trainer.data.tokenizing import is_tokenized, tokenized
 from trainer.data.windows import Shard, Windows
 from trainer.errors import InputError
 
 _TOY_VOCAB = 4096
+_QUICK_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,37 @@ class Corpus:
     held_out: Windows | PackedChats | None
     tokenizer: Tokenizer | None = None  # token files need none
     entry: store.Entry | None = None
+    content: str = ""  # for token files, a digest that no setting changes
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.rows, PackedChats)
+
+    def rows_by_file(self) -> list[range]:
+        """For a corpus that is read whole and in order."""
+        rows = self.rows
+        edges = list(accumulate(self.entry.facts["documents"], initial=0)) if self.entry else []
+        if isinstance(rows, PackedChats):
+            return [
+                range(rows.row_of(a), rows.row_of(b - 1) + 1) for a, b in pairwise(edges) if a < b
+            ]
+        if self.entry:
+            starts = self.entry.arrays["starts"]
+            edges = [starts[n] if n < starts.length else rows.end for n in edges]
+        else:
+            edges = rows.edges
+        # The last token of a file is only a label.
+        extents = ((a // rows.seq_len, (b - 2) // rows.seq_len + 1) for a, b in pairwise(edges))
+        return [range(first, min(end, len(rows))) for first, end in extents]
 
 
 def open_corpus(
-    source: Source, config: Config, vocab: int | None, fraction: float, in_order: bool
+    source: Source,
+    config: Config,
+    vocab: int | None,
+    fraction: float,
+    in_order: bool,
+    corrected: bool = True,
 ) -> Corpus:
     data = config.data
     if _holds_tokens(source, data.format):
@@ -33,12 +62,13 @@ def open_corpus(
         length = sum(shard.tokens.length for shard in shards)
         if length < 2:
             raise InputError(f"{source.name} has no token to train on. Check the files.")
-        digest = store.digest_of(token_files.scan(shards, vocab), data.eos_id)
+        content = token_files.scan(shards, vocab)
+        digest = store.digest_of(content, data.eos_id)
         windows = Windows(shards, 0, length, data.seq_len, data.eos_id, False, vocab)
-        return Corpus(source, digest, *_split(source, windows, fraction))
+        return Corpus(source, digest, *_split(source, windows, fraction), content=content)
 
     tokenizer = _tokenizer(config, vocab)
-    entry = tokenized(source, data, tokenizer, vocab)
+    entry = tokenized(source, config, tokenizer, vocab, corrected)
     tokens, starts = entry.arrays["tokens"], entry.arrays["starts"]
     if not entry.facts["chat"]:
         shards = [Shard(tokens, starts)]
@@ -56,6 +86,15 @@ def open_corpus(
             f"starts within data.seq_len={data.seq_len} tokens. Raise data.seq_len."
         )
     return Corpus(source, entry.digest, rows, held_out, tokenizer, entry)
+
+
+def opens_quickly(source: Source, config: Config) -> bool:
+    """Whether it is small, prepared already, or needs no preparing."""
+    return (
+        sum(file.stat().st_size for file in source.files) <= _QUICK_BYTES
+        or _holds_tokens(source, config.data.format)
+        or is_tokenized(source, config.data, load_tokenizer(config))
+    )
 
 
 def _holds_tokens(source: Source, form: str) -> bool:

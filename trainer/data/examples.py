@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from trainer.config.schema import DataConfig
-from trainer.data.chat import ChatTemplate, Span
+from trainer.data.chat import ChatTemplate, Span, trained_turns
 from trainer.data.decoding import BLOCK, text_blocks
-from trainer.data.fields import BadRecord, Chat, Pair, content_of, is_used
-from trainer.data.records import json_records, parquet_records
+from trainer.data.fields import BadRecord, Chat, Pair, check_length, content_of, is_used
+from trainer.data.layouts import is_message, is_read, read_record
+from trainer.data.ledger import Correction, Ledger
+from trainer.data.records import json_records, parquet_records, unwrapped
 from trainer.data.sources import KINDS, Source, suffix
+from trainer.data.targets import render_targets
 from trainer.data.tokenizer import Bytes, Tokenizer
 from trainer.errors import InputError
 
@@ -35,11 +38,23 @@ class Example(NamedTuple):
 
 
 class Reader:
+    """With `corrected` off, it reads as version 0.1.0 did. That is never trained on: it shows
+    whether prepared data or a run of that version came from the same files."""
+
     def __init__(
-        self, source: Source, data: DataConfig, tokenizer: Tokenizer, template: str | None
+        self,
+        source: Source,
+        data: DataConfig,
+        tokenizer: Tokenizer,
+        templates: dict[str, str],
+        corrected: bool = True,
     ) -> None:
         self._source, self._data, self._tokenizer = source, data, tokenizer
-        self._template_text = template
+        self._corrected = corrected
+        self._templates = {n: t for n, t in templates.items() if corrected or n == "default"}
+        self._compiled: dict[str, ChatTemplate] = {}
+        self.ledger = Ledger()
+        self.documents: list[int] = []  # or chats, in each file
         self.is_chat: bool | None = None
         self.empty = 0  # records with no text, or no answer
         self.bytes_read = 0
@@ -50,21 +65,24 @@ class Reader:
             yield from (Example(0, name, text, True, True) for name, text in sample().items())
         for number, file in enumerate(self._source.files):
             done = self.bytes_read
+            self.documents.append(0)
             with file.open("rb") as raw:
                 for example in self._file(number, file, raw):
                     self.bytes_read = done + raw.tell()
+                    self.documents[-1] += example.closes or example.trained is not None
                     yield example
             self.bytes_read = done + file.stat().st_size
 
     def _file(self, number: int, file: Path, raw: BinaryIO) -> Iterator[Example]:
         kind, data = KINDS.get(suffix(file)), self._data
+        is_content = partial(is_used, data=data)
         if suffix(file) in (".csv", ".tsv") and data.format != "text":
             raise InputError(
                 f"{file} is a table, which is not read by column. Convert it to JSONL or Parquet, "
                 "or set data.format=text to train on it as it stands."
             )
         if kind == "parquet":
-            records = parquet_records(file, raw, lambda name: is_used(name, data))
+            records = parquet_records(file, raw, partial(is_read, data=data))
         else:
             blocks = text_blocks(file, raw, self.notes)
             head = next(blocks, "")
@@ -78,13 +96,18 @@ class Reader:
                     raise InputError(f"{file}: {error}") from None
                 yield from self._document(number, None, _one_final_newline(blocks))
                 return
-            records = json_records(file, blocks)
+            gathers = self._corrected and data.field is None and data.format != "text"
+            records = json_records(file, blocks, is_content, lambda v: gathers and is_message(v))
         for place, record in records:
             try:
-                for one in _unwrapped(record, data):
-                    yield from self._record(number, place, one)
+                for one in unwrapped(record, is_content):
+                    yield from self._record(number, place, one, padded=kind == "parquet")
             except BadRecord as error:
                 raise InputError(f"{file}, {place}: {error}") from None
+            except RecursionError:
+                raise InputError(
+                    f"{file}, {place}: the record is nested too deeply. Mend or remove it."
+                ) from None
 
     def _expect(self, is_chat: bool) -> None:
         if not is_chat and self._data.format == "chat":
@@ -96,34 +119,53 @@ class Reader:
             )
         self.is_chat = is_chat
 
-    def _record(self, number: int, place: str, record: Any) -> Iterator[Example]:
-        content = content_of(record, self._data)
+    def _record(self, number: int, place: str, record: Any, padded: bool) -> Iterator[Example]:
+        self.ledger.place = number, place
+        if self._corrected:
+            content = read_record(record, self._data, padded, self.ledger)
+        else:
+            content = content_of(record, self._data)
         self._expect(is_chat=not isinstance(content, str))
+        if content is None:
+            return
         if isinstance(content, str):
             yield from self._document(number, place, [_encodable(content)])
             return
-        if isinstance(content, Pair) and self._template_text is None:
+        if isinstance(content, Pair) and not self._templates:
             text, plain = content.prompt + content.completion, True
+            check_length(characters=len(text))
             spans = [(len(content.prompt), len(text))] if content.completion.strip() else []
         else:
             if isinstance(content, Pair):
                 turns = zip(("user", "assistant"), content, strict=True)
                 content = Chat([{"role": role, "content": said} for role, said in turns])
-            (text, spans), plain = self._template.render(content), False
+            (text, spans), plain = self._render(content), False
         if spans:
             yield Example(number, place, _encodable(text), plain, plain, spans)
         else:
             self.empty += 1
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
+    def _render(self, chat: Chat) -> tuple[str, list[Span]]:
+        name = "default"
+        if chat.tools and "tool_use" in self._templates:
+            name = "tool_use"
+            self.ledger.corrections.add(Correction.TOOL_TEMPLATE)
+        if name not in self._compiled:
+            self._compiled[name] = self._compile(name)
+        if self._corrected:
+            return render_targets(self._compiled[name], chat, self.ledger)
+        turns = trained_turns(chat, with_reasoning=False)
+        return self._compiled[name].render(chat, turns) if turns else ("", [])
+
+    def _compile(self, name: str) -> ChatTemplate:
         tokenizer = self._tokenizer
-        if self._template_text is None and not isinstance(tokenizer, Bytes):
+        if name not in self._templates and (self._templates or not isinstance(tokenizer, Bytes)):
+            others = f" named 'default', only {', '.join(self._templates)}" * bool(self._templates)
             raise InputError(
                 f"{self._source.name} holds chats, but the tokenizer {tokenizer.name} has no chat "
-                "template. Give one with data.chat_template=FILE, or use a chat model."
+                f"template{others}. Give one with data.chat_template=FILE, or use a chat model."
             )
-        source = self._template_text or _TEMPLATE_FOR_BYTES
+        source = self._templates.get(name) or _TEMPLATE_FOR_BYTES
         return ChatTemplate(source, tokenizer.named_tokens, tokenizer.specials)
 
     def _document(self, number: int, place: str | None, parts: Iterable[str]) -> Iterator[Example]:
@@ -149,13 +191,6 @@ def sample() -> dict[str, str]:
     from pydoc_data.topics import topics
 
     return topics
-
-
-def _unwrapped(record: Any, data: DataConfig) -> list[Any]:
-    """Some files are one object, {"data": [record, …]}."""
-    inner = record.get("data") if isinstance(record, dict) else None
-    wraps = isinstance(inner, list) and inner and isinstance(inner[0], dict)
-    return record["data"] if wraps and not any(is_used(name, data) for name in record) else [record]
 
 
 def _one_final_newline(blocks: Iterable[str]) -> Iterator[str]:

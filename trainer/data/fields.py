@@ -1,11 +1,15 @@
 """What a record holds: a text, a chat, or a prompt with its completion."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from trainer.config.schema import DataConfig
 
-_CHAT_FIELDS = ("messages", "conversations", "conversation")
+MESSAGE_LIMIT = 1 << 16  # in one chat
+CHAT_LIMIT = 1 << 22  # characters; a chat is tokenized in one piece
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+CHAT_FIELDS = ("messages", "conversations", "conversation")
 _ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
@@ -19,6 +23,7 @@ class BadRecord(Exception):
 class Chat(NamedTuple):
     messages: list[Message]
     tools: Any = None
+    variables: dict[str, Any] | None = None  # further ones for the template
 
 
 class Pair(NamedTuple):
@@ -26,64 +31,91 @@ class Pair(NamedTuple):
     completion: str
 
 
+def check_length(messages: int = 0, characters: int = 0) -> None:
+    for size, limit, unit in (
+        (messages, MESSAGE_LIMIT, "messages"),
+        (characters, CHAT_LIMIT, "characters"),
+    ):
+        if size > limit:
+            raise BadRecord(
+                f"the chat is longer than the limit of {limit:,} {unit}. Split it into several."
+            )
+
+
+def role_of(name: str) -> str | None:
+    """The role as templates know it, or None if it is unknown."""
+    role = _ROLES.get(plain(name), plain(name))
+    return role if role in _KNOWN_ROLES else None
+
+
 def is_used(name: str, data: DataConfig) -> bool:
-    names = (*_CHAT_FIELDS, "prompt", "completion", "text", "system", "tools", data.field or "")
-    return _plain(name) in map(_plain, names)
+    names = (*CHAT_FIELDS, "prompt", "completion", "text", "system", "tools", data.field or "")
+    return plain(name) in map(plain, names)
 
 
 def content_of(record: Any, data: DataConfig) -> str | Chat | Pair:
     if isinstance(record, str) and data.format != "chat":
         return record
     if not isinstance(record, dict):
-        raise BadRecord(f'{_brief(record)} is not a record. Write objects, such as {{"text": …}}.')
-    fields = _fields(record)
+        raise BadRecord(f'{brief(record)} is not a record. Write objects, such as {{"text": …}}.')
+    fields = with_plain_names(record)
     if data.field is not None:
-        name = data.field if data.field in fields else _plain(data.field)
+        name = data.field if data.field in fields else plain(data.field)
         if name not in fields:
             raise _missing(record, f"no field {data.field!r}")
         if data.format == "chat" or (data.format == "auto" and isinstance(fields[name], list)):
             return _chat(fields, fields[name])
         return _text(name, fields[name])
     if data.format != "text":
-        for name in _CHAT_FIELDS:
+        for name in CHAT_FIELDS:
             if fields.get(name) is not None:
                 return _chat(fields, fields[name])
         if "prompt" in fields and "completion" in fields:
             return _pair(fields)
     if data.format != "chat" and "text" in fields:
         return _text("text", fields["text"])
-    if data.format != "text" and any(name in fields for name in _CHAT_FIELDS):
+    if data.format != "text" and any(name in fields for name in CHAT_FIELDS):
         return Chat([])
     chat = "'messages', 'conversations', or 'prompt' with 'completion'"
     wanted = {"text": "'text'", "chat": chat}.get(data.format, f"'text', {chat}")
     raise _missing(record, f"no field {wanted}")
 
 
-def _plain(name: str) -> str:
+def leaves(value: Any) -> Iterator[str]:
+    """The strings and numbers within a value."""
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from leaves(inner)
+    elif type(value) in (str, int, float):
+        yield str(value)
+
+
+def plain(name: str) -> str:
     return name.strip().lower()
 
 
-def _fields(record: dict[str, Any]) -> dict[str, Any]:
+def with_plain_names(record: dict[str, Any]) -> dict[str, Any]:
     """The record, with each field under its lower-case name too."""
-    return {_plain(name): value for name, value in record.items()} | record
+    return {plain(name): value for name, value in record.items()} | record
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:59]}…"
 
 
 def _missing(record: dict[str, Any], what: str) -> BadRecord:
-    there = ", ".join(map(_brief, list(record)[:20])) or "none"
+    there = ", ".join(map(brief, list(record)[:20])) or "none"
     return BadRecord(
-        f"the record has {what}. Its fields are: {there}. Name the one to train on with data.field."
+        f"the record has {what}. Its fields are: {there}. For plain text, name its field with "
+        "data.field. For questions and answers, rename the fields to 'prompt' and 'completion'."
     )
 
 
 def _text(name: str, value: Any) -> str:
     if value is not None and not isinstance(value, str):
         raise BadRecord(
-            f"the field {name!r} holds {_brief(value)}, not a string. "
+            f"the field {name!r} holds {brief(value)}, not a string. "
             "Mend the record, or name another field with data.field."
         )
     return value or ""
@@ -104,7 +136,7 @@ def _pair(fields: dict[str, Any]) -> Chat | Pair:
 def _chat(fields: dict[str, Any], turns: Any) -> Chat:
     if turns is not None and not isinstance(turns, list):
         raise BadRecord(
-            f"the chat is {_brief(turns)}, not a list of messages. "
+            f"the chat is {brief(turns)}, not a list of messages. "
             'Write [{"role": "user", "content": …}, …].'
         )
     messages = [_message(turn) for turn in turns or []]
@@ -115,24 +147,21 @@ def _chat(fields: dict[str, Any], turns: Any) -> Chat:
         try:
             tools = json.loads(tools)
         except ValueError:
-            raise BadRecord(
-                f"the field 'tools' holds {_brief(tools)}, not JSON. Mend it."
-            ) from None
+            raise BadRecord(f"the field 'tools' holds {brief(tools)}, not JSON. Mend it.") from None
     return Chat(messages, tools or None)
 
 
 def _message(turn: Any) -> Message:
-    fields = _fields(turn) if isinstance(turn, dict) else {}
+    fields = with_plain_names(turn) if isinstance(turn, dict) else {}
     role = fields.get("role") or fields.get("from")
     if not isinstance(role, str) or not {"content", "value", "tool_calls"} & fields.keys():
         raise BadRecord(
-            f"the message {_brief(turn)} needs the fields 'role' and 'content', or 'from' and "
+            f"the message {brief(turn)} needs the fields 'role' and 'content', or 'from' and "
             "'value'. Mend the record."
         )
-    role = _ROLES.get(_plain(role), _plain(role))
-    if role not in _KNOWN_ROLES:
+    if not role_of(role):
         raise BadRecord(
-            f"a message has the unknown role {_brief(role)}. Use system, user, assistant or tool."
+            f"a message has the unknown role {brief(role)}. Use system, user, assistant or tool."
         )
     content = fields.get("content", fields.get("value"))
     if isinstance(content, list):
@@ -140,7 +169,7 @@ def _message(turn: Any) -> Message:
         if all(isinstance(part, str) for part in parts):
             content = "".join(map(str, parts))
     if content is not None and not isinstance(content, str):
-        raise BadRecord(f"a message holds {_brief(content)}, not text. Mend the record.")
+        raise BadRecord(f"a message holds {brief(content)}, not text. Mend the record.")
     # Parquet gives every message every field, and templates test whether a field is there.
     message = {name: value for name, value in fields.items() if value not in (None, [])}
-    return message | {"role": role, "content": content or ""}
+    return message | {"role": role_of(role), "content": content or ""}

@@ -1,16 +1,19 @@
 """Rows that hold whole chats."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any
+
+import numpy as np
 
 from trainer.data import store
 from trainer.data.order import order_key, shuffled
 from trainer.data.stream import Row
 
 _OPEN_ROWS = 256
+_COUNTS = ("chats", "tokens", "trained", "truncated", "dropped")
 
 
 @dataclass(frozen=True)
@@ -22,15 +25,21 @@ class PackedChats:
         return self.packing.arrays["edges"].length - 1
 
     def fill(self, index: int, row: Row) -> None:
-        first, end = self.packing.arrays["edges"].values[index : index + 2]
+        first, end = self.packing.arrays["edges"].read(index, index + 2).tolist()
         at = 0
-        for chat in self.packing.arrays["chats"].values[first:end]:
+        for chat in self.packing.arrays["chats"].read(first, end).tolist():
             low, high = _extent(self.chats, chat)
             size = min(high - low, len(row.tokens))
-            row.tokens[at : at + size] = self.chats.arrays["tokens"].values[low : low + size]
-            row.trained[at + 1 : at + size] = self.chats.arrays["trained"].values[low:][1:size]
+            row.tokens[at : at + size] = self.chats.arrays["tokens"].read(low, low + size)
+            row.trained[at + 1 : at + size] = self.chats.arrays["trained"].read(low + 1, low + size)
             row.starts[at] = True
             at += size
+
+    def row_of(self, chat: int) -> int:
+        """The row that holds a chat, where the rows keep the order of the files."""
+        chats, edges = self.packing.arrays["chats"], self.packing.arrays["edges"]
+        at = bisect_left(range(chats.length), chat, key=chats.__getitem__)
+        return bisect_right(range(len(self)), at, key=edges.__getitem__) - 1
 
 
 def pack(
@@ -41,18 +50,18 @@ def pack(
     low, high = share or (0, count)
 
     def build(writer: store.Writer) -> dict[str, Any]:
-        facts = dict.fromkeys(("chats", "tokens", "trained", "truncated", "dropped"), 0)
-        trained = chats.arrays["trained"].values
+        facts = dict.fromkeys(_COUNTS, 0)
 
         def sizes(order: Iterable[int]) -> Iterator[tuple[int, int]]:
             for chat in order:
                 first, end = _extent(chats, chat)
                 size = min(end - first, width)
-                if labels := int(trained[first + 1 : first + size].sum()):
+                trained = chats.arrays["trained"].read(first, end)
+                if labels := int(np.count_nonzero(trained[1:size])):
                     facts["chats"] += 1
                     facts["tokens"] += size
                     facts["trained"] += labels
-                    facts["truncated"] += bool(trained[first + size : end].any())
+                    facts["truncated"] += bool(np.count_nonzero(trained[size:]))
                     yield chat, size
                 else:
                     facts["dropped"] += 1
@@ -71,11 +80,11 @@ def pack(
         return facts
 
     key = store.digest_of("packing", chats.digest, seq_len, in_order, low, high)
-    return PackedChats(chats, store.cached(key, build))
+    return PackedChats(chats, store.cached(key, build, _COUNTS))
 
 
 def _extent(chats: store.Entry, chat: int) -> tuple[int, int]:
-    first, *following = chats.arrays["starts"].values[chat : chat + 2].tolist()
+    first, *following = chats.arrays["starts"].read(chat, chat + 2).tolist()
     return first, following[0] if following else chats.arrays["tokens"].length
 
 

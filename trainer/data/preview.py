@@ -1,13 +1,19 @@
-"""What `stagewise prepare` shows."""
+"""What `stagewise prepare` shows, and what training says about its data."""
 
+from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 
 from trainer.data.corpus import Corpus
+from trainer.data.folders import split_of
+from trainer.data.ledger import counted, sentences
 from trainer.data.packing import PackedChats
 from trainer.data.sequences import IGNORED, Dataset
+from trainer.data.sources import Source
 from trainer.data.windows import Windows
 
 _SAMPLE_TOKENS = 400
+_NAMED_FILES = 4
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160)] if code not in (9, 10)
 }
@@ -15,33 +21,75 @@ _CONTROLS = {
 
 def notices(corpus: Corpus, seq_len: int) -> list[str]:
     """All of a source that is not trained on as it stands."""
-    name, lines = corpus.source.name, []
-    if skipped := corpus.source.skipped:
-        lines.append(f"{name}: skipped {len(skipped):,} of no known kind, such as {skipped[0]}.")
+    name, lines = corpus.source.name, _file_notices(corpus.source)
     if corpus.entry:
         facts = corpus.entry.facts
         lines += facts["notes"]
+        files = [file.name for file in corpus.source.files]
+        lines += [f"{name}: {sentence}" for sentence in sentences(facts["events"], files)]
         if facts["empty"]:
             what = "answer" if facts["chat"] else "text"
-            lines.append(f"{name}: dropped {_count(facts['empty'], 'record')} with no {what}.")
+            lines.append(f"{name}: dropped {counted(facts['empty'], 'record')} with no {what}.")
     packed = [r.packing.facts for r in (corpus.rows, corpus.held_out) if isinstance(r, PackedChats)]
     truncated, dropped = (sum(facts[key] for facts in packed) for key in ("truncated", "dropped"))
     if truncated or dropped:
         lines.append(
-            f"{name}: data.seq_len={seq_len} truncated {_count(truncated, 'chat')}, and dropped "
+            f"{name}: data.seq_len={seq_len} truncated {counted(truncated, 'chat')}, and dropped "
             f"{dropped:,} whose answer starts later. Raise it to keep them whole."
         )
-    return lines
+    return [line.translate(_CONTROLS) for line in lines]
+
+
+def _file_notices(source: Source) -> list[str]:
+    left_out, lines = source.left_out, []
+    if skipped := left_out.unknown:
+        lines.append(f"skipped {len(skipped):,} of no known kind, such as {skipped[0]}.")
+    if left_out.splits:
+        lines.append(
+            f"only one split of the folder is read, which leaves out {names(left_out.splits)}. "
+            "To read other files, name them or give a glob; held-out data goes in data.eval_path."
+        )
+    if left_out.repeats:
+        lines.append(
+            f"each file is read once, which leaves out the links {names(left_out.repeats)}."
+        )
+    if left_out.runs:
+        lines.append(f"skipped {names(left_out.runs)}: what a run wrote is not data.")
+    splits = {file: split_of(Path(file.name)) for file in source.files if file not in source.named}
+    others = [file for file, split in splits.items() if split not in ("train", None)]
+    if others and "train" in splits.values():
+        lines.append(f"reads {names(others)} together with the training split. Check the glob.")
+    return [f"{source.name}: {line}" for line in lines]
+
+
+def names(files: Sequence[Path]) -> str:
+    more = f" and {len(files) - _NAMED_FILES:,} more" if len(files) > _NAMED_FILES else ""
+    return (", ".join(file.name for file in files[:_NAMED_FILES]) + more).translate(_CONTROLS)
+
+
+def usage(train: list[Corpus], apart: list[Corpus], seq_len: int) -> list[str]:
+    """Which files and how many tokens a run uses."""
+    uses = [("Training on", corpus, corpus.rows) for corpus in train]
+    uses += [("Holding out of", c, c.held_out) for c in train if c.held_out is not None]
+    uses += [("Evaluating on", corpus, corpus.rows) for corpus in apart]
+    lines = []
+    for verb, corpus, rows in uses:
+        files = corpus.source.files
+        which = f"{counted(len(files), 'file')}: {names(files)}" if files else "built in"
+        lines.append(f"{verb} {corpus.source.name} ({which}): {_size(rows, seq_len)}.")
+    return [line.translate(_CONTROLS) for line in lines]
 
 
 def summary(corpus: Corpus, seq_len: int, share: float) -> list[str]:
     source = corpus.source
-    facts = [_count(len(source.files), "file")] if source.files else []
+    facts = [counted(len(source.files), "file")] if source.files else []
     if corpus.tokenizer:
         facts.append(f"tokenizer {corpus.tokenizer.name}")
     if share < 1:
         facts.append(f"{share:.1%} of the sequences")
     lines = [f"{source.name} ({', '.join(facts)})", f"  {_size(corpus.rows, seq_len)}"]
+    if len(source.files) > len(source.named):
+        lines.append(f"  from {names(source.files)}")
     if corpus.held_out is not None:
         lines.append(f"  held out: {_size(corpus.held_out, seq_len)}")
     if corpus.entry:
@@ -69,17 +117,13 @@ def marked_sample(corpus: Corpus, data: Dataset) -> list[str]:
 
 
 def _size(rows: Windows | PackedChats, seq_len: int) -> str:
-    sequences = f"{_count(len(rows), 'sequence')} of {seq_len:,}"
+    sequences = f"{counted(len(rows), 'sequence')} of {seq_len:,}"
     if isinstance(rows, Windows):
         return f"{rows.end - rows.first:,} tokens in {sequences}"
     facts = rows.packing.facts
     padding = 1 - facts["tokens"] / (len(rows) * (seq_len + 1))
     return (
-        f"{_count(facts['chats'], 'chat')} in {sequences}, {padding:.0%} padding; "
+        f"{counted(facts['chats'], 'chat')} in {sequences}, {padding:.0%} padding; "
         f"{facts['trained']:,} of {facts['tokens']:,} tokens are trained; "
-        f"{facts['truncated']:,} truncated, {facts['dropped']:,} dropped"
+        f"{facts['truncated']:,} truncated, {facts['dropped']:,} dropped for their length"
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from trainer.data.fields import MESSAGE_LIMIT, leaves
 from trainer.errors import InputError
 
 RECORD_LIMIT = 1 << 26  # characters
+_WRAPPER_SIZE = 1 << 22  # a longer {"data": […]} is read record by record
+_BATCH_BYTES = 1 << 24
 _BETWEEN = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` keep their byte-order marks
+_COLON = re.compile(r"[\s:]*")
 _DECODER = json.JSONDecoder()
 
 
@@ -20,53 +24,157 @@ def too_long(file: Path, place: str) -> InputError:
     )
 
 
-def json_records(file: Path, blocks: Iterator[str]) -> Iterator[tuple[str, Any]]:
-    """Values one after another, as in JSONL, or within top-level arrays, each with its line."""
-    text, at, line = "", 0, 1
-    in_array = False
+class _TooLong(Exception):
+    """A value goes on past the size that was allowed for it."""
 
-    def read_on() -> bool:
+
+class _Scanner:
+    """Reads JSON values from blocks of text, of which it holds only the value at hand."""
+
+    def __init__(self, file: Path, blocks: Iterator[str]) -> None:
+        self.file, self._blocks = file, blocks
+        self.text, self.at, self.line = "", 0, 1
+        self.passed = 0  # characters
+
+    def read_on(self) -> bool:
         """Doubles what is at hand, so that a long record is parsed only a few times."""
-        nonlocal text, at
-        parts, wanted = [text[at:]], min(len(text) - at, RECORD_LIMIT - (len(text) - at))
-        for block in blocks:
+        held = len(self.text) - self.at
+        parts, wanted = [self.text[self.at :]], min(held, RECORD_LIMIT - held)
+        for block in self._blocks:
             parts.append(block)
             if (wanted := wanted - len(block)) < 0:
                 break
-        text, at = "".join(parts), 0
+        self.text, self.at = "".join(parts), 0
         return len(parts) > 1
 
-    while True:
-        gap = _BETWEEN.match(text, at)
-        assert gap
-        line, at = line + text.count("\n", at, gap.end()), gap.end()
-        if at == len(text):
-            if not read_on():
-                break
-        elif text[at] == ("]" if in_array else "["):
-            in_array, at = not in_array, at + 1
-        else:
+    def advance(self, count: int = 1) -> None:
+        self.line += self.text.count("\n", self.at, self.at + count)
+        self.at += count
+        self.passed += count
+
+    def peek(self, skipped: re.Pattern[str] = _BETWEEN) -> str:
+        """The next character that counts, or nothing at the end of the file."""
+        while True:
+            gap = skipped.match(self.text, self.at)
+            assert gap
+            self.advance(gap.end() - self.at)
+            if self.at < len(self.text) or not self.read_on():
+                return self.text[self.at : self.at + 1]
+
+    def value(self, limit: int) -> Any:
+        while True:
             try:
-                record, end = _DECODER.raw_decode(text, at)
+                value, end = _DECODER.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 # No JSON token spans lines, so more text can help only an error on the last one.
-                if text.find("\n", error.pos) < 0:
-                    if len(text) - at > RECORD_LIMIT and _ran_out(error):
-                        raise too_long(file, f"line {line}") from None
-                    if _ran_out(error) and read_on():
+                if self.text.find("\n", error.pos) < 0 and _ran_out(error):
+                    if len(self.text) - self.at > limit:
+                        raise _TooLong from None
+                    if self.read_on():
                         continue
-                raise _broken(file, line, text[at:], error.msg) from None
+                raise _broken(self.file, self.line, self.text[self.at :], error.msg) from None
             except (RecursionError, ValueError) as error:
-                raise _broken(file, line, text[at:], str(error)) from None
-            if end - at > RECORD_LIMIT:
-                raise too_long(file, f"line {line}")
-            yield f"line {line}", record
-            line, at = line + text.count("\n", at, end), end
-    if in_array:
-        raise InputError(
-            f"{file}, line {line}: the file ends before its array does, so it is cut off. "
-            "Copy or write it again."
-        )
+                raise _broken(self.file, self.line, self.text[self.at :], str(error)) from None
+            if end - self.at > limit:
+                raise _TooLong
+            self.advance(end - self.at)
+            return value
+
+    def record(self) -> Any:
+        try:
+            return self.value(RECORD_LIMIT)
+        except _TooLong:
+            raise too_long(self.file, f"line {self.line}") from None
+
+    def until(self, closing: str) -> Iterator[str]:
+        """Stops before each entry of the array or object at hand, and gives its place."""
+        self.advance()
+        while (character := self.peek()) != closing:
+            if not character:
+                raise InputError(
+                    f"{self.file}, line {self.line}: the file ends before its array does, so it "
+                    "is cut off. Copy or write it again."
+                )
+            yield f"line {self.line}"
+        self.advance()
+
+
+def json_records(
+    file: Path,
+    blocks: Iterator[str],
+    is_content: Callable[[str], bool] = lambda field: False,
+    is_message: Callable[[Any], bool] = lambda value: False,
+) -> Iterator[tuple[str, Any]]:
+    """Values one after another, as in JSONL, or within top-level arrays, each with its line.
+
+    An array that starts with a message is one record. A long {"data": […]} with no field that
+    `is_content` gives the records within it; for a short one, see `unwrapped`.
+    """
+    scanner = _Scanner(file, blocks)
+    while character := scanner.peek():
+        place = f"line {scanner.line}"
+        if character == "[":
+            yield from _array(scanner, is_message)
+            continue
+        try:
+            record = scanner.value(min(_WRAPPER_SIZE, RECORD_LIMIT))
+        except _TooLong:
+            if character == "{":
+                yield from _long_object(scanner, is_content)
+                continue
+            record = scanner.record()
+        yield place, record
+
+
+def _array(scanner: _Scanner, is_message: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    start, passed = f"line {scanner.line}", scanner.passed
+    messages: list[Any] = []
+    for n, place in enumerate(scanner.until("]")):
+        value = scanner.record()
+        if messages or (not n and is_message(value)):
+            messages.append(value)
+            if scanner.passed - passed > RECORD_LIMIT:
+                raise too_long(scanner.file, start)
+            if len(messages) > MESSAGE_LIMIT:
+                break  # enough for the chat to be refused
+        else:
+            yield place, value
+    if messages:
+        yield start, messages
+
+
+def _long_object(scanner: _Scanner, is_content: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+    """Field by field, so that the records within {"data": […]} need not fit the limit together."""
+    start, passed, is_wrapper = f"line {scanner.line}", scanner.passed, False
+    record: dict[str, Any] = {}
+    for place in scanner.until("}"):
+        name = str(scanner.record())
+        if is_wrapper and is_content(name):
+            raise InputError(
+                f"{scanner.file}, {place}: the field {name!r} follows a long list in 'data', so "
+                "it is not clear which holds the records. Remove one of the two."
+            )
+        opens_list = scanner.peek(_COLON) == "["
+        if name == "data" and opens_list and not any(map(is_content, [*record, name])):
+            is_wrapper = True
+            yield from ((inner, scanner.record()) for inner in scanner.until("]"))
+            passed = scanner.passed
+            continue
+        # A number that is cut at the end of a block would be taken for a whole one.
+        while len(scanner.text) - scanner.at < 64 and scanner.read_on():
+            pass
+        record[name] = scanner.record()
+        if scanner.passed - passed > RECORD_LIMIT or len(record) > MESSAGE_LIMIT:
+            raise too_long(scanner.file, start)
+    if not is_wrapper:
+        yield start, record
+
+
+def unwrapped(record: Any, is_content: Callable[[str], bool]) -> list[Any]:
+    """Some files are one object, {"data": [record, …]}."""
+    inner = record.get("data") if isinstance(record, dict) else None
+    wraps = isinstance(inner, list) and inner and isinstance(inner[0], dict | list | str)
+    return record["data"] if wraps and not any(map(is_content, record)) else [record]
 
 
 def _ran_out(error: json.JSONDecodeError) -> bool:
@@ -90,15 +198,35 @@ def parquet_records(
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        table = pyarrow.parquet.ParquetFile(
+            raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
         blank = dict.fromkeys(table.schema_arrow.names)
         columns = [name for name in blank if needed(name)] or list(blank)[:1]
-        batches = table.iter_batches(256, columns=columns, use_threads=False)
-        for n, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            if any(isinstance(v, str) and len(v) > RECORD_LIMIT for v in record.values()):
-                raise too_long(file, f"row {n}")
-            yield f"row {n}", blank | record
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        n = 0
+        for group in range(table.num_row_groups):
+            row_bytes = _mean_row_bytes(table.metadata.row_group(group), columns)
+            if row_bytes > 4 * RECORD_LIMIT:  # a character has up to four bytes
+                raise too_long(file, f"from row {n + 1}")
+            rows = max(1, min(256, _BATCH_BYTES // row_bytes))
+            for batch in table.iter_batches(rows, [group], columns, use_threads=False):
+                is_large = batch.nbytes > RECORD_LIMIT
+                for record in batch.to_pylist():
+                    n += 1
+                    if is_large and sum(map(len, leaves(record))) > RECORD_LIMIT:
+                        raise too_long(file, f"row {n}")
+                    yield f"row {n}", blank | record
+        if n != table.metadata.num_rows:
+            raise ValueError(f"it gives {n:,} of its {table.metadata.num_rows:,} rows")
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(
             f"{file} is cut off or is not Parquet ({error}). Copy or write it again."
         ) from None
+
+
+def _mean_row_bytes(group: Any, columns: list[str]) -> int:
+    chunks = (group.column(n) for n in range(group.num_columns))
+    size = sum(
+        c.total_uncompressed_size for c in chunks if c.path_in_schema.split(".")[0] in columns
+    )
+    return max(1, int(size) // max(1, int(group.num_rows)))

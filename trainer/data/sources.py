@@ -4,11 +4,13 @@ import glob
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from trainer.data import folders
 from trainer.errors import InputError
 
 KINDS = {
@@ -18,7 +20,22 @@ KINDS = {
     ".parquet": "parquet",
 }
 _NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"}
+_RUN_FILES = {
+    *("resolved.yaml", "metrics.jsonl", "summary.json", "plan.json", "trace.json", "report.html"),
+    *("checkpoints", "logs", "wandb", "multirun.yaml", "sweep.json"),
+}
+_MOST_UNCORRECTED = 200_000  # paths; version 0.1.0 never ended where links go in circles
 _FORMS = "a file, folder, glob or Megatron prefix, a list of them, or [{path:a,weight:0.7},…]"
+
+
+@dataclass
+class LeftOut:
+    """What a source's folders and globs hold beside its files."""
+
+    unknown: list[Path] = field(default_factory=list)  # files of no known kind
+    splits: list[Path] = field(default_factory=list)  # files of another split
+    repeats: list[Path] = field(default_factory=list)  # further paths to the same file
+    runs: list[Path] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -28,7 +45,7 @@ class Source:
     name: str  # as in a message: data.path=…
     files: tuple[Path, ...] = ()
     weight: Fraction = Fraction(1)
-    skipped: tuple[Path, ...] = ()  # files in its folders that are of no known kind
+    left_out: LeftOut = field(default_factory=LeftOut)
     named: frozenset[Path] = frozenset()  # files that no folder or glob stands for
 
 
@@ -52,12 +69,13 @@ def absolute(value: Any) -> Any:
     )
 
 
-def find_sources(key: str, value: Any) -> list[Source]:
+def find_sources(key: str, value: Any, corrected: bool = True) -> list[Source]:
+    """With `corrected` off, the files that version 0.1.0 found: all splits, and links again."""
     if value is None:
         return [Source("data=sample")]
     entries = value if isinstance(value, list) else [value]
     if not any(isinstance(entry, dict) for entry in entries):
-        return [_source(key, value, 1)]
+        return [_source(key, value, 1, corrected)]
     for entry in entries:
         if not isinstance(entry, dict) or set(entry) != {"path", "weight"}:
             raise InputError(
@@ -71,22 +89,27 @@ def find_sources(key: str, value: Any) -> list[Source]:
             )
     if not any(entry["weight"] for entry in entries):
         raise InputError(f"Every weight in {key} is 0. Give one source a positive weight.")
-    return [_source(key, entry["path"], entry["weight"]) for entry in entries if entry["weight"]]
+    return [_source(key, e["path"], e["weight"], corrected) for e in entries if e["weight"]]
 
 
-def _source(key: str, value: Any, weight: float) -> Source:
+def _source(key: str, value: Any, weight: float, corrected: bool) -> Source:
     paths = value if isinstance(value, list) else [value]
     if not paths or not all(isinstance(path, str) and path for path in paths):
         raise InputError(f"{key}={value!r} is not {_FORMS}.")
     files: dict[Path, None] = {}
-    skipped: list[Path] = []
+    left_out = LeftOut()
     named: set[Path] = set()
     for path in paths:
         pattern = os.path.expanduser(path)
+        try:
+            listed = list(_expand(key, pattern, left_out) if corrected else _uncorrected(pattern))
+        except OSError as error:
+            raise InputError(
+                f"{key}={path}: {error.filename} cannot be read ({error.strerror}). "
+                "Make it readable, or name the other files with a glob."
+            ) from None
         # A Megatron index is reached through its tokens.
-        found = [
-            f.with_suffix(".bin") if f.suffix == ".idx" else f for f in _expand(pattern, skipped)
-        ]
+        found = [f.with_suffix(".bin") if f.suffix == ".idx" else f for f in listed]
         if not found:
             raise InputError(
                 f"{key}={path} holds no data file. A folder gives its files that end in "
@@ -102,7 +125,21 @@ def _source(key: str, value: Any, weight: float) -> Source:
             raise InputError(f"{key}: {file} is missing or is not a regular file.")
     name = paths[0] if len(paths) == 1 else f"[{','.join(paths)}]"
     share = Fraction(str(weight))
-    return Source(f"{key}={name}", tuple(files), share, tuple(skipped), frozenset(named))
+    kept = _each_once(list(files), left_out) if corrected else tuple(files)
+    left_out.splits = [file for file in left_out.splits if file not in files]
+    return Source(f"{key}={name}", kept, share, left_out, frozenset(named))
+
+
+def _each_once(files: list[Path], left_out: LeftOut) -> tuple[Path, ...]:
+    """Of several links to one file, the first."""
+    first: dict[tuple[int, int] | Path, Path] = {}
+    for file in files:
+        status = file.stat()
+        # Inodes are trusted only for hard links: some network file systems make them up.
+        identity = (status.st_dev, status.st_ino) if status.st_nlink > 1 else file.resolve()
+        if first.setdefault(identity, file) != file:
+            left_out.repeats.append(file)
+    return tuple(first.values())
 
 
 def _literal(path: str) -> str | None:
@@ -110,17 +147,57 @@ def _literal(path: str) -> str | None:
     return next((name for name in (path, f"{path}.bin") if os.path.exists(name)), None)
 
 
-def _expand(path: str, skipped: list[Path]) -> Iterator[Path]:
+def _expand(key: str, path: str, left_out: LeftOut) -> Iterator[Path]:
     literal = _literal(path)
-    for match in [literal] if literal else sorted(glob.glob(path, recursive=True)):
-        if not os.path.isdir(match):
-            yield Path(match)
+    for match in [Path(literal)] if literal else folders.matches(path, left_out.runs):
+        if not literal and _is_of_a_run(match):
+            left_out.runs.append(match)
+        elif match.is_dir():
+            yield from _in_folder(key, match, left_out)
+        else:
+            yield match
+
+
+def _is_of_a_run(path: Path) -> bool:
+    if path.name in _RUN_FILES:
+        return folders.is_run_folder(path.parent)
+    return path.is_dir() and folders.is_run_folder(path)
+
+
+def _in_folder(key: str, folder: Path, left_out: LeftOut) -> Iterator[Path]:
+    """Where it has a training split, data.path gets that, and data.eval_path the next one."""
+    splits: dict[Path, str | None] = {}
+    is_run = folders.is_run_folder(folder)  # as with run.dir=. data.path=.
+    for file in folders.files_in(folder, left_out.runs):
+        relative = file.relative_to(folder)
+        if file.stem.lower() in _NOT_DATA or (is_run and relative.parts[0] in _RUN_FILES):
             continue
-        for name in sorted(glob.glob("**", root_dir=match, recursive=True)):
-            file = Path(match, name)
-            if file.is_dir() or Path(name).stem.lower() in _NOT_DATA:
-                continue
-            if suffix(file) in KINDS:
-                yield file
-            else:
-                skipped.append(file)
+        if suffix(file) in KINDS:
+            splits[file] = folders.split_of(relative)
+        else:
+            left_out.unknown.append(file)
+    present = set(splits.values())
+    wanted = present
+    if "train" in present and present & {"validation", "test"}:
+        held_out = "validation" if "validation" in present else "test"
+        wanted = {"train", None} if key == "data.path" else {held_out}
+    left_out.splits += [file for file, split in splits.items() if split not in wanted]
+    yield from (file for file, split in splits.items() if split in wanted)
+
+
+def _uncorrected(path: str) -> Iterator[Path]:
+    def listed(pattern: str, root: str | None = None) -> list[str]:
+        return sorted(islice(glob.iglob(pattern, root_dir=root, recursive=True), _MOST_UNCORRECTED))
+
+    literal = _literal(path)
+    for match in [literal] if literal else listed(path):
+        files = [Path(match)]
+        if os.path.isdir(match):
+            files = [Path(match, name) for name in listed("**", match)]
+            files = [f for f in files if suffix(f) in KINDS and f.stem.lower() not in _NOT_DATA]
+        # Run folders came later than the start of the run, whose data they would have broken.
+        yield from (f for f in files if not f.is_dir() and not _within_a_run(f))
+
+
+def _within_a_run(file: Path) -> bool:
+    return any(path.name in _RUN_FILES and _is_of_a_run(path) for path in (file, *file.parents))

@@ -18,11 +18,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trainer import console
 from trainer.config.cache import cache_dir
 from trainer.data.arrays import StoredArray
 from trainer.errors import InputError
 
 FORMAT = 1
+_LARGE_BYTES = 1 << 28
+_DTYPES = ("u1", "<u2", "<u4", "<i8", "?")
 _SETTLED_S = 2  # file times are this coarse at worst
 
 
@@ -56,19 +59,24 @@ class Writer:
     def finish(self, facts: dict[str, Any]) -> None:
         digest = digest_of({name: sha.hexdigest() for name, sha in self._digests.items()})
         meta = {"format": FORMAT, "digest": digest, "arrays": self._arrays, "facts": facts}
-        (self._folder / "meta.json").write_text(json.dumps(meta, indent=2) + "\n")
+        (self._folder / "meta.json").write_text(json.dumps(_sealed(meta), indent=2) + "\n")
         for file in self._folder.iterdir():
             with file.open("ab") as stream:
                 os.fsync(stream.fileno())
 
 
-def cached(key: str, build: Callable[[Writer], dict[str, Any]]) -> Entry:
-    """The entry named `key`. If it is missing, one caller builds it and the others wait."""
+def existing(key: str) -> Entry | None:
+    return _open(cache_dir() / "data" / key)
+
+
+def cached(key: str, build: Callable[[Writer], dict[str, Any]], needs: Sequence[str] = ()) -> Entry:
+    """The entry named `key`. If it is missing or damaged, or lacks a fact that the caller `needs`,
+    one caller builds it and the others wait."""
     folder = cache_dir() / "data" / key
-    if entry := _open(folder):
+    if entry := _open(folder, needs):
         return entry
     with _lock(folder) as locked:
-        if entry := _open(folder):
+        if entry := _open(folder, needs):
             return entry
         # Some file systems lock within a host only, so another host's folder may be in use.
         stem = f"{key}.{socket.gethostname()}"
@@ -82,12 +90,16 @@ def cached(key: str, build: Callable[[Writer], dict[str, Any]]) -> Entry:
             facts = build(writer)
             with _writing():
                 writer.finish(facts)
-                if not _open(folder):
+                if not _open(folder, needs):
+                    if folder.exists():
+                        console.tell(f"{folder} was damaged, and has been prepared again.")
                     shutil.rmtree(folder, ignore_errors=True)
                     partial.rename(folder)
+                    if sum(file.stat().st_size for file in folder.iterdir()) > _LARGE_BYTES:
+                        time.sleep(_SETTLED_S)  # so that the check below is made for all ranks
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    if entry := _open(folder):
+    if entry := _open(folder, needs):
         return entry
     raise InputError(f"{folder} was deleted as soon as it was written. Start again.")
 
@@ -99,25 +111,58 @@ def stamps(files: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
 
 
 def content_digest(files: Sequence[Path]) -> str:
+    return digest_of(_checksums(files))
+
+
+def is_digested(files: Sequence[Path]) -> bool:
+    return _memo(digest_of("checksums", stamps(files))).exists()
+
+
+def _memo(key: str) -> Path:
+    return cache_dir() / "data" / "digests" / key
+
+
+def _checksums(files: Sequence[Path]) -> list[str]:
     """Reads the files only if one has been touched since the last call."""
-    seen, now = stamps(files), time.time()
-    memo = cache_dir() / "data" / "digests" / digest_of(seen)
-    with suppress(OSError, ValueError):
-        return str(json.loads(memo.read_text()))
-    digests = []
-    for file in files:
-        with file.open("rb") as stream:
-            digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
-    digest = digest_of(digests)
+    seen = stamps(files)
+
+    def compute() -> list[str]:
+        digests = []
+        for file in files:
+            with file.open("rb") as stream:
+                digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
+        return digests
+
     # A file written just now could be written again without its times changing.
-    if all(now - stamp[-1] / 1e9 > _SETTLED_S for stamp in seen):
-        with suppress(OSError):
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            memo.write_text(json.dumps(digest))
-    return digest
+    if any(time.time() - stamp[-1] / 1e9 <= _SETTLED_S for stamp in seen):
+        return compute()
+    return list(remembered(digest_of("checksums", seen), compute))
 
 
-def _open(folder: Path) -> Entry | None:
+def remembered(key: str, compute: Callable[[], Any]) -> Any:
+    """A small result, kept where the cache can be written."""
+    memo = _memo(key)
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if _is_sealed(content := json.loads(memo.read_text())):
+            return content["value"]
+    value = compute()
+    with suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_text(json.dumps(_sealed({"value": value})))
+    return value
+
+
+def _sealed(content: dict[str, Any]) -> dict[str, Any]:
+    return content | {"checksum": digest_of(content)}
+
+
+def _is_sealed(content: dict[str, Any]) -> bool:
+    return bool(
+        content["checksum"] == digest_of({k: content[k] for k in content if k != "checksum"})
+    )
+
+
+def _open(folder: Path, needs: Sequence[str] = ()) -> Entry | None:
     """None for an entry that is missing or damaged."""
     try:
         meta = json.loads((folder / "meta.json").read_text())
@@ -126,13 +171,21 @@ def _open(folder: Path) -> Entry | None:
                 f"The prepared data in {folder} has format {meta['format']}, and this version "
                 f"reads up to {FORMAT}. Upgrade Stagewise, or delete that folder."
             )
-        arrays = {
-            name: StoredArray(folder / f"{name}.bin", np.dtype(shape["dtype"]), shape["length"])
-            for name, shape in meta["arrays"].items()
-        }
-        if all(array.path.stat().st_size == array.end for array in arrays.values()):
+        # Version 0.1.0 wrote no checksum of this file.
+        if ("checksum" in meta and not _is_sealed(meta)) or set(needs) - set(meta["facts"]):
+            return None
+        arrays = {}
+        for name, shape in meta["arrays"].items():
+            file, dtype = folder / f"{name}.bin", shape["dtype"]
+            if dtype not in _DTYPES or type(shape["length"]) is not int:
+                return None
+            arrays[name] = StoredArray(file, np.dtype(dtype), shape["length"], is_cached=True)
+            if file.stat().st_size != arrays[name].end:
+                return None
+        checksums = _checksums([array.path for array in arrays.values()])
+        if digest_of(dict(zip(arrays, checksums, strict=True))) == meta["digest"]:
             return Entry(folder, meta["digest"], arrays, meta["facts"])
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         pass
     return None
 

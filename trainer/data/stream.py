@@ -1,7 +1,7 @@
 """From the rows of each source to the endless stream that training reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import NamedTuple, Protocol
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.order import order_key, shuffled
+from trainer.data.sampling import quotas, spread
 from trainer.data.sequences import IGNORED, Sequences
 
 
@@ -32,6 +33,19 @@ class Part:
 
     rows: Rows
     weight: Fraction
+    files: Sequence[range] = ()  # the rows of each, where that is known
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    members: list[tuple[Rows, int]]
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def fill(self, index: int, row: Row) -> None:
+        rows, number = self.members[index]
+        rows.fill(number, row)
 
 
 @dataclass(frozen=True)
@@ -41,10 +55,22 @@ class Stream:
     document_mask: bool
     seed: int | None  # None keeps the order of the files
     fingerprint: dict[str, str]
+    provenance: dict[str, str] = field(default_factory=dict)
+    summary: Sequence[str] = ()
+    has_chats: bool = False
 
     @property
     def epoch_length(self) -> int:
         return sum(len(part.rows) for part in self.parts)
+
+    def sample(self, count: int) -> "Stream":
+        shares = quotas([(len(part.rows), part.weight) for part in self.parts], count)
+        chosen = [
+            (part.rows, row)
+            for part, share in zip(self.parts, shares, strict=True)
+            for row in spread(len(part.rows), share, part.files)
+        ]
+        return replace(self, parts=[Part(_Chosen(chosen), Fraction(1))], seed=None)
 
     def read(self, first: int, count: int) -> Sequences:
         shape = (count, self.seq_len + 1)

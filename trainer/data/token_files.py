@@ -5,11 +5,12 @@ import math
 import struct
 from collections.abc import Sequence
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
 from trainer.data.arrays import StoredArray
-from trainer.data.windows import Shard
+from trainer.data.windows import Shard, damaged_index
 from trainer.errors import InputError
 
 SCAN_TOKENS = 1 << 25  # of a source, at each start
@@ -47,7 +48,7 @@ def scan(shards: Sequence[Shard], vocab: int | None) -> str:
             taken = min(blocks, max(2, int(blocks * share)))
             for n in range(taken):
                 first = n * (blocks - 1) // max(1, taken - 1) * _BLOCK
-                values = array.values[first : first + _BLOCK]
+                values = array.read(first, first + _BLOCK)
                 digest.update(values.tobytes())
                 if array is shard.tokens:
                     shard.check(first, values, vocab)
@@ -66,7 +67,7 @@ def _check_size(array: StoredArray) -> None:
 def _npy(file: Path) -> StoredArray:
     try:
         array = np.lib.format.open_memmap(file, "r")
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, SyntaxError, TokenError, TypeError, OverflowError) as error:
         raise InputError(
             f"{file} is cut off or is not a .npy array of numbers ({error}). "
             "Copy or write it again."
@@ -94,7 +95,9 @@ def _megatron(file: Path, index: Path) -> Shard:
     offsets = StoredArray(index, np.dtype("<i8"), sentences, lengths.end)
     documents = StoredArray(index, np.dtype("<i8"), document_count, offsets.end)
     _check_size(documents)
-    count = int(offsets.values[-1]) // dtype.itemsize + int(lengths.values[-1]) if sentences else 0
+    count = offsets[sentences - 1] // dtype.itemsize + lengths[sentences - 1] if sentences else 0
+    if count < 0:
+        raise damaged_index(index)
     tokens = StoredArray(file, dtype, count)
     if file.stat().st_size > tokens.end:
         raise InputError(

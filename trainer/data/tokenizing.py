@@ -4,32 +4,79 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from trainer.config.schema import DataConfig
+from trainer import console
+from trainer.config.schema import Config, DataConfig
 from trainer.data import store
 from trainer.data.examples import Example, Reader, sample
+from trainer.data.ledger import sentences
 from trainer.data.sources import KINDS, Source, suffix
-from trainer.data.tokenizer import Encoded, Tokenizer
-from trainer.data.tokenizer_files import chat_template
+from trainer.data.tokenizer import Encoded, Tokenizer, vocabulary_advice
+from trainer.data.tokenizer_files import chat_templates
 from trainer.errors import InputError
 
+READER_VERSION = 2  # raise it whenever the same files give other tokens than before
 BATCH_CHARACTERS = 1 << 21
 _COST_OF_AN_EXAMPLE = 100  # in characters, so that a batch of tiny records is bounded too
 _PLAIN_PROGRESS_S = 30
 
 
-def tokenized(
-    source: Source, data: DataConfig, tokenizer: Tokenizer, vocab: int | None
-) -> store.Entry:
-    template = chat_template(data.chat_template, tokenizer.files)
-    stamps = store.stamps(source.files)
+def _keys(source: Source, data: DataConfig, tokenizer: Tokenizer) -> tuple[str, str]:
+    """The name of the source's entry, and the name that version 0.1.0 gave it."""
+    templates = chat_templates(data.chat_template, tokenizer.files)
     content = store.content_digest(source.files) if source.files else store.digest_of(sample())
     kinds = [KINDS.get(suffix(file), suffix(file)) for file in source.files]
-    settings = (data.format, data.field, data.eos_id, template)
+    settings = (data.format, data.field, data.eos_id, templates.get("default"))
+    first_key = store.digest_of(content, kinds, tokenizer.digest, settings)
+    return store.digest_of(first_key, templates, READER_VERSION), first_key
+
+
+def is_tokenized(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool:
+    """False too where it would take reading the files to know."""
+    if not store.is_digested(source.files):
+        return False
+    return store.existing(_keys(source, data, tokenizer)[0]) is not None
+
+
+def tokenized(
+    source: Source, config: Config, tokenizer: Tokenizer, vocab: int | None, corrected: bool = True
+) -> store.Entry:
+    """See `Reader` for `corrected`."""
+    data = config.data
+    templates = chat_templates(data.chat_template, tokenizer.files)
+    stamps = store.stamps(source.files)
+    key, first_key = _keys(source, data, tokenizer)
+    key = key if corrected else first_key
+
+    def end_token() -> int | None:
+        return tokenizer.eos_id if data.eos_id is None else data.eos_id
+
+    def facts_of(reader: Reader) -> dict[str, Any]:
+        return {
+            "chat": bool(reader.is_chat),
+            # One token for both start and end cannot tell where a document ends.
+            "eos_id": None if end_token() in tokenizer.opening else end_token(),
+            "empty": reader.empty,
+            "notes": reader.notes[:10],
+            "events": reader.ledger.events,
+            "corrections": sorted(correction.value for correction in reader.ledger.corrections),
+            "documents": reader.documents,
+        }
+
+    def facts_if_unchanged() -> dict[str, Any] | None:
+        """None if version 0.1.0 read other texts or targets from these files."""
+        now, then = (Reader(source, data, tokenizer, templates, on) for on in (True, False))
+        with suppress(InputError):  # building says it again, if it still holds
+            pairs = zip_longest(now, then)
+            if all(a and b and a._replace(place="") == b._replace(place="") for a, b in pairs):
+                return facts_of(now)
+        return None
 
     def check(largest: dict[str, Any]) -> None:
         if vocab is None or largest["id"] < vocab:
@@ -38,15 +85,12 @@ def tokenized(
         raise InputError(
             f"{where}, {largest['place']}: the tokenizer {tokenizer.name} gives the id "
             f"{largest['id']}, beyond the model's vocabulary of {vocab}. "
-            f"Set model.vocab={max(tokenizer.size, largest['id'] + 1)}, or give the model's own "
-            "tokenizer as data.tokenizer."
+            f"{vocabulary_advice(config.model, tokenizer, largest['id'])}"
         )
 
     def build(writer: store.Writer) -> dict[str, Any]:
-        reader = Reader(source, data, tokenizer, template)
-        output = _Output(
-            writer, tokenizer, tokenizer.eos_id if data.eos_id is None else data.eos_id
-        )
+        reader = Reader(source, data, tokenizer, templates, corrected)
+        output = _Output(writer, tokenizer, end_token())
         with _progress(source) as advance:
             for batch, encoded in _encoded(reader, tokenizer):
                 output.write(batch, encoded)
@@ -55,23 +99,28 @@ def tokenized(
         if store.stamps(source.files) != stamps:
             raise InputError(f"{source.name} changed while it was read. Start again once it rests.")
         if output.tokens <= output.documents:
-            lacks = "no record has an assistant's turn or a completion" if reader.is_chat else ""
-            raise InputError(
-                f"{source.name} has no token to train on: {lacks or 'it holds no text'}. "
-                "Check the files, and data.field."
-            )
-        return {
-            "chat": bool(reader.is_chat),
-            # One token for both start and end cannot tell where a document ends.
-            "eos_id": None if output.eos_id in tokenizer.opening else output.eos_id,
-            "largest": output.largest,
-            "empty": reader.empty,
-            "notes": reader.notes[:10],
-        }
+            raise _nothing_to_train_on(source, reader)
+        return facts_of(reader) | {"largest": output.largest}
 
-    entry = store.cached(store.digest_of(content, kinds, tokenizer.digest, settings), build)
+    entry = store.existing(key)
+    if not entry and corrected and (earlier := store.existing(first_key)):
+        facts = store.remembered(store.digest_of("unchanged", key), facts_if_unchanged)
+        if facts and set(earlier.facts.get("largest", ())) == {"id", "file", "place"}:
+            entry = replace(earlier, facts=earlier.facts | facts)
+    entry = entry or store.cached(key, build)
     check(entry.facts["largest"])
     return entry
+
+
+def _nothing_to_train_on(source: Source, reader: Reader) -> InputError:
+    start = f"{source.name} has no token to train on:"
+    if causes := sentences(reader.ledger.events, [file.name for file in source.files]):
+        return InputError("\n  ".join([start, *causes]))
+    lacks = "no record has an assistant's turn or a completion"
+    return InputError(
+        f"{start} {lacks if reader.is_chat else 'it holds no text'}. "
+        "Check the files, and data.field."
+    )
 
 
 class _Output:
@@ -152,8 +201,8 @@ def _progress(source: Source) -> Iterator[Callable[[int], None]]:
         from rich.console import Console
 
         columns = (bars.BarColumn(), bars.DownloadColumn(), bars.TimeRemainingColumn())
-        console = Console(stderr=True)
-        with bars.Progress("Tokenizing", *columns, console=console, transient=True) as bar:
+        screen = Console(stderr=True)
+        with bars.Progress("Tokenizing", *columns, console=screen, transient=True) as bar:
             task = bar.add_task("", total=total)
             yield lambda done: bar.update(task, completed=done)
         return
@@ -162,7 +211,7 @@ def _progress(source: Source) -> Iterator[Callable[[int], None]]:
     def advance(done: int) -> None:
         nonlocal said
         if total and time.monotonic() - said > _PLAIN_PROGRESS_S:
-            print(f"Tokenizing {source.name}: {done / total:.0%}", file=sys.stderr, flush=True)
+            console.tell(f"Tokenizing {source.name}: {done / total:.0%}")
             said = time.monotonic()
 
     yield advance

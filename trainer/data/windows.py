@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,14 @@ from numpy.typing import NDArray
 from trainer.data.arrays import StoredArray
 from trainer.data.stream import Row
 from trainer.errors import InputError
+
+_ENTRIES_AT_ONCE = 64
+
+
+def damaged_index(index: Path) -> InputError:
+    return InputError(
+        f"{index} is damaged: its tables are not in order. Copy or write it again, with its tokens."
+    )
 
 
 @dataclass(frozen=True)
@@ -26,18 +35,27 @@ class Shard:
     def starts(self, low: int, high: int) -> list[int]:
         if self.documents is None:
             return []
-        documents = self.documents.values
+        documents, offsets = self.documents, self.offsets
 
         def start(entry: int) -> int:
-            if self.offsets is None:
-                return int(entry)
-            if entry >= self.offsets.length:
+            if offsets is None:
+                return entry
+            if entry < 0 or entry > offsets.length:
+                raise damaged_index(offsets.path)
+            if entry == offsets.length:
                 return self.tokens.length
-            return int(self.offsets.values[entry]) // self.tokens.dtype.itemsize
+            return offsets[entry] // self.tokens.dtype.itemsize
 
-        # Not np.searchsorted, which would copy all of Megatron's unaligned tables.
-        first, last = (bisect_left(documents, edge, key=start) for edge in (low, high))
-        return [start(entry) for entry in documents[first:last]]
+        first = bisect_left(range(documents.length), low, key=lambda n: start(documents[n]))
+        starts: list[int] = []
+        for at in range(first, documents.length, _ENTRIES_AT_ONCE):
+            for entry in documents.read(at, at + _ENTRIES_AT_ONCE).tolist():
+                if (token := start(entry)) >= high:
+                    return starts
+                if token < (starts[-1] if starts else low):
+                    raise damaged_index(documents.path)
+                starts.append(token)
+        return starts
 
     def check(self, first: int, tokens: NDArray[Any], vocab: int | None) -> None:
         """`tokens` are this file's, from number `first` on."""
@@ -64,7 +82,8 @@ class Windows:
     vocab: int | None = None  # checked as rows are read
 
     @cached_property
-    def _edges(self) -> list[int]:
+    def edges(self) -> list[int]:
+        """The first token of each shard, and the end of the last."""
         return list(accumulate((shard.tokens.length for shard in self.shards), initial=0))
 
     def __len__(self) -> int:
@@ -73,7 +92,7 @@ class Windows:
 
     def _pieces(self, low: int, high: int) -> Iterator[tuple[Shard, int, int, int]]:
         """Each shard with tokens from `low` to `high`, their range in it, and its first token."""
-        edges = self._edges
+        edges = self.edges
         for n in range(bisect_right(edges, low) - 1, bisect_left(edges, high)):
             base = edges[n]
             yield self.shards[n], max(low, base) - base, min(high, edges[n + 1]) - base, base
@@ -82,7 +101,7 @@ class Windows:
         low = self.first + index * self.seq_len
         high = min(low + self.seq_len + 1, self.end)
         for shard, first, end, base in self._pieces(low, high):
-            tokens = shard.tokens.values[first:end]
+            tokens = shard.tokens.read(first, end)
             shard.check(first, tokens, self.vocab)
             row.tokens[base + first - low : base + end - low] = tokens
             row.starts[[base + start - low for start in shard.starts(first, end)]] = True
@@ -101,7 +120,7 @@ class Windows:
         for shard, first, end, base in self._pieces(cut - reach, cut + reach + 1):
             near += [base + start for start in shard.starts(first, end)]
             if self.eos_id is not None:
-                ends = np.flatnonzero(shard.tokens.values[first:end] == self.eos_id)
+                ends = np.flatnonzero(shard.tokens.read(first, end) == self.eos_id)
                 near += (ends + base + first + 1).tolist()
         near = [start for start in near if self.first + 2 <= start <= self.end - 2]
         cut = min(near, key=lambda start: abs(start - cut), default=cut)

@@ -1,0 +1,160 @@
+"""Says in words how the data differs from what a stored run was trained on."""
+
+import json
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainer.config.schema import Config
+from trainer.data import provenance
+from trainer.data.corpus import Corpus
+from trainer.data.ledger import counted
+from trainer.data.prepare import open_corpora
+from trainer.data.preview import names
+from trainer.data.store import digest_of
+from trainer.errors import InputError
+
+_DIGESTS = ("data.path", "data.tokenizer")
+
+
+class Changes(NamedTuple):
+    refusals: list[str]  # changes by the user, with which the run cannot resume
+    notices: list[str]  # changes by a correction, with which it does
+
+
+def data_changes(
+    config: Config,
+    vocab: int | None,
+    stored: dict[str, str],
+    stored_keys: dict[str, Any],
+    stored_template: str | None,
+) -> Changes:
+    """`stored` is the run's `Dataset.provenance`, and `stored_keys` its config's `data` section."""
+    train, apart = open_corpora(config, vocab)
+    now = provenance.fingerprint(config, train, config.data.shuffle)
+    refusals = [
+        f"{key} was {stored.get(key, 'absent')} and is now {value}"
+        for key, value in now.items()
+        if key not in _DIGESTS and stored.get(key) != value
+    ]
+    is_same, notices = stored.get("data.path") == now["data.path"], []
+    # Version 0.1.0 stored only a digest of the tokens, so the files are read again as it read them.
+    if "reader" not in stored and (apart or not is_same):
+        with suppress(InputError):  # it could not read them, so they are not its files
+            train_then, apart_then = open_corpora(config, vocab, corrected=False)
+            then = provenance.fingerprint(config, train_then, config.data.shuffle)
+            if not is_same and stored.get("data.path") == then["data.path"]:
+                is_same = True
+                notices += _corrections(train_then, train, "Training goes on")
+            notices += _corrections(apart_then, apart, "eval/loss is from now on measured")
+    if stored.get("data.tokenizer") != now["data.tokenizer"] and "none" not in (
+        stored.get("data.tokenizer"),
+        now["data.tokenizer"],
+    ):
+        refusals.append(_tokenizer_change(config, stored_keys))
+    elif not is_same:
+        keys = _key_changes(config, train, stored, stored_keys, stored_template)
+        refusals += keys + _file_changes(config, train, stored, stored_keys, bool(keys))
+    return Changes(refusals, [] if refusals else notices)
+
+
+def _corrections(then: list[Corpus], now: list[Corpus], effect: str) -> list[str]:
+    lines = []
+    for old, new in zip(then, now, strict=True):
+        if old.digest == new.digest:
+            continue
+        causes = list(new.entry.facts["corrections"]) if new.entry else []
+        kept = set(new.source.files)
+        if gone := [file for file in old.source.files if file not in kept]:
+            causes.insert(
+                0, f"other splits and links to the same files ({names(gone)}) are left out"
+            )
+        before, after = (source["tokens"] for source in provenance.sources([old, new]))
+        lines.append(
+            f"{new.source.name} has not been edited, but this version reads it differently from "
+            f"the one that started the run: {'; '.join(causes) or 'more of its chats is read'}. "
+            f"That gave {before:,} tokens and now gives {after:,}. {effect} on the corrected data."
+        )
+    return lines
+
+
+def _tokenizer_change(config: Config, stored_keys: dict[str, Any]) -> str:
+    then, now = (
+        name or "the default" for name in (stored_keys["tokenizer"], config.data.tokenizer)
+    )
+    if then != now:
+        return f"data.tokenizer was {then} and is now {now}, which has other tokens"
+    return f"data.tokenizer is still {now}, but that tokenizer's files have changed"
+
+
+def _key_changes(
+    config: Config,
+    train: list[Corpus],
+    stored: dict[str, str],
+    stored_keys: dict[str, Any],
+    stored_template: str | None,
+) -> list[str]:
+    """The keys that make other tokens of the same files."""
+    lines = []
+    for key in ("format", "field", "eos_id"):
+        then, now = (
+            "unset" if v is None else v for v in (stored_keys[key], vars(config.data)[key])
+        )
+        if then != now:
+            lines.append(f"data.{key} was {then} and is now {now}")
+    templates = provenance.templates(config, train)
+    if "templates" in stored:
+        is_same = stored["templates"] == digest_of(templates)
+    else:
+        is_same = stored_template == templates.get("default")
+    if not is_same and any(corpus.is_chat for corpus in train):
+        lines.append("data.chat_template gives another template than the run was trained with")
+    return lines
+
+
+def _file_changes(
+    config: Config,
+    train: list[Corpus],
+    stored: dict[str, str],
+    stored_keys: dict[str, Any],
+    is_explained: bool,
+) -> list[str]:
+    """`is_explained` says that a changed key accounts for other tokens."""
+    moved = stored_keys["path"] != config.data.path
+    old_path, path = (value or "the sample" for value in (stored_keys["path"], config.data.path))
+    where = f"data.path was {old_path} and is now {path}, which" if moved else f"data.path={path}"
+    now = provenance.sources(train)
+    if "sources" not in stored:
+        size = counted(sum(source["tokens"] for source in now), "token")
+        line = f"{where} holds other data than the run was trained on ({size} now)"
+        return [line] if moved or not is_explained else []
+    then = json.loads(stored["sources"])
+    if len(then) != len(now):
+        return [f"data.path had {counted(len(then), 'source')} and now has {len(now)}"]
+    lines = []
+    shares = [", ".join(source["share"] for source in sources) for sources in (then, now)]
+    if shares[0] != shares[1]:
+        lines.append(
+            f"the shares of the sources in data.path were {shares[0]} and are now {shares[1]}"
+        )
+    for old, new, corpus in zip(then, now, train, strict=True):
+        if old["digest"] != new["digest"] and (
+            old["content"] != new["content"] or not is_explained
+        ):
+            lines.append(
+                f"{where if len(now) == 1 else corpus.source.name} holds other data: "
+                f"{_edits(old, new)}. It had {old['tokens']:,} tokens and now has {new['tokens']:,}"
+            )
+    return lines
+
+
+def _edits(old: dict[str, Any], new: dict[str, Any]) -> str:
+    then, now = (Counter(map(tuple, source["files"])) for source in (old, new))
+    lost, gained = ({Path(name) for name, _ in files} for files in (then - now, now - then))
+    changes = {"changed in size": lost & gained, "gone": lost - gained, "new": gained - lost}
+    if then and now and (lost or gained):
+        return "; ".join(f"{what}: {names(sorted(f))}" for what, f in changes.items() if f)
+    if old["count"] != new["count"]:
+        return f"it had {counted(old['count'], 'file')} and now has {new['count']:,}"
+    return "the content or the order of its files has changed"

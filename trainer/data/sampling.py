@@ -1,0 +1,36 @@
+"""Chooses the fixed sample of held-out rows that a run is evaluated on."""
+
+import heapq
+from collections.abc import Sequence
+from fractions import Fraction
+
+
+def quotas(sources: list[tuple[int, Fraction]], count: int) -> list[int]:
+    """Shares `count` rows among sources of (size, weight): one each first, then by weight."""
+    taken = [0] * len(sources)
+    waiting = [(Fraction(0), n) for n in range(len(sources))]
+    for _ in range(min(count, sum(size for size, _ in sources))):
+        _, n = heapq.heappop(waiting)
+        size, weight = sources[n]
+        taken[n] += 1
+        if taken[n] < size:
+            heapq.heappush(waiting, (taken[n] / weight, n))
+    return taken
+
+
+def spread(length: int, count: int, files: Sequence[range]) -> list[int]:
+    """`count` of `length` rows at even distances, and among them one of each file so short that
+    those could miss it. At most half of the sample goes to such files."""
+    short = [rows for rows in files if rows and len(rows) * count <= 2 * length]
+    middles = sorted({rows[len(rows) // 2] for rows in short})
+    reserved = [middles[n] for n in _evenly(len(middles), min(len(middles), count // 2))]
+    chosen, passed = [], 0
+    for row in _evenly(length - len(reserved), count - len(reserved)):
+        while passed < len(reserved) and reserved[passed] <= row + passed:
+            passed += 1
+        chosen.append(row + passed)
+    return sorted(chosen + reserved)
+
+
+def _evenly(length: int, count: int) -> list[int]:
+    return [(2 * n + 1) * length // (2 * count) for n in range(count)]

@@ -1,0 +1,90 @@
+"""From a chat to its text and targets, with an account of all that did not reach them."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from trainer.data import omissions
+from trainer.data.chat import ChatTemplate, Span, trained_turns
+from trainer.data.fields import BadRecord, Chat, Message
+from trainer.data.ledger import Correction, Event, Ledger
+
+_Outcome = tuple[str, list[Span], list[Event]]
+
+
+class _Arguments(dict[str, Any]):
+    """A mapping that prints as JSON, for templates that write it with no `tojson`."""
+
+    def __str__(self) -> str:
+        return json.dumps(self, ensure_ascii=False, default=str)
+
+
+def render_targets(template: ChatTemplate, chat: Chat, ledger: Ledger) -> tuple[str, list[Span]]:
+    """The text, and the parts of it that are trained on."""
+    text, spans, events = _with_fitting_arguments(template, chat)
+    for event in events:
+        ledger.count(event)
+    if Event.EMPTIED in events:
+        ledger.corrections.add(Correction.EMPTIED)
+    return text, spans
+
+
+def _with_fitting_arguments(template: ChatTemplate, chat: Chat) -> _Outcome:
+    """Tool arguments are a mapping, unless the template fails on one or leaves it out."""
+    if not any(message.get("tool_calls") for message in chat.messages):
+        return _accounted(template, chat)
+    outcomes, errors = [], []
+    for form in (_Arguments, lambda mapping: str(_Arguments(mapping))):
+        messages = [_with_arguments(message, form) for message in chat.messages]
+        try:
+            outcomes.append(_accounted(template, chat._replace(messages=messages)))
+        except BadRecord as error:
+            errors.append(error)
+        if outcomes and not {Event.ARGUMENTS, Event.CALLS} & set(outcomes[0][2]):
+            break
+    if not outcomes:
+        raise errors[0]
+    return min(outcomes, key=lambda outcome: len(outcome[2]))
+
+
+def _with_arguments(message: Message, form: Callable[[dict[str, Any]], Any]) -> Message:
+    def converted(call: dict[str, Any]) -> dict[str, Any]:
+        if "function" in call:
+            return call | {"function": converted(call["function"])}
+        is_mapping = isinstance(call.get("arguments"), dict)
+        return call | {"arguments": form(call["arguments"])} if is_mapping else call
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": [*map(converted, calls)]} if calls else message
+
+
+def _accounted(template: ChatTemplate, chat: Chat) -> _Outcome:
+    turns = trained_turns(chat, with_reasoning=True)
+    if not turns:
+        return "", [], []
+    text, spans = template.render(chat, turns)
+    wanted = sum(m["role"] == "assistant" and m.get("weight") != 0 for m in chat.messages)
+    events = [Event.EMPTY_TURN] * (wanted - len(turns))
+    kept, gaps, lost_context = [], [], set()
+    at = following = 0
+    for group, own in template.by_turn(chat, turns, text, spans):
+        parts = [part for n in group for part in omissions.target_parts(chat.messages[n])]
+        said = "\n".join(text[start:end] for start, end in own)
+        # The end token and the like must not pass for a short answer or a tool's name.
+        bare = template.without_frame(said)
+        lost = omissions.missing(parts, bare)
+        if lost and any(template.has_frame(part) for _, part in parts):
+            lost = omissions.missing(parts, said)
+        is_empty = not omissions.has_trace(parts, bare) if lost else not (parts or bare.strip())
+        events += lost - {Event.ARGUMENTS} if Event.CALLS in lost else lost
+        if is_empty:
+            events.append(Event.EMPTIED)
+        else:
+            kept += own
+        if own:
+            gaps.append(text[at : own[-1][0]])
+            context = omissions.context_parts(chat.messages[following : group[-1]])
+            lost_context |= omissions.missing(context, gaps[-1])
+            at, following = own[-1][1], group[-1]
+    lost_context |= omissions.missing(omissions.preamble_parts(chat), "\n".join([*gaps, text[at:]]))
+    return text, kept, [*events, *lost_context]
