@@ -10,17 +10,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from trainer import __version__
+from trainer import __version__, console
 from trainer.errors import InputError, StagewiseError
 
 _USAGE = """\
 stagewise [-m] [--from RUN] [key=value ...]   train
        stagewise plan [--json] [-m] [key=value ...]  show cuts, schedule, idle time and memory
        stagewise verify [--json] [key=value ...]     compare the mesh with one plain process
+       stagewise doctor [--json] [--save FILE] [key=value ...]
+                                                     check and measure the devices and links
        stagewise prepare [key=value ...]             tokenize and cache the data
        stagewise report [--json] DIR ...             explain a run, or compare several or a sweep
        stagewise export [--merge] RUN OUT            write a Hugging Face model folder"""
-_COMMANDS = ("plan", "verify", "prepare", "report", "export")
+_COMMANDS = ("plan", "verify", "doctor", "prepare", "report", "export")
 _FIRST_RANK_S = 3
 
 
@@ -32,6 +34,7 @@ class _Parser(argparse.ArgumentParser):
 def run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be plain ASCII
+    console.guard_streams()
     sys.exit(main(sys.argv[1:]))
 
 
@@ -69,8 +72,10 @@ def _dispatch(arguments: list[str]) -> int:
     command = options.words.pop(0) if options.words and options.words[0] in _COMMANDS else "train"
     if command in ("report", "export"):
         parser.error(f"{command} must come before its flags")
-    if options.json and command not in ("plan", "verify"):
-        parser.error("--json goes with plan, verify and report")
+    if options.json and command not in ("plan", "verify", "doctor"):
+        parser.error("--json goes with plan, verify, doctor and report")
+    if options.save and command != "doctor":
+        parser.error("--save goes with doctor")
 
     from trainer.config import inspection
     from trainer.config.presets import PRIMARY, Presets
@@ -89,7 +94,7 @@ def _dispatch(arguments: list[str]) -> int:
     else:
         from trainer.commands import execute
 
-        return execute(command, request, options.json)
+        return execute(command, request, options.json, options.save)
     return 0
 
 
@@ -108,6 +113,7 @@ def _config_parser() -> _Parser:
     add("-m", "--multirun", action="store_true", help="sweep over key=a,b,...")
     add("--from", dest="earlier", type=_path, metavar="RUN", help="start from a run's config")
     add("--json", action="store_true", help="print JSON and nothing else")
+    add("--save", type=_path, metavar="FILE", help="write the doctor's hardware preset to FILE")
     add("-cd", "--config-dir", type=_path, metavar="DIR", help="find your own presets in DIR")
     add("-cn", "--config-name", metavar="NAME", help="start from NAME.yaml in that folder")
     add("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config and stop")

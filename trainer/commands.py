@@ -1,4 +1,4 @@
-"""The commands that take a config: train, plan, verify and prepare."""
+"""The commands that take a config: train, plan, verify, doctor and prepare."""
 
 import contextlib
 import json
@@ -6,16 +6,22 @@ import shutil
 import sys
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 
+from trainer import console
 from trainer.config.request import Request
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.launch import hosts, place
 
 
-def execute(command: str, request: Request, as_json: bool) -> int:
+def execute(command: str, request: Request, as_json: bool, save: Path | None = None) -> int:
     if request.is_sweep():
         return _sweep(command, request, as_json)
+    if command == "doctor":
+        from trainer.launch.doctor import doctor
+
+        return doctor(request, as_json, save)
     config = request.compose()
     if command == "plan":
         return _plan(config, as_json)
@@ -99,13 +105,18 @@ def _plan(config: Config, as_json: bool) -> int:
 def _prepare(config: Config) -> int:
     """Needs no mesh, so it also runs on a host that could not hold the model."""
     from trainer.checkpoint.resume import pin_revision
-    from trainer.data.prepare import prepare
+    from trainer.data.prepare import open_data, prepare
     from trainer.describe import describe
     from trainer.preflight import locate
     from trainer.specs.hub import fetch_weights
 
     config = pin_revision(locate(config))
-    prepare(config, describe(config).vocab, show=True)
+    model = describe(config)
+    prepare(config, model.vocab, show=True)
     if config.model.kind == "hf":
+        from trainer.checkpoint.notices import model_notices
+
         fetch_weights(config.model)
+        for notice in model_notices(config, model, open_data(config, model.vocab)[0]):
+            console.say(notice)
     return 0

@@ -2,11 +2,13 @@
 
 import importlib
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from trainer.config.schema import Config
+from trainer.doctor.task import DoctorTask
 from trainer.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,8 +23,21 @@ def set_up_timeout_s(config: Config) -> float:
     return max(config.train.hang_timeout_s, _SET_UP_S)
 
 
-def preload(device: str) -> None:
+def arrival_timeout_s(config: Config, task: str) -> float:
+    """How long the ranks wait for each other to start. The doctor is to name a lost one soon."""
+    return config.train.hang_timeout_s if DoctorTask.parse(task) else set_up_timeout_s(config)
+
+
+def _prepare_environment(device: str) -> None:
+    """Set what torch and DeepSpeed read once, when they are imported."""
     os.environ["DS_ACCELERATOR"] = device
+    if device == "cuda" and "PYTORCH_ALLOC_CONF" not in os.environ:
+        # Segments that can grow keep the allocator from fragmenting.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def preload(device: str) -> None:
+    _prepare_environment(device)
     from trainer.engine import startup
 
     startup.preload()
@@ -53,13 +68,22 @@ class Rank:
         self._task = task
         self._stop_signal = stop_signal
         self._world: World | None = None
+        self._activity = (0.0, "starting")
 
     @property
     def activity(self) -> tuple[float, object]:
-        return self._world.activity if self._world else (0.0, "starting")
+        return self._world.activity if self._world else self._activity
+
+    def _doing(self, what: str) -> None:
+        self._activity = (time.monotonic(), what)
 
     def run(self, on_training: Callable[[], None]) -> int:
         device = self._config.hardware.device or "cpu"
+        if task := DoctorTask.parse(self._task):
+            _prepare_environment(device)
+            from trainer.doctor.run import run_doctor
+
+            return run_doctor(self._config, task, self._doing)
         preload(device)
         from trainer.engine.startup import join
 

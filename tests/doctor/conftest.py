@@ -1,0 +1,3 @@
+from tests.launch.conftest import launch
+
+__all__ = ["launch"]

@@ -1,0 +1,87 @@
+"""The measurements themselves, and the orders that ask for them."""
+
+import threading
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from trainer.config.compose import compose
+from trainer.doctor import devices, orders, reach, transfers
+from trainer.errors import RunError
+from trainer.models import attention
+
+CPU = torch.device("cpu")
+
+
+def _measure(world, spoiled):
+    real = getattr(dist, spoiled or "recv")
+
+    def spoil(tensor, *arguments, **options):
+        real(tensor, *arguments, **options)
+        if spoiled and world.rank == 1 and tensor.numel() > 1000:
+            tensor[777] += 1
+
+    group = dist.new_group([0, 1])
+    with patch.object(dist, real.__name__, spoil):
+        link = transfers.Link(1 - world.rank, group, CPU).measure()
+        return link, transfers.measure_group(group, CPU)
+
+
+@pytest.mark.parametrize("spoiled", [None, "recv", "all_reduce"])
+def test_one_changed_value_is_noticed(pool, spoiled):
+    first, (link, group) = pool(2).run(_measure, spoiled)
+    assert (link.intact, group.intact) == (spoiled != "recv", spoiled != "all_reduce")
+    assert all(each.intact and each.gb_per_s > 0 and each.latency_us > 0 for each in first)
+
+
+def test_one_wrong_value_of_a_product_is_noticed():
+    config, real = compose(["train.precision=fp32"]), torch.mm
+    assert min(devices.benchmark(config, CPU).values()) > 0
+
+    def wrong(left, right, out):
+        real(left, right, out=out)[5, 7] += 1e5
+
+    with patch.object(torch, "mm", wrong), pytest.raises(RunError, match="product gave a wrong"):
+        devices.benchmark(config, CPU)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_kernel_that_ignores_documents_is_noticed(precision):
+    config, real = compose([f"train.precision={precision}"]), attention.fused
+    assert "each document" in devices.check_attention(config, CPU)
+
+    def leaky(q, k, v, batch):
+        return real(q, k, v, devices._batch(CPU, 128, 1))
+
+    with patch.object(attention, "fused", leaky), pytest.raises(RunError, match="wrong result"):
+        devices.check_attention(config, CPU)
+
+
+def test_an_interface_that_does_not_exist_is_named(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nothing0")
+    with pytest.raises(RunError, match="nothing0 names no interface.* lo"):
+        reach.gloo_address()
+
+
+def test_ranks_that_answer_fail_stick_and_freeze_are_told_apart(monkeypatch):
+    monkeypatch.setattr(orders, "_BEATS_MISSED_S", 1.5)
+    store, release = dist.HashStore(), threading.Event()
+
+    class Probe:
+        def step(self, rank):
+            return release.wait() if rank == 2 else 1 / (1 - rank)
+
+    def beat():
+        while not release.wait(0.05):
+            store.add("beats/2", 1)
+
+    threads = [threading.Thread(target=orders.obey, args=(store, r, Probe())) for r in range(3)]
+    for thread in (*threads, threading.Thread(target=beat)):
+        thread.start()
+    leader = orders.Orders(store, lambda what: None)
+    answers = leader.ask("step", {rank: [rank] for rank in range(4)}, 0.5, False)
+    release.set()
+    leader.ask(orders.BYE, dict.fromkeys(range(3), ()), 10, False)
+    assert answers == orders.Answers({0: 1.0}, {1: "ZeroDivisionError: division by zero"}, [2], [3])

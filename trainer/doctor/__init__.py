@@ -1,0 +1,1 @@
+"""`stagewise doctor`: checks and measures the devices and links that a job would use."""

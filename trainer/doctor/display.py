@@ -1,0 +1,93 @@
+"""The doctor's report for the terminal."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer.doctor.preset import how_to_use
+from trainer.doctor.readings import listed
+
+_Json = dict[str, Any]
+
+
+def render(report: _Json, as_json: bool) -> str:
+    """`report` is what `Report.to_json` gives, which may have come through a file."""
+    if as_json:
+        return json.dumps(report, indent=2)
+    sections = [
+        _devices(report["ranks"]),
+        _software(report["ranks"]),
+        _connections("link", report["links"]),
+        _connections("group", report["groups"]),
+        *(
+            f"{found['severity'].capitalize()}: {found['message']}\n  {found['remedy']}".rstrip()
+            for found in report["findings"]
+        ),
+        _verdict(report),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _devices(devices: Sequence[_Json]) -> str:
+    head = ["rank", "host", "device", "GiB", "bf16 TFLOP/s", "fp32 TFLOP/s", "memory GB/s"]
+    keys = ("memory_gib", "bf16_tflops", "fp32_tflops", "memory_gb_per_s")
+    rows = [
+        [str(d["rank"]), d["host"], f"{d['device']} ({d['name']})" if d["device"] else "-"]
+        + [_number(d[key]) for key in keys]
+        for d in devices
+    ]
+    return _table(head, rows)
+
+
+def _software(devices: Sequence[_Json]) -> str:
+    """One entry for all the hosts that have the same."""
+    hosts: dict[str, dict[str, None]] = defaultdict(dict)
+    for device in devices:
+        if device["versions"]:
+            text = ", ".join(f"{name} {version}" for name, version in device["versions"].items())
+            if device["attention"]:
+                text += f"\n  attention: {device['attention']}"
+            hosts[text][device["host"]] = None
+    return "\n".join(f"On {listed([*names])}:\n  {text}" for text, names in hosts.items())
+
+
+def _connections(title: str, connections: Sequence[_Json]) -> str:
+    content = {True: "intact", False: "CORRUPTED", None: "not measured"}
+    rows = [
+        [
+            *(c["kind"], listed(c["ranks"]), listed([*dict.fromkeys(c["hosts"])])),
+            *(_number(c["latency_us"]), _number(c["gb_per_s"]), content[c["intact"]]),
+        ]
+        for c in connections
+    ]
+    return _table([title, "ranks", "hosts", "latency µs", "GB/s", "content"], rows)
+
+
+def _verdict(report: _Json) -> str:
+    job = " × ".join(f"{axis}{size}" for axis, size in report["mesh"].items())
+    job += f" in {report['precision']}" + (f" on {report['backend']}" if report["backend"] else "")
+    if not report["ok"]:
+        return f"{job}: training would not work."
+    count = len(report["findings"])
+    verdict = f"{job}: training would work"
+    verdict += (
+        f", with {count} warning{'s' * (count > 1)}." if count else ", and nothing stands out."
+    )
+    if saved := report["saved"]:
+        verdict += f"\nSaved the hardware preset {saved}. {how_to_use(Path(saved))}"
+    return verdict
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    if not rows:
+        return ""
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (head, *rows))

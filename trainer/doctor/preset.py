@@ -1,0 +1,88 @@
+"""The measurements as an option of the `hardware` group."""
+
+import os
+import shlex
+import statistics
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+
+from trainer.config.presets import SHIPPED
+from trainer.config.schema import HardwareConfig
+from trainer.doctor.readings import Report
+from trainer.errors import InputError
+from trainer.report.files import write_text
+
+_HEADER = "# Measured by `stagewise doctor`. Rates that are left out have their usual defaults.\n"
+
+
+def check_target(path: Path) -> None:
+    """Refuse a file that could not be written, or not be used, before anything is measured."""
+    example = "Name a file such as my_conf/hardware/mine.yaml."
+    if os.path.isdir(path):
+        raise InputError(f"--save {path} is a folder. {example}")
+    folder = next(parent for parent in path.parents if os.path.exists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"--save {path} cannot be written: {folder} is no writable folder.")
+    if path.parent.name == "hardware" and (SHIPPED / "hardware" / path.name).exists():
+        raise InputError(f"--save {path} has the name of a shipped preset. {example}")
+
+
+def save(path: Path, report: Report, hardware: HardwareConfig) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, _HEADER + yaml.safe_dump(preset(report, hardware), sort_keys=False))
+
+
+def preset(report: Report, hardware: HardwareConfig) -> dict[str, object]:
+    """Medians over the devices and links, so that one faulty part does not shape every plan."""
+    devices, on_gpus = report.ranks, hardware.device == "cuda"
+    reached = _median(device.tflops for device in devices)
+    fp32 = _median(device.fp32_tflops for device in devices)
+    # MFU is reported against the peak, so a known peak stays and the efficiency carries the rest.
+    peak = max(reached, hardware.peak_tflops or 0) if devices[0].bf16_tflops else reached
+    per_host = Counter(device.host for device in devices)
+    within = _median(link.gb_per_s for link in report.links if not link.crosses_hosts)
+    between = _median(link.gb_per_s for link in report.links if link.crosses_hosts)
+    attention_peak = peak if report.precision == "bf16" else fp32 * peak / reached
+    values = {
+        "device": hardware.device,
+        "gpu_name": devices[0].name if on_gpus else None,
+        "memory_gib": min(device.memory_gib or 0 for device in devices),
+        "peak_tflops": peak if on_gpus else None,
+        "fp32_tflops": fp32 * peak / reached,
+        "memory_gb_per_s": _median(device.memory_gb_per_s for device in devices),
+        "devices_per_node": max(per_host.values()) if between else devices[0].visible_gpus,
+        "intra_node_gb_per_s": within,
+        "inter_node_gb_per_s": between,
+        "matmul_efficiency": reached / peak,
+        "attention_efficiency": min(
+            1.0, _median(device.attention_tflops for device in devices) / attention_peak
+        ),
+        "bandwidth_efficiency": 1.0,
+        "kernel_us": _median(device.kernel_us for device in devices),
+        "message_us": _median(
+            link.latency_us for link in report.links if link.crosses_hosts == bool(between)
+        ),
+    }
+    return {
+        key: float(f"{value:.4g}") if isinstance(value, float) else value
+        for key, value in values.items()
+        if value
+    }
+
+
+def how_to_use(path: Path) -> str:
+    if path.parent.name == "hardware" and path.suffix == ".yaml":
+        words = ["--config-dir", str(path.parents[1]), f"hardware={path.stem}"]
+        return f"Plan with: stagewise plan {shlex.join(words)}"
+    return (
+        "Move it to my_conf/hardware/mine.yaml, and plan with: "
+        "stagewise plan --config-dir my_conf hardware=mine"
+    )
+
+
+def _median(values: Iterable[float | None]) -> float:
+    """Of those that were measured, or 0."""
+    return statistics.median([value for value in values if value] or [0.0])

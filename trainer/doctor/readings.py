@@ -1,0 +1,120 @@
+"""What the doctor measures and concludes. `--json` prints these records."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from trainer.config.mesh import Mesh
+from trainer.config.schema import Config
+
+_MOST_NAMED = 8
+
+
+@dataclass
+class Device:
+    """One rank's device. A value stays None where its check did not run."""
+
+    rank: int
+    host: str
+    device: str | None = None
+    name: str | None = None
+    uuid: str | None = None
+    memory_gib: float | None = None
+    free_memory_gib: float | None = None
+    threads: int | None = None
+    visible_gpus: int | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    attention: str | None = None
+    bf16_tflops: float | None = None
+    fp32_tflops: float | None = None
+    attention_tflops: float | None = None
+    memory_gb_per_s: float | None = None
+    kernel_us: float | None = None
+
+    @property
+    def tflops(self) -> float | None:
+        return self.bf16_tflops or self.fp32_tflops
+
+
+@dataclass
+class Connection:
+    """A link between two ranks, or a group that runs collectives."""
+
+    kind: str  # the axis that uses it: pp, tp or dp
+    ranks: list[int]
+    hosts: list[str]  # one for each rank
+    latency_us: float | None = None
+    gb_per_s: float | None = None
+    intact: bool | None = None  # whether every value arrived as it was sent
+
+    @property
+    def crosses_hosts(self) -> bool:
+        return len(set(self.hosts)) > 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Training would not work with an error, and would be slower or at risk with a warning."""
+
+    severity: Literal["error", "warning"]
+    kind: str
+    ranks: list[int]
+    hosts: list[str]
+    message: str
+    remedy: str
+
+
+@dataclass
+class Report:
+    mesh: dict[str, int]
+    precision: str
+    backend: str | None = None
+    ranks: list[Device] = field(default_factory=list)
+    links: list[Connection] = field(default_factory=list)
+    groups: list[Connection] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    saved: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
+
+    def hosts_of(self, ranks: Sequence[int]) -> list[str]:
+        return list(dict.fromkeys(self.ranks[rank].host for rank in ranks))
+
+    def name(self, ranks: Sequence[int]) -> str:
+        """Such as "ranks 2, 3 on node7"."""
+        return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)} on {listed(self.hosts_of(ranks))}"
+
+    def error(self, kind: str, ranks: Sequence[int], message: str, remedy: str) -> None:
+        self._add("error", kind, ranks, message, remedy)
+
+    def warn(self, kind: str, ranks: Sequence[int], message: str, remedy: str) -> None:
+        self._add("warning", kind, ranks, message, remedy)
+
+    def _add(
+        self,
+        severity: Literal["error", "warning"],
+        kind: str,
+        ranks: Sequence[int],
+        message: str,
+        remedy: str,
+    ) -> None:
+        hosts = self.hosts_of(ranks)
+        self.findings.append(Finding(severity, kind, sorted(set(ranks)), hosts, message, remedy))
+
+
+def blank_report(config: Config, hosts: Sequence[str]) -> Report:
+    mesh = Mesh.of(config.mesh)
+    devices = [Device(rank, host) for rank, host in enumerate(hosts)]
+    return Report(
+        {"pp": mesh.pp, "tp": mesh.tp, "dp": mesh.dp}, config.train.precision, None, devices
+    )
+
+
+def listed(items: Sequence[object]) -> str:
+    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(map(str, items[:_MOST_NAMED])) + more

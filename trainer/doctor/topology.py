@@ -1,0 +1,53 @@
+"""The links and groups that a mesh uses, and which of them can be measured at the same time."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from trainer.config.mesh import Mesh
+from trainer.doctor.readings import Connection
+from trainer.parallel.groups import rank_groups
+
+
+def groups(mesh: Mesh, hosts: Sequence[str]) -> list[Connection]:
+    return [
+        _connection(axis, ranks, hosts)
+        for axis, members in rank_groups(mesh).items()
+        for ranks in members
+        if len(ranks) > 1
+    ]
+
+
+def links(mesh: Mesh, hosts: Sequence[str]) -> list[Connection]:
+    """The neighbours in each pipeline's and each group's ring.
+
+    Interleaved schedules and tied weights join the last stage to the first. A group's links show
+    which part of a slow group is at fault.
+    """
+    pipelines = zip(*(mesh.stage_ranks(stage) for stage in range(mesh.pp)), strict=True)
+    rings = [("pp", list(ranks)) for ranks in pipelines]
+    rings += [(group.kind, group.ranks) for group in groups(mesh, hosts)]
+    axes = {
+        (min(pair), max(pair)): axis
+        for axis, ring in rings
+        for pair in zip(ring, ring[1:] + ring[:1], strict=True)
+        if pair[0] != pair[1]
+    }
+    return [_connection(axis, pair, hosts) for pair, axis in axes.items()]
+
+
+def rounds(
+    connections: Iterable[Connection], occupies: Callable[[Connection], Iterable[Hashable]]
+) -> list[list[Connection]]:
+    """Sort them into rounds, so that no two in a round occupy the same rank or host."""
+    found: list[tuple[set[Hashable], list[Connection]]] = []
+    for connection in connections:
+        needed = set(occupies(connection))
+        free = next((each for each in found if needed.isdisjoint(each[0])), None)
+        if free is None:
+            found.append(free := (set(), []))
+        free[0].update(needed)
+        free[1].append(connection)
+    return [members for _, members in found]
+
+
+def _connection(axis: str, ranks: Sequence[int], hosts: Sequence[str]) -> Connection:
+    return Connection(axis, list(ranks), [hosts[rank] for rank in ranks])
