@@ -4,8 +4,9 @@ import os
 import secrets
 import time
 from dataclasses import replace
+from pathlib import Path
 
-from trainer.checkpoint.resume import check_resume, pin_revision
+from trainer.checkpoint.resume import check_resume, check_resumed_data, pin_revision
 from trainer.config.batch import resolve_batch, with_default_batch
 from trainer.config.keys import show
 from trainer.config.mesh import Mesh
@@ -18,10 +19,13 @@ from trainer.planning.hardware import best_precision, require_present, resolve_h
 from trainer.planning.measured import with_run_mesh
 from trainer.planning.meshes import possible_meshes
 from trainer.planning.plan import Plan
+from trainer.report import allocation
+from trainer.report.ownership import protect_users_files
 from trainer.specs.hub import fetch_weights
 from trainer.specs.units import ModelSpec
 
 _MOST_CPU_RANKS = 256
+_OUTPUTS = Path("outputs")
 
 
 def preflight(config: Config, world_size: int | None = None) -> tuple[Config, ModelSpec]:
@@ -53,7 +57,23 @@ def ready(config: Config, world_size: int | None = None) -> Config:
     """On the host of rank 0: preflight, and then what training needs on disk."""
     from trainer.data.prepare import prepare
 
-    config, model = preflight(config, world_size)
+    if rate := config.model.attention_dropout:
+        raise InputError(
+            f"model.attention_dropout={rate:g} can be planned but not trained: Stagewise's "
+            "attention has no dropout. Leave it out, or use `stagewise plan`."
+        )
+    config, model = preflight(_with_own_folder(config), world_size)
+    check_host(config, world_size)
+    check_resume(config, model)
+    prepare(config, model.vocab)
+    check_resumed_data(config, model)
+    if config.model.kind == "hf":
+        fetch_weights(config.model)
+    return config
+
+
+def check_host(config: Config, world_size: int | None = None) -> None:
+    """Refuse to start the ranks of a resolved config on a host that cannot run them."""
     require_present(config, on_this_host=not world_size)
     size = Mesh.of(config.mesh).size
     if not world_size and config.hardware.device == "cpu" and size > _MOST_CPU_RANKS:
@@ -61,11 +81,6 @@ def ready(config: Config, world_size: int | None = None) -> Config:
             f"The mesh has {size} ranks, and one CPU host runs at most {_MOST_CPU_RANKS}. "
             "Use a smaller mesh, or `stagewise plan`."
         )
-    check_resume(config, model)
-    prepare(config, model.vocab)
-    if config.model.kind == "hf":
-        fetch_weights(config.model)
-    return config
 
 
 def launchable(config: Config, world_size: int | None) -> Config:
@@ -73,7 +88,8 @@ def launchable(config: Config, world_size: int | None) -> Config:
     here is checked what can be without them."""
     if config.launcher.kind == "local":
         return ready(config)
-    located = locate(config)
+    unnamed_job = config.launcher.kind == "slurm" and not (config.run.dir or config.run.name)
+    located = locate(config if unnamed_job else _with_own_folder(config))
     if config.hardware.kind == "auto":
         # The hosts may well have GPUs, which allow every mesh that CPUs do.
         unknown = replace(config.hardware, device=config.hardware.device or "cuda")
@@ -86,7 +102,7 @@ def launchable(config: Config, world_size: int | None) -> Config:
         sources.find_sources("data.path", located.data.path)
         sources.find_sources("data.eval_path", located.data.eval_path)
     check_resume(probe, model)
-    if config.launcher.kind == "slurm" and not (config.run.dir or config.run.name):
+    if unnamed_job:
         return replace(located, run=config.run)  # the folder is named after the job
     return located
 
@@ -126,12 +142,21 @@ def _with_devices(config: Config, world_size: int | None) -> Config:
 def run_folder(run: RunConfig) -> str:
     if run.dir:
         return _absolute(run.dir)
-    job = os.environ.get("SLURM_JOB_ID")
-    if job and "WANDB_SWEEP_ID" in os.environ:  # an agent runs many trials in one job
-        job += f"-{os.environ.get('WANDB_RUN_ID')}"
+    if not run.name and allocation.job_name():
+        return _absolute(str(allocation.free_folder(_OUTPUTS)))
     # Runs that start in the same second must not take each other for a run to resume.
     unnamed = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
-    return _absolute(os.path.join("outputs", run.name or (f"slurm-{job}" if job else unnamed)))
+    return _absolute(str(_OUTPUTS / (run.name or unnamed)))
+
+
+def _with_own_folder(config: Config) -> Config:
+    """Fix the folder of a run that is about to start, where it replaces nobody else's files."""
+    run = config.run
+    if not (run.dir or run.name) and allocation.job_name():
+        run = replace(run, dir=str(allocation.claim_folder(_OUTPUTS, config)))
+    folder = run_folder(run)
+    protect_users_files(Path(folder), sweep=False)
+    return replace(config, run=replace(run, dir=folder))
 
 
 def locate(config: Config) -> Config:

@@ -1,6 +1,7 @@
-"""The run folder: its logs, and the lock that keeps a second job out."""
+"""The run folder: where it is, its logs, and the lock that keeps a second job out."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -8,12 +9,14 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from trainer import console
 from trainer.errors import InputError
 
 LOCK_FILE = ".lock"
@@ -21,6 +24,40 @@ RENEW_S = 2.0
 EXPIRE_S = 30.0
 _CLOCK_SKEW_S = 600.0
 _CLEAN_UP_S = 10.0
+
+
+class Anchor:
+    """Holds on to a folder, so that it is found again after it was renamed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder
+        self._descriptor = os.open(folder, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is now, or where it last was if it is lost."""
+        self._find()
+        return self._path
+
+    @property
+    def lost(self) -> bool:
+        """Whether the folder was deleted, which a move to another file system also does."""
+        return not self._find()
+
+    def _find(self) -> bool:
+        if self._is_at(self._path):
+            return True
+        present = Path(os.path.realpath(f"/proc/self/fd/{self._descriptor}"))
+        if found := self._is_at(present):
+            self._path = present
+        return found
+
+    def _is_at(self, path: Path) -> bool:
+        try:
+            return os.path.samestat(path.stat(), os.fstat(self._descriptor))
+        except OSError as error:  # a file server that stalls has not lost the folder
+            return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 def log_path(folder: Path, rank: int) -> Path:
@@ -96,10 +133,9 @@ def _died_here(owner: dict[str, Any]) -> bool:
 def _await_expiry(folder: Path, owner: dict[str, Any]) -> None:
     if time.time() - (folder / LOCK_FILE).stat().st_mtime > _CLOCK_SKEW_S:
         return
-    print(
+    console.tell(
         f"{folder} was last used on {owner.get('host')}. "
-        f"Waiting up to {EXPIRE_S:.0f} s to see whether that job is alive.",
-        file=sys.stderr,
+        f"Waiting up to {EXPIRE_S:.0f} s to see whether that job is alive."
     )
     deadline = time.monotonic() + EXPIRE_S
     while time.monotonic() < deadline and (current := _owner(folder)):
@@ -112,6 +148,7 @@ def _await_expiry(folder: Path, owner: dict[str, Any]) -> None:
 def _renewing(folder: Path, descriptor: int) -> Iterator[None]:
     released = threading.Event()
     me = {"host": socket.gethostname(), "pid": os.getpid()}
+    anchor = Anchor(folder)
 
     def sign() -> None:
         owner = {**me, "time": time.time()}
@@ -122,8 +159,8 @@ def _renewing(folder: Path, descriptor: int) -> Iterator[None]:
     def renew() -> None:
         while not released.wait(RENEW_S):
             # A job that was suspended for long enough has been taken for dead.
-            if (owner := _owner(folder)) and not me.items() <= owner.items():
-                print(_in_use(folder, owner), "This job has lost it, and ends.", file=sys.stderr)
+            if (owner := _owner(anchor.path)) and not me.items() <= owner.items():
+                console.tell(f"{_in_use(folder, owner)} This job has lost it, and ends.")
                 os._exit(1)
             sign()
 

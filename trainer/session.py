@@ -12,13 +12,15 @@ from trainer.config.schema import Config
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED, Sequences
 from trainer.engine.engine import Engine, Trained
-from trainer.errors import StagewiseError
+from trainer.errors import RunError, StagewiseError
 from trainer.models.batch import Batch, microbatches
 from trainer.models.state import WeightSource
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout, Plan
 from trainer.planning.planner import make_plan, needs_profile
 from trainer.specs.units import ModelSpec, ParamSpec, Shard
+
+EVAL_SEQUENCES = 128
 
 
 def shared_plan(
@@ -41,6 +43,15 @@ def shared_plan(
         raise outcome
     assert outcome is not None
     return outcome
+
+
+def _masked_after(sequences: Sequences, count: int) -> Sequences:
+    """The same sequences, of which only the first `count` add to the loss."""
+    if count >= len(sequences.labels):
+        return sequences
+    labels = sequences.labels.copy()
+    labels[max(0, count) :] = IGNORED
+    return sequences._replace(labels=labels)
 
 
 class _Ahead(NamedTuple):
@@ -68,6 +79,9 @@ class Session:
 
         self.config, self.layout, self.world = config, layout, world
         self.data, self.held_out = open_data(config, model.vocab)
+        batches = config.train.eval_batches
+        wanted = batches * layout.global_batch_size if batches else EVAL_SEQUENCES
+        self.eval_sample = self.held_out.sample(wanted) if self.held_out else None
         world.doing("building its stage")
         self.engine = Engine(config, model, layout, world, initial)
         self._count = layout.micro_batch_size * layout.schedule.microbatches
@@ -75,14 +89,19 @@ class Session:
         self._reader = ThreadPoolExecutor(1, "data")
         self._ahead: _Ahead | None = None
 
-    def batches(self, step: int, first: int) -> list[Batch]:
-        """This pipeline's share of the global batch that starts at sequence `first`."""
+    def batches(self, step: int, first: int, end: int | None = None) -> list[Batch]:
+        """This pipeline's share of the global batch that starts at sequence `first`.
+
+        Sequences from `end` on only fill the batch up, and are not trained on.
+        """
         self.world.doing("reading data")
         self.engine.watch.switch("data")
         if self._ahead is not None and self._ahead.first == first:
             sequences = self._ahead.sequences.result()
         else:
             sequences = self.data.read(first + self._offset, self._count)
+        if end is not None:
+            sequences = _masked_after(sequences, end - first - self._offset)
         draw = self.config.train.seed, step
         batches = microbatches(
             sequences, self.layout.micro_batch_size, self.world.device, draw, self._offset
@@ -93,6 +112,13 @@ class Session:
         )
         return batches
 
+    def reading_failure(self) -> str | None:
+        """Why the next batch cannot be read, if that is known already."""
+        if self._ahead is None or not self._ahead.sequences.done():
+            return None
+        error = self._ahead.sequences.exception()
+        return str(error) if isinstance(error, RunError) else None
+
     def step(self, step: int, lr: float, first: int | None = None) -> Trained:
         """By default on the data that follows `step - 1` global batches."""
         if first is None:
@@ -100,18 +126,14 @@ class Session:
         return self.engine.train_batch(self.batches(step, first), lr)
 
     def evaluate(self) -> float | None:
-        """The mean loss on the first `train.eval_batches` global batches of the held-out data."""
-        if self.held_out is None:
+        """The mean loss on a fixed sample of the held-out data."""
+        if (sample := self.eval_sample) is None:
             return None
         size, loss, supervised = self.layout.global_batch_size, 0.0, 0
-        stop = min(self.config.train.eval_batches * size, self.held_out.epoch_length)
-        for first in range(self._offset, stop + self._offset, size):
-            sequences = self.held_out.read(first, self._count)
-            labels = sequences.labels.copy()
-            labels[max(0, stop - first) :] = IGNORED  # these have wrapped around
-            batches = microbatches(
-                sequences._replace(labels=labels), self.layout.micro_batch_size, self.world.device
-            )
+        for first in range(self._offset, sample.epoch_length + self._offset, size):
+            # The last batch wraps around, and no sequence may count twice.
+            sequences = _masked_after(sample.read(first, self._count), sample.epoch_length - first)
+            batches = microbatches(sequences, self.layout.micro_batch_size, self.world.device)
             more_loss, more = self.engine.eval_batch(batches)
             loss, supervised = loss + more_loss, supervised + more
         return loss / supervised if supervised else None

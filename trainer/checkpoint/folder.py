@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from trainer.checkpoint.manifest import MANIFEST, Damaged, Stored, open_checkpoint
@@ -14,6 +15,7 @@ from trainer.errors import InputError, StagewiseError
 
 _STEP = re.compile(r"step-(\d+)")
 _SCRATCH = ".partial-"
+_DIVERGED = "diverged"  # an empty file in a checkpoint whose weights are not to be trusted
 
 
 def checkpoints_folder(config: Config) -> Path:
@@ -41,6 +43,10 @@ def steps(root: Path) -> list[Path]:
         raise InputError(f"{root} cannot be read: {error.strerror}.") from None
     found = [(int(match[1]), name) for name in names if (match := _STEP.fullmatch(name))]
     return [root / name for _, name in sorted(found, reverse=True)]
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
 
 
 def candidates(path: str | Path, shown: str) -> list[Path]:
@@ -73,6 +79,47 @@ def first_sound(
     raise InputError("\n".join([*map(str, damaged), advice]))
 
 
+def mark_diverged(root: Path, sound_step: int) -> None:
+    """Mark the checkpoints after `sound_step`, and take the mark from all others."""
+    for folder in steps(root):
+        if step_of(folder) > sound_step:
+            (folder / _DIVERGED).touch()
+        else:
+            (folder / _DIVERGED).unlink(missing_ok=True)
+
+
+def is_diverged(folder: Path) -> bool:
+    return (folder / _DIVERGED).exists()
+
+
+def divergence_notice(folder: Path) -> str:
+    return f"The checkpoint {folder} was saved as the run diverged, so its weights may be broken."
+
+
+def undiverged(path: str | Path, shown: str) -> tuple[list[Path], list[str]]:
+    """The candidates that may be used, and notices about those of a diverged run.
+
+    Such a checkpoint is used only where the user names its own folder.
+    """
+    found = candidates(path, shown)
+    notices = [divergence_notice(folder) for folder in found if is_diverged(folder)]
+    if found == [Path(path).expanduser().absolute()]:
+        return found, notices
+    if usable := [folder for folder in found if not is_diverged(folder)]:
+        return usable, notices
+    raise InputError(
+        f"{shown} holds only checkpoints that were saved as the run diverged. Train again in "
+        f"another run.dir, with a lower optim.lr. To use one all the same, name it: {found[0]}"
+    )
+
+
+def offered(path: Path, read: Callable[[Path], Stored]) -> tuple[Stored, list[str]]:
+    """The last sound checkpoint at a path that the user gave, and why later ones are not it."""
+    folders, notices = undiverged(path, str(path))
+    stored, damaged = first_sound(folders, read)
+    return stored, [*notices, *map(str, damaged)]
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -91,25 +138,26 @@ def publish(partial: Path, final: Path) -> None:
     sync(final.parent)
 
 
-def set_aside(folder: Path) -> Path:
-    """Keep a damaged checkpoint under a name that frees its step for the next save."""
-    names = (f"damaged-{folder.name}{f'.{n}' if n else ''}" for n in itertools.count())
+def set_aside(folder: Path, reason: str = "damaged") -> Path:
+    """Keep an unsound checkpoint under a name that frees its step for the next save."""
+    names = (f"{reason}-{folder.name}{f'.{n}' if n else ''}" for n in itertools.count())
     return folder.rename(next(p for name in names if not (p := folder.with_name(name)).exists()))
 
 
-def prune(root: Path, rule: CheckpointConfig) -> None:
-    """Delete all but the milestones and the last `keep`. What does not open is left, uncounted."""
-    kept = 0
+def prune(root: Path, rule: CheckpointConfig, sound_step: int) -> None:
+    """Delete all but the last `keep`, the milestones, and the newest one up to `sound_step`.
+
+    A checkpoint that does not open is left, and is not counted.
+    """
+    opened = {}
     for folder in steps(root):
-        milestone = (
-            rule.keep_every and int(folder.name.removeprefix("step-")) % rule.keep_every == 0
-        )
-        if kept >= rule.keep and milestone:
-            continue
-        try:
-            open_checkpoint(folder)
-        except StagewiseError:
-            continue
-        kept += 1
-        if kept > rule.keep:
+        with suppress(StagewiseError):
+            opened[folder] = open_checkpoint(folder).manifest.config["checkpoint"]["keep_every"]
+    # Where no checkpoint is known to be sound, the oldest is the likeliest.
+    sound = [folder for folder in opened if step_of(folder) <= sound_step] or list(opened)[-1:]
+    intervals = {rule.keep_every}
+    for place, (folder, interval) in enumerate(opened.items()):
+        intervals.add(interval)  # what an earlier start kept as a milestone stays one
+        milestone = any(every and step_of(folder) % every == 0 for every in intervals)
+        if place >= rule.keep and not milestone and folder != sound[0]:
             shutil.rmtree(folder.rename(scratch(root, folder.name)))

@@ -75,6 +75,9 @@ class Manifest:
     values: list[str]
     files: dict[str, dict[str, Any]]
     pieces: dict[str, list[Piece]]  # of every trainable parameter
+    # Older manifests lack the fields from here on.
+    chat_templates: dict[str, str] | None = None  # by name
+    chats: bool | None = None  # whether the training data held chats
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,7 @@ def _read_manifest(folder: Path) -> Manifest:
         content = json.loads((folder / MANIFEST).read_bytes())
     except OSError as error:
         raise _unreadable(folder, MANIFEST, error) from None
-    except ValueError:
+    except (ValueError, RecursionError):
         raise Damaged(folder, f"{MANIFEST} is cut off or is not JSON") from None
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise Damaged(folder, f"{MANIFEST} has no format number")
@@ -126,21 +129,29 @@ def _read_manifest(folder: Path) -> Manifest:
         )
     if content.pop("sha256", None) != _checksum(content):
         raise Damaged(folder, f"{MANIFEST} does not match its checksum")
+    try:
+        return _parsed(content)
+    except (KeyError, TypeError, AttributeError):
+        raise Damaged(folder, f"{MANIFEST} lacks a part of format {FORMAT}") from None
+
+
+def _parsed(content: dict[str, Any]) -> Manifest:
     content["position"] = Position(**content["position"])
     content["base"] = content["base"] and Base(**content["base"])
     content["pieces"] = {
         name: [Piece(**{**piece, "shard": Shard(**piece["shard"])}) for piece in pieces]
         for name, pieces in content["pieces"].items()
     }
-    return Manifest(**{name: content[name] for name in Manifest.__dataclass_fields__})
+    return Manifest(**{k: v for k, v in content.items() if k in Manifest.__dataclass_fields__})
 
 
 def open_checkpoint(folder: Path) -> Stored:
     """Checks the manifest and the size of every file. `verify_files` reads them."""
     manifest = _read_manifest(folder)
+    used = {piece.file for pieces in manifest.pieces.values() for piece in pieces}
+    if any(Path(name).name != name for name in manifest.files) or used - manifest.files.keys():
+        raise Damaged(folder, f"{MANIFEST} names a file outside the checkpoint")
     for name, written in manifest.files.items():
-        if Path(name).name != name:
-            raise Damaged(folder, f"{MANIFEST} names a file outside the checkpoint")
         try:
             size = (folder / name).stat().st_size
         except OSError as error:

@@ -1,19 +1,29 @@
 """What a run starts from, and whether it may. Nothing here needs torch or a rank."""
 
+import shlex
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.folder import candidates, checkpoints_folder, first_sound, steps
+from trainer.checkpoint.changes import change_notice, stored_config
+from trainer.checkpoint.folder import (
+    checkpoints_folder,
+    divergence_notice,
+    first_sound,
+    is_diverged,
+    steps,
+    undiverged,
+)
 from trainer.checkpoint.manifest import Manifest, Stored
+from trainer.config.keys import show
 from trainer.config.schema import Config, LoraConfig
 from trainer.errors import InputError
 from trainer.specs.hub import pinned
 from trainer.specs.transformer import is_adapter, lora_scale
 from trainer.specs.units import ModelSpec
 
-_FREE_TO_CHANGE = ("dropout", "attention", "init_std", "padding_token")
+_FREE_TO_CHANGE = ("dropout", "attention_dropout", "attention", "init_std", "padding_token")
 _GIVE_WEIGHTS_MEANING = ("family", "hidden", "heads", "kv_heads", "head_dim")
 _SHOWN = 6
 
@@ -23,6 +33,8 @@ class Origin:
     folders: list[Path]  # the newest first
     weights_only: bool = False
     own: bool = False  # they lie in this run's folder
+    notices: list[str] = field(default_factory=list)
+    diverged: list[Path] = field(default_factory=list)  # this run's own, which are passed over
 
 
 def find_origin(config: Config) -> Origin | None:
@@ -35,13 +47,39 @@ def find_origin(config: Config) -> Origin | None:
                 f"{own[0].name}. Use another run.dir to start anew, or checkpoint.resume=auto "
                 "to go on."
             )
-        return Origin(own, own=True)
+        usable = [folder for folder in own if not is_diverged(folder)]
+        if not usable:  # a run never starts over by itself
+            return Origin(own, own=True, notices=[divergence_notice(own[0])])
+        return Origin(usable, own=True, diverged=[f for f in own if f not in usable])
     if rule.resume not in ("auto", "never"):
-        return Origin(candidates(rule.resume, f"checkpoint.resume={rule.resume}"))
+        folders, notices = undiverged(rule.resume, f"checkpoint.resume={rule.resume}")
+        return Origin(folders, notices=notices)
     if rule.init_from:
-        shown = f"checkpoint.init_from={rule.init_from}"
-        return Origin(candidates(rule.init_from, shown), weights_only=True)
+        folders, notices = undiverged(rule.init_from, f"checkpoint.init_from={rule.init_from}")
+        return Origin(folders, weights_only=True, notices=notices)
     return None
+
+
+def resume_command(config: Config) -> str:
+    """The command that starts the run in `run.dir` again, with the settings stored there."""
+    folder = str(config.run.dir)
+    words = ["stagewise", "--from", folder, f"run.dir={folder}"]
+    if config.run.name:
+        words.append(f"run.name={config.run.name}")
+    if config.checkpoint.resume == "never":
+        words.append("checkpoint.resume=auto")
+    return shlex.join(words)
+
+
+def last_undiverged(config: Config) -> Path | None:
+    """The run's newest checkpoint from before any divergence."""
+    return next((f for f in steps(checkpoints_folder(config)) if not is_diverged(f)), None)
+
+
+def how_to_resume(config: Config) -> str | None:
+    """None where the run has no sound checkpoint of its own."""
+    latest = last_undiverged(config)
+    return f"To go on from {latest.name}: {resume_command(config)}" if latest else None
 
 
 def pin_revision(config: Config) -> Config:
@@ -57,7 +95,7 @@ def pin_revision(config: Config) -> Config:
 
 
 def check_resume(config: Config, model: ModelSpec) -> None:
-    """Refuse a start that cannot work. Checksums and the data are left to the ranks."""
+    """Refuse a start that cannot work. It reads neither checksums nor data."""
     if origin := find_origin(config):
         stored, _ = first_sound(origin.folders)
         if origin.weights_only:
@@ -66,13 +104,18 @@ def check_resume(config: Config, model: ModelSpec) -> None:
             check_same_run(config, model, stored)
 
 
+def check_resumed_data(config: Config, model: ModelSpec) -> None:
+    """Refuse to resume on other data, before any rank starts."""
+    if (origin := find_origin(config)) and not origin.weights_only:
+        check_same_data(config, model, first_sound(origin.folders)[0])
+
+
 def architecture_json(model: ModelSpec) -> dict[str, Any] | None:
     return asdict(model.architecture) if model.architecture else None
 
 
 def stored_lora(manifest: Manifest) -> LoraConfig:
-    lora = manifest.config["lora"]
-    return LoraConfig(lora["rank"], lora["alpha"], lora["targets"])
+    return stored_config(manifest.config).lora
 
 
 def _differences(then: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> list[str]:
@@ -100,7 +143,12 @@ def _lora_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list[
     def summary(lora: LoraConfig, names: Mapping[str, Any]) -> dict[str, Any]:
         adapted = sorted({name.split(".")[-2] for name in names if name.endswith(".lora_b")})
         alpha = lora_scale(lora) * lora.rank
-        return {"rank": lora.rank, "alpha": alpha, "targets": f"[{','.join(adapted)}]"}
+        return {
+            "rank": lora.rank,
+            "alpha": alpha,
+            "targets": show(adapted),
+            "also_train": show(sorted(set(lora.also_train))),
+        }
 
     then = summary(stored_lora(manifest), manifest.shapes)
     changes = _differences(then, summary(config.lora, model.params), "lora.")
@@ -121,9 +169,8 @@ def _optimizer(kind: str, betas: list[float]) -> dict[str, str]:
     return {"optim": "sgd with momentum" if kind == "sgd" and betas[0] else kind}
 
 
-def check_same_run(
-    config: Config, model: ModelSpec, stored: Stored, data: dict[str, str] | None = None
-) -> None:
+def check_same_run(config: Config, model: ModelSpec, stored: Stored) -> None:
+    """Refuse another model or optimizer than the checkpoint's."""
     manifest, optim = stored.manifest, stored.manifest.config["optim"]
     keys = tuple(key for key in architecture_json(model) or () if key not in _FREE_TO_CHANGE)
     changes = _shape_changes(manifest, model, keys) + _lora_changes(manifest, config, model)
@@ -134,14 +181,32 @@ def check_same_run(
     if config.model.revision and manifest.config["model"]["revision"]:  # a folder may just move
         hub = {"pretrained": config.model.pretrained, "revision": config.model.revision}
         changes += _differences({key: manifest.config["model"][key] for key in hub}, hub, "model.")
-    if data is not None:
-        changes += _differences(manifest.data, data)
     if changes:
-        raise InputError(
-            f"This run cannot resume {stored.folder}:{_listed(changes)}\n"
-            "Undo the change, or use another run.dir. There, "
-            f"checkpoint.init_from={stored.folder} starts a new run from these weights."
-        )
+        raise _refusal(config, stored, changes)
+
+
+def check_same_data(config: Config, model: ModelSpec, stored: Stored) -> list[str]:
+    """Refuse data that the user has changed, and say how a newer version reads the same data."""
+    from trainer.data.changes import data_changes
+
+    manifest = stored.manifest
+    keys = vars(stored_config(manifest.config).data)
+    found = data_changes(config, model.vocab, manifest.data, keys, manifest.chat_template)
+    if found.refusals:
+        raise _refusal(config, stored, found.refusals)
+    return found.notices
+
+
+def _refusal(config: Config, stored: Stored, changes: list[str]) -> InputError:
+    message = (
+        f"This run cannot resume {stored.folder}:{_listed(changes)}\n"
+        "Undo the change, or use another run.dir. There, "
+        f"checkpoint.init_from={stored.folder} starts a new run from these weights."
+    )
+    own = stored.folder.parent == checkpoints_folder(config)
+    if own and change_notice(stored.manifest.config, config, own):
+        message += f"\nTo go on with the run's own settings: {resume_command(config)}"
+    return InputError(message)
 
 
 def check_init(config: Config, model: ModelSpec, stored: Stored) -> list[str]:
@@ -171,12 +236,13 @@ def check_init(config: Config, model: ModelSpec, stored: Stored) -> list[str]:
     return [f"{what}:{_listed(names)}" for what, names in notes if names]
 
 
-def plan_inputs(config: dict[str, Any]) -> list[Any]:
+def plan_inputs(tree: dict[str, Any]) -> list[Any]:
     """The part of a stored config that decides the plan."""
+    config = stored_config(tree)
     sections = ("model", "mesh", "schedule", "partition", "memory", "hardware", "lora", "deepspeed")
     train = ("global_batch_size", "micro_batch_size", "precision", "noise_scale_every")
     return [
-        *(config[name] for name in sections),
-        *(config["train"][key] for key in train),
-        config["data"]["seq_len"],
+        *(getattr(config, name) for name in sections),
+        *(getattr(config.train, key) for key in train),
+        config.data.seq_len,
     ]

@@ -1,6 +1,7 @@
 """The learning rate as a function of the step."""
 
 import math
+from bisect import bisect_left
 
 from trainer.config.schema import OptimConfig
 
@@ -26,3 +27,30 @@ def learning_rate(optim: OptimConfig, step: int, last_step: int, global_batch_si
         "wsd": min(1.0, (1 - done) / _WSD_TAIL),
     }[optim.lr_decay]
     return factor * (optim.lr * left + optim.min_lr * (1 - left))
+
+
+def rate_notices(optim: OptimConfig, steps: range, global_batch_size: int) -> list[str]:
+    """What a user may not expect of the rate in `steps`, which reach to the end of the run."""
+    notices = []
+    if (factor := batch_factor(optim, global_batch_size)) != 1:
+        notices.append(
+            f"optim.lr_scaling={optim.lr_scaling} takes the learning rate from {optim.lr:g} to "
+            f"{optim.lr * factor:.3g}, for a global batch of {global_batch_size} against "
+            f"{optim.reference_batch_size}, after {optim.warmup_steps} steps of warm-up."
+        )
+
+    def is_zero(step: int) -> bool:
+        return learning_rate(optim, step, steps[-1], global_batch_size) == 0
+
+    if idle := steps[bisect_left(steps, True, key=is_zero) :]:
+        cause = "optim.lr is 0. Set a rate above 0."
+        if optim.lr:
+            cause = (
+                f"the decay ends at optim.decay_steps={optim.decay_steps}. "
+                f"Set optim.decay_steps={steps[-1]}, or an optim.min_lr above 0."
+            )
+        notices.append(
+            f"Warning: from step {idle[0]} to step {idle[-1]} the learning rate is 0 and the "
+            f"model learns nothing, because {cause}"
+        )
+    return notices

@@ -1,7 +1,6 @@
 """`stagewise report`: explains one run, or compares several or a sweep."""
 
 import json
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +9,8 @@ from trainer import console
 from trainer.errors import InputError
 from trainer.report import sweep
 from trainer.report.files import CONFIG, FORMAT, REPORT, RUNNING, SUMMARY, Json, write_text
+from trainer.report.history import METRICS
+from trainer.report.ownership import is_foreign
 from trainer.report.page import run_page
 from trainer.report.run import read_run, read_state
 from trainer.report.terminal import printable, show_run
@@ -24,7 +25,7 @@ def report(dirs: Sequence[str | Path], as_json: bool) -> int:
     one_run = len(folders) == 1 and _is_run(folders[0])
     try:
         result, page = _explain(folders[0], as_json) if one_run else _compare(folders, as_json)
-    except (KeyError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise InputError(
             f"The records in {', '.join(map(str, folders))} are not as Stagewise wrote them "
             f"({error!r}). Restore the JSON files that were edited."
@@ -38,6 +39,12 @@ def report(dirs: Sequence[str | Path], as_json: bool) -> int:
 
 def _explain(folder: Path, quiet: bool) -> tuple[Json, Path | None]:
     run = read_run(folder)
+    if lines := run.history.damaged_lines:
+        more = f" and {len(lines) - 1:,} more" if len(lines) > 1 else ""
+        console.tell(
+            f"Warning: the report leaves out line {lines[0]}{more} of {folder / METRICS}. "
+            "A row must be a JSON object with a step, and with a number or null for each metric."
+        )
     if not quiet:
         show_run(run)
         if run.summary["cause"]:
@@ -84,9 +91,12 @@ def _is_run(folder: Path) -> bool:
 
 def _written(path: Path, text: str) -> Path | None:
     """Someone else's run can be read, if not written to."""
+    if is_foreign(path):
+        console.tell(f"Cannot write {path}: Stagewise did not write the file there. Move it away.")
+        return None
     try:
         write_text(path, text)
     except OSError as error:
-        print(f"Cannot write {path}: {error.strerror}.", file=sys.stderr)
+        console.tell(f"Cannot write {path}: {error.strerror}.")
         return None
     return path

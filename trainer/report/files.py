@@ -39,7 +39,7 @@ def read_json(path: Path) -> Json | None:
         value = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path}: {error}. Restore the file, or delete it.") from None
     if not isinstance(value, dict) or not isinstance(value.get("format"), int):
         raise InputError(f"{path} has no format number, so Stagewise did not write it.")

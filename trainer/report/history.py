@@ -1,6 +1,7 @@
 """Reads metrics.jsonl, which may be gigabytes long, still growing, or torn at its end."""
 
 import json
+import re
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
@@ -23,11 +24,15 @@ PARTS = (
 )
 WARMUP_STEPS = 2
 _SAMPLED_ROWS = 1000
+_LARGEST_STEP = 2**62
+_LARGEST_VALUE = 1e100  # far above any fp32, and small enough to add up
+_STAGE_KEY = re.compile(r"stage/[0-9]{1,9}/[^/]+")
 _LATEST = (
     "train/loss",
     "train/grad_norm",
     "train/lr",
     "train/tokens",
+    "train/skipped_steps",
     "train/critical_batch_size",
     "eval/loss",
 )
@@ -46,15 +51,25 @@ class History:
     curves: dict[str, Curve]  # of all steps; the stages' from a sample
     summary: Row  # the last losses, and medians over the latest start after its warm-up
     last_step: int
+    damaged_lines: tuple[int, ...] = ()  # the numbers of the lines that were left out
 
 
 def parse_row(line: bytes) -> Row | None:
-    """None for a line that is not a whole row."""
+    """None for a line that is not a whole row of numbers."""
     try:
         row = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
-    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+    if not isinstance(row, dict) or type(row.get("step")) is not int:
+        return None
+    sound = all(_is_metric(name, value) for name, value in row.items() if "/" in name)
+    return row if sound and 0 <= row["step"] < _LARGEST_STEP else None
+
+
+def _is_metric(name: str, value: object) -> bool:
+    if name.startswith("stage/") and not _STAGE_KEY.fullmatch(name):
+        return False
+    return value is None or (isinstance(value, int | float) and abs(value) < _LARGEST_VALUE)
 
 
 def parse_head(line: bytes) -> Row | None:
@@ -72,10 +87,13 @@ def read_history(folder: Path, starts: list[int]) -> History:
     latest: Row = {}
     sample: list[bytes] = []  # evenly spaced, for the stages' metrics, which are the bulk
     earlier: list[bytes] = []  # the same for the starts before the latest
+    damaged: list[int] = []
     start, seen, stride, last_line = 1, 0, 1, b""
     with (folder / METRICS).open("rb") as lines:
-        for line in lines:
+        for number, line in enumerate(lines, 1):
             if not (row := parse_head(line)):
+                if line.strip() and line.endswith(b"\n"):  # or else it is still being written
+                    damaged.append(number)
                 continue
             latest.update(row)
             step, last_line = row["step"], line
@@ -97,9 +115,10 @@ def read_history(folder: Path, starts: list[int]) -> History:
     summary = {
         name: latest[name] if name in _LATEST else _typical(name, curve, since)
         for name, curve in curves.items()
-        if name in latest or curve.steps[-1] >= start  # a stage may be gone since a resume
+        # A stage may be gone since a resume.
+        if name in latest or (curve.steps and curve.steps[-1] >= start)
     }
-    return History(dict(curves), summary, last_step)
+    return History(dict(curves), summary, last_step, tuple(damaged))
 
 
 def _extend(curves: dict[str, Curve], row: Row, stages: bool) -> None:
@@ -116,4 +135,4 @@ def _typical(name: str, curve: Curve, since: int) -> float | None:
         return None
     if name.startswith("pipeline/slowest_"):
         return int(mode(values))
-    return max(values) if "/peak_" in name else median(values)
+    return max(values) if "/peak_" in name or "/reserved_" in name else median(values)

@@ -37,7 +37,13 @@ def run_page(run: Run, only: str | None = None) -> str:
 
 
 def render(template: str, **values: object) -> str:
-    return _templates().get_template(template).render(values)
+    """Raises KeyError where the records lack something that the page shows."""
+    from jinja2 import UndefinedError
+
+    try:
+        return _templates().get_template(template).render(values)
+    except UndefinedError as error:
+        raise KeyError(error.message) from None
 
 
 def points(curve: Curve | None, most: int = 500) -> list[list[float]]:

@@ -35,6 +35,8 @@ def show_run(run: Run) -> None:
     losses = f"Loss {wording.loss(summary['train/loss'])}"
     if "eval/loss" in summary:
         losses += f", held out {wording.loss(summary['eval/loss'])}"
+    if skipped := summary.get("train/skipped_steps"):
+        losses += f", {skipped:,} step{'s' * (skipped > 1)} skipped"
     console.say(
         f"{losses}. Step {wording.seconds(step_s)} "
         f"(predicted {wording.seconds(summary['train/predicted_step_s'])}), "

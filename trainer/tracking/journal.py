@@ -3,34 +3,75 @@
 import json
 import mmap
 import os
+import shutil
 from pathlib import Path
 
 from trainer.report.history import METRICS, Row, parse_row
 
 
 class Journal:
+    """A row that still awaits its evaluation is open: it is on disk, but without its line end."""
+
     def __init__(self, folder: Path, first_step: int) -> None:
         self._file = (folder / METRICS).open("a+b")
+        self._last: Row = {}
+        self._last_start = 0
+        self._open = False
         self._file.truncate(self._size_before(first_step))
 
+    @property
+    def last_row(self) -> Row:
+        return self._last
+
     def append(self, row: Row) -> None:
-        self._file.write(json.dumps(row, allow_nan=False).encode() + b"\n")
+        self._write(row, leave_open=False)
+
+    def append_open(self, row: Row) -> None:
+        self._write(row, leave_open=True)
+
+    def _write(self, row: Row, leave_open: bool) -> None:
+        self._end_line()
+        self._last, self._last_start = row, self._file.seek(0, os.SEEK_END)
+        self._open = leave_open
+        self._file.write(json.dumps(row, allow_nan=False).encode() + b"\n" * (not leave_open))
         self._file.flush()
         if "train/checkpoint_s" in row:  # a resume will count on every row up to this one
             os.fsync(self._file.fileno())
 
+    def amend(self, metrics: Row) -> None:
+        """Add to the last row and end it. The stages stay last, where readers expect them."""
+        row = {**self._last, **metrics}
+        self._file.truncate(self._last_start)
+        self._open = False
+        self.append(dict(sorted(row.items(), key=lambda item: item[0].startswith("stage/"))))
+
+    def copy_to(self, folder: Path) -> None:
+        """Go on in a new file with all the rows so far, after the old one was deleted."""
+        with self._file as old:
+            self._file = (folder / METRICS).open("a+b")
+            old.seek(0)
+            shutil.copyfileobj(old, self._file)
+
     def close(self) -> None:
-        self._file.close()
+        with self._file:
+            self._end_line()
+
+    def _end_line(self) -> None:
+        if self._open:
+            self._file.write(b"\n")
+            self._open = False
 
     def _size_before(self, step: int) -> int:
         """Up to the end of the last whole row of an earlier step."""
         if step == 1 or not os.fstat(self._file.fileno()).st_size:
             return 0
         with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-            end = text.rfind(b"\n") + 1
+            end = len(text)
             while end:
                 start = text.rfind(b"\n", 0, end - 1) + 1
                 if (row := parse_row(text[start:end])) and row["step"] < step:
+                    self._last, self._last_start = row, start
+                    self._open = text[end - 1 : end] != b"\n"
                     break
                 end = start
         return end

@@ -23,7 +23,7 @@ class Metrics:
         self._ideal_idle = round(ideal_idle_fraction(layout.schedule, plan.chunk_costs), _DIGITS)
         self._step_at_peak_s = predicted.mfu and predicted.mfu * predicted.step_s
 
-    def row(self, record: StepRecord) -> Row:
+    def row(self, record: StepRecord, skipped_steps: int = 0) -> Row:
         """The stages come last, so that a reader of long runs can stop before them."""
         stages: list[list[RankStep]] = [[] for _ in self._plan.stages]
         for rank in record.ranks:
@@ -39,14 +39,15 @@ class Metrics:
         }
         row: Row = {
             "step": record.step,
-            "train/loss": _finite(record.loss),
-            "train/grad_norm": _finite(record.grad_norm),
+            "train/loss": finite(record.loss),
+            "train/grad_norm": finite(record.grad_norm),
             "train/lr": record.lr,
             "train/tokens": record.tokens,
+            "train/skipped_steps": skipped_steps,
             "train/tokens_per_s": self._tokens / step_s,
             "train/step_s": step_s,
             "train/predicted_step_s": self._plan.predicted.step_s,
-            **{name: _finite(value) for name, value in occasional.items() if value is not None},
+            **{name: finite(value) for name, value in occasional.items() if value is not None},
             "pipeline/idle_fraction": round(1 - sum(busy_s) / len(busy_s) / span_s, _DIGITS),
             "pipeline/ideal_idle_fraction": self._ideal_idle,
             "pipeline/imbalance": round(_imbalance(busy_s), _DIGITS),
@@ -66,6 +67,8 @@ class Metrics:
             row[f"stage/{n}/sent_gib"] = sum(rank.sent_bytes for rank in ranks) / len(ranks) / 2**30
             row[f"stage/{n}/peak_memory_gib"] = max(rank.peak_bytes for rank in ranks) / 2**30
             row[f"stage/{n}/predicted_memory_gib"] = planned.memory_gib
+            if reserved := max(rank.reserved_bytes for rank in ranks):  # only CUDA reserves
+                row[f"stage/{n}/reserved_memory_gib"] = reserved / 2**30
         return row
 
 
@@ -83,5 +86,5 @@ def _imbalance(busy_s: Sequence[float]) -> float:
     return busiest / typical - 1 if typical else 0.0
 
 
-def _finite(value: float) -> float | None:
+def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None

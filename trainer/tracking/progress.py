@@ -28,7 +28,7 @@ class Progress:
         step, now = row["step"], time.monotonic()
         at_an_end = step in (self._first_step, self._last_step)
         if "eval/loss" in row:
-            console.say(f"step {step}  eval loss {loss(row['eval/loss'])}")
+            self.evaluated(step, row["eval/loss"])
         if self._live:
             if at_an_end or now - self._drawn_at >= _REDRAW_S:
                 self._drawn_at = now
@@ -36,6 +36,9 @@ class Progress:
         elif at_an_end or step % self._every == 0 or now - self._printed_at >= _LONGEST_SILENCE_S:
             self._printed_at = now
             console.say(self._text(row))
+
+    def evaluated(self, step: int, eval_loss: float | None) -> None:
+        console.say(f"step {step}  eval loss {loss(eval_loss)}")
 
     def close(self) -> None:
         if self._live and self._recent:

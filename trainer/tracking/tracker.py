@@ -1,5 +1,6 @@
 """All that rank 0 records and shows of a run."""
 
+import math
 import time
 import traceback
 from collections import deque
@@ -9,20 +10,34 @@ from dataclasses import asdict
 from pathlib import Path
 
 from trainer import console
+from trainer.config import stored
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.planning.plan import Plan
-from trainer.report.files import PLAN, REPORT, RUNNING, SUMMARY, TRACE, Json, read_json, write_json
+from trainer.report.files import (
+    CONFIG,
+    PLAN,
+    REPORT,
+    RUNNING,
+    SUMMARY,
+    TRACE,
+    Json,
+    read_json,
+    write_json,
+    write_text,
+)
 from trainer.report.findings import Diagnosis
 from trainer.report.folder import mark_ended
+from trainer.report.history import METRICS
 from trainer.report.run import read_state
 from trainer.report.terminal import printable, show_run
 from trainer.report.trace import to_trace
 from trainer.report.wording import topic
+from trainer.rundir import Anchor
 from trainer.schedule.records import StepRecord
 from trainer.specs.units import ModelSpec
 from trainer.tracking.journal import Journal
-from trainer.tracking.metrics import Metrics
+from trainer.tracking.metrics import Metrics, finite
 from trainer.tracking.progress import Progress
 from trainer.tracking.wandb_link import WandbLink
 
@@ -33,12 +48,20 @@ _SHORTEST_PAUSE_S = 2.0
 
 class Tracker:
     def __init__(
-        self, config: Config, model: ModelSpec, plan: Plan, first_step: int, last_step: int
+        self,
+        config: Config,
+        model: ModelSpec,
+        plan: Plan,
+        first_step: int,
+        last_step: int,
+        skipped_steps: int = 0,
     ) -> None:
         assert config.run.dir, "the run folder is not resolved yet"
-        self._folder = folder = Path(config.run.dir)
+        self._announced = folder = Path(config.run.dir)
         folder.mkdir(parents=True, exist_ok=True)
+        self._anchor, self._config, self._skipped_steps = Anchor(folder), config, skipped_steps
         earlier, earlier_plan, planned = {}, None, plan.to_json()
+        self._planned = planned
         if first_step > 1:
             with suppress(InputError):  # a host's crash can empty these, and must not bar a resume
                 earlier, earlier_plan = read_state(folder), read_json(folder / PLAN)
@@ -67,19 +90,67 @@ class Tracker:
         self._snapshot_due = 0.0
         self._wandb = WandbLink(config.wandb, folder, resumed=first_step > 1)
 
-    def log(self, record: StepRecord) -> None:
-        row = self._metrics.row(record)
+    @property
+    def folder(self) -> Path:
+        """The run's folder, which is followed when it is renamed."""
+        if (folder := self._anchor.path) != self._announced:
+            console.say(f"The run's folder was renamed to {folder}. The run goes on there.")
+            self._announced = folder
+        return folder
+
+    @property
+    def folder_lost(self) -> bool:
+        return self._anchor.lost
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether somebody has pressed "Stop run" in W&B."""
+        self._wandb.relay()
+        return self._wandb.stop_requested
+
+    def lacks_evaluation(self, step: int) -> bool:
+        row = self._journal.last_row
+        return row.get("step") == step and "eval/loss" not in row
+
+    def restore_folder(self) -> None:
+        """Make a lost folder again, with the config and the metrics so far."""
+        folder = self.folder
+        with self._surviving_the_disk():
+            folder.mkdir(parents=True, exist_ok=True)
+            write_text(folder / CONFIG, stored.dump(self._config))
+            write_json(folder / PLAN, self._planned)
+            if not (folder / METRICS).exists():
+                self._journal.copy_to(folder)
+
+    def log(self, record: StepRecord, evaluation_follows: bool = False) -> None:
+        self._skipped_steps += record.skipped
+        row = self._metrics.row(record, self._skipped_steps)
+        if record.skipped:
+            what = "gradient" if math.isfinite(record.loss) else "loss"
+            console.say(
+                f"Warning: step {record.step} was skipped, as its {what} was not finite. Its "
+                f"batch is not trained on (train/skipped_steps is now {self._skipped_steps})."
+            )
         self._diagnosis.observe(record)
         self._recent.append(record)
         self._progress.update(row)
         self._wandb.relay()
         with self._surviving_the_disk():
-            self._journal.append(row)
+            (self._journal.append_open if evaluation_follows else self._journal.append)(row)
             if (began := time.monotonic()) >= self._snapshot_due:
                 for finding in self._snapshot():
                     self._say_once(topic(finding), f"Warning: {printable(finding['message'])}")
                 cost_s = time.monotonic() - began
                 self._snapshot_due = began + max(_SHORTEST_PAUSE_S, _PAUSE_PER_COST * cost_s)
+
+    def log_evaluation(self, step: int, loss: float | None) -> None:
+        """Complete the row of `step`, which was logged first so that no evaluation can cost it."""
+        if loss is None:
+            return
+        self._progress.evaluated(step, finite(loss))
+        if self.lacks_evaluation(step):
+            with self._surviving_the_disk():
+                self._journal.amend({"eval/loss": finite(loss)})
 
     def close(self, status: str, cause: str | None = None) -> None:
         try:
@@ -88,10 +159,10 @@ class Tracker:
                 self._journal.close()
                 if self._recent:
                     self._snapshot()
-                run = mark_ended(self._folder, status, cause)
+                run = mark_ended(self.folder, status, cause)
                 if self._recent and status != "failed":  # a failure's cause must not be buried
                     show_run(run)
-                console.say(f"Report: {self._folder / REPORT}")
+                console.say(f"Report: {self.folder / REPORT}")
         finally:
             self._wandb.close(status)
 
@@ -100,7 +171,7 @@ class Tracker:
         by_span = sorted(self._recent, key=lambda record: record.ranks[0].span_s)
         typical = by_span[(len(by_span) - 1) // 2]
         trace = to_trace(typical.timeline, typical.step, self._state["emulated"])
-        write_json(self._folder / TRACE, trace, indent=None)
+        write_json(self.folder / TRACE, trace, indent=None)
         try:
             findings = [asdict(finding) for finding in self._diagnosis.findings()]
             measured = self._diagnosis.measured()
@@ -110,7 +181,7 @@ class Tracker:
             return []
         if measured:  # until then, an earlier start's stand
             self._state.update(findings=findings, measured=measured)
-        write_json(self._folder / RUNNING, self._state)
+        write_json(self.folder / RUNNING, self._state)
         return findings
 
     def _say_once(self, about: str, message: str) -> None:
@@ -124,4 +195,4 @@ class Tracker:
         try:
             yield
         except OSError as error:
-            self._say_once("disk", f"Warning: cannot write records to {self._folder}: {error}")
+            self._say_once("disk", f"Warning: cannot write records to {self.folder}: {error}")

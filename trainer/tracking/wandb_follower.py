@@ -20,11 +20,14 @@ from typing import Any
 
 import yaml
 
+from trainer import console
 from trainer.errors import InputError
 from trainer.report.files import CONFIG, PLAN, Json, read_json, write_json
 from trainer.report.history import METRICS, parse_head, parse_row
 from trainer.report.run import read_run, read_state
 from trainer.report.wording import topic
+from trainer.rundir import Anchor
+from trainer.tracking.wandb_link import STOP_REQUEST
 
 _POLL_S = 1.0
 _ORPHAN_S = 4.0
@@ -36,12 +39,12 @@ _EXIT_CODES = {"completed": 0, "stopped": 255}  # W&B shows 255 as "killed"
 
 class Follower:
     def __init__(self, folder: Path, job: Json) -> None:
-        self._folder, self._job = folder, job
+        self._anchor, self._job = Anchor(folder), job
+        self._first_folder = folder
         stored = folder / CONFIG
         self._config = yaml.safe_load(stored.read_bytes()) if stored.exists() else None
         # The run's id, the last step that its finished sessions hold, the findings that they
         # raised, the offline session under way, and until the run completes its config.
-        self._ledger_path = folder / "wandb" / "stagewise.json"
         ledger: Json = {}
         with suppress(InputError):
             ledger = read_json(self._ledger_path) or {}
@@ -53,6 +56,14 @@ class Follower:
         self._step = self._ledger["step"] if self._run.offline else self._run.step - 1
         self._step_open = False
 
+    @property
+    def _folder(self) -> Path:
+        return self._anchor.path
+
+    @property
+    def _ledger_path(self) -> Path:
+        return self._folder / "wandb" / "stagewise.json"
+
     def follow(self, ended: threading.Event) -> None:
         pause_s = _FIRST_PANELS_S
         panels_due = time.monotonic() + pause_s
@@ -60,7 +71,8 @@ class Follower:
             while True:
                 last_round = ended.is_set()
                 while (line := lines.readline()).endswith(b"\n"):
-                    self._send(line)
+                    # Its start may have been read before the evaluation was added to it.
+                    self._send(os.pread(lines.fileno(), len(line), lines.tell() - len(line)))
                 lines.seek(-len(line), os.SEEK_CUR)
                 self._alert()
                 if last_round:
@@ -114,7 +126,11 @@ class Follower:
             config={"resolved": self._config, "plan": read_json(self._folder / PLAN)},
             allow_val_change=True,
             settings=wandb.Settings(
-                console="off", init_timeout=_NETWORK_S, finish_timeout=_NETWORK_S, **settings
+                console="off",
+                init_timeout=_NETWORK_S,
+                finish_timeout=_NETWORK_S,
+                stop_fn=lambda: _say(f"{STOP_REQUEST}W&B has asked the run to stop."),
+                **settings,
             ),
         )
         self._ledger.update(id=run.id, config=self._config)  # a sweep agent's id overrides ours
@@ -140,7 +156,8 @@ class Follower:
         from trainer.tracking.wandb_panels import panels
 
         run = read_run(self._folder)
-        if self._step_open:
+        # Panels are files, for which W&B would make a renamed folder again under its old name.
+        if self._step_open and self._folder == self._first_folder:
             try:
                 self._run.log(panels(run), step=self._step)
             except Exception:  # a table asks the server at once; metrics must outlive its failure
@@ -180,6 +197,7 @@ def _watch_rank_zero(ended: threading.Event) -> None:
 
 
 def main(folder: Path, job: Json) -> None:
+    console.guard_streams()
     for sent_to_the_whole_job in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(sent_to_the_whole_job, signal.SIG_IGN)
     os.nice(5)  # behind the ranks, but not so far that a busy host starves it

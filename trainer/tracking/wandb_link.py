@@ -13,10 +13,12 @@ from trainer.config.schema import WandbConfig
 
 # How long the end of a run waits for W&B. A failure must be quick, and so must a pre-emption.
 _PATIENCE_S = {"completed": 45.0, "stopped": 8.0, "failed": 3.0}
+STOP_REQUEST = "\0"  # the child says this when "Stop run" is pressed in W&B
 
 
 class WandbLink:
     def __init__(self, config: WandbConfig, folder: Path, resumed: bool) -> None:
+        self.stop_requested = False
         self._log = folder / "logs" / "wandb.log"
         self._child: subprocess.Popen[bytes] | None = None
         mode = os.environ.get("WANDB_MODE", "auto") if config.mode == "auto" else config.mode
@@ -46,8 +48,10 @@ class WandbLink:
             return
         assert child.stdin and child.stdout
         ended = child.poll() is not None
-        if said := child.stdout.read(1 << 16):
-            console.say(said.decode(errors="replace").rstrip())
+        said = (child.stdout.read(1 << 16) or b"").decode(errors="replace")
+        self.stop_requested |= STOP_REQUEST in said
+        if message := said.replace(STOP_REQUEST, "").rstrip():
+            console.say(message)
         if ended:
             self._child = None
             child.stdin.close()

@@ -1,0 +1,71 @@
+"""How the config of a resumed run differs from the one that it last ran with."""
+
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoint.manifest import Manifest
+from trainer.config import stored
+from trainer.config.keys import flatten, show
+from trainer.config.schema import Config
+from trainer.errors import InputError
+from trainer.report.files import CONFIG
+
+# These only say where the checkpoint is, which the run announces anyway.
+_UNLISTED = ("run.dir", "checkpoint.resume")
+
+
+def stored_config(tree: dict[str, Any]) -> Config:
+    """A manifest's config. Keys that were added since it was written have their defaults."""
+    sections = {}
+    for name, defaults in vars(Config()).items():
+        known, given = {key.name for key in fields(defaults)}, tree.get(name, {})
+        sections[name] = replace(defaults, **{k: v for k, v in given.items() if k in known})
+    return Config(**sections)
+
+
+def change_notice(tree: dict[str, Any], config: Config, own_folder: bool) -> str:
+    """Lines that list each key that differs from the checkpoint's config or from the last start.
+
+    The last start is another one than the checkpoint's if it ended before it saved.
+    """
+    earlier = [stored_config(tree)]
+    if own_folder:
+        with suppress(InputError):  # a crash may have emptied the file
+            earlier.insert(0, stored.load(Path(str(config.run.dir), CONFIG)))
+    now = _values(config)
+    changes = {
+        key: f"\n  {key} was {show(value)} and is now {show(now[key])}"
+        for then in earlier
+        for key, value in _values(then).items()
+        if value != now[key] and key not in _UNLISTED
+    }
+    if not _holds_out(config):  # older runs stored a default here, which had no effect
+        changes.pop("train.eval_batches", None)
+    return f"\nThese keys differ from the last start:{''.join(changes.values())}" if changes else ""
+
+
+def evaluation_notices(manifest: Manifest, sampled: int, held_out: int) -> list[str]:
+    """Version 0.1.0 evaluated the start of the held-out data, and not a sample of all of it."""
+    then = stored_config(manifest.config)
+    if "sound_step" in manifest.position.extra or not _holds_out(then):
+        return []
+    first = min(held_out, (then.train.eval_batches or 0) * (then.train.global_batch_size or 0))
+    source = then.data.eval_path or then.data.path
+    mixed = isinstance(source, list) and len(source) > 1  # sources were drawn by their weights
+    if first == sampled == held_out and not mixed:
+        return []
+    return [
+        f"The evaluation has changed: eval/loss was measured on the first {first:,} sequences of "
+        f"the held-out data, and is now measured on {sampled:,} that are spread over all "
+        f"{held_out:,}. Its earlier values cannot be compared with the new ones."
+    ]
+
+
+def _values(config: Config) -> dict[str, Any]:
+    return flatten(stored.to_dict(config))
+
+
+def _holds_out(config: Config) -> bool:
+    return config.data.eval_path is not None or config.data.eval_fraction > 0
