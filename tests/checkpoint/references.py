@@ -32,12 +32,12 @@ FAMILIES = {
 }
 
 
-def save_tiny(family, folder, dtype=torch.float32, shard_size="1GB"):
+def save_tiny(family, folder, dtype=torch.float32, shard_size="1GB", **settings):
     """Biases and norms are random too, or mixing them up would go unseen."""
     torch.manual_seed(0)
     tokens = {"vocab_size": VOCAB, "bos_token_id": None, "eos_token_id": None}
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **tokens, **FAMILIES[family])
+        AutoConfig.for_model(family, **tokens | FAMILIES[family] | settings)
     )
     with torch.no_grad():
         for param in model.parameters():

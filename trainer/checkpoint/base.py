@@ -94,7 +94,7 @@ def check_sums(base: Base, found: dict[str, int]) -> None:
 
 
 def merged_weights(stored: Stored, model: ModelSpec, weights: WeightSource) -> WeightSource:
-    """`weights` with a LoRA checkpoint's adapters folded in."""
+    """`weights` with a LoRA checkpoint's adapters folded in, and its trained token tables."""
     manifest = stored.manifest
 
     def adapter(name: str) -> Tensor:
@@ -102,6 +102,8 @@ def merged_weights(stored: Stored, model: ModelSpec, weights: WeightSource) -> W
         return read_shard(stored, param, param.shard())
 
     def merged(param: ParamSpec, shard: Shard) -> Tensor:
+        if stored.holds(param):
+            return read_shard(stored, param, shard)
         values = weights(param, shard)
         module, _, leaf = param.name.rpartition(".")
         adapted = leaf == "weight" and f"{module}.lora_b" in manifest.pieces

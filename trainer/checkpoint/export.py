@@ -1,9 +1,6 @@
 """From a checkpoint of any mesh to a Hugging Face folder, in one process, a tensor at a time."""
 
 import json
-import shutil
-import uuid
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +11,18 @@ from torch import Tensor
 from trainer import console
 from trainer.checkpoint import base as frozen
 from trainer.checkpoint import folder
+from trainer.checkpoint.draft import drafting
+from trainer.checkpoint.export_tokenizer import ExportedTokenizer
 from trainer.checkpoint.manifest import Stored, open_checkpoint, verify_files
 from trainer.checkpoint.names import HEAD, Foreign, body_prefix, foreign_tensors
-from trainer.checkpoint.settings import adapter_settings, model_settings
+from trainer.checkpoint.settings import (
+    adapter_settings,
+    model_settings,
+    with_length,
+    with_stop_tokens,
+)
 from trainer.checkpoint.tensors import Entry, read_shard, write_tensors
 from trainer.config.keys import build, flatten
-from trainer.config.schema import Config
-from trainer.data.tokenizer import load_tokenizer, save_tokenizer, tokenizer_source
 from trainer.errors import InputError, RunError
 from trainer.models.state import WeightSource
 from trainer.specs.architecture import Architecture, Llama3Rope
@@ -38,20 +40,14 @@ def export(source: Path, out: Path, merge: bool = False) -> None:
         raise InputError(f"{out} exists already, and is never overwritten. Name a new folder.")
     if out.is_mount():
         raise InputError(f"{out} is a mount point. Name a new folder in it, such as {out}/model.")
-    stored, damaged = folder.first_sound(folder.candidates(source, str(source)), _verified)
-    for damage in damaged:
-        console.say(str(damage))
-    draft = folder.scratch(out.parent, uuid.uuid4().hex)
+    stored, passed_over = folder.offered(source, _verified)
+    for reason in passed_over:
+        console.say(reason)
     try:
-        draft.mkdir(parents=True)
-        what = _write(stored, draft, out, merge)
-        for path in draft.rglob("*"):
-            folder.sync(path)
-        folder.publish(draft, out)
+        with drafting(out) as draft:
+            what = _write(stored, draft, out, merge)
     except OSError as error:
         raise RunError(f"Exporting to {out} failed, and left nothing there: {error}.") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     console.say(f"Exported {stored.folder} to {out}, as {what}.")
 
 
@@ -64,45 +60,91 @@ def _verified(path: Path) -> Stored:
 def _write(stored: Stored, draft: Path, out: Path, merge: bool) -> str:
     manifest = stored.manifest
     config = build(flatten(manifest.config))
+    tokenizer = ExportedTokenizer(manifest, config)
+    tokenizer.write(draft)
     if not manifest.architecture:
         _write_plain(stored, draft)
-        _write_tokenizer(stored, config, draft)
         return "plain safetensors"
     scaling = manifest.architecture["rope_scaling"]
     shape = Architecture(
         **{**manifest.architecture, "rope_scaling": scaling and Llama3Rope(**scaling)}
     )
     model = transformer_spec(config.model.kind, shape, config.lora, config.data.seq_len)
+    source = manifest.source or {
+        "config": model_settings(shape, config.data.seq_len),
+        "generation_config": None,
+        "dtypes": dict.fromkeys(foreign_tensors(model), "F32"),
+    }
+    trained = _as_trained(source, shape, config.data.seq_len, tokenizer.stop_tokens)
     base = manifest.base
     if not base:
-        _write_model(stored, config, model, partial(read_shard, stored), draft)
+        _write_model(trained, model, partial(read_shard, stored), draft)
         return "a Hugging Face model"
     weights = _checked_base(stored, model)
     if merge:
-        _write_model(stored, config, model, frozen.merged_weights(stored, model, weights), draft)
+        _write_model(trained, model, frozen.merged_weights(stored, model, weights), draft)
         return "a Hugging Face model with the adapters merged"
     if base.pretrained and not base.checkpoints:
-        settings = adapter_settings(shape, config.lora, base.pretrained, base.revision)
+        settings = adapter_settings(model, config.lora, base.pretrained, base.revision)
         if not base.revision:
             _warn_if_changed(model, weights)
+        _add_what_the_base_lacks(source, trained, draft, out)
     else:
         # No Hugging Face model is this adapter's base yet.
-        settings = adapter_settings(shape, config.lora, str(out / "base"), None)
+        settings = adapter_settings(model, config.lora, str(out / "base"), None)
         (draft / "base").mkdir()
-        _write_model(stored, config, model, weights, draft / "base")
+        _write_model(trained, model, weights, draft / "base")
+        tokenizer.write(draft / "base")
     adapters = {
         name: _entry(foreign, "F32", partial(read_shard, stored))
         for name, foreign in foreign_tensors(model, adapters=True).items()
     }
     write_tensors(draft / "adapter_model.safetensors", adapters)
     _write_json(draft / "adapter_config.json", settings)
-    _write_tokenizer(stored, config, draft)
     return f"a PEFT adapter for {settings['base_model_name_or_path']}"
+
+
+def _as_trained(
+    source: dict[str, Any], shape: Architecture, seq_len: int, stop_tokens: list[int]
+) -> dict[str, Any]:
+    """The source's settings, with the length and the stop tokens that the run has taught it."""
+    stop_tokens = [token for token in stop_tokens if token < shape.vocab]
+    settings = with_stop_tokens(with_length(source["config"], shape, seq_len), stop_tokens)
+    generation = source["generation_config"]
+    return source | {
+        "config": settings,
+        "generation_config": generation and with_stop_tokens(generation, stop_tokens),
+    }
+
+
+def _add_what_the_base_lacks(
+    source: dict[str, Any], trained: dict[str, Any], draft: Path, out: Path
+) -> None:
+    """peft and transformers take all settings from an adapter's base, which is not ours to edit."""
+    name = "generation_config" if source["generation_config"] else "config"
+    if (stop := trained[name].get("eos_token_id")) != source[name].get("eos_token_id"):
+        _write_json(
+            draft / GENERATION, (trained["generation_config"] or {}) | {"eos_token_id": stop}
+        )
+        console.say(
+            "Warning: the base model does not stop at the token that this adapter ends its answers "
+            f"with. Generate with eos_token_id={stop}, as {out / GENERATION} says, or export with "
+            "--merge."
+        )
+    length = trained["config"].get("max_position_embeddings")
+    if length != source["config"].get("max_position_embeddings"):
+        console.say(
+            f"The adapter was trained on {length} tokens, which is more than its base's "
+            f"max_position_embeddings. Load the base with max_position_embeddings={length}, or "
+            "export with --merge."
+        )
 
 
 def _checked_base(stored: Stored, model: ModelSpec) -> WeightSource:
     base = stored.manifest.base
     assert base
+    if origins := [*base.checkpoints, *filter(None, [base.pretrained])]:
+        console.say(f"The checkpoint names its frozen weights as those of {', '.join(origins)}.")
     weights = frozen.base_weights(base, model, _verified)
 
     def checked(param: ParamSpec, shard: Shard) -> Tensor:
@@ -134,19 +176,13 @@ def _entry(foreign: Foreign, dtype: str, weights: WeightSource) -> Entry:
 
 
 def _write_model(
-    stored: Stored, config: Config, model: ModelSpec, weights: WeightSource, draft: Path
+    source: dict[str, Any], model: ModelSpec, weights: WeightSource, draft: Path
 ) -> None:
-    shape, source, tensors = model.architecture, stored.manifest.source, foreign_tensors(model)
+    shape, dtypes, tensors = model.architecture, source["dtypes"], foreign_tensors(model)
     assert shape
-    end_token = _write_tokenizer(stored, config, draft)
-    if source:
-        dtypes, settings = source["dtypes"], source["config"]
-        if source["generation_config"] is not None:
-            _write_json(draft / GENERATION, source["generation_config"])
-    else:
-        dtypes = dict.fromkeys(tensors, "F32")
-        settings = model_settings(shape, config.data.seq_len, end_token)
-    _write_json(draft / "config.json", settings)
+    _write_json(draft / "config.json", source["config"])
+    if source["generation_config"] is not None:
+        _write_json(draft / GENERATION, source["generation_config"])
     # A source may leave the prefix out, and may hold a tied embedding under the head's name.
     spelled = {HEAD: next(iter(tensors.values())), **tensors}
     spelled |= {name.removeprefix(body_prefix(shape)): tensors[name] for name in tensors}
@@ -188,19 +224,3 @@ def _write_shards(draft: Path, entries: dict[str, Entry]) -> None:
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def _write_tokenizer(stored: Stored, config: Config, draft: Path) -> int | None:
-    """Returns the token that ends a document. The weights are worth having without it, too."""
-    try:
-        tokenizer = load_tokenizer(config)
-        if stored.manifest.data.get("data.tokenizer", "none") not in ("none", tokenizer.digest):
-            raise InputError(
-                f"{tokenizer_source(config)} no longer holds the one that the run used."
-            )
-        data = replace(config.data, chat_template=stored.manifest.chat_template)
-        save_tokenizer(replace(config, data=data), draft)
-        return tokenizer.eos_id if config.data.eos_id is None else config.data.eos_id
-    except InputError as error:
-        console.say(f"Warning: the export has no tokenizer. {error}")
-        return config.data.eos_id

@@ -58,8 +58,18 @@ def _foreign_name(shape: Architecture, name: str) -> str:
     return f"{prefix}{table['layers']}.{layer}.{path}.{_ADAPTER_LEAVES.get(leaf, leaf)}"
 
 
+def trained_tables(model: ModelSpec) -> dict[str, Foreign]:
+    """The token tables that LoRA trains in full. A tied one is listed under both of its names."""
+    shape = model.architecture
+    assert shape
+    embedding = model.params["embedding.weight"]
+    tables = {_foreign_name(shape, embedding.name): embedding}
+    tables[HEAD] = model.params.get("head.weight", embedding)
+    return {name: Foreign((table,), False) for name, table in tables.items() if table.trainable}
+
+
 def foreign_tensors(model: ModelSpec, adapters: bool = False) -> dict[str, Foreign]:
-    """The model's own tensors, or else its adapters', under the names that they have there."""
+    """The model's own tensors, or else those of its PEFT adapter, under their names there."""
     shape = model.architecture
     assert shape
     groups: dict[str, list[ParamSpec]] = defaultdict(list)
@@ -67,7 +77,8 @@ def foreign_tensors(model: ModelSpec, adapters: bool = False) -> dict[str, Forei
         if is_adapter(param.name) == adapters:
             groups[_foreign_name(shape, param.name)].append(param)
     if adapters:
-        return {f"base_model.model.{n}": Foreign(tuple(ps), False) for n, ps in groups.items()}
+        held = {name: Foreign(tuple(params), False) for name, params in groups.items()}
+        return {f"base_model.model.{n}": t for n, t in (held | trained_tables(model)).items()}
     return {
         name: Foreign(tuple(params), not shape.gated and params[0].name.endswith("_proj.weight"))
         for name, params in groups.items()

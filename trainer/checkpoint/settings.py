@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from trainer.checkpoint.names import trained_tables
 from trainer.config.schema import LoraConfig
 from trainer.specs.architecture import Architecture
-from trainer.specs.hub_config import CLASSES
+from trainer.specs.hub_config import CLASSES, default_length
 from trainer.specs.transformer import lora_scale, lora_targets
+from trainer.specs.units import ModelSpec
 
 
-def model_settings(shape: Architecture, seq_len: int, end_token: int | None) -> dict[str, Any]:
+def model_settings(shape: Architecture, seq_len: int) -> dict[str, Any]:
     """config.json for a built-in model, in the spelling that old and new releases both read."""
     shared = {
         "architectures": [CLASSES[shape.family]],
@@ -18,7 +20,7 @@ def model_settings(shape: Architecture, seq_len: int, end_token: int | None) -> 
         "tie_word_embeddings": shape.tie_embeddings,
         "initializer_range": shape.init_std,
         "bos_token_id": None,
-        "eos_token_id": end_token,
+        "eos_token_id": None,
     }
     if not shape.gated:
         return shared | {
@@ -47,9 +49,35 @@ def model_settings(shape: Architecture, seq_len: int, end_token: int | None) -> 
     }
 
 
+def with_length(settings: dict[str, Any], shape: Architecture, seq_len: int) -> dict[str, Any]:
+    """An imported config.json, raised to the length that the model was trained at."""
+    length = settings.get("max_position_embeddings") or default_length(shape.family)
+    if shape.positions or seq_len <= length:
+        return settings
+    settings = settings | {"max_position_embeddings": seq_len}
+    if shape.rope_scaling:  # its frequencies would otherwise follow the new length
+        key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+        original = {"original_max_position_embeddings": shape.rope_scaling.original_positions}
+        settings[key] = settings[key] | original
+    return settings
+
+
+def with_stop_tokens(settings: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
+    """A config.json or generation_config.json whose `eos_token_id` also holds these tokens."""
+    given = settings.get("eos_token_id")
+    old = [] if given is None else given if isinstance(given, list) else [given]
+    every = old + [token for token in tokens if token not in old]
+    if every == old:
+        return settings
+    return settings | {"eos_token_id": every if len(every) > 1 else every[0]}
+
+
 def adapter_settings(
-    shape: Architecture, lora: LoraConfig, base: str, revision: str | None
+    model: ModelSpec, lora: LoraConfig, base: str, revision: str | None
 ) -> dict[str, Any]:
+    shape = model.architecture
+    assert shape
+    tables = [name.split(".")[-2] for name in trained_tables(model)]
     alpha = lora_scale(lora) * lora.rank if lora.alpha is None else float(lora.alpha)
     return {
         "peft_type": "LORA",
@@ -63,4 +91,6 @@ def adapter_settings(
         "fan_in_fan_out": not shape.gated,
         "bias": "none",
         "inference_mode": True,
+        **({"modules_to_save": tables} if tables else {}),
+        **({"ensure_weight_tying": True} if tables and shape.tie_embeddings else {}),
     }

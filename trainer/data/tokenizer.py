@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain
@@ -210,25 +211,36 @@ def vocabulary_advice(model: ModelConfig, tokenizer: Tokenizer, largest_id: int)
     return f"Set model.vocab={size}, or {other}"
 
 
-def save_tokenizer(config: Config, folder: Path) -> None:
-    """With the run's chat template, as transformers loads it. Writes nothing for bytes."""
-    tokenizer = load_tokenizer(config)
+def save_tokenizer(config: Config, folder: Path, templates: dict[str, str] | None = None) -> None:
+    """Write the tokenizer as transformers loads it, or nothing for bytes.
+
+    `templates` holds the text of the chat templates, and is by default those of the config.
+    """
+    tokenizer = load_tokenizer(config, all_files=True)
     if isinstance(tokenizer, Bytes):
         return
-    options = settings(tokenizer.files, "tokenizer_config.json") | tokenizer.named_tokens
+    if templates is None:
+        templates = tokenizer_files.chat_templates(config.data.chat_template, tokenizer.files)
+    options = {
+        name: value
+        for name, value in settings(tokenizer.files, "tokenizer_config.json").items()
+        if name not in ("chat_template", "auto_map") and not name.endswith(("_file", "_files"))
+    }
+    options |= tokenizer.named_tokens
     # The generic class takes tokenizer.json as it is, as training did; a model's class may not.
     options["tokenizer_class"] = "PreTrainedTokenizerFast"
     options["model_input_names"] = ["input_ids", "attention_mask"]
-    for name in ("chat_template", "auto_map"):
-        options.pop(name, None)
-    texts = {
-        FAST: tokenizer.definition,
-        "tokenizer_config.json": json.dumps(options, indent=2) + "\n",
-        "chat_template.jinja": tokenizer_files.chat_template(
-            config.data.chat_template, tokenizer.files
-        ),
-    }
+    if type(options.get("model_max_length")) is int:
+        options["model_max_length"] = max(options["model_max_length"], config.data.seq_len)
+    texts = {FAST: tokenizer.definition}
+    if list(templates) == [tokenizer_files.DEFAULT]:
+        texts["chat_template.jinja"] = templates[tokenizer_files.DEFAULT]
+    elif templates:  # as a list, so that no stored name becomes a path
+        options["chat_template"] = [{"name": n, "template": t} for n, t in templates.items()]
+    texts["tokenizer_config.json"] = json.dumps(options, indent=2) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in texts.items():
-        if text is not None:
-            (folder / name).write_text(text, encoding="utf-8")
+        (folder / name).write_text(text, encoding="utf-8")
+    # Converters such as llama.cpp's choose their rules by which of these files exist.
+    for name in tokenizer.files.keys() & {*tokenizer_files.SLOW, "special_tokens_map.json"}:
+        shutil.copyfile(tokenizer.files[name], folder / name)

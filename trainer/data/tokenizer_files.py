@@ -91,11 +91,6 @@ def chat_templates(given: str | None, files: dict[str, Path]) -> dict[str, str]:
     return templates
 
 
-def chat_template(given: str | None, files: dict[str, Path]) -> str | None:
-    """The template that is named "default"."""
-    return chat_templates(given, files).get(DEFAULT)
-
-
 def _in_folder(folder: Path) -> dict[str, Path]:
     paths = [
         folder / _TEMPLATE,

@@ -60,6 +60,11 @@ _GPT2_ALIASES = {
 }
 
 
+def default_length(family: str) -> int:
+    """The max_position_embeddings of a config.json that gives none."""
+    return int(_DEFAULTS[family].get("max_position_embeddings", 0))
+
+
 class Settings:
     """Typed access to a config.json, or to an object in it. A null counts as unset."""
 
