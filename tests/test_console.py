@@ -15,6 +15,10 @@ from trainer.errors import InputError
 CARELESS = """
 import sys, torch
 
+class Table(torch.nn.Embedding):
+    def forward(self, tokens, batch):
+        return super().forward(tokens)
+
 class Head(torch.nn.Linear):
     def forward(self, hidden, batch):
         self.calls = getattr(self, "calls", 0) + (not hidden.is_meta)
@@ -29,7 +33,7 @@ def build(password, early=False, **others):
         raise PermissionError(f"cannot log in with {password} or {list(others.values())}")
     head = Head(4, 4)
     head.password = password
-    return [torch.nn.Embedding(300, 4), head]
+    return [Table(300, 4), head]
 """
 
 
