@@ -90,7 +90,7 @@ def test_numbers_and_nested_values_are_not_stored():
     kept = stored.to_dict(compose(["model._target_=a.b", f"model.args={args}"]))["model"]["args"]
     assert kept == {
         "password": "<redacted>",
-        "auth": {"user": "<redacted>", "pin": "<redacted>"},
+        "auth": {"user": "ann", "pin": "<redacted>"},
         "start_token": 5,
         "sort_key": "length",
         "use_auth": True,
@@ -98,6 +98,11 @@ def test_numbers_and_nested_values_are_not_stored():
     assert console.safe("4821 is wrong; loss 0.4821, step 48210") == (
         "<redacted> is wrong; loss 0.4821, step 48210"
     )
+
+
+def test_a_password_that_is_a_common_word_does_not_spoil_the_stored_paths():
+    config = compose(["model._target_=a.b", "model.args.password=training", "data.path=training"])
+    assert stored.loads(stored.dump(config)).data.path == "training"
 
 
 def test_a_secret_is_removed_in_its_quoted_form_and_from_the_environment(monkeypatch):

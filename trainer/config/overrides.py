@@ -63,7 +63,9 @@ def normalize(override: str) -> str:
         _check_key(key)
         return f"~{key}"
     if "=" not in override:
-        hint = suggest(override, ("plan", "verify", "prepare", "report", "export"), "stagewise ")
+        hint = suggest(
+            override, ("plan", "verify", "doctor", "prepare", "report", "export"), "stagewise "
+        )
         raise InputError(f"{override} is neither a command nor key=value.{hint}")
     _check_key(key)
     text = override.partition("=")[2]

@@ -9,8 +9,8 @@ import yaml
 
 from trainer.config.keys import FREE_TEXT_KEYS, MAX_VALUES, build, flatten
 from trainer.config.schema import Config
-from trainer.console.redaction import DISTINCTIVE_CHARS, masked, without_known
 from trainer.console.redaction import REDACTED as REDACTED
+from trainer.console.redaction import masked, without_variables
 from trainer.console.redaction import redacted as redacted
 from trainer.errors import InputError
 
@@ -23,7 +23,7 @@ def to_dict(config: Config) -> dict[str, Any]:
     tree = dataclasses.asdict(config)
     for section, name in (key.split(".") for key in FREE_TEXT_KEYS):
         tree[section][name] = masked(tree[section][name])
-    return map_text(tree, lambda _, text: without_known(text, DISTINCTIVE_CHARS))
+    return map_text(tree, lambda _, text: without_variables(text))
 
 
 def map_text(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:

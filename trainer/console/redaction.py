@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 REDACTED = "<redacted>"
-DISTINCTIVE_CHARS = 8  # a secret this long is also removed from inside a longer word
+_DISTINCTIVE_CHARS = 8  # a secret this long is also removed from inside a longer word
 _SHORTEST_CHARS = 4  # a shorter one would match too much, so it is removed only beside its name
 
 _ALWAYS_SECRET = re.compile(
@@ -25,6 +25,8 @@ _TOKEN = re.compile(
     r"(?!.*(?:bos|eos|pad|unk|sep|cls|mask)_token)(?:.*[_-]|access|auth|api|hf)?token",
     re.IGNORECASE,
 )
+# These stand beside a password, and removing a user's name would spoil every path under /home.
+_PUBLIC = re.compile(r"user(?:_?name)?|login|name|host|port|url|type|method|region", re.IGNORECASE)
 _TOKEN_ID = re.compile(r"\d{1,6}")
 _ANY_KEY = re.compile(r"(?:.*[_-])?key", re.IGNORECASE)  # most of these name a column
 _RANDOM = re.compile(r"(?=(?:.*\d){2})[\w+/=-]{16,}")
@@ -79,18 +81,24 @@ def redacted(text: str) -> str:
     return _without_named(without_known(text), [])
 
 
-def without_known(text: str, shortest: int = _SHORTEST_CHARS) -> str:
+def without_known(text: str) -> str:
     """The text without the secrets that were learned or that the environment holds."""
-    known = [s for s in (*_learned, *_in_environment()) if len(s) >= shortest and s in text]
-    return re.sub(_any_of(known), REDACTED, text) if known else text
+    return _without((*_learned, *_in_environment()), text)
 
 
-def _any_of(secrets: Iterable[str]) -> str:
+def without_variables(text: str) -> str:
+    """The text without the secrets that the environment holds."""
+    return _without(_in_environment(), text)
+
+
+def _without(secrets: Iterable[str], text: str) -> str:
     whole_word = r"(?<![\w<])(?<!\d\.){}(?!\w|\.\d)"
-    return "|".join(
-        ("{}" if len(secret) >= DISTINCTIVE_CHARS else whole_word).format(re.escape(secret))
+    patterns = [
+        ("{}" if len(secret) >= _DISTINCTIVE_CHARS else whole_word).format(re.escape(secret))
         for secret in sorted(secrets, key=len, reverse=True)
-    )
+        if len(secret) >= _SHORTEST_CHARS and secret in text
+    ]
+    return re.sub("|".join(patterns), REDACTED, text) if patterns else text
 
 
 def _in_environment() -> Iterator[str]:
@@ -99,16 +107,12 @@ def _in_environment() -> Iterator[str]:
 
 @lru_cache(maxsize=4096)
 def _is_secret_variable(name: str, value: str) -> bool:
-    return len(value) >= DISTINCTIVE_CHARS and is_secret(name, value) and not os.path.exists(value)
+    return len(value) >= _DISTINCTIVE_CHARS and is_secret(name, value) and not os.path.exists(value)
 
 
 def _masked(value: Any, name: str, found: list[str]) -> Any:
     if isinstance(value, dict):
-        inherits = _ALWAYS_SECRET.fullmatch(name)
-        return {
-            key: _masked(item, name if inherits else str(key).rpartition(".")[2], found)
-            for key, item in value.items()
-        }
+        return {key: _masked(item, _name_of(str(key), name), found) for key, item in value.items()}
     if isinstance(value, list):
         return [_masked(item, name, found) for item in value]
     if value is None or isinstance(value, bool) or value in ("", REDACTED):
@@ -119,6 +123,12 @@ def _masked(value: Any, name: str, found: list[str]) -> Any:
     if str(value).lower() not in ("true", "false", "null", "none", "auto"):
         found.append(str(value))
     return REDACTED
+
+
+def _name_of(key: str, parent: str) -> str:
+    """What stands under `auth` or `credentials` counts as having that name."""
+    inherits = _ALWAYS_SECRET.fullmatch(parent) and not _PUBLIC.fullmatch(key)
+    return parent if inherits else key.rpartition(".")[2]
 
 
 def _without_named(text: str, found: list[str]) -> str:

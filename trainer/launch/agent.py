@@ -18,6 +18,7 @@ from typing import NoReturn
 
 import psutil
 
+from trainer import console
 from trainer.launch import processes
 from trainer.launch.signals import STOP_SIGNALS
 from trainer.launch.wire import Message, reserved_port
@@ -40,7 +41,7 @@ def _serve(port: int) -> int:
     if job is None:
         return 1
     if not os.path.isdir(job["cwd"]):
-        print(f"The working folder {job['cwd']} does not exist there.", flush=True)
+        console.say(f"The working folder {job['cwd']} does not exist there.")
         return 1
     # The node launcher needs no GPU. Each rank sets this variable again.
     environment = {**os.environ, **job["environment"], "DS_ACCELERATOR": "cpu"}

@@ -75,7 +75,8 @@ def read_hostfile(path: str | Path | None) -> dict[str, int]:
 
 def deepspeed_env() -> dict[str, str]:
     """The variables in DeepSpeed's environment file. The working folder's beats the home's."""
-    name, variables = os.environ.get("DS_ENV_FILE") or ".deepspeed_env", {}
+    name = os.environ.get("DS_ENV_FILE") or ".deepspeed_env"
+    variables: dict[str, str] = {}
     folders = (Path(os.path.expanduser("~")), Path.cwd())
     for path in dict.fromkeys(folder / name for folder in folders):
         if os.path.isfile(path) and (found := _read_variables(path)):
