@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import pytest
 
 from trainer.config.compose import compose
@@ -5,6 +8,7 @@ from trainer.config.schema import MeshConfig
 from trainer.errors import InputError
 from trainer.planning import hardware
 from trainer.preflight import launchable, preflight, ready
+from trainer.report.files import write_json
 
 
 @pytest.fixture(autouse=True)
@@ -12,6 +16,7 @@ def _a_cpu_host(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    monkeypatch.delenv("SLURM_RESTART_COUNT", raising=False)
 
 
 @pytest.fixture
@@ -105,3 +110,65 @@ def test_a_login_host_checks_a_cluster_job_and_leaves_the_devices_open():
     for fault, told in [("mesh.pp=5", "world size of 64"), ("data.path=nowhere", "nowhere")]:
         with pytest.raises(InputError, match=told):
             launchable(compose([*job, fault]), 64)
+
+
+def started(overrides=""):
+    """The folder that a run gets, once it has passed all checks."""
+    return Path(ready(compose(f"model=emulated {overrides}".split())).run.dir)
+
+
+def complete(folder):
+    write_json(folder / "summary.json", {"status": "completed", "emulated": True})
+
+
+def test_unnamed_runs_of_one_slurm_job_have_their_own_folders_also_after_a_requeue(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "17")
+    script, folders = ["optim.lr=0.1", "optim.lr=0.1", "train.seed=1"], []
+    for overrides in script:
+        folders.append(started(overrides))
+        if len(folders) < 3:
+            complete(folders[-1])
+    assert [folder.name for folder in folders] == ["slurm-17", "slurm-17-2", "slurm-17-3"]
+    assert started("train.seed=1") == folders[2]  # it was stopped, and is typed again
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert [started(overrides) for overrides in script] == folders
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "2")
+    assert started("train.seed=1") == folders[2]
+    assert started("train.seed=2").name == "slurm-17-4"
+
+
+def test_a_job_that_began_under_the_first_release_finds_its_folder(tmp_path, monkeypatch):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures/run", tmp_path / "outputs/slurm-17")
+    monkeypatch.setenv("SLURM_JOB_ID", "17")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert started() == folder
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metrics.jsonl", '{"step": 1, "train/loss": 2.0}\n'),
+        ("summary.json", '{"format": 1, "status": "completed"}'),
+        ("report.html", "<title>Results</title>"),
+        ("resolved.yaml", "model: mine\n"),
+        ("plan.json", "{}"),
+        (".lock", "held"),
+    ],
+)
+def test_a_users_file_is_never_replaced(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"holds {name}, which Stagewise did not write"):
+        started(f"run.dir={tmp_path}")
+    assert [path.read_text() for path in tmp_path.iterdir()] == [text]
+
+
+def test_a_folder_with_other_files_or_with_our_records_is_used(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures/run", tmp_path / "run")
+    (folder / "notes.txt").write_text("mine")
+    (folder / "running.json").write_bytes(b"\0" * 50)
+    assert started(f"run.dir={folder}") == folder
+
+
+def test_attention_dropout_is_only_planned():
+    with pytest.raises(InputError, match="can be planned but not trained"):
+        ready(compose(["model.attention_dropout=0.1"]))

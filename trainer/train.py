@@ -15,6 +15,7 @@ from trainer.checkpoint.manifest import Position
 from trainer.checkpoint.notices import model_notices
 from trainer.checkpoint.resume import how_to_resume, last_undiverged
 from trainer.checkpoint.store import Checkpoints
+from trainer.config.keys import show
 from trainer.config.schema import Config
 from trainer.data.prepare import open_data
 from trainer.describe import describe
@@ -89,12 +90,13 @@ class _Run:
             return False
         train, step = self.config.train, self.position.step
         key = "steps" if train.steps is not None and train.steps <= step else "epochs"
+        completed = self.world.broadcast(has_completed(Path(str(self.config.run.dir))))
         self.say(
-            f"There is nothing to do: the run has reached step {step:,}, and so the end of "
-            f"train.{key}={getattr(train, key):g}. To train on, raise train.{key}. "
-            "To start anew, use another run.dir."
+            f"There is {'nothing to do' if completed else 'no step left'}: the run has reached "
+            f"step {step:,}, and so the end of train.{key}={show(getattr(train, key))}. "
+            f"To train on, raise train.{key}. To start anew, use another run.dir."
         )
-        return self.world.broadcast(has_completed(Path(str(self.config.run.dir))))
+        return completed
 
     def start(self, agree: Callable[[dict[str, str]], None]) -> None:
         config, layout = self.config, self.plan.layout

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,13 @@ import pytest
 import torch
 
 from tests.checkpoint.references import load, loss_at
+from tests.report.mutations import mutations
+from trainer.checkpoint.changes import change_notice, evaluation_notices, stored_config
 from trainer.checkpoint.export import export
+from trainer.checkpoint.manifest import open_checkpoint, write_manifest
+from trainer.checkpoint.resume import plan_inputs
+from trainer.config.stored import to_dict
+from trainer.errors import InputError
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-v1"
 
@@ -26,3 +33,46 @@ def test_a_format_1_checkpoint_resumes_and_exports(train, tmp_path, monkeypatch,
     export(Path(name), tmp_path / "out", merge=True)
     tokens = torch.from_numpy(np.load("tokens.npy")).long()
     assert loss_at(load(tmp_path / "out"), tokens, 3).item() == pytest.approx(expected[3], abs=1e-5)
+
+
+def test_keys_that_are_newer_than_a_checkpoint_count_as_their_defaults():
+    manifest = open_checkpoint(FIXTURE / "lora/checkpoints/step-2").manifest
+    assert "also_train" not in manifest.config["lora"]
+    config = stored_config(manifest.config)
+    assert plan_inputs(manifest.config) == plan_inputs(to_dict(config))
+    config = replace(config, train=replace(config.train, eval_batches=None))
+    assert change_notice(manifest.config, config, own_folder=False) == ""
+
+
+@pytest.mark.parametrize(
+    ("held_out", "sampled", "source", "told"),
+    [(900, 128, "a", True), (40, 40, "a", True), (20, 20, "a", False), (20, 20, ["a", "b"], True)],
+)
+def test_an_older_run_is_told_when_its_evaluation_changes(held_out, sampled, source, told):
+    manifest = open_checkpoint(FIXTURE / "full/checkpoints/step-2").manifest
+    manifest.config["data"]["eval_path"] = source  # it evaluated 8 batches of 4
+    assert bool(evaluation_notices(manifest, sampled, held_out)) == told
+
+
+def test_a_cut_or_changed_manifest_reads_the_same_or_is_refused(tmp_path):
+    folder = shutil.copytree(FIXTURE / "lora/checkpoints/step-2", tmp_path / "step-2")
+    sound, expected = (folder / "manifest.json").read_bytes(), open_checkpoint(folder)
+    refused = 0
+    for text in [*mutations(sound, seed=0, count=1500), b"[" * 100_000]:
+        (folder / "manifest.json").write_bytes(text)
+        try:
+            assert open_checkpoint(folder) == expected
+        except InputError as error:
+            assert str(folder) in str(error)
+            refused += 1
+    assert refused > 1400
+
+
+def test_a_manifest_cannot_name_a_file_outside_its_checkpoint(tmp_path):
+    folder = shutil.copytree(FIXTURE / "lora/checkpoints/step-2", tmp_path / "step-2")
+    manifest = open_checkpoint(folder).manifest
+    pieces = next(iter(manifest.pieces.values()))
+    pieces[0] = replace(pieces[0], file="../elsewhere.safetensors")
+    write_manifest(folder, manifest)
+    with pytest.raises(InputError, match="names a file outside"):
+        open_checkpoint(folder)

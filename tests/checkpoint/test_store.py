@@ -17,6 +17,7 @@ from trainer.checkpoint import together
 from trainer.checkpoint.export import export
 from trainer.checkpoint.manifest import Damaged, Position, open_checkpoint
 from trainer.checkpoint.resume import check_resume
+from trainer.checkpoint.tensors import write_tensors
 from trainer.config.mesh import Mesh
 from trainer.describe import describe
 from trainer.errors import InputError
@@ -255,10 +256,39 @@ def test_another_run_is_refused_with_the_difference(run, tmp_path, section, keys
     assert contents(tmp_path) == before
 
 
-def test_other_data_is_refused(run, tmp_path):
-    run(config_for(tmp_path), [1])
-    error = run(config_for(tmp_path), [], None, True, {"data.path": "second"})["error"]
-    assert "data.path was first and is now second" in error and "checkpoint.init_from=" in error
+def test_milestones_outlive_the_key_that_made_them(run, tmp_path):
+    run(config_for(tmp_path, keep=1, keep_every=3), range(1, 8))
+    outcome = run(config_for(tmp_path, keep=1), range(8, 11))
+    assert "checkpoint.keep_every was 3 and is now 0" in outcome["said"]
+    assert listing(tmp_path) == ["step-10", "step-3", "step-6"]
+    run(config_for(tmp_path, keep=1, keep_every=4), range(11, 14))
+    assert listing(tmp_path) == ["step-12", "step-13", "step-3", "step-6"]
+
+
+def test_what_else_lora_trains_may_not_change(run, tmp_path):
+    config = changed(config_for(tmp_path), "lora", rank=2)
+    run(config, [1])
+    error = run(changed(config, "lora", also_train=["head"]))["error"]
+    assert "lora.also_train was [] and is now [head]" in error
+
+
+def renamed_while_writing(world, config, new):
+    def write_after_renaming(path, entries):
+        if world.rank == 0 and not new.exists():
+            Path(config.run.dir).rename(new)
+        return write_tensors(path, entries)
+
+    with (
+        mock.patch("trainer.checkpoint.store.write_tensors", write_after_renaming),
+        mock.patch.object(together, "PATIENCE_S", 0.1),
+    ):
+        return job(world, config, [1])
+
+
+def test_a_save_follows_a_folder_that_is_renamed_under_it(run, tmp_path):
+    run(config_for(tmp_path / "old"), tmp_path / "new", function=renamed_while_writing)
+    assert os.listdir(tmp_path) == ["new"] and listing(tmp_path / "new") == ["step-1"]
+    assert run(config_for(tmp_path / "new"))["step"] == 1
 
 
 def test_the_plan_is_reused_while_what_decides_it_is_unchanged(run, tmp_path):

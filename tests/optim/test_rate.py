@@ -1,7 +1,7 @@
 import pytest
 
 from trainer.config.schema import OptimConfig
-from trainer.optim.rate import learning_rate
+from trainer.optim.rate import learning_rate, rate_notices
 
 
 def rates(steps, batch=16, **options):
@@ -35,3 +35,20 @@ def test_the_floor_holds_after_decay_steps():
 def test_scaling_with_the_batch_is_warmed_up_too(scaling, factor):
     found = rates(2, 64, lr_scaling=scaling, reference_batch_size=16, warmup_steps=2)
     assert found == [factor / 2, factor]
+
+
+@pytest.mark.parametrize(
+    ("keys", "first", "told"),
+    [
+        ({"decay_steps": 6}, 1, "from step 7 to step 10"),
+        ({"decay_steps": 6, "lr_decay": "wsd", "warmup_steps": 2}, 9, "from step 9 to step 10"),
+        ({"lr": 0.0}, 1, "optim.lr is 0"),
+        ({"decay_steps": 6, "min_lr": 1e-5}, 1, None),
+        ({"decay_steps": 6, "lr_decay": "constant"}, 1, None),
+        ({}, 1, None),
+        ({"decay_steps": 6}, 11, None),
+    ],
+)
+def test_steps_at_a_rate_of_zero_are_announced(keys, first, told):
+    notices = rate_notices(OptimConfig(**keys), range(first, 11), 16)
+    assert [told in notice for notice in notices] == ([True] if told else [])

@@ -4,12 +4,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.report.mutations import mutations
 from tests.tracking.runs import SimulatedRun
 from trainer.cli import main
 from trainer.errors import InputError
 from trainer.launch import causes
 from trainer.report.command import report
 from trainer.report.sweep import Cell, write_sweep
+from trainer.tracking.journal import Journal
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run"
 
@@ -140,3 +142,54 @@ def test_a_newer_or_broken_file_is_named(run, name, text, complaint):
 def test_a_folder_without_a_run_is_refused(tmp_path, name, complaint):
     with pytest.raises(InputError, match=complaint):
         report([tmp_path / name], as_json=False)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"train/loss": "5.1"},
+        {"train/step_s": [1]},
+        {"train/tokens": 10**400},
+        {"step": "3"},
+        {"step": 2**70},
+        {"eval/loss": {"a": 1}},
+    ],
+    ids=lambda damage: next(iter(damage)),
+)
+def test_a_row_of_the_wrong_types_is_named_and_left_out(run, capsys, damage):
+    rows = run.rows()
+    rows[2] = {**damage, **rows[2], **damage}
+    (run.folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    capsys.readouterr()
+    assert report([run.folder], as_json=True) == 0
+    shown = capsys.readouterr()
+    assert json.loads(shown.out)["train/loss"] == 1 and "leaves out line 3 of" in shown.err
+    run.train(7, 8)
+    assert run.read("summary.json")["steps"] == 8
+
+
+def test_cut_or_changed_metrics_give_a_report_or_a_clear_error(tmp_path, capsys):
+    folder = shutil.copytree(FIXTURE, tmp_path / "run")
+    for name in ("plan.json", "trace.json"):  # their timelines would take most of the time
+        (folder / name).unlink()
+    sound = b"".join((folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)[:4])
+    reported = 0
+    for n, text in enumerate(mutations(sound, seed=1, count=200)):
+        (folder / "metrics.jsonl").write_bytes(text)
+        try:
+            reported += report([folder], as_json=n % 2 == 0) == 0
+        except InputError as error:
+            assert str(folder) in str(error)
+        Journal(folder, first_step=3).close()
+        assert text.startswith((folder / "metrics.jsonl").read_bytes().rstrip(b"\n"))
+    assert reported > 150
+
+
+@pytest.mark.parametrize("name", ["report.html", "sweep.csv", "comparison.html"])
+def test_a_report_leaves_a_users_file_alone(run, tmp_path, capsys, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text("mine")
+    for folders in ([tmp_path], [run.folder, run.folder]):
+        assert report(folders, as_json=False) == report(folders, as_json=False) == 0
+    assert (tmp_path / name).read_text() == "mine"
+    assert capsys.readouterr().err.count("Stagewise did not write") == 2

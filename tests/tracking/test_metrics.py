@@ -59,3 +59,11 @@ def test_mfu_is_the_plans_at_the_measured_speed(tmp_path):
     step_s = run.ranks[0].step_s
     run.plan = replace(run.plan, predicted=replace(run.plan.predicted, mfu=0.5, step_s=step_s / 2))
     assert row_of(run)["train/mfu"] == pytest.approx(0.25)
+
+
+def test_reserved_memory_is_logged_only_where_the_device_reserves_any(tmp_path):
+    run = SimulatedRun(tmp_path, "mesh.pp=2", "mesh.dp=2")
+    assert not [name for name in row_of(run) if "reserved" in name]
+    ranks = tuple(replace(rank, reserved_bytes=(rank.rank + 1) * 2**30) for rank in run.ranks)
+    row = row_of(run, ranks=ranks)
+    assert [row[f"stage/{n}/reserved_memory_gib"] for n in range(2)] == [2, 4]

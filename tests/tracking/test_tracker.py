@@ -98,6 +98,20 @@ def test_a_resume_after_a_kill_has_each_step_once(run, saved, torn):
     assert run.read("summary.json")["starts"] == [1, saved + 1]
 
 
+@pytest.mark.parametrize("evaluated", [False, True])
+def test_a_kill_during_an_evaluation_keeps_the_row_of_that_step(run, evaluated):
+    tracker = run.train(1, 2, status=None)
+    tracker.log(run.record(3), evaluation_follows=True)
+    tracker._journal._file.close()
+    tracker = run.tracker(4, 4)
+    if evaluated:
+        tracker.log_evaluation(3, 1.5)
+    tracker.log(run.record(4))
+    tracker.close("completed")
+    assert steps(run) == [1, 2, 3, 4]
+    assert run.read("summary.json").get("eval/loss") == (1.5 if evaluated else None)
+
+
 def test_a_resume_on_another_mesh_is_summarized_alone(run):
     run.train(1, 30, status="stopped")
     SimulatedRun(run.folder, "mesh.pp=2").train(31, 35)

@@ -38,7 +38,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.history, self.summary, self.ids, self.alerts = [], {}, set(), []
-        self.refusing = False
+        self.refusing = self.stopped = False
 
     def answer(self, request):
         query, given = request.get("query", ""), request.get("variables") or {}
@@ -70,6 +70,8 @@ class Server(ThreadingHTTPServer):
         if "notifyScriptableRunAlert" in query:
             self.alerts.append(given["text"])
             return {"notifyScriptableRunAlert": {"success": True}}
+        if "RunStoppedStatus" in query:
+            return {"project": {"run": {"stopped": self.stopped}}}
         if "ArtifactType" in query.partition("(")[0]:
             return {"project": None}
         return {"viewer": {"id": "1", "entity": "team"}} if "viewer" in query else None
@@ -81,6 +83,8 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(gzip.decompress(body) if body.startswith(b"\x1f\x8b") else body)
         data = self.server.answer(request)
         unknown = {"errors": [{"message": "not mocked"}]} if "query" in request else {}
+        if "query" not in request and self.server.stopped:
+            unknown = {"stopped": True}
         reply = json.dumps({"data": data} if data else unknown).encode()
         self.send_response(401 if self.server.refusing else 200)
         self.send_header("Content-Length", str(len(reply)))
@@ -195,6 +199,27 @@ def test_nothing_is_uploaded_after_wandbs_own_command_turned_that_off(
     assert not server.ids and not server.history
     assert len(list(tmp_path.glob("run/wandb/offline-run-*"))) == sessions
     assert "no login" not in capsys.readouterr().out
+
+
+def test_the_stop_button_reaches_the_run(tmp_path, server, capsys):
+    server.stopped = True
+    tracker = SimulatedRun(tmp_path / "run", "wandb.mode=online").train(1, 3, status=None)
+    until(lambda: tracker.stop_requested)
+    tracker.close("stopped")
+    assert "W&B has asked the run to stop." in capsys.readouterr().out
+
+
+def test_a_renamed_folder_keeps_its_wandb_run_whole(tmp_path):
+    run = SimulatedRun(tmp_path / "old", "wandb.mode=offline")
+    tracker = run.train(1, 3, status=None)
+    until(lambda: (run.folder / "wandb/stagewise.json").exists())
+    run.folder.rename(tmp_path / "new")
+    tracker.log(run.record(4), evaluation_follows=True)
+    tracker.log_evaluation(4, 1.5)
+    tracker.close("completed")
+    assert not run.folder.exists()
+    history = [record["item"] for record in offline_records(tmp_path / "new")["history"]]
+    assert [row["step"] for row in history] == [1, 2, 3, 4] and history[-1]["eval/loss"] == 1.5
 
 
 def test_a_server_that_refuses_leaves_an_offline_run(tmp_path, server, capsys):
