@@ -26,6 +26,7 @@ NEEDS = {
     "root": lambda: "needs root" if os.geteuid() else None,
     "browser": lambda: None if shutil.which("chromium") else "needs chromium on PATH",
     "download": _no_hub,
+    "compiler": lambda: None if shutil.which("g++") else "needs g++ on PATH",
 }
 
 
@@ -62,3 +63,33 @@ def pool():
     yield lambda size, device="cpu": pools.setdefault((size, device), Ranks(size, device))
     for ranks in pools.values():
         ranks.close()
+
+
+NVIDIA_SMI = """#!/bin/sh
+for n in {indices}; do
+    echo "${{1#--query-gpu=}}" | sed "s/,/, /g; s/index/$n/; s/uuid/GPU-${{n}}abc/; s/name/{name}/
+        s/memory.total/81920/; s/compute_cap/{capability}/; s/driver_version/{driver}/"
+done
+"""
+
+
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    """Puts an nvidia-smi on the path that lists so many GPUs."""
+    from trainer.planning import hardware
+
+    def install(count, name="NVIDIA H100 80GB HBM3", capability="9.0", driver="580.65.06"):
+        indices = " ".join(map(str, range(count)))
+        script = NVIDIA_SMI.format(indices=indices, name=name, capability=capability, driver=driver)
+        (tmp_path / "nvidia-smi").write_text(script)
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        forget()
+
+    def forget():
+        for value in vars(hardware).values():
+            getattr(value, "cache_clear", bool)()
+
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    yield install
+    forget()

@@ -1,6 +1,8 @@
 """Measures one unit of each kind, without building the model."""
 
+import gc
 import json
+import os
 import platform
 import time
 from collections import defaultdict
@@ -10,14 +12,19 @@ from dataclasses import astuple
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
 
 from trainer import __version__
 from trainer.config.cache import cache_dir
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
+from trainer.data.prepare import peek
+from trainer.data.sequences import Sequences
+from trainer.engine.devices import is_out_of_memory, require_precision, usable_gpu
 from trainer.engine.startup import tune_process
-from trainer.models.batch import Batch, seed_of
+from trainer.errors import RunError
+from trainer.models.batch import Batch, microbatches, seed_of
 from trainer.models.build import open_workshop
 from trainer.models.chunk import Chunk
 from trainer.models.gradients import attach_accumulator
@@ -32,26 +39,63 @@ from trainer.schedule.actions import Action
 from trainer.specs.units import ModelSpec, Recompute
 
 _CACHE_BYTES = 2**25
+_SAMPLED_SEQUENCES = 32
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_S = 2, 24, 1.0
 
 
 def profiles(config: Config, model: ModelSpec) -> dict[int, Profile]:
     """By microbatch size, from the cache where it has them."""
+    device = torch.device("cpu")
+    if config.hardware.device == "cuda":
+        device = usable_gpu(int(os.environ.get("LOCAL_RANK", "0")))
+        require_precision(device, config.train.precision)
     if not torch.distributed.is_initialized():  # work with the threads that a rank will get
         tune_process(Mesh.of(config.mesh).size)
-    cuda = config.hardware.device == "cuda"
-    device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
-    paths = {n: _cache_path(config, model, n, device) for n in micro_batch_sizes(config, model)}
+    sizes, positions = micro_batch_sizes(config, model), typical_positions(config, model)
+    paths = {size: _cache_path(config, model, size, positions, device) for size in sizes}
     with suppress(OSError, ValueError, KeyError, TypeError):
         return {size: _load(path, model) for size, path in paths.items()}
-    measured = measure(config, model, list(paths), device)  # all, since they will be compared
+    measured = _measure_those_that_fit(config, model, sizes, positions, device)
     with suppress(OSError):  # a cache that cannot be written only costs time
-        for size, path in paths.items():
-            _store(path, measured[size])
+        for size, profile in measured.items():
+            _store(paths[size], profile)
     return measured
 
 
-def _cache_path(config: Config, model: ModelSpec, size: int, device: torch.device) -> Path:
+def typical_positions(config: Config, model: ModelSpec) -> np.ndarray:
+    """The positions of a sequence whose documents cost attention what the data's do on average."""
+    seq_len = config.data.seq_len
+    if not (config.data.document_mask and model.architecture):
+        return np.arange(seq_len)
+    if (sample := peek(config, model.vocab, _SAMPLED_SEQUENCES)) is None:
+        return np.arange(seq_len) % max(1, seq_len - 1)  # the costliest packed sequence
+    pairs = sample.positions.sum(axis=1)  # of a query and an earlier key that it sees
+    return sample.positions[np.abs(pairs - pairs.mean()).argmin()]
+
+
+def _measure_those_that_fit(
+    config: Config, model: ModelSpec, sizes: list[int], positions: np.ndarray, device: torch.device
+) -> dict[int, Profile]:
+    """The sizes are measured together, since they will be compared. The largest give way."""
+    for count in range(len(sizes), 0, -1):
+        try:
+            return measure(config, model, sizes[:count], positions, device)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        finally:
+            gc.collect()  # units and their shared state refer to each other
+            torch.cuda.empty_cache()
+    raise RunError(
+        f"The device ran out of memory while one unit of each kind was profiled, with microbatches "
+        f"of {sizes[0]}. Use partition=analytic, which plans from the hardware's rates and "
+        "profiles nothing. If another program holds some of the memory, end it first."
+    )
+
+
+def _cache_path(
+    config: Config, model: ModelSpec, size: int, positions: np.ndarray, device: torch.device
+) -> Path:
     mesh, cuda = Mesh.of(config.mesh), device.type == "cuda"
     kinds = {unit.twin: [(p.shape, p.trainable) for p in unit.params] for unit in model.units}
     shape = model.architecture
@@ -59,7 +103,7 @@ def _cache_path(config: Config, model: ModelSpec, size: int, device: torch.devic
         (__version__, torch.__version__, torch.get_num_threads()),
         torch.cuda.get_device_name(device) if cuda else _processor(),
         (size, config.data.seq_len, config.train.precision, config.optim.kind),
-        (mesh.tp, mesh.sequence_parallel, kinds),
+        (mesh.tp, mesh.sequence_parallel, kinds, np.flatnonzero(positions == 0).tolist()),
         shape and (shape.family, shape.head_dim, shape.attention, shape.dropout > 0),
     )
     return cache_dir() / "profiles" / f"{key:014x}.json"
@@ -85,7 +129,11 @@ def _processor() -> str:
 
 
 def measure(
-    config: Config, model: ModelSpec, sizes: Sequence[int], device: torch.device
+    config: Config,
+    model: ModelSpec,
+    sizes: Sequence[int],
+    positions: np.ndarray,
+    device: torch.device,
 ) -> dict[int, Profile]:
     """Kinds and microbatch sizes take turns, so that a machine's drift falls on all alike."""
     mesh = Mesh.of(config.mesh)
@@ -104,7 +152,7 @@ def measure(
     for param in shop.parameters.values():
         if param.requires_grad:
             attach_accumulator(param, torch.zeros_like(param, dtype=torch.float32))
-    batches = {size: _random_batch(model, size, config.data.seq_len, device) for size in sizes}
+    batches = {size: _random_batch(model, size, positions, device) for size in sizes}
 
     state_bytes = 16 * sum(param.numel for param in model.params.values()) // (mesh.pp * mesh.tp)
     ballast = torch.zeros(0 if device.type == "cuda" else min(state_bytes, _CACHE_BYTES) // 4)
@@ -137,11 +185,12 @@ def measure(
     }
 
 
-def _random_batch(model: ModelSpec, size: int, seq_len: int, device: torch.device) -> Batch:
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(model.vocab or 2, (size, seq_len), generator=generator).to(device)
-    positions = torch.arange(seq_len, device=device).expand(tokens.shape)
-    return Batch(tokens, tokens, positions, draw=(0, 0))
+def _random_batch(
+    model: ModelSpec, size: int, positions: np.ndarray, device: torch.device
+) -> Batch:
+    tokens = np.random.default_rng(0).integers(model.vocab or 2, size=(size, len(positions)))
+    sequences = Sequences(tokens, tokens, np.tile(positions, (size, 1)))
+    return microbatches(sequences, size, device, draw=(0, 0))[0]
 
 
 def _round(

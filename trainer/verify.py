@@ -35,7 +35,8 @@ class _Step:
     grad_norm: float
     gradients: dict[str, Tensor]  # after clipping
     weights: dict[str, Tensor]  # after the update
-    losses: list[float] = field(default_factory=list)  # each microbatch's mean
+    tokens: int = 0  # those that are supervised
+    terms: Tensor = field(default_factory=Tensor)  # of the loss, which they add up to
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,7 @@ class _PlainProcess:
 
     def run(self, precision: str, optim: OptimConfig, steps: int) -> list[_Step]:
         specs, size = self._model.params, self._layout.global_batch_size
-        masters = {
-            n: self._source(p, p.shard()).to(self._device, torch.float32) for n, p in specs.items()
-        }
+        masters = {n: self._source(p, p.shard()).float() for n, p in specs.items()}
         trained, results = [name for name, spec in specs.items() if spec.trainable], []
         for step in range(steps):
             weights = {
@@ -125,33 +124,25 @@ class _PlainProcess:
                 for n, w in masters.items()
             }
             totals = {name: torch.zeros_like(masters[name]) for name in trained}
-            sequences, losses, loss_sum = self._data.read(step * size, size), [], 0.0
+            sequences, terms = self._data.read(step * size, size), []
             draw = self._config.train.seed, step + 1
             for batch in microbatches(sequences, self._layout.micro_batch_size, self._device, draw):
                 self._world.doing(f"running step {step + 1} of one plain process")
-                loss = self._plain.loss(weights, batch)
+                losses = self._plain.losses(weights, batch)
                 grads = torch.autograd.grad(
-                    loss, [weights[n] for n in trained], materialize_grads=True
+                    losses.sum(), [weights[n] for n in trained], materialize_grads=True
                 )
                 for name, grad in zip(trained, grads, strict=True):
                     totals[name] += grad
-                loss_sum += loss.item()
-                losses.append(loss.item() / max(1, int((batch.labels != IGNORED).sum())))
+                terms.append(losses.detach().double())
             count = max(1, int((sequences.labels != IGNORED).sum()))
             norm = _norm(*totals.values()) / count
             for name, total in totals.items():
                 total /= count * max(1, norm / optim.clip)
                 masters[name] = masters[name] - optim.lr * total
-            gradients = {name: total.cpu() for name, total in totals.items()}
-            results.append(
-                _Step(
-                    loss_sum / count,
-                    norm,
-                    gradients,
-                    {n: masters[n].cpu() for n in trained},
-                    losses,
-                )
-            )
+            updated = {name: masters[name] for name in trained}
+            shares = torch.cat(terms) / count
+            results.append(_Step(shares.sum().item(), norm, totals, updated, count, shares))
         return results
 
 
@@ -182,12 +173,10 @@ def _checks(n: int, ours: _Step, exact: list[_Step], rounded: list[_Step] | None
     truth = exact[n]
     loss_room, norm_room = (1.01e-5 * abs(value) for value in (truth.loss, truth.grad_norm))
     if rounded:
-        # One number's rounding error can be near zero by luck, so these take the error's size:
-        # the microbatch losses' root mean square, and the whole gradient's relative error.
-        pairs = zip(exact, rounded, strict=True)
-        errors = [a - b for x, y in pairs for a, b in zip(x.losses, y.losses, strict=True)]
-        loss_room += 2 * math.hypot(*errors) / math.sqrt(len(errors))
-        norm_room += 2 * truth.grad_norm * _relative_error(rounded[n].gradients, truth.gradients)
+        loss_room += _loss_scatter(exact, rounded)
+        # One number's error can be near zero by luck, so the norm takes the whole gradient's.
+        error = _relative_error(rounded[n].gradients, truth.gradients)
+        norm_room += _allowed_ratio(truth.tokens) * truth.grad_norm * error
     checks = [
         Check(n + 1, "loss", None, abs(ours.loss - truth.loss), loss_room),
         Check(n + 1, "grad_norm", None, abs(ours.grad_norm - truth.grad_norm), norm_room),
@@ -200,10 +189,32 @@ def _checks(n: int, ours: _Step, exact: list[_Step], rounded: list[_Step] | None
         for name, tensor in wanted.items():
             size = _norm(tensor)
             usual = typical * (size if tensor.numel() >= _FEW_VALUES else whole)
-            room = 1e-5 * size + 1e-7 * whole + 2 * max(_norm(other[name] - tensor), usual)
+            ratio = _allowed_ratio(min(truth.tokens, max(tensor.numel(), _FEW_VALUES)))
+            room = 1e-5 * size + 1e-7 * whole + ratio * max(_norm(other[name] - tensor), usual)
             each.append(Check(n + 1, quantity, name, _norm(found[name] - tensor), room))
         checks.append(max(each, key=lambda check: check.share))
     return checks
+
+
+def _allowed_ratio(terms: int) -> float:
+    """How many times the plain process's rounding error ours may be: 2, and what chance adds.
+
+    The logarithm of the ratio of two errors of so many independent terms each has a standard
+    deviation of about 1 / sqrt(terms). Three of those are allowed.
+    """
+    return 2 * math.exp(3 / math.sqrt(terms))
+
+
+def _loss_scatter(exact: list[_Step], rounded: list[_Step]) -> float:
+    """How far bf16 may move a step's loss.
+
+    Where the tokens err independently, their many errors give the loss's standard deviation, and
+    five of those are allowed. Repeated text errs alike, which only the few steps' totals show.
+    """
+    errors = torch.stack([x.terms - y.terms for x, y in zip(exact, rounded, strict=True)])
+    independent = 2.5 * _allowed_ratio(max(1, int(errors.count_nonzero()))) * _norm(errors)
+    alike = _allowed_ratio(STEPS) * _norm(errors.sum(1))
+    return max(independent, alike) / math.sqrt(STEPS)
 
 
 def _relative_error(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> float:

@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 
+from benchmarks.false_alarms import layout
 from tests.cases import assert_matches
 from trainer.schedule.registry import NAMES
 
@@ -69,6 +70,21 @@ def test_tensor_parallel_with_everything_awkward(pool, pp, tp, dp, schedule, seq
 )
 def test_families_adapters_and_odd_cuts(pool, options):
     assert_matches(pool(4), options)
+
+
+@pytest.mark.parametrize("seed", [20, 44, 48])
+def test_bf16_on_few_tokens_raises_no_false_alarm(pool, seed):
+    """In these, the plain process's own rounding error happens to be unusually small."""
+    assert_matches(pool(4), layout(seed))
+
+
+@pytest.mark.parametrize("options", ["model.kv_heads=1", "model.family=gpt2 model.mlp=51"])
+def test_copies_keep_the_same_bits_when_three_replicas_add_in_different_orders(pool, options):
+    assert_matches(
+        pool(6),
+        "mesh.pp=1 mesh.tp=2 mesh.dp=3 model.layers=2 model.vocab=259 data.seq_len=32 "
+        f"schedule.microbatches=1 deepspeed.reduce_bucket_size=1000 {options}",
+    )
 
 
 @pytest.mark.cuda

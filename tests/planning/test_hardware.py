@@ -1,6 +1,5 @@
 import io
 import json
-import os
 
 import pytest
 
@@ -11,22 +10,6 @@ from trainer.planning import hardware, planner
 from trainer.report.plan import show_plan
 
 MINE = "memory_gib: 24\npeak_tflops: 100\nmemory_gb_per_s: 900\n"
-
-
-@pytest.fixture
-def gpus(tmp_path, monkeypatch):
-    """Puts an nvidia-smi on the path that lists so many GPUs."""
-
-    def install(count, name="NVIDIA H100 80GB HBM3"):
-        lines = "".join(f"echo '{n}, GPU-{n}abc, {name}, 81920'\n" for n in range(count))
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{lines}")
-        (tmp_path / "nvidia-smi").chmod(0o755)
-        hardware._installed_gpus.cache_clear()
-
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    yield install
-    hardware._installed_gpus.cache_clear()
 
 
 def test_auto_takes_every_visible_gpu(gpus, monkeypatch):
@@ -69,7 +52,7 @@ def test_a_users_own_file(tmp_path, capsys):
     (tmp_path / "hardware" / "mine.yaml").write_text(MINE)
     assert main(command) == 0
     plan = json.loads(capsys.readouterr().out)
-    assert plan["budget_gib"] == pytest.approx(21.6)
+    assert plan["budget_gib"] == pytest.approx(24 * 0.95 - 1.5 - 0.5)
     assert plan["predicted"]["mfu"] == pytest.approx(plan["predicted"]["tflops_per_device"] / 100)
     assert main([*command, "hardware.matmul_efficiency=80"]) == 2
     assert main([*command, "hardware.peak_tflops=null"]) == 2
@@ -88,3 +71,37 @@ def test_the_plan_shows_ranks_and_hosts(encoding):
     assert "1 4-7 b, c? 2-4+head" in text
     assert "Warning: mesh.tp=2 crosses nodes" in text
     assert ("stage 0 F0" in text) == (encoding == "utf-8")
+
+
+@pytest.mark.parametrize(
+    ("capability", "overrides", "precision"),
+    [
+        ("7.5", "hardware=auto", "fp32"),
+        ("7.0", "hardware=auto hardware.device=cuda", "fp32"),
+        ("8.0", "hardware=auto", "bf16"),
+        ("12.0", "hardware=auto", "bf16"),
+        ("7.5", "hardware=h100 mesh=single", "bf16"),  # planned for other GPUs than this host's
+    ],
+)
+def test_auto_precision_is_bf16_only_where_the_gpu_computes_it(
+    gpus, capability, overrides, precision
+):
+    gpus(1, "Tesla T4", capability)
+    assert settled(overrides)[0].train.precision == precision
+
+
+@pytest.mark.parametrize(
+    ("mesh", "communicators"),
+    [("mesh=single", 1), ("mesh.pp=4 mesh.dp=1", 4), ("mesh.pp=4 mesh.tp=4 mesh.dp=2", 7)],
+)
+def test_the_budget_leaves_room_for_cuda_nccl_and_fragmentation(mesh, communicators):
+    plan = planned(f"hardware=h100 hardware.memory_gib=16 model.layers=4 schedule=1f1b {mesh}")
+    assert plan.budget_gib == pytest.approx(16 - 0.8 - 1.5 - 0.5 * communicators)
+
+
+@pytest.mark.parametrize("where", ["hardware=auto", "hardware=h100 mesh.pp=4 mesh.dp=1"])
+def test_an_emulated_model_runs_on_the_cpu_beside_gpus(gpus, where):
+    gpus(2)
+    config, _ = settled(f"model=emulated {where}")
+    assert (config.hardware.device, config.train.precision) == ("cpu", "fp32")
+    hardware.require_present(config, True)

@@ -30,7 +30,8 @@ CLUSTERS = {
     "1T": (25600, 160, 128, 64, 1, 512, 1, 94.42, 71.49),
 }
 GPT = (
-    "model=gpt3_175b model.vocab=51200 model.attention=unfused hardware=a100_80g partition=uniform"
+    "model=gpt3_175b model.vocab=51200 model.attention=unfused model.attention_dropout=0.1 "
+    "hardware=a100_80g partition=uniform"
 )
 
 
@@ -125,3 +126,23 @@ def test_published_activation_bytes(tp, sequence_parallel, memory, layer_bytes):
         return plan.stages[0].activations_gib * GIB
 
     assert activations(9) - activations(8) == pytest.approx(layer_bytes, rel=1e-9)
+
+
+def test_attention_dropout_is_charged_only_where_it_is_asked_for():
+    def layer_bytes_and_s(rate):
+        one, two = (
+            planned(
+                GPT,
+                model={"hidden": H, "heads": A, "layers": n, "dropout": 0.1, **rate},
+                mesh={"pp": 1, "tp": 8, "dp": 1},
+                train={"global_batch_size": B, "micro_batch_size": B},
+                memory={"kind": "none"},
+            ).stages[0]
+            for n in (1, 2)
+        )
+        return (two.activations_gib - one.activations_gib) * GIB, two.work_s - one.work_s
+
+    (ours, our_s), (theirs, their_s) = map(layer_bytes_and_s, ({"attention_dropout": 0.0}, {}))
+    assert ours == pytest.approx(S * B * H * (34 + 2 * A * S / H) / 8)
+    assert theirs - ours == pytest.approx(3 * A * S * S * B / 8)  # a mask and a dropped copy
+    assert our_s < their_s

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainer.engine.executor import Outcome
+from trainer.engine.memory import MemoryMeter
 from trainer.parallel.stopwatch import Lap
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
@@ -26,7 +27,7 @@ def settle(
     laps: Sequence[Lap],
     opening: int,
     outcome: Outcome,
-    peak_bytes: int,
+    memory: MemoryMeter,
     layout: Layout,
     world: World,
 ) -> Account:
@@ -60,7 +61,8 @@ def settle(
         optimizer_s=by_use["optimizer"],
         work_s=dict(work_s),
         sent_bytes=outcome.sent_bytes,
-        peak_bytes=peak_bytes,
+        peak_bytes=memory.peak_bytes,
+        reserved_bytes=memory.reserved_bytes,
         peak_stash=outcome.most_stashed / layout.schedule.chunks,
     )
     if place.dp or place.tp:

@@ -17,8 +17,9 @@ from torch import Tensor
 from trainer.config.schema import Config
 from trainer.data.sequences import IGNORED
 from trainer.engine.accounts import Account, settle
+from trainer.engine.devices import require_precision
 from trainer.engine.executor import Executor, Outcome
-from trainer.engine.memory import MemoryMeter, distinct_bytes
+from trainer.engine.memory import MemoryMeter, distinct_bytes, release_freed_memory
 from trainer.engine.module import StagedModule
 from trainer.engine.optimizer import FlatOptimizer
 from trainer.engine.replicas import Replicas, neighbour_group
@@ -33,7 +34,7 @@ from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 from trainer.schedule.actions import Action, Program
 from trainer.schedule.transfers import forward_only
-from trainer.specs.units import ModelSpec
+from trainer.specs.units import ModelSpec, ParamSpec, Shard
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Engine(PipelineEngine):
         world: World,
         weights: Callable[[WeightSource], WeightSource] = lambda fresh: fresh,
     ) -> None:
+        require_precision(world.device, config.train.precision)
         mesh, place = layout.mesh, layout.mesh.place(world.rank)
         chunks = layout.schedule.chunks_of(place.stage)
         watch = Stopwatch(world.device)
@@ -68,7 +70,8 @@ class Engine(PipelineEngine):
         tp = TensorParallel(watch, mesh.tp, place.tp, mesh.sequence_parallel, tp_group)
         units = [index for number in chunks for index in layout.units(number)]
         shop = open_workshop(config, model, layout.recompute, units, tp, world.device, world.rank)
-        shop.weights = weights(shop.weights)
+        # The values come last, so that each is read once for both the weight and its master.
+        source, shop.weights = weights(shop.weights), _zeros
         module = StagedModule(layout, shop)
         settings = DeepSpeedConfig(_settings(config, layout), module.mpu())
         self.shop, self.layout, self.world, self.watch, self.place = (
@@ -93,9 +96,8 @@ class Engine(PipelineEngine):
         links = Links(layout, world, _boundary_shape(config, model, layout), shop.dtype)
         self._executor = Executor(layout, shop, module.chunks, links, world.doing)
         self._program = layout.programs[place.stage]
-        if shop.dtype != torch.float32:
-            self._restore_master_precision()
-        del shop.weights  # it may hold a copy of every value
+        self._connect()
+        self._load_weights(source)
         resident = [*module.parameters(), *module.buffers(), *self.optimizer.tensors()]
         self.memory = MemoryMeter(world.device, distinct_bytes(resident))
 
@@ -115,12 +117,24 @@ class Engine(PipelineEngine):
     def _broadcast_model(self) -> None:
         """Replicas are built alike, so there is nothing to send."""
 
-    def _restore_master_precision(self) -> None:
-        """DeepSpeed copies its masters from the rounded weights."""
-        for part in self.fragments():
-            master = part.values["weight"]
-            values = self.shop.weights(part.param, part.shard).reshape(-1)
-            master.copy_(values[part.offset : part.offset + len(master)])
+    def _connect(self) -> None:
+        """NCCL takes a group's memory at its first use, when the allocator may have left none."""
+        tied = [group for _, group in self.module.get_tied_weights_and_groups()]
+        dp = self.mpu.get_data_parallel_group()
+        for group in (self.shop.tp.group, *self._replicas.groups.values(), dp, *tied):
+            if group is not None and dist.get_world_size(group) > 1:
+                dist.all_reduce(torch.zeros(1, device=self.world.device), group=group)
+
+    def _load_weights(self, source: WeightSource) -> None:
+        masters, tp = {part.param.name: part for part in self.fragments()}, self.shop.tp
+        for name, param in self.shop.parameters.items():
+            spec = self.shop.model.params[name]
+            values = source(spec, spec.shard(tp.size, tp.rank)).detach()
+            param.detach().copy_(values)
+            if name in masters and param.dtype != torch.float32:
+                master, offset = masters[name].values["weight"], masters[name].offset
+                master.copy_(values.reshape(-1)[offset : offset + len(master)])
+        release_freed_memory()
 
     def fragments(self) -> list[Fragment]:
         """After a step, their gradients are the clipped ones that it applied."""
@@ -153,7 +167,7 @@ class Engine(PipelineEngine):
                 self.optimizer.update(lr, count * max(1, norm / clip if clip else 1), self.updates)
                 self.updates += 1
             laps = watch.laps()
-        account = settle(laps, opening, outcome, self.memory.peak_bytes, self.layout, self.world)
+        account = settle(laps, opening, outcome, self.memory, self.layout, self.world)
         return Trained(loss, norm, int(supervised), account)
 
     def eval_batch(self, batches: Sequence[Batch]) -> tuple[float, int]:
@@ -187,13 +201,18 @@ class Engine(PipelineEngine):
         return forward_only(self.layout.schedule)[self.place.stage]
 
     def _reduce(self, across_replicas: bool) -> None:
-        """dp comes before the tied sum, which must wait for another stage's last action."""
-        self.world.doing("summing gradients with its tp peers")
-        self.watch.switch("tp")
-        self._replicas.sum_gradients()
+        """Sum over dp, then over tp, then between the stages that share a weight.
+
+        The order in which dp adds depends on where a value lies in a rank's buffer, which differs
+        between tp peers. Summing over tp afterwards leaves their copies with the same bits. The
+        tied sum comes last, because it must wait for another stage's last action.
+        """
         if across_replicas and self.layout.mesh.dp > 1:
             self._meet(self.mpu.get_data_parallel_group(), "its dp peers")
             self.buffered_allreduce_fallback(elements_per_buffer=0)
+        self.world.doing("summing gradients with its tp peers")
+        self.watch.switch("tp")
+        self._replicas.sum_gradients()
         for weight, group in self.module.get_tied_weights_and_groups():
             if dist.get_world_size(group) > 1:
                 self._meet(group, "the stage that shares a tied weight")
@@ -219,6 +238,10 @@ class Engine(PipelineEngine):
         totals = torch.tensor([float(share) for share in shares], dtype=torch.float64)
         dist.all_reduce(totals, group=self.world.control)
         return totals.tolist()
+
+
+def _zeros(param: ParamSpec, shard: Shard) -> Tensor:
+    return torch.zeros(()).expand(shard.shape(param.shape))
 
 
 def _boundary_shape(config: Config, model: ModelSpec, layout: Layout) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ class MemoryMeter:
 
     def __init__(self, device: torch.device, resident_bytes: int) -> None:
         self._device, self.resident_bytes = device, resident_bytes
-        self.peak_bytes = 0
+        self.peak_bytes = self.reserved_bytes = 0
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -35,6 +35,7 @@ class MemoryMeter:
             torch.cuda.reset_peak_memory_stats(self._device)
             yield
             self.peak_bytes = torch.cuda.max_memory_allocated(self._device)
+            self.reserved_bytes = torch.cuda.max_memory_reserved(self._device)
         elif self.peak_bytes or _autograd._profiler_enabled():
             yield
         else:

@@ -18,7 +18,7 @@ class Replicas:
     def __init__(self, shop: Workshop, mesh: Mesh) -> None:
         self._shop = shop
         sizes = {p.copies(mesh.tp) for p in shop.model.params.values() if p.trainable} - {1}
-        self._groups = {
+        self.groups = {
             size: shop.tp.group if size == mesh.tp else neighbour_group(mesh, size)
             for size in sorted(sizes)
         }
@@ -26,7 +26,7 @@ class Replicas:
     def sum_gradients(self) -> None:
         """One collective per group, whose result keeps the copies identical to the bit."""
         shop, tp = self._shop, self._shop.tp
-        for size, group in self._groups.items():
+        for size, group in self.groups.items():
             totals = []
             for name, param in shop.parameters.items():
                 spec = shop.model.params[name]

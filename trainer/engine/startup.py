@@ -6,12 +6,14 @@ import gc
 import importlib
 import logging
 import os
+import socket
 import warnings
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from trainer.engine.devices import usable_gpu
 from trainer.parallel.world import World
 
 # DeepSpeed and torch import these while the first engine is built, which takes seconds per rank.
@@ -61,18 +63,26 @@ def join(device: str, timeout_s: float) -> World:
     timeout = timedelta(seconds=timeout_s)
     # DeepSpeed's subgroups would get 30 minutes whatever it is told.
     vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = _open_store(rank, size, timeout)
     place, backend = torch.device("cpu"), "gloo"
     if device == "cuda":
-        index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-        os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed takes it for the device's index
-        place = torch.device("cuda", index)
-        torch.cuda.set_device(place)
+        place = usable_gpu(int(os.environ["LOCAL_RANK"]))
+        os.environ["LOCAL_RANK"] = str(place.index)  # DeepSpeed takes it for the device's index
         backend = "gloo" if _devices_are_shared(store, rank, size, place) else "nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     importlib.import_module("deepspeed").init_distributed(backend, timeout=timeout)
     # Ranks wait here for a peer that works at length. The supervisor tells that from a hang.
     return World(place, dist.new_group(backend="gloo", timeout=timedelta(days=1)))
+
+
+def _open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """Left alone, torch's store listens on every interface, whatever address it is given."""
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    if rank or address != "127.0.0.1":
+        return next(dist.rendezvous("env://", timeout=timeout))[0]
+    listener = socket.create_server((address, port), backlog=size).detach()
+    return dist.TCPStore(address, port, size, True, timeout, master_listen_fd=listener)
 
 
 def _devices_are_shared(store: dist.Store, rank: int, size: int, device: torch.device) -> bool:

@@ -12,8 +12,12 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from trainer.models.batch import Batch
+from trainer.specs.footprint import FLASH_HEAD_SIZES
 
-_VARLEN_GROUPS = "enable_gqa" in signature(varlen_attn).parameters
+# The flash kernel takes grouped heads in every version. Only newer wrappers must be told so.
+_GROUPING: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
+)
 
 
 def visible(positions: Tensor) -> Tensor:
@@ -30,20 +34,26 @@ def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> list[Tensor]:
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     lengths, edges = batch.documents.lengths, batch.documents.edges
     if _has_flash(q):
-        grouping: dict[str, Any] = {"enable_gqa": True} if _VARLEN_GROUPS else {}
-        if not grouping:
-            k, v = _ungrouped(q, k, v)
         longest = max(lengths)
-        out = varlen_attn(q, k, v, edges, edges, longest, longest, window_size=(-1, 0), **grouping)
+        out = varlen_attn(q, k, v, edges, edges, longest, longest, window_size=(-1, 0), **_GROUPING)
         assert isinstance(out, Tensor)
         return [out.flatten(1)]
     documents = zip(*(x.unsqueeze(0).split(lengths, 1) for x in (q, k, v)), strict=True)
     return [_causal(*document) for document in documents]
 
 
+def kernel_name(device: torch.device, dtype: torch.dtype, head_dim: int, packed: bool) -> str:
+    """What `fused` calls for such heads, in words."""
+    if not packed:
+        return "scaled_dot_product_attention"
+    if _has_flash(torch.empty(head_dim, device=device, dtype=dtype)):
+        return "varlen_attn (flash attention)"
+    return "scaled_dot_product_attention, once for each document"
+
+
 def _has_flash(q: Tensor) -> bool:
-    fits = q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] in range(8, 257, 8)
-    return fits and torch.cuda.get_device_capability(q.device) >= (8, 0)
+    """Training refuses bf16 on the GPUs that are too old for the kernel."""
+    return q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] in FLASH_HEAD_SIZES
 
 
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

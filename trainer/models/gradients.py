@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor
 
 Job = Callable[[], None]
@@ -38,17 +37,6 @@ def attach_accumulator(param: Tensor, total: Tensor) -> None:
 
 def accumulator(param: Tensor) -> Tensor:
     return vars(param)["accumulator"]
-
-
-def add_product(param: Tensor, grad: Tensor, inputs: Tensor) -> None:
-    """Add a linear map's weight gradient."""
-    total = accumulator(param)
-    if grad.dtype == total.dtype:
-        total.addmm_(grad.T, inputs)
-    elif total.is_cuda:
-        torch.addmm(total, grad.T, inputs, out_dtype=total.dtype, out=total)
-    else:
-        total.add_(grad.T @ inputs)
 
 
 def _drain(param: Tensor) -> None:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.models.gradients import accumulator, add_product
+from trainer.models.gradients import accumulator
+from trainer.models.products import add_weight_gradient, forward_product, input_gradient
 from trainer.models.unit import Workshop
 
 
@@ -55,16 +56,15 @@ class _Project(torch.autograd.Function):
         if trains and rebuild is None:
             ctx.save_for_backward(x)
         whole = shop.tp.all_tokens(x) if enters_tp else x
-        return tuple(torch.nn.functional.linear(whole, *linear) for linear in linears)
+        return tuple(forward_product(whole, *linear) for linear in linears)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         shop, linears, enters_tp, trains = ctx.call
         grad_x = None
         if ctx.needs_input_grad[0]:
-            grad_x = grads[0] @ linears[0].weight
-            for grad, linear in zip(grads[1:], linears[1:], strict=True):
-                grad_x.addmm_(grad, linear.weight)
+            for grad, linear in zip(grads, linears, strict=True):
+                grad_x = input_gradient(grad, linear.weight, grad_x)
             if enters_tp:
                 grad_x = shop.tp.sum(grad_x)
         if trains:
@@ -80,7 +80,7 @@ class _Project(torch.autograd.Function):
                 whole = shop.tp.all_tokens(x) if enters_tp else x
                 for linear, grad in kept:
                     if linear.weight.requires_grad:
-                        add_product(linear.weight, grad, whole)
+                        add_weight_gradient(accumulator(linear.weight), grad, whole)
                     if linear.trains_bias:
                         accumulator(linear.bias).add_(grad.sum(0, dtype=torch.float32))
 
@@ -118,9 +118,11 @@ class _LookUp(torch.autograd.Function):
         table, shop, rows, present, padding = ctx.call
 
         def weight_gradient() -> None:
-            values = (grad if present is None else grad * present).float()
+            values = grad.to(torch.float32, copy=present is not None or padding is not None)
+            if present is not None:
+                values.mul_(present)
             if padding is not None:
-                values = values * (rows != padding)[:, None]
+                values.mul_((rows != padding)[:, None])
             if values.is_cuda:  # each is the one that adds in a fixed order on its device
                 accumulator(table).index_put_((rows,), values, accumulate=True)
             else:

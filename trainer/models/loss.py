@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from trainer.data.sequences import IGNORED
-from trainer.models.gradients import add_product
+from trainer.models.gradients import accumulator
+from trainer.models.products import add_weight_gradient, forward_product, input_gradient
 from trainer.parallel.tensor import TensorParallel
 from trainer.specs.footprint import head_piece
 from trainer.specs.units import ParamSpec
@@ -43,12 +44,14 @@ class _Loss(torch.autograd.Function):
         size = head_piece(len(x), -(-spec.shape[0] // tp.size))
         for start in range(0, len(x), size):
             piece = slice(start, start + size)
-            chances, losses[piece] = _softmax(x[piece] @ table.T, rows[piece], here[piece], tp)
+            chances, losses[piece] = _softmax(
+                forward_product(x[piece], table), rows[piece], here[piece], tp
+            )
             if learns:
                 error = chances.scatter_add_(1, rows[piece], -here[piece]).to(x.dtype)
-                torch.mm(error, table, out=grad[piece])
+                grad[piece] = input_gradient(error, table)
                 if table.requires_grad:
-                    add_product(table, error, x[piece] * supervised[piece])
+                    add_weight_gradient(accumulator(table), error, x[piece] * supervised[piece])
                 del error
             del chances
         if learns:

@@ -94,7 +94,7 @@ class _Roofline(NamedTuple):
             core = flops / self.rates.attention_flops
             return [*kernels, _Kernels(core, 2.5 * core), self.passes(queries + keys, 2, 4)]
         product = self.rates.kernel((scores + 2 * queries) * batch.value_bytes, flops)
-        dropout = 2.5 * bool(shape.dropout)
+        dropout = 2.5 * bool(shape.attention_dropout)
         return [
             *kernels,
             _Kernels(2 * product, 4 * product, selective=True),

@@ -18,8 +18,12 @@ from trainer.errors import InputError
 GIB = 2**30
 _GPU_FILES = ("a100_80g", "h100")
 _REQUIRED = ("memory_gib", "peak_tflops", "memory_gb_per_s")
-# The rest is left to what the memory model does not count: the runtime, NCCL and fragmentation.
-_USABLE = {"cuda": 0.9, "cpu": 0.8}
+BF16_CAPABILITY = 8  # the first compute capability with bf16 arithmetic
+_MOST_USED = {"cuda": 0.9, "cpu": 0.8}
+# What a GPU holds beside a rank's tensors.
+_CONTEXT_GIB = 1.5  # CUDA's context, the loaded kernels, and the workspaces of cuBLAS and cuDNN
+_COMMUNICATOR_GIB = 0.5  # NCCL's buffers for one group of ranks
+_FRAGMENTED = 0.05  # the share of the card that the allocator may hold unused
 
 
 class Gpu(NamedTuple):
@@ -45,20 +49,28 @@ def visible_gpus() -> tuple[Gpu, ...]:
 
 
 @cache
-def _installed_gpus() -> dict[tuple[str, str], Gpu]:
-    query = ["--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"]
+def _nvidia_smi(*columns: str) -> list[list[str]]:
+    """A row for each installed GPU. There are none where the tool or a column is missing."""
+    query = [f"--query-gpu={','.join(columns)}", "--format=csv,noheader,nounits"]
     try:
         table = subprocess.run(
             ["nvidia-smi", *query], capture_output=True, text=True, timeout=30, check=True
         ).stdout
     except (OSError, subprocess.SubprocessError):
-        return {}
-    rows = [row for line in table.splitlines() if len(row := line.split(", ")) == 4]
+        return []
+    return [row for line in table.splitlines() if len(row := line.split(", ")) == len(columns)]
+
+
+def _installed_gpus() -> dict[tuple[str, str], Gpu]:
     # A GPU that shares the host's memory reports no size of its own.
     return {
         (index, uuid): Gpu(name, int(mib) / 1024 if mib.isdigit() else _host_memory_gib())
-        for index, uuid, name, mib in rows
+        for index, uuid, name, mib in _nvidia_smi("index", "uuid", "name", "memory.total")
     }
+
+
+def driver_version() -> str | None:
+    return next((version for (version,) in _nvidia_smi("driver_version")), None)
 
 
 def _host_memory_gib() -> float:
@@ -93,6 +105,8 @@ def resolve_hardware(config: Config) -> Config:
     device = hardware.device or (
         "cuda" if named or gpus or config.launcher.gpus_per_node else "cpu"
     )
+    if config.model.kind == "emulated":  # on NCCL the host never waits, so no bubble would show
+        device = "cpu"
     hardware = replace(hardware, device=device)
     if device == "cpu":
         hardware = replace(hardware, memory_gib=hardware.memory_gib or _host_memory_gib())
@@ -113,7 +127,7 @@ def resolve_hardware(config: Config) -> Config:
 
 
 def _check_values(hardware: HardwareConfig) -> None:
-    if hardware.device not in (None, *_USABLE):
+    if hardware.device not in (None, *_MOST_USED):
         raise InputError(f"hardware.device={hardware.device} is unknown. Use cpu or cuda.")
     for key, value in vars(hardware).items():
         if not isinstance(value, int | float) or (value == 0 and key.endswith(("_ms", "_us"))):
@@ -147,7 +161,16 @@ def is_present(config: Config) -> bool:
 
 
 def best_precision(config: Config) -> str:
-    return "bf16" if config.hardware.device == "cuda" else "fp32"
+    """What `train.precision=auto` means: bf16 on GPUs that have the arithmetic for it."""
+    hardware = config.hardware
+    if hardware.device != "cuda":
+        return "fp32"
+    used = {gpu.name for gpu in visible_gpus() if not hardware.gpu_name or _is(hardware, gpu)}
+    for name, capability in _nvidia_smi("name", "compute_cap") if used else ():
+        major = capability.partition(".")[0]
+        if name in used and major.isdigit() and int(major) < BF16_CAPABILITY:
+            return "fp32"
+    return "bf16"
 
 
 def require_present(config: Config, on_this_host: bool = False) -> None:
@@ -171,11 +194,23 @@ def require_gpus(ranks: int) -> None:
         )
 
 
+def communicators(mesh: Mesh) -> int:
+    """The most groups that one rank of this mesh uses on its device."""
+    links, tied_weights = min(mesh.pp - 1, 2), mesh.pp > 1
+    tp, shared_heads = mesh.tp > 1, mesh.tp > 2
+    deepspeeds_own = 1
+    return links + tied_weights + tp + shared_heads + (mesh.dp > 1) + deepspeeds_own
+
+
 def budget_bytes(config: Config, mesh: Mesh) -> float:
     """What one rank's tensors may take."""
     if config.memory.budget_gib:
         return config.memory.budget_gib * GIB
     hardware = with_rates(config)
     assert hardware.device and hardware.memory_gib and hardware.devices_per_node
-    sharing = min(mesh.size, hardware.devices_per_node) if hardware.device == "cpu" else 1
-    return hardware.memory_gib * GIB * _USABLE[hardware.device] / sharing
+    most_gib = hardware.memory_gib * _MOST_USED[hardware.device]
+    if hardware.device == "cpu":
+        return most_gib * GIB / min(mesh.size, hardware.devices_per_node)
+    reserve_gib = _CONTEXT_GIB + _COMMUNICATOR_GIB * communicators(mesh)
+    left_gib = hardware.memory_gib * (1 - _FRAGMENTED) - reserve_gib
+    return max(0.0, min(most_gib, left_gib)) * GIB

@@ -41,7 +41,7 @@ def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
             f"parallelism needs. Use data.seq_len={-(-config.data.seq_len // mesh.tp) * mesh.tp} "
             "or mesh.sequence_parallel=false."
         )
-    resolve_batch(config, mesh.dp)
+    batch_shapes(config, model, mesh)
     fixed_bounds(config, model, range(schedules(config, model, mesh)[0][1] * mesh.pp))
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from math import isqrt
 from typing import NamedTuple
 
-from trainer.config.batch import resolve_batch
+from trainer.config.batch import resolve_batch, within_action_limit
 from trainer.config.keys import MAX_MICROBATCHES, show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
@@ -60,11 +60,14 @@ def batch_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[int, int]
     train = resolve_batch(config, mesh.dp).train
     assert train.global_batch_size
     share = train.global_batch_size // mesh.dp
-    if train.micro_batch_size:
-        return {train.micro_batch_size: share // train.micro_batch_size}
     sizes = [size for size in divisors(share) if share // size <= MAX_MICROBATCHES]
+    counts = {
+        n: share // n for n in ([train.micro_batch_size] if train.micro_batch_size else sizes)
+    }
+    plainest = Option(*schedules(config, model, mesh)[0], 1, 1)
+    counts = within_action_limit(counts, mesh.pp, plainest.actions(mesh.pp))
     # An emulated microbatch takes the same time at any size, so its size cannot be weighed.
-    return {size: share // size for size in (sizes[:1] if model.kind == "emulated" else sizes)}
+    return dict([min(counts.items())]) if model.kind == "emulated" else counts
 
 
 def schedules(config: Config, model: ModelSpec, mesh: Mesh) -> list[tuple[str, int]]:

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
-from trainer.planning.hardware import with_rates
+from trainer.planning.hardware import best_precision, with_rates
 
 
 def value_bytes(config: Config) -> int:
     precision = config.train.precision
     if precision == "auto":
-        precision = "bf16" if config.hardware.device == "cuda" else "fp32"
+        precision = best_precision(config)
     return 2 if precision == "bf16" else 4
 
 

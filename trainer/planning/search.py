@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainer.config.batch import MAX_ACTIONS
 from trainer.planning import floors
 from trainer.planning.cutting import FEW_ACTIONS, Cutting, Effort, starts
 from trainer.planning.options import PLAINEST, Option, batch_shapes, schedules
@@ -31,11 +32,12 @@ def _options(workloads: Sequence[Workload]) -> list[tuple[Workload, Option]]:
     """The one that needs least memory comes first."""
     config, model, mesh = workloads[0].config, workloads[0].model, workloads[0].mesh
     counts = batch_shapes(config, model, mesh)
-    return [
+    options = [
         (work, Option(name, chunks, counts[work.batch.sequences], work.batch.sequences))
         for work in workloads
         for name, chunks in schedules(config, model, mesh)
     ]
+    return [(work, option) for work, option in options if option.actions(mesh.pp) <= MAX_ACTIONS]
 
 
 def estimate_s(workloads: Sequence[Workload]) -> float:

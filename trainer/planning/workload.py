@@ -50,6 +50,7 @@ class Workload:
             value_bytes(config),
             mesh.tp,
             mesh.sequence_parallel,
+            config.hardware.device == "cuda",
         )
         self.emulated = model.kind == "emulated"
         self.source = "measured" if units else "profiled" if profile else "analytic"

@@ -27,6 +27,7 @@ class RankStep:
     sent_bytes: int
     peak_bytes: int
     peak_stash: float
+    reserved_bytes: int = 0  # the most that CUDA's allocator held, in use or not; 0 on a CPU
 
     @property
     def busy_s(self) -> float:

@@ -28,6 +28,7 @@ class Architecture:
     vocab: int
     tie_embeddings: bool = False
     dropout: float = 0.0
+    attention_dropout: float = 0.0  # only planned, to compare with published runs
     rope_theta: float = 10_000.0
     rope_scaling: Llama3Rope | None = None
     norm_eps: float = 1e-5
@@ -78,6 +79,7 @@ def builtin_architecture(model: ModelConfig, seq_len: int) -> Architecture:
         vocab=model.vocab,
         tie_embeddings=gpt2 if model.tie_embeddings is None else model.tie_embeddings,
         dropout=model.dropout or 0.0,
+        attention_dropout=model.attention_dropout,
         rope_theta=model.rope_theta or Architecture.rope_theta,
         norm_eps=model.norm_eps or Architecture.norm_eps,
         init_std=model.init_std or Architecture.init_std,

@@ -7,6 +7,7 @@ from trainer.specs.transformer import is_adapter
 from trainer.specs.units import ModelSpec, Recompute, UnitSpec
 
 _LOGITS_AT_ONCE = 2**26
+FLASH_HEAD_SIZES = range(8, 257, 8)
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Microbatch:
     value_bytes: int  # 4 in fp32, 2 in bf16
     tp: int = 1
     sequence_parallel: bool = False
+    cuda: bool = False
 
     @property
     def tokens(self) -> int:
@@ -52,13 +54,20 @@ def footprint(model: ModelSpec, unit: UnitSpec, batch: Microbatch, mode: Recompu
         plain = Footprint(kept, kept, kept / 2 + boundary)
     elif unit.kind == "embedding":
         mask = boundary / batch.value_bytes if model.architecture.dropout else 0
-        plain = Footprint(mask, 0, 2 * batch.tokens * model.hidden * batch.value_bytes)
+        # The table's gradient needs that of every token, which it copies to fp32.
+        values, trains = batch.tokens * model.hidden, unit.params[0].trainable
+        workspace = values * (batch.value_bytes + (4 if trains else batch.value_bytes))
+        plain = Footprint(mask, values * batch.value_bytes * trains, workspace)
     elif unit.kind == "head":
         vocab = -(-model.architecture.vocab // batch.tp)
-        logits = head_piece(batch.tokens, vocab) * vocab * (4 if batch.value_bytes == 4 else 6)
-        rounded = vocab * model.hidden * 2 if batch.value_bytes == 2 else 0
-        gathered = batch.tokens * model.hidden * batch.value_bytes
-        plain = Footprint(2 * boundary, 0, logits + rounded + gathered)
+        piece = head_piece(batch.tokens, vocab)
+        logits = piece * vocab * (4 if batch.value_bytes == 4 else 6)
+        # A CPU rounds the weight gradient to bf16 before it adds it to the accumulator.
+        rounded = vocab * model.hidden * 2 if batch.value_bytes == 2 and not batch.cuda else 0
+        rows = batch.tokens * (1 + batch.sequence_parallel) + piece  # of inputs and gradients
+        plain = Footprint(
+            2 * boundary, 0, logits + rounded + rows * model.hidden * batch.value_bytes
+        )
     else:
         plain = _half(model.architecture, unit, batch, boundary, mode == "selective")
     if mode == "full" and unit.kind not in ("embedding", "head"):
@@ -92,9 +101,13 @@ def _half(
         keys = column * max(1, shape.kv_heads // batch.tp) * shape.head_dim
         wide = inner + 2 * keys
         kept = wide + inner + (inner + keys) * shape.qk_norm
+        flash = batch.value_bytes == 2 and shape.head_dim in FLASH_HEAD_SIZES
+        if shape.attention == "fused" and batch.cuda and not flash:
+            kept += 2 * (inner - keys)  # the other kernel needs a key and value for each query head
         if shape.attention == "unfused":
-            # With dropout, the published runs also kept the scores' mask and their dropped copy.
-            per_score = 2 * batch.value_bytes + 1 if shape.dropout else batch.value_bytes
+            # Dropout would also keep the scores' mask and their dropped copy.
+            dropped = batch.value_bytes + 1 if shape.attention_dropout else 0
+            per_score = batch.value_bytes + dropped
             scores = shape.heads // batch.tp * batch.tokens * batch.seq_len * per_score
         cheap = scores or normed
     else:
@@ -105,7 +118,7 @@ def _half(
     mask = boundary / batch.value_bytes if shape.dropout else 0
     stash = boundary + normed + kept + scores + mask + adapters
     pending = (normed + wide) * trains_column + (inner + column * shape.hidden) * trains_row
-    workspace = 2 * column * shape.hidden + wide + scores
+    workspace = 2 * column * shape.hidden + wide + 2 * scores
     if selective:
         return Footprint(stash - cheap, pending + 2 * adapters, workspace + cheap)
     return Footprint(stash, pending + 2 * adapters, workspace)

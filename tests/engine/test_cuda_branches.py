@@ -1,0 +1,86 @@
+"""The branches that only CUDA takes, on real numbers, with CPU stand-ins for their kernels."""
+
+from collections import Counter
+from contextlib import ExitStack
+from itertools import pairwise
+from unittest.mock import patch
+
+import pytest
+
+from tests import cases
+
+
+def _as_on_cuda(world, overrides):
+    """`verify`'s checks, and how often each kernel was called by the engine."""
+    import torch
+    import torch.nn.functional as F
+
+    from trainer.engine.engine import Engine
+    from trainer.models import attention
+
+    calls, train_batch = Counter(), Engine.train_batch
+    addmm, sdpa = torch.addmm, F.scaled_dot_product_attention
+
+    def varlen(q, k, v, edges, key_edges, longest, longest_key, *, window_size, enable_gqa=False):
+        assert q.dtype == torch.bfloat16 and edges.dtype == torch.int32
+        assert longest == longest_key == edges.diff().max() and edges.equal(key_edges)
+        (left, right), results = window_size, []
+        for start, stop in pairwise(edges.tolist()):
+            mask = torch.ones(stop - start, stop - start, dtype=torch.bool).tril(right)
+            mask = mask if left < 0 else mask.triu(-left)
+            heads = (x[None, start:stop].transpose(1, 2) for x in (q, k, v))
+            results.append(sdpa(*heads, mask, enable_gqa=True)[0].transpose(0, 1))
+        return torch.cat(results)
+
+    def addmm_into_fp32(total, a, b, *, out_dtype, out):
+        assert (a.dtype, b.dtype, out_dtype) == (torch.bfloat16, torch.bfloat16, torch.float32)
+        return addmm(total, a.float(), b.float(), out=out)
+
+    def without_stored_scores(q, k, v, *args, **kwargs):
+        assert q.dtype == torch.bfloat16 or q.shape[1] == k.shape[1], "CUDA would store scores."
+        return sdpa(q, k, v, *args, **kwargs)
+
+    kernels = {
+        "varlen": (attention, "varlen_attn", varlen),
+        "addmm": (torch, "addmm", addmm_into_fp32),
+        "sdpa": (F, "scaled_dot_product_attention", without_stored_scores),
+        "rms_norm": (F, "rms_norm", F.rms_norm),
+        "index_put": (torch.Tensor, "index_put_", torch.Tensor.index_put_),
+    }
+
+    def counted(name, kernel):
+        return lambda *args, **kwargs: (calls.update([name]), kernel(*args, **kwargs))[1]
+
+    def step(*args):
+        with ExitStack() as stack:
+            stack.enter_context(patch.object(torch.Tensor, "is_cuda", property(lambda _: True)))
+            for name, (owner, attribute, kernel) in kernels.items():
+                stack.enter_context(patch.object(owner, attribute, counted(name, kernel)))
+            return train_batch(*args)
+
+    with patch.object(Engine, "train_batch", step):
+        return cases.checks(world, overrides), calls
+
+
+@pytest.mark.parametrize(
+    ("options", "kernels"),
+    [
+        ("train.precision=bf16 mesh.pp=2 schedule=zb_v", "varlen addmm rms_norm index_put"),
+        ("train.precision=bf16 mesh.tp=2 memory=recompute", "varlen addmm rms_norm index_put"),
+        ("train.precision=bf16 mesh.pp=2 lora.rank=4", "varlen addmm rms_norm"),
+        (
+            "train.precision=bf16 mesh.pp=2 data.document_mask=false",
+            "sdpa addmm rms_norm index_put",
+        ),
+        ("train.precision=fp32 mesh.pp=2 model.family=qwen3", "sdpa rms_norm index_put"),
+        ("train.precision=fp32 mesh.tp=2 model.family=gpt2 model.kv_heads=4", "sdpa index_put"),
+    ],
+)
+def test_the_cuda_branches_give_the_mathematics_of_one_process(pool, tmp_path, options, kernels):
+    lines = (f'{{"text": "{"tide " * (1 + n % 4)}{n}"}}\n' for n in range(200))
+    (tmp_path / "short.jsonl").write_text("".join(lines))
+    data = f"data.path={tmp_path / 'short.jsonl'} data.seq_len=32"
+    ranks = pool(2).run(_as_on_cuda, f"mesh.pp=1 model.layers=2 model.kv_heads=2 {data} {options}")
+    checks = ranks[0][0]
+    assert len(checks) == 12 and not [check for check in checks if not check.matches]
+    assert set(ranks[0][1] + ranks[1][1]) == set(kernels.split())

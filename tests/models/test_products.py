@@ -1,0 +1,82 @@
+"""Matrix products on either of torch's CPU back ends."""
+
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from tests import cases
+from tests.engine import test_memory
+from trainer.models import products
+
+WIDE = "model.layers=1 model.hidden=256 model.vocab=1000 data.seq_len=128 schedule.microbatches=2"
+
+
+@pytest.mark.parametrize(
+    ("vendor", "instructions", "usual", "wide"),
+    [
+        ("AuthenticAMD", "AVX512", True, True),
+        ("AuthenticAMD", "AVX2", False, True),
+        ("GenuineIntel", "AVX512", False, False),
+    ],
+)
+def test_the_rule_reads_the_processor(vendor, instructions, usual, wide):
+    with (
+        patch.object(Path, "read_text", return_value=f"vendor_id\t: {vendor}\n"),
+        patch.object(torch.backends.cpu, "get_cpu_capability", return_value=instructions),
+        patch.object(torch.backends.mkl, "is_available", return_value=True),
+        patch.object(products, "amd_instructions", products.amd_instructions.__wrapped__),
+    ):
+        x = torch.empty(256, 256)
+        assert [products.uses_onednn(x, n, forward=True) for n in (704, 16384)] == [usual, wide]
+        assert products.uses_onednn(x, 16384) == usual
+
+
+def test_small_thin_and_bf16_products_stay_with_the_default():
+    with patch.object(products, "amd_instructions", lambda: "AVX512"):
+        assert not products.uses_onednn(torch.empty(64, 64), 64)
+        assert not products.uses_onednn(torch.empty(4096, 4096), 16)
+        assert not products.uses_onednn(torch.empty(256, 256, dtype=torch.bfloat16), 704)
+
+
+def _on_onednn(world, function, overrides):
+    onednn, calls = products._onednn, []
+    with (
+        patch.object(products, "amd_instructions", lambda: "AVX512"),
+        patch.object(products, "_onednn", lambda *args: calls.append(1) or onednn(*args)),
+    ):
+        result = function(world, overrides)
+    assert calls
+    return result
+
+
+@pytest.mark.parametrize(
+    "options", ["mesh.pp=2 schedule=zb_h1", "mesh.pp=1 mesh.tp=2 model.family=gpt2"]
+)
+def test_onednn_gives_the_mathematics_of_one_process(pool, options):
+    checks = pool(2).run(_on_onednn, cases.checks, f"{WIDE} {options}")[0]
+    assert len(checks) == 12 and all(check.matches for check in checks)
+
+
+def _resumes_with_the_same_bits(world, overrides):
+    def state(session):
+        return [v for part in session.engine.fragments() for v in part.values.values()]
+
+    first, second = cases.session(world, overrides), cases.session(world, overrides)
+    first.step(1, 0.01)
+    torch._foreach_copy_(state(second), state(first))
+    second.engine.updates = first.engine.updates
+    second.engine.refresh_weights()
+    losses = {session.step(2, 0.01).loss for session in (first, second)}
+    return len(losses) == 1 and all(map(torch.equal, state(first), state(second)))
+
+
+def test_a_new_engine_goes_on_with_the_same_bits_on_onednn(pool):
+    assert pool(2).run(_on_onednn, _resumes_with_the_same_bits, f"{WIDE} mesh.pp=2") == [True] * 2
+
+
+def test_the_plans_memory_holds_on_onednn(pool):
+    options = f"{test_memory.SHAPE} mesh.pp=2 schedule=zb_v model.vocab=8192 model.mlp=512"
+    ranks = pool(2).run(_on_onednn, test_memory._bytes, options)
+    assert [rank["peak"] / rank["planned"] for rank in ranks] == pytest.approx([1, 1], abs=0.1)

@@ -1,0 +1,65 @@
+"""The three matrix products of a linear map, each on the faster of torch's back ends.
+
+`torch.mm` goes to MKL, which does not use AVX-512 on AMD processors. oneDNN does, and is about
+twice as fast there. On AMD processors without AVX-512 it wins only the forward of a very wide map,
+and on Intel's it loses. The choice depends on the processor and the shapes alone, never on a
+timing, so a resumed run keeps its bits.
+"""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_FEWEST_MULTIPLICATIONS = 2**22  # below this, oneDNN's fixed cost of a call outweighs its gain
+_THINNEST = 32  # a thinner product waits for memory, on either back end
+_WIDE = 4096  # outputs
+_BLOCK_VALUES = 2**18  # that a weight gradient copies at a time, which keeps them in the cache
+
+
+@cache
+def amd_instructions() -> str | None:
+    """The widest instructions of an AMD processor for which torch has both back ends."""
+    both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    amd = both and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return torch.backends.cpu.get_cpu_capability() if amd else None
+
+
+def uses_onednn(x: Tensor, outputs: int, forward: bool = False) -> bool:
+    """Whether the map of `x` to so many outputs goes to oneDNN. torch sends bf16 there itself."""
+    if not (x.is_cpu and x.dtype == torch.float32 and amd_instructions()):
+        return False
+    large = x.numel() * outputs >= _FEWEST_MULTIPLICATIONS and min(*x.shape, outputs) >= _THINNEST
+    return large and (amd_instructions() == "AVX512" or (forward and outputs >= _WIDE))
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def forward_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return (_onednn if uses_onednn(x, len(weight), forward=True) else F.linear)(x, weight, bias)
+
+
+def input_gradient(grad: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`grad @ weight`, added in place to `onto` where that is given."""
+    if uses_onednn(grad, weight.shape[1]):
+        product = _onednn(grad, weight.T)
+        return product if onto is None else onto.add_(product)
+    return grad @ weight if onto is None else onto.addmm_(grad, weight)
+
+
+def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
+    """Add `grad.T @ x` to an fp32 accumulator."""
+    if uses_onednn(x, len(total)):
+        rows = max(_THINNEST, _BLOCK_VALUES // sum(x.shape))
+        for block, columns in zip(total.split(rows), grad.split(rows, 1), strict=True):
+            block.add_(_onednn(columns.T, x.T))
+    elif grad.dtype == total.dtype:
+        total.addmm_(grad.T, x)
+    elif total.is_cuda:
+        torch.addmm(total, grad.T, x, out_dtype=total.dtype, out=total)
+    else:
+        total.add_(grad.T @ x)
