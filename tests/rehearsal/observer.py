@@ -1,0 +1,81 @@
+"""Watches every operation on fake tensors: their devices, the host's waits and the bytes held."""
+
+import weakref
+from collections import Counter
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import DynamicOutputShapeException
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+_COPIES = (aten._to_copy.default, aten.copy_.default)
+
+
+def _tensors(*trees):
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
+
+
+class Observer(TorchDispatchMode):
+    """`phase` and `doing()` say where the product is. Faults are counted under them."""
+
+    def __init__(self, doing, control):
+        super().__init__()
+        self.phase, self._doing, self._control = "set-up", doing, control
+        self.faults = Counter()
+        self.held = self.peak = 0
+        self.groups = {}  # of each group that works on the device, the phase of its first use
+        self._storages = set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if operation.namespace == "prim":
+            return operation(*args, **kwargs)
+        inputs = _tensors(args, kwargs)
+        if operation is aten._local_scalar_dense.default:
+            if inputs[0].is_cuda:
+                self._wait("reads a value")
+            return 1.0
+        try:
+            result = operation(*args, **kwargs)
+        except DynamicOutputShapeException:
+            self._wait(f"needs the size of {operation}'s result")
+            raise
+        outputs = _tensors(result)
+        on_device = any(tensor.is_cuda for tensor in inputs + outputs)
+        on_host = [tensor for tensor in inputs + outputs if not tensor.is_cuda]
+        if operation.namespace == "c10d":
+            self._collective(operation, args, on_device)
+        elif operation in _COPIES and on_device and on_host:
+            if not (kwargs.get("non_blocking") or args[2:] == (True,)):
+                self._wait("copies between host and device")
+        elif on_device and any(tensor.dim() for tensor in on_host):
+            self.faults[f"wrong device: {operation} is given a tensor on the CPU"] += 1
+        for tensor in outputs:
+            if tensor.is_cuda:
+                self._hold(tensor.untyped_storage())
+        return result
+
+    def _wait(self, why):
+        if self.phase == "actions":
+            self.faults[f"host sync: it {why} while {self._doing()}"] += 1
+
+    def _collective(self, operation, args, on_device):
+        boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+        group = dist.ProcessGroup.unbox(boxed)
+        if on_device == (group is self._control):
+            self.faults[f"wrong device: {operation} on a group of the other back end"] += 1
+        if on_device:
+            self.groups.setdefault(group.group_name, self.phase)
+
+    def _hold(self, storage):
+        if (key := storage._cdata) not in self._storages:
+            self._storages.add(key)
+            self.held += storage.nbytes()
+            self.peak = max(self.peak, self.held)
+            weakref.finalize(storage, self._release, key, storage.nbytes())
+
+    def _release(self, key, size):
+        self._storages.remove(key)
+        self.held -= size

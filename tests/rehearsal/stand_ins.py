@@ -1,0 +1,116 @@
+"""What a machine without a GPU lacks for a step on fake CUDA tensors.
+
+Each kernel here allocates and keeps what the CUDA kernel does, where a CPU build of torch would
+take the operation apart and so use more memory.
+"""
+
+import itertools
+
+import torch
+import torch.distributed as dist
+import torch.nn.attention.varlen
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensor
+
+DEVICE = torch.device("cuda", 0)
+
+
+def _on_device(*tensors):
+    assert all(tensor.device == DEVICE for tensor in tensors), "A kernel was given a CPU tensor."
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        _on_device(x, weight)
+        ctx.save_for_backward(x, weight, x.new_empty(x.shape[:-1], dtype=torch.float32))
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight, _ = ctx.saved_tensors
+        return torch.empty_like(x), torch.empty_like(weight) if weight.requires_grad else None
+
+
+class _Attention(torch.autograd.Function):
+    """Flash attention, on tensors whose last two dimensions are heads and their features."""
+
+    @staticmethod
+    def forward(ctx, q, k, v):
+        _on_device(q, k, v)
+        out = q.new_empty(q.shape)
+        ctx.save_for_backward(q, k, v, out, q.new_empty(q.shape[:-1], dtype=torch.float32))
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        q, k, v, _, sums = ctx.saved_tensors
+        grads = tuple(x.new_empty(x.shape) for x in (q, k, v))
+        # The kernel adds the queries' gradient up in fp32, and repeats grouped heads' gradients.
+        scratch = [torch.empty_like(sums), torch.empty_like(q, dtype=torch.float32)]
+        scratch += [torch.empty_like(q) for _ in range(2 * (k.shape != q.shape))]
+        return grads
+
+
+def _sdpa(q, k, v, attn_mask=None, is_causal=False, enable_gqa=False):
+    flash = attn_mask is None and q.dtype == torch.bfloat16
+    if enable_gqa and k.shape != q.shape and not flash:
+        return _SCORE_STORING_SDPA(q, k, v, attn_mask, is_causal=is_causal, enable_gqa=True)
+    _on_device(*([] if attn_mask is None else [attn_mask]))
+    return _Attention.apply(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+
+
+def _varlen(q, k, v, query_edges, key_edges, longest_query, longest_key, *, window_size):
+    """It has the arguments of torch 2.11, the oldest that Stagewise allows."""
+    _on_device(query_edges, key_edges)
+    assert q.dtype == torch.bfloat16 and query_edges.dtype == torch.int32
+    return _Attention.apply(q, k, v)
+
+
+_SCORE_STORING_SDPA = F.scaled_dot_product_attention
+
+
+class _Event:
+    clock = itertools.count()
+
+    def __init__(self, enable_timing=False):
+        self.time = None
+
+    def record(self):
+        self.time = next(self.clock)
+
+    def synchronize(self):
+        torch.cuda.synchronize()
+
+    def elapsed_time(self, later):
+        return float(later.time - self.time)
+
+
+class _Generator(torch.Generator):
+    """Fake tensors draw nothing, so one on the CPU serves."""
+
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls, "cpu")
+
+
+def install():
+    """Call this before the product is imported."""
+    torch.nn.attention.varlen.varlen_attn = _varlen
+    F.rms_norm = lambda x, shape, weight, eps: _RmsNorm.apply(x, weight)
+    F.scaled_dot_product_attention = _sdpa
+    torch.Generator = _Generator
+    torch.cuda.Event = _Event
+    torch.cuda.synchronize = lambda device=None: torch.empty((), device=DEVICE).item()
+    torch.cuda.set_device = torch.cuda.reset_peak_memory_stats = lambda device: None
+    torch.cuda.max_memory_allocated = torch.cuda.max_memory_reserved = lambda device: 0
+    torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    FakeTensor.tolist = _to_list
+    dist.get_backend = lambda group=None: "nccl"
+    torch.autograd.set_multithreading_enabled(False)
+
+
+def _to_list(tensor):
+    if tensor.is_cuda:
+        torch.cuda.synchronize()
+    return [1.0] * tensor.numel()

@@ -1,0 +1,90 @@
+"""Whole steps of the real engine on fake CUDA tensors. docs/gpus.md says what that can show."""
+
+import pytest
+
+from tests.planning.plans import settled
+from tests.rehearsal import plants
+from tests.rehearsal.runner import Runner, build_shim
+from trainer.planning.hardware import GIB, communicators
+from trainer.planning.planner import make_plan
+from trainer.schedule.registry import NAMES
+
+pytestmark = pytest.mark.compiler
+
+# Fake tensors take no memory, so the layers have their real width.
+SHORT = "model=llama3_8b model.layers=3 mesh.pp=3 mesh.dp=1 schedule.microbatches=4"
+BY_SCHEDULE = {
+    "gpipe": "memory=recompute model.tie_embeddings=true mesh.dp=2",
+    "1f1b": "memory=none mesh.tp=2 mesh.dp=2 memory.zero=0",
+    "interleaved": "memory=none schedule.chunks=2 lora.rank=16 data.document_mask=false",
+    "zb_h1": "memory=selective mesh.tp=2 lora.rank=16 lora.also_train=[embedding,head]",
+    "zb_v": "memory=recompute mesh.tp=16 model.tie_embeddings=true",
+}
+OTHERS = [
+    "schedule=zb_v memory=none mesh.tp=4 mesh.sequence_parallel=false model.family=qwen3",
+    "schedule=1f1b memory=none train.precision=fp32",
+    "schedule=1f1b memory=selective model.attention=unfused data.seq_len=2048",
+    "schedule=zb_h1 model=gpt2 model.layers=3 mesh.tp=2 mesh.dp=2 train.micro_batch_size=8",
+]
+
+
+@pytest.fixture(scope="module")
+def runner(tmp_path_factory):
+    runner = Runner(build_shim(tmp_path_factory.mktemp("shim")))
+    yield runner
+    runner.close()
+
+
+def rehearse(runner, overrides, stages=None, plant=None):
+    """For the first, a middle and the last stage: the faults, and the plan over the peak."""
+    config, model = settled(f"hardware=h100 partition=analytic {overrides}")
+    plan = make_plan(config, model, {})
+    mesh, documents = plan.layout.mesh, 4 if config.data.document_mask else 1
+    for stage in stages or sorted({0, mesh.pp // 2, mesh.pp - 1}):
+        rank = mesh.stage_ranks(stage)[-1] if stage else 0
+        found = runner.run("train", config, model, plan.layout, rank, documents, plant)
+        faults, ratio = found.faults, plan.stages[stage].memory_gib * GIB / found.peak_bytes
+        faults += [f"above the plan: stage {stage} takes {1 / ratio:.4f} of it"] * (ratio < 1)
+        faults += ["a group is first used after set-up"] * found.late_groups
+        faults += ["more groups than are reserved for"] * (found.groups > communicators(mesh))
+        yield faults, ratio
+
+
+@pytest.mark.parametrize("options", [f"schedule={n} {BY_SCHEDULE[n]}" for n in NAMES] + OTHERS)
+def test_a_step_stays_on_the_device_never_waits_and_fits_its_plan(runner, options):
+    assert [faults for faults, _ in rehearse(runner, f"{SHORT} {options}")] == [[], [], []]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "model=llama3_8b hardware.devices=8 train.global_batch_size=16",
+        "model=llama3_70b hardware.devices=64 train.global_batch_size=32",
+    ],
+)
+def test_at_real_sizes_the_plan_is_at_most_3_percent_above_the_peak(runner, job):
+    for faults, ratio in rehearse(runner, job):
+        print(f"The plan is {ratio:.4f} times the peak.")
+        assert not faults and ratio <= 1.03
+
+
+@pytest.mark.parametrize(
+    ("plant", "fault"),
+    [
+        (plants.table_on_the_cpu, "wrong device"),
+        (plants.reading_a_value, "host sync: it reads a value while running F"),
+        (plants.blocking_copy, "host sync: it copies"),
+        (plants.leaking_an_activation, "above the plan"),
+    ],
+)
+def test_a_planted_fault_is_caught(runner, plant, fault):
+    job = f"{SHORT} schedule=1f1b schedule.microbatches=8 memory=none"
+    ((faults, _),) = rehearse(runner, job, [1], plant)
+    assert faults and all(found.startswith(fault) for found in faults), faults
+
+
+def test_verify_holds_one_unit_on_the_device_and_never_all_scores(runner):
+    config, model = settled("hardware=h100 model=llama3_70b model.layers=3 mesh.pp=4 mesh.tp=8")
+    found = runner.run("plain_process", config, model)
+    # These layers' scores alone would take 48 GiB, and the weights with their gradients 35.
+    assert not found.faults and found.peak_bytes < 20 * GIB
