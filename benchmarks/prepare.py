@@ -100,11 +100,52 @@ def start_s(config: Config, step: int) -> float:
     return time.perf_counter() - start
 
 
+TRIMMING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>{% endfor %}"
+)
+UNTHINKING = TRIMMING.replace(" | trim", ".split('</think>')[-1]")
+
+
+def chats(records: int, turns: int) -> str:
+    answer = {"role": "assistant", "content": "<think>The timetable says so.</think> At noon. "}
+    messages = [{"role": "user", "content": "When does the ferry leave?"}, answer] * turns
+    return (json.dumps({"messages": messages}) + "\n") * records
+
+
+def processor_s(content: str, template: str, tokenizer: str) -> float:
+    """The least of three preparations, less the loading of the tokenizer, which would flatter."""
+
+    def once(text: str) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["STAGEWISE_CACHE"] = folder
+            (file := Path(folder, "chats.jsonl")).write_text(text)
+            data = DataConfig(path=str(file), tokenizer=tokenizer, chat_template=template)
+            start = time.process_time()
+            open_data(Config(data=data), None)
+            return time.process_time() - start
+
+    return min(once(content) for _ in range(3)) - min(once(chats(1, 1)) for _ in range(3))
+
+
+def growth(tokenizer: str) -> None:
+    cases = [
+        ("3,000 and 30,000 turns, trimmed", TRIMMING, (1, 3000), (1, 30_000)),
+        ("1,000 and 10,000 turns, reasoning dropped", UNTHINKING, (1, 1000), (1, 10_000)),
+        ("2,000 and 20,000 records", TRIMMING, (2000, 1), (20_000, 1)),
+    ]
+    for name, template, *sizes in cases:
+        few, many = (processor_s(chats(*size), template, tokenizer) for size in sizes)
+        print(f"{name}: {few:.2f} s and {many:.2f} s, {many / few:.1f} times", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("megabytes", type=float, nargs="+", help="sizes of the JSONL file")
+    parser.add_argument("megabytes", type=float, nargs="*", help="sizes of the JSONL file")
+    parser.add_argument("--growth", action="store_true", help="time ten times the turns or records")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
+    if args.growth:
+        growth(args.tokenizer)
     for megabytes in args.megabytes:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["STAGEWISE_CACHE"] = folder

@@ -4,6 +4,8 @@ import json
 import struct
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from trainer.config.schema import Config, DataConfig, TrainConfig
@@ -91,3 +93,17 @@ def write_tokenizer(folder, size=400):
     (folder / "tokenizer_config.json").write_text(json.dumps(names))
     tokenizer.no_truncation()
     return tokenizer
+
+
+def call(name, arguments):
+    """An assistant's turn that only calls a tool."""
+    function = {"name": name, "arguments": arguments}
+    calls = [{"type": "function", "function": function}]
+    return {"role": "assistant", "content": None, "tool_calls": calls}
+
+
+def parquet(file, records):
+    """As `datasets` writes it: each object has the fields of all the others."""
+    table = pyarrow.Table.from_struct_array(pyarrow.array(records))
+    pyarrow.parquet.write_table(table, file)
+    return file

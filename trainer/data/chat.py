@@ -118,12 +118,14 @@ class ChatTemplate:
         self, chat: Chat, messages: list[Message] | None = None, prompt: bool = False
     ) -> str:
         variables = {"documents": None, **(chat.variables or {}), "tools": chat.tools}
+        messages = chat.messages if messages is None else messages
+        if chat.null_content:
+            messages = [
+                m | {"content": None} if "tool_calls" in m and not m["content"] else m
+                for m in messages
+            ]
         try:
-            return self._template.render(
-                variables,
-                messages=chat.messages if messages is None else messages,
-                add_generation_prompt=prompt,
-            )
+            return self._template.render(variables, messages=messages, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRecord(
                 f"the chat template refuses this chat ({error}). "

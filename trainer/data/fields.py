@@ -24,6 +24,7 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: Any = None
     variables: dict[str, Any] | None = None  # further ones for the template
+    null_content: bool = False  # whether a turn with only tool calls has None for its content
 
 
 class Pair(NamedTuple):
@@ -76,7 +77,7 @@ def content_of(record: Any, data: DataConfig) -> str | Chat | Pair:
         return _text("text", fields["text"])
     if data.format != "text" and any(name in fields for name in CHAT_FIELDS):
         return Chat([])
-    chat = "'messages', 'conversations', or 'prompt' with 'completion'"
+    chat = "'messages', 'conversations', 'prompt' with 'completion', or 'instruction' with 'output'"
     wanted = {"text": "'text'", "chat": chat}.get(data.format, f"'text', {chat}")
     raise _missing(record, f"no field {wanted}")
 

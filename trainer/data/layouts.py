@@ -4,6 +4,7 @@ A field that changes the meaning of a chat is honoured or refused here.
 """
 
 import json
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -64,9 +65,10 @@ def read_record(
     if not isinstance(record, dict):
         return content_of(record, data)
     fields = _filled(record)
+    fields |= _empty_halves(record, fields)
     chats = _chat_fields(fields, data, ledger)
     if chats is None:
-        return content_of(record, data)
+        return content_of(fields if "text" in fields and not data.field else record, data)
     if _unwanted(fields, _TRAIN_FLAGS, ()):
         ledger.count(Event.MARKED_RECORD)
         ledger.corrections.add(Correction.FLAGS)
@@ -92,7 +94,22 @@ def read_record(
 
 
 def _filled(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in with_plain_names(record).items() if value is not None}
+    """Without the fields that a table left empty: null, or pandas' NaN."""
+    return {
+        name: value
+        for name, value in with_plain_names(record).items()
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
+    }
+
+
+def _empty_halves(record: dict[str, Any], fields: dict[str, Any]) -> dict[str, str]:
+    """A question or an answer that is null beside the other half is an empty text."""
+    columns, filled = with_plain_names(record).keys(), fields.keys()
+    for pair in (("prompt", "completion"), ("instruction", "output")):
+        if columns >= set(pair) and len(absent := set(pair) - filled) == 1:
+            is_other_layout = filled & {*CHAT_FIELDS, "text", "response", "chosen"}
+            return {} if is_other_layout else dict.fromkeys(absent, "")
+    return {}
 
 
 def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> dict[str, Any] | None:

@@ -19,6 +19,11 @@ class Event(Enum):
     TOOLS = "the chat template leaves out the tool definitions of {}", "chat", _OTHER_TEMPLATE
     DOCUMENTS = "the chat template leaves out the documents of {}", "chat", _OTHER_TEMPLATE
     RESULTS = "the chat template leaves out tool results of {}", "chat", _OTHER_TEMPLATE
+    RESULTS_TRAINED = (
+        "the chat template puts tool results within the trained turns of {}",
+        "chat",
+        "To train on the calls alone, give a data.chat_template with {% generation %} tags.",
+    )
     QUESTIONS = "the chat template leaves out the user's text of {}", "chat", _OTHER_TEMPLATE
     EMPTY_TURN = "{} of the assistant had nothing to train on", "empty turn", ""
     MARKED_RECORD = (

@@ -173,7 +173,7 @@ def _long_object(scanner: _Scanner, is_content: Callable[[str], bool]) -> Iterat
 def unwrapped(record: Any, is_content: Callable[[str], bool]) -> list[Any]:
     """Some files are one object, {"data": [record, …]}."""
     inner = record.get("data") if isinstance(record, dict) else None
-    wraps = isinstance(inner, list) and inner and isinstance(inner[0], dict | list | str)
+    wraps = isinstance(inner, list) and inner and isinstance(inner[0], dict | list)
     return record["data"] if wraps and not any(map(is_content, record)) else [record]
 
 
@@ -205,8 +205,10 @@ def parquet_records(
         columns = [name for name in blank if needed(name)] or list(blank)[:1]
         n = 0
         for group in range(table.num_row_groups):
-            row_bytes = _mean_row_bytes(table.metadata.row_group(group), columns)
-            if row_bytes > 4 * RECORD_LIMIT:  # a character has up to four bytes
+            # Not the sizes of its columns: pyarrow aborts the process where those are damaged.
+            sizes = table.metadata.row_group(group)
+            row_bytes = max(1, sizes.total_byte_size // max(1, sizes.num_rows))
+            if row_bytes > 4 * RECORD_LIMIT and len(columns) == len(blank):  # 4 bytes a character
                 raise too_long(file, f"from row {n + 1}")
             rows = max(1, min(256, _BATCH_BYTES // row_bytes))
             for batch in table.iter_batches(rows, [group], columns, use_threads=False):
@@ -222,11 +224,3 @@ def parquet_records(
         raise InputError(
             f"{file} is cut off or is not Parquet ({error}). Copy or write it again."
         ) from None
-
-
-def _mean_row_bytes(group: Any, columns: list[str]) -> int:
-    chunks = (group.column(n) for n in range(group.num_columns))
-    size = sum(
-        c.total_uncompressed_size for c in chunks if c.path_in_schema.split(".")[0] in columns
-    )
-    return max(1, int(size) // max(1, int(group.num_rows)))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from trainer.data import omissions
@@ -16,7 +17,7 @@ class _Arguments(dict[str, Any]):
     """A mapping that prints as JSON, for templates that write it with no `tojson`."""
 
     def __str__(self) -> str:
-        return json.dumps(self, ensure_ascii=False, default=str)
+        return _as_json(self)
 
 
 def render_targets(template: ChatTemplate, chat: Chat, ledger: Ledger) -> tuple[str, list[Span]]:
@@ -30,21 +31,34 @@ def render_targets(template: ChatTemplate, chat: Chat, ledger: Ledger) -> tuple[
 
 
 def _with_fitting_arguments(template: ChatTemplate, chat: Chat) -> _Outcome:
-    """Tool arguments are a mapping, unless the template fails on one or leaves it out."""
+    """Templates differ in the form of tool calls that they write. The usual one comes first:
+    arguments as a mapping and not a string, beside an empty content and not None."""
     if not any(message.get("tool_calls") for message in chat.messages):
         return _accounted(template, chat)
     outcomes, errors = [], []
-    for form in (_Arguments, lambda mapping: str(_Arguments(mapping))):
+    for null_content, form in product((False, True), (_Arguments, _as_json)):
         messages = [_with_arguments(message, form) for message in chat.messages]
         try:
-            outcomes.append(_accounted(template, chat._replace(messages=messages)))
+            outcome = _accounted(
+                template, chat._replace(messages=messages, null_content=null_content)
+            )
         except BadRecord as error:
             errors.append(error)
-        if outcomes and not {Event.ARGUMENTS, Event.CALLS} & set(outcomes[0][2]):
-            break
+            continue
+        if not _lost_calls(outcome):
+            return outcome
+        outcomes.append(outcome)
     if not outcomes:
-        raise errors[0]
-    return min(outcomes, key=lambda outcome: len(outcome[2]))
+        raise min(errors, key=lambda error: _Arguments.__name__ in str(error))
+    return min(outcomes, key=_lost_calls)
+
+
+def _lost_calls(outcome: _Outcome) -> int:
+    return sum(event in (Event.CALLS, Event.ARGUMENTS) for event in outcome[2])
+
+
+def _as_json(arguments: dict[str, Any]) -> str:
+    return json.dumps(arguments, ensure_ascii=False, default=str)
 
 
 def _with_arguments(message: Message, form: Callable[[dict[str, Any]], Any]) -> Message:
@@ -66,7 +80,7 @@ def _accounted(template: ChatTemplate, chat: Chat) -> _Outcome:
     wanted = sum(m["role"] == "assistant" and m.get("weight") != 0 for m in chat.messages)
     events = [Event.EMPTY_TURN] * (wanted - len(turns))
     kept, gaps, lost_context = [], [], set()
-    at = following = 0
+    at, following, earlier = 0, 0, ""
     for group, own in template.by_turn(chat, turns, text, spans):
         parts = [part for n in group for part in omissions.target_parts(chat.messages[n])]
         said = "\n".join(text[start:end] for start, end in own)
@@ -84,7 +98,10 @@ def _accounted(template: ChatTemplate, chat: Chat) -> _Outcome:
         if own:
             gaps.append(text[at : own[-1][0]])
             context = omissions.context_parts(chat.messages[following : group[-1]])
-            lost_context |= omissions.missing(context, gaps[-1])
-            at, following = own[-1][1], group[-1]
+            absent = omissions.missing(context, gaps[-1])
+            if Event.RESULTS in absent and Event.RESULTS not in omissions.missing(context, earlier):
+                absent ^= {Event.RESULTS, Event.RESULTS_TRAINED}
+            lost_context |= absent
+            at, following, earlier = own[-1][1], group[-1], bare
     lost_context |= omissions.missing(omissions.preamble_parts(chat), "\n".join([*gaps, text[at:]]))
     return text, kept, [*events, *lost_context]

@@ -1,0 +1,156 @@
+"""A stored run is told how its data differs, and resumes if only a correction has changed it.
+
+Version 0.1.0 wrote the fixture: a run of two steps, and its prepared data. Never write it again.
+"""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.data.samples import chat, config_for, epoch, jsonl, opened, trained_runs
+from trainer.checkpoint.export import export
+from trainer.config.compose import compose
+from trainer.data import provenance
+from trainer.data.changes import data_changes
+from trainer.data.prepare import open_corpora
+from trainer.errors import InputError
+from trainer.preflight import locate, ready
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "corrected-v1"
+OVERRIDES = json.loads((FIXTURE / "overrides.json").read_text())
+MANIFEST = json.loads((FIXTURE / "run/checkpoints/step-2/manifest.json").read_text())
+
+
+@pytest.fixture
+def harbour(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
+    return Path("harbour")
+
+
+def changes_since_the_fixture(*overrides):
+    config = locate(compose([*OVERRIDES, *overrides]))
+    keys = MANIFEST["config"]["data"] | {"path": config.data.path}
+    return data_changes(config, 128, MANIFEST["data"], keys, MANIFEST["chat_template"])
+
+
+def test_prepared_data_that_a_correction_touches_is_not_used(harbour, cache):
+    shutil.copytree("cache", cache)
+    files = [harbour / "test.jsonl", harbour / "train.jsonl"]  # as the stale entry has them
+    data = opened(files, chat_template="calls.jinja")
+    assert trained_runs(epoch(data)) == ["West.;", 'moor{"berth": 4};', "Nine feet.;"]
+
+
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_a_correction_is_named_and_refuses_nothing(harbour, cache, has_cache):
+    if has_cache:
+        shutil.copytree("cache", cache)
+    refusals, (notice,) = changes_since_the_fixture()
+    assert not refusals
+    for cause in ("test.jsonl", "tool arguments", "not to be learned", "gave 137 tokens"):
+        assert cause in notice
+
+
+@pytest.mark.parametrize("name", ["train.jsonl", "test.jsonl"])
+def test_an_edit_does_not_pass_for_a_correction(harbour, name):
+    (harbour / name).write_text((harbour / name).read_text().replace("?", "!"))
+    (refusal,), notices = changes_since_the_fixture()
+    assert refusal.startswith("data.path=") and "holds other data" in refusal and not notices
+
+
+def test_a_changed_key_is_refused_beside_a_correction(harbour):
+    assert changes_since_the_fixture("data.seq_len=64") == (
+        ["data.seq_len was 48 and is now 64"],
+        [],
+    )
+    Path("calls.jinja").write_text(Path("calls.jinja").read_text().replace(";", "."))
+    (refusal,), _ = changes_since_the_fixture()
+    assert refusal.startswith("data.chat_template gives another template")
+
+
+def test_links_that_were_read_twice_are_a_correction_too(tmp_path):
+    (tmp_path / "v3").mkdir()
+    np.save(tmp_path / "v3/a.npy", np.arange(100))
+    (tmp_path / "latest").symlink_to("v3")
+    config = config_for(tmp_path, eval_path=tmp_path)
+    then = provenance.fingerprint(config, open_corpora(config, None, corrected=False)[0], False)
+    refusals, (training, evaluation) = data_changes(config, None, then, asdict(config.data), None)
+    assert not refusals and "gave 200 tokens and now gives 100" in training
+    assert evaluation.startswith("data.eval_path=") and "eval/loss" in evaluation
+
+
+def _resume(world, config):
+    import io
+    from contextlib import redirect_stdout
+
+    from trainer.train import train
+
+    with redirect_stdout(io.StringIO()) as said:
+        return train(config, world, lambda: 0, lambda facts: None), said.getvalue()
+
+
+def test_the_stored_run_exports_and_resumes_on_the_corrected_data(harbour, pool):
+    def start(steps):
+        quick = ["hardware=cpu", "partition=analytic", "wandb.mode=disabled", "run.dir=run"]
+        config = ready(compose([*OVERRIDES, *quick, f"train.steps={steps}"]))
+        ((status, said),) = pool(1).run(_resume, config)
+        assert status == 0 and "Training on data.path=" in said and "1 file: train.jsonl" in said
+        return said
+
+    export(Path("run"), Path("out"), merge=False)
+    assert Path("out/model.safetensors").exists()
+    assert "this version reads it differently" in start(3)
+    assert "reads it differently" not in start(4)
+    rows = Path("run/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(row)["step"] for row in rows] == [3, 4]
+    jsonl(harbour / "train.jsonl", [chat("Tide?", "Low.")])
+    with pytest.raises(InputError, match="holds other data: changed in size: train.jsonl"):
+        start(5)
+
+
+@pytest.fixture
+def refusals(tmp_path):
+    """For a run that started with the keys `then`, after `edit`, with the keys `now`."""
+    for name in "ab":
+        jsonl(tmp_path / f"{name}.jsonl", [chat("q", name) | {"text": f"{name} as text"}])
+
+    def compare(then, now, edit=lambda: None):
+        then, now = ({"path": tmp_path, **keys} for keys in (then, now))
+        stored = opened(**then).provenance
+        edit()
+        found = data_changes(config_for(**now), None, stored, asdict(config_for(**then).data), None)
+        assert not found.notices
+        return found.refusals
+
+    return compare
+
+
+def test_a_change_is_reported_under_its_own_key(refusals, small):
+    assert refusals({}, {}) == refusals({}, {"field": "messages"}) == []
+    assert refusals({}, {"field": "text"}) == ["data.field was unset and is now text"]
+    assert refusals({"format": "text"}, {"format": "text", "eos_id": 3}) == [
+        "data.eos_id was unset and is now 3"
+    ]
+    (line,) = refusals({}, {"chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}"})
+    assert line.startswith("data.chat_template gives another template")
+    (line,) = refusals({"format": "text"}, {"format": "text", "tokenizer": small.folder})
+    assert line.startswith(f"data.tokenizer was the default and is now {small.folder}")
+
+
+def test_changed_files_and_weights_are_named(refusals, tmp_path):
+    def mixture(*weights):
+        paths = sorted(tmp_path.glob("*.jsonl"))
+        return {"path": [{"path": p, "weight": w} for p, w in zip(paths, weights, strict=True)]}
+
+    (line,) = refusals(mixture(1, 1), mixture(3, 1))
+    assert line.endswith("data.path were 1/2, 1/2 and are now 3/4, 1/4")
+    assert refusals(mixture(1, 1), {}) == ["data.path had 2 sources and now has 1"]
+    (line,) = refusals({}, {}, lambda: jsonl(tmp_path / "c.jsonl", [chat("q", "c")]))
+    assert line.endswith("other data: new: c.jsonl. It had 42 tokens and now has 63")
+    (line,) = refusals({}, {}, lambda: jsonl(tmp_path / "c.jsonl", [chat("q", "d")]))
+    assert "the content or the order of its files has changed" in line
+    (line,) = refusals({}, {"path": tmp_path / "a.jsonl"})
+    assert line.startswith(f"data.path was {tmp_path} and") and "gone: b.jsonl, c.jsonl" in line
