@@ -72,14 +72,14 @@ def test_slurm_gives_the_jobs_verdict(tmp_path, monkeypatch, capfd):
 
 @pytest.mark.root
 def test_two_sound_hosts(hosts, launch, tmp_path, capsys):
-    (tmp_path / "hostfile").write_text("alpha slots=2\nbeta slots=1\n")
+    (tmp_path / "hostfile").write_text("alpha slots=2\nbeta slots=2\n")
     save = "my conf/hardware/mine.yaml"
-    command = ["doctor", "--json", "--save", save, "launcher.hostfile=hostfile", "mesh.dp=3"]
+    command = ["doctor", "--json", "--save", save, "launcher.hostfile=hostfile", "mesh.pp=2"]
     with ssh_servers(hosts, tmp_path / "ssh") as ssh:
         report = json.loads(launch(hosts[0].command(*STAGEWISE, *command), ssh).finish(0))
     assert (report["ok"], report["findings"]) == (True, [])
-    assert [rank["host"] for rank in report["ranks"]] == ["alpha", "alpha", "beta"]
-    assert [each["intact"] for each in report["links"] + report["groups"]] == [True] * 4
+    assert [rank["host"] for rank in report["ranks"]] == ["alpha", "alpha", "beta", "beta"]
+    assert [each["intact"] for each in report["links"] + report["groups"]] == [True] * 6
     assert "inter_node_gb_per_s" in (tmp_path / save).read_text()
     assert main(["plan", "--config-dir=my conf", "hardware=mine", "partition=analytic"]) == 0
     assert "Predicted" in capsys.readouterr().out

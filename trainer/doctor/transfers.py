@@ -14,6 +14,7 @@ _LARGEST_BYTES = {"cuda": 2**28, "cpu": 2**24}
 _LONG_ENOUGH_S = 0.04  # messages grow until they take this long, so a slow link gets small ones
 _PINGS, _TRIALS = 20, 3
 _MOST_PINGING_S = 1.0
+_SCRAMBLE = 2_654_435_761  # any large odd number
 _STOP, _PING = -1, 0
 
 
@@ -23,12 +24,10 @@ class Reading(NamedTuple):
     intact: bool
 
 
-def pattern(size_bytes: int, seed: int, device: torch.device) -> Tensor:
-    """Random words, which both ends can make and no link can compress."""
-    generator = torch.Generator(device).manual_seed(seed)
-    bounds = torch.iinfo(torch.int32)
-    words = torch.empty(size_bytes // 4, dtype=torch.int32, device=device)
-    return words.random_(bounds.min, bounds.max, generator=generator)
+def pattern(size_bytes: int, device: torch.device) -> Tensor:
+    """Words that all differ. They are computed, as unlike GPUs draw unlike random numbers."""
+    words = torch.arange(1, size_bytes // 4 + 1, device=device)
+    return words.mul_(_SCRAMBLE).bitwise_and_(2**31 - 1).int()
 
 
 class Link:
@@ -52,7 +51,7 @@ class Link:
             pings.append(self._round_trip_s(_PING))
         latency_s, size = min(pings) / 2, _SMALLEST_BYTES
         while True:
-            payload = pattern(size, size, self._wire)
+            payload = pattern(size, self._wire)
             seconds = min(self._transfer_s(payload) for _ in range(_TRIALS))
             # The clock also saw the first byte's way there and the receipt's way back.
             seconds = max(seconds - 2 * latency_s, seconds / 2)
@@ -80,7 +79,7 @@ class Link:
                 self._tell(_PING)
                 continue
             if wanted.nbytes != size:
-                wanted = pattern(size, size, self._wire)
+                wanted = pattern(size, self._wire)
             buffer = torch.zeros_like(wanted)
             self._tell(_PING)
             dist.recv(buffer, self._peer, self._group)
@@ -111,7 +110,7 @@ def measure_group(group: dist.ProcessGroup, wire: torch.device) -> Reading:
     def best_s(size_bytes: int) -> float:
         nonlocal intact
         # Small whole numbers, whose sum is exact in any order.
-        base = (pattern(size_bytes, size_bytes, wire) % 251).float()
+        base = (pattern(size_bytes, wire) % 251).float()
         wanted, times = base * members + sum(range(members)), []
         for _ in range(_TRIALS + 1):
             values = base + place

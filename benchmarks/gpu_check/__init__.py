@@ -1,0 +1,1 @@
+"""`scripts/gpu-check`: all that one GPU can show, in one command."""
