@@ -14,14 +14,15 @@ from trainer.planning.hardware import with_rates
 class _Limits(NamedTuple):
     """The shares of their peers' rates under which they stand out, and a latency that does."""
 
-    device: float
+    product: float
+    memory: float
     link: float
     group: float
     latency_us: float
 
 
 # CPU ranks share caches and cores with whatever else runs, so they differ more.
-_LIMITS = {"cuda": _Limits(0.85, 0.5, 0.5, 200), "cpu": _Limits(0.35, 0.2, 0.1, 5000)}
+_LIMITS = {"cuda": _Limits(0.85, 0.85, 0.5, 0.5, 200), "cpu": _Limits(0.35, 0.15, 0.2, 0.1, 5000)}
 _LINK_SHARE_OF_PLANNED = 0.2
 _GPU_SHARE_OF_PEAK = 0.4
 _LATENCY_OVER_PEERS = 5
@@ -53,10 +54,10 @@ class Slow:
 
 def slow_devices(devices: Sequence[Device], config: Config) -> dict[int, str]:
     """The symptom of each rank whose device is slow."""
-    share, found = _LIMITS[str(config.hardware.device)].device, {}
-    for key, verb, unit in (
-        ("memory_gb_per_s", "copies memory", "GB/s"),
-        ("tflops", "multiplies", "TFLOP/s"),
+    limits, found = _LIMITS[str(config.hardware.device)], {}
+    for key, share, verb, unit in (
+        ("memory_gb_per_s", limits.memory, "copies memory", "GB/s"),
+        ("tflops", limits.product, "multiplies", "TFLOP/s"),
     ):
         rates = {d.rank: rate for d in devices if (rate := getattr(d, key))}
         usual = statistics.median_high(rates.values()) if rates else 0
