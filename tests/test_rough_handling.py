@@ -19,6 +19,7 @@ from safetensors.numpy import load_file
 from tests.cases import SMALL
 from tests.test_train import rows
 from trainer.checkpoint.export import export
+from trainer.cli import main
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.config.mesh import Mesh
@@ -305,3 +306,26 @@ def test_a_users_file_among_a_runs_records_is_kept_when_it_resumes(run):
     assert run("train.steps=2").result == 0
     assert Path("run/report.html.kept-1").read_text() == "mine"
     assert len(list(Path("run").glob("*.kept-*"))) == 1
+
+
+def test_a_run_folder_of_the_first_release_resumes_reports_and_exports(run, capsys):
+    """Version 0.1.0 wrote this fixture after four steps. Never write it again."""
+    shutil.copytree(Path(__file__).parent / "fixtures/run-v1", "run")
+    earlier, plan = rows(Path("run")), json.loads(Path("run/plan.json").read_text())
+    keys = ["run.dir=run", "train.steps=6", "checkpoint.keep_every=0"]
+    outcome = run(["stagewise", "--from", "run", *keys])
+    assert outcome.result == 0 and "The evaluation has changed" in outcome.said
+    assert [
+        line.split()[0]
+        for line in outcome.said.splitlines()
+        if " is now " in line and line[0] == " "
+    ] == [
+        "train.steps",
+        "checkpoint.keep_every",
+    ]
+    assert rows(Path("run"))[:4] == earlier and saved() == ["step-4", "step-6"]
+    assert json.loads(Path("run/plan.json").read_text())["predicted"] == plan["predicted"]
+    capsys.readouterr()
+    assert main(["report", "--json", "run"]) == 0
+    assert json.loads(capsys.readouterr().out)["starts"] == [1, 5]
+    assert main(["export", "run", "out"]) == 0 and load_file("out/model.safetensors")
