@@ -215,8 +215,9 @@ def test_a_chat_past_a_limit_is_refused(write, monkeypatch):
     assert len(targets(write(chat(*"qa" * 5)))) == 5
     for record, limit in [
         (chat(*"qa" * 6), "10 messages"),
-        (chat("q", "a" * 300), "300 characters"),
-        ({"prompt": "q" * 300, "completion": "a"}, "300 characters"),
+        (chat("q", "a" * 300), "300 bytes"),
+        (chat("q", "船" * 100), "300 bytes"),
+        ({"prompt": "q" * 300, "completion": "a"}, "300 bytes"),
     ]:
         with pytest.raises(InputError, match=f"longer than the limit of {limit}"):
             opened(write(record))

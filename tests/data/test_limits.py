@@ -25,7 +25,7 @@ except InputError as error:
 MILLION = 1_000_000
 MESSAGE = '{"role": "user", "content": "q"},'
 CASES = {
-    "limit of 4,194,304 characters": lambda: json.dumps(chat("q", "word " * 12 * MILLION)),
+    "limit of 4,194,304 bytes": lambda: json.dumps(chat("q", "word " * 12 * MILLION)),
     "limit of 65,536 messages": lambda: f'{{"messages": [{MESSAGE * MILLION}{MESSAGE[:-1]}]}}',
     "limit of 67,108,864 characters": lambda: json.dumps({"text": "word " * 14 * MILLION}),
     "70,000,000 tokens": lambda: json.dumps({"data": [{"text": "word " * 2000}] * 7000}),

@@ -63,11 +63,12 @@ class ChatTemplate:
 
     def render(self, chat: Chat, turns: list[int]) -> tuple[str, list[Span]]:
         """The text, and the parts of it that the assistant writes in these turns."""
-        check_length(characters=sum(len(message["content"]) for message in chat.messages))
+        # A character is at least a byte, so this refuses early what would be refused later.
+        check_length(utf8_bytes=sum(len(message["content"]) for message in chat.messages))
         if any(_MARK in m["content"] or _HOLE in m["content"] for m in chat.messages):
             raise BadRecord("a message holds the noncharacters U+FDD0 to U+FDD3. Remove them.")
         marked = self._render(chat)
-        check_length(characters=len(marked))
+        check_length(utf8_bytes=len(marked))
         text = marked.replace(_MARK, "")
         if text != marked and len(turns) == sum(m["role"] == "assistant" for m in chat.messages):
             edges = [0]

@@ -133,7 +133,6 @@ class Reader:
             return
         if isinstance(content, Pair) and not self._templates:
             text, plain = content.prompt + content.completion, True
-            check_length(characters=len(text))
             spans = [(len(content.prompt), len(text))] if content.completion.strip() else []
         else:
             if isinstance(content, Pair):
@@ -141,7 +140,8 @@ class Reader:
                 content = Chat([{"role": role, "content": said} for role, said in turns])
             (text, spans), plain = self._render(content), False
         if spans:
-            yield Example(number, place, _encodable(text), plain, plain, spans)
+            check_length(utf8_bytes=len(_encodable(text).encode()))
+            yield Example(number, place, text, plain, plain, spans)
         else:
             self.empty += 1
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from trainer.config.schema import DataConfig
 
 MESSAGE_LIMIT = 1 << 16  # in one chat
-CHAT_LIMIT = 1 << 22  # characters; a chat is tokenized in one piece
+CHAT_LIMIT = 1 << 22  # bytes of UTF-8; a chat is tokenized in one piece
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 _ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
@@ -32,10 +32,10 @@ class Pair(NamedTuple):
     completion: str
 
 
-def check_length(messages: int = 0, characters: int = 0) -> None:
+def check_length(messages: int = 0, utf8_bytes: int = 0) -> None:
     for size, limit, unit in (
         (messages, MESSAGE_LIMIT, "messages"),
-        (characters, CHAT_LIMIT, "characters"),
+        (utf8_bytes, CHAT_LIMIT, "bytes"),
     ):
         if size > limit:
             raise BadRecord(

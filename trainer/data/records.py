@@ -1,5 +1,6 @@
 """The records of JSON, JSONL and Parquet files, one at a time."""
 
+import gc
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -64,7 +65,7 @@ class _Scanner:
     def value(self, limit: int) -> Any:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
+                value, end = _decoded(self.text, self.at)
             except json.JSONDecodeError as error:
                 # No JSON token spans lines, so more text can help only an error on the last one.
                 if self.text.find("\n", error.pos) < 0 and _ran_out(error):
@@ -175,6 +176,17 @@ def unwrapped(record: Any, is_content: Callable[[str], bool]) -> list[Any]:
     inner = record.get("data") if isinstance(record, dict) else None
     wraps = isinstance(inner, list) and inner and isinstance(inner[0], dict | list)
     return record["data"] if wraps and not any(map(is_content, record)) else [record]
+
+
+def _decoded(text: str, at: int) -> tuple[Any, int]:
+    """Collecting garbage while millions of small values are made would take most of the time."""
+    if len(text) - at < _WRAPPER_SIZE or not gc.isenabled():
+        return _DECODER.raw_decode(text, at)
+    gc.disable()
+    try:
+        return _DECODER.raw_decode(text, at)
+    finally:
+        gc.enable()
 
 
 def _ran_out(error: json.JSONDecodeError) -> bool:

@@ -36,7 +36,8 @@ def _with_fitting_arguments(template: ChatTemplate, chat: Chat) -> _Outcome:
     if not any(message.get("tool_calls") for message in chat.messages):
         return _accounted(template, chat)
     outcomes, errors = [], []
-    for null_content, form in product((False, True), (_Arguments, _as_json)):
+    forms: list[Callable[[dict[str, Any]], Any]] = [_Arguments, _as_json]
+    for null_content, form in product((False, True), forms):
         messages = [_with_arguments(message, form) for message in chat.messages]
         try:
             outcome = _accounted(
