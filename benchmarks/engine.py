@@ -11,15 +11,15 @@ from unittest.mock import patch
 from tests.pool import Ranks
 from trainer.config.compose import compose
 from trainer.parallel.world import World
-from trainer.preflight import preflight
 from trainer.schedule.records import RankStep
+from trainer.training.preflight import preflight
 
 LLAMA = "model.hidden=256 model.mlp=704 data.seq_len=256 data.document_mask=false"
 FIXED = "partition=uniform schedule=1f1b memory=none train.micro_batch_size=1"
 
 
 def open_session(world: World, overrides: str) -> Any:
-    from trainer.session import Session, shared_plan
+    from trainer.training.session import Session, shared_plan
 
     config, model = preflight(compose(overrides.split()), world.size)
     return Session(config, model, shared_plan(config, model, world).layout, world)
@@ -97,7 +97,7 @@ def _idle_actions(world: World, overrides: str) -> float:
     """The thread's time in a step whose chunks compute nothing, over its actions."""
     import torch
 
-    from trainer.models.chunk import Chunk
+    from trainer.nn.chunk import Chunk
 
     session = open_session(world, f"{overrides} model=emulated model.layers=4")
     hidden, loss = torch.zeros(session.config.data.seq_len, 4), torch.zeros(())
@@ -145,7 +145,7 @@ def _resident(world: World, overrides: str) -> tuple[int, int, int]:
     def status(field: str) -> int:
         return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
-    import trainer.session  # noqa: F401  (its imports belong to the interpreter)
+    import trainer.training.session  # noqa: F401  (its imports belong to the interpreter)
 
     before = status("VmRSS")
     engine = open_session(world, overrides).engine

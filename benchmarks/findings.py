@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.engine import alternate, on_ranks
 from benchmarks.runs import emulated, train
-from trainer.report.files import Json
+from trainer.runs.files import Json
 
 BLAMING = ("imbalanced_stage", "slow_device")
 PIPELINE = [

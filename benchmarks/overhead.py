@@ -19,10 +19,10 @@ import psutil
 from tests.pool import Ranks
 from trainer.config.compose import compose
 from trainer.config.schema import Config
-from trainer.describe import describe
 from trainer.parallel.world import World
-from trainer.preflight import ready
 from trainer.report.terminal import table
+from trainer.training.describe import describe
+from trainer.training.preflight import ready
 
 WORKLOAD = (
     "model.vocab=16384 model.hidden=256 model.heads=4 model.kv_heads=4 model.mlp=704 "
@@ -35,11 +35,11 @@ WARMUP_STEPS = 2
 def measure(world: World, config: Config) -> dict[str, float]:
     """Seconds per step."""
     from trainer.engine import engine
-    from trainer.engine.accounts import settle, timeline
+    from trainer.engine.timings import settle, timeline
     from trainer.parallel.stopwatch import Stopwatch
     from trainer.schedule.records import StepRecord
-    from trainer.session import Session, shared_plan
     from trainer.tracking.tracker import Tracker
+    from trainer.training.session import Session, shared_plan
 
     model, steps = describe(config), config.train.steps or 0
     plan = shared_plan(config, model, world)

@@ -18,8 +18,8 @@ from trainer.config.compose import compose
 from trainer.parallel.world import World
 from trainer.planning.hardware import GIB
 from trainer.planning.planner import make_plan
-from trainer.preflight import preflight
 from trainer.report.terminal import table
+from trainer.training.preflight import preflight
 
 COMMON = "hardware=cpu mesh.pp=2 train.global_batch_size=8"
 SHAPES = {
@@ -51,8 +51,8 @@ class Result(NamedTuple):
 
 
 def race(world: World, contenders: list[str], rounds: int) -> list[Result]:
-    from trainer.profiler import measure
-    from trainer.session import Session, shared_plan
+    from trainer.training.profiler import measure
+    from trainer.training.session import Session, shared_plan
 
     plans, sessions, pinned = [], [], []
     for overrides in contenders:

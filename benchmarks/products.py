@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from trainer.engine.startup import tune_process
-from trainer.models import products
+from trainer.nn import products
 
 # Tokens, inputs and outputs of attention, the MLP and a piece of the head.
 SHAPES = {

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from trainer.cli import main
-from trainer.report.run import Run, read_run
+from trainer.runs.run import Run, read_run
 
 
 @contextmanager

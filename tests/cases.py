@@ -1,7 +1,7 @@
 """Small layouts, and what the pool's ranks do with them."""
 
 from trainer.config.compose import compose
-from trainer.preflight import preflight
+from trainer.training.preflight import preflight
 
 SMALL = (
     "model.layers=4 model.hidden=32 data.seq_len=16 partition=analytic memory=none schedule=1f1b"
@@ -14,21 +14,21 @@ def resolve(overrides, size):
 
 
 def planned(world, overrides):
-    from trainer.session import shared_plan
+    from trainer.training.session import shared_plan
 
     config, model = resolve(overrides, world.size)
     return config, model, shared_plan(config, model, world)
 
 
 def session(world, overrides):
-    from trainer.session import Session
+    from trainer.training.session import Session
 
     config, model, plan = planned(world, overrides)
     return Session(config, model, plan.layout, world)
 
 
 def checks(world, overrides):
-    from trainer.verify import compare
+    from trainer.training.verify import compare
 
     config, model, plan = planned(world, overrides)
     return compare(config, model, plan.layout, world)

@@ -7,8 +7,8 @@ from trainer.config.compose import compose
 from trainer.config.schema import MeshConfig
 from trainer.errors import InputError
 from trainer.planning import hardware
-from trainer.preflight import launchable, preflight, ready
-from trainer.report.files import write_json
+from trainer.runs.files import write_json
+from trainer.training.preflight import launchable, preflight, ready
 
 
 @pytest.fixture(autouse=True)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from trainer import profiler
 from trainer.config.compose import compose
-from trainer.describe import describe
 from trainer.errors import RunError
-from trainer.preflight import plan_ahead, ready
+from trainer.training import profiler
+from trainer.training.describe import describe
+from trainer.training.preflight import plan_ahead, ready
 
 TINY = "hardware=cpu mesh.pp=2 model.layers=2 data.seq_len=16 train.global_batch_size=4"
 

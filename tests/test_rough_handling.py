@@ -24,7 +24,7 @@ from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.config.mesh import Mesh
 from trainer.errors import InputError, RunError
-from trainer.preflight import ready
+from trainer.training.preflight import ready
 
 TINY = f"{SMALL} model.layers=2 wandb.mode=disabled mesh.pp=1 train.global_batch_size=4"
 
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
 
 
 def _train(world, config, mishap, *args):
-    from trainer.train import train
+    from trainer.training.loop import train
 
     def agree(facts):  # as the launcher does
         if world.rank == 0:
@@ -147,7 +147,7 @@ def test_skipped_steps_are_told_and_counted_across_a_resume(run):
 
 def failing_evaluation(stack, world):
     failure = RunError("The evaluation failed.")
-    stack.enter_context(patch("trainer.session.Session.evaluate", side_effect=failure))
+    stack.enter_context(patch("trainer.training.session.Session.evaluate", side_effect=failure))
 
 
 @pytest.mark.parametrize("due", ["", "train.eval_every=2 checkpoint.every=2"])
@@ -243,7 +243,7 @@ def test_a_run_whose_folder_is_deleted_saves_and_stops(run):
 
 def unreadable_data(stack, world):
     from trainer.data.stream import Stream
-    from trainer.session import Session
+    from trainer.training.session import Session
 
     read, batches = Stream.read, Session.batches
 

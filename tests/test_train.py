@@ -12,7 +12,7 @@ QUIET = "wandb.mode=disabled checkpoint.enabled=false"
 
 def _train(world, overrides, small=cases.SMALL):
     from trainer.errors import RunError
-    from trainer.train import train
+    from trainer.training.loop import train
 
     with patch.object(cases, "SMALL", small):
         config, _ = cases.resolve(f"{QUIET} {overrides}", world.size)
@@ -71,7 +71,7 @@ def test_a_run_stops_after_three_steps_that_are_not_finite(pool, tmp_path):
 def _short_of_memory(world, overrides):
     import torch
 
-    from trainer.models.transformer import Mlp
+    from trainer.nn.transformer import Mlp
 
     with patch.object(Mlp, "inner", lambda *args: torch.empty(2**50)):
         return _train(world, overrides)

@@ -12,9 +12,9 @@ from benchmarks.peers.ours import Limit, Stagewise
 from benchmarks.peers.search import Search
 from benchmarks.peers.with_deepspeed import WithDeepSpeed
 from trainer.config.schema import Config, MemoryConfig, PartitionConfig, ScheduleConfig
-from trainer.describe import describe
 from trainer.parallel.world import World
-from trainer.session import shared_plan
+from trainer.training.describe import describe
+from trainer.training.session import shared_plan
 
 OURS = "stagewise"
 _COMPARED_STEPS = 4  # rounding differences grow with every update

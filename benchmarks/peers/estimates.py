@@ -14,7 +14,7 @@ from benchmarks.peers.job import Job, Setup
 from benchmarks.peers.kit import Kit
 from benchmarks.peers.meters import clock
 from trainer.engine.memory import distinct_bytes
-from trainer.models.gradients import attach_accumulator
+from trainer.nn.gradients import attach_accumulator
 from trainer.schedule.actions import ChunkCost, Schedule
 from trainer.schedule.graph import Graph
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from trainer.config.schema import Config
+from trainer.models.units import ModelSpec
 from trainer.parallel.world import World
 from trainer.planning.plan import Plan
-from trainer.specs.units import ModelSpec
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.peers import plain
 from benchmarks.peers.job import Job
 from trainer.data.prepare import open_data
-from trainer.models.batch import Batch
-from trainer.models.build import open_workshop
+from trainer.nn.batch import Batch
+from trainer.nn.build import open_workshop
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 

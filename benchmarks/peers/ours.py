@@ -3,12 +3,12 @@
 import torch
 
 from benchmarks.peers.job import Job, Result
-from trainer.engine.accounts import timeline
 from trainer.engine.engine import Engine
-from trainer.models.batch import Batch
+from trainer.engine.timings import timeline
+from trainer.nn.batch import Batch
 from trainer.schedule.records import StepRecord
-from trainer.session import Session
 from trainer.tracking.tracker import Tracker
+from trainer.training.session import Session
 
 _PLANNED_STEPS = 10_000
 

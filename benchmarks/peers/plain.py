@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.models.batch import Batch
-from trainer.models.kernels import rope_frequencies
-from trainer.models.unit import Unit, Workshop
+from trainer.nn.batch import Batch
+from trainer.nn.kernels import rope_frequencies
+from trainer.nn.unit import Unit, Workshop
 
 
 class _Plain(Unit):

@@ -16,7 +16,7 @@ from benchmarks.peers.meters import first_step, say, timed_step
 from benchmarks.peers.with_deepspeed import WithDeepSpeed, default_bounds
 from benchmarks.peers.with_torch import WithTorch
 from trainer.config.cache import cache_dir
-from trainer.models.batch import seed_of
+from trainer.nn.batch import seed_of
 
 _PEERS = {
     "deepspeed_default": WithDeepSpeed,

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from benchmarks.peers.job import Job, Result, Setup
 from benchmarks.peers.kit import Kit, Layer, create_state
+from trainer.engine.basic import basic_optimizer
 from trainer.engine.module import TiedWeight
-from trainer.models.gradients import accumulator
-from trainer.optim.basic import basic_optimizer
+from trainer.models.units import ModelSpec
+from trainer.nn.gradients import accumulator
 from trainer.schedule import registry
 from trainer.schedule.actions import Action, ActionKind, Schedule
-from trainer.specs.units import ModelSpec
 
 _KINDS: dict[type, ActionKind] = {ForwardPass: "F", BackwardPass: "B"}
 

@@ -12,8 +12,8 @@ from torch.distributed import pipelining
 
 from benchmarks.peers.job import Job, Result, Setup
 from benchmarks.peers.kit import Kit, Layer, create_state
-from trainer.models.gradients import WeightWork, accumulator, attach_accumulator
-from trainer.optim.basic import basic_optimizer
+from trainer.engine.basic import basic_optimizer
+from trainer.nn.gradients import WeightWork, accumulator, attach_accumulator
 from trainer.schedule import registry
 from trainer.schedule.actions import Action, Schedule
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from trainer.config.compose import compose
 from trainer.config.schema import Config
-from trainer.describe import describe
 from trainer.errors import InputError
-from trainer.preflight import ready
+from trainer.training.describe import describe
+from trainer.training.preflight import ready
 
 WORKLOADS = {
     "llama": "model.vocab=16384 model.hidden=256 model.heads=4 model.mlp=704 model.layers=12 "

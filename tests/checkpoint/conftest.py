@@ -5,11 +5,11 @@ import pytest
 
 from trainer.config.compose import compose
 from trainer.config.mesh import Mesh
-from trainer.preflight import preflight
+from trainer.training.preflight import preflight
 
 
 def _train(world, config):
-    from trainer.train import train
+    from trainer.training.loop import train
 
     return train(config, world, lambda: 0, lambda facts: None)
 

@@ -8,10 +8,10 @@ from trainer.checkpoint.manifest import Position
 from trainer.checkpoint.store import Checkpoints
 from trainer.config.mesh import Mesh
 from trainer.config.schema import CheckpointConfig, Config, DataConfig, ModelConfig, RunConfig
-from trainer.describe import describe
 from trainer.errors import StagewiseError
-from trainer.models.state import Fragment
-from trainer.models.weights import random_weights
+from trainer.nn.state import Fragment
+from trainer.nn.weights import random_weights
+from trainer.training.describe import describe
 
 VALUES = ("weight", "exp_avg", "exp_avg_sq")
 DATA = {"data.path": "first"}

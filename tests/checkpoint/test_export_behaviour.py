@@ -21,9 +21,9 @@ from trainer.config.compose import compose
 from trainer.config.schema import ModelConfig
 from trainer.data.prepare import open_data
 from trainer.data.tokenizer_files import chat_templates, find_files
-from trainer.describe import describe
 from trainer.errors import InputError
-from trainer.specs.pretrained import length_notice
+from trainer.hub.config import length_notice
+from trainer.training.describe import describe
 
 END, EOT, IM_END = (SPECIALS.index(token) for token in ("</s>", "<|eot|>", "<|im_end|>"))
 PLAIN = (

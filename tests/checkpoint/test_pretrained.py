@@ -18,11 +18,11 @@ from tests.checkpoint import references
 from tests.checkpoint.references import FAMILIES, load, save_tiny, tensors_in, token_file
 from tests.checkpoint.stand_in import config_for, job
 from trainer.checkpoint.export import export
-from trainer.checkpoint.pretrained import pretrained_weights
 from trainer.checkpoint.resume import check_resume, pin_revision
 from trainer.config.schema import Config, DataConfig, ModelConfig
-from trainer.describe import describe
 from trainer.errors import InputError
+from trainer.hub.weights import pretrained_weights
+from trainer.training.describe import describe
 
 MESH = ["mesh.pp=2", "mesh.tp=2"]
 

@@ -13,15 +13,15 @@ import torch
 from safetensors.torch import load_file
 
 from tests.checkpoint.stand_in import MODEL, changed, config_for, job, truth
-from trainer.checkpoint import together
+from trainer.checkpoint import collective_io as together
 from trainer.checkpoint.export import export
 from trainer.checkpoint.manifest import Damaged, Position, open_checkpoint
 from trainer.checkpoint.resume import check_resume
 from trainer.checkpoint.tensors import write_tensors
 from trainer.config.mesh import Mesh
-from trainer.describe import describe
 from trainer.errors import InputError
-from trainer.specs.units import ModelSpec, ParamSpec, UnitSpec
+from trainer.models.units import ModelSpec, ParamSpec, UnitSpec
+from trainer.training.describe import describe
 
 
 def talking(world, function, *args):

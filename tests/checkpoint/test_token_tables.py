@@ -11,12 +11,12 @@ from tests.checkpoint.references import load, save_tiny, token_file
 from tests.checkpoint.test_pretrained import rewrite
 from tests.data.samples import SPECIALS, chat, jsonl, write_tokenizer
 from trainer.checkpoint.export import export
-from trainer.checkpoint.notices import model_notices
 from trainer.checkpoint.resume import pin_revision
 from trainer.config.compose import compose
 from trainer.data.prepare import open_data
-from trainer.describe import describe
 from trainer.errors import InputError
+from trainer.training.describe import describe
+from trainer.training.notices import model_notices
 
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
 

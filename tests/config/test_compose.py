@@ -6,7 +6,7 @@ from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.config.schema import MeshConfig
 from trainer.errors import InputError
-from trainer.preflight import preflight
+from trainer.training.preflight import preflight
 
 
 def batch(config):

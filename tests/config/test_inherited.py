@@ -50,7 +50,7 @@ def run_with(tmp_path):
         ("prepare", "posix:mkdir", "{path:marker}", "standard library"),
         ("verify", "numpy.savetxt", "{fname:marker,X:[1]}", "numpy, which Stagewise depends on"),
         ("plan", "filelock.FileLock", "{lock_file:marker}", "depends on"),  # through torch
-        ("plan", "trainer.rundir.locked", "{folder:marker}", "Stagewise itself"),
+        ("plan", "trainer.runs.rundir.locked", "{folder:marker}", "Stagewise itself"),
         ("plan", "our_builders.os.mkdir", "{path:marker}", "standard library"),
         ("plan", "our_builders.build_a_folder", "{path:marker}", "standard library"),
         ("plan", "our_builders.marker.touch", "{}", "standard library"),

@@ -3,10 +3,10 @@ import pytest
 from trainer.config.compose import compose
 from trainer.config.overrides import GROUPS
 from trainer.config.presets import Presets
-from trainer.describe import describe
 from trainer.errors import InputError
-from trainer.preflight import preflight
 from trainer.schedule import registry
+from trainer.training.describe import describe
+from trainer.training.preflight import preflight
 
 NEEDS = {
     "model=hf": "model.pretrained=a",

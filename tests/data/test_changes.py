@@ -18,7 +18,7 @@ from trainer.data import provenance
 from trainer.data.changes import data_changes
 from trainer.data.prepare import open_corpora
 from trainer.errors import InputError
-from trainer.preflight import locate, ready
+from trainer.training.preflight import locate, ready
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "corrected-v1"
 OVERRIDES = json.loads((FIXTURE / "overrides.json").read_text())
@@ -86,7 +86,7 @@ def _resume(world, config):
     import io
     from contextlib import redirect_stdout
 
-    from trainer.train import train
+    from trainer.training.loop import train
 
     with redirect_stdout(io.StringIO()) as said:
         return train(config, world, lambda: 0, lambda facts: None), said.getvalue()

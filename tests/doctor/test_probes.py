@@ -10,7 +10,7 @@ import torch.distributed as dist
 from trainer.config.compose import compose
 from trainer.doctor import devices, orders, reach, transfers
 from trainer.errors import RunError
-from trainer.models import attention
+from trainer.nn import attention_kernels as attention
 
 CPU = torch.device("cpu")
 

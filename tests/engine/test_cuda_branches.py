@@ -16,7 +16,7 @@ def _as_on_cuda(world, overrides):
     import torch.nn.functional as F
 
     from trainer.engine.engine import Engine
-    from trainer.models import attention
+    from trainer.nn import attention_kernels as attention
 
     calls, train_batch = Counter(), Engine.train_batch
     addmm, sdpa = torch.addmm, F.scaled_dot_product_attention

@@ -64,7 +64,7 @@ def test_bf16_is_refused_on_a_gpu_without_it(monkeypatch):
     [({}, "expandable_segments:True"), ({"PYTORCH_ALLOC_CONF": "backend:native"}, None)],
 )
 def test_the_allocators_segments_expand_unless_the_user_sets_it_up(users, setting):
-    from trainer import rank
+    from trainer.launch import rank
 
     with patch.dict(os.environ, users), patch("trainer.engine.startup.preload"):
         rank.preload("cuda")
@@ -72,7 +72,7 @@ def test_the_allocators_segments_expand_unless_the_user_sets_it_up(users, settin
 
 
 def _reads(world, overrides):
-    from trainer.session import Session
+    from trainer.training.session import Session
 
     config, model, plan = cases.planned(world, overrides)
     reads = Counter()

@@ -48,9 +48,9 @@ def test_deepspeed_still_has_the_private_hooks_that_we_lean_on(pool):
 def _against_torch(world, overrides):
     import torch
 
-    from trainer.models.batch import microbatches
-    from trainer.models.plain import PlainModel
-    from trainer.models.weights import random_weights
+    from trainer.nn.batch import microbatches
+    from trainer.nn.weights import random_weights
+    from trainer.training.plain import PlainModel
 
     session = cases.session(world, overrides)
     config, model, size = (
@@ -244,9 +244,9 @@ def _packed(world, overrides):
     import torch
 
     from trainer.data.sequences import Sequences
-    from trainer.models.batch import Batch, microbatches
-    from trainer.models.plain import PlainModel
-    from trainer.models.weights import random_weights
+    from trainer.nn.batch import Batch, microbatches
+    from trainer.nn.weights import random_weights
+    from trainer.training.plain import PlainModel
 
     session = cases.session(world, overrides)
     model, layout = session.engine.shop.model, session.layout
@@ -293,9 +293,9 @@ def test_a_packed_batch_is_its_documents_run_one_by_one(pool, options):
 def _evaluated(world, overrides):
     import torch
 
-    from trainer.models.batch import microbatches
-    from trainer.models.plain import PlainModel
-    from trainer.models.weights import random_weights
+    from trainer.nn.batch import microbatches
+    from trainer.nn.weights import random_weights
+    from trainer.training.plain import PlainModel
 
     session = cases.session(world, overrides)
     model, held_out = session.engine.shop.model, session.held_out

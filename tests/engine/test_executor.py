@@ -10,18 +10,18 @@ import torch
 from trainer.config.compose import compose
 from trainer.config.mesh import Mesh
 from trainer.data.sequences import Sequences
-from trainer.describe import describe
 from trainer.engine.executor import Executor
-from trainer.models.batch import microbatches
-from trainer.models.build import open_workshop
-from trainer.models.chunk import Chunk
-from trainer.models.gradients import accumulator, attach_accumulator
+from trainer.nn.batch import microbatches
+from trainer.nn.build import open_workshop
+from trainer.nn.chunk import Chunk
+from trainer.nn.gradients import accumulator, attach_accumulator
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.planning.plan import Layout
 from trainer.schedule import registry, transfers
 from trainer.schedule.actions import Action, Receive, Send
 from trainer.schedule.simulator import peak_stash
+from trainer.training.describe import describe
 
 CPU = torch.device("cpu")
 

@@ -11,7 +11,7 @@ SHAPE = "model.layers=4 model.hidden=64 data.seq_len=128 model.kv_heads=4 data.d
 
 def _bytes(world, overrides):
     from trainer.engine.memory import distinct_bytes
-    from trainer.session import Session
+    from trainer.training.session import Session
 
     config, model, plan = cases.planned(world, overrides)
     session = Session(config, model, plan.layout, world)

@@ -14,7 +14,7 @@ from tests.launch.jobs import BIN, SMALL, STAGEWISE, losses, rank_pids, steps, s
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.launch.start import start
-from trainer.preflight import ready
+from trainer.training.preflight import ready
 
 ENDLESS = "train.steps=100000"
 

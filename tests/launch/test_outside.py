@@ -17,8 +17,8 @@ from trainer.config.compose import compose
 from trainer.errors import InputError
 from trainer.launch import processes
 from trainer.launch.place import Place, detect
+from trainer.launch.rank import check_agreement
 from trainer.launch.wire import reserved_port
-from trainer.rank import check_agreement
 
 SRUN = {
     "SLURM_JOB_ID": "100",

@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from trainer import rundir
 from trainer.errors import InputError
+from trainer.runs import rundir
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def owner(folder):
 
 def test_a_live_job_is_named_and_a_dead_one_expires_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(rundir, "_await_expiry", None)
-    hold = "import sys, pathlib, trainer.rundir as r\n"
+    hold = "import sys, pathlib, trainer.runs.rundir as r\n"
     hold += "with r.locked(pathlib.Path(sys.argv[1])): print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", hold, tmp_path], **pipes) as job:
@@ -85,7 +85,7 @@ def test_a_crashed_hosts_flock_expires_too(tmp_path):
 
 
 def test_a_job_that_has_lost_its_lock_ends(tmp_path):
-    hold = "import sys, time, pathlib, trainer.rundir as r\nr.RENEW_S = 0.05\n"
+    hold = "import sys, time, pathlib, trainer.runs.rundir as r\nr.RENEW_S = 0.05\n"
     hold += "with r.locked(pathlib.Path(sys.argv[1])): print(flush=True); time.sleep(20)"
     with subprocess.Popen([sys.executable, "-c", hold, tmp_path], stdout=subprocess.PIPE) as job:
         job.stdout.readline()

@@ -13,7 +13,7 @@ from tests.launch.network import ssh_servers, two_hosts
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.launch.start import start
-from trainer.preflight import ready
+from trainer.training.preflight import ready
 
 pytestmark = pytest.mark.root
 

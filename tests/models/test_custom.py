@@ -9,8 +9,8 @@ from torch import nn
 from tests import cases, users_models
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
-from trainer.models.batch import Batch
-from trainer.models.custom import Seeded, custom_spec, users_units
+from trainer.nn.batch import Batch
+from trainer.nn.custom import Seeded, custom_spec, users_units
 
 
 def _checks(world, overrides):

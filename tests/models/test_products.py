@@ -8,7 +8,7 @@ import torch
 
 from tests import cases
 from tests.engine import test_memory
-from trainer.models import products
+from trainer.nn import products
 
 WIDE = "model.layers=1 model.hidden=256 model.vocab=1000 data.seq_len=128 schedule.microbatches=2"
 

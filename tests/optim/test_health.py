@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from trainer.optim.health import Health
+from trainer.training.health import Health
 
 SOUND, BAD_BATCH, NAN = (5.0, 1.0), (5.0, math.inf), (math.nan, math.nan)
 EXPLODED, DEAD = (4e6, 9e3), (math.log(256), 0.0)

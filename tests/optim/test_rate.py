@@ -1,7 +1,7 @@
 import pytest
 
 from trainer.config.schema import OptimConfig
-from trainer.optim.rate import learning_rate, rate_notices
+from trainer.training.rate import learning_rate, rate_notices
 
 
 def rates(steps, batch=16, **options):

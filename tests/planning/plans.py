@@ -5,7 +5,7 @@ from functools import cache
 
 from trainer.config.compose import compose
 from trainer.planning.planner import make_plan
-from trainer.preflight import preflight
+from trainer.training.preflight import preflight
 
 
 @cache

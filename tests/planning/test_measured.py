@@ -4,7 +4,7 @@ import pytest
 
 from tests.report.simulated import EMULATED, Cluster, planned
 from trainer.errors import InputError
-from trainer.report.files import RUNNING, SUMMARY, write_json
+from trainer.runs.files import RUNNING, SUMMARY, write_json
 
 GPT2 = [
     "hardware=h100",

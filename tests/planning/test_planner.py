@@ -10,8 +10,8 @@ from trainer.cli import main
 from trainer.errors import InputError
 from trainer.planning import planner
 from trainer.planning.plan import Plan
-from trainer.preflight import plan_ahead
 from trainer.report.plan import show_plan
+from trainer.training.preflight import plan_ahead
 
 TIGHT = "experiment=pp4_32layers schedule=auto memory.budget_gib=0.014"
 

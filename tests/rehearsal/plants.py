@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 
 def table_on_the_cpu():
-    from trainer.models.kernels import Rotary
+    from trainer.nn.kernels import Rotary
 
     build = Rotary.__init__
 
@@ -16,7 +16,7 @@ def table_on_the_cpu():
 
 
 def _after_each_forward(action):
-    from trainer.models.chunk import Chunk
+    from trainer.nn.chunk import Chunk
 
     forward = Chunk.forward
 

@@ -30,9 +30,9 @@ import deepspeed  # noqa: E402
 from trainer.data.sequences import Sequences  # noqa: E402
 from trainer.engine.engine import Engine  # noqa: E402
 from trainer.engine.executor import Executor  # noqa: E402
-from trainer.models.batch import microbatches  # noqa: E402
-from trainer.models.plain import PlainModel  # noqa: E402
+from trainer.nn.batch import microbatches  # noqa: E402
 from trainer.parallel.world import World  # noqa: E402
+from trainer.training.plain import PlainModel  # noqa: E402
 
 
 def _batches(config, count, size, documents):

@@ -7,12 +7,12 @@ from itertools import pairwise
 from statistics import median
 
 from trainer.config.compose import compose
+from trainer.diagnosis.findings import Diagnosis
 from trainer.planning.planner import make_plan
-from trainer.preflight import preflight
-from trainer.report.findings import Diagnosis
 from trainer.schedule.actions import ChunkCost
 from trainer.schedule.records import RankStep, StepRecord
 from trainer.schedule.simulator import simulate
+from trainer.training.preflight import preflight
 
 EMULATED = [
     "model=emulated",

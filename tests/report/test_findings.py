@@ -5,7 +5,8 @@ from dataclasses import asdict
 import pytest
 
 from tests.report.simulated import EMULATED, Cluster, planned, slow_layers
-from trainer.report import findings_remedies, wording
+from trainer.console import wording
+from trainer.diagnosis import remedies as findings_remedies
 
 LLAMA = [
     "hardware=h100",

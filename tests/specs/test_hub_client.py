@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from trainer.config.schema import ModelConfig
 from trainer.data.tokenizer_files import chat_templates, find_files
 from trainer.errors import InputError
-from trainer.specs.hub import GENERATION, WEIGHTS, fetch_weights, optional_file, pinned
+from trainer.hub.files import GENERATION, WEIGHTS, fetch_weights, optional_file, pinned
 
 NAME, COMMIT = "harbour/pilot", "c" * 40
 NAMED = "additional_chat_templates"

@@ -8,9 +8,9 @@ import pytest
 
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
-from trainer.specs.architecture import Llama3Rope
-from trainer.specs.hub import fetch_weights, pinned, weight_files
-from trainer.specs.pretrained import dropout_notice, pretrained_architecture
+from trainer.hub.config import dropout_notice, pretrained_architecture
+from trainer.hub.files import fetch_weights, pinned, weight_files
+from trainer.models.architecture import Llama3Rope
 
 LLAMA = {
     "model_type": "llama",
@@ -121,7 +121,7 @@ def test_describing_needs_neither_weights_nor_heavy_imports(model):
     script = (
         "import sys, trainer.checkpoint.resume\n"
         "from trainer.config.schema import Config, ModelConfig\n"
-        "from trainer.describe import describe\n"
+        "from trainer.training.describe import describe\n"
         "spec = describe(Config(ModelConfig('hf', pretrained=sys.argv[1])))\n"
         "print(spec.layers, {'torch', 'transformers'} & set(sys.modules))"
     )

@@ -7,11 +7,11 @@ from dataclasses import replace
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.planning.planner import make_plan
-from trainer.preflight import preflight
 from trainer.schedule.actions import ChunkCost
 from trainer.schedule.records import RankStep, StepRecord
 from trainer.schedule.simulator import peak_stash, simulate
 from trainer.tracking.tracker import Tracker
+from trainer.training.preflight import preflight
 
 DEFAULTS = (
     "model=emulated",

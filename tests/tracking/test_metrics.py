@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.tracking.runs import OTHER_S, SimulatedRun
-from trainer.report.history import PARTS
+from trainer.runs.history import PARTS
 from trainer.tracking.metrics import Metrics
 
 

@@ -11,7 +11,7 @@ import pytest
 from tests.tracking.runs import SimulatedRun
 from trainer import console
 from trainer.report.folder import mark_ended
-from trainer.report.run import read_run
+from trainer.runs.run import read_run
 from trainer.tracking import tracker as tracker_module
 
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.tracking.runs import SimulatedRun
-from trainer.report.history import PARTS
+from trainer.runs.history import PARTS
 from trainer.tracking import wandb_link
 
 KEY = "0123456789abcdef" * 2 + "01234567"

@@ -9,15 +9,15 @@ import numpy as np
 from torch import Tensor
 
 from trainer.checkpoint.manifest import Base, Manifest, Stored
-from trainer.checkpoint.pretrained import PretrainedWeights
 from trainer.checkpoint.resume import stored_lora
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config, ModelConfig
 from trainer.errors import InputError
-from trainer.models.state import WeightSource
-from trainer.models.weights import random_weights
-from trainer.specs.transformer import lora_input, lora_scale
-from trainer.specs.units import ModelSpec, ParamSpec, Shard
+from trainer.hub.weights import PretrainedWeights
+from trainer.models.native import lora_input, lora_scale
+from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.nn.state import WeightSource
+from trainer.nn.weights import random_weights
 
 ShardSums = dict[tuple[str, Shard], int]
 _MODULUS = 1 << 64

@@ -10,7 +10,7 @@ from trainer.config import stored
 from trainer.config.keys import flatten, show
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.report.files import CONFIG
+from trainer.runs.files import CONFIG
 
 # These only say where the checkpoint is, which the run announces anyway.
 _UNLISTED = ("run.dir", "checkpoint.resume")

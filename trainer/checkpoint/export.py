@@ -14,21 +14,21 @@ from trainer.checkpoint import folder
 from trainer.checkpoint.draft import drafting
 from trainer.checkpoint.export_tokenizer import ExportedTokenizer
 from trainer.checkpoint.manifest import Stored, open_checkpoint, verify_files
-from trainer.checkpoint.names import HEAD, Foreign, body_prefix, foreign_tensors
-from trainer.checkpoint.settings import (
+from trainer.checkpoint.tensors import Entry, read_shard, write_tensors
+from trainer.config.keys import build, flatten
+from trainer.errors import InputError, RunError
+from trainer.hub.exported_config import (
     adapter_settings,
     model_settings,
     with_length,
     with_stop_tokens,
 )
-from trainer.checkpoint.tensors import Entry, read_shard, write_tensors
-from trainer.config.keys import build, flatten
-from trainer.errors import InputError, RunError
-from trainer.models.state import WeightSource
-from trainer.specs.architecture import Architecture, Llama3Rope
-from trainer.specs.hub import GENERATION, INDEX, WEIGHTS
-from trainer.specs.transformer import transformer_spec
-from trainer.specs.units import ModelSpec, ParamSpec, Shard
+from trainer.hub.files import GENERATION, INDEX, WEIGHTS
+from trainer.hub.names import HEAD, Foreign, body_prefix, foreign_tensors
+from trainer.models.architecture import Architecture, Llama3Rope
+from trainer.models.native import transformer_spec
+from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.nn.state import WeightSource
 
 SHARD_BYTES = 5 * 10**9
 

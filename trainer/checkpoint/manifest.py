@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError, RunError, StagewiseError
-from trainer.specs.units import ParamSpec, Shard
+from trainer.models.units import ParamSpec, Shard
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -19,9 +19,9 @@ from trainer.checkpoint.manifest import Manifest, Stored
 from trainer.config.keys import show
 from trainer.config.schema import Config, LoraConfig
 from trainer.errors import InputError
-from trainer.specs.hub import pinned
-from trainer.specs.transformer import is_adapter, lora_scale
-from trainer.specs.units import ModelSpec
+from trainer.hub.files import pinned
+from trainer.models.native import is_adapter, lora_scale
+from trainer.models.units import ModelSpec
 
 _FREE_TO_CHANGE = ("dropout", "attention_dropout", "attention", "init_std", "padding_token")
 _GIVE_WEIGHTS_MEANING = ("family", "hidden", "heads", "kv_heads", "head_dim")

@@ -15,19 +15,19 @@ from trainer import __version__, console
 from trainer.checkpoint import base as frozen
 from trainer.checkpoint import folder, resume
 from trainer.checkpoint.changes import change_notice
+from trainer.checkpoint.collective_io import appears, check_shared, on_all, on_first, open_verified
 from trainer.checkpoint.manifest import Base, Manifest, Piece, Position, Stored, write_manifest
-from trainer.checkpoint.pretrained import PretrainedWeights
 from trainer.checkpoint.tensors import Entry, read_shard, tensor_key, write_tensors
-from trainer.checkpoint.together import appears, check_shared, on_all, on_first, open_verified
 from trainer.config.schema import Config
 from trainer.config.stored import to_dict
 from trainer.data.tokenizer import load_tokenizer
 from trainer.data.tokenizer_files import chat_templates
 from trainer.errors import InputError, RunError
-from trainer.models.state import State, WeightSource
+from trainer.hub.weights import PretrainedWeights
+from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.nn.state import State, WeightSource
 from trainer.parallel.world import World
-from trainer.rundir import Anchor
-from trainer.specs.units import ModelSpec, ParamSpec, Shard
+from trainer.runs.rundir import Anchor
 
 # One rank's part of a checkpoint: its files, the names of its values, and its pieces.
 _Part = tuple[dict[str, dict[str, Any]], list[str], dict[str, Piece]]

@@ -13,9 +13,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from trainer.checkpoint.manifest import Stored
-from trainer.specs.units import ParamSpec, Shard
-
-DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+from trainer.hub.weights import DTYPES
+from trainer.models.units import ParamSpec, Shard
 
 
 class Entry(NamedTuple):

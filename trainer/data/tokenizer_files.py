@@ -7,8 +7,8 @@ from typing import Any
 
 from trainer.data.decoding import read_text
 from trainer.errors import InputError
-from trainer.specs.hub import read_json
-from trainer.specs.hub_client import Repository, is_offline
+from trainer.hub.client import Repository, is_offline
+from trainer.hub.files import read_json
 
 FAST = "tokenizer.json"
 SLOW = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")

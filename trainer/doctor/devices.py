@@ -14,12 +14,12 @@ import torch
 import trainer
 from trainer.config.schema import Config, HardwareConfig
 from trainer.data.sequences import Sequences
-from trainer.describe import describe
 from trainer.errors import RunError
-from trainer.models import attention
-from trainer.models.batch import Batch, microbatches
-from trainer.models.unit import DTYPES
+from trainer.nn import attention_kernels as attention
+from trainer.nn.batch import Batch, microbatches
+from trainer.nn.unit import DTYPES
 from trainer.planning.hardware import BF16_CAPABILITY, GIB, driver_version, resolve_hardware
+from trainer.training.describe import describe
 
 
 class _Sizes(NamedTuple):

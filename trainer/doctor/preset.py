@@ -13,7 +13,7 @@ from trainer.config.presets import SHIPPED
 from trainer.config.schema import HardwareConfig
 from trainer.doctor.readings import Report
 from trainer.errors import InputError
-from trainer.report.files import write_text
+from trainer.runs.files import write_text
 
 _HEADER = "# Measured by `stagewise doctor`. Rates that are left out have their usual defaults.\n"
 

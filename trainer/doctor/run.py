@@ -17,7 +17,7 @@ from trainer.doctor.examination import Examination
 from trainer.doctor.probe import Probe
 from trainer.doctor.task import HOSTS_VARIABLE, REPORT_FILE, DoctorTask
 from trainer.errors import RunError
-from trainer.report.files import write_json
+from trainer.runs.files import write_json
 
 
 def run_doctor(config: Config, task: DoctorTask, doing: Callable[[str], None]) -> int:

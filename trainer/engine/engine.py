@@ -16,25 +16,25 @@ from torch import Tensor
 
 from trainer.config.schema import Config
 from trainer.data.sequences import IGNORED
-from trainer.engine.accounts import Account, settle
 from trainer.engine.devices import require_precision
 from trainer.engine.executor import Executor, Outcome
 from trainer.engine.memory import MemoryMeter, distinct_bytes, release_freed_memory
 from trainer.engine.module import StagedModule
 from trainer.engine.optimizer import FlatOptimizer
 from trainer.engine.replicas import Replicas, neighbour_group
+from trainer.engine.timings import Account, settle
 from trainer.engine.transport import Links
-from trainer.models.batch import Batch
-from trainer.models.build import open_workshop
-from trainer.models.gradients import accumulator
-from trainer.models.state import Fragment, WeightSource
+from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.nn.batch import Batch
+from trainer.nn.build import open_workshop
+from trainer.nn.gradients import accumulator
+from trainer.nn.state import Fragment, WeightSource
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 from trainer.schedule.actions import Action, Program
 from trainer.schedule.transfers import forward_only
-from trainer.specs.units import ModelSpec, ParamSpec, Shard
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from trainer.engine.transport import Transport
-from trainer.models.batch import Batch
-from trainer.models.chunk import Chunk, Stash
-from trainer.models.gradients import Job
-from trainer.models.unit import Workshop
+from trainer.nn.batch import Batch
+from trainer.nn.chunk import Chunk, Stash
+from trainer.nn.gradients import Job
+from trainer.nn.unit import Workshop
 from trainer.planning.plan import Layout
 from trainer.schedule.actions import SENDS_IN_FLIGHT, Action, Program, Receive, Send, Transfer
 

@@ -8,8 +8,8 @@ from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import nn
 
-from trainer.models.chunk import Chunk
-from trainer.models.unit import Workshop
+from trainer.nn.chunk import Chunk
+from trainer.nn.unit import Workshop
 from trainer.planning.plan import Layout
 
 

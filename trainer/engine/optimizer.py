@@ -10,11 +10,11 @@ import torch.distributed as dist
 from deepspeed.runtime import bf16_optimizer
 from torch import Tensor, nn
 
+from trainer.engine.basic import basic_optimizer
 from trainer.engine.memory import release_freed_memory
-from trainer.models.gradients import accumulator, attach_accumulator
-from trainer.models.state import Fragment
-from trainer.models.unit import Workshop
-from trainer.optim.basic import basic_optimizer
+from trainer.nn.gradients import accumulator, attach_accumulator
+from trainer.nn.state import Fragment
+from trainer.nn.unit import Workshop
 
 
 class FlatOptimizer(bf16_optimizer.BF16_Optimizer):

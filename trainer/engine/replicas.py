@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 
 from trainer.config.mesh import Mesh
-from trainer.models.gradients import accumulator
-from trainer.models.unit import Workshop
+from trainer.nn.gradients import accumulator
+from trainer.nn.unit import Workshop
 
 
 def neighbour_group(mesh: Mesh, size: int) -> dist.ProcessGroup:

@@ -105,7 +105,8 @@ def record(folder: Path, ending: Ending, training: bool) -> None:
 
     A start that never trained takes nothing from a completed run, and a refused one from any.
     """
-    from trainer.report.folder import mark_ended, read_summary
+    from trainer.report.folder import mark_ended
+    from trainer.runs.run import read_summary
 
     try:
         earlier = None if training else read_summary(folder)

@@ -17,8 +17,8 @@ from trainer.errors import InputError, RunError
 from trainer.launch import hosts, outside, place, slurm
 from trainer.launch.start import start
 from trainer.planning.hardware import require_present
-from trainer.preflight import check_host, launchable, locate, preflight
-from trainer.report.files import read_json
+from trainer.runs.files import read_json
+from trainer.training.preflight import check_host, launchable, locate, preflight
 
 
 def doctor(request: Request, as_json: bool, save: Path | None) -> int:

@@ -11,13 +11,14 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from trainer import console, rundir
+from trainer import console
 from trainer.config import stored
 from trainer.errors import StagewiseError
 from trainer.launch import processes
+from trainer.launch.rank import Rank
 from trainer.launch.signals import Stop
 from trainer.launch.wire import Channel, Message
-from trainer.rank import Rank
+from trainer.runs import rundir
 
 BEAT_S = 0.5
 DUMP_STACKS = signal.SIGUSR2

@@ -13,7 +13,7 @@ from pathlib import Path
 from trainer.config.schema import Config
 from trainer.data import sources
 from trainer.errors import InputError
-from trainer.report.files import SUMMARY
+from trainer.runs.files import SUMMARY
 
 _HASHED_BYTES = 256 << 20  # larger inputs are known by their sizes and modification times
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trainer import rundir
 from trainer.checkpoint.resume import how_to_resume
 from trainer.config import stored
 from trainer.config.schema import Config
@@ -16,7 +15,8 @@ from trainer.launch.causes import Ending
 from trainer.launch.signals import Stop
 from trainer.launch.supervisor import Peer, Seat, Supervisor
 from trainer.launch.wire import LOOPBACK, reserved_port
-from trainer.report.files import CONFIG, write_text
+from trainer.runs import rundir
+from trainer.runs.files import CONFIG, write_text
 
 
 def run_job(

@@ -24,11 +24,11 @@ from trainer.launch import hosts, slurm
 from trainer.launch.input_files import InputFiles
 from trainer.launch.job import resuming
 from trainer.launch.start import start
-from trainer.preflight import launchable, locate, run_folder
-from trainer.report.files import CONFIG
-from trainer.report.folder import read_summary
-from trainer.report.ownership import protect_users_files
 from trainer.report.sweep import Cell, write_sweep
+from trainer.runs.files import CONFIG
+from trainer.runs.ownership import protect_users_files
+from trainer.runs.run import read_summary
+from trainer.training.preflight import launchable, locate, run_folder
 
 # These do not change what a job computes, so unless they are swept they do not make it a new one.
 _NOT_OF_THE_JOB = re.compile(

@@ -9,13 +9,13 @@ from pathlib import Path
 from trainer import console
 from trainer.config.request import Request
 from trainer.config.sweeping import Grid, Record
+from trainer.console import wording
 from trainer.errors import InputError, RunError
 from trainer.launch import hosts
-from trainer.preflight import plan_ahead
-from trainer.report import wording
-from trainer.report.files import FORMAT
 from trainer.report.sweep import caveats
 from trainer.report.terminal import table
+from trainer.runs.files import FORMAT
+from trainer.training.preflight import plan_ahead
 
 _HEADER = ("#", "job", "tokens/s", "step", "idle", "peak memory", "layout")
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from trainer import rank, rundir
-from trainer.launch import causes, harness, processes, signals
+from trainer.launch import causes, harness, processes, rank, signals
 from trainer.launch.wire import LOOPBACK, Channel, Message, readable
+from trainer.runs import rundir
 
 _TICK_S = 0.1
 _ORPHANS_S = 3.0  # for what a killed rank leaves to end in order, such as the W&B run

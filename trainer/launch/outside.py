@@ -22,9 +22,9 @@ from trainer.launch.causes import Ending
 from trainer.launch.job import run_job
 from trainer.launch.node import Node
 from trainer.launch.place import Place, detect
+from trainer.launch.rank import arrival_timeout_s
 from trainer.launch.supervisor import Peer
-from trainer.preflight import preflight, ready
-from trainer.rank import arrival_timeout_s
+from trainer.training.preflight import preflight, ready
 
 
 def run(config: Config, task: str = "train") -> int:

@@ -18,9 +18,9 @@ from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
 from trainer.launch import causes, hosts
 from trainer.launch.place import Place
+from trainer.launch.rank import check_agreement
 from trainer.launch.supervisor import Peer, Seat
 from trainer.launch.wire import LOOPBACK, Channel, readable
-from trainer.rank import check_agreement
 
 _PACKAGES = ("torch", "deepspeed", "numpy")
 _RANK_0_ONLY = ("run.", "wandb.", "launcher.")

@@ -8,11 +8,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer import rundir
 from trainer.config import stored
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.launch import causes, hosts, sbatch
+from trainer.runs import rundir
 
 _POLL_S = 10.0
 

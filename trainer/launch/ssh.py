@@ -24,9 +24,9 @@ from trainer.launch import agent, causes, processes
 from trainer.launch.causes import Ending
 from trainer.launch.hosts import deepspeed_env, read_hostfile
 from trainer.launch.job import resuming, with_restarts
+from trainer.launch.rank import set_up_timeout_s
 from trainer.launch.rendezvous import link_timeout_s
 from trainer.launch.signals import Stop
-from trainer.rank import set_up_timeout_s
 
 _PASSED_PREFIXES = (
     *("STAGEWISE_", "WANDB_", "HF_", "HUGGING", "TRANSFORMERS_", "TOKENIZERS_"),

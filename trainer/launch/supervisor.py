@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from trainer import rundir
 from trainer.config.schema import Config
 from trainer.launch import causes, harness
 from trainer.launch.causes import Ending
+from trainer.launch.rank import set_up_timeout_s
 from trainer.launch.signals import Stop
 from trainer.launch.wire import Channel, Message, readable
-from trainer.rank import set_up_timeout_s
+from trainer.runs import rundir
 
 _TICK_S = 0.1
 _SETTLE_S = 1.0  # news of a death can arrive after its effects

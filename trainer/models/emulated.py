@@ -1,82 +1,44 @@
-"""Units that hold tiny real weights, and wait as long as a real layer would compute."""
+"""A model whose layers wait instead of computing, so that many stages fit on few cores."""
 
-import time
-from typing import Any
+from trainer.config.schema import ModelConfig
+from trainer.errors import InputError
+from trainer.models.units import ModelSpec, ParamSpec, UnitSpec
 
-import torch
-from torch import Tensor
-
-from trainer.data.sequences import IGNORED
-from trainer.models.batch import Batch
-from trainer.models.gradients import accumulator
-from trainer.models.unit import Unit, Workshop
-from trainer.specs.emulated import HIDDEN
-
-_MOST_LATE_S = 0.002
+HIDDEN = 4
+_MODULES = "trainer.nn.emulated"
 
 
-def embed(tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    return (tokens.reshape(-1, 1) % 256 / 256).to(dtype).repeat(1, HIDDEN)
-
-
-def squared_error(x: Tensor, labels: Tensor) -> Tensor:
-    labels = labels.flatten()
-    return ((x.float().mean(1) - labels % 256 / 256).square() * (labels != IGNORED)).sum()
-
-
-class _Pace:
-    """Sleeps end late, so each makes up for the one before."""
-
-    def __init__(self, shop: Workshop) -> None:
-        model = shop.config.model
-        self._factor = (model.slow_factor or 1.0) if shop.rank in (model.slow_ranks or ()) else 1.0
-        self._late_s = 0.0
-
-    def wait(self, began: float, seconds: float) -> None:
-        due = began + seconds * self._factor - self._late_s
-        time.sleep(max(0.0, due - time.perf_counter()))
-        self._late_s = min(time.perf_counter() - due, _MOST_LATE_S)
-
-
-class Embedding(Unit):
-    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return embed(tokens, self.shop.dtype)
-
-
-class Head(Unit):
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return squared_error(x, batch.labels)
-
-
-class Layer(Unit):
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return _Scale.apply(x, self.own["weight"], self.shop, self.spec.emulated_s)
-
-
-class _Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, shop: Workshop, times: tuple[float, ...]
-    ) -> Tensor:
-        began = time.perf_counter()
-        ctx.save_for_backward(x)
-        ctx.call = weight, shop, times
-        y = torch.addcmul(x, x, weight)
-        shop.shared(_Pace).wait(began, times[0])
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        began = time.perf_counter()
-        weight, shop, times = ctx.call
-        x = ctx.saved_tensors[0].detach()
-        grad_x = torch.addcmul(grad, grad, weight)
-        shop.shared(_Pace).wait(began, times[1])
-
-        def weight_gradient() -> None:
-            began = time.perf_counter()
-            accumulator(weight).add_((grad.float() * x).sum(0))
-            shop.shared(_Pace).wait(began, times[2])
-
-        shop.work.submit(weight_gradient)
-        return grad_x, None, None, None
+def emulated_spec(model: ModelConfig) -> ModelSpec:
+    layers = model.layers or 0
+    factors = model.layer_factors or [1.0] * layers
+    if len(factors) != layers:
+        raise InputError(
+            f"model.layer_factors has {len(factors)} values for model.layers={layers}. "
+            "Give one value per layer."
+        )
+    f, i, w = (
+        (ms or 0) / 1e3 for ms in (model.forward_ms, model.input_grad_ms, model.weight_grad_ms)
+    )
+    free = (0.0, 0.0, 0.0)
+    units = [
+        UnitSpec(
+            "embedding", "embedding", f"{_MODULES}.Embedding", (), "embedding", emulated_s=free
+        )
+    ]
+    for n, x in enumerate(factors):
+        weight = ParamSpec(f"layers.{n}.weight", (HIDDEN,))
+        times = (f * x, i * x, w * x)
+        units.append(
+            UnitSpec(
+                f"layers.{n}",
+                "layer",
+                f"{_MODULES}.Layer",
+                (weight,),
+                f"layer x{x}",
+                0,
+                HIDDEN,
+                times,
+            )
+        )
+    units.append(UnitSpec("head", "head", f"{_MODULES}.Head", (), "head", emulated_s=free))
+    return ModelSpec("emulated", tuple(units), HIDDEN, None)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.specs.footprint import Microbatch, footprint, statistics_bytes
-from trainer.specs.units import ModelSpec, Recompute
+from trainer.models.footprint import Microbatch, footprint, statistics_bytes
+from trainer.models.units import ModelSpec, Recompute
 
 _MOST_CHOICES, _MOST_COMPARED = 64, 300
 

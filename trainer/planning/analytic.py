@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from trainer.config.schema import Config
+from trainer.models.architecture import Architecture
+from trainer.models.footprint import Microbatch
+from trainer.models.units import ModelSpec, UnitSpec
 from trainer.planning.costs import Profile, UnitCost
 from trainer.planning.rates import Rates
-from trainer.specs.architecture import Architecture
-from trainer.specs.footprint import Microbatch
-from trainer.specs.units import ModelSpec, UnitSpec
 
 # fp32 values that an update reads or writes per parameter: the norm, clipping and clearing of the
 # gradient (4), and the gradient, weight and moments in the optimizer itself.

@@ -11,9 +11,9 @@ import numpy as np
 
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.models.units import ModelSpec
 from trainer.planning.costs import UnitCost
 from trainer.planning.plan import Layout, Plan
-from trainer.specs.units import ModelSpec
 
 _FORMAT = 1  # of the files that hold the record
 _FILES = ("summary.json", "running.json")

@@ -9,6 +9,7 @@ from trainer.config.keys import either
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.models.units import ModelSpec
 from trainer.planning import explain
 from trainer.planning.hardware import GIB, require_gpus, visible_gpus, with_rates
 from trainer.planning.options import batch_shapes, divisors, fixed_bounds, schedules
@@ -16,7 +17,6 @@ from trainer.planning.plan import Alternative
 from trainer.planning.search import can_beat, estimate_s, search
 from trainer.planning.trial import Candidate
 from trainer.planning.workload import Workload
-from trainer.specs.units import ModelSpec
 
 _CPU_STAGES = 2
 _RANKED = 6

@@ -11,10 +11,10 @@ from trainer.config.keys import MAX_MICROBATCHES, show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.models.units import ModelSpec
 from trainer.planning.partition import Bounds, uniform
 from trainer.schedule import registry
 from trainer.schedule.actions import Schedule
-from trainer.specs.units import ModelSpec
 
 _CHUNKS = (2, 3, 4)
 PLAINEST = "1f1b"

@@ -7,7 +7,7 @@ from math import comb
 
 import numpy as np
 
-from trainer.specs.units import ModelSpec
+from trainer.models.units import ModelSpec
 
 Bounds = tuple[int, ...]
 

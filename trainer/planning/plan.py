@@ -5,12 +5,12 @@ from typing import Any
 
 from trainer.config.mesh import Mesh
 from trainer.errors import InputError
+from trainer.models.units import Recompute
 from trainer.planning.costs import UnitCost
 from trainer.schedule import registry, transfers
 from trainer.schedule.actions import Action, ChunkCost, Program, Schedule
 from trainer.schedule.simulator import simulate
 from trainer.schedule.timeline import Timeline
-from trainer.specs.units import Recompute
 
 FORMAT = 1
 

@@ -11,6 +11,7 @@ from trainer.config.batch import with_default_batch
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.models.units import ModelSpec
 from trainer.planning import explain
 from trainer.planning.assemble import assemble
 from trainer.planning.costs import Profile, UnitCost
@@ -29,7 +30,6 @@ from trainer.planning.rates import value_bytes
 from trainer.planning.remedy import smallest_change
 from trainer.planning.search import estimate_s, fits, search
 from trainer.planning.workload import Workload
-from trainer.specs.units import ModelSpec
 
 _PROFILED_SIZES = 4
 _AFTER_RUNNING_OUT = 0.8  # of the memory that was predicted for the stage

@@ -11,13 +11,13 @@ from trainer.config.keys import show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.models.units import ModelSpec
 from trainer.planning.hardware import with_rates
 from trainer.planning.meshes import check_layout, make_mesh
 from trainer.planning.options import batch_shapes, divisors
 from trainer.planning.rates import value_bytes
 from trainer.planning.search import estimate_s, fits
 from trainer.planning.workload import Workload
-from trainer.specs.units import ModelSpec
 
 Change = dict[str, Any]  # by config key
 

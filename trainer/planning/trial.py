@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.models.units import Recompute
 from trainer.planning.activations import Stash
 from trainer.planning.memory import Holdings, StateBytes
 from trainer.planning.partition import Bounds
@@ -15,7 +16,6 @@ from trainer.planning.workload import Span, Workload
 from trainer.schedule import transfers
 from trainer.schedule.actions import ChunkCost, Program, Schedule
 from trainer.schedule.graph import Graph
-from trainer.specs.units import Recompute
 
 # No mix of modes peaks this many times lower than recomputing everything does.
 _HOPELESS = 2

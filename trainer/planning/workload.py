@@ -9,6 +9,8 @@ import numpy as np
 
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
+from trainer.models.footprint import Microbatch
+from trainer.models.units import ModelSpec, Recompute
 from trainer.planning.activations import Stashes
 from trainer.planning.analytic import analytic_profile
 from trainer.planning.costs import Profile, UnitCost
@@ -17,8 +19,6 @@ from trainer.planning.memory import StateBytes, state_bytes, zero_stage
 from trainer.planning.partition import Bounds, balanced
 from trainer.planning.rates import Rates, value_bytes
 from trainer.schedule.actions import ChunkCost
-from trainer.specs.footprint import Microbatch
-from trainer.specs.units import ModelSpec, Recompute
 
 Span = tuple[int, int]  # a chunk's first unit, and the one after its last
 

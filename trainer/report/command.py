@@ -8,12 +8,12 @@ from pathlib import Path
 from trainer import console
 from trainer.errors import InputError
 from trainer.report import sweep
-from trainer.report.files import CONFIG, FORMAT, REPORT, RUNNING, SUMMARY, Json, write_text
-from trainer.report.history import METRICS
-from trainer.report.ownership import is_foreign
 from trainer.report.page import run_page
-from trainer.report.run import read_run, read_state
 from trainer.report.terminal import printable, show_run
+from trainer.runs.files import CONFIG, FORMAT, REPORT, RUNNING, SUMMARY, Json, write_text
+from trainer.runs.history import METRICS
+from trainer.runs.ownership import is_foreign
+from trainer.runs.run import read_run, read_state
 
 COMPARISON = "comparison.html"
 

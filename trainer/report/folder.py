@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from trainer import console
-from trainer.errors import InputError
-from trainer.report.files import REPORT, RUNNING, SUMMARY, Json, read_json, write_json, write_text
 from trainer.report.page import run_page
-from trainer.report.run import Run, read_run
+from trainer.runs.files import REPORT, RUNNING, SUMMARY, write_json, write_text
+from trainer.runs.run import Run, read_run
 
 
 def mark_ended(folder: Path, status: str, cause: str | None = None) -> Run:
@@ -16,15 +15,3 @@ def mark_ended(folder: Path, status: str, cause: str | None = None) -> Run:
     (folder / RUNNING).unlink(missing_ok=True)
     write_text(folder / REPORT, run_page(run))
     return run
-
-
-def read_summary(folder: Path) -> Json | None:
-    """None until the run has ended."""
-    return read_json(folder / SUMMARY)
-
-
-def has_completed(folder: Path) -> bool:
-    try:
-        return (read_summary(folder) or {}).get("status") == "completed"
-    except InputError:  # a host's crash can empty the summary
-        return False

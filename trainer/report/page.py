@@ -5,11 +5,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from trainer.report import wording
-from trainer.report.files import CONFIG, TRACE, Json, read_json
-from trainer.report.history import PARTS, Curve
-from trainer.report.run import Run
+from trainer.console import wording
 from trainer.report.trace import from_trace
+from trainer.runs.files import CONFIG, TRACE, Json, read_json
+from trainer.runs.history import PARTS, Curve
+from trainer.runs.run import Run
 from trainer.schedule.timeline import Timeline
 
 if TYPE_CHECKING:

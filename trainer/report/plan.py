@@ -9,12 +9,12 @@ from typing import TextIO
 
 from rich.console import Console
 
+from trainer.console import wording
+from trainer.models.units import ModelSpec
 from trainer.planning.explain import crossing, size
 from trainer.planning.plan import Alternative, Plan
-from trainer.report import wording
 from trainer.report.drawing import draw
 from trainer.report.terminal import printable, table
-from trainer.specs.units import ModelSpec
 
 _SOURCES = {
     "profiled": "from times profiled on this machine",

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer import console
+from trainer.console import wording
 from trainer.errors import InputError
-from trainer.report import wording
-from trainer.report.files import REPORT, SWEEP, Json, read_json, write_json, write_text
 from trainer.report.page import points, render
-from trainer.report.run import read_run
 from trainer.report.terminal import table
+from trainer.runs.files import REPORT, SWEEP, Json, read_json, write_json, write_text
+from trainer.runs.run import read_run
 
 TABLE = "sweep.csv"
 COLUMNS = {

@@ -4,10 +4,10 @@ import io
 from collections.abc import Iterable, Sequence
 
 from trainer import console
-from trainer.report import wording
-from trainer.report.files import Json
-from trainer.report.history import PARTS
-from trainer.report.run import Run
+from trainer.console import wording
+from trainer.runs.files import Json
+from trainer.runs.history import PARTS
+from trainer.runs.run import Run
 
 _STAGE_COLUMNS = (
     "stage",

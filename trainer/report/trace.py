@@ -1,6 +1,6 @@
 """A timeline in Chrome's trace format, which Perfetto opens, and the way back."""
 
-from trainer.report.files import Json
+from trainer.runs.files import Json
 from trainer.schedule.actions import Action
 from trainer.schedule.timeline import Event, Timeline
 

@@ -6,7 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
-from trainer.report.history import METRICS, Row, parse_row
+from trainer.runs.history import METRICS, Row, parse_row
 
 
 class Journal:

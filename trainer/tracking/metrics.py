@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from statistics import median
 
 from trainer.config.schema import Config
+from trainer.models.units import ModelSpec
 from trainer.planning.plan import Plan
-from trainer.report.history import PARTS, Row
+from trainer.runs.history import PARTS, Row
 from trainer.schedule.records import RankStep, StepRecord
 from trainer.schedule.simulator import ideal_idle_fraction
-from trainer.specs.units import ModelSpec
 
 _DIGITS = 7  # of times and shares; losses keep every bit
 

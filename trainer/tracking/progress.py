@@ -6,8 +6,8 @@ from collections import deque
 from statistics import median
 
 from trainer import console
-from trainer.report.history import Row
-from trainer.report.wording import bar, duration, loss
+from trainer.console.wording import bar, duration, loss
+from trainer.runs.history import Row
 
 _REDRAW_S = 0.1
 _LINES = 20

@@ -12,9 +12,15 @@ from pathlib import Path
 from trainer import console
 from trainer.config import stored
 from trainer.config.schema import Config
+from trainer.console.wording import topic
+from trainer.diagnosis.findings import Diagnosis
 from trainer.errors import InputError
+from trainer.models.units import ModelSpec
 from trainer.planning.plan import Plan
-from trainer.report.files import (
+from trainer.report.folder import mark_ended
+from trainer.report.terminal import printable, show_run
+from trainer.report.trace import to_trace
+from trainer.runs.files import (
     CONFIG,
     PLAN,
     REPORT,
@@ -26,16 +32,10 @@ from trainer.report.files import (
     write_json,
     write_text,
 )
-from trainer.report.findings import Diagnosis
-from trainer.report.folder import mark_ended
-from trainer.report.history import METRICS
-from trainer.report.run import read_state
-from trainer.report.terminal import printable, show_run
-from trainer.report.trace import to_trace
-from trainer.report.wording import topic
-from trainer.rundir import Anchor
+from trainer.runs.history import METRICS
+from trainer.runs.run import read_state
+from trainer.runs.rundir import Anchor
 from trainer.schedule.records import StepRecord
-from trainer.specs.units import ModelSpec
 from trainer.tracking.journal import Journal
 from trainer.tracking.metrics import Metrics, finite
 from trainer.tracking.progress import Progress

@@ -21,12 +21,12 @@ from typing import Any
 import yaml
 
 from trainer import console
+from trainer.console.wording import topic
 from trainer.errors import InputError
-from trainer.report.files import CONFIG, PLAN, Json, read_json, write_json
-from trainer.report.history import METRICS, parse_head, parse_row
-from trainer.report.run import read_run, read_state
-from trainer.report.wording import topic
-from trainer.rundir import Anchor
+from trainer.runs.files import CONFIG, PLAN, Json, read_json, write_json
+from trainer.runs.history import METRICS, parse_head, parse_row
+from trainer.runs.run import read_run, read_state
+from trainer.runs.rundir import Anchor
 from trainer.tracking.wandb_link import STOP_REQUEST
 
 _POLL_S = 1.0

@@ -2,10 +2,10 @@
 
 import wandb
 
-from trainer.report.files import Json
-from trainer.report.history import PARTS
 from trainer.report.page import points, run_page
-from trainer.report.run import Run
+from trainer.runs.files import Json
+from trainer.runs.history import PARTS
+from trainer.runs.run import Run
 
 _TABLE_ROWS = 8000  # W&B shows 10,000 rows of a table at most
 

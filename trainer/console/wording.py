@@ -1,0 +1,81 @@
+"""How numbers and layouts are put, alike on the terminal and in the page."""
+
+import shlex
+
+from trainer.runs.files import Json
+
+MISSING = "-"
+
+
+def percent(share: float | None) -> str:
+    return MISSING if share is None else f"{share:.1%}"
+
+
+def loss(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.4f}"
+
+
+def whole(value: float | None) -> str:
+    return MISSING if value is None else f"{value:,.0f}"
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.{0 if value >= 0.1 else 1}f} ms"
+
+
+def memory(gib: float | None) -> str:
+    if gib is None:
+        return MISSING
+    if gib < 1 / 1024:
+        return f"{gib * 1024**2:.1f} KiB"
+    return f"{gib:.1f} GiB" if gib >= 1 else f"{gib * 1024:.1f} MiB"
+
+
+def duration(total_s: float) -> str:
+    minutes, rest = divmod(round(total_s), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h"
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def bar(share: float, width: int, encoding: str | None) -> str:
+    full, empty = "█░" if (encoding or "utf").lower().startswith("utf") else "#."
+    filled = round(min(max(share, 0), 1) * width)
+    return full * filled + empty * (width - filled)
+
+
+def layout(plan: Json) -> str:
+    mesh = " x ".join(f"{axis}{plan['mesh'][axis]}" for axis in ("pp", "tp", "dp"))
+    chunks = f" with {plan['chunks']} chunks per stage" if plan["chunks"] > 1 else ""
+    batch = f"{plan['microbatches']} microbatches of {plan['micro_batch_size']}"
+    return f"{mesh}, {plan['schedule']}{chunks}, {batch}"
+
+
+def outcome(summary: Json) -> str:
+    """Such as "failed after step 12 of 100"."""
+    status, steps, planned = summary["status"], summary["steps"], summary.get("planned_steps")
+    if status == "completed":
+        return f"completed {steps:,} step{'' if steps == 1 else 's'}"
+    ended = "not ended" if status == "running" else status
+    if not steps:
+        return f"{ended} before the first step"
+    return f"{ended} after step {steps:,}" + (f" of {planned:,}" if planned else "")
+
+
+def topic(finding: Json) -> str:
+    """Findings on one topic raise one warning. Another rank at fault is news."""
+    kind = finding["kind"].replace("_", " ").capitalize()
+    return kind if finding["rank"] is None else f"{kind}: rank {finding['rank']}"
+
+
+def remedy(finding: Json) -> str:
+    return shlex.join(finding["overrides"])
+
+
+def diagnosis(finding: Json) -> str:
+    """The message without the overrides that it ends with."""
+    return finding["message"].removesuffix(remedy(finding)).rstrip()

@@ -1,0 +1,124 @@
+"""What to do about each symptom: which changes are tried, and which of them is offered."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from statistics import median_low
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer.config.schema import Config
+from trainer.diagnosis.evidence import Evidence, Link, link, steady_excess
+from trainer.diagnosis.remedies import Change, Remedies, Remedy
+from trainer.planning.options import divisors
+from trainer.schedule.graph import Graph
+
+LEAST_GAIN = 0.02
+UNEVEN = 0.05  # the busiest stage over the mean
+NEAR_LIMIT = 0.95  # of a rank's memory
+_LEAST_INCURABLE = 0.10  # the share of the step from which an imbalance is told without a remedy
+
+
+class Advice(NamedTuple):
+    remedy: Remedy | None
+    note: str = ""
+
+
+def _best(*remedies: Remedy | None) -> Remedy | None:
+    useful = [remedy for remedy in remedies if remedy and remedy.gain >= LEAST_GAIN]
+    return max(useful, key=lambda remedy: remedy.gain, default=None)
+
+
+class Adviser:
+    def __init__(self, config: Config, evidence: Evidence) -> None:
+        self.evidence, self.plan = evidence, evidence.plan
+        self.remedies = Remedies(config, evidence)
+
+    def on_imbalance(self, stage: int, cost: float, planned: np.ndarray) -> Advice | None:
+        """`planned` is each stage's predicted work."""
+        stage_s = self.evidence.stage_s
+        # Searched cuts can be bettered only if the stage is slower than the search took it for.
+        shares = stage_s[:, stage] / stage_s.sum(axis=1)
+        surprise = steady_excess(shares * planned.sum() / planned[stage], UNEVEN)
+        if not self.remedies.searched or surprise > 1:
+            remedy = _best(self.remedies.attempt(Change(recut=True)))
+            if remedy:
+                return Advice(remedy)
+        note = "No other cuts that fit do better: try fewer stages."
+        return Advice(None, note) if cost >= _LEAST_INCURABLE else None
+
+    def on_slow_device(self) -> Advice:
+        if remedy := _best(self.remedies.attempt(Change(recut=True))):
+            return Advice(remedy, "Replace the device, or give its stage less work.")
+        return Advice(None, "Other cuts cannot make up for it: replace the device.")
+
+    def on_bubble(self, ideal_idle: float, critical: float | None) -> Advice:
+        layout, attempt = self.plan.layout, self.remedies.attempt
+        count, size = layout.schedule.microbatches, layout.micro_batch_size
+        # Idle time stays the same as microbatches are added. This many make it a sixth of the span.
+        times = 2 ** max(1, math.ceil(math.log2(5 * ideal_idle / (1 - ideal_idle))))
+        parts = max(n for n in range(1, times + 1) if size % n == 0)
+        smaller = Change(
+            schedule="auto", microbatches=count * parts, micro_batch_size=size // parts
+        )
+        same_batch = _best(
+            attempt(Change(schedule="auto")), attempt(smaller) if parts > 1 else None
+        )
+        batch = layout.global_batch_size * times
+        if critical and batch > critical:
+            return Advice(
+                same_batch,
+                f"More microbatches would take the batch to {batch} sequences, past the critical "
+                f"batch size of {critical:.0f}{'.' if same_batch else ': try fewer stages.'}",
+            )
+        larger = _best(attempt(Change(microbatches=count * times)))
+        if larger and not (same_batch and same_batch.gain >= 0.75 * larger.gain):
+            note = f"More microbatches make the batch {batch} sequences; the gain is per sequence."
+            return Advice(larger, note)
+        return Advice(
+            same_batch, "" if same_batch else "No other schedule helps: try fewer stages."
+        )
+
+    def on_slow_link(
+        self, slow: dict[Link, float], span_s: Callable[[np.ndarray, Sequence[float]], float]
+    ) -> Advice:
+        """`span_s` simulates the run's own schedule, given its chunks' times and the delays."""
+        note = "Check the network between the two."
+        latency_ms = float(f"{max(slow.values()) * 1e3:.2g}")
+        remedy = self.remedies.attempt(Change(schedule="auto", latency_ms=latency_ms))
+        if not remedy:
+            return Advice(None, note)
+        # The planner takes one latency for all links, so both layouts are timed here, link by link.
+        delays, usual = self.evidence.delays_s, median_low(self.evidence.delays_s.values())
+        old, new = (
+            [delays.get(link(*pair), usual) for pair in pairwise(plan.layout.schedule.placement)]
+            for plan in (self.plan, remedy.plan)
+        )
+        old_s = span_s(self.evidence.chunks_s(self.evidence.slowness), old)
+        new_s = Graph(remedy.plan.layout.schedule).span_s(remedy.plan.chunk_costs, new)
+        return Advice(_best(remedy._replace(gain=(old_s - new_s) / self.evidence.step_s)), note)
+
+    def on_memory(self, share: float) -> Advice:
+        """`share` is how much of its limit the fullest rank takes."""
+        now_gib = max(s.memory_gib for s in self.plan.stages)
+        size, count = self.plan.layout.micro_batch_size, self.plan.layout.schedule.microbatches
+        changes = [
+            Change(memory="selective"),
+            Change(memory="recompute"),
+            Change(schedule="1f1b"),
+        ]
+        splits = divisors(size)[1:]
+        changes += [
+            Change(microbatches=count * k, micro_batch_size=size // k, memory=mode)
+            for k in splits[:1] + splits[-1:]
+            for mode in (None, "recompute")
+        ]
+        roomy = [
+            remedy
+            for remedy in map(self.remedies.attempt, changes)
+            if remedy
+            and share * max(s.memory_gib for s in remedy.plan.stages) / now_gib < NEAR_LIMIT
+        ]
+        best = max(roomy, key=lambda remedy: remedy.gain, default=None)
+        return Advice(best, "" if best else "Try a larger mesh, or a shorter data.seq_len.")

@@ -1,0 +1,146 @@
+"""What slows a run, what that costs, and which overrides mend it."""
+
+import math
+import shlex
+from collections import deque
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainer.config.schema import Config
+from trainer.diagnosis.advice import LEAST_GAIN, Advice
+from trainer.diagnosis.evidence import Evidence, Sample, seats
+from trainer.diagnosis.rules import Examination, Symptom
+from trainer.models.units import ModelSpec
+from trainer.planning.plan import Plan
+from trainer.schedule.graph import Graph
+from trainer.schedule.records import StepRecord
+from trainer.schedule.simulator import ideal_idle_fraction
+
+_FEWEST_STEPS = 3  # after the first, which warms up
+_WINDOW_STEPS = (16, 200)  # as many as hold _WINDOW_CHUNKS, between these
+_WINDOW_CHUNKS = 200_000
+_SAME_COST = 0.2  # a remedy is planned again once the cost has moved by this share
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    stage: int | None
+    rank: int | None
+    message: str  # cause, cost and remedy, ending with the overrides
+    cost: float  # its share of the step
+    overrides: list[str]
+    gain: float  # the share of the step that the overrides save in simulation
+
+
+class _Advised(NamedTuple):
+    cost: float
+    critical_batch_size: float
+    advice: Advice | None
+
+
+class Diagnosis:
+    """Keeps the recent steps of a run, and judges them when asked."""
+
+    def __init__(self, config: Config, model: ModelSpec, plan: Plan) -> None:
+        self._config, self._model, self._plan = config, model, plan
+        layout = plan.layout
+        self._seats = seats(layout.schedule.placement)
+        window = _WINDOW_CHUNKS // (layout.mesh.size * layout.schedule.chunks)
+        self._samples: deque[Sample] = deque(maxlen=int(np.clip(window, *_WINDOW_STEPS)))
+        self._hosts: list[str] = []
+        self._peak_bytes = [0] * layout.mesh.size
+        self._critical_batch_size: float | None = None
+        self._evidence: Evidence | None = None
+        self._advised: dict[tuple[str, int | None, int | None], _Advised] = {}
+
+    def observe(self, record: StepRecord) -> None:
+        for rank in record.ranks:
+            self._peak_bytes[rank.rank] = max(self._peak_bytes[rank.rank], rank.peak_bytes)
+        if 0 < (record.critical_batch_size or 0) < math.inf:
+            self._critical_batch_size = record.critical_batch_size
+        if self._hosts:
+            self._samples.append(Sample.of(record, self._plan.layout, self._seats))
+            self._evidence = None
+        else:
+            self._hosts = [rank.host for rank in sorted(record.ranks, key=lambda r: r.rank)]
+
+    def measured(self) -> dict[str, Any]:
+        """What `partition.from_run` reads. Empty until there have been enough steps."""
+        if evidence := self._weigh():
+            return evidence.measured.to_json(self._config, self._model, self._plan.layout)
+        return {}
+
+    def findings(self) -> list[Finding]:
+        """The dearest first. Empty until there have been enough steps."""
+        if not (evidence := self._weigh()):
+            return []
+        examination = Examination(
+            self._config,
+            evidence,
+            self._graph,
+            self._ideal_idle,
+            self._peak_bytes,
+            self._critical_batch_size,
+        )
+        found = [
+            self._finding(symptom, advice)
+            for symptom in examination.symptoms()
+            if (advice := self._advice(symptom))
+        ]
+        return sorted(found, key=lambda finding: -finding.cost)
+
+    def _weigh(self) -> Evidence | None:
+        if self._evidence is None and len(self._samples) >= _FEWEST_STEPS:
+            self._evidence = Evidence(self._model, self._plan, list(self._samples), self._hosts)
+        return self._evidence
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return Graph(self._plan.layout.schedule)
+
+    @cached_property
+    def _ideal_idle(self) -> float:
+        return ideal_idle_fraction(self._plan.layout.schedule, self._plan.chunk_costs)
+
+    def _advice(self, symptom: Symptom) -> Advice | None:
+        """Planning holds up every rank, so it is not repeated while a symptom stays as it is."""
+        key = symptom.kind, symptom.stage, symptom.rank
+        critical = (self._critical_batch_size or 0.0) if symptom.kind == "bubble" else 0.0
+        known = self._advised.get(key)
+        if (
+            known
+            and math.isclose(known.cost, symptom.cost, rel_tol=_SAME_COST)
+            and math.isclose(known.critical_batch_size, critical, rel_tol=_SAME_COST)
+        ):
+            if not (known.advice and (remedy := known.advice.remedy) and known.cost):
+                return known.advice
+            # What the remedy leaves of the cost stays as it was, so its gain takes the change.
+            if (gain := remedy.gain + symptom.cost - known.cost) >= LEAST_GAIN:
+                return known.advice._replace(remedy=remedy._replace(gain=gain))
+        self._advised[key] = _Advised(symptom.cost, critical, symptom.advise())
+        return self._advised[key].advice
+
+    def _finding(self, symptom: Symptom, advice: Advice) -> Finding:
+        devices = self._plan.layout.mesh.size
+        emulated = "emulated " if self._model.kind == "emulated" else ""
+        where = f"on {devices} {emulated}device{'s' if devices > 1 else ''}"
+        cost = f"{symptom.cost:.0%} of every step" if symptom.cost else "no time yet"
+        message = f"{symptom.cause}\nThat costs {cost} {where}. {advice.note}".rstrip()
+        overrides, gain = [], 0.0
+        if advice.remedy:
+            overrides, gain = list(advice.remedy.overrides), advice.remedy.gain
+            if gain >= LEAST_GAIN:
+                offer = f"Win back {gain:.0%}"
+            else:
+                offer = "Make room" + (
+                    f", at {-gain:.0%} more time a step," if gain < -0.005 else ""
+                )
+            message += f" {offer} with:\n{shlex.join(overrides)}"
+        shares = round(float(symptom.cost), 4), round(float(gain), 4)
+        return Finding(
+            symptom.kind, symptom.stage, symptom.rank, message, shares[0], overrides, shares[1]
+        )

@@ -1,0 +1,122 @@
+"""Other layouts, planned on the times that the run measured."""
+
+from dataclasses import astuple, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from trainer.config.schema import Config, PartitionConfig, ScheduleConfig
+from trainer.diagnosis.evidence import Evidence
+from trainer.errors import InputError
+from trainer.planning.costs import UnitCost
+from trainer.planning.plan import Plan
+from trainer.planning.planner import replan
+from trainer.planning.workload import Workload
+
+
+class Change(NamedTuple):
+    """What a remedy does differently. All that it leaves out stays as in the run."""
+
+    recut: bool = False
+    schedule: str | None = None  # a name or auto; the cuts are then searched too
+    microbatches: int | None = None
+    micro_batch_size: int | None = None
+    memory: str | None = None
+    latency_ms: float | None = None
+
+
+class Remedy(NamedTuple):
+    plan: Plan
+    overrides: tuple[str, ...]
+    gain: float  # the share of the step that it saves, for the same number of sequences
+
+
+class Remedies:
+    def __init__(self, config: Config, evidence: Evidence) -> None:
+        self._config, self._evidence, self._plan = config, evidence, evidence.plan
+        self.searched = config.partition.kind not in ("uniform", "manual")
+        self._tried: dict[Change, Remedy | None] = {}
+
+    def attempt(self, change: Change) -> Remedy | None:
+        """None where the changed layout cannot work, or does not fit in memory."""
+        if change not in self._tried:
+            self._tried[change] = None
+            if (plan := self._replan(change)) and plan.fits and self._baseline:
+                step_s = self._evidence.step_s
+                new_s = step_s + plan.predicted.step_s - self._baseline.predicted.step_s
+                growth = plan.layout.global_batch_size / self._plan.layout.global_batch_size
+                gain = 1 - new_s / growth / step_s
+                self._tried[change] = Remedy(plan, self._overrides(change, plan), gain)
+        return self._tried[change]
+
+    @cached_property
+    def _baseline(self) -> Plan | None:
+        return self._replan(Change())
+
+    def _replan(self, change: Change) -> Plan | None:
+        config, layout, model = self._config, self._plan.layout, self._evidence.model
+        size = change.micro_batch_size or layout.micro_batch_size
+        count = change.microbatches or layout.schedule.microbatches
+        schedule = ScheduleConfig(layout.schedule.name, count, layout.schedule.chunks)
+        partition = PartitionConfig("manual", list(self._plan.cuts))
+        recut = change.recut or change.schedule or (self.searched and change.microbatches)
+        config = replace(
+            config,
+            schedule=ScheduleConfig(change.schedule, count) if change.schedule else schedule,
+            partition=PartitionConfig("analytic") if recut else partition,
+            memory=replace(config.memory, kind=change.memory or config.memory.kind),
+            train=replace(
+                config.train, micro_batch_size=size, global_batch_size=size * count * layout.mesh.dp
+            ),
+        )
+        if change.latency_ms:
+            hardware = replace(config.hardware, p2p_latency_ms=change.latency_ms)
+            config = replace(config, hardware=hardware)
+        like = replace(self._plan, layout=replace(layout, micro_batch_size=size))
+        try:
+            return replan(config, model, like, self._units(size), self._evidence.measured.slowness)
+        except InputError:
+            return None
+
+    def _units(self, size: int) -> tuple[UnitCost, ...]:
+        """The measured times, carried to another microbatch size by the hardware's rates."""
+        measured, model, mesh = self._evidence.measured, self._evidence.model, self._evidence.mesh
+        if size == measured.micro_batch_size:
+            return measured.units
+        new, old = (
+            Workload(self._config, model, mesh, n).units for n in (size, measured.micro_batch_size)
+        )
+        return tuple(
+            UnitCost(*(time * a / b if b else time for time, a, b in zip(*times, strict=True)))
+            for times in zip(*(map(astuple, u) for u in (measured.units, new, old)), strict=True)
+        )
+
+    def _overrides(self, change: Change, plan: Plan) -> tuple[str, ...]:
+        """They must hold when appended to the run's own command, whatever that set or left open.
+        What changes comes first, then what only keeps the planner from choosing anew."""
+        config, layout, old = self._config, plan.layout, self._plan.layout
+        changed = [f"memory={change.memory}"] if change.memory else []
+        kept: list[str] = []
+        if change.latency_ms:
+            changed.append(f"hardware.p2p_latency_ms={change.latency_ms:g}")
+        if change.microbatches or not config.train.micro_batch_size:
+            (changed if change.microbatches else kept).extend(
+                [
+                    f"schedule.microbatches={layout.schedule.microbatches}",
+                    f"train.micro_batch_size={layout.micro_batch_size}",
+                    f"train.global_batch_size={layout.global_batch_size}",
+                ]
+            )
+        name, chunks = layout.schedule.name, layout.schedule.chunks
+        same = (name, chunks) == (old.schedule.name, old.schedule.chunks)
+        schedule = [f"schedule={name}"]
+        if name == "interleaved" or config.schedule.chunks:
+            schedule.append(f"schedule.chunks={chunks}")
+        (kept if same else changed).extend(schedule)
+        moved = plan.cuts != self._plan.cuts
+        if plan.cuts and (moved or self.searched):
+            cuts = ",".join(f"{cut:g}" for cut in plan.cuts)
+            partition = ["partition=manual", f"partition.cuts=[{cuts}]"]
+            if config.partition.from_run:
+                partition.append("partition.from_run=null")
+            (changed if moved else kept).extend(partition)
+        return (*changed, *kept)

@@ -1,0 +1,96 @@
+"""The JSON files that tell `transformers` and `peft` what an exported folder holds."""
+
+from typing import Any
+
+from trainer.config.schema import LoraConfig
+from trainer.hub.names import trained_tables
+from trainer.models.architecture import Architecture
+from trainer.models.native import lora_scale, lora_targets
+from trainer.models.settings import CLASSES, default_length
+from trainer.models.units import ModelSpec
+
+
+def model_settings(shape: Architecture, seq_len: int) -> dict[str, Any]:
+    """config.json for a built-in model, in the spelling that old and new releases both read."""
+    shared = {
+        "architectures": [CLASSES[shape.family]],
+        "model_type": shape.family,
+        "torch_dtype": "float32",
+        "vocab_size": shape.vocab,
+        "tie_word_embeddings": shape.tie_embeddings,
+        "initializer_range": shape.init_std,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    if not shape.gated:
+        return shared | {
+            "n_layer": shape.layers,
+            "n_embd": shape.hidden,
+            "n_head": shape.heads,
+            "n_inner": shape.mlp,
+            "n_positions": shape.positions,
+            "activation_function": "gelu_new",
+            "layer_norm_epsilon": shape.norm_eps,
+            "embd_pdrop": shape.dropout,
+            "resid_pdrop": shape.dropout,
+            "attn_pdrop": 0.0,
+        }
+    return shared | {
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "intermediate_size": shape.mlp,
+        "max_position_embeddings": seq_len,
+        "hidden_act": "silu",
+        "rms_norm_eps": shape.norm_eps,
+        "rope_theta": shape.rope_theta,
+    }
+
+
+def with_length(settings: dict[str, Any], shape: Architecture, seq_len: int) -> dict[str, Any]:
+    """An imported config.json, raised to the length that the model was trained at."""
+    length = settings.get("max_position_embeddings") or default_length(shape.family)
+    if shape.positions or seq_len <= length:
+        return settings
+    settings = settings | {"max_position_embeddings": seq_len}
+    if shape.rope_scaling:  # its frequencies would otherwise follow the new length
+        key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+        original = {"original_max_position_embeddings": shape.rope_scaling.original_positions}
+        settings[key] = settings[key] | original
+    return settings
+
+
+def with_stop_tokens(settings: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
+    """A config.json or generation_config.json whose `eos_token_id` also holds these tokens."""
+    given = settings.get("eos_token_id")
+    old = [] if given is None else given if isinstance(given, list) else [given]
+    every = old + [token for token in tokens if token not in old]
+    if every == old:
+        return settings
+    return settings | {"eos_token_id": every if len(every) > 1 else every[0]}
+
+
+def adapter_settings(
+    model: ModelSpec, lora: LoraConfig, base: str, revision: str | None
+) -> dict[str, Any]:
+    shape = model.architecture
+    assert shape
+    tables = [name.split(".")[-2] for name in trained_tables(model)]
+    alpha = lora_scale(lora) * lora.rank if lora.alpha is None else float(lora.alpha)
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": lora.rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "lora_dropout": 0.0,
+        "target_modules": lora_targets(shape, lora),
+        "fan_in_fan_out": not shape.gated,
+        "bias": "none",
+        "inference_mode": True,
+        **({"modules_to_save": tables} if tables else {}),
+        **({"ensure_weight_tying": True} if tables and shape.tie_embeddings else {}),
+    }

@@ -1,0 +1,108 @@
+"""The files of a Hugging Face model, in a folder or on the hub."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainer.config.schema import ModelConfig
+from trainer.errors import InputError
+from trainer.hub.client import Repository
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+GENERATION = "generation_config.json"
+JSON_LIMIT = 64 << 20
+
+
+def local_folder(model: ModelConfig) -> Path | None:
+    """None for a hub name."""
+    name = model.pretrained
+    if not name:
+        raise InputError("model=hf needs model.pretrained=NAME_OR_FOLDER.")
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(
+            f"model.pretrained={name} is not a folder. Give the folder that holds config.json, "
+            "or a hub name such as HuggingFaceTB/SmolLM2-135M."
+        )
+    return None
+
+
+def optional_file(model: ModelConfig, name: str, refresh: bool = False) -> Path | None:
+    if folder := local_folder(model):
+        return folder / name if (folder / name).is_file() else None
+    return Repository("model.pretrained", str(model.pretrained), model.revision).file(name, refresh)
+
+
+def _missing(model: ModelConfig, what: str, advice: str) -> InputError:
+    shown = f"model.pretrained={model.pretrained}"
+    if local_folder(model):
+        return InputError(f"{shown} has no {what}. {advice}")
+    return InputError(
+        f"{shown} is not a folder, and neither the hub nor its cache gave {what} for that name. "
+        f"Check the name and the connection. {advice}"
+    )
+
+
+def config_file(model: ModelConfig, refresh: bool = False) -> Path:
+    if path := optional_file(model, "config.json", refresh):
+        return path
+    advice = "A PEFT adapter must first be merged; a checkpoint goes in checkpoint.init_from."
+    raise _missing(model, "config.json", advice if local_folder(model) else "Or give a folder.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > JSON_LIMIT:
+            raise InputError(f"{path} is larger than {JSON_LIMIT >> 20} MiB, the limit.")
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return content
+
+
+def weight_files(model: ModelConfig) -> list[Path]:
+    """Downloads what the hub's cache lacks."""
+    if single := optional_file(model, WEIGHTS):
+        return [single]
+    index = optional_file(model, INDEX)
+    if not index:
+        advice = "Pickled weights are not read: save them again as safetensors."
+        raise _missing(model, f"{WEIGHTS} or {INDEX}", advice)
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(p, str) for p in places.values()):
+        raise InputError(f"{index} has no weight_map from tensors to file names.")
+    files = []
+    for name in sorted(set(places.values())):
+        if Path(name).name != name:
+            raise InputError(f"{index} names {name}, which does not lie beside it.")
+        if not (path := optional_file(model, name)):
+            raise _missing(model, name, f"{INDEX} lists it.")
+        files.append(path)
+    return files
+
+
+def pinned(model: ModelConfig) -> ModelConfig:
+    """The same model under a name that cannot move: an absolute path, or a hub commit."""
+    if folder := local_folder(model):
+        if model.revision:
+            raise InputError(
+                f"model.revision={model.revision} applies to hub models, and "
+                f"model.pretrained={model.pretrained} is a folder. Leave model.revision out."
+            )
+        return replace(model, pretrained=str(folder))
+    # The hub's cache keeps a file in a folder named after its commit.
+    return replace(model, revision=config_file(model, refresh=True).parent.name)
+
+
+def fetch_weights(model: ModelConfig) -> None:
+    """Download a hub model once, so that ranks find it in the cache."""
+    weight_files(model)
+    optional_file(model, GENERATION)

@@ -1,0 +1,121 @@
+"""Shards of a Hugging Face model's weights, read straight from its safetensors files."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from trainer.config.schema import ModelConfig
+from trainer.errors import InputError
+from trainer.hub.files import GENERATION, config_file, optional_file, read_json, weight_files
+from trainer.hub.names import HEAD, body_prefix, foreign_tensors
+from trainer.models.units import ModelSpec, ParamSpec, Shard
+
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_EMBEDDING = "embedding.weight"
+
+
+class _Header(NamedTuple):
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class _Place(NamedTuple):
+    tensor: str
+    first_row: int = 0
+    transposed: bool = False
+
+
+class PretrainedWeights:
+    """A WeightSource that opens no file until it is asked for something."""
+
+    def __init__(self, source: ModelConfig, model: ModelSpec) -> None:
+        self._source = source
+        self._model = model
+        self._shown = f"model.pretrained={source.pretrained}"
+
+    @cached_property
+    def _headers(self) -> dict[str, _Header]:
+        headers = {}
+        for path in weight_files(self._source):
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.offset_keys():
+                        tensor = file.get_slice(name)
+                        headers[name] = _Header(path, tensor.get_dtype(), (*tensor.get_shape(),))
+            except (SafetensorError, OSError) as error:
+                raise InputError(
+                    f"{path} is not a whole safetensors file ({error}). Download or copy it "
+                    "again; a clone made without Git LFS holds only pointers."
+                ) from None
+        return headers
+
+    @cached_property
+    def _places(self) -> dict[str, _Place]:
+        shape = self._model.architecture
+        assert shape
+        places = {}
+        for name, foreign in foreign_tensors(self._model).items():
+            spellings = [name, name.removeprefix(body_prefix(shape))]
+            if shape.tie_embeddings and foreign.params[0].name == _EMBEDDING:
+                spellings.append(HEAD)
+            found = next((s for s in spellings if s in self._headers), None)
+            if not found:
+                raise InputError(f"{self._shown} has no tensor {name}, which config.json implies.")
+            self._check(found, foreign.shape)
+            row = 0
+            for param in foreign.params:
+                places[param.name] = _Place(found, row, foreign.transposed)
+                row += param.shape[0]
+        return places
+
+    def _check(self, name: str, shape: tuple[int, ...]) -> None:
+        header = self._headers[name]
+        if header.shape != shape:
+            raise InputError(
+                f"{self._shown} has {name} of shape {list(header.shape)}, where its config.json "
+                f"implies {list(shape)}."
+            )
+        if header.dtype not in DTYPES:
+            raise InputError(
+                f"{self._shown} has {name} of type {header.dtype}. Use its unquantized weights."
+            )
+
+    @property
+    def _has_tied_copy(self) -> bool:
+        tied = "head.weight" not in self._places
+        return tied and HEAD in self._headers and self._places[_EMBEDDING].tensor != HEAD
+
+    def _read(self, place: _Place, param: ParamSpec, shard: Shard) -> Tensor:
+        rows, *others = shard.index(param.shape)
+        start, stop, _ = rows.indices(param.shape[0])
+        index = (slice(place.first_row + start, place.first_row + stop), *others)
+        with safe_open(self._headers[place.tensor].file, "pt") as file:
+            mapped = file.get_tensor(place.tensor)
+            part = (mapped.T if place.transposed else mapped)[index]
+            return torch.empty(part.shape, dtype=torch.float32).copy_(part)
+
+    def __call__(self, param: ParamSpec, shard: Shard) -> Tensor:
+        values = self._read(self._places[param.name], param, shard)
+        if param.name == _EMBEDDING and self._has_tied_copy:
+            self._check(HEAD, param.shape)
+            if not torch.equal(values, self._read(_Place(HEAD), param, shard)):
+                raise InputError(
+                    f"{self._shown} has tie_word_embeddings=true in config.json, but its {HEAD} "
+                    "is not its embedding. Set it to false there."
+                )
+        return values
+
+    def record(self) -> dict[str, Any]:
+        """What an export needs in order to look like this model."""
+        names = [place.tensor for place in self._places.values()] + [HEAD] * self._has_tied_copy
+        generation = optional_file(self._source, GENERATION)
+        return {
+            "config": read_json(config_file(self._source)),
+            "generation_config": read_json(generation) if generation else None,
+            "dtypes": {name: self._headers[name].dtype for name in names},
+        }

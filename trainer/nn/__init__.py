@@ -1,0 +1,1 @@
+"""The torch modules that compute the blocks of `trainer.models`."""

@@ -1,0 +1,31 @@
+"""Initial weights that depend on the seed and the parameter's name, never on the layout."""
+
+import torch
+from torch import Tensor
+
+from trainer.models.architecture import Architecture
+from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.nn.batch import seed_of
+from trainer.nn.state import WeightSource
+
+
+def cut_shard(whole: Tensor, shard: Shard) -> Tensor:
+    return whole[shard.index(whole.shape)]
+
+
+def random_weights(model: ModelSpec, seed: int) -> WeightSource:
+    std = (model.architecture or Architecture).init_std
+
+    def draw(param: ParamSpec, shard: Shard) -> Tensor:
+        generator = torch.Generator().manual_seed(seed_of(seed, param.name))
+        whole = torch.empty(param.shape)
+        if param.init == "normal":
+            whole.normal_(0, std, generator=generator)
+        elif param.init == "uniform":
+            bound = param.shape[-1] ** -0.5
+            whole.uniform_(-bound, bound, generator=generator)
+        else:
+            whole.fill_({"ones": 1, "zeros": 0}[param.init])
+        return cut_shard(whole, shard)
+
+    return draw

@@ -1,1 +1,0 @@
-"""The fused optimizers, the learning rate, and the batch size that they tolerate."""

@@ -1,0 +1,1 @@
+"""The run folder: its lock, atomic writes, records and their formats."""

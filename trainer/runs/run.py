@@ -1,0 +1,57 @@
+"""A run as its folder tells it, whether it has ended or not."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.errors import InputError
+from trainer.runs.files import FORMAT, PLAN, RUNNING, SUMMARY, Json, read_json
+from trainer.runs.history import History, read_history
+
+_STATE = ("name", "status", "cause", "emulated", "planned_steps", "starts", "findings", "measured")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    summary: Json  # what summary.json holds, or would hold if the run ended now
+    plan: Json | None  # None where the run failed before it had one
+    history: History
+
+    @property
+    def stages(self) -> list[Json]:
+        """Each stage's summary values, by their names after `stage/N/`."""
+        stages: dict[int, Json] = {}
+        for key, value in self.summary.items():
+            if key.startswith("stage/"):
+                _, stage, name = key.split("/")
+                stages.setdefault(int(stage), {})[name] = value
+        return [stages[n] for n in sorted(stages)]
+
+
+def read_state(folder: Path) -> Json:
+    """The part of the summary that does not come from the metrics."""
+    stored = read_json(folder / RUNNING) or read_json(folder / SUMMARY) or {}
+    return {key: stored[key] for key in _STATE if key in stored}
+
+
+def read_run(folder: Path, **changes: str | None) -> Run:
+    blank = {"name": folder.resolve().name, "status": "running", "cause": None, "emulated": False}
+    state = {"starts": [1], "findings": [], "measured": {}, **read_state(folder), **changes}
+    history = read_history(folder, state["starts"])
+    results = {"steps": history.last_step, **history.summary}
+    if not history.last_step:  # a folder is often passed on without its long metrics.jsonl
+        results |= read_json(folder / SUMMARY) or {}
+    summary = {"format": FORMAT, **blank, **results, **state}
+    return Run(folder, summary, read_json(folder / PLAN), history)
+
+
+def read_summary(folder: Path) -> Json | None:
+    """None until the run has ended."""
+    return read_json(folder / SUMMARY)
+
+
+def has_completed(folder: Path) -> bool:
+    try:
+        return (read_summary(folder) or {}).get("status") == "completed"
+    except InputError:  # a host's crash can empty the summary
+        return False

@@ -1,1 +1,0 @@
-"""Models described without torch: units, parameters, sharding and costs."""

@@ -1,0 +1,192 @@
+"""All that is settled and checked before a rank starts."""
+
+import os
+import secrets
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from trainer.checkpoint.resume import check_resume, check_resumed_data, pin_revision
+from trainer.config.batch import resolve_batch, with_default_batch
+from trainer.config.keys import show
+from trainer.config.mesh import Mesh
+from trainer.config.schema import Config, MeshConfig, RunConfig
+from trainer.data import sources
+from trainer.errors import InputError
+from trainer.hub.files import fetch_weights
+from trainer.models.units import ModelSpec
+from trainer.planning import planner
+from trainer.planning.hardware import best_precision, require_present, resolve_hardware
+from trainer.planning.measured import with_run_mesh
+from trainer.planning.meshes import possible_meshes
+from trainer.planning.plan import Plan
+from trainer.runs import allocation
+from trainer.runs.ownership import protect_users_files
+from trainer.training.describe import describe
+
+_MOST_CPU_RANKS = 256
+_OUTPUTS = Path("outputs")
+
+
+def preflight(config: Config, world_size: int | None = None) -> tuple[Config, ModelSpec]:
+    """Fix the folder, devices, precision, mesh and batch. Reads neither weights nor data.
+
+    `world_size` is the number of ranks where a launcher has decided it.
+    """
+    config = pin_revision(locate(config))
+    config = with_default_batch(resolve_hardware(_with_devices(config, world_size)))
+    if config.train.precision == "auto":
+        config = replace(config, train=replace(config.train, precision=best_precision(config)))
+    model = describe(config)
+    mesh = planner.choose_mesh(with_run_mesh(config), model)
+    if any(rank >= mesh.size for rank in config.model.slow_ranks or ()):
+        raise InputError(
+            f"model.slow_ranks={show(config.model.slow_ranks)} names a rank that the mesh lacks. "
+            f"Use ranks from 0 to {mesh.size - 1}."
+        )
+    config = replace(
+        resolve_batch(config, mesh.dp),
+        mesh=MeshConfig(mesh.pp, mesh.tp, mesh.dp, mesh.sequence_parallel),
+        hardware=replace(config.hardware, devices=mesh.size),
+    )
+    planner.precheck(config, model)
+    return config, model
+
+
+def ready(config: Config, world_size: int | None = None) -> Config:
+    """On the host of rank 0: preflight, and then what training needs on disk."""
+    from trainer.data.prepare import prepare
+
+    if rate := config.model.attention_dropout:
+        raise InputError(
+            f"model.attention_dropout={rate:g} can be planned but not trained: Stagewise's "
+            "attention has no dropout. Leave it out, or use `stagewise plan`."
+        )
+    config, model = preflight(_with_own_folder(config), world_size)
+    check_host(config, world_size)
+    check_resume(config, model)
+    prepare(config, model.vocab)
+    check_resumed_data(config, model)
+    if config.model.kind == "hf":
+        fetch_weights(config.model)
+    return config
+
+
+def check_host(config: Config, world_size: int | None = None) -> None:
+    """Refuse to start the ranks of a resolved config on a host that cannot run them."""
+    require_present(config, on_this_host=not world_size)
+    size = Mesh.of(config.mesh).size
+    if not world_size and config.hardware.device == "cpu" and size > _MOST_CPU_RANKS:
+        raise InputError(
+            f"The mesh has {size} ranks, and one CPU host runs at most {_MOST_CPU_RANKS}. "
+            "Use a smaller mesh, or `stagewise plan`."
+        )
+
+
+def launchable(config: Config, world_size: int | None) -> Config:
+    """What `start` takes. A cluster's rank 0 calls `ready` itself, as only it sees the devices;
+    here is checked what can be without them."""
+    if config.launcher.kind == "local":
+        return ready(config)
+    unnamed_job = config.launcher.kind == "slurm" and not (config.run.dir or config.run.name)
+    located = locate(config if unnamed_job else _with_own_folder(config))
+    if config.hardware.kind == "auto":
+        # The hosts may well have GPUs, which allow every mesh that CPUs do.
+        unknown = replace(config.hardware, device=config.hardware.device or "cuda")
+        probe = _with_devices(replace(pin_revision(located), hardware=unknown), world_size)
+        model = describe(probe)
+        possible_meshes(probe, model)
+    else:
+        probe, model = preflight(located, world_size)
+    if not (config.launcher.dry_run or config.launcher.setup):  # the setup may fetch the data
+        sources.find_sources("data.path", located.data.path)
+        sources.find_sources("data.eval_path", located.data.eval_path)
+    check_resume(probe, model)
+    if unnamed_job:
+        return replace(located, run=config.run)  # the folder is named after the job
+    return located
+
+
+def plan_ahead(asked: Config, world_size: int | None = None) -> tuple[Plan, ModelSpec]:
+    """The plan that training would make, with no rank started."""
+    config, model = preflight(asked, world_size)
+    profiles = {}
+    if planner.needs_profile(config):
+        from trainer.training import profiler
+
+        profiles = profiler.profiles(config, model)
+    ranked = None if config.partition.from_run else asked  # meshes are ranked without its times
+    return planner.make_plan(config, model, profiles, ranked), model
+
+
+def _with_devices(config: Config, world_size: int | None) -> Config:
+    if world_size is None:
+        return config
+    if config.hardware.devices not in (None, world_size):
+        raise InputError(
+            f"hardware.devices={config.hardware.devices}, but the launcher gives a world size of "
+            f"{world_size}. Leave hardware.devices out."
+        )
+    mesh = config.mesh
+    named = (mesh.pp or 1) * (mesh.tp or 1) * (mesh.dp or 1)
+    if world_size % named or (mesh.pp and mesh.tp and mesh.dp and named != world_size):
+        given = {key: n for key in ("pp", "tp", "dp") if (n := getattr(mesh, key))}
+        raise InputError(
+            f"{' × '.join(f'mesh.{key}={n}' for key, n in given.items())} does not match the "
+            f"launcher's world size of {world_size}: pp × tp × dp must equal it. "
+            f"Start {named} ranks, or use factors of {world_size} and leave mesh.dp out."
+        )
+    return replace(config, hardware=replace(config.hardware, devices=world_size))
+
+
+def run_folder(run: RunConfig) -> str:
+    if run.dir:
+        return _absolute(run.dir)
+    if not run.name and allocation.job_name():
+        return _absolute(str(allocation.free_folder(_OUTPUTS)))
+    # Runs that start in the same second must not take each other for a run to resume.
+    unnamed = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
+    return _absolute(str(_OUTPUTS / (run.name or unnamed)))
+
+
+def _with_own_folder(config: Config) -> Config:
+    """Fix the folder of a run that is about to start, where it replaces nobody else's files."""
+    run = config.run
+    if not (run.dir or run.name) and allocation.job_name():
+        run = replace(run, dir=str(allocation.claim_folder(_OUTPUTS, config)))
+    folder = run_folder(run)
+    protect_users_files(Path(folder), sweep=False)
+    return replace(config, run=replace(run, dir=folder))
+
+
+def locate(config: Config) -> Config:
+    """The same config with paths that mean the same in every working folder."""
+    data, rule, earlier = config.data, config.checkpoint, config.partition.from_run
+    hostfile = config.launcher.hostfile
+    return replace(
+        config,
+        run=replace(config.run, dir=run_folder(config.run)),
+        data=replace(
+            data,
+            path=sources.absolute(data.path),
+            eval_path=sources.absolute(data.eval_path),
+            tokenizer=_absolute_if_on_disk(data.tokenizer),
+            chat_template=_absolute_if_on_disk(data.chat_template),
+        ),
+        checkpoint=replace(
+            rule,
+            resume=rule.resume if rule.resume in ("auto", "never") else _absolute(rule.resume),
+            init_from=rule.init_from and _absolute(rule.init_from),
+        ),
+        partition=replace(config.partition, from_run=earlier and _absolute(earlier)),
+        launcher=replace(config.launcher, hostfile=hostfile and _absolute(hostfile)),
+    )
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _absolute_if_on_disk(name: str | None) -> str | None:
+    """Other text is a name on the hub, or a template."""
+    return _absolute(name) if name and os.path.exists(_absolute(name)) else name

@@ -1,0 +1,241 @@
+"""Measures one unit of each kind, without building the model."""
+
+import gc
+import json
+import os
+import platform
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+
+from trainer import __version__
+from trainer.config.cache import cache_dir
+from trainer.config.mesh import Mesh
+from trainer.config.schema import Config
+from trainer.data.prepare import peek
+from trainer.data.sequences import Sequences
+from trainer.engine.basic import basic_optimizer
+from trainer.engine.devices import is_out_of_memory, require_precision, usable_gpu
+from trainer.engine.startup import tune_process
+from trainer.errors import RunError
+from trainer.models.units import ModelSpec, Recompute
+from trainer.nn.batch import Batch, microbatches, seed_of
+from trainer.nn.build import open_workshop
+from trainer.nn.chunk import Chunk
+from trainer.nn.gradients import attach_accumulator
+from trainer.nn.unit import Workshop
+from trainer.parallel.stopwatch import Stopwatch
+from trainer.parallel.tensor import TensorParallel
+from trainer.planning.costs import Profile, UnitCost
+from trainer.planning.planner import micro_batch_sizes
+from trainer.runs.files import write_text
+from trainer.schedule.actions import Action
+
+_CACHE_BYTES = 2**25
+_SAMPLED_SEQUENCES = 32
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_S = 2, 24, 1.0
+
+
+def profiles(config: Config, model: ModelSpec) -> dict[int, Profile]:
+    """By microbatch size, from the cache where it has them."""
+    device = torch.device("cpu")
+    if config.hardware.device == "cuda":
+        device = usable_gpu(int(os.environ.get("LOCAL_RANK", "0")))
+        require_precision(device, config.train.precision)
+    if not torch.distributed.is_initialized():  # work with the threads that a rank will get
+        tune_process(Mesh.of(config.mesh).size)
+    sizes, positions = micro_batch_sizes(config, model), typical_positions(config, model)
+    paths = {size: _cache_path(config, model, size, positions, device) for size in sizes}
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return {size: _load(path, model) for size, path in paths.items()}
+    measured = _measure_those_that_fit(config, model, sizes, positions, device)
+    with suppress(OSError):  # a cache that cannot be written only costs time
+        for size, profile in measured.items():
+            _store(paths[size], profile)
+    return measured
+
+
+def typical_positions(config: Config, model: ModelSpec) -> np.ndarray:
+    """The positions of a sequence whose documents cost attention what the data's do on average."""
+    seq_len = config.data.seq_len
+    if not (config.data.document_mask and model.architecture):
+        return np.arange(seq_len)
+    if (sample := peek(config, model.vocab, _SAMPLED_SEQUENCES)) is None:
+        return np.arange(seq_len) % max(1, seq_len - 1)  # the costliest packed sequence
+    pairs = sample.positions.sum(axis=1)  # of a query and an earlier key that it sees
+    return sample.positions[np.abs(pairs - pairs.mean()).argmin()]
+
+
+def _measure_those_that_fit(
+    config: Config, model: ModelSpec, sizes: list[int], positions: np.ndarray, device: torch.device
+) -> dict[int, Profile]:
+    """The sizes are measured together, since they will be compared. The largest give way."""
+    for count in range(len(sizes), 0, -1):
+        try:
+            return measure(config, model, sizes[:count], positions, device)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        finally:
+            gc.collect()  # units and their shared state refer to each other
+            torch.cuda.empty_cache()
+    raise RunError(
+        f"The device ran out of memory while one unit of each kind was profiled, with microbatches "
+        f"of {sizes[0]}. Use partition=analytic, which plans from the hardware's rates and "
+        "profiles nothing. If another program holds some of the memory, end it first."
+    )
+
+
+def _cache_path(
+    config: Config, model: ModelSpec, size: int, positions: np.ndarray, device: torch.device
+) -> Path:
+    mesh, cuda = Mesh.of(config.mesh), device.type == "cuda"
+    kinds = {unit.twin: [(p.shape, p.trainable) for p in unit.params] for unit in model.units}
+    shape = model.architecture
+    key = seed_of(
+        (__version__, torch.__version__, torch.get_num_threads()),
+        torch.cuda.get_device_name(device) if cuda else _processor(),
+        (size, config.data.seq_len, config.train.precision, config.optim.kind),
+        (mesh.tp, mesh.sequence_parallel, kinds, np.flatnonzero(positions == 0).tolist()),
+        shape and (shape.family, shape.head_dim, shape.attention, shape.dropout > 0),
+    )
+    return cache_dir() / "profiles" / f"{key:014x}.json"
+
+
+def _load(path: Path, model: ModelSpec) -> Profile:
+    units, optimizer_s = json.loads(path.read_text())
+    return Profile({u.twin: UnitCost(*units[u.twin]) for u in model.units}, float(optimizer_s))
+
+
+def _store(path: Path, profile: Profile) -> None:
+    table = {twin: astuple(cost) for twin, cost in profile.units.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, json.dumps([table, profile.optimizer_s_per_param]))
+
+
+def _processor() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    return next((line for line in lines if line.startswith("model name")), platform.machine())
+
+
+def measure(
+    config: Config,
+    model: ModelSpec,
+    sizes: Sequence[int],
+    positions: np.ndarray,
+    device: torch.device,
+) -> dict[int, Profile]:
+    """Kinds and microbatch sizes take turns, so that a machine's drift falls on all alike."""
+    mesh = Mesh.of(config.mesh)
+    chosen = sorted({unit.twin: n for n, unit in reversed(list(enumerate(model.units)))}.values())
+    # One thread's own clock does not count the time that other programs take from it.
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+    watch = Stopwatch(device, clock)
+    tp = TensorParallel(watch, mesh.tp, mesh.tp - 1, mesh.sequence_parallel)
+    shop = open_workshop(config, model, (), chosen, tp, device)
+    variants = []
+    modes: tuple[Recompute, ...] = ("none", "selective") if model.architecture else ("none",)
+    for mode in modes:
+        shop.recompute = (mode,) * len(model.units)
+        modules = {n: shop.factory(n)(shop, n) for n in chosen}
+        variants.append([Chunk(shop, modules, range(n, n + 1)) for n in chosen])
+    for param in shop.parameters.values():
+        if param.requires_grad:
+            attach_accumulator(param, torch.zeros_like(param, dtype=torch.float32))
+    batches = {size: _random_batch(model, size, positions, device) for size in sizes}
+
+    state_bytes = 16 * sum(param.numel for param in model.params.values()) // (mesh.pp * mesh.tp)
+    ballast = torch.zeros(0 if device.type == "cuda" else min(state_bytes, _CACHE_BYTES) // 4)
+    for batch in batches.values():
+        _round(shop, variants[0], batch, ballast)
+    samples: dict[tuple[int, int, str], list[float]] = defaultdict(list)
+    began = clock()
+    for turn in range(_MOST_ROUNDS):
+        selective = turn % len(variants)
+        for size, batch in batches.items():
+            for (unit, use), seconds in _round(shop, variants[selective], batch, ballast).items():
+                label = "selective I" if selective and use == "I" else use
+                samples[size, unit, label].append(seconds)
+        if turn + 1 >= _FEWEST_ROUNDS and clock() - began > _ENOUGH_S * len(sizes):
+            break
+
+    def cost(size: int, unit: int, kind: str) -> UnitCost:
+        f, i, w, slower_i, rebuilt = (
+            median(samples[size, unit, use] or [0.0])
+            for use in ("F", "I", "W", "selective I", "recompute")
+        )
+        unfused = config.model.attention == "unfused" and kind == "attention"
+        return UnitCost(f, i, w, max(0, slower_i - i) if unfused else rebuilt)
+
+    units = [model.units[index] for index in chosen]
+    optimizer_s = _optimizer_s_per_param(config, watch, device)
+    return {
+        size: Profile({u.twin: cost(size, n, u.kind) for n, u in enumerate(units)}, optimizer_s)
+        for size in sizes
+    }
+
+
+def _random_batch(
+    model: ModelSpec, size: int, positions: np.ndarray, device: torch.device
+) -> Batch:
+    tokens = np.random.default_rng(0).integers(model.vocab or 2, size=(size, len(positions)))
+    sequences = Sequences(tokens, tokens, np.tile(positions, (size, 1)))
+    return microbatches(sequences, size, device, draw=(0, 0))[0]
+
+
+def _round(
+    shop: Workshop, chunks: list[Chunk], batch: Batch, ballast: torch.Tensor
+) -> dict[tuple[int, str], float]:
+    """In a real step, other layers have pushed a unit's weights and stash out of the CPU's caches
+    by the time of each pass. Here `ballast` does."""
+
+    def cool() -> None:
+        watch.switch("other")
+        ballast.add_(1)
+
+    watch, x, stashes, jobs = shop.tp.watch, batch.tokens, [], []
+    cool()
+    for unit, chunk in enumerate(chunks):
+        watch.switch("forward", Action("F", unit, 0))
+        x, stash = chunk.forward(x, batch)
+        stashes.append(stash)
+    grad = None
+    cool()
+    for unit, chunk in reversed(list(enumerate(chunks))):
+        watch.switch("backward", Action("I", unit, 0))
+        with shop.work.deferring() as deferred:
+            grad = chunk.backward(stashes[unit], grad, batch)
+        jobs.append((unit, deferred))
+    cool()
+    with torch.no_grad():
+        for unit, deferred in jobs:
+            watch.switch("backward", Action("W", unit, 0))
+            while deferred:
+                deferred.pop()()
+    seconds: dict[tuple[int, str], float] = defaultdict(float)
+    for use, action, start_s, end_s in watch.laps():
+        if action is not None:
+            seconds[action.chunk, use if use == "recompute" else action.kind] += end_s - start_s
+    return seconds
+
+
+def _optimizer_s_per_param(config: Config, watch: Stopwatch, device: torch.device) -> float:
+    """Clearing, the norm and the update, on enough values to overflow the caches."""
+    weights = torch.ones(2**26 if device.type == "cuda" else 2**22, device=device)
+    weights.grad = grad = torch.ones_like(weights)
+    optimizer = basic_optimizer([weights], config.optim)
+    for _ in range(4):
+        watch.switch("optimizer")
+        torch.dot(grad.fill_(1), grad)
+        optimizer.step()
+    return min(lap.end_s - lap.start_s for lap in watch.laps()[-3:]) / len(weights)

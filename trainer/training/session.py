@@ -1,0 +1,148 @@
+"""One rank's engine together with its data: what training, `verify` and the benchmarks step."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from trainer.config.schema import Config
+from trainer.data.prepare import open_data
+from trainer.data.sequences import IGNORED, Sequences
+from trainer.engine.engine import Engine, Trained
+from trainer.errors import RunError, StagewiseError
+from trainer.hub.weights import PretrainedWeights
+from trainer.models.native import is_adapter
+from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.nn.batch import Batch, microbatches
+from trainer.nn.state import WeightSource
+from trainer.parallel.world import World
+from trainer.planning.plan import Layout, Plan
+from trainer.planning.planner import make_plan, needs_profile
+from trainer.training import profiler
+
+EVAL_SEQUENCES = 128
+
+
+def shared_plan(
+    config: Config, model: ModelSpec, world: World, stored: dict[str, Any] | None = None
+) -> Plan:
+    """Rank 0 measures and decides, so that all ranks run one plan or raise one error."""
+    outcome: Plan | StagewiseError | None = None
+    world.doing("waiting for rank 0 to plan" if world.rank else "planning")
+    if world.rank == 0:
+        try:
+            if stored is not None:
+                outcome = Plan.from_json(stored)
+            else:
+                measured = profiler.profiles(config, model) if needs_profile(config) else {}
+                outcome = make_plan(config, model, measured)
+        except StagewiseError as error:
+            outcome = error
+    outcome = world.broadcast(outcome)
+    if isinstance(outcome, StagewiseError):
+        raise outcome
+    assert outcome is not None
+    return outcome
+
+
+def initial_weights(config: Config, model: ModelSpec, fresh: WeightSource) -> WeightSource:
+    """An imported model brings its own weights. All others, and its adapters, are `fresh`."""
+    if model.kind != "hf":
+        return fresh
+    imported = PretrainedWeights(config.model, model)
+    return lambda param, shard: (fresh if is_adapter(param.name) else imported)(param, shard)
+
+
+def _masked_after(sequences: Sequences, count: int) -> Sequences:
+    """The same sequences, of which only the first `count` add to the loss."""
+    if count >= len(sequences.labels):
+        return sequences
+    labels = sequences.labels.copy()
+    labels[max(0, count) :] = IGNORED
+    return sequences._replace(labels=labels)
+
+
+class _Ahead(NamedTuple):
+    first: int
+    sequences: Future[Sequences]
+
+
+class Session:
+    def __init__(
+        self,
+        config: Config,
+        model: ModelSpec,
+        layout: Layout,
+        world: World,
+        weights: Callable[[WeightSource], WeightSource] = lambda initial: initial,
+    ) -> None:
+        def initial(fresh: WeightSource) -> WeightSource:
+            source = weights(initial_weights(config, model, fresh))
+
+            def reporting(param: ParamSpec, shard: Shard) -> Tensor:
+                world.doing(f"setting up {param.name}")
+                return source(param, shard)
+
+            return reporting
+
+        self.config, self.layout, self.world = config, layout, world
+        self.data, self.held_out = open_data(config, model.vocab)
+        batches = config.train.eval_batches
+        wanted = batches * layout.global_batch_size if batches else EVAL_SEQUENCES
+        self.eval_sample = self.held_out.sample(wanted) if self.held_out else None
+        world.doing("building its stage")
+        self.engine = Engine(config, model, layout, world, initial)
+        self._count = layout.micro_batch_size * layout.schedule.microbatches
+        self._offset = self._count * layout.mesh.place(world.rank).dp
+        self._reader = ThreadPoolExecutor(1, "data")
+        self._ahead: _Ahead | None = None
+
+    def batches(self, step: int, first: int, end: int | None = None) -> list[Batch]:
+        """This pipeline's share of the global batch that starts at sequence `first`.
+
+        Sequences from `end` on only fill the batch up, and are not trained on.
+        """
+        self.world.doing("reading data")
+        self.engine.watch.switch("data")
+        if self._ahead is not None and self._ahead.first == first:
+            sequences = self._ahead.sequences.result()
+        else:
+            sequences = self.data.read(first + self._offset, self._count)
+        if end is not None:
+            sequences = _masked_after(sequences, end - first - self._offset)
+        draw = self.config.train.seed, step
+        batches = microbatches(
+            sequences, self.layout.micro_batch_size, self.world.device, draw, self._offset
+        )
+        first += self.layout.global_batch_size
+        self._ahead = _Ahead(
+            first, self._reader.submit(self.data.read, first + self._offset, self._count)
+        )
+        return batches
+
+    def reading_failure(self) -> str | None:
+        """Why the next batch cannot be read, if that is known already."""
+        if self._ahead is None or not self._ahead.sequences.done():
+            return None
+        error = self._ahead.sequences.exception()
+        return str(error) if isinstance(error, RunError) else None
+
+    def step(self, step: int, lr: float, first: int | None = None) -> Trained:
+        """By default on the data that follows `step - 1` global batches."""
+        if first is None:
+            first = (step - 1) * self.layout.global_batch_size
+        return self.engine.train_batch(self.batches(step, first), lr)
+
+    def evaluate(self) -> float | None:
+        """The mean loss on a fixed sample of the held-out data."""
+        if (sample := self.eval_sample) is None:
+            return None
+        size, loss, supervised = self.layout.global_batch_size, 0.0, 0
+        for first in range(self._offset, sample.epoch_length + self._offset, size):
+            # The last batch wraps around, and no sequence may count twice.
+            sequences = _masked_after(sample.read(first, self._count), sample.epoch_length - first)
+            batches = microbatches(sequences, self.layout.micro_batch_size, self.world.device)
+            more_loss, more = self.engine.eval_batch(batches)
+            loss, supervised = loss + more_loss, supervised + more
+        return loss / supervised if supervised else None
