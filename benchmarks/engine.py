@@ -33,7 +33,7 @@ def alternate(world: World, configs: list[str], rounds: int) -> list[list[RankSt
         for session, own in list(zip(sessions, steps, strict=True))[:: 1 if step % 2 else -1]:
             world.barrier()
             session.engine.watch.laps()
-            own.append(session.step(step, 1e-4).account.totals)
+            own.append(session.step(step, 1e-4).timings.totals)
     return [own[1:] for own in steps]
 
 
@@ -148,8 +148,8 @@ def _resident(world: World, overrides: str) -> tuple[int, int, int]:
     import trainer.training.session  # noqa: F401  (its imports belong to the interpreter)
 
     before = status("VmRSS")
-    engine = open_session(world, overrides).engine
-    total = sum(param.numel for param in engine.shop.model.params.values())
+    session = open_session(world, overrides)
+    engine, total = session.engine, sum(p.numel for p in describe(session.config).params.values())
     return engine.memory.resident_bytes, status("VmHWM") - before, total
 
 

@@ -35,7 +35,7 @@ WARMUP_STEPS = 2
 def measure(world: World, config: Config) -> dict[str, float]:
     """Seconds per step."""
     from trainer.engine import engine
-    from trainer.engine.timings import settle, timeline
+    from trainer.engine.timings import summarize, timeline
     from trainer.parallel.stopwatch import Stopwatch
     from trainer.schedule.records import StepRecord
     from trainer.tracking.tracker import Tracker
@@ -65,7 +65,7 @@ def measure(world: World, config: Config) -> dict[str, float]:
     with (
         patch.object(Stopwatch, "switch", timed("clock marks", Stopwatch.switch)),
         patch.object(Stopwatch, "laps", timed("adding up", Stopwatch.laps)),
-        patch.object(engine, "settle", timed("adding up", settle)),
+        patch.object(engine, "summarize", timed("adding up", summarize)),
     ):
         for step in range(1, steps + 1):
             if step == WARMUP_STEPS + 1:
@@ -74,7 +74,7 @@ def measure(world: World, config: Config) -> dict[str, float]:
                 trained = session.step(step, config.optim.lr)
                 world.barrier()  # waiting for the slower optimizer is no cost of measuring
                 with timing("gathering"):
-                    accounts = world.gather(trained.account)
+                    accounts = world.gather(trained.timings)
                     totals, events = tuple(a.totals for a in accounts), timeline(accounts)
                 record = StepRecord(
                     step, trained.loss, trained.grad_norm, 0.0, 0, False, totals, events

@@ -70,7 +70,7 @@ def race(world: World, contenders: list[str], rounds: int) -> list[Result]:
         for session, own in list(zip(sessions, steps, strict=True))[:: 1 if step % 2 else -1]:
             world.barrier()
             session.engine.watch.laps()
-            own.append(session.step(step, 1e-4).account.totals)
+            own.append(session.step(step, 1e-4).timings.totals)
     return [
         Result(
             f"{plan.layout.schedule.name} {plan.layout.schedule.microbatches}x"

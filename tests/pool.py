@@ -19,8 +19,6 @@ def free_port():
 def _serve(rank, size, port, device, pipe):
     import gc
 
-    import torch.distributed as dist
-
     from trainer.engine.startup import join
 
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
@@ -28,7 +26,6 @@ def _serve(rank, size, port, device, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     world = join(device, DEADLINE_S)
-    lasting = set(dist.distributed_c10d._world.pg_map)
     while True:
         try:
             function, args, environment, folder = pipe.recv()
@@ -42,8 +39,6 @@ def _serve(rank, size, port, device, pipe):
             pipe.send((None, traceback.format_exc()))
             continue
         world.barrier()
-        for group in [g for g in dist.distributed_c10d._world.pg_map if g not in lasting]:
-            dist.destroy_process_group(group)
         gc.collect()
 
 

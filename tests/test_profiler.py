@@ -20,7 +20,7 @@ def rounds(monkeypatch, tmp_path):
     monkeypatch.setattr(profiler, "tune_process", lambda ranks: None)
     sizes = []
 
-    def drifting(shop, chunks, batch, ballast):
+    def drifting(context, chunks, batch, ballast):
         sizes.append(len(batch.tokens))
         seconds = 1e-3 * sizes[-1] * (1 + len(sizes) / 100)
         return {(unit, use): seconds for unit in range(len(chunks)) for use in "FIW"}
@@ -61,7 +61,7 @@ def timed_documents(monkeypatch, tmp_path):
     monkeypatch.setattr(profiler, "tune_process", lambda ranks: None)
     seen = []
 
-    def noting(shop, chunks, batch, ballast):
+    def noting(context, chunks, batch, ballast):
         seen.append(batch.documents and batch.documents.lengths)
         return {(unit, use): 1e-3 for unit in range(len(chunks)) for use in "FIW"}
 
@@ -92,10 +92,10 @@ def test_without_its_data_a_plan_still_times_the_packed_kernel(timed_documents, 
 def test_running_out_of_memory_drops_sizes_and_at_last_names_a_way_out(rounds, monkeypatch):
     timed, most = profiler._round, [2]
 
-    def tight(shop, chunks, batch, ballast):
+    def tight(context, chunks, batch, ballast):
         if len(batch.tokens) > most[0]:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return timed(shop, chunks, batch, ballast)
+        return timed(context, chunks, batch, ballast)
 
     monkeypatch.setattr(profiler, "_round", tight)
     assert set(profiler.profiles(*job())) == {1, 2}

@@ -10,9 +10,10 @@ from tests import cases
 
 
 def _faulty(world, fault, overrides):
-    from trainer.engine import engine, module, optimizer, replicas
+    from trainer.engine import engine, store
+    from trainer.engine import overrides as deepspeed
 
-    train_batch, update = engine.Engine.train_batch, optimizer.FlatOptimizer.update
+    train_batch, update = engine.Engine.train_batch, store.ParameterStore.step
 
     def without_a_microbatch(self, batches, lr):
         dropped = replace(batches[-1], labels=batches[-1].labels * 0 - 100)
@@ -20,11 +21,11 @@ def _faulty(world, fault, overrides):
 
     plants = {
         "dropped microbatch": (engine.Engine, "train_batch", without_a_microbatch),
-        "no tied sum": (module.StagedModule, "get_tied_weights_and_groups", lambda self: []),
-        "no tp sum": (replicas.Replicas, "sum_gradients", lambda self: None),
+        "no tied sum": (deepspeed.StagedModule, "get_tied_weights_and_groups", lambda self: []),
+        "no tp sum": (store.ParameterStore, "_sum_copies", lambda self: None),
         "long update": (
-            optimizer.FlatOptimizer,
-            "update",
+            store.ParameterStore,
+            "step",
             lambda s, lr, *a: update(s, lr * 1.1, *a),
         ),
     }

@@ -64,7 +64,7 @@ def compare(world: Any, config: Config, options: argparse.Namespace) -> dict[str
         report[name] = contest.speed(job, peers, our_layers, options.rounds, options.search_again)
     rows = report.get("speed", {})
     if emulated:
-        work_s = sum(sum(unit.emulated_s) for unit in job.model.units) / config.mesh.pp
+        work_s = sum(sum(unit.block.seconds) for unit in job.model.units) / config.mesh.pp
         for row in rows.values():
             busy_s = work_s * job.plan.layout.schedule.microbatches
             row["idle_fraction"] = 1 - busy_s / median(row["step_s"])

@@ -36,36 +36,38 @@ class Measured(NamedTuple):
 def measure_units(job: Job, our_layers: bool) -> list[Measured]:
     """All ranks measure at once, as they will compute at once. Rank 0's figures count."""
     kit, units, device = Kit(job, our_layers), job.model.units, job.world.device
-    modules = {twin: kit.unit(n) for twin, n in {u.twin: n for n, u in enumerate(units)}.items()}
-    params = list(kit.shop.parameters.values())
+    modules = {key: kit.unit(n) for key, n in {u.cost_key: n for n, u in enumerate(units)}.items()}
+    params = list(kit.context.parameters.values())
     for param in params if our_layers else ():
         attach_accumulator(param, torch.zeros_like(param, dtype=torch.float32))
-    hidden = torch.randn(kit.hidden_shape, dtype=kit.shop.dtype, device=device, requires_grad=True)
+    hidden = torch.randn(
+        kit.hidden_shape, dtype=kit.context.dtype, device=device, requires_grad=True
+    )
     batch = kit.batch
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     stash_bytes = {}
-    for twin, module in modules.items():
+    for key, module in modules.items():
         saved: list[Tensor] = []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: hidden):
-            module(batch.tokens if twin == "embedding" else hidden, batch)
-        stash_bytes[twin] = distinct_bytes(saved + params) - distinct_bytes(params)
-    for _, (twin, module), kind in product(range(_TURNS), modules.items(), "BI"):
-        x = batch.tokens if twin == "embedding" else hidden
+            kit.run(module, batch.tokens if module.block.kind == "embedding" else hidden, batch)
+        stash_bytes[key] = distinct_bytes(saved + params) - distinct_bytes(params)
+    for _, (key, module), kind in product(range(_TURNS), modules.items(), "BI"):
+        x = batch.tokens if module.block.kind == "embedding" else hidden
         began = clock(device)
-        y = module(x, batch)
+        y = kit.run(module, x, batch)
         grad, middle = torch.ones_like(y), clock(device)
         if kind == "B" and y.requires_grad:
             y.backward(grad)
         elif x.requires_grad:
-            with kit.shop.work.deferring():
+            with kit.context.step.deferring():
                 torch.autograd.grad(y, x, grad)
-        samples[twin, kind].append(clock(device) - middle)
-        samples[twin, "F"].append(middle - began)
+        samples[key, kind].append(clock(device) - middle)
+        samples[key, "F"].append(middle - began)
     table = {}
-    for twin in modules:
-        f, i, b = (median(samples[twin, kind]) for kind in "FIB")
-        table[twin] = Measured(f, min(i, b), max(0, b - i), hidden.nbytes, stash_bytes[twin])
-    return job.world.broadcast([table[unit.twin] for unit in units])
+    for key in modules:
+        f, i, b = (median(samples[key, kind]) for kind in "FIB")
+        table[key] = Measured(f, min(i, b), max(0, b - i), hidden.nbytes, stash_bytes[key])
+    return job.world.broadcast([table[unit.cost_key] for unit in units])
 
 
 class Estimate(NamedTuple):

@@ -11,7 +11,8 @@ from benchmarks.peers import plain
 from benchmarks.peers.job import Job
 from trainer.data.prepare import open_data
 from trainer.nn.batch import Batch
-from trainer.nn.build import open_workshop
+from trainer.nn.build import rank_context
+from trainer.nn.unit import unit_class
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 
@@ -23,8 +24,7 @@ class Kit:
         self.job, self.our_layers, self.recomputed = job, our_layers, recomputed
         config, model, device = job.config, job.model, job.world.device
         alone = TensorParallel(Stopwatch(device), 1, 0, False)
-        stashed = ("none",) * len(model.units)
-        self.shop = open_workshop(config, model, stashed, (), alone, device, job.world.rank)
+        self.context = rank_context(config, model, (), alone, device, job.world.rank)
         shape = job.plan.layout.micro_batch_size, config.data.seq_len
         positions = torch.arange(shape[1], device=device).expand(shape)
         tokens = positions % (model.vocab or 256)
@@ -34,18 +34,21 @@ class Kit:
         self._head: nn.Module | None = None
 
     def unit(self, index: int) -> nn.Module:
-        kind = self.job.model.units[index].kind
-        unit = (self.shop.factory(index) if self.our_layers else plain.UNITS[kind])(
-            self.shop, index
-        )
-        if kind == "head":
+        spec = self.job.model.units[index]
+        unit = (unit_class(spec) if self.our_layers else plain.UNITS[spec.kind])(spec, self.context)
+        if spec.kind == "head":
             self._head = unit
         return unit
 
     def summed_loss(self, x: Tensor, labels: Tensor) -> Tensor:
         """The head runs here, since both peers hand labels to the loss function only."""
         assert self._head
-        return self._head(x, replace(self.batch, labels=labels))
+        return self.run(self._head, x, replace(self.batch, labels=labels))
+
+    def run(self, unit: nn.Module, x: Tensor, batch: Batch) -> Tensor:
+        """Stagewise's head hands its loss to the step, from where the peers take it."""
+        y = unit(x, batch)
+        return next(iter(self.context.step.collect().losses), y)
 
     def read(self, step: int) -> tuple[Tensor, Tensor]:
         """This pipeline's tokens and labels."""
@@ -83,14 +86,3 @@ class Layer(nn.Module):
                 self.unit, x, self.batch, use_reentrant=False, preserve_rng_state=False
             )
         return self.unit(x, self.batch)
-
-
-def create_state(optimizer: torch.optim.Optimizer) -> None:
-    """AdamW would wait for the end of the first step, whose peak memory would then mislead."""
-    if isinstance(optimizer, torch.optim.AdamW):
-        for param in (param for group in optimizer.param_groups for param in group["params"]):
-            optimizer.state[param] = {
-                "step": param.new_zeros(()),
-                "exp_avg": torch.zeros_like(param),
-                "exp_avg_sq": torch.zeros_like(param),
-            }

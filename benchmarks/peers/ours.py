@@ -26,7 +26,7 @@ class Stagewise:
         world, lr = self.job.world, self.job.config.optim.lr
         self.session.engine.watch.laps()
         trained = self.session.step(number, lr)
-        accounts = world.gather(trained.account)
+        accounts = world.gather(trained.timings)
         world.largest(0)  # the stop signal
         if self.tracker:
             tokens = number * self.job.pipeline_tokens * self.job.plan.layout.mesh.dp
@@ -48,16 +48,16 @@ class Limit:
         tokens = torch.randint(job.model.vocab or 256, shape, device=device)
         self.batch = Batch(tokens, tokens, torch.arange(shape[1], device=device).expand(shape))
         size = tokens.numel(), job.model.hidden
-        self.hidden = torch.randn(size, dtype=self.engine.shop.dtype, device=device)
+        self.hidden = torch.randn(size, dtype=self.engine.context.dtype, device=device)
 
     def step(self, number: int) -> None:
         engine, batch, schedule = self.engine, self.batch, self.job.plan.layout.schedule
-        engine.optimizer.clear_hp_grads()
+        engine.store.clear_gradients()
         for _ in range(schedule.microbatches):
             for index, chunk in engine.module.chunks.items():
                 _, stash = chunk.forward(self.hidden if index else batch.tokens, batch)
                 last = index == len(schedule.placement) - 1
                 chunk.backward(stash, None if last else self.hidden.clone(), batch)
-        engine.optimizer.squared_norm()
-        engine.optimizer.update(0.0, float(self.job.pipeline_tokens), number - 1)
+        engine.store.squared_norm()
+        engine.store.step(0.0, float(self.job.pipeline_tokens))
         engine.watch.laps()

@@ -14,9 +14,9 @@ from deepspeed.runtime.utils import partition_balanced
 from torch import Tensor
 
 from benchmarks.peers.job import Job, Result, Setup
-from benchmarks.peers.kit import Kit, Layer, create_state
-from trainer.engine.basic import basic_optimizer
-from trainer.engine.module import TiedWeight
+from benchmarks.peers.kit import Kit, Layer
+from trainer.engine.optimizer import basic_optimizer, create_state
+from trainer.engine.overrides import TiedWeight
 from trainer.models.units import ModelSpec
 from trainer.nn.gradients import accumulator
 from trainer.schedule import registry
@@ -69,7 +69,7 @@ class WithDeepSpeed:
         specs: list[list[LayerSpec]] = [[LayerSpec(Layer, kit, n)] for n in range(len(units))]
         if (table := units[-1].params[-1:]) and table == units[0].params[:1]:
             for end in (specs[0], specs[-1]):
-                args = TiedWeight, kit.shop, table[0].name
+                args = TiedWeight, table[0], kit.context
                 end.append(TiedLayerSpec("table", *args, forward_fn=lambda _, x: x))
         starts = list(accumulate(map(len, specs), initial=0))
         module = (_GivenCuts if setup.schedule == "1f1b" else _GivenCutsV)(
@@ -80,7 +80,7 @@ class WithDeepSpeed:
         )
         self.params = list(module.parameters())
         self.optimizer = basic_optimizer(self.params, optim)
-        self.mixed = kit.shop.dtype != torch.float32
+        self.mixed = kit.context.dtype != torch.float32
         settings = {
             "train_micro_batch_size_per_gpu": layout.micro_batch_size,
             "gradient_accumulation_steps": self.microbatches,
@@ -98,7 +98,9 @@ class WithDeepSpeed:
         create_state(self.optimizer)
         # Its fp32 norm counts only the first stage. That of its bf16 optimizer is right.
         self.engine.clip_fp32_gradients = self._clip
-        self.optimizer.grad_scale = torch.tensor(float(job.pipeline_tokens), device=kit.shop.device)
+        self.optimizer.grad_scale = torch.tensor(
+            float(job.pipeline_tokens), device=kit.context.device
+        )
         if (
             tuned and layout.mesh.dp == 1
         ):  # or it copies all gradients, to reduce them over one rank

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from benchmarks.peers.job import Job, Result, Setup
-from benchmarks.peers.kit import Kit, Layer, create_state
-from trainer.engine.basic import basic_optimizer
-from trainer.nn.gradients import WeightWork, accumulator, attach_accumulator
+from benchmarks.peers.kit import Kit, Layer
+from trainer.engine.optimizer import basic_optimizer, create_state
+from trainer.nn.gradients import accumulator, attach_accumulator
+from trainer.nn.step import StepContext
 from trainer.schedule import registry
 from trainer.schedule.actions import Action, Schedule
 
@@ -25,7 +26,7 @@ _V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
 class _DeferringStage(pipelining.PipelineStage):
     """Our layers part I from W themselves, more cheaply than the generic split does."""
 
-    def __init__(self, work: WeightWork, *args: Any, **settings: Any) -> None:
+    def __init__(self, work: StepContext, *args: Any, **settings: Any) -> None:
         super().__init__(*args, **settings)
         self.work, self.pending = work, {}
 
@@ -72,13 +73,13 @@ class WithTorch:
             stages[0] if single else stages, count, kit.summed_loss, scale_grads=False
         )
 
-        self.params = list(kit.shop.parameters.values())
+        self.params = list(kit.context.parameters.values())
         self.tied: Tensor | None = None
         shape = job.model.architecture
         if shape and shape.tie_embeddings and placement[-1] != 0:
             self.ends = _own_group([[ranks[0], ranks[placement[-1]]] for ranks in pipelines])
-            self.tied = kit.shop.parameters.get("embedding.weight")
-        self.mixed = kit.shop.dtype != torch.float32
+            self.tied = kit.context.parameters.get("embedding.weight")
+        self.mixed = kit.context.dtype != torch.float32
         self.masters = [param.detach().float() if self.mixed else param for param in self.params]
         for param in self.params if self.mixed or our_layers else ():
             attach_accumulator(param, torch.zeros_like(param, dtype=torch.float32))
@@ -88,14 +89,16 @@ class WithTorch:
     def _stage(
         self, bounds: tuple[int, ...], chunk: int, pipeline: dist.ProcessGroup
     ) -> pipelining.PipelineStage:
-        kit, shop = self.kit, self.kit.shop
+        kit, context = self.kit, self.kit.context
         layers = nn.Sequential(*(Layer(kit, n) for n in range(*bounds[chunk : chunk + 2])))
         # Given the shapes, it makes no trial pass, which would add to our layers' gradients.
-        hidden = torch.empty(kit.hidden_shape, dtype=shop.dtype, device="meta", requires_grad=True)
+        hidden = torch.empty(
+            kit.hidden_shape, dtype=context.dtype, device="meta", requires_grad=True
+        )
         shapes = hidden if chunk else kit.batch.tokens, hidden
-        args = layers, chunk, len(bounds) - 1, shop.device, *shapes
+        args = layers, chunk, len(bounds) - 1, context.device, *shapes
         if kit.our_layers:
-            return _DeferringStage(shop.work, *args, group=pipeline)
+            return _DeferringStage(context.step, *args, group=pipeline)
         return pipelining.PipelineStage(*args, group=pipeline)
 
     def step(self, number: int) -> Result:

@@ -21,7 +21,7 @@ from trainer.checkpoint.export import export
 from trainer.checkpoint.resume import check_resume, pin_revision
 from trainer.config.schema import Config, DataConfig, ModelConfig
 from trainer.errors import InputError
-from trainer.hub.weights import pretrained_weights
+from trainer.hub.weights import PretrainedWeights
 from trainer.training.describe import describe
 
 MESH = ["mesh.pp=2", "mesh.tp=2"]
@@ -129,7 +129,7 @@ def test_a_real_model_has_the_loss_of_transformers_and_exports_unchanged(train, 
 def read_everything(source):
     config = Config(ModelConfig("hf", pretrained=str(source)), data=DataConfig(seq_len=8))
     model = describe(config)
-    weights = pretrained_weights(config, model)
+    weights = PretrainedWeights(config.model, model)
     return [weights(param, param.shard()) for param in model.params.values()]
 
 

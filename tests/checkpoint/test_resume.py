@@ -11,7 +11,7 @@ from trainer.checkpoint.export import export
 from trainer.checkpoint.folder import candidates
 from trainer.checkpoint.manifest import open_checkpoint
 from trainer.checkpoint.tensors import read_shard
-from trainer.models.units import ParamSpec
+from trainer.models.parameters import ParamSpec
 
 RUN = shlex.split("""
     model.layers=4 model.hidden=32 model.heads=4 model.kv_heads=2 model.mlp=48 model.dropout=0.1

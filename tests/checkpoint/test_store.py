@@ -20,7 +20,8 @@ from trainer.checkpoint.resume import check_resume
 from trainer.checkpoint.tensors import write_tensors
 from trainer.config.mesh import Mesh
 from trainer.errors import InputError
-from trainer.models.units import ModelSpec, ParamSpec, UnitSpec
+from trainer.models.parameters import ParamSpec
+from trainer.models.units import ModelSpec, UnitSpec
 from trainer.training.describe import describe
 
 

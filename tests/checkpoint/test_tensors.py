@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from trainer.checkpoint.base import shard_sum, whole_sums
 from trainer.checkpoint.manifest import Piece, Stored
 from trainer.checkpoint.tensors import DTYPES, Entry, read_shard, tensor_key, write_tensors
-from trainer.models.units import ParamSpec, Shard
+from trainer.models.parameters import ParamSpec, Shard
 
 
 def test_the_safetensors_library_reads_what_is_written(tmp_path):

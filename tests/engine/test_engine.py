@@ -1,4 +1,3 @@
-import inspect
 import math
 from collections import Counter
 from contextlib import ExitStack
@@ -9,40 +8,34 @@ import pytest
 
 from tests import cases
 from trainer.config.mesh import Mesh
+from trainer.training.describe import describe
 
 
-def _hooks(world):
-    from deepspeed.comm.torch import build_shm_op
+def _is_deepspeeds(world):
     from deepspeed.pipe import PipelineModule, TiedLayerSpec
-    from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
     from deepspeed.runtime.pipe.engine import PipelineEngine
-    from torch.distributed.distributed_c10d import _get_default_timeout
 
     engine = cases.session(world, "mesh.pp=2 model.tie_embeddings=true").engine
     assert isinstance(engine, PipelineEngine) and isinstance(engine.module, PipelineModule)
-    assert sum(isinstance(spec, TiedLayerSpec) for spec in engine.module._layer_specs) == 2
-    called = {
-        PipelineModule.__init__: "_partition_layers _build _synchronize_tied_weights",
-        PipelineModule._build: "_local_start _local_stop ds_pipe_replicated",
-        PipelineModule._index_tied_modules: "stage_owner ds_pipe_replicated",
-        PipelineModule._set_bounds: "_local_start",
-        PipelineEngine.__base__.__init__: "_configure_optimizer",
-        PipelineEngine.__init__: "p2p.send p2p.recv",
-        build_shm_op: "deepspeed.ops.__compatible_ops__.get",
-        _get_default_timeout: "default_pg_timeout default_pg_nccl_timeout",
-        PipelineEngine._configure_distributed_model: "_broadcast_model",
-        PipelineEngine.buffered_allreduce_fallback: "get_grads_for_reduction",
-        BF16_Optimizer._setup_for_real_optimizer: "see_memory_usage _link_all_hp_params "
-        "bf16_groups bf16_partitioned_groups fp32_groups_flat_partition fp32_groups_gradients "
-        "fp32_groups_gradients_flat fp32_groups_gradient_flat_partition",
-    }
-    return [
-        n for f, names in called.items() for n in names.split() if n not in inspect.getsource(f)
-    ]
+    return sum(isinstance(spec, TiedLayerSpec) for spec in engine.module._layer_specs)
 
 
-def test_deepspeed_still_has_the_private_hooks_that_we_lean_on(pool):
-    assert pool(2).run(_hooks) == [[], []]
+def test_the_engine_is_a_deepspeed_pipeline(pool):
+    assert pool(2).run(_is_deepspeeds) == [2, 2]
+
+
+def _new_groups_for_a_second_plan(world):
+    import torch.distributed as dist
+
+    mesh = "mesh.pp=2 mesh.tp=2 model.tie_embeddings=true model.kv_heads=1"
+    cases.session(world, f"{mesh} partition=manual partition.cuts=[1]").step(1, 0.01)
+    before = dist.get_pg_count()
+    cases.session(world, f"{mesh} partition=manual partition.cuts=[2.5]").step(1, 0.01)
+    return dist.get_pg_count() - before
+
+
+def test_groups_outlive_a_plan(pool):
+    assert pool(4).run(_new_groups_for_a_second_plan) == [0] * 4
 
 
 def _against_torch(world, overrides):
@@ -50,12 +43,12 @@ def _against_torch(world, overrides):
 
     from trainer.nn.batch import microbatches
     from trainer.nn.weights import random_weights
-    from trainer.training.plain import PlainModel
+    from trainer.training.verify import plain_model
 
     session = cases.session(world, overrides)
     config, model, size = (
         session.config,
-        session.engine.shop.model,
+        describe(session.config),
         session.layout.global_batch_size,
     )
     draw, optim = random_weights(model, 0), config.optim
@@ -72,10 +65,12 @@ def _against_torch(world, overrides):
         session.step(step + 1, 0.01)
         (batch,) = microbatches(session.data.read(step * size, size), size, world.device)
         plain.zero_grad()
-        (PlainModel(config, model).loss(weights, batch) / (batch.labels >= 0).sum()).backward()
+        (
+            plain_model(config, model)[0].losses(weights, batch).sum() / (batch.labels >= 0).sum()
+        ).backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), optim.clip)
         plain.step()
-    for part in session.engine.fragments():
+    for part in session.engine.store.fragments():
         ours = part.values["weight"]
         theirs = weights[part.param.name].detach().flatten()[part.offset :][: len(ours)]
         assert (ours - theirs).norm() <= 1e-5 * theirs.norm(), part.param.name
@@ -95,19 +90,21 @@ def _poisoned(world, overrides):
     session.step(1, 0.01)
 
     def state():
-        return torch.cat([v for part in session.engine.fragments() for v in part.values.values()])
+        return torch.cat(
+            [v for part in session.engine.store.fragments() for v in part.values.values()]
+        )
 
     before = state()
     with ExitStack() as stack:
         if world.rank == 0:  # one gradient on one rank, where the loss stays finite
-            norm = session.engine.shop.parameters["layers.0.mlp.norm.weight"]
+            norm = session.engine.context.parameters["layers.0.mlp.norm.weight"]
             stack.enter_context(norm.register_hook(lambda grad: grad * math.inf))
         skipped = session.step(2, 0.01).skipped
     return (
         skipped,
         torch.equal(before, state()),
         session.step(3, 0.01).skipped,
-        session.engine.updates,
+        session.engine.store.updates,
     )
 
 
@@ -120,7 +117,7 @@ def _unsupervised(world):
     session = cases.session(world, "mesh.pp=2")
     batches = [replace(batch, labels=batch.labels * 0 - 100) for batch in session.batches(1, 0)]
     trained = session.engine.train_batch(batches, 0.01)
-    return trained.loss, trained.skipped, session.engine.updates
+    return trained.loss, trained.skipped, session.engine.store.updates
 
 
 def test_a_step_with_nothing_to_learn_changes_nothing(pool):
@@ -134,7 +131,7 @@ def _collectives(world, overrides):
 
     def counting(name, real):
         def call(*args, **kwargs):
-            counts[name] += session.engine.shop.tp.group in (*args[1:], *kwargs.values())
+            counts[name] += session.engine.context.tp.group in (*args[1:], *kwargs.values())
             return real(*args, **kwargs)
 
         return call
@@ -170,7 +167,7 @@ def _groups(world, overrides):
     import torch.distributed as dist
 
     engine = cases.session(world, overrides).engine
-    groups = engine.shop.tp.group, engine.mpu.get_data_parallel_group()
+    groups = engine.context.tp.group, engine.mpu.get_data_parallel_group()
     peers = {stage: peer for stage, (peer, _) in engine._executor._transport._peers.items()}
     return *map(dist.get_process_group_ranks, groups), peers
 
@@ -205,7 +202,7 @@ def test_every_rank_of_mesh64_has_its_groups_and_neighbours(pool):
 def _account(world, overrides):
     session = cases.session(world, overrides)
     session.engine.watch.laps()
-    return session.step(1, 0.01).account
+    return session.step(1, 0.01).timings
 
 
 def test_the_account_of_a_step_is_whole(pool):
@@ -246,10 +243,10 @@ def _packed(world, overrides):
     from trainer.data.sequences import Sequences
     from trainer.nn.batch import Batch, microbatches
     from trainer.nn.weights import random_weights
-    from trainer.training.plain import PlainModel
+    from trainer.training.verify import plain_model
 
     session = cases.session(world, overrides)
-    model, layout = session.engine.shop.model, session.layout
+    model, layout = describe(session.config), session.layout
     tokens, labels = np.random.default_rng(0).integers(256, size=(2, 8, 16))
     for row, supervised in enumerate([0, 0, 1, 16, 2, 16, 9, 1]):
         labels[row, : 16 - supervised] = -100
@@ -261,17 +258,17 @@ def _packed(world, overrides):
         microbatches(sequences, layout.micro_batch_size, world.device), 0.0
     )
 
-    draw, plain, loss = random_weights(model, 0), PlainModel(session.config, model), 0
+    draw, plain, loss = random_weights(model, 0), plain_model(session.config, model)[0], 0
     weights = {name: draw(p, p.shard()).requires_grad_() for name, p in model.params.items()}
     flat = [n for row in lengths for n in row]
     pieces = [torch.tensor(a).view(1, -1).split(flat, 1) for a in (tokens, labels, positions)]
     for document in zip(*pieces, strict=True):
-        loss = loss + plain.loss(weights, Batch(*document)) / 45
+        loss = loss + plain.losses(weights, Batch(*document)).sum() / 45
     loss.backward()
     assert trained.supervised == 45
     assert trained.loss == pytest.approx(loss.item(), rel=1e-6)
     floor = 1e-7 * trained.grad_norm
-    for part in session.engine.fragments():
+    for part in session.engine.store.fragments():
         wanted = weights[part.param.name].grad.flatten()[part.offset :][: len(part.gradient)]
         assert (part.gradient - wanted).norm() <= 1e-5 * wanted.norm() + floor, part.param.name
 
@@ -295,16 +292,18 @@ def _evaluated(world, overrides):
 
     from trainer.nn.batch import microbatches
     from trainer.nn.weights import random_weights
-    from trainer.training.plain import PlainModel
+    from trainer.training.verify import plain_model
 
     session = cases.session(world, overrides)
-    model, held_out = session.engine.shop.model, session.held_out
+    model, held_out = describe(session.config), session.held_out
     assert held_out.epoch_length % session.layout.global_batch_size
     (batch,) = microbatches(held_out.read(0, held_out.epoch_length), 10**6, world.device)
     draw = random_weights(model, 0)
     weights = {name: draw(p, p.shard()) for name, p in model.params.items()}
     with torch.no_grad():
-        loss = PlainModel(session.config, model).loss(weights, replace(batch, draw=None))
+        loss = (
+            plain_model(session.config, model)[0].losses(weights, replace(batch, draw=None)).sum()
+        )
     return session.evaluate(), (loss / (batch.labels >= 0).sum()).item()
 
 

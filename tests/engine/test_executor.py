@@ -12,9 +12,10 @@ from trainer.config.mesh import Mesh
 from trainer.data.sequences import Sequences
 from trainer.engine.executor import Executor
 from trainer.nn.batch import microbatches
-from trainer.nn.build import open_workshop
+from trainer.nn.build import rank_context
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import accumulator, attach_accumulator
+from trainer.nn.unit import unit_class
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.planning.plan import Layout
@@ -72,16 +73,17 @@ def run(schedule, programs, timeout_s=30):
 
     def stage(number):
         tp = TensorParallel(Stopwatch(CPU))
-        shop = open_workshop(config, model, layout.recompute, (), tp, CPU, number)
-        chunks = {
-            n: Chunk(shop, {u: shop.factory(u)(shop, u) for u in layout.units(n)}, layout.units(n))
-            for n in range(count)
-            if schedule.placement[n] == number
-        }
-        for name, param in shop.parameters.items():
+        context = rank_context(config, model, (), tp, CPU, number)
+        chunks = {}
+        for n in schedule.chunks_of(number):
+            built = {
+                u: unit_class(model.units[u])(model.units[u], context) for u in layout.units(n)
+            }
+            chunks[n] = Chunk(model, layout.recompute, built, layout.units(n), context.step)
+        for name, param in context.parameters.items():
             attach_accumulator(param, torch.zeros_like(param))
             gradients[name] = accumulator(param)
-        executor = Executor(layout, shop, chunks, network.end(number), lambda what: None)
+        executor = Executor(layout, context, chunks, network.end(number), lambda what: None)
         return executor.run(programs[number], batches)
 
     with ThreadPoolExecutor(schedule.stages) as threads:

@@ -15,9 +15,12 @@ def _bytes(world, overrides):
 
     config, model, plan = cases.planned(world, overrides)
     session = Session(config, model, plan.layout, world)
-    engine, peak = session.engine, session.step(1, 0.01).account.totals.peak_bytes
+    engine, peak = session.engine, session.step(1, 0.01).timings.totals.peak_bytes
     moments = [
-        v for part in engine.fragments() for name, v in part.values.items() if name != "weight"
+        v
+        for part in engine.store.fragments()
+        for name, v in part.values.items()
+        if name != "weight"
     ]
     return {
         "weights": distinct_bytes(engine.module.parameters()),

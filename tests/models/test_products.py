@@ -61,13 +61,13 @@ def test_onednn_gives_the_mathematics_of_one_process(pool, options):
 
 def _resumes_with_the_same_bits(world, overrides):
     def state(session):
-        return [v for part in session.engine.fragments() for v in part.values.values()]
+        return [v for part in session.engine.store.fragments() for v in part.values.values()]
 
     first, second = cases.session(world, overrides), cases.session(world, overrides)
     first.step(1, 0.01)
     torch._foreach_copy_(state(second), state(first))
-    second.engine.updates = first.engine.updates
-    second.engine.refresh_weights()
+    second.engine.store.updates = first.engine.store.updates
+    second.engine.store.refresh_weights()
     losses = {session.step(2, 0.01).loss for session in (first, second)}
     return len(losses) == 1 and all(map(torch.equal, state(first), state(second)))
 

@@ -112,13 +112,13 @@ def test_recomputation_is_the_cheapest_that_fits(name):
     profile = random_profiles(random.Random(name), [1])[1]
     schedule = registry.build(name, 2, 4)
     work = Workload(config, model, mesh, 1, profile)
-    holdings, state = Trial(work, schedule).holdings[0], sum(work.state([span]))
+    live_activations, state = Trial(work, schedule).live_activations[0], sum(work.state([span]))
     mixes = []
     for modes in product(work.modes, repeat=5):
         stash, modes = Stash(), ("none", *modes)
         for segment in model.segments(range(*span), modes):
             stash = stash.then(work.stashes.segment(segment, modes[segment.start]))
-        mixes.append((stash.extra_s, state + holdings.peak([stash])))
+        mixes.append((stash.extra_s, state + live_activations.peak([stash])))
     sizes = [size for _, size in mixes]
     for work.budget in np.linspace(min(sizes), max(sizes), 12):
         load = Trial(work, schedule).load(0, span)

@@ -32,7 +32,7 @@ from trainer.engine.engine import Engine  # noqa: E402
 from trainer.engine.executor import Executor  # noqa: E402
 from trainer.nn.batch import microbatches  # noqa: E402
 from trainer.parallel.world import World  # noqa: E402
-from trainer.training.plain import PlainModel  # noqa: E402
+from trainer.training.verify import plain_model  # noqa: E402
 
 
 def _batches(config, count, size, documents):
@@ -92,5 +92,5 @@ def plain_process(config, model):
     with FakeTensorMode(allow_non_fake_inputs=True), observer:
         weights = {n: torch.empty(p.shape, requires_grad=True) for n, p in model.params.items()}
         (batch,) = _batches(config, 1, 1, documents=4)
-        PlainModel(config, model).loss(weights, batch).backward()
+        plain_model(config, model)[0].losses(weights, batch).sum().backward()
     return Rehearsed(list(observer.faults), observer.peak, 0, 0)

@@ -79,7 +79,7 @@ def test_each_action_starts_the_moment_that_it_can(case):
 def test_one_stage_has_no_transfers_and_never_idles(name):
     schedule = build(name, 1, 3)
     timeline = simulate(schedule, [ChunkCost(1, 2, 3)] * schedule.chunks, transfer_s=5.0)
-    assert timeline.passages == ()
+    assert timeline.transfers == ()
     assert timeline.utilization == (1.0,)
 
 

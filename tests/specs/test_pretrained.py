@@ -10,7 +10,7 @@ from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.hub.config import dropout_notice, pretrained_architecture
 from trainer.hub.files import fetch_weights, pinned, weight_files
-from trainer.models.architecture import Llama3Rope
+from trainer.models.architecture import RopeScaling
 
 LLAMA = {
     "model_type": "llama",
@@ -52,7 +52,7 @@ def model(tmp_path):
 )
 def test_every_spelling_of_rope_is_read(model, rope):
     shape = pretrained_architecture(model(LLAMA | rope))
-    assert (shape.rope_theta, shape.rope_scaling) == (5e5, Llama3Rope(8, 1, 4, 64))
+    assert (shape.rope_theta, shape.rope_scaling) == (5e5, RopeScaling("llama3", 8, 1, 4, 64))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])

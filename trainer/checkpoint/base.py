@@ -13,9 +13,11 @@ from trainer.checkpoint.resume import stored_lora
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config, ModelConfig
 from trainer.errors import InputError
+from trainer.hub.names import model_family
 from trainer.hub.weights import PretrainedWeights
-from trainer.models.native import lora_input, lora_scale
-from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.models.native import lora_scale
+from trainer.models.parameters import ParamSpec, Shard
+from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource
 from trainer.nn.weights import random_weights
 
@@ -110,7 +112,8 @@ def merged_weights(stored: Stored, model: ModelSpec, weights: WeightSource) -> W
         if not (adapted and model.architecture and manifest.shapes[param.name] == [*param.shape]):
             return values
         unit, _, projection = module.rpartition(".")
-        a = adapter(f"{unit}.{lora_input(model.architecture, projection)}.lora_a")
+        shared = f"{unit}.{model_family(model).hub_name(projection)}.lora_a"
+        a = adapter(f"{module}.lora_a" if f"{module}.lora_a" in manifest.pieces else shared)
         rows, columns = shard.index(param.shape)
         update = adapter(f"{module}.lora_b")[rows] @ a[:, columns]
         return values + update * lora_scale(stored_lora(manifest))

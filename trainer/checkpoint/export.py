@@ -11,6 +11,7 @@ from torch import Tensor
 from trainer import console
 from trainer.checkpoint import base as frozen
 from trainer.checkpoint import folder
+from trainer.checkpoint.architecture import read_architecture
 from trainer.checkpoint.draft import drafting
 from trainer.checkpoint.export_tokenizer import ExportedTokenizer
 from trainer.checkpoint.manifest import Stored, open_checkpoint, verify_files
@@ -24,10 +25,11 @@ from trainer.hub.exported_config import (
     with_stop_tokens,
 )
 from trainer.hub.files import GENERATION, INDEX, WEIGHTS
-from trainer.hub.names import HEAD, Foreign, body_prefix, foreign_tensors
-from trainer.models.architecture import Architecture, Llama3Rope
-from trainer.models.native import transformer_spec
-from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.hub.names import HEAD, HubTensor, hub_tensors, model_family
+from trainer.models.architecture import Architecture
+from trainer.models.native import native_spec
+from trainer.models.parameters import ParamSpec, Shard
+from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource
 
 SHARD_BYTES = 5 * 10**9
@@ -65,15 +67,12 @@ def _write(stored: Stored, draft: Path, out: Path, merge: bool) -> str:
     if not manifest.architecture:
         _write_plain(stored, draft)
         return "plain safetensors"
-    scaling = manifest.architecture["rope_scaling"]
-    shape = Architecture(
-        **{**manifest.architecture, "rope_scaling": scaling and Llama3Rope(**scaling)}
-    )
-    model = transformer_spec(config.model.kind, shape, config.lora, config.data.seq_len)
+    shape = read_architecture(manifest.architecture)
+    model = native_spec(config.model.kind, shape, config.lora, config.data.seq_len)
     source = manifest.source or {
         "config": model_settings(shape, config.data.seq_len),
         "generation_config": None,
-        "dtypes": dict.fromkeys(foreign_tensors(model), "F32"),
+        "dtypes": dict.fromkeys(hub_tensors(model), "F32"),
     }
     trained = _as_trained(source, shape, config.data.seq_len, tokenizer.stop_tokens)
     base = manifest.base
@@ -96,8 +95,8 @@ def _write(stored: Stored, draft: Path, out: Path, merge: bool) -> str:
         _write_model(trained, model, weights, draft / "base")
         tokenizer.write(draft / "base")
     adapters = {
-        name: _entry(foreign, "F32", partial(read_shard, stored))
-        for name, foreign in foreign_tensors(model, adapters=True).items()
+        name: _entry(tensor, "F32", partial(read_shard, stored))
+        for name, tensor in hub_tensors(model, adapters=True).items()
     }
     write_tensors(draft / "adapter_model.safetensors", adapters)
     _write_json(draft / "adapter_config.json", settings)
@@ -166,26 +165,27 @@ def _warn_if_changed(model: ModelSpec, weights: WeightSource) -> None:
         console.say(f"Warning: this adapter's base is not as it was. {error}")
 
 
-def _entry(foreign: Foreign, dtype: str, weights: WeightSource) -> Entry:
+def _entry(tensor: HubTensor, dtype: str, weights: WeightSource) -> Entry:
     def make() -> Tensor:
-        parts = [weights(param, param.shard()) for param in foreign.params]
+        parts = [weights(param, param.shard()) for param in tensor.params]
         whole = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return whole.T if foreign.transposed else whole
+        return whole.T if tensor.transposed else whole
 
-    return Entry(dtype, foreign.shape, make)
+    return Entry(dtype, tensor.shape, make)
 
 
 def _write_model(
     source: dict[str, Any], model: ModelSpec, weights: WeightSource, draft: Path
 ) -> None:
-    shape, dtypes, tensors = model.architecture, source["dtypes"], foreign_tensors(model)
-    assert shape
+    dtypes, tensors = source["dtypes"], hub_tensors(model)
     _write_json(draft / "config.json", source["config"])
     if source["generation_config"] is not None:
         _write_json(draft / GENERATION, source["generation_config"])
     # A source may leave the prefix out, and may hold a tied embedding under the head's name.
     spelled = {HEAD: next(iter(tensors.values())), **tensors}
-    spelled |= {name.removeprefix(body_prefix(shape)): tensors[name] for name in tensors}
+    spelled |= {
+        name.removeprefix(model_family(model).body_prefix): tensors[name] for name in tensors
+    }
     _write_shards(draft, {name: _entry(spelled[name], dtypes[name], weights) for name in dtypes})
 
 

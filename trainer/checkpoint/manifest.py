@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError, RunError, StagewiseError
-from trainer.models.units import ParamSpec, Shard
+from trainer.models.parameters import ParamSpec, Shard
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -2,10 +2,11 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from trainer.checkpoint.architecture import read_architecture, write_architecture
 from trainer.checkpoint.changes import change_notice, stored_config
 from trainer.checkpoint.folder import (
     checkpoints_folder,
@@ -20,10 +21,11 @@ from trainer.config.keys import show
 from trainer.config.schema import Config, LoraConfig
 from trainer.errors import InputError
 from trainer.hub.files import pinned
-from trainer.models.native import is_adapter, lora_scale
+from trainer.models.blocks.residual import is_adapter
+from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
 
-_FREE_TO_CHANGE = ("dropout", "attention_dropout", "attention", "init_std", "padding_token")
+_FREE_TO_CHANGE = ("dropout", "attention", "init_std", "padding_token")
 _GIVE_WEIGHTS_MEANING = ("family", "hidden", "heads", "kv_heads", "head_dim")
 _SHOWN = 6
 
@@ -111,7 +113,7 @@ def check_resumed_data(config: Config, model: ModelSpec) -> None:
 
 
 def architecture_json(model: ModelSpec) -> dict[str, Any] | None:
-    return asdict(model.architecture) if model.architecture else None
+    return write_architecture(model.architecture) if model.architecture else None
 
 
 def stored_lora(manifest: Manifest) -> LoraConfig:
@@ -135,7 +137,7 @@ def _shape_changes(manifest: Manifest, model: ModelSpec, keys: tuple[str, ...]) 
     then, now = manifest.architecture, architecture_json(model)
     if not (then and now):
         return []
-    keys = tuple(key for key in keys if key in then)
+    then = write_architecture(read_architecture(then))
     return _differences({k: then[k] for k in keys}, {k: now[k] for k in keys}, "model.")
 
 

@@ -24,7 +24,8 @@ from trainer.data.tokenizer import load_tokenizer
 from trainer.data.tokenizer_files import chat_templates
 from trainer.errors import InputError, RunError
 from trainer.hub.weights import PretrainedWeights
-from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.models.parameters import ParamSpec, Shard
+from trainer.models.units import ModelSpec
 from trainer.nn.state import State, WeightSource
 from trainer.parallel.world import World
 from trainer.runs.rundir import Anchor

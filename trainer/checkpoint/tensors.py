@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trainer.checkpoint.manifest import Stored
 from trainer.hub.weights import DTYPES
-from trainer.models.units import ParamSpec, Shard
+from trainer.models.parameters import ParamSpec, Shard
 
 
 class Entry(NamedTuple):

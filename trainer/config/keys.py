@@ -31,7 +31,6 @@ FREE_TEXT_KEYS = ("model.args", "launcher.setup", "launcher.sbatch")
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "model.kind": ("builtin", "hf", "custom", "emulated"),
-    "model.family": ("llama", "qwen2", "qwen3", "gpt2"),
     "model.attention": ("fused", "unfused"),
     "partition.kind": ("profile", "analytic", "uniform", "manual"),
     "memory.kind": ("auto", "none", "selective", "recompute"),

@@ -16,7 +16,7 @@ def _only(group: str, kinds: str, names: str) -> dict[str, list[str]]:
 # A key that is not listed applies to every option of its group.
 _KINDS = {
     **_only("model", "builtin", "family hidden heads kv_heads mlp vocab tie_embeddings"),
-    **_only("model", "builtin", "rope_theta norm_eps init_std attention_dropout"),
+    **_only("model", "builtin", "rope_theta norm_eps init_std attention_dropout sliding_window"),
     **_only("model", "builtin emulated", "layers"),
     **_only("model", "builtin hf", "dropout attention"),
     **_only("model", "hf", "pretrained revision"),

@@ -21,6 +21,7 @@ class ModelConfig:
     norm_eps: float | None = None
     init_std: float | None = None
     attention: str = "fused"
+    sliding_window: int | None = None  # the tokens that a query sees, itself included
     pretrained: str | None = None
     revision: str | None = None  # a branch, tag or commit on the hub
     _target_: str | None = None

@@ -1,8 +1,7 @@
 """How numbers and layouts are put, alike on the terminal and in the page."""
 
 import shlex
-
-from trainer.runs.files import Json
+from typing import Any
 
 MISSING = "-"
 
@@ -48,14 +47,14 @@ def bar(share: float, width: int, encoding: str | None) -> str:
     return full * filled + empty * (width - filled)
 
 
-def layout(plan: Json) -> str:
+def layout(plan: dict[str, Any]) -> str:
     mesh = " x ".join(f"{axis}{plan['mesh'][axis]}" for axis in ("pp", "tp", "dp"))
     chunks = f" with {plan['chunks']} chunks per stage" if plan["chunks"] > 1 else ""
     batch = f"{plan['microbatches']} microbatches of {plan['micro_batch_size']}"
     return f"{mesh}, {plan['schedule']}{chunks}, {batch}"
 
 
-def outcome(summary: Json) -> str:
+def outcome(summary: dict[str, Any]) -> str:
     """Such as "failed after step 12 of 100"."""
     status, steps, planned = summary["status"], summary["steps"], summary.get("planned_steps")
     if status == "completed":
@@ -66,16 +65,16 @@ def outcome(summary: Json) -> str:
     return f"{ended} after step {steps:,}" + (f" of {planned:,}" if planned else "")
 
 
-def topic(finding: Json) -> str:
+def topic(finding: dict[str, Any]) -> str:
     """Findings on one topic raise one warning. Another rank at fault is news."""
     kind = finding["kind"].replace("_", " ").capitalize()
     return kind if finding["rank"] is None else f"{kind}: rank {finding['rank']}"
 
 
-def remedy(finding: Json) -> str:
+def remedy(finding: dict[str, Any]) -> str:
     return shlex.join(finding["overrides"])
 
 
-def diagnosis(finding: Json) -> str:
+def diagnosis(finding: dict[str, Any]) -> str:
     """The message without the overrides that it ends with."""
     return finding["message"].removesuffix(remedy(finding)).rstrip()

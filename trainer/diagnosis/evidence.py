@@ -21,7 +21,7 @@ Link = tuple[int, int]  # two stages, the lower first
 _COLUMN = {"F": 0, "I": 1, "B": 1, "W": 2}
 _SLOW_BESIDE_PEERS = 0.10
 _SLOW_BESIDE_PLAN = 0.12  # more, since this comparison rests on predicted costs
-_MOST_PASSAGES = 4096  # read per step
+_MOST_TRANSFERS = 4096  # read per step
 
 
 def link(source: int, target: int) -> Link:
@@ -61,10 +61,10 @@ class Sample(NamedTuple):
 def _delays_s(timeline: Timeline) -> dict[Link, float]:
     """From the transfers that were waited for. Averaging the two directions cancels the offset
     between two hosts' clocks."""
-    stride = 1 + len(timeline.passages) // _MOST_PASSAGES
+    stride = 1 + len(timeline.transfers) // _MOST_TRANSFERS
     seen: dict[tuple[int, int], list[float]] = defaultdict(list)
     # An odd stride keeps both directions, which often alternate.
-    for (_, _, source, target), sent_s, arrived_s in timeline.passages[:: stride | 1]:
+    for (_, _, source, target), sent_s, arrived_s in timeline.transfers[:: stride | 1]:
         events = timeline.stages[target]
         ended = bisect_right(events, arrived_s, key=lambda event: event.end_s)
         if not ended or events[ended - 1].end_s < max(sent_s, (sent_s + arrived_s) / 2):

@@ -76,7 +76,7 @@ def check_attention(config: Config, device: torch.device) -> str:
         return "none" if config.model.kind == "emulated" else "the model's own"
     if shape.attention == "unfused":
         return "plain products (model.attention=unfused)"
-    packed = config.data.document_mask
+    packed = config.data.document_mask or bool(shape.sliding_window)
     name = attention.kernel_name(device, dtype, shape.head_dim, packed)
     batch = _batch(device, 64, 2 if packed else 1)
     q, k, v = (

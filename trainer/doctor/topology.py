@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from trainer.config.mesh import Mesh
+from trainer.config.mesh import AXES, Mesh
 from trainer.doctor.readings import Connection
-from trainer.parallel.groups import rank_groups
 
 
 def groups(mesh: Mesh, hosts: Sequence[str]) -> list[Connection]:
     return [
         _connection(axis, ranks, hosts)
-        for axis, members in rank_groups(mesh).items()
-        for ranks in members
+        for axis in reversed(AXES[1:])
+        for ranks in mesh.groups(axis)
         if len(ranks) > 1
     ]
 
@@ -22,8 +21,7 @@ def links(mesh: Mesh, hosts: Sequence[str]) -> list[Connection]:
     Interleaved schedules and tied weights join the last stage to the first. A group's links show
     which part of a slow group is at fault.
     """
-    pipelines = zip(*(mesh.stage_ranks(stage) for stage in range(mesh.pp)), strict=True)
-    rings = [("pp", list(ranks)) for ranks in pipelines]
+    rings = [("pp", ranks) for ranks in mesh.groups("pp")]
     rings += [(group.kind, group.ranks) for group in groups(mesh, hosts)]
     axes = {
         (min(pair), max(pair)): axis

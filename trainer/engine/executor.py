@@ -11,8 +11,8 @@ from torch import Tensor
 from trainer.engine.transport import Transport
 from trainer.nn.batch import Batch
 from trainer.nn.chunk import Chunk, Stash
-from trainer.nn.gradients import Job
-from trainer.nn.unit import Workshop
+from trainer.nn.step import Job
+from trainer.nn.unit import RankContext
 from trainer.planning.plan import Layout
 from trainer.schedule.actions import SENDS_IN_FLIGHT, Action, Program, Receive, Send, Transfer
 
@@ -36,10 +36,11 @@ class _Running(NamedTuple):
 
 
 @dataclass
-class Outcome:
-    """The values of `sent` and `arrived` are indices of the stopwatch's laps."""
+class Execution:
+    """What one run of a program leaves. `sent` and `arrived` hold indices of stopwatch laps."""
 
     losses: list[Tensor] = field(default_factory=list)
+    metrics: list[tuple[str, Tensor]] = field(default_factory=list)
     sent: dict[Transfer, int] = field(default_factory=dict)
     arrived: dict[Transfer, int] = field(default_factory=dict)
     sent_bytes: int = 0
@@ -54,23 +55,22 @@ class Executor:
     def __init__(
         self,
         layout: Layout,
-        shop: Workshop,
+        context: RankContext,
         chunks: Mapping[int, Chunk],
         transport: Transport,
         doing: Callable[[object], None],
     ) -> None:
         self._chunks, self._transport, self._doing = chunks, transport, doing
-        self._work, self._watch = shop.work, shop.tp.watch
+        self._step, self._watch = context.step, context.step.watch
         self._last_chunk = len(layout.schedule.placement) - 1
-        _, dp, tp = layout.mesh.place(shop.rank)
-        self._ranks = [layout.mesh.rank(stage, dp, tp) for stage in range(layout.mesh.pp)]
+        self._ranks = next(ranks for ranks in layout.mesh.groups("pp") if context.rank in ranks)
         self._ready: dict[tuple[bool, int, int], Tensor] = {}
         self._stashes: dict[tuple[int, int], Stash] = {}
         self._pending: dict[tuple[int, int], list[Job]] = {}
 
-    def run(self, program: Program, batches: Sequence[Batch]) -> Outcome:
+    def run(self, program: Program, batches: Sequence[Batch]) -> Execution:
         """Under `torch.no_grad`, nothing is stashed."""
-        watch, outcome = self._watch, Outcome()
+        watch, execution = self._watch, Execution()
         receives: dict[Action, tuple[Transfer, Callable[[], Tensor]]] = {}
         sends: deque[tuple[Transfer, Callable[[], object]]] = deque()
         for order in program:
@@ -79,23 +79,23 @@ class Executor:
                 receives[transfer.consumer] = transfer, self._transport.receive(transfer.source)
             elif isinstance(order, Send):
                 transfer = order.transfer
-                outcome.sent[transfer] = watch.switch("wait")
-                outcome.sent_bytes += self._ready[_slot(transfer.consumer)].nbytes
+                execution.sent[transfer] = watch.switch("wait")
+                execution.sent_bytes += self._ready[_slot(transfer.consumer)].nbytes
                 sends.append((transfer, self._send(transfer)))
                 if len(sends) > SENDS_IN_FLIGHT:
                     self._finish(*sends.popleft())
             else:
                 if order in receives:
                     transfer = self._await(*receives.pop(order))
-                    outcome.arrived[transfer] = watch.switch("other")
+                    execution.arrived[transfer] = watch.switch("other")
                 self._doing(_Running(order))
                 watch.switch("forward" if order.kind == "F" else "backward", order)
-                self._act(order, batches[order.microbatch], outcome)
+                self._act(order, batches[order.microbatch], execution)
                 watch.switch("other")
         watch.switch("wait")
         while sends:
             self._finish(*sends.popleft())
-        return outcome
+        return execution
 
     def _send(self, transfer: Transfer) -> Callable[[], object]:
         return self._transport.send(self._ready.pop(_slot(transfer.consumer)), transfer.target)
@@ -110,21 +110,22 @@ class Executor:
         self._ready[_slot(transfer.consumer)] = wait()
         return transfer
 
-    def _act(self, action: Action, batch: Batch, outcome: Outcome) -> None:
+    def _act(self, action: Action, batch: Batch, execution: Execution) -> None:
         kind, number, microbatch = action
         chunk, key, last = self._chunks[number], (number, microbatch), number == self._last_chunk
         if kind == "F":
             y, stash = chunk.forward(
                 self._ready.pop(_slot(action)) if number else batch.tokens, batch
             )
+            execution.metrics += stash.metrics
             if last:
-                outcome.losses.append(y)
+                execution.losses.append(y)
             else:
                 self._ready[True, number + 1, microbatch] = y
             if torch.is_grad_enabled():
                 self._stashes[key] = stash
-                outcome.most_stashed = max(
-                    outcome.most_stashed, len(self._stashes) + len(self._pending)
+                execution.most_stashed = max(
+                    execution.most_stashed, len(self._stashes) + len(self._pending)
                 )
         elif kind == "W":
             jobs = self._pending.pop(key)
@@ -136,7 +137,7 @@ class Executor:
             if kind == "B":
                 grad = chunk.backward(self._stashes.pop(key), grad, batch)
             else:
-                with self._work.deferring() as self._pending[key]:
+                with self._step.deferring() as self._pending[key]:
                     grad = chunk.backward(self._stashes.pop(key), grad, batch)
             if grad is not None:
                 self._ready[False, number - 1, microbatch] = grad

@@ -39,8 +39,6 @@ def preload() -> None:
         logging.disable(logging.NOTSET)
         gc.freeze()
         gc.enable()
-    # Reading this table probes for compilers, and then DeepSpeed compiles an op that we never use.
-    vars(importlib.import_module("deepspeed.ops"))["__compatible_ops__"] = {}
 
 
 def tune_process(local_ranks: int) -> None:

@@ -4,17 +4,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from trainer.engine.executor import Outcome
+import torch
+from torch import Tensor
+
+from trainer.engine.executor import Execution
 from trainer.engine.memory import MemoryMeter
 from trainer.parallel.stopwatch import Lap
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 from trainer.schedule.actions import Action, ActionKind, Transfer
 from trainer.schedule.records import RankStep
-from trainer.schedule.timeline import Event, Passage, Timeline
+from trainer.schedule.timeline import Event, Timeline, TransferEvent
 
 
-class Account(NamedTuple):
+class RankTimings(NamedTuple):
     """Only the ranks of the first pipeline list their events, to keep the gathering small."""
 
     totals: RankStep
@@ -23,14 +26,14 @@ class Account(NamedTuple):
     arrived_s: dict[Transfer, float]
 
 
-def settle(
+def summarize(
     laps: Sequence[Lap],
     opening: int,
-    outcome: Outcome,
+    execution: Execution,
     memory: MemoryMeter,
     layout: Layout,
     world: World,
-) -> Account:
+) -> RankTimings:
     """`opening` is the lap that began when the step's opening collective returned."""
     zero = laps[opening].start_s
     by_use: dict[str, float] = defaultdict(float)
@@ -44,6 +47,9 @@ def settle(
             ends[action] = end_s - zero
             if use != "tp":
                 work_s[action.kind, action.chunk] += end_s - start_s
+    recorded: dict[str, list[Tensor]] = defaultdict(list)
+    for name, value in execution.metrics:
+        recorded[name].append(value)
     place = layout.mesh.place(world.rank)
     totals = RankStep(
         rank=world.rank,
@@ -60,26 +66,27 @@ def settle(
         reduce_s=by_use["reduce"],
         optimizer_s=by_use["optimizer"],
         work_s=dict(work_s),
-        sent_bytes=outcome.sent_bytes,
+        sent_bytes=execution.sent_bytes,
         peak_bytes=memory.peak_bytes,
         reserved_bytes=memory.reserved_bytes,
-        peak_stash=outcome.most_stashed / layout.schedule.chunks,
+        metrics={name: float(torch.stack(each).float().mean()) for name, each in recorded.items()},
+        peak_stash=execution.most_stashed / layout.schedule.chunks,
     )
     if place.dp or place.tp:
-        return Account(totals, (), {}, {})
-    return Account(
+        return RankTimings(totals, (), {}, {})
+    return RankTimings(
         totals,
         tuple(Event(action, start_s, ends[action]) for action, start_s in starts.items()),
-        {transfer: laps[lap].start_s - zero for transfer, lap in outcome.sent.items()},
-        {transfer: laps[lap].start_s - zero for transfer, lap in outcome.arrived.items()},
+        {transfer: laps[lap].start_s - zero for transfer, lap in execution.sent.items()},
+        {transfer: laps[lap].start_s - zero for transfer, lap in execution.arrived.items()},
     )
 
 
-def timeline(accounts: Sequence[Account]) -> Timeline:
-    listed = [account for account in accounts if account.events]
-    passages = tuple(
-        Passage(transfer, sent_s, listed[transfer.target].arrived_s[transfer])
-        for account in listed
-        for transfer, sent_s in account.sent_s.items()
+def timeline(ranks: Sequence[RankTimings]) -> Timeline:
+    listed = [timings for timings in ranks if timings.events]
+    transfers = tuple(
+        TransferEvent(transfer, sent_s, listed[transfer.target].arrived_s[transfer])
+        for timings in listed
+        for transfer, sent_s in timings.sent_s.items()
     )
-    return Timeline(tuple(account.events for account in listed), passages)
+    return Timeline(tuple(timings.events for timings in listed), transfers)

@@ -3,17 +3,18 @@
 from typing import Any
 
 from trainer.config.schema import LoraConfig
-from trainer.hub.names import trained_tables
+from trainer.hub.names import model_family, trained_tables
 from trainer.models.architecture import Architecture
-from trainer.models.native import lora_scale, lora_targets
-from trainer.models.settings import CLASSES, default_length
+from trainer.models.family import family_of
+from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
 
 
 def model_settings(shape: Architecture, seq_len: int) -> dict[str, Any]:
     """config.json for a built-in model, in the spelling that old and new releases both read."""
-    shared = {
-        "architectures": [CLASSES[shape.family]],
+    family = family_of(shape.family)
+    return {
+        "architectures": [family.model_class],
         "model_type": shape.family,
         "torch_dtype": "float32",
         "vocab_size": shape.vocab,
@@ -21,44 +22,21 @@ def model_settings(shape: Architecture, seq_len: int) -> dict[str, Any]:
         "initializer_range": shape.init_std,
         "bos_token_id": None,
         "eos_token_id": None,
-    }
-    if not shape.gated:
-        return shared | {
-            "n_layer": shape.layers,
-            "n_embd": shape.hidden,
-            "n_head": shape.heads,
-            "n_inner": shape.mlp,
-            "n_positions": shape.positions,
-            "activation_function": "gelu_new",
-            "layer_norm_epsilon": shape.norm_eps,
-            "embd_pdrop": shape.dropout,
-            "resid_pdrop": shape.dropout,
-            "attn_pdrop": 0.0,
-        }
-    return shared | {
-        "num_hidden_layers": shape.layers,
-        "hidden_size": shape.hidden,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
-        "intermediate_size": shape.mlp,
-        "max_position_embeddings": seq_len,
-        "hidden_act": "silu",
-        "rms_norm_eps": shape.norm_eps,
-        "rope_theta": shape.rope_theta,
+        **family.write(shape, seq_len),
     }
 
 
 def with_length(settings: dict[str, Any], shape: Architecture, seq_len: int) -> dict[str, Any]:
     """An imported config.json, raised to the length that the model was trained at."""
-    length = settings.get("max_position_embeddings") or default_length(shape.family)
-    if shape.positions or seq_len <= length:
+    default = family_of(shape.family).defaults.get("max_position_embeddings", seq_len)
+    if shape.positions or seq_len <= (settings.get("max_position_embeddings") or default):
         return settings
     settings = settings | {"max_position_embeddings": seq_len}
-    if shape.rope_scaling:  # its frequencies would otherwise follow the new length
+    scaling = shape.rope_scaling
+    if scaling and scaling.original_positions:  # its frequencies would follow the new length
         key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-        original = {"original_max_position_embeddings": shape.rope_scaling.original_positions}
-        settings[key] = settings[key] | original
+        original = {"original_max_position_embeddings": scaling.original_positions}
+        settings[key] = settings[key] | original | {"factor": scaling.factor}
     return settings
 
 
@@ -77,6 +55,8 @@ def adapter_settings(
 ) -> dict[str, Any]:
     shape = model.architecture
     assert shape
+    family = model_family(model)
+    adapted = (name.split(".")[-2] for name in model.params if name.endswith(".lora_b"))
     tables = [name.split(".")[-2] for name in trained_tables(model)]
     alpha = lora_scale(lora) * lora.rank if lora.alpha is None else float(lora.alpha)
     return {
@@ -87,8 +67,8 @@ def adapter_settings(
         "r": lora.rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
-        "target_modules": lora_targets(shape, lora),
-        "fan_in_fan_out": not shape.gated,
+        "target_modules": list(dict.fromkeys(map(family.hub_name, adapted))),
+        "fan_in_fan_out": family.transposed,
         "bias": "none",
         "inference_mode": True,
         **({"modules_to_save": tables} if tables else {}),

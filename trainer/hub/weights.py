@@ -11,8 +11,9 @@ from torch import Tensor
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.hub.files import GENERATION, config_file, optional_file, read_json, weight_files
-from trainer.hub.names import HEAD, body_prefix, foreign_tensors
-from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.hub.names import HEAD, hub_tensors, model_family
+from trainer.models.parameters import ParamSpec, Shard
+from trainer.models.units import ModelSpec
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _EMBEDDING = "embedding.weight"
@@ -59,17 +60,17 @@ class PretrainedWeights:
         shape = self._model.architecture
         assert shape
         places = {}
-        for name, foreign in foreign_tensors(self._model).items():
-            spellings = [name, name.removeprefix(body_prefix(shape))]
-            if shape.tie_embeddings and foreign.params[0].name == _EMBEDDING:
+        for name, wanted in hub_tensors(self._model).items():
+            spellings = [name, name.removeprefix(model_family(self._model).body_prefix)]
+            if shape.tie_embeddings and wanted.params[0].name == _EMBEDDING:
                 spellings.append(HEAD)
             found = next((s for s in spellings if s in self._headers), None)
             if not found:
                 raise InputError(f"{self._shown} has no tensor {name}, which config.json implies.")
-            self._check(found, foreign.shape)
+            self._check(found, wanted.shape)
             row = 0
-            for param in foreign.params:
-                places[param.name] = _Place(found, row, foreign.transposed)
+            for param in wanted.params:
+                places[param.name] = _Place(found, row, wanted.transposed)
                 row += param.shape[0]
         return places
 

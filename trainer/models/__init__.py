@@ -1,1 +1,1 @@
-"""The modules behind the units."""
+"""Describes models without torch: their families, units, blocks and parameters."""

@@ -1,11 +1,23 @@
 """A model whose layers wait instead of computing, so that many stages fit on few cores."""
 
+from dataclasses import dataclass
+
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
-from trainer.models.units import ModelSpec, ParamSpec, UnitSpec
+from trainer.models.blocks.traced import TracedBlock
+from trainer.models.parameters import ParamSpec
+from trainer.models.units import ModelSpec, UnitSpec
 
 HIDDEN = 4
-_MODULES = "trainer.nn.emulated"
+
+
+@dataclass(frozen=True)
+class EmulatedBlock(TracedBlock):
+    module = "trainer.nn.emulated.EmulatedUnit"
+
+    seconds: tuple[float, ...] = (0.0, 0.0, 0.0)  # F, I and W of one microbatch
+    slow_ranks: tuple[int, ...] = ()
+    slow_factor: float = 1.0
 
 
 def emulated_spec(model: ModelConfig) -> ModelSpec:
@@ -16,29 +28,20 @@ def emulated_spec(model: ModelConfig) -> ModelSpec:
             f"model.layer_factors has {len(factors)} values for model.layers={layers}. "
             "Give one value per layer."
         )
-    f, i, w = (
+    usual = [
         (ms or 0) / 1e3 for ms in (model.forward_ms, model.input_grad_ms, model.weight_grad_ms)
-    )
-    free = (0.0, 0.0, 0.0)
-    units = [
-        UnitSpec(
-            "embedding", "embedding", f"{_MODULES}.Embedding", (), "embedding", emulated_s=free
-        )
     ]
-    for n, x in enumerate(factors):
-        weight = ParamSpec(f"layers.{n}.weight", (HIDDEN,))
-        times = (f * x, i * x, w * x)
-        units.append(
-            UnitSpec(
-                f"layers.{n}",
-                "layer",
-                f"{_MODULES}.Layer",
-                (weight,),
-                f"layer x{x}",
-                0,
-                HIDDEN,
-                times,
-            )
+    units = [UnitSpec.of("embedding", EmulatedBlock("embedding", HIDDEN))]
+    for layer, factor in enumerate(factors):
+        block = EmulatedBlock(
+            "layer",
+            HIDDEN,
+            (ParamSpec("weight", (HIDDEN,)),),
+            stashed_per_token=HIDDEN,
+            seconds=tuple(time * factor for time in usual),
+            slow_ranks=tuple(model.slow_ranks or ()),
+            slow_factor=model.slow_factor or 1.0,
         )
-    units.append(UnitSpec("head", "head", f"{_MODULES}.Head", (), "head", emulated_s=free))
+        units.append(UnitSpec.of(f"layers.{layer}", block))
+    units.append(UnitSpec.of("head", EmulatedBlock("head", HIDDEN)))
     return ModelSpec("emulated", tuple(units), HIDDEN, None)

@@ -4,65 +4,10 @@ import json
 import math
 from typing import Any
 
-from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
-from trainer.hub.files import config_file, read_json
+from trainer.models.architecture import Architecture, RopeScaling
 
-CLASSES = {
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "gpt2": "GPT2LMHeadModel",
-}
-
-# What transformers assumes where a file is silent.
-_GATED = {
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "num_attention_heads": 32,
-    "rms_norm_eps": 1e-6,
-}
-_QWEN = {
-    **_GATED,
-    "vocab_size": 151_936,
-    "intermediate_size": 22_016,
-    "num_key_value_heads": 32,
-    "sliding_window": 4096,
-    "max_position_embeddings": 32_768,
-}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {
-        **_GATED,
-        "vocab_size": 32_000,
-        "intermediate_size": 11_008,
-        "max_position_embeddings": 2048,
-    },
-    "qwen2": _QWEN,
-    "qwen3": {**_QWEN, "head_dim": 128},
-    "gpt2": {
-        "vocab_size": 50_257,
-        "n_positions": 1024,
-        "n_embd": 768,
-        "n_layer": 12,
-        "n_head": 12,
-        "layer_norm_epsilon": 1e-5,
-        "embd_pdrop": 0.1,
-        "resid_pdrop": 0.1,
-        "attn_pdrop": 0.1,
-        "tie_word_embeddings": True,
-    },
-}
-_GPT2_ALIASES = {
-    "hidden_size": "n_embd",
-    "max_position_embeddings": "n_positions",
-    "num_attention_heads": "n_head",
-    "num_hidden_layers": "n_layer",
-}
-
-
-def default_length(family: str) -> int:
-    """The max_position_embeddings of a config.json that gives none."""
-    return int(_DEFAULTS[family].get("max_position_embeddings", 0))
+_MOST_LAYERS = 10_000
 
 
 class Settings:
@@ -112,13 +57,50 @@ class Settings:
             choices = " or ".join(map(json.dumps, allowed))
             raise self.unsupported(key, f"Stagewise computes only {key}={choices}.")
 
+    def layers(self, key: str) -> int:
+        if self.count(key) > _MOST_LAYERS:
+            raise self.refusal(key, f"The limit is {_MOST_LAYERS:,} layers.")
+        return self.count(key)
 
-def read_settings(model: ModelConfig) -> Settings:
-    found = Settings(f"model.pretrained={model.pretrained}", read_json(config_file(model)))
-    family = found.get("model_type")
-    if not isinstance(family, str) or family not in CLASSES:
-        raise found.unsupported("model_type", f"Stagewise imports {', '.join(CLASSES)}.")
-    values = {**_DEFAULTS[family], **found.values}
-    if family == "gpt2":
-        values |= {key: values[alias] for alias, key in _GPT2_ALIASES.items() if alias in values}
-    return Settings(found.shown, values)
+    def all_layers(self, key: str, kind: str, otherwise: str) -> None:
+        """Refuse a list of the layers' kinds that holds any other kind."""
+        kinds = self.get(key, [])
+        if not isinstance(kinds, list) or any(each != kind for each in kinds):
+            raise self.unsupported(key, otherwise)
+
+
+def read_rope(settings: Settings) -> tuple[float, RopeScaling | None]:
+    """RoPE's base and scaling, in each of the spellings that transformers has used."""
+    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    given = settings.get(key, {})
+    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+        raise settings.unsupported(key, "Stagewise computes one kind of RoPE for all layers.")
+    outer = {name: settings.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    rope = Settings(settings.shown, {**outer, "rope_type": given.get("type"), **given})
+    rope.only("rope_type", "default", "linear", "llama3", "yarn")
+    rope.only("partial_rotary_factor", 1.0)
+    settings.only("rope_interleaved", False)
+    theta, kind = (
+        rope.number("rope_theta", Architecture.rope_theta),
+        rope.get("rope_type", "default"),
+    )
+    if kind in ("default", "linear"):
+        return theta, RopeScaling(kind, rope.number("factor")) if kind == "linear" else None
+    original, longest = (
+        "original_max_position_embeddings",
+        settings.count("max_position_embeddings"),
+    )
+    positions = settings.count(original, rope.count(original, longest))
+    if kind == "llama3":
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        return theta, RopeScaling(kind, rope.number("factor"), low, high, positions)
+    factor = rope.number("factor", longest / positions)
+    amplitude = 1 + (growth := 0.1 * math.log(max(factor, 1)))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        amplitude = (1 + growth * rope.number("mscale")) / (
+            1 + growth * rope.number("mscale_all_dim")
+        )
+    amplitude = rope.number("attention_factor", amplitude)
+    low, high = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
+    truncate = "truncate" not in given or rope.flag("truncate")
+    return theta, RopeScaling(kind, factor, low, high, positions, amplitude, truncate)

@@ -1,8 +1,10 @@
-"""Causal attention that stops at document boundaries.
+"""Causal attention that stops at document boundaries, and at the edge of a sliding window.
 
-Inputs are (sequences, seq_len, heads, head_dim), and results (tokens, heads x head_dim).
+Inputs are (sequences, seq_len, heads, head_dim), and results (tokens, heads x head_dim). A window
+counts the query itself.
 """
 
+from functools import cache
 from inspect import signature
 from typing import Any
 
@@ -11,39 +13,43 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from trainer.models.footprint import FLASH_HEAD_SIZES
+from trainer.models.blocks.attention import FLASH_HEAD_SIZES
 from trainer.nn.batch import Batch
 
 # The flash kernel takes grouped heads in every version. Only newer wrappers must be told so.
 _GROUPING: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 )
+_BANDED_QUERIES = 1024  # at most, in one call under a window's mask
 
 
-def visible(positions: Tensor) -> Tensor:
-    """(sequences, query, key): whether the key is in the query's document, and not after it."""
-    index = torch.arange(positions.shape[1], device=positions.device)
-    back = index[:, None] - index
-    return (back >= 0) & (back <= positions[:, :, None])
-
-
-def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> list[Tensor]:
-    """Stores no scores and no mask. Gives the result in runs of tokens, for the caller to join."""
-    if batch.documents is None:
-        return [_causal(q, k, v)]
+def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = None) -> list[Tensor]:
+    """Attend without storing scores. The result comes in runs of tokens, for the caller to join."""
+    (sequences, seq_len), flash = q.shape[:2], _has_flash(q)
+    if q.is_cuda and not flash and (copies := q.shape[2] // k.shape[2]) > 1:
+        # Grouped heads would go to the kernel that stores scores.
+        k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
+    window = min(window or seq_len, seq_len)
+    if batch.documents is None and window == seq_len:
+        return [_attend(q, k, v)]
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-    lengths, edges = batch.documents.lengths, batch.documents.edges
-    if _has_flash(q):
+    lengths = batch.documents.lengths if batch.documents else [seq_len] * sequences
+    if flash:
+        if batch.documents:
+            edges = batch.documents.edges
+        else:
+            edges = torch.arange(0, len(q) + 1, seq_len, dtype=torch.int32, device=q.device)
         longest = max(lengths)
-        out = varlen_attn(q, k, v, edges, edges, longest, longest, window_size=(-1, 0), **_GROUPING)
+        sides = window - 1 if window < longest else -1, 0
+        out = varlen_attn(q, k, v, edges, edges, longest, longest, window_size=sides, **_GROUPING)
         assert isinstance(out, Tensor)
         return [out.flatten(1)]
     documents = zip(*(x.unsqueeze(0).split(lengths, 1) for x in (q, k, v)), strict=True)
-    return [_causal(*document) for document in documents]
+    return [run for document in documents for run in _windowed(*document, window)]
 
 
 def kernel_name(device: torch.device, dtype: torch.dtype, head_dim: int, packed: bool) -> str:
-    """What `fused` calls for such heads, in words."""
+    """What `fused` calls for such heads, in words. A window counts as `packed`."""
     if not packed:
         return "scaled_dot_product_attention"
     if _has_flash(torch.empty(head_dim, device=device, dtype=dtype)):
@@ -56,28 +62,43 @@ def _has_flash(q: Tensor) -> bool:
     return q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] in FLASH_HEAD_SIZES
 
 
-def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    copies = q.shape[-2] // k.shape[-2]
-    return (
-        (k, v)
-        if copies == 1
-        else (k.repeat_interleave(copies, -2), v.repeat_interleave(copies, -2))
-    )
+def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]:
+    """One document. After its first window, each run of queries gets only the keys near it."""
+    if q.shape[1] <= window:
+        return [_attend(q, k, v)]
+    runs, band = [_attend(*(x[:, :window] for x in (q, k, v)))], _band(window, q.device, q.dtype)
+    for start in range(window, q.shape[1], len(band)):
+        count = min(len(band), q.shape[1] - start)
+        keys, values = (x[:, start - window : start + count] for x in (k, v))
+        runs.append(
+            _attend(q[:, start : start + count], keys, values, band[:count, : window + count])
+        )
+    return runs
 
 
-def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if q.is_cuda and not _has_flash(q):  # grouped heads would go to the kernel that stores scores
-        k, v = _ungrouped(q, k, v)
-    grouped = q.shape != k.shape
+@cache
+def _band(window: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The mask of a run of queries over the window before it and itself. All calls share it."""
+    queries = min(window, _BANDED_QUERIES)
+    keys = window + queries + -(window + queries) % 16  # or CUDA's kernel would copy it to align it
+    ahead = torch.arange(keys, device=device) - torch.arange(queries, device=device)[:, None]
+    return torch.where((ahead > 0) & (ahead <= window), 0, -torch.inf).to(dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    grouped = q.shape[2] != k.shape[2]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
     return out.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
-def unfused(q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-    """Stores the scores."""
+def unfused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = None) -> Tensor:
+    """Attend with plain products, which stash the scores."""
     grouped = q.unflatten(2, (k.shape[2], -1)) * q.shape[-1] ** -0.5
     scores = torch.einsum("bqkgd,bskd->bkgqs", grouped, k)
-    barred = torch.where(visible(batch.positions), 0, -torch.inf).to(q.dtype)
+    index = torch.arange(q.shape[1], device=q.device)
+    back, reach = index[:, None] - index, batch.positions.clamp(max=(window or len(index)) - 1)
+    barred = torch.where((back >= 0) & (back <= reach[:, :, None]), 0, -torch.inf).to(q.dtype)
+    del back
     weights = (scores + barred[:, None, None]).softmax(-1)
     return torch.einsum("bkgqs,bskd->bqkgd", weights, v).flatten(2).flatten(0, 1)

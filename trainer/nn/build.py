@@ -1,29 +1,31 @@
-"""Setting up the workshop in which a rank builds its units."""
+"""Sets up the context in which a rank builds its units."""
 
 from collections.abc import Collection
 
 import torch
 
 from trainer.config.schema import Config
-from trainer.models.units import ModelSpec, Recompute
+from trainer.models.units import ModelSpec
 from trainer.nn.custom import users_units
-from trainer.nn.unit import Workshop
+from trainer.nn.step import StepContext
+from trainer.nn.unit import DTYPES, RankContext
 from trainer.nn.weights import random_weights
 from trainer.parallel.tensor import TensorParallel
 
 
-def open_workshop(
+def rank_context(
     config: Config,
     model: ModelSpec,
-    recompute: tuple[Recompute, ...],
     units: Collection[int],
     tp: TensorParallel,
     device: torch.device,
     rank: int = 0,
-) -> Workshop:
-    """With fresh weights, which the caller may replace before any unit is built."""
+) -> RankContext:
+    """Its source gives fresh weights. The caller may replace that before any unit is built."""
     if model.kind == "custom":
-        modules, weights = users_units(config.model, config.train.seed, units)
+        modules, source = users_units(config.model, config.train.seed, units)
     else:
-        modules, weights = {}, random_weights(model, config.train.seed)
-    return Workshop(config, model, recompute, weights, tp, device, rank, modules)
+        modules, source = {}, random_weights(model, config.train.seed)
+    dtype, step = DTYPES[config.train.precision], StepContext(tp.watch)
+    by_name = {model.units[index].name: module for index, module in modules.items()}
+    return RankContext(device, dtype, config.data.seq_len, tp, step, rank, source, by_name)

@@ -18,12 +18,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from trainer.config import targets
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
-from trainer.models.units import ModelSpec, ParamSpec, UnitKind, UnitSpec
+from trainer.models.blocks.block import UnitKind
+from trainer.models.blocks.traced import TracedBlock
+from trainer.models.parameters import ParamSpec
+from trainer.models.units import ModelSpec, UnitSpec
 from trainer.nn.batch import Batch, seed_of
 from trainer.nn.custom_checks import blank_batch, changing_buffer, loss_is_no_sum
-from trainer.nn.linear import Linear, project
+from trainer.nn.linear import Linear, Projections
 from trainer.nn.state import WeightSource
-from trainer.nn.unit import Unit, Workshop
+from trainer.nn.unit import RankContext, Unit
 
 _LARGE = 2**20  # values; smaller parameters of other ranks are simply built and dropped
 
@@ -128,16 +131,15 @@ def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
                 f"Unit {index} ({type(module).__name__}) of model._target_ returns shape "
                 f"{tuple(x.shape)} for one sequence. It must return {what}: {wanted}."
             )
-        params = tuple(
-            ParamSpec(names[p], tuple(p.shape), "own", trainable=p.requires_grad)
-            for p in module.parameters()
+        own = dict(module.named_parameters())
+        params = (
+            ParamSpec(n, tuple(p.shape), "own", trainable=p.requires_grad) for n, p in own.items()
         )
         kind: UnitKind = "head" if last else "layer" if index else "embedding"
-        twin = f"{kind} {type(module).__name__} {seed_of(repr(module), flops, kept):x}"
-        factory = f"{__name__}.CustomUnit"
-        units.append(
-            UnitSpec(str(index), kind, factory, params, twin, flops / seq_len, kept / seq_len)
+        block = TracedBlock(
+            kind, hidden, tuple(params), repr(module), flops / seq_len, kept / seq_len
         )
+        units.append(UnitSpec.of(str(index), block, **{n: names[p] for n, p in own.items()}))
     if loss_is_no_sum(modules[-1], seq_len, hidden):
         raise InputError(
             f"The last unit of model._target_={model._target_} returns a mean, or another loss "
@@ -252,25 +254,24 @@ class Seeded(nn.Module):
 
 
 class CustomUnit(Unit):
-    def __init__(self, shop: Workshop, index: int) -> None:
-        super().__init__(shop, index)
-        module = shop.users_units[index]
-        pairs = zip(module.parameters(), self.spec.params, strict=True)
-        ours: dict[Any, Any] = {theirs: shop.parameter(spec.name) for theirs, spec in pairs}
+    def __init__(self, spec: UnitSpec, context: RankContext, selective: bool = False) -> None:
+        super().__init__(spec, context, selective)
+        module = context.users_units[spec.name]
+        ours: dict[Any, Any] = dict(zip(module.parameters(), self.own.values(), strict=True))
         for layer in module.modules():
             for name, param in layer._parameters.items():
                 layer._parameters[name] = ours.get(param)
             if type(layer) is nn.Linear and "weight" in layer._parameters:
                 vars(layer)["forward"] = partial(self._linear, layer)
-        self.seeded = Seeded(module.to(shop.device), self.spec.name)
+        self.seeded = Seeded(module.to(context.device), self.name)
 
     def _linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
             return nn.Linear.forward(layer, x)
         flat = x.reshape(-1, x.shape[-1])
-        (y,) = project(self.shop, flat, [Linear(layer.weight, layer.bias)])
+        (y,) = Projections(self.context, [Linear(layer.weight, layer.bias)])(flat)
         return y.view(*x.shape[:-1], y.shape[-1])
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         y = self.seeded(x, batch)
-        return y if self.spec.kind == "head" else y.to(self.shop.dtype)
+        return y if self.block.kind == "head" else y.to(self.context.dtype)

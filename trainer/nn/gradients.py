@@ -1,32 +1,6 @@
-"""Weight gradients go straight into fp32 accumulators, at once or later, in W."""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+"""Weight gradients go straight into fp32 accumulators."""
 
 from torch import Tensor
-
-Job = Callable[[], None]
-
-
-class WeightWork:
-    """Takes the weight-gradient half of each layer's backward."""
-
-    def __init__(self) -> None:
-        self._deferred: list[Job] | None = None
-
-    def submit(self, job: Job) -> None:
-        if self._deferred is None:
-            job()
-        else:
-            self._deferred.append(job)
-
-    @contextmanager
-    def deferring(self) -> Iterator[list[Job]]:
-        self._deferred = []
-        try:
-            yield self._deferred
-        finally:
-            self._deferred = None
 
 
 def attach_accumulator(param: Tensor, total: Tensor) -> None:

@@ -1,132 +1,123 @@
-"""Linear maps and table look-ups whose backward parts into I and W."""
+"""Linear maps whose backward comes in two halves: I for the input, and W for the weights."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer.models.blocks.residual import Adapters
+from trainer.nn import products
 from trainer.nn.gradients import accumulator
-from trainer.nn.products import add_weight_gradient, forward_product, input_gradient
-from trainer.nn.unit import Workshop
+from trainer.nn.unit import RankContext
+
+Rebuild = Callable[[], Tensor] | None
 
 
-class Linear(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None = None
+class Linear:
+    """One map's three products. Another way to store a weight is a subclass of this."""
 
-    @property
-    def trains_bias(self) -> bool:
-        return self.bias is not None and self.bias.requires_grad
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.weight, self.bias = weight, bias
+        self.trained = [p for p in (weight, bias) if p is not None and p.requires_grad]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return products.forward_product(x, self.weight, self.bias)
+
+    def input_gradient(self, grad: Tensor, onto: Tensor | None) -> Tensor:
+        return products.input_gradient(grad, self.weight, onto)
+
+    def add_gradients(self, grad: Tensor, x: Tensor) -> None:
+        if self.weight.requires_grad:
+            products.add_weight_gradient(accumulator(self.weight), grad, x)
+        if self.bias is not None and self.bias.requires_grad:
+            accumulator(self.bias).add_(grad.sum(0, dtype=torch.float32))
 
 
-def project(
-    shop: Workshop,
-    x: Tensor,
-    linears: Sequence[Linear],
-    *,
-    enters_tp: bool = False,
-    rebuild: Callable[[], Tensor] | None = None,
-) -> tuple[Tensor, ...]:
-    """Apply several linear maps to one (tokens, features) input.
+class Projections:
+    """Several maps of one (tokens, features) input.
 
-    With `enters_tp` they are column-parallel. Only this rank's tokens of `x` are then stashed, and
-    W gathers them again. With `rebuild`, `x` is not stashed at all.
+    `column` maps are column-parallel. Only this rank's tokens of the input are then stashed, and W
+    gathers them again.
     """
-    # A trained parameter puts the node in the graph even where x needs no gradient.
-    trained = (p for linear in linears for p in linear if p is not None and p.requires_grad)
-    anchor = next(trained, None)
-    return _Project.apply(x, anchor, shop, linears, enters_tp, rebuild)
+
+    def __init__(self, context: RankContext, maps: Sequence[Linear], column: bool = False) -> None:
+        self.maps, self.step, self.tp = maps, context.step, context.tp if column else None
+        # A trained parameter puts the node in the graph even where the input needs no gradient.
+        self.anchor = next((param for linear in maps for param in linear.trained), None)
+
+    def __call__(self, x: Tensor, rebuild: Rebuild = None) -> Sequence[Tensor]:
+        """With a function to `rebuild` the input, that is not stashed at all."""
+        return _Project.apply(x, self.anchor, self, rebuild)
+
+    def whole(self, x: Tensor) -> Tensor:
+        return self.tp.all_tokens(x) if self.tp else x
+
+
+class LoraProjections(Projections):
+    """The adapters' first matrices ride along with the base, so they need no further collective."""
+
+    def __init__(
+        self,
+        context: RankContext,
+        maps: Mapping[str, Linear],
+        column: bool,
+        adapters: Adapters,
+        params: Mapping[str, Tensor],
+    ) -> None:
+        targets = {name: first for name, first in adapters.targets if name in maps}
+        firsts = list(dict.fromkeys(targets.values()))
+        narrowing = [Linear(params[f"{first}.lora_a"]) for first in firsts]
+        super().__init__(context, [*maps.values(), *narrowing], column)
+        self._count, self._scale = len(maps), adapters.scale
+        # For each adapted map: its place among the results, its first matrix's, and its second.
+        self._seconds = [
+            (
+                list(maps).index(name),
+                len(maps) + firsts.index(first),
+                Projections(context, [Linear(params[f"{name}.lora_b"])]),
+            )
+            for name, first in targets.items()
+        ]
+
+    def __call__(self, x: Tensor, rebuild: Rebuild = None) -> Sequence[Tensor]:
+        results = list(super().__call__(x, rebuild))
+        for base, narrow, second in self._seconds:
+            results[base] = results[base] + second(results[narrow] * self._scale)[0]
+        return results[: self._count]
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        anchor: Tensor | None,
-        shop: Workshop,
-        linears: Sequence[Linear],
-        enters_tp: bool,
-        rebuild: Callable[[], Tensor] | None,
+        ctx: Any, x: Tensor, anchor: Tensor | None, projections: Projections, rebuild: Rebuild
     ) -> tuple[Tensor, ...]:
-        trains = anchor is not None
-        ctx.call = shop, linears, enters_tp, trains
-        ctx.rebuild = rebuild if trains else None
-        if trains and rebuild is None:
+        ctx.projections, ctx.rebuild = projections, None if anchor is None else rebuild
+        if anchor is not None and rebuild is None:
             ctx.save_for_backward(x)
-        whole = shop.tp.all_tokens(x) if enters_tp else x
-        return tuple(forward_product(whole, *linear) for linear in linears)
+        whole = projections.whole(x)
+        return tuple(linear.forward(whole) for linear in projections.maps)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        shop, linears, enters_tp, trains = ctx.call
-        grad_x = None
+        projections, grad_x = ctx.projections, None
+        pairs = list(zip(projections.maps, grads, strict=True))
         if ctx.needs_input_grad[0]:
-            for grad, linear in zip(grads, linears, strict=True):
-                grad_x = input_gradient(grad, linear.weight, grad_x)
-            if enters_tp:
-                grad_x = shop.tp.sum(grad_x)
-        if trains:
+            for linear, grad in pairs:
+                grad_x = linear.input_gradient(grad, grad_x)
+            if projections.tp:
+                grad_x = projections.tp.sum(grad_x)
+        if trained := [(linear, grad) for linear, grad in pairs if linear.trained]:
             if ctx.rebuild is None:
                 x = ctx.saved_tensors[0].detach()
             else:
-                with shop.tp.watch.aside("recompute"):
+                with projections.step.watch.aside("recompute"):
                     x, ctx.rebuild = ctx.rebuild(), None
-            pairs = zip(linears, grads, strict=True)
-            kept = [(m, grad) for m, grad in pairs if m.weight.requires_grad or m.trains_bias]
 
             def weight_gradients() -> None:
-                whole = shop.tp.all_tokens(x) if enters_tp else x
-                for linear, grad in kept:
-                    if linear.weight.requires_grad:
-                        add_weight_gradient(accumulator(linear.weight), grad, whole)
-                    if linear.trains_bias:
-                        accumulator(linear.bias).add_(grad.sum(0, dtype=torch.float32))
+                whole = projections.whole(x)
+                for linear, grad in trained:
+                    linear.add_gradients(grad, whole)
 
-            shop.work.submit(weight_gradients)
-        return grad_x, None, None, None, None, None
-
-
-def look_up(
-    shop: Workshop,
-    table: Tensor,
-    rows: Tensor,
-    present: Tensor | None = None,
-    padding: int | None = None,
-) -> Tensor:
-    """`table[rows]`, with zeros where the (tokens, 1) mask `present` is false."""
-    return _LookUp.apply(table, shop, rows, present, padding)
-
-
-class _LookUp(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        table: Tensor,
-        shop: Workshop,
-        rows: Tensor,
-        present: Tensor | None,
-        padding: int | None,
-    ) -> Tensor:
-        ctx.call = table, shop, rows, present, padding
-        found = table.index_select(0, rows)
-        return found if present is None else found.mul_(present)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        table, shop, rows, present, padding = ctx.call
-
-        def weight_gradient() -> None:
-            values = grad.to(torch.float32, copy=present is not None or padding is not None)
-            if present is not None:
-                values.mul_(present)
-            if padding is not None:
-                values.mul_((rows != padding)[:, None])
-            if values.is_cuda:  # each is the one that adds in a fixed order on its device
-                accumulator(table).index_put_((rows,), values, accumulate=True)
-            else:
-                accumulator(table).index_add_(0, rows, values)
-
-        shop.work.submit(weight_gradient)
-        return None, None, None, None, None
+            projections.step.defer(weight_gradients)
+        return grad_x, None, None, None

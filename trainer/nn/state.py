@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from trainer.models.units import ParamSpec, Shard
+from trainer.models.parameters import ParamSpec, Shard
 
 # Gives a shard of a parameter's initial value, on the CPU.
 WeightSource = Callable[[ParamSpec, Shard], Tensor]

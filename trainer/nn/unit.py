@@ -1,6 +1,6 @@
 """Building one rank's units from their specs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
@@ -8,60 +8,62 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.config.schema import Config
-from trainer.models.units import ModelSpec, Recompute
-from trainer.nn.gradients import WeightWork
+from trainer.models.parameters import ParamSpec
+from trainer.models.units import UnitSpec
 from trainer.nn.state import WeightSource
+from trainer.nn.step import StepContext
 from trainer.parallel.tensor import TensorParallel
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass
-class Workshop:
+class RankContext:
     """What the units of one rank share."""
 
-    config: Config
-    model: ModelSpec
-    recompute: tuple[Recompute, ...]
-    weights: WeightSource
-    tp: TensorParallel
     device: torch.device
+    dtype: torch.dtype
+    seq_len: int
+    tp: TensorParallel
+    step: StepContext
     rank: int = 0
-    users_units: dict[int, nn.Module] = field(default_factory=dict)
-    work: WeightWork = field(default_factory=WeightWork)
-    parameters: dict[str, nn.Parameter] = field(default_factory=dict)
-    _shared: dict[Callable[..., Any], Any] = field(default_factory=dict)
+    source: WeightSource | None = None  # without one, parameters start as zeros
+    users_units: dict[str, nn.Module] = field(default_factory=dict)
+    parameters: dict[str, nn.Parameter] = field(default_factory=dict)  # by global name
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return DTYPES[self.config.train.precision]
-
-    def parameter(self, name: str) -> nn.Parameter:
+    def parameter(self, spec: ParamSpec) -> nn.Parameter:
         """This rank's shard. Units that ask for one name get one tensor."""
-        if name not in self.parameters:
-            spec = self.model.params[name]
-            values = self.weights(spec, spec.shard(self.tp.size, self.tp.rank))
-            values = values.to(self.device, self.dtype, copy=True).contiguous()
-            self.parameters[name] = nn.Parameter(values, spec.trainable)
-        return self.parameters[name]
+        if spec.name not in self.parameters:
+            shard = spec.shard(self.tp.size, self.tp.rank)
+            values = torch.zeros(shard.shape(spec.shape), device=self.device, dtype=self.dtype)
+            if self.source:
+                values.copy_(self.source(spec, shard))
+            self.parameters[spec.name] = nn.Parameter(values, spec.trainable)
+        return self.parameters[spec.name]
 
-    def shared(self, make: Callable[["Workshop"], Any]) -> Any:
-        if make not in self._shared:
-            self._shared[make] = make(self)
-        return self._shared[make]
-
-    def factory(self, index: int) -> type["Unit"]:
-        return resolve_name(self.model.units[index].factory)
+    def shared(self, make: Callable[..., Any], *args: Hashable) -> Any:
+        """`make(*args)`, which is called once for all the units that ask for it."""
+        if (make, args) not in self._shared:
+            self._shared[make, args] = make(*args)
+        return self._shared[make, args]
 
 
 class Unit(nn.Module):
-    """`forward(hidden, batch)` gives the next hidden state. The embedding's `hidden` is the
-    tokens, and the head gives the sum of the supervised tokens' losses."""
+    """`forward(hidden, batch)` gives the next hidden state.
 
-    def __init__(self, shop: Workshop, index: int) -> None:
+    The embedding's `hidden` is the tokens, and the head gives the sum of the supervised tokens'
+    losses. A `selective` unit rebuilds in its backward what is cheap to compute and large to keep.
+    """
+
+    def __init__(self, spec: UnitSpec, context: RankContext, selective: bool = False) -> None:
         super().__init__()
-        self.shop, self.spec = shop, shop.model.units[index]
-        prefix = f"{self.spec.name}."
-        self.own = {p.name.removeprefix(prefix): shop.parameter(p.name) for p in self.spec.params}
+        self.name, self.context, self.selective = spec.name, context, selective
+        self.block: Any = spec.block
+        pairs = zip(spec.block.params, spec.params, strict=True)
+        self.own = {local.name: context.parameter(param) for local, param in pairs}
         self.registered = nn.ParameterList(self.own.values())
+
+
+def unit_class(spec: UnitSpec) -> type[Unit]:
+    return resolve_name(spec.block.module)

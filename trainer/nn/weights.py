@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from trainer.models.architecture import Architecture
-from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.models.parameters import ParamSpec, Shard
+from trainer.models.units import ModelSpec
 from trainer.nn.batch import seed_of
 from trainer.nn.state import WeightSource
 

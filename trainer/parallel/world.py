@@ -2,10 +2,13 @@
 
 import socket
 import time
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from trainer.config.mesh import Mesh
 
 T = TypeVar("T")
 
@@ -20,6 +23,24 @@ class World:
         self.size = dist.get_world_size()
         self.host = socket.gethostname()
         self.activity: tuple[float, object] = (time.monotonic(), "starting")
+        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+
+    def group(self, ranks: Iterable[int]) -> dist.ProcessGroup:
+        """The group of these ranks, which is made once in a job. Every rank must ask for it."""
+        if (members := tuple(ranks)) not in self._groups:
+            self._groups[members] = dist.new_group(list(members))
+        return self._groups[members]
+
+    def along(self, mesh: Mesh, axis: str, size: int | None = None) -> dist.ProcessGroup:
+        """This rank's group among `mesh.groups(axis, size)`. Every rank must ask for it."""
+        groups = [(ranks, self.group(ranks)) for ranks in mesh.groups(axis, size)]
+        return next(group for ranks, group in groups if self.rank in ranks)
+
+    def connect(self, groups: Iterable[dist.ProcessGroup | None]) -> None:
+        """NCCL takes a group's memory at its first use, when the allocator may have left none."""
+        for group in groups:
+            if group is not None and group.size() > 1:
+                dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
     def doing(self, what: object) -> None:
         """Tell the watchdog that this rank moves. `str(what)` reads well after "rank 3 is"."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.models.footprint import Microbatch, footprint, statistics_bytes
+from trainer.models.blocks.block import Microbatch
 from trainer.models.units import ModelSpec, Recompute
 
 _MOST_CHOICES, _MOST_COMPARED = 64, 300
@@ -85,7 +85,7 @@ class Stashes:
 
     def _measure_segment(self, segment: range, mode: Recompute) -> Stash:
         unit = self._model.units[segment.start]
-        boundary = self._batch.boundary_bytes(self._model)
+        boundary = self._batch.boundary_bytes(self._model.hidden)
         if mode == "full":
             plain = _joined([self.segment(range(u, u + 1), "none") for u in segment])
             return plain._replace(
@@ -93,8 +93,8 @@ class Stashes:
                 kept=boundary,
                 recompute=(mode,) * len(segment),
             )
-        size = footprint(self._model, unit, self._batch, mode)
-        kept = size.stash + statistics_bytes(self._model, unit, self._batch)
+        size = unit.block.footprint(self._batch, selective=mode == "selective")
+        kept = size.stash
         peak = kept + size.workspace
         backward = kept + boundary if unit.kind == "head" else peak  # the head works in F
         # In I, what the unit's last projection leaves for W is there while the rest still runs.

@@ -73,7 +73,8 @@ def _prediction(candidate: Candidate, layout: Layout, stages: tuple[StagePlan, .
     step_s, devices = candidate.step_s, layout.mesh.size
     tokens_per_s = layout.global_batch_size * config.data.seq_len / step_s if step_s else 0.0
     passes = 2 if config.lora.rank else 3  # frozen weights need no gradient
-    tflops = passes * sum(u.forward_flops for u in model.units) * tokens_per_s / devices / 1e12
+    flops = sum(unit.block.flops(config.data.seq_len) for unit in model.units)
+    tflops = passes * flops * tokens_per_s / devices / 1e12
     peak, steps = config.hardware.peak_tflops, config.train.steps
     return Prediction(
         step_s=step_s,
@@ -88,7 +89,7 @@ def _prediction(candidate: Candidate, layout: Layout, stages: tuple[StagePlan, .
 
 def _pins(candidate: Candidate, layout: Layout, cuts: tuple[float, ...]) -> tuple[str, ...]:
     mesh, schedule, memory = layout.mesh, layout.schedule, candidate.trial.workload.config.memory
-    pins = [f"mesh.pp={mesh.pp}", f"mesh.tp={mesh.tp}", f"mesh.dp={mesh.dp}"]
+    pins = list(mesh.overrides())
     pins += [f"schedule={schedule.name}", f"schedule.chunks={schedule.chunks}"]
     pins += [f"schedule.microbatches={schedule.microbatches}"]
     pins += [f"train.micro_batch_size={layout.micro_batch_size}"]

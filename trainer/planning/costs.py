@@ -17,5 +17,5 @@ class UnitCost:
 class Profile:
     """Measured at one microbatch size, on one tp rank's shards and without tp's collectives."""
 
-    units: dict[str, UnitCost]  # by UnitSpec.twin
+    units: dict[str, UnitCost]  # by UnitSpec.cost_key
     optimizer_s_per_param: float

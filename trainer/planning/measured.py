@@ -123,13 +123,14 @@ def _record(config: Config) -> tuple[str, Any]:
 def comparable_units(model: ModelSpec, layout: Layout) -> np.ndarray:
     """Whether each unit's time is known apart from the stage that ran it.
 
-    It is where another stage runs a twin of it, and for emulated units, whose times are given.
+    It is where another stage runs a unit of the same cost, and for emulated units, whose
+    times are given.
     """
     stages: dict[str, set[int]] = defaultdict(set)
     for chunk, stage in enumerate(layout.schedule.placement):
         for unit in layout.units(chunk):
-            stages[model.units[unit].twin].add(stage)
-    return np.array([u.emulated_s is not None or len(stages[u.twin]) > 1 for u in model.units])
+            stages[model.units[unit].cost_key].add(stage)
+    return np.array([model.kind == "emulated" or len(stages[u.cost_key]) > 1 for u in model.units])
 
 
 def _again_s(units: np.ndarray, layout: Layout) -> np.ndarray:

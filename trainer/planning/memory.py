@@ -37,7 +37,7 @@ def state_bytes(config: Config, mesh: Mesh, values: int, trainable: int) -> Stat
     return StateBytes(size * values, 4 * trainable, optimizer)
 
 
-class Holdings:
+class LiveActivations:
     """Every mix of stashes, pending Ws and transfer buffers that one stage passes through.
 
     A mix is a row of counts, one for each of its chunks' sizes. While walking, the row is packed
@@ -56,7 +56,7 @@ class Holdings:
             self._effects["I"][chunk] = i - kept, pending - kept
             self._effects["W"][chunk] = 0, -pending
 
-    def copy(self) -> "Holdings":
+    def copy(self) -> "LiveActivations":
         twin = copy(self)
         twin._buffers = dict(self._buffers)
         return twin

@@ -46,17 +46,9 @@ def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
 
 
 def _against_tp(config: Config, model: ModelSpec, tp: int) -> str | None:
-    shape = model.architecture
-    if shape is None:
-        plain = tp == 1 or model.kind == "emulated"
-        return None if plain else "needs a sharding table, which model=custom lacks"
-    if shape.heads % tp:
-        return f"does not divide model.heads={shape.heads}"
-    if shape.kv_heads % tp and tp % shape.kv_heads:
-        return f"neither divides nor is a multiple of model.kv_heads={shape.kv_heads}"
-    if tp > min(shape.mlp, shape.vocab):
-        return f"is more than model.mlp={shape.mlp} or model.vocab={shape.vocab}"
-    return None
+    if model.kind == "custom" and tp > 1:
+        return "needs a sharding table, which model=custom lacks"
+    return next(filter(None, (block.against_tp(tp) for block in model.blocks.values())), None)
 
 
 def make_mesh(config: Config, pp: int, tp: int, dp: int) -> Mesh:
@@ -117,10 +109,6 @@ def _splits(config: Config, model: ModelSpec) -> Iterator[Mesh]:
                 yield make_mesh(config, pp, tp, dp)
 
 
-def mesh_overrides(mesh: Mesh) -> tuple[str, ...]:
-    return f"mesh.pp={mesh.pp}", f"mesh.tp={mesh.tp}", f"mesh.dp={mesh.dp}"
-
-
 def rank_meshes(
     config: Config, model: ModelSpec, meshes: list[Mesh]
 ) -> list[tuple[Mesh, Alternative]]:
@@ -140,6 +128,6 @@ def rank_meshes(
     for mesh in ranked:
         found, ratio = best[mesh], batches[ranked[0]] / batches[mesh]
         verdict = "chosen" if mesh == ranked[0] else explain.lost_by(found, best[ranked[0]], ratio)
-        overrides = (*mesh_overrides(mesh), f"schedule={found.trial.schedule.name}")
+        overrides = (*mesh.overrides(), f"schedule={found.trial.schedule.name}")
         rows.append((mesh, Alternative(overrides, found.step_s, found.peak_bytes / GIB, verdict)))
     return rows

@@ -20,7 +20,6 @@ from trainer.planning.measured import from_run
 from trainer.planning.meshes import (
     analytic_workloads,
     check_layout,
-    mesh_overrides,
     possible_meshes,
     rank_meshes,
 )
@@ -167,7 +166,7 @@ def make_plan(
 
 def _with_meshes(plan: Plan, rows: list[Alternative]) -> Plan:
     """Runners-up name the mesh too, or else their overrides would rank the meshes anew."""
-    mesh = mesh_overrides(plan.layout.mesh)
+    mesh = plan.layout.mesh.overrides()
     chosen = Alternative(
         (*mesh, f"schedule={plan.layout.schedule.name}"),
         plan.predicted.step_s,

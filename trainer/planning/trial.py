@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.models.units import Recompute
 from trainer.planning.activations import Stash
-from trainer.planning.memory import Holdings, StateBytes
+from trainer.planning.memory import LiveActivations, StateBytes
 from trainer.planning.partition import Bounds
 from trainer.planning.workload import Span, Workload
 from trainer.schedule import transfers
@@ -80,7 +80,7 @@ class Candidate:
 
     def with_buffers(self) -> "Candidate":
         """Count the transfer buffers of its programs, which may call for more recomputation.
-        That changes the costs and so the programs, but holdings only grow, so this settles."""
+        That changes the costs and so the programs, but sizes only grow, so this settles."""
         if self.trial.programs:
             return self
         counted = self
@@ -103,19 +103,23 @@ class Trial:
         for chunk, stage in enumerate(placement):
             self.seats.append((stage, len(self.chunks[stage])))
             self.chunks[stage].append(chunk)
-        self.holdings = [Holdings(chunks, workload.boundary_bytes) for chunks in self.chunks]
+        self.live_activations = [
+            LiveActivations(chunks, workload.boundary_bytes) for chunks in self.chunks
+        ]
         self._loads: dict[tuple[int, ...], StageLoad] = {}
         self.programs: tuple[Program, ...] | None = None
-        for holdings, actions in zip(self.holdings, schedule.actions, strict=True):
-            holdings.walk(actions)
+        for live_activations, actions in zip(self.live_activations, schedule.actions, strict=True):
+            live_activations.walk(actions)
 
     def running(self, programs: tuple[Program, ...]) -> "Trial":
         """A trial that also counts all that these programs hold."""
         trial = copy(self)
         trial.programs, trial._loads = programs, {}
-        trial.holdings = [holdings.copy() for holdings in self.holdings]
-        for holdings, program in zip(trial.holdings, programs, strict=True):
-            holdings.walk(program)
+        trial.live_activations = [
+            live_activations.copy() for live_activations in self.live_activations
+        ]
+        for live_activations, program in zip(trial.live_activations, programs, strict=True):
+            live_activations.walk(program)
         return trial
 
     @cached_property
@@ -139,7 +143,7 @@ class Trial:
         return self._loads[key]
 
     def _load(self, stage: int, spans: tuple[Span, ...]) -> StageLoad:
-        work, holdings = self.workload, self.holdings[stage]
+        work, live_activations = self.workload, self.live_activations[stage]
         state = work.state(spans)
         room = work.budget - sum(state)
 
@@ -147,13 +151,13 @@ class Trial:
             return tuple(work.stashes.choices(*span, (mode,))[0] for span in spans)
 
         stashes = all_in(work.modes[0])
-        if (peak := holdings.peak(stashes)) > room and len(work.modes) > 1:
+        if (peak := live_activations.peak(stashes)) > room and len(work.modes) > 1:
             stashes = all_in("full")
-            if holdings.peak(stashes) < _HOPELESS * room:
+            if live_activations.peak(stashes) < _HOPELESS * room:
                 choices = [work.stashes.choices(*span, work.modes) for span in spans]
-                stashes = holdings.fastest(choices, room)
+                stashes = live_activations.fastest(choices, room)
                 work.mixed += sum(map(len, choices))
-            peak = holdings.peak(stashes)
+            peak = live_activations.peak(stashes)
         slow, times = work.slowness[stage], work.times(np.array(spans))[:, 0].tolist()
         costs = tuple(
             ChunkCost(slow * f, slow * (i + stash.extra_s), slow * w)

@@ -1,5 +1,6 @@
 """One model on one mesh at one microbatch size: what any run of its units costs and holds."""
 
+import math
 from bisect import bisect
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import numpy as np
 
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
-from trainer.models.footprint import Microbatch
+from trainer.models.blocks.block import Microbatch
 from trainer.models.units import ModelSpec, Recompute
 from trainer.planning.activations import Stashes
 from trainer.planning.analytic import analytic_profile
@@ -55,12 +56,12 @@ class Workload:
         self.emulated = model.kind == "emulated"
         self.source = "measured" if units else "profiled" if profile else "analytic"
         profile = profile or analytic_profile(config, model, self.batch)
-        self.units = tuple(units or (profile.units[unit.twin] for unit in model.units))
+        self.units = tuple(units or (profile.units[unit.cost_key] for unit in model.units))
         self.update_s = 0.0 if self.emulated else profile.optimizer_s_per_param
         self.slowness = tuple(slowness) if len(slowness) == mesh.pp else (1.0,) * mesh.pp
         self.rates = Rates.of(config)
         self.budget = budget_bytes(config, mesh)
-        self.boundary_bytes = self.batch.boundary_bytes(model)
+        self.boundary_bytes = self.batch.boundary_bytes(model.hidden)
         self.modes = _MODES[config.memory.kind]
         self._times = [self._with_collectives(n) for n in range(len(self.units))]
         self._ends = np.cumsum([(0.0, 0.0, 0.0), *self._times], axis=0)
@@ -103,7 +104,7 @@ class Workload:
             values = trainable = 0
             for param in unit.params:
                 if (form := (param.shape, param.split_dim, param.split_step)) not in sizes:
-                    sizes[form] = param.local_numel(tp)
+                    sizes[form] = math.prod(param.largest_shard(tp))
                 size = sizes[form]
                 if users[param.name] > 1:
                     self._tied.setdefault(param.name, ([], size, size * param.trainable))[0].append(
@@ -113,7 +114,7 @@ class Workload:
                     values, trainable = values + size, trainable + size * param.trainable
             own.append((values, trainable))
             tied = tuple(param.name for param in unit.params if users[param.name] > 1)
-            kinds.append((unit.twin, self.units[n], values, trainable, tied))
+            kinds.append((unit.cost_key, self.units[n], values, trainable, tied))
         self._values = np.cumsum(own, axis=0).T.tolist()
         numbers: dict[object, int] = {}
         self._kinds = [numbers.setdefault(kind, len(numbers)) for kind in kinds]

@@ -17,7 +17,7 @@ def to_trace(timeline: Timeline, step: int, emulated: bool) -> Json:
             action = {"name": f"{kind}{microbatch}", "cat": "action", "ts": start}
             args = {"kind": kind, "chunk": chunk, "microbatch": microbatch}
             events.append({"ph": "X", **action, "dur": end - start, "args": args, **place})
-    for n, ((producer, _, source, target), sent_s, arrived_s) in enumerate(timeline.passages):
+    for n, ((producer, _, source, target), sent_s, arrived_s) in enumerate(timeline.transfers):
         name = f"{producer.kind}{producer.microbatch} to stage {target}"
         transfer = {"name": name, "cat": "transfer", "id": n, "pid": source, "tid": 0}
         events.append({"ph": "b", "ts": _us(sent_s), **transfer})

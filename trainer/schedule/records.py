@@ -1,6 +1,6 @@
 """What the ranks measured in one step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trainer.schedule.actions import ActionKind
 from trainer.schedule.timeline import Timeline
@@ -28,6 +28,7 @@ class RankStep:
     peak_bytes: int
     peak_stash: float
     reserved_bytes: int = 0  # the most that CUDA's allocator held, in use or not; 0 on a CPU
+    metrics: dict[str, float] = field(default_factory=dict)  # what its units recorded
 
     @property
     def busy_s(self) -> float:

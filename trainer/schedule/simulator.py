@@ -6,7 +6,7 @@ from statistics import fmean
 from trainer.schedule import registry
 from trainer.schedule.actions import ChunkCost, Schedule
 from trainer.schedule.graph import Graph, delays_s
-from trainer.schedule.timeline import Event, Passage, Timeline
+from trainer.schedule.timeline import Event, Timeline, TransferEvent
 
 
 def simulate(
@@ -25,11 +25,11 @@ def simulate(
         events = stages[schedule.placement[action.chunk]]
         # The maximum keeps rounding from making neighbours overlap.
         events.append(Event(action, max(end - duration, events[-1].end_s if events else 0.0), end))
-    passages = tuple(
-        Passage(transfer, ends[number], ends[number] + delays[boundary])
+    transfers = tuple(
+        TransferEvent(transfer, ends[number], ends[number] + delays[boundary])
         for number, boundary, transfer in graph.transfers()
     )
-    return Timeline(tuple(map(tuple, stages)), passages)
+    return Timeline(tuple(map(tuple, stages)), transfers)
 
 
 def peak_stash(schedule: Schedule) -> tuple[float, ...]:

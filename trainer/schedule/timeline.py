@@ -15,7 +15,7 @@ class Event(NamedTuple):
     end_s: float
 
 
-class Passage(NamedTuple):
+class TransferEvent(NamedTuple):
     """A transfer. A measured arrival is when the consumer's wait returned, so it tells the
     link's delay only where the consumer had to wait."""
 
@@ -29,7 +29,7 @@ class Timeline:
     """One step of one pipeline."""
 
     stages: tuple[tuple[Event, ...], ...]
-    passages: tuple[Passage, ...] = ()
+    transfers: tuple[TransferEvent, ...] = ()
 
     @cached_property
     def span_s(self) -> float:

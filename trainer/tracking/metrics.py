@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
 
 from trainer.config.schema import Config
 from trainer.models.units import ModelSpec
@@ -69,6 +69,8 @@ class Metrics:
             row[f"stage/{n}/predicted_memory_gib"] = planned.memory_gib
             if reserved := max(rank.reserved_bytes for rank in ranks):  # only CUDA reserves
                 row[f"stage/{n}/reserved_memory_gib"] = reserved / 2**30
+            for name in ranks[0].metrics:
+                row[f"stage/{n}/{name}"] = finite(fmean(rank.metrics[name] for rank in ranks))
         return row
 
 

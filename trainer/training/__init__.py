@@ -1,1 +1,1 @@
-"""A job from its checks to its last step: preflight, one rank's session, the loop and `verify`."""
+"""A job from its checks to its last step: preflight, one rank's life, the loop and `verify`."""

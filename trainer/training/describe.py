@@ -1,9 +1,9 @@
 """From a config to the description of its model."""
 
 from trainer.config.schema import Config
-from trainer.models.architecture import builtin_architecture
 from trainer.models.emulated import emulated_spec
-from trainer.models.native import transformer_spec
+from trainer.models.family import configured_architecture
+from trainer.models.native import native_spec
 from trainer.models.units import ModelSpec
 
 
@@ -21,5 +21,5 @@ def describe(config: Config) -> ModelSpec:
 
         shape = pretrained_architecture(model)
     else:
-        shape = builtin_architecture(model, seq_len)
-    return transformer_spec(model.kind, shape, config.lora, seq_len)
+        shape = configured_architecture(model, seq_len)
+    return native_spec(model.kind, shape, config.lora, seq_len)

@@ -18,7 +18,7 @@ from trainer.config.keys import show
 from trainer.config.schema import Config
 from trainer.data.prepare import open_data
 from trainer.engine.devices import is_out_of_memory
-from trainer.engine.engine import Trained
+from trainer.engine.engine import StepResult
 from trainer.engine.timings import timeline
 from trainer.errors import RunError
 from trainer.parallel.world import World
@@ -107,7 +107,7 @@ class _Run:
             for line in (*self.data.summary, *rate, *model_notices(config, self.model, self.data)):
                 console.say(line)
         self.session = Session(config, self.model, layout, self.world, self.checkpoints.weights)
-        self.checkpoints.load(self.session.engine)
+        self.checkpoints.load(self.session.engine.store)
         self._announce_new_evaluation()
         digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
         agree({"plan": digest, "data": repr(sorted(self.data.fingerprint.items()))})
@@ -163,10 +163,10 @@ class _Run:
         self.position = Position(step, first + count, tokens)
         return self._record(trained, lr, self.noise.critical_batch_size if probed else None)
 
-    def _record(self, trained: Trained, lr: float, critical: float | None) -> StepRecord:
+    def _record(self, trained: StepResult, lr: float, critical: float | None) -> StepRecord:
         """Only rank 0's has the measurements."""
         self.world.doing("waiting for the other ranks' measurements")
-        accounts = self.world.gather(trained.account)
+        timings = self.world.gather(trained.timings)
         return StepRecord(
             self.position.step,
             trained.loss,
@@ -174,8 +174,8 @@ class _Run:
             lr,
             self.position.tokens,
             trained.skipped,
-            tuple(account.totals for account in accounts),
-            timeline(accounts),
+            tuple(each.totals for each in timings),
+            timeline(timings),
             critical_batch_size=critical,
         )
 
@@ -224,7 +224,9 @@ class _Run:
         # No step follows the last one to vouch for it, so it is trusted unless it diverged.
         sound_step = record.step if ends and not health.diverged else health.sound_step
         position = replace(self.position, extra=extra)
-        self.checkpoints.save(self.session.engine, position, self.plan.to_json(), log, sound_step)
+        self.checkpoints.save(
+            self.session.engine.store, position, self.plan.to_json(), log, sound_step
+        )
         if health.diverged:
             self.checkpoints.mark_diverged(health.sound_step)
         self.session.engine.watch.laps()

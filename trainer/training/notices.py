@@ -15,7 +15,8 @@ from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import InputError
 from trainer.hub.config import dropout_notice, length_notice
 from trainer.hub.weights import PretrainedWeights
-from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.models.parameters import ParamSpec, Shard
+from trainer.models.units import ModelSpec
 
 _SAMPLED_SEQUENCES = 64
 _ROWS_AT_ONCE = 4096

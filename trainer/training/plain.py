@@ -1,64 +1,47 @@
-"""Every model in plain PyTorch, sharing no layer code with the pipeline: the oracle of `verify`."""
+"""Every model in plain PyTorch: the oracle of `verify` and of the tests.
 
-from collections.abc import Callable, Mapping
+It imports nothing from Stagewise. It is given the architecture as a mapping, and learns from the
+parameters' names what each unit holds. A batch brings tokens, labels, positions and dropout masks.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trainer.config.schema import Config
-from trainer.data.sequences import IGNORED
-from trainer.models.architecture import Architecture
-from trainer.models.native import lora_input, lora_scale
-from trainer.models.units import ModelSpec, UnitSpec
-from trainer.nn import emulated
-from trainer.nn.batch import Batch
-from trainer.nn.custom import Seeded, users_units
-from trainer.nn.kernels import rope_frequencies
-
 _TOKENS_AT_ONCE = 1024  # whose scores or logits exist together
+_NO_LABEL = -100
+
+PlainUnit = Callable[[Tensor, dict[str, Tensor], Any], Tensor]
 
 
 class PlainModel:
     """The weights and the hidden states between units stay on the host. The batch's device holds
-    one unit at a time, so a model that is spread over many devices can be checked on one."""
+    one unit at a time, so a model that is spread over many devices can be checked on one.
 
-    def __init__(self, config: Config, model: ModelSpec) -> None:
-        self.model, self.lora_scale = model, lora_scale(config.lora)
-        self.modules: dict[int, nn.Module] = {}
-        if model.kind == "custom":
-            self.modules = users_units(config.model, config.train.seed, range(len(model.units)))[0]
+    Each unit comes with the global names of its parameters.
+    """
 
-    def loss(self, weights: Mapping[str, Tensor], batch: Batch) -> Tensor:
-        """Summed over the supervised tokens."""
-        return self.losses(weights, batch).sum()
+    def __init__(self, units: Sequence[tuple[PlainUnit, Sequence[str]]]) -> None:
+        self._units = units
 
-    def losses(self, weights: Mapping[str, Tensor], batch: Batch) -> Tensor:
+    def losses(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
         """The terms of the loss: one for each token, or only their sum from a user's own head."""
-        x = batch.tokens
-        for index in range(len(self.model.units)):
-            x = _recomputed(self._unit, index, x, weights, batch)
-        return x.flatten()
+        device, dtype = batch.tokens.device, next(iter(weights.values())).dtype
 
-    def _unit(self, index: int, x: Tensor, weights: Mapping[str, Tensor], batch: Batch) -> Tensor:
-        unit, device = self.model.units[index], batch.tokens.device
-        x, dtype = x.to(device), next(iter(weights.values())).dtype
-        own = {
-            p.name.removeprefix(f"{unit.name}."): weights[p.name].to(device) for p in unit.params
-        }
-        if self.model.architecture:
-            x = _Transformer(self.model.architecture, unit, own, batch, self.lora_scale).run(x)
-        elif self.modules:
-            module = Seeded(self.modules[index], unit.name)
-            given = dict(zip(dict(module.named_parameters()), own.values(), strict=True))
-            given |= {name: buffer.to(device) for name, buffer in module.named_buffers()}
-            x = torch.func.functional_call(module, given, (x.to(dtype) if index else x, batch))
-        elif unit.kind == "layer":
-            x = x + x * own["weight"]
-        else:
-            x = emulated.squared_error(x, batch.labels) if index else emulated.embed(x, dtype)
-        return x.cpu()
+        def run(unit: PlainUnit, names: Sequence[str], x: Tensor) -> Tensor:
+            x = x.to(device, dtype) if x.is_floating_point() else x
+            return unit(x, {name: weights[name].to(device) for name in names}, batch).cpu()
+
+        x = batch.tokens
+        for unit, names in self._units:
+            x = _recomputed(run, unit, names, x)
+        return x.flatten()
 
 
 def _recomputed(function: Callable[..., Tensor], *args: object) -> Tensor:
@@ -67,90 +50,119 @@ def _recomputed(function: Callable[..., Tensor], *args: object) -> Tensor:
 
 def _in_pieces(function: Callable[[slice], Tensor], seq_len: int) -> list[Tensor]:
     """Apply `function` to runs of positions, keeping nothing of one run while the next is done."""
-    starts = range(0, seq_len, _TOKENS_AT_ONCE)
-    if len(starts) == 1:
+    if seq_len <= _TOKENS_AT_ONCE:
         return [function(slice(None))]
+    starts = range(0, seq_len, _TOKENS_AT_ONCE)
     return [_recomputed(function, slice(start, start + _TOKENS_AT_ONCE)) for start in starts]
 
 
-class _Transformer:
-    def __init__(
-        self,
-        shape: Architecture,
-        unit: UnitSpec,
-        own: dict[str, Tensor],
-        batch: Batch,
-        scale: float,
-    ) -> None:
-        self.shape, self.unit, self.own, self.batch, self.scale = shape, unit, own, batch, scale
+def users_unit(module: nn.Module, x: Tensor, weights: dict[str, Tensor], batch: Any) -> Tensor:
+    given = dict(zip(dict(module.named_parameters()), weights.values(), strict=True))
+    given |= {name: buffer.to(x.device) for name, buffer in module.named_buffers()}
+    return torch.func.functional_call(module, given, (x, batch))
 
-    def run(self, x: Tensor) -> Tensor:
-        if self.unit.kind == "embedding":
-            x = F.embedding(x, self.own["weight"], self.shape.padding_token)
-            if self.shape.positions:
-                x = x + F.embedding(self.batch.positions, self.own["positions"])
-            return self.dropout(x)
-        normed = self.norm(x, "norm")
-        if self.unit.kind == "head":
-            return self.loss(normed)
-        return x + self.dropout(
-            self.mlp(normed) if self.unit.kind == "mlp" else self.attend(normed)
-        )
 
-    def loss(self, x: Tensor) -> Tensor:
+def emulated_unit(hidden: int, x: Tensor, weights: dict[str, Tensor], batch: Any) -> Tensor:
+    if not x.is_floating_point():
+        return (x % 256 / 256)[..., None].expand(*x.shape, hidden)
+    if weights:
+        return x + x * next(iter(weights.values()))
+    return (x.float().mean(-1) - batch.labels % 256 / 256) ** 2 * (batch.labels != _NO_LABEL)
+
+
+class TransformerUnit:
+    def __init__(self, name: str, architecture: Mapping[str, Any], lora_scale: float) -> None:
+        self.name, self.architecture, self.lora_scale = name, architecture, lora_scale
+
+    def __call__(self, x: Tensor, weights: dict[str, Tensor], batch: Any) -> Tensor:
+        own = {name.removeprefix(f"{self.name}."): value for name, value in weights.items()}
+        if self.name == "embedding":
+            x = F.embedding(x, own["weight"], self.architecture["padding_token"])
+            if "positions" in own:
+                x = x + F.embedding(batch.positions, own["positions"])
+            return self.dropout(x, batch)
+        normed = self.norm(own, "norm", x)
+        if self.name == "head":
+            return self.losses(normed, own.get("weight", own.get("embedding.weight")), batch)
+        y = self.attend(own, normed, batch) if "q_proj.weight" in own else self.mlp(own, normed)
+        return x + self.dropout(y, batch)
+
+    def losses(self, x: Tensor, table: Any, batch: Any) -> Tensor:
         def of(piece: slice) -> Tensor:
-            logits = F.linear(x[:, piece], list(self.own.values())[-1]).float().flatten(0, 1)
-            labels = self.batch.labels[:, piece].flatten()
-            return F.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="none")
+            logits = F.linear(x[:, piece], table).float().flatten(0, 1)
+            labels = batch.labels[:, piece].flatten()
+            return F.cross_entropy(logits, labels, ignore_index=_NO_LABEL, reduction="none")
 
         return torch.cat(_in_pieces(of, x.shape[1]))
 
-    def dropout(self, x: Tensor) -> Tensor:
-        rate = self.shape.dropout
-        if not rate or self.batch.draw is None:
+    def dropout(self, x: Tensor, batch: Any) -> Tensor:
+        if not (rate := self.architecture["dropout"]) or batch.draw is None:
             return x
-        return x * self.batch.keep_mask(x.shape[1:], rate, self.unit.name) / (1 - rate)
+        return x * batch.keep_mask(x.shape[1:], rate, self.name) / (1 - rate)
 
-    def norm(self, x: Tensor, name: str) -> Tensor:
-        weight, eps = self.own[f"{name}.weight"], self.shape.norm_eps
-        if self.shape.gated:
-            return F.rms_norm(x, weight.shape, weight, eps)
-        return F.layer_norm(x, weight.shape, weight, self.own[f"{name}.bias"], eps)
+    def norm(self, own: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
+        weight, eps = own[f"{name}.weight"], self.architecture["norm_eps"]
+        if f"{name}.bias" in own:
+            return F.layer_norm(x, weight.shape, weight, own[f"{name}.bias"], eps)
+        return F.rms_norm(x, weight.shape, weight, eps)
 
-    def linear(self, x: Tensor, name: str) -> Tensor:
-        y = F.linear(x, self.own[f"{name}.weight"], self.own.get(f"{name}.bias"))
-        if f"{name}.lora_b" not in self.own:
+    def linear(self, own: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
+        y = F.linear(x, own[f"{name}.weight"], own.get(f"{name}.bias"))
+        if f"{name}.lora_b" not in own:
             return y
-        narrow = F.linear(x, self.own[f"{lora_input(self.shape, name)}.lora_a"])
-        return y + F.linear(narrow, self.own[f"{name}.lora_b"]) * self.scale
+        first = own[f"{name}.lora_a" if f"{name}.lora_a" in own else "c_attn.lora_a"]
+        return y + F.linear(F.linear(x, first), own[f"{name}.lora_b"]) * self.lora_scale
 
-    def mlp(self, x: Tensor) -> Tensor:
-        up = self.linear(x, "up_proj")
-        if self.shape.gated:
-            return self.linear(F.silu(self.linear(x, "gate_proj")) * up, "down_proj")
-        return self.linear(F.gelu(up, approximate="tanh"), "down_proj")
+    def mlp(self, own: dict[str, Tensor], x: Tensor) -> Tensor:
+        linear = partial(self.linear, own)
+        if "gate_proj.weight" in own:
+            return linear("down_proj", F.silu(linear("gate_proj", x)) * linear("up_proj", x))
+        return linear("down_proj", F.gelu(linear("up_proj", x), approximate="tanh"))
 
-    def attend(self, x: Tensor) -> Tensor:
-        q, k, v = (
-            self.linear(x, f"{n}_proj").unflatten(-1, (-1, self.shape.head_dim)) for n in "qkv"
+    def attend(self, own: dict[str, Tensor], x: Tensor, batch: Any) -> Tensor:
+        heads, index = (
+            (-1, self.architecture["head_dim"]),
+            torch.arange(x.shape[1], device=x.device),
         )
-        if self.shape.qk_norm:
-            q, k = self.norm(q, "q_norm"), self.norm(k, "k_norm")
-        if self.shape.gated:
-            q, k = self.rotate(q), self.rotate(k)
+        q, k, v = (self.linear(own, f"{name}_proj", x).unflatten(-1, heads) for name in "qkv")
+        if "q_norm.weight" in own:
+            q, k = self.norm(own, "q_norm", q), self.norm(own, "k_norm", k)
+        if not self.architecture["positions"]:
+            q, k = self.rotate(q, batch.positions), self.rotate(k, batch.positions)
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        index = torch.arange(x.shape[1], device=x.device)
 
         def of(queries: slice) -> Tensor:
             back = index[queries, None] - index  # how far each key lies before each query
-            mask = (back >= 0) & (back <= self.batch.positions[:, None, queries, None])
+            mask = (back >= 0) & (back < (self.architecture["sliding_window"] or len(index)))
+            mask = mask & (back <= batch.positions[:, None, queries, None])
             return F.scaled_dot_product_attention(q[:, :, queries], k, v, mask, enable_gqa=True)
 
         y = torch.cat(_in_pieces(of, x.shape[1]), 2)
-        return self.linear(y.transpose(1, 2).flatten(2), "o_proj")
+        return self.linear(own, "o_proj", y.transpose(1, 2).flatten(2))
 
-    def rotate(self, x: Tensor) -> Tensor:
-        angles = self.batch.positions[..., None, None] * rope_frequencies(self.shape).to(x.device)
-        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        scaling = self.architecture["rope_scaling"] or {"amplitude": 1.0}
+        frequencies = torch.tensor([self.frequency(n) for n in range(x.shape[-1] // 2)])
+        angles = positions[..., None, None] * frequencies.to(x.device)
+        cos, sin = ((t * scaling["amplitude"]).to(x.dtype) for t in (angles.cos(), angles.sin()))
         low, high = x.chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+    def frequency(self, n: int) -> float:
+        theta, size = self.architecture["rope_theta"], self.architecture["head_dim"]
+        frequency, kept = theta ** (-2 * n / size), 0.0
+        if not (scaling := self.architecture["rope_scaling"]):
+            return frequency
+        most_turns = scaling["original_positions"] / math.tau
+        low, high = scaling["low_turns"], scaling["high_turns"]
+        if scaling["kind"] == "llama3":
+            kept = (most_turns * frequency - low) / (high - low)
+        elif scaling["kind"] == "yarn":
+            start, end = (size / 2 * math.log(most_turns / turns, theta) for turns in (high, low))
+            start, end = (
+                (math.floor(start), math.ceil(end)) if scaling["truncate"] else (start, end)
+            )
+            start, end = max(0, start), min(size - 1, end)
+            kept = 1 - (n - start) / (end - start) if end != start else n <= start
+        kept = min(1.0, max(0.0, kept))
+        return frequency * (kept + (1 - kept) / scaling["factor"])

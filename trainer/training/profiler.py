@@ -21,16 +21,16 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.data.prepare import peek
 from trainer.data.sequences import Sequences
-from trainer.engine.basic import basic_optimizer
 from trainer.engine.devices import is_out_of_memory, require_precision, usable_gpu
+from trainer.engine.optimizer import basic_optimizer
 from trainer.engine.startup import tune_process
 from trainer.errors import RunError
 from trainer.models.units import ModelSpec, Recompute
 from trainer.nn.batch import Batch, microbatches, seed_of
-from trainer.nn.build import open_workshop
+from trainer.nn.build import rank_context
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import attach_accumulator
-from trainer.nn.unit import Workshop
+from trainer.nn.unit import RankContext, unit_class
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.planning.costs import Profile, UnitCost
@@ -97,25 +97,23 @@ def _cache_path(
     config: Config, model: ModelSpec, size: int, positions: np.ndarray, device: torch.device
 ) -> Path:
     mesh, cuda = Mesh.of(config.mesh), device.type == "cuda"
-    kinds = {unit.twin: [(p.shape, p.trainable) for p in unit.params] for unit in model.units}
-    shape = model.architecture
     key = seed_of(
         (__version__, torch.__version__, torch.get_num_threads()),
         torch.cuda.get_device_name(device) if cuda else _processor(),
         (size, config.data.seq_len, config.train.precision, config.optim.kind),
-        (mesh.tp, mesh.sequence_parallel, kinds, np.flatnonzero(positions == 0).tolist()),
-        shape and (shape.family, shape.head_dim, shape.attention, shape.dropout > 0),
+        (mesh.tp, mesh.sequence_parallel, list(model.blocks)),
+        np.flatnonzero(positions == 0).tolist(),
     )
     return cache_dir() / "profiles" / f"{key:014x}.json"
 
 
 def _load(path: Path, model: ModelSpec) -> Profile:
     units, optimizer_s = json.loads(path.read_text())
-    return Profile({u.twin: UnitCost(*units[u.twin]) for u in model.units}, float(optimizer_s))
+    return Profile({key: UnitCost(*units[key]) for key in model.blocks}, float(optimizer_s))
 
 
 def _store(path: Path, profile: Profile) -> None:
-    table = {twin: astuple(cost) for twin, cost in profile.units.items()}
+    table = {key: astuple(cost) for key, cost in profile.units.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, json.dumps([table, profile.optimizer_s_per_param]))
 
@@ -137,19 +135,23 @@ def measure(
 ) -> dict[int, Profile]:
     """Kinds and microbatch sizes take turns, so that a machine's drift falls on all alike."""
     mesh = Mesh.of(config.mesh)
-    chosen = sorted({unit.twin: n for n, unit in reversed(list(enumerate(model.units)))}.values())
+    chosen = sorted(
+        {unit.cost_key: n for n, unit in reversed(list(enumerate(model.units)))}.values()
+    )
     # One thread's own clock does not count the time that other programs take from it.
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     watch = Stopwatch(device, clock)
     tp = TensorParallel(watch, mesh.tp, mesh.tp - 1, mesh.sequence_parallel)
-    shop = open_workshop(config, model, (), chosen, tp, device)
+    context = rank_context(config, model, chosen, tp, device)
     variants = []
     modes: tuple[Recompute, ...] = ("none", "selective") if model.architecture else ("none",)
     for mode in modes:
-        shop.recompute = (mode,) * len(model.units)
-        modules = {n: shop.factory(n)(shop, n) for n in chosen}
-        variants.append([Chunk(shop, modules, range(n, n + 1)) for n in chosen])
-    for param in shop.parameters.values():
+        specs, recompute = {n: model.units[n] for n in chosen}, [mode] * len(model.units)
+        modules = {n: unit_class(u)(u, context, mode == "selective") for n, u in specs.items()}
+        variants.append(
+            [Chunk(model, recompute, modules, range(n, n + 1), context.step) for n in chosen]
+        )
+    for param in context.parameters.values():
         if param.requires_grad:
             attach_accumulator(param, torch.zeros_like(param, dtype=torch.float32))
     batches = {size: _random_batch(model, size, positions, device) for size in sizes}
@@ -157,13 +159,15 @@ def measure(
     state_bytes = 16 * sum(param.numel for param in model.params.values()) // (mesh.pp * mesh.tp)
     ballast = torch.zeros(0 if device.type == "cuda" else min(state_bytes, _CACHE_BYTES) // 4)
     for batch in batches.values():
-        _round(shop, variants[0], batch, ballast)
+        _round(context, variants[0], batch, ballast)
     samples: dict[tuple[int, int, str], list[float]] = defaultdict(list)
     began = clock()
     for turn in range(_MOST_ROUNDS):
         selective = turn % len(variants)
         for size, batch in batches.items():
-            for (unit, use), seconds in _round(shop, variants[selective], batch, ballast).items():
+            for (unit, use), seconds in _round(
+                context, variants[selective], batch, ballast
+            ).items():
                 label = "selective I" if selective and use == "I" else use
                 samples[size, unit, label].append(seconds)
         if turn + 1 >= _FEWEST_ROUNDS and clock() - began > _ENOUGH_S * len(sizes):
@@ -180,7 +184,7 @@ def measure(
     units = [model.units[index] for index in chosen]
     optimizer_s = _optimizer_s_per_param(config, watch, device)
     return {
-        size: Profile({u.twin: cost(size, n, u.kind) for n, u in enumerate(units)}, optimizer_s)
+        size: Profile({u.cost_key: cost(size, n, u.kind) for n, u in enumerate(units)}, optimizer_s)
         for size in sizes
     }
 
@@ -194,7 +198,7 @@ def _random_batch(
 
 
 def _round(
-    shop: Workshop, chunks: list[Chunk], batch: Batch, ballast: torch.Tensor
+    context: RankContext, chunks: list[Chunk], batch: Batch, ballast: torch.Tensor
 ) -> dict[tuple[int, str], float]:
     """In a real step, other layers have pushed a unit's weights and stash out of the CPU's caches
     by the time of each pass. Here `ballast` does."""
@@ -203,7 +207,7 @@ def _round(
         watch.switch("other")
         ballast.add_(1)
 
-    watch, x, stashes, jobs = shop.tp.watch, batch.tokens, [], []
+    watch, x, stashes, jobs = context.tp.watch, batch.tokens, [], []
     cool()
     for unit, chunk in enumerate(chunks):
         watch.switch("forward", Action("F", unit, 0))
@@ -213,7 +217,7 @@ def _round(
     cool()
     for unit, chunk in reversed(list(enumerate(chunks))):
         watch.switch("backward", Action("I", unit, 0))
-        with shop.work.deferring() as deferred:
+        with context.step.deferring() as deferred:
             grad = chunk.backward(stashes[unit], grad, batch)
         jobs.append((unit, deferred))
     cool()

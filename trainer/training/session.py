@@ -9,11 +9,12 @@ from torch import Tensor
 from trainer.config.schema import Config
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED, Sequences
-from trainer.engine.engine import Engine, Trained
+from trainer.engine.engine import Engine, StepResult
 from trainer.errors import RunError, StagewiseError
 from trainer.hub.weights import PretrainedWeights
-from trainer.models.native import is_adapter
-from trainer.models.units import ModelSpec, ParamSpec, Shard
+from trainer.models.blocks.residual import is_adapter
+from trainer.models.parameters import ParamSpec, Shard
+from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch, microbatches
 from trainer.nn.state import WeightSource
 from trainer.parallel.world import World
@@ -128,7 +129,7 @@ class Session:
         error = self._ahead.sequences.exception()
         return str(error) if isinstance(error, RunError) else None
 
-    def step(self, step: int, lr: float, first: int | None = None) -> Trained:
+    def step(self, step: int, lr: float, first: int | None = None) -> StepResult:
         """By default on the data that follows `step - 1` global batches."""
         if first is None:
             first = (step - 1) * self.layout.global_batch_size

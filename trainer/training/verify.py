@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,16 +12,17 @@ from trainer import console
 from trainer.config.schema import Config, OptimConfig
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED
+from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import microbatches
-from trainer.nn.custom import users_units
-from trainer.nn.state import Fragment
+from trainer.nn.custom import Seeded, users_units
+from trainer.nn.state import Fragment, WeightSource
 from trainer.nn.unit import DTYPES
 from trainer.nn.weights import random_weights
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
+from trainer.training import plain
 from trainer.training.describe import describe
-from trainer.training.plain import PlainModel
 from trainer.training.session import Session, initial_weights, shared_plan
 
 STEPS = 3
@@ -76,17 +78,17 @@ def compare(config: Config, model: ModelSpec, layout: Layout, world: World) -> l
     world.doing("waiting for rank 0's plain process" if world.rank else "running one plain process")
     exact, rounded, optim = [], None, config.optim
     if world.rank == 0:
-        plain = _PlainProcess(config, model, layout, world)
-        clip = plain.run("fp32", _sgd(1.0, math.inf), 1)[0].grad_norm / 2
+        process = _PlainProcess(config, model, layout, world)
+        clip = process.run("fp32", _sgd(1.0, math.inf), 1)[0].grad_norm / 2
         optim = _sgd(_STEP_LENGTH / clip, clip) if 0 < clip < math.inf else _sgd(1.0, 1.0)
-        exact = plain.run("fp32", optim, STEPS)
+        exact = process.run("fp32", optim, STEPS)
         if config.train.precision != "fp32":
-            rounded = plain.run(config.train.precision, optim, STEPS)
+            rounded = process.run(config.train.precision, optim, STEPS)
     config = replace(config, optim=world.broadcast(optim))
     session, checks = Session(config, model, layout, world), []
     for n in range(STEPS):
         trained = session.step(n + 1, config.optim.lr)
-        own = [_on_host(part) for part in session.engine.fragments()]
+        own = [_on_host(part) for part in session.engine.store.fragments()]
         parts = [part for each in world.gather(own) for part in each]
         if world.rank == 0:
             ours = _Step(trained.loss, trained.grad_norm, *_assemble(parts, exact[n]))
@@ -98,6 +100,20 @@ def _sgd(lr: float, clip: float) -> OptimConfig:
     return OptimConfig("sgd", lr, [0.0, 0.0], weight_decay=0.0, clip=clip)
 
 
+def plain_model(config: Config, model: ModelSpec) -> tuple[plain.PlainModel, WeightSource]:
+    """The oracle for this model, and its fresh weights."""
+    fresh = random_weights(model, config.train.seed)
+    units: list[plain.PlainUnit] = [partial(plain.emulated_unit, model.hidden)] * len(model.units)
+    if model.architecture:
+        numbers, scale = asdict(model.architecture), lora_scale(config.lora)
+        units = [plain.TransformerUnit(unit.name, numbers, scale) for unit in model.units]
+    elif model.kind == "custom":
+        modules, fresh = users_units(config.model, config.train.seed, range(len(model.units)))
+        units = [partial(plain.users_unit, Seeded(m, str(n))) for n, m in modules.items()]
+    names = [[param.name for param in unit.params] for unit in model.units]
+    return plain.PlainModel(list(zip(units, names, strict=True))), fresh
+
+
 class _PlainProcess:
     """In bf16 it has what every mixed-precision trainer has: fp32 masters and accumulators."""
 
@@ -105,11 +121,8 @@ class _PlainProcess:
         self._config, self._model, self._layout, self._device = config, model, layout, world.device
         self._world = world
         self._data = open_data(config, model.vocab)[0]
-        self._plain = PlainModel(config, model)
-        if model.kind == "custom":
-            self._source = users_units(config.model, config.train.seed, range(len(model.units)))[1]
-        else:
-            self._source = initial_weights(config, model, random_weights(model, config.train.seed))
+        self._plain, fresh = plain_model(config, model)
+        self._source = initial_weights(config, model, fresh)
 
     def run(self, precision: str, optim: OptimConfig, steps: int) -> list[_Step]:
         specs, size = self._model.params, self._layout.global_batch_size

@@ -1,0 +1,1 @@
+"""Each block states the parameters, sharding, work and memory of one module of `trainer.nn`."""

@@ -1,0 +1,105 @@
+"""Causal self-attention with grouped heads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trainer.models.architecture import RopeScaling
+from trainer.models.blocks.block import Footprint, Kernel, Microbatch, elementwise
+from trainer.models.blocks.residual import Projection, ResidualBlock
+from trainer.models.parameters import ParamSpec
+
+FLASH_HEAD_SIZES = range(8, 257, 8)
+
+
+class Rope(NamedTuple):
+    theta: float
+    scaling: RopeScaling | None = None
+
+
+@dataclass(frozen=True)
+class AttentionBlock(ResidualBlock):
+    module = "trainer.nn.attention.Attention"
+    kind = "attention"
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qkv_bias: bool
+    out_bias: bool
+    rope: Rope | None = None
+    qk_norm: bool = False
+    window: int | None = None  # the tokens that a query sees, itself included
+    score_dropout: float = 0.0  # only planned
+
+    @property
+    def projections(self) -> list[Projection]:
+        hidden, head = self.stream.hidden, self.head_dim
+        return [
+            Projection("q_proj", hidden, self.heads * head, True, head, self.qkv_bias),
+            Projection("k_proj", hidden, self.kv_heads * head, True, head, self.qkv_bias),
+            Projection("v_proj", hidden, self.kv_heads * head, True, head, self.qkv_bias),
+            Projection("o_proj", self.heads * head, hidden, False, head, self.out_bias),
+        ]
+
+    def parameters(self) -> Iterator[ParamSpec]:
+        yield from super().parameters()
+        for name in ("q_norm.weight", "k_norm.weight") if self.qk_norm else ():
+            yield ParamSpec(name, (self.head_dim,), "ones", trainable=not self.stream.frozen)
+
+    def against_tp(self, tp: int) -> str | None:
+        if self.heads % tp:
+            return f"does not divide model.heads={self.heads}"
+        if self.kv_heads % tp and tp % self.kv_heads:
+            return f"neither divides nor is a multiple of model.kv_heads={self.kv_heads}"
+        return None
+
+    def _span(self, seq_len: int) -> float:
+        """Twice the keys that a query sees on average. Without a window that is `seq_len`."""
+        window = min(self.window or seq_len, seq_len)
+        return window * (2 - window / seq_len)
+
+    def _sizes(self, batch: Microbatch) -> tuple[int, int, int]:
+        """One rank's bytes of queries and of keys, and its number of scores."""
+        head, heads = batch.tokens * self.head_dim * batch.value_bytes, self.heads // batch.tp
+        scores = heads * batch.tokens * batch.seq_len
+        return head * heads, head * max(1, self.kv_heads // batch.tp), scores
+
+    def flops(self, seq_len: int) -> float:
+        return super().flops(seq_len) + 4 * self._span(seq_len) * self.heads * self.head_dim
+
+    def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
+        yield from super().kernels(batch)
+        queries, keys, scores = self._sizes(batch)
+        flops = 2 * scores * self.head_dim  # of one product over all pairs
+        turns = 2 * (bool(self.rope) + self.qk_norm)
+        yield from elementwise(queries + keys, turns, turns)
+        if self.stream.fused:  # the visible half of two products forward, and of five backward
+            visible = flops * self._span(batch.seq_len) / batch.seq_len
+            yield Kernel("F", 0, visible, flash=True)
+            yield Kernel("I", 0, 2.5 * visible, flash=True)
+            yield from elementwise(queries + keys, 2, 4)
+            return
+        stored, dropout = scores * batch.value_bytes, 2.5 * bool(self.score_dropout)
+        yield Kernel("F", stored + 2 * queries, flops, calls=2, selective=True)
+        yield Kernel("I", stored + 2 * queries, flops, calls=4)
+        yield from elementwise(stored, 2 + dropout, 3 + dropout, selective=True)
+        yield from elementwise(queries, 2, 6)  # heads are laid out for the products, and back
+
+    def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
+        queries, keys, scores = self._sizes(batch)
+        wide, fused = queries + 2 * keys, self.stream.fused
+        stash, pending, workspace = self._around(batch, wide, queries, selective and fused)
+        stash += wide + queries + (queries + keys) * self.qk_norm
+        per_token = self.heads // batch.tp * (1 + 2 * self.qk_norm)
+        stash += self.stream.statistics_bytes(batch, per_token)
+        if not fused:  # dropout would also keep the scores' mask and their dropped copy
+            size = batch.value_bytes
+            stored = scores * (2 * size + 1 if self.score_dropout else size)
+            stash, workspace = (
+                stash + stored * (not selective),
+                workspace + stored * (2 + selective),
+            )
+        elif batch.cuda and not (batch.value_bytes == 2 and self.head_dim in FLASH_HEAD_SIZES):
+            stash += 2 * (queries - keys)  # that kernel needs a key and value for each query head
+        return Footprint(stash, pending, workspace)

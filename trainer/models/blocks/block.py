@@ -1,0 +1,107 @@
+"""What every block states, and the terms in which it does so."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Literal, NamedTuple
+
+from trainer.models.parameters import ParamSpec
+
+UnitKind = Literal["embedding", "attention", "mlp", "layer", "head"]
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """The size of one microbatch, and how the ranks of a stage share it."""
+
+    sequences: int
+    seq_len: int
+    value_bytes: int  # 4 in fp32, 2 in bf16
+    tp: int = 1
+    sequence_parallel: bool = False
+    cuda: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return self.sequences * self.seq_len
+
+    @property
+    def local_tokens(self) -> int:
+        """The tokens of the residual stream that one rank holds."""
+        return self.tokens // self.tp if self.sequence_parallel else self.tokens
+
+    def boundary_bytes(self, hidden: int) -> int:
+        return self.local_tokens * hidden * self.value_bytes
+
+
+class Kernel(NamedTuple):
+    """The work of one rank in one of the passes F, I and W."""
+
+    phase: str
+    moved_bytes: float
+    flops: float = 0.0
+    calls: int = 1
+    selective: bool = False  # whether selective recomputation runs it again
+    flash: bool = False  # whether it is fused attention, which has a rate of its own
+
+
+class Footprint(NamedTuple):
+    """The activation bytes of one microbatch on one rank."""
+
+    stash: float  # from F until I or B, the unit's input included
+    pending: float  # from I until W
+    workspace: float  # on top of the stash, while the unit's forward or backward runs
+
+
+class Block:
+    """Subclasses are frozen dataclasses whose fields hold all that affects their costs."""
+
+    module: ClassVar[str]  # the dotted name of the class that computes it
+    kind: UnitKind
+
+    @cached_property
+    def cost_key(self) -> str:
+        """Blocks with the same key cost the same, so one of them is profiled for all."""
+        return f"{self.kind} {hashlib.sha256(repr(self).encode()).hexdigest()[:12]}"
+
+    @cached_property
+    def params(self) -> tuple[ParamSpec, ...]:
+        """The parameters, under their names within the unit."""
+        return tuple(dict.fromkeys(self.parameters()))
+
+    def parameters(self) -> Iterator[ParamSpec]:
+        raise NotImplementedError
+
+    def flops(self, seq_len: int) -> float:
+        """The forward's FLOPs for one token, on all tp ranks together, as MFU counts them."""
+        raise NotImplementedError
+
+    def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
+        raise NotImplementedError
+
+    def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
+        raise NotImplementedError
+
+    def against_tp(self, tp: int) -> str | None:
+        """Why so many tp ranks cannot share the block, as the words that follow `mesh.tp=N`."""
+        return None
+
+
+def elementwise(
+    size: float, forward: float, backward: float, selective: bool = False
+) -> list[Kernel]:
+    """A kernel that reads or writes `size` bytes so many times in each direction."""
+    return [Kernel("F", forward * size, selective=selective), Kernel("I", backward * size)]
+
+
+def products(params: tuple[ParamSpec, ...], batch: Microbatch) -> Iterator[Kernel]:
+    """The three products of each matrix among the parameters."""
+    for param in (param for param in params if len(param.shape) == 2):
+        rows, columns = param.largest_shard(batch.tp)
+        flops = 2 * batch.tokens * rows * columns
+        ends = batch.tokens * (rows + columns) * batch.value_bytes
+        for phase in "FI":
+            yield Kernel(phase, ends + rows * columns * batch.value_bytes, flops)
+        if param.trainable:  # its gradient is added to an fp32 accumulator, read and written
+            yield Kernel("W", ends + rows * columns * 8, flops)

@@ -1,0 +1,121 @@
+"""What the blocks of a transformer have in common."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from trainer.models.blocks.block import Block, Footprint, Kernel, Microbatch, elementwise, products
+from trainer.models.parameters import ParamSpec
+
+
+class ResidualStream(NamedTuple):
+    """The hidden state between units, with the norm and dropout that units apply to it."""
+
+    hidden: int
+    norm: Literal["rms", "layer"]
+    norm_eps: float
+    dropout: float
+    fused: bool  # False where attention stores its scores, and selective rebuilds only those
+    frozen: bool  # under LoRA
+
+    def norm_params(self) -> Iterator[ParamSpec]:
+        inits: dict[str, Literal["ones", "zeros"]] = {"weight": "ones", "bias": "zeros"}
+        for name in ("weight",) if self.norm == "rms" else inits:
+            yield self.replicated(f"norm.{name}", (self.hidden,), inits[name])
+
+    def replicated(
+        self, name: str, shape: tuple[int, ...], init: Literal["normal", "ones", "zeros"]
+    ) -> ParamSpec:
+        return ParamSpec(name, shape, init, sees_all_features=True, trainable=not self.frozen)
+
+    def norm_kernels(self, batch: Microbatch) -> list[Kernel]:
+        return elementwise(batch.boundary_bytes(self.hidden), 2, 5, selective=self.fused)
+
+    def mask_bytes(self, batch: Microbatch) -> int:
+        return batch.local_tokens * self.hidden if self.dropout else 0
+
+    def statistics_bytes(self, batch: Microbatch, per_token: int = 0) -> int:
+        """The fp32 values that a norm keeps, with any others. Beside scores they are nothing."""
+        return 4 * (2 * batch.local_tokens + per_token * batch.tokens) if self.fused else 0
+
+
+class Projection(NamedTuple):
+    """A linear map. tp divides a column projection's outputs, and a row projection's inputs."""
+
+    name: str
+    inputs: int
+    outputs: int
+    column: bool
+    step: int  # features that must stay on one rank
+    bias: bool
+
+
+class Adapters(NamedTuple):
+    """LoRA on a block's projections."""
+
+    rank: int = 0
+    scale: float = 0.0
+    # Each adapted projection, with the name under which its first matrix is kept. Projections
+    # that PEFT takes for one matrix share theirs.
+    targets: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class ResidualBlock(Block):
+    """A norm, column projections, an inner function, a row projection, and the residual sum."""
+
+    stream: ResidualStream
+    adapters: Adapters
+
+    @property
+    def projections(self) -> list[Projection]:
+        """The row projection comes last."""
+        raise NotImplementedError
+
+    def parameters(self) -> Iterator[ParamSpec]:
+        yield from self.stream.norm_params()
+        rank, targets = self.adapters.rank, dict(self.adapters.targets)
+        trained = not self.stream.frozen
+        for name, inputs, outputs, column, step, bias in self.projections:
+            out_dim, in_dim = (0, None) if column else (None, 1)
+            size, dim = (outputs, inputs), 0 if column else 1
+            yield ParamSpec(f"{name}.weight", size, "normal", dim, step, trainable=trained)
+            if bias:
+                yield ParamSpec(
+                    f"{name}.bias", size[:1], "zeros", out_dim, step, not column, trained
+                )
+            if name in targets:
+                yield ParamSpec(f"{targets[name]}.lora_a", (rank, inputs), "uniform", in_dim, step)
+                yield ParamSpec(f"{name}.lora_b", (outputs, rank), "zeros", out_dim, step)
+
+    def flops(self, seq_len: int) -> float:
+        return sum(2.0 * each.inputs * each.outputs for each in self.projections)
+
+    def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
+        yield from self.stream.norm_kernels(batch)
+        yield from products(self.params, batch)
+        dropped, size = bool(self.stream.dropout), batch.boundary_bytes(self.stream.hidden)
+        yield from elementwise(size, 3 + 0.5 * dropped, 3 + 2.5 * dropped)
+
+    def trains(self, column: bool) -> bool:
+        """Whether a projection of this kind has a weight gradient, and so stashes its input."""
+        names = {each.name for each in self.projections if each.column == column}
+        return not self.stream.frozen or any(name in names for name, _ in self.adapters.targets)
+
+    def _around(self, batch: Microbatch, wide: int, inner: int, rebuilt: bool) -> Footprint:
+        """The footprint of all but the inner function, which maps `wide` bytes to `inner` bytes.
+
+        Where the norm's output is `rebuilt`, it is workspace and not stashed.
+        """
+        hidden, feature = self.stream.hidden, batch.tokens * batch.value_bytes
+        normed = batch.boundary_bytes(hidden) * self.trains(column=True)
+        narrow = feature * self.adapters.rank * len({first for _, first in self.adapters.targets})
+        stash = batch.boundary_bytes(hidden) + self.stream.mask_bytes(batch) + narrow
+        pending = (normed + wide) * self.trains(column=True) + 2 * narrow
+        pending += (inner + feature * hidden) * self.trains(column=False)
+        workspace = 2 * feature * hidden + wide
+        return Footprint(stash + normed * (not rebuilt), pending, workspace + normed * rebuilt)
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))

@@ -1,0 +1,94 @@
+"""The embedding and the head. tp divides their tables by vocabulary."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trainer.models.blocks.block import Block, Footprint, Kernel, Microbatch, elementwise, products
+from trainer.models.blocks.residual import ResidualStream
+from trainer.models.parameters import ParamSpec
+
+_LOGITS_AT_ONCE = 2**26
+
+
+@dataclass(frozen=True)
+class _VocabularyBlock(Block):
+    stream: ResidualStream
+    vocab: int
+    trains_table: bool
+
+    @property
+    def table(self) -> ParamSpec:
+        shape = self.vocab, self.stream.hidden
+        return ParamSpec("weight", shape, split_dim=0, trainable=self.trains_table)
+
+    def against_tp(self, tp: int) -> str | None:
+        return f"is more than model.vocab={self.vocab}" if tp > self.vocab else None
+
+
+@dataclass(frozen=True)
+class EmbeddingBlock(_VocabularyBlock):
+    module = "trainer.nn.embedding.Embedding"
+    kind = "embedding"
+
+    positions: int  # rows of learned positions, if any
+    padding_token: int | None
+
+    def parameters(self) -> Iterator[ParamSpec]:
+        yield self.table
+        if self.positions:
+            yield self.stream.replicated(
+                "positions", (self.positions, self.stream.hidden), "normal"
+            )
+
+    def flops(self, seq_len: int) -> float:
+        return 0.0
+
+    def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
+        yield from elementwise(batch.tokens * self.stream.hidden * batch.value_bytes, 2, 6)
+
+    def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
+        """The table's gradient needs that of every token, which it copies to fp32."""
+        values, size = batch.tokens * self.stream.hidden, batch.value_bytes
+        stash = self.stream.mask_bytes(batch) + self.stream.statistics_bytes(batch)
+        workspace = values * (size + (4 if self.trains_table else size))
+        return Footprint(stash, values * size * self.trains_table, workspace)
+
+
+@dataclass(frozen=True)
+class HeadBlock(_VocabularyBlock):
+    """It finishes both of its gradients in the forward, so that it never holds all the logits."""
+
+    module = "trainer.nn.head.Head"
+    kind = "head"
+
+    def parameters(self) -> Iterator[ParamSpec]:
+        yield from self.stream.norm_params()
+        yield self.table
+
+    def piece(self, tokens: int, tp: int) -> int:
+        """How many tokens' logits exist at once. It is the same on all tp ranks."""
+        logits = tokens * math.ceil(self.vocab / tp)
+        return math.ceil(tokens / max(2, math.ceil(logits / _LOGITS_AT_ONCE)))
+
+    def flops(self, seq_len: int) -> float:
+        return 2.0 * self.table.numel
+
+    def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
+        softmax = elementwise(batch.tokens * self.vocab / batch.tp * 4, 4, 2)  # in fp32
+        for kernel in (*self.stream.norm_kernels(batch), *products(self.params, batch), *softmax):
+            yield kernel._replace(phase="F", selective=False)
+
+    def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
+        hidden, size, vocab = (
+            self.stream.hidden,
+            batch.value_bytes,
+            math.ceil(self.vocab / batch.tp),
+        )
+        piece = self.piece(batch.tokens, batch.tp)
+        logits = piece * vocab * (4 if size == 4 else 6)
+        # A CPU rounds the weight gradient to bf16 before it adds it to the accumulator.
+        rounded = vocab * hidden * 2 if size == 2 and not batch.cuda else 0
+        rows = batch.tokens * (1 + batch.sequence_parallel) + piece  # of inputs and gradients
+        stash = 2 * batch.boundary_bytes(hidden) + self.stream.statistics_bytes(batch)
+        return Footprint(stash, 0, logits + rounded + rows * hidden * size)

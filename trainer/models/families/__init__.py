@@ -1,0 +1,1 @@
+"""One file for each native family. A new file here is found by its name."""

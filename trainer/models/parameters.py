@@ -1,0 +1,68 @@
+"""A parameter's global name and shape, and how a mesh divides it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from trainer.config.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Indices `start` to `stop` of a parameter along `dim`, and all of it along the others."""
+
+    dim: int
+    start: int
+    stop: int
+
+    def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.stop - self.start if d == self.dim else n for d, n in enumerate(whole))
+
+    def index(self, whole: Sequence[int]) -> tuple[slice, ...]:
+        own = slice(self.start, self.stop)
+        return tuple(own if d == self.dim else slice(None) for d in range(len(whole)))
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    """Units that list a parameter of the same name share it, which ties their weights."""
+
+    name: str
+    shape: tuple[int, ...]
+    init: Literal["normal", "ones", "zeros", "uniform", "own"] = "normal"
+    split_dim: int | None = None  # the dimension that `split_axis` divides
+    split_step: int = 1  # indices that must stay together, such as one head's
+    sees_all_features: bool = False  # replicated, and applied to the residual stream
+    trainable: bool = True
+    split_axis: str = "tp"
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def copies(self, ranks: int) -> int:
+        """How many neighbours hold each value, of so many ranks along the split axis."""
+        if self.split_dim is None:
+            return ranks
+        return max(1, ranks // (self.shape[self.split_dim] // self.split_step))
+
+    def summed_over(self, mesh: Mesh) -> dict[str, int]:
+        """For each axis within a stage, how many neighbours sum this parameter's gradient."""
+        sizes = {axis: size for axis, size in mesh.axes.items() if axis != "pp"}
+        return sizes | {self.split_axis: self.copies(sizes[self.split_axis])}
+
+    def shard(self, ranks: int = 1, position: int = 0) -> Shard:
+        """The part of the rank at this position, among so many along the split axis."""
+        if self.split_dim is None:
+            return Shard(0, 0, self.shape[0] if self.shape else 1)
+        steps, copies = self.shape[self.split_dim] // self.split_step, self.copies(ranks)
+        parts, part = ranks // copies, position // copies
+        start, stop = part * steps // parts, (part + 1) * steps // parts
+        return Shard(self.split_dim, start * self.split_step, stop * self.split_step)
+
+    def shard_of(self, mesh: Mesh, rank: int) -> Shard:
+        return self.shard(mesh.axes[self.split_axis], mesh.position(rank, self.split_axis))
+
+    def largest_shard(self, ranks: int) -> tuple[int, ...]:
+        return self.shard(ranks, ranks - 1).shape(self.shape)

@@ -1,0 +1,36 @@
+"""The norms, written to stash little and to pass over memory seldom."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.is_cuda:
+        return F.rms_norm(x, weight.shape, weight, eps)
+    return _RmsNorm.apply(x, weight, eps)
+
+
+class _RmsNorm(torch.autograd.Function):
+    """PyTorch has a fused RMSNorm for CUDA only."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, scale = ctx.saved_tensors
+        grad, gain = grad.float().contiguous(), weight.float()
+        wanted = [True, ctx.needs_input_grad[1], False]
+        grad_x, grad_gain, _ = torch.ops.aten.native_layer_norm_backward.default(
+            grad, x.float(), gain.shape, torch.zeros_like(scale), scale, gain, None, wanted
+        )
+        # LayerNorm's fused backward, less the term that comes from subtracting the mean.
+        grad_x.add_((grad @ gain).unsqueeze(-1).mul_(scale), alpha=1 / x.shape[-1])
+        return grad_x.to(x.dtype), grad_gain, None

@@ -1,0 +1,74 @@
+"""Rotary position embeddings."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.models.blocks.attention import Rope
+from trainer.nn.batch import Batch
+
+
+def rope_frequencies(rope: Rope, head_dim: int) -> Tensor:
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    frequencies = 1.0 / rope.theta**exponents
+    if (scaling := rope.scaling) is None:
+        return frequencies
+    if scaling.kind == "linear":
+        return frequencies / scaling.factor
+    if scaling.kind == "llama3":  # the ramp is linear in the number of turns
+        turns = scaling.original_positions * frequencies / (2 * math.pi)
+        unchanged = (turns - scaling.low_turns) / (scaling.high_turns - scaling.low_turns)
+    else:  # under yarn it is linear in the frequency's index
+        first, last = (
+            head_dim / 2 * math.log(scaling.original_positions / (2 * math.pi * turns), rope.theta)
+            for turns in (scaling.high_turns, scaling.low_turns)
+        )
+        if scaling.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, head_dim - 1)
+        unchanged = 1 - (torch.arange(head_dim // 2) - first) / (last - first or 1e-3)
+    return torch.lerp(frequencies / scaling.factor, frequencies, unchanged.clamp(0, 1))
+
+
+class Rotary:
+    """Turns each head of a (sequences, seq_len, heads, head_dim) tensor by its position."""
+
+    def __init__(
+        self, rope: Rope, head_dim: int, seq_len: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        positions = torch.arange(seq_len, dtype=torch.float32)
+        angles = torch.outer(positions, rope_frequencies(rope, head_dim)).unsqueeze(1)
+        amplitude = rope.scaling.amplitude if rope.scaling else 1.0
+        self._cos = (angles.cos() * amplitude).repeat(1, 1, 2).to(device, dtype)
+        self._sin = (angles.sin() * amplitude).to(device, dtype)
+
+    def __call__(self, q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return _Rotate.apply(q, k, self, batch)
+
+    def turn(self, q: Tensor, k: Tensor, batch: Batch, direction: int) -> tuple[Tensor, Tensor]:
+        cos, sin = self._cos, self._sin
+        if batch.documents is not None:
+            cos, sin = cos[batch.positions], sin[batch.positions]
+
+        def turned(x: Tensor) -> Tensor:
+            out = x * cos
+            (low, high), (out_low, out_high) = x.chunk(2, -1), out.chunk(2, -1)
+            out_low.addcmul_(high, sin, value=-direction)
+            out_high.addcmul_(low, sin, value=direction)
+            return out
+
+        return turned(q), turned(k)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, rotary: Rotary, batch: Batch) -> tuple[Tensor, ...]:
+        ctx.call = rotary, batch
+        return rotary.turn(q, k, batch, 1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        rotary, batch = ctx.call
+        return *rotary.turn(*grads, batch, -1), None, None
