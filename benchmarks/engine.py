@@ -12,6 +12,7 @@ from tests.pool import Ranks
 from trainer.config.compose import compose
 from trainer.parallel.world import World
 from trainer.schedule.records import RankStep
+from trainer.training.describe import describe
 from trainer.training.preflight import preflight
 
 LLAMA = "model.hidden=256 model.mlp=704 data.seq_len=256 data.document_mask=false"

@@ -26,6 +26,7 @@ _LLAMA3 = {
 FAMILIES = {
     "llama": _GATED
     | {"rope_parameters": _LLAMA3, "head_dim": 16, "attention_bias": True, "mlp_bias": True},
+    "mistral": _GATED | {"sliding_window": 5},
     "qwen2": _GATED | {"tie_word_embeddings": True, "pad_token_id": PAD},
     "qwen3": _GATED | {"head_dim": 12, "num_key_value_heads": 1},
     "gpt2": {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_inner": 40, "n_positions": 24},

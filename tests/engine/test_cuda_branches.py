@@ -9,6 +9,9 @@ import pytest
 
 from tests import cases
 
+# Large weights make attention sharp, so that one key too many or too few shows in bf16.
+WINDOW = "model.family=mistral model.sliding_window=5 model.init_std=0.1"
+
 
 def _as_on_cuda(world, overrides):
     """`verify`'s checks, and how often each kernel was called by the engine."""
@@ -72,6 +75,12 @@ def _as_on_cuda(world, overrides):
             "train.precision=bf16 mesh.pp=2 data.document_mask=false",
             "sdpa addmm rms_norm index_put",
         ),
+        (f"train.precision=bf16 mesh.pp=2 {WINDOW}", "varlen addmm rms_norm index_put"),
+        (
+            f"train.precision=bf16 mesh.tp=2 {WINDOW} data.document_mask=false",
+            "varlen addmm rms_norm index_put",
+        ),
+        (f"train.precision=fp32 mesh.pp=2 {WINDOW}", "sdpa rms_norm index_put"),
         ("train.precision=fp32 mesh.pp=2 model.family=qwen3", "sdpa rms_norm index_put"),
         ("train.precision=fp32 mesh.tp=2 model.family=gpt2 model.kv_heads=4", "sdpa index_put"),
     ],

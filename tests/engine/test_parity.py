@@ -52,6 +52,8 @@ def test_tensor_parallel_with_everything_awkward(pool, pp, tp, dp, schedule, seq
     [
         "mesh.tp=4 model.kv_heads=2 model.family=qwen3",
         "mesh.tp=4 model.kv_heads=2 model.family=qwen2 mesh.sequence_parallel=false",
+        "mesh.tp=2 mesh.pp=2 model.family=mistral model.sliding_window=3 model.kv_heads=2",
+        "mesh.tp=2 mesh.pp=2 model.family=mistral model.sliding_window=1 model.attention=unfused",
         "mesh.tp=4 model.mlp=50 memory=selective schedule=zb_h1",
         "mesh.tp=2 mesh.pp=2 model.family=gpt2 model.dropout=0.2 schedule=zb_v",
         "mesh.tp=2 mesh.pp=2 model.family=gpt2 mesh.sequence_parallel=false memory=selective",

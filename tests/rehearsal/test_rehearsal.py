@@ -23,6 +23,7 @@ BY_SCHEDULE = {
 OTHERS = [
     "schedule=zb_v memory=none mesh.tp=4 mesh.sequence_parallel=false model.family=qwen3",
     "schedule=1f1b memory=none train.precision=fp32",
+    "schedule=zb_h1 model.family=mistral model.sliding_window=4096 data.document_mask=false",
     "schedule=1f1b memory=selective model.attention=unfused data.seq_len=2048",
     "schedule=zb_h1 model=gpt2 model.layers=3 mesh.tp=2 mesh.dp=2 train.micro_batch_size=8",
 ]

@@ -166,13 +166,14 @@ class StagedEngine(PipelineEngine):
             super().__init__(
                 args=None,
                 model=module,
-                optimizer=optimizer,
+                optimizer=lambda: optimizer,  # it accepts no wrapper, but any function
                 mpu=module.mpu(),
                 config_class=DeepSpeedConfig(settings, module.mpu()),
             )
 
     def _configure_optimizer(self, client_optimizer: Any, model_parameters: Any) -> None:
-        self.optimizer, self.basic_optimizer = client_optimizer, client_optimizer.optimizer
+        self.optimizer = client_optimizer()
+        self.basic_optimizer = self.optimizer.optimizer
 
     def _broadcast_model(self) -> None:
         """Replicas are built alike, so there is nothing to send."""

@@ -45,7 +45,7 @@ def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = No
         assert isinstance(out, Tensor)
         return [out.flatten(1)]
     documents = zip(*(x.unsqueeze(0).split(lengths, 1) for x in (q, k, v)), strict=True)
-    return [run for document in documents for run in _windowed(*document, window)]
+    return [run for q, k, v in documents for run in _windowed(q, k, v, window)]
 
 
 def kernel_name(device: torch.device, dtype: torch.dtype, head_dim: int, packed: bool) -> str:

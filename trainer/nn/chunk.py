@@ -66,10 +66,11 @@ class Chunk:
             if roots is None:
                 with self._step.watch.aside("recompute"):
                     roots = self._run(units, x, batch)[1]
-            starts = [] if roots.output is None else [(roots.output, grad)]
-            if starts := starts + [(loss, None) for loss in roots.losses]:
-                torch.autograd.backward(*zip(*starts, strict=True))
-            del starts
+            ones = [None] * len(roots.losses)
+            if roots.output is not None:
+                torch.autograd.backward([roots.output, *roots.losses], [grad, *ones])
+            elif roots.losses:
+                torch.autograd.backward(roots.losses)
             grad = torch.zeros_like(x) if x.grad is None and x.requires_grad else x.grad
             x.grad = None  # a pending W may keep x
         return grad

@@ -82,8 +82,9 @@ class LoraProjections(Projections):
 
     def __call__(self, x: Tensor, rebuild: Rebuild = None) -> Sequence[Tensor]:
         results = list(super().__call__(x, rebuild))
+        results[self._count :] = [narrow * self._scale for narrow in results[self._count :]]
         for base, narrow, second in self._seconds:
-            results[base] = results[base] + second(results[narrow] * self._scale)[0]
+            results[base] = results[base] + second(results[narrow])[0]
         return results[: self._count]
 
 

@@ -31,4 +31,6 @@ def _cost(block: Block, batch: Microbatch, rates: Rates) -> UnitCost:
             taken_s = kernel.calls * rates.kernel(kernel.moved_bytes, kernel.flops)
         seconds[kernel.phase] += taken_s
         selective_s += taken_s * kernel.selective
+    if block.kind == "head":  # it finishes its gradients in the forward
+        return UnitCost(sum(seconds.values()), 0.0, 0.0)
     return UnitCost(seconds["F"], seconds["I"], seconds["W"], selective_s)

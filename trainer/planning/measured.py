@@ -17,7 +17,7 @@ from trainer.planning.plan import Layout, Plan
 
 _FORMAT = 1  # of the files that hold the record
 _FILES = ("summary.json", "running.json")
-_SHAPE = ("family", "heads", "kv_heads", "head_dim", "mlp", "attention")
+_SHAPE = ("family", "heads", "kv_heads", "head_dim", "mlp", "attention", "sliding_window")
 MOSTLY = 0.8  # units with this share of a time stand for all of it
 
 

@@ -75,9 +75,9 @@ class HeadBlock(_VocabularyBlock):
         return 2.0 * self.table.numel
 
     def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
-        softmax = elementwise(batch.tokens * self.vocab / batch.tp * 4, 4, 2)  # in fp32
-        for kernel in (*self.stream.norm_kernels(batch), *products(self.params, batch), *softmax):
-            yield kernel._replace(phase="F", selective=False)
+        yield from self.stream.norm_kernels(batch)
+        yield from products(self.params, batch)
+        yield from elementwise(batch.tokens * self.vocab / batch.tp * 4, 4, 2)  # softmax, in fp32
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         hidden, size, vocab = (

@@ -17,7 +17,7 @@ NO_WINDOW = "Stagewise computes no sliding window or other partial attention for
 
 class Llama(Family):
     model_class = "LlamaForCausalLM"
-    defaults: dict[str, Any] = {
+    defaults = {
         "num_hidden_layers": 32,
         "hidden_size": 4096,
         "num_attention_heads": 32,

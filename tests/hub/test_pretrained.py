@@ -11,6 +11,7 @@ from trainer.errors import InputError
 from trainer.hub.config import dropout_notice, pretrained_architecture
 from trainer.hub.files import fetch_weights, pinned, weight_files
 from trainer.models.architecture import RopeScaling
+from trainer.models.family import family_names
 
 LLAMA = {
     "model_type": "llama",
@@ -23,6 +24,7 @@ LLAMA = {
     "vocab_size": 100,
 }
 QWEN2 = {**LLAMA, "model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+MISTRAL = {**LLAMA, "model_type": "mistral", "architectures": ["MistralForCausalLM"]}
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 32, "n_head": 4}
 LLAMA3 = {
     "factor": 8.0,
@@ -55,7 +57,7 @@ def test_every_spelling_of_rope_is_read(model, rope):
     assert (shape.rope_theta, shape.rope_scaling) == (5e5, RopeScaling("llama3", 8, 1, 4, 64))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", family_names())
 def test_a_silent_file_means_what_it_means_to_transformers(model, family):
     from transformers import AutoConfig
 
@@ -67,9 +69,12 @@ def test_a_silent_file_means_what_it_means_to_transformers(model, family):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        (LLAMA | {"model_type": "mistral"}, 'model_type="mistral"'),
+        (LLAMA | {"model_type": "gemma"}, 'model_type="gemma"'),
+        (MISTRAL | {"sliding_window": "16"}, 'sliding_window="16"'),
+        (MISTRAL | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types="),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        (LLAMA | {"rope_scaling": {"type": "yarn", "factor": 4}}, 'rope_type="yarn"'),
+        (LLAMA | {"rope_scaling": {"type": "longrope"}}, 'rope_type="longrope"'),
+        (LLAMA | {"rope_scaling": {"type": "linear"}}, "factor=null"),
         (LLAMA | {"rope_parameters": {"rope_type": "dynamic"}}, 'rope_type="dynamic"'),
         (LLAMA | {"rope_parameters": {"full_attention": {}}}, "rope_parameters="),
         (LLAMA | {"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor=null"),
