@@ -1,7 +1,7 @@
 import json
 
 from tests.data.samples import chat, jsonl
-from tests.test_train import _train, rows
+from tests.training.test_train import _train, rows
 
 
 def test_a_pipeline_memorises_the_answers_of_a_chat_file(pool, tmp_path):

@@ -62,7 +62,7 @@ def test_the_flops_of_each_pass_are_those_stated(overrides, monkeypatch):
                 job()
         counted["W"] = counter.get_total_flops()
         in_forward = block.kind == "head"
-        kernels = list(k._replace(phase="F") if in_forward else k for k in block.kernels(SIZE))
+        kernels = [k._replace(phase="F") if in_forward else k for k in block.kernels(SIZE)]
         assert counted == {
             p: sum(k.flops * k.calls for k in kernels if k.phase == p) for p in "FIW"
         }

@@ -138,7 +138,9 @@ def test_unnamed_runs_of_one_slurm_job_have_their_own_folders_also_after_a_reque
 
 
 def test_a_job_that_began_under_the_first_release_finds_its_folder(tmp_path, monkeypatch):
-    folder = shutil.copytree(Path(__file__).parent / "fixtures/run", tmp_path / "outputs/slurm-17")
+    folder = shutil.copytree(
+        Path(__file__).parents[1] / "fixtures/run", tmp_path / "outputs/slurm-17"
+    )
     monkeypatch.setenv("SLURM_JOB_ID", "17")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert started() == folder
@@ -163,7 +165,7 @@ def test_a_users_file_is_never_replaced(tmp_path, name, text):
 
 
 def test_a_folder_with_other_files_or_with_our_records_is_used(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "fixtures/run", tmp_path / "run")
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/run", tmp_path / "run")
     (folder / "notes.txt").write_text("mine")
     (folder / "running.json").write_bytes(b"\0" * 50)
     assert started(f"run.dir={folder}") == folder

@@ -17,7 +17,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.cases import SMALL
-from tests.test_train import rows
+from tests.training.test_train import rows
 from trainer.checkpoint.export import export
 from trainer.cli import main
 from trainer.config import stored
@@ -310,7 +310,7 @@ def test_a_users_file_among_a_runs_records_is_kept_when_it_resumes(run):
 
 def test_a_run_folder_of_the_first_release_resumes_reports_and_exports(run, capsys):
     """Version 0.1.0 wrote this fixture after four steps. Never write it again."""
-    shutil.copytree(Path(__file__).parent / "fixtures/run-v1", "run")
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/run-v1", "run")
     earlier, plan = rows(Path("run")), json.loads(Path("run/plan.json").read_text())
     keys = ["run.dir=run", "train.steps=6", "checkpoint.keep_every=0"]
     outcome = run(["stagewise", "--from", "run", *keys])
