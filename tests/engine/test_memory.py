@@ -104,3 +104,19 @@ def _alive(world, overrides):
 def test_the_meter_counts_all_that_stays_alive(pool, precision):
     shares = pool(2).run(_alive, f"{SHAPE} mesh.pp=2 train.precision={precision}")
     assert shares == pytest.approx([1, 1], abs=0.02)
+
+
+def _evaluating(world, overrides):
+    from trainer.engine.engine import Engine
+    from trainer.engine.memory import distinct_bytes
+
+    config, model, plan = cases.planned(world, overrides)
+    session = cases.session(world, overrides)
+    engine, batches = Engine(config, model, plan.layout, world, trains=False), session.batches(1, 0)
+    assert engine.eval_batch(batches) == session.engine.eval_batch(batches)
+    return engine.memory.resident_bytes / distinct_bytes(session.engine.module.parameters())
+
+
+def test_an_engine_that_only_evaluates_holds_the_weights_alone(pool):
+    shares = pool(2).run(_evaluating, "mesh.pp=2 model.tie_embeddings=true train.precision=bf16")
+    assert shares == pytest.approx([1, 1], abs=0.01)

@@ -45,7 +45,10 @@ class StepResult:
 
 
 class Engine(StagedEngine):
-    """`weights` is given the source of fresh weights, and returns the one to start from."""
+    """`weights` is given the source of fresh weights, and returns the one to start from.
+
+    Unless it `trains`, the engine can only evaluate, and holds no gradients or optimizer state.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,9 @@ class Engine(StagedEngine):
         layout: Layout,
         world: World,
         weights: Callable[[WeightSource], WeightSource] = lambda fresh: fresh,
+        trains: bool = True,
     ) -> None:
+        model = model if trains else model.frozen()
         require_precision(world.device, config.train.precision)
         mesh, place, watch = layout.mesh, layout.mesh.place(world.rank), Stopwatch(world.device)
         tp_group = world.along(mesh, "tp") if mesh.tp > 1 else None
@@ -73,10 +78,14 @@ class Engine(StagedEngine):
         assert fresh
         store.load(weights(fresh))
         self._executor = Executor(layout, context, module.chunks, links, world.doing)
-        self._program = layout.programs[place.stage]
         self.memory = MemoryMeter(
             world.device, distinct_bytes([*store.tensors(), *module.buffers()])
         )
+
+    def reschedule(self, layout: Layout) -> None:
+        """Go on with a layout that differs only in its number or order of microbatches."""
+        self.layout, self.memory.peak_bytes = layout, 0
+        vars(self).pop("_forward_program", None)
 
     def train_batch(self, batches: Sequence[Batch], lr: float) -> StepResult:
         """Take a step on this pipeline's microbatches. It is timed from the last `watch.laps()`."""
@@ -88,7 +97,7 @@ class Engine(StagedEngine):
             watch.switch("wait")
             self.world.barrier()
             opening = watch.switch("other")
-            execution = self._executor.run(self._program, batches)
+            execution = self._executor.run(self.layout.programs[self.place.stage], batches)
             store.reduce(self.sum_over_dp)
             watch.switch("optimizer")
             share = store.squared_norm()
@@ -120,7 +129,7 @@ class Engine(StagedEngine):
         """
         program = tuple(
             order
-            for order in self._program
+            for order in self.layout.programs[self.place.stage]
             if (order if isinstance(order, Action) else order.transfer.producer).microbatch == 0
         )
         self.store.clear_gradients()

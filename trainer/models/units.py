@@ -62,6 +62,14 @@ class ModelSpec:
         """The blocks that differ, by their cost keys."""
         return {unit.cost_key: unit.block for unit in self.units}
 
+    def frozen(self) -> "ModelSpec":
+        """The same model with no parameter to train."""
+        units = (
+            replace(unit, params=tuple(replace(param, trainable=False) for param in unit.params))
+            for unit in self.units
+        )
+        return replace(self, units=tuple(units))
+
     def cut(self, bound: int) -> float:
         """The cut, in layers, that lies before unit `bound`."""
         layers, half = divmod(bound - 1, self.units_per_layer)
