@@ -14,3 +14,5 @@ attention_efficiency: 0.6
 bandwidth_efficiency: 0.8
 kernel_us: 5
 message_us: 20
+host_memory_gib: 1024
+host_gb_per_s: 25

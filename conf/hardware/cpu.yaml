@@ -11,3 +11,4 @@ attention_efficiency: 0.4
 bandwidth_efficiency: 0.8
 kernel_us: 15
 message_us: 150
+host_gb_per_s: 5

@@ -15,3 +15,5 @@ attention_efficiency: 0.35
 bandwidth_efficiency: 0.8
 kernel_us: 5
 message_us: 20
+host_memory_gib: 2048
+host_gb_per_s: 50

@@ -33,8 +33,17 @@ _CHOSEN_FOR = {
     "partition.cuts": ("mesh.pp", "model.layers"),
     "model.revision": ("model.pretrained",),
     "checkpoint.resume": ("checkpoint.init_from",),
-    "train.steps": ("train.epochs",),
-    "train.epochs": ("train.steps",),
+    "train.steps": ("train.epochs", "train.tokens"),
+    "train.epochs": ("train.steps", "train.tokens"),
+    "train.tokens": ("train.steps", "train.epochs"),
+    "data.path": ("data.dataset",),
+    "data.dataset": ("data.path",),
+    "data.subset": ("data.path", "data.dataset"),
+    "data.split": ("data.path",),
+    "data.eval_split": ("data.path", "data.eval_path", "data.eval_fraction"),
+    "data.eval_path": ("data.eval_split",),
+    "data.eval_fraction": ("data.eval_split",),
+    "optim.decay_fraction": ("optim.lr_decay",),
 }
 
 
@@ -104,9 +113,11 @@ def _earlier_values(config: Config, command_line: Layer) -> Values:
     """An earlier run's config, less its folder and the devices that it happened to find."""
     values = flatten(dataclasses.asdict(config))
     values |= {"run.dir": None, "run.name": None, "hardware.devices": None}
+    values["checkpoint.new_data"] = False  # it allowed one change of the data, and not every one
     if config.hardware.kind == "auto":
         values = {k: v for k, v in values.items() if not k.startswith("hardware.")} | {
-            "hardware.p2p_latency_ms": config.hardware.p2p_latency_ms
+            "hardware.p2p_latency_ms": config.hardware.p2p_latency_ms,
+            "hardware.price_per_hour": config.hardware.price_per_hour,
         }
     if config.hardware.device == "cuda" and {"mesh.pp", "mesh.tp"} & set(command_line.values):
         values["mesh.dp"] = None
@@ -124,8 +135,9 @@ def _with_suggestions(values: Values) -> Values:
             raise unknown_key(key)
     if values.get("model.kind") == "hf" and values.get("lora.rank") and "optim.lr" in suggested:
         suggested["optim.lr"] *= _LORA_LR_FACTOR
-    steps = suggested.pop("train.steps", None if values.get("data.path") else _SAMPLE_STEPS)
-    if all(values.get(key) in (None, "auto") for key in ("train.steps", "train.epochs")):
+    own_data = values.get("data.path") or values.get("data.dataset")
+    steps = suggested.pop("train.steps", None if own_data else _SAMPLE_STEPS)
+    if all(values.get(key) in (None, "auto") for key in rules.LENGTH_KEYS):
         values |= {"train.steps": steps, "train.epochs": None if steps else 1}
     return suggested | values
 

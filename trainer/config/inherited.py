@@ -18,7 +18,7 @@ _EFFECTS = {
     "wandb.entity": "reports to",
     **dict.fromkeys(("model.pretrained", "checkpoint.resume", "checkpoint.init_from"), "reads"),
     **dict.fromkeys(("data.path", "data.eval_path", "data.tokenizer"), "reads"),
-    **dict.fromkeys(("data.chat_template", "partition.from_run"), "reads"),
+    **dict.fromkeys(("data.dataset", "data.chat_template", "partition.from_run"), "reads"),
 }
 
 

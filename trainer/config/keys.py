@@ -49,13 +49,14 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 # Every other number is above 0.
 _ZERO_ALLOWED = re.compile(
     r"model\.(\w*dropout|\w+_ms|slow_ranks)|partition\.cuts|data\.(eos_id|eval_fraction)"
-    r"|optim\.(lr|betas|weight_decay|clip|warmup_steps|min_lr)|hardware\.\w+_(ms|us)"
+    r"|optim\.(lr|betas|weight_decay|clip|warmup_steps|min_lr)|hardware\.\w+_(ms|us|hour)"
     r"|launcher\.(max_restarts|gpus_per_node)"
     r"|train\.(seed|\w+_every)|checkpoint\.\w*every|lora\.rank"
 )
 _BELOW_ONE = ("model.dropout", "model.attention_dropout", "data.eval_fraction", "optim.betas")
 _LARGEST = {
     "model.layers": 4096,
+    "optim.decay_fraction": 1,
     **dict.fromkeys(("model.hidden", "model.heads", "model.kv_heads", "lora.rank"), 2**20),
     **dict.fromkeys(("model.mlp", "model.vocab"), 2**24),
     "mesh.pp": 1024,
@@ -167,7 +168,7 @@ def _bare(key: str) -> Any:
 
 
 def holds_text(key: str) -> bool:
-    return key in PATH_KEYS or _bare(key) in (str, list[str])
+    return key in PATH_KEYS or _bare(key) in (str, list[str], dict[str, str])
 
 
 def holds_mapping(key: str) -> bool:
@@ -189,13 +190,19 @@ def _checked(key: str, value: Any) -> Any:
                 return choice
         raise InputError(f"{key}={show(value)} is unknown. Use {key}={either(_CHOICES[key])}.")
     try:
-        if get_origin(wanted) is list:
-            items = value if isinstance(value, list) else [] if value is None else [value]
-            return [_scalar(key, get_args(wanted)[0], item) for item in items]
-        return _scalar(key, get_origin(wanted) or wanted, value)
+        return _typed(key, wanted, value)
     except ValueError as rule:
         example = f" The default is {show(DEFAULTS[key])}." if DEFAULTS[key] else ""
         raise InputError(f"{key}={show(value)} is not allowed. Give {rule}.{example}") from None
+
+
+def _typed(key: str, wanted: Any, value: Any) -> Any:
+    if get_origin(wanted) is list:
+        items = value if isinstance(value, list) else [] if value is None else [value]
+        return [_typed(key, get_args(wanted)[0], item) for item in items]
+    if wanted == dict[str, str] and isinstance(value, dict):
+        return {str(name): _scalar(key, str, item) for name, item in value.items()}
+    return _scalar(key, get_origin(wanted) or wanted, value)
 
 
 def _scalar(key: str, wanted: type, value: Any) -> Any:

@@ -113,7 +113,9 @@ def _in_grammar(text: str, textual: bool) -> str:
         return f"[{','.join(_in_grammar(item, textual) for item in items)}]"
     if ends == "{}" and all(re.match(r"""\s*['"]?[\w./-]+['"]?\s*:""", item) for item in items):
         pairs = [(name.strip(" '\""), rest) for name, rest in (x.split(":", 1) for x in items)]
-        return "{" + ",".join(f"{k}:{_in_grammar(v, k == 'path')}" for k, v in pairs) + "}"
+        all_text = textual and "path" not in dict(pairs)  # a source has numbers beside its path
+        entries = (f"{k}:{_in_grammar(v, all_text or k == 'path')}" for k, v in pairs)
+        return "{" + ",".join(entries) + "}"
     if text == "None":  # how a W&B agent writes null
         return "null"
     plain = _WORD.fullmatch(text) and not (textual and _NOT_TEXT.fullmatch(text))
@@ -161,5 +163,7 @@ def merge(lower: Values, upper: Values) -> Values:
     merged = dict(lower)
     for key, value in upper.items():
         both = isinstance(value, dict) and isinstance(lower.get(key), dict)
+        if both and key == "data.eval_path":  # named sets replace what was there
+            both = "path" in lower[key] and ("path" in value or set(value) == {"weight"})
         merged[key] = merge(lower[key], value) if both and value else value
     return merged

@@ -1,11 +1,12 @@
 """Which keys go with which option, and the rules between keys that need no model or machine."""
 
+import itertools
 import math
 import re
 from operator import attrgetter
 
 from trainer.config.keys import DEFAULTS, MAX_RANKS, Values, either, show
-from trainer.config.schema import Config, WandbConfig
+from trainer.config.schema import Config, DataConfig, TrainConfig, WandbConfig
 from trainer.errors import InputError
 
 
@@ -37,7 +38,9 @@ _REQUIRED = {
     "partition.cuts": "[CUT,…]",
     "launcher.hostfile": "FILE",
 }
-_METRIC = re.compile(r"(train|eval|pipeline|stage/\d+)/\w+")
+LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
+_SET_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+_METRIC = re.compile(rf"(train|eval|pipeline|stage/\d+)/\w+|eval/(?P<set>{_SET_NAME.pattern})/loss")
 _MAX_TAG = 64
 _PROJECT = re.compile(r"[^/\\#?%:]{1,128}")
 
@@ -81,11 +84,19 @@ def check_options(values: Values) -> None:
 
 
 def check(config: Config) -> None:
-    train, optim, name = config.train, config.optim, config.run.name
-    if train.steps and train.epochs:
+    optim, name = config.optim, config.run.name
+    _check_exclusive(config, "set the run's length", *LENGTH_KEYS)
+    _check_ramp(config.train)
+    _check_data(config)
+    if optim.lr_decay != "wsd" and optim.decay_fraction != DEFAULTS["optim.decay_fraction"]:
         raise InputError(
-            f"train.steps={train.steps} and train.epochs={show(train.epochs)} both set the "
-            "run's length. Leave one out."
+            f"optim.decay_fraction={show(optim.decay_fraction)} does not apply to "
+            f"optim.lr_decay={optim.lr_decay}. Leave it out, or use optim.lr_decay=wsd."
+        )
+    if config.checkpoint.keep_best and not config.checkpoint.enabled:
+        raise InputError(
+            "checkpoint.keep_best=true has nothing to keep with checkpoint.enabled=false. "
+            "Leave one of them out."
         )
     if len(optim.betas) not in ((1, 2) if optim.kind == "sgd" else (2,)):
         raise InputError(
@@ -113,14 +124,83 @@ def check(config: Config) -> None:
         )
     if name and not config.run.dir and (name.startswith("/") or ".." in name.split("/")):
         raise InputError(f"run.name={name} leads out of outputs/. Use run.dir for a path.")
-    if config.run.objective and not _METRIC.fullmatch(config.run.objective):
-        raise InputError(
-            f"run.objective={config.run.objective} is not a metric's name. Use one such as "
-            "eval/loss, train/loss or train/step_s."
-        )
+    _check_objective(config)
     _check_ranks(config, "mesh.pp", "mesh.tp", "mesh.dp")
     _check_ranks(config, "launcher.nodes", "launcher.gpus_per_node")
     _check_wandb(config.wandb)
+
+
+def named_sets(data: DataConfig) -> dict[str, object]:
+    """The held-out sets that `data.eval_path` names. A mapping with `path` is one source."""
+    sets = data.eval_path
+    return sets if isinstance(sets, dict) and "path" not in sets else {}
+
+
+def holds_out(data: DataConfig) -> bool:
+    """Whether the config gives any held-out data."""
+    return bool(data.eval_path or data.eval_split or data.eval_fraction)
+
+
+def _check_exclusive(config: Config, purpose: str, *keys: str) -> None:
+    given = [f"{key}={show(value)}" for key in keys if (value := attrgetter(key)(config))]
+    if len(given) > 1:
+        raise InputError(f"{given[0]} and {given[1]} both {purpose}. Leave one out.")
+
+
+def _check_data(config: Config) -> None:
+    data = config.data
+    _check_exclusive(config, "name the training data", "data.path", "data.dataset")
+    for other in ("data.eval_path", "data.eval_fraction"):
+        _check_exclusive(config, "choose the held-out data", "data.eval_split", other)
+    for name in ("subset", "split", "eval_split"):
+        if (value := getattr(data, name)) and not data.dataset:
+            raise InputError(
+                f"data.{name}={value} applies only to a Hugging Face data set. Leave it out, or "
+                "give data.dataset=NAME_OR_FOLDER in place of data.path."
+            )
+    for name in named_sets(data):
+        if not (isinstance(name, str) and _SET_NAME.fullmatch(name)):
+            raise InputError(
+                f"data.eval_path names a set {name}. The name becomes part of a metric's name, so "
+                "use text of up to 64 letters, digits, _, - and ., as in {web:web.jsonl}."
+            )
+    for key in ("train.eval_at_start", "checkpoint.keep_best"):
+        if attrgetter(key)(config) and not holds_out(data):
+            raise InputError(
+                f"{key}=true needs held-out data. Add data.eval_fraction=0.01, or give "
+                f"{'data.eval_split=SPLIT' if data.dataset else 'data.eval_path=FILE'}."
+            )
+
+
+def _check_ramp(train: TrainConfig) -> None:
+    ramp = train.batch_ramp
+    if any(len(pair) != 2 for pair in ramp):
+        raise InputError(
+            f"train.batch_ramp={show(ramp)} is not a list of [last step,global batch] pairs. "
+            "Write it as in 'train.batch_ramp=[[100,4],[300,8]]'."
+        )
+    for (earlier, _), (later, _) in itertools.pairwise(ramp):
+        if later <= earlier:
+            raise InputError(
+                f"train.batch_ramp={show(ramp)} has step {later} after step {earlier}. Each pair "
+                "gives the last step of its batch size, so list them by rising step."
+            )
+
+
+def _check_objective(config: Config) -> None:
+    if not (objective := config.run.objective):
+        return
+    if not (metric := _METRIC.fullmatch(objective)):
+        raise InputError(
+            f"run.objective={objective} is not a metric's name. Use one such as "
+            "eval/loss, train/loss or train/step_s."
+        )
+    if metric["set"] and metric["set"] not in (names := named_sets(config.data)):
+        raise InputError(
+            f"run.objective={objective} needs a held-out set called {metric['set']} in "
+            f"data.eval_path. Use run.objective="
+            f"{either([*(f'eval/{name}/loss' for name in names), 'eval/loss'])}."
+        )
 
 
 def _check_ranks(config: Config, *keys: str) -> None:

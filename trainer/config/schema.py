@@ -66,6 +66,11 @@ class MemoryConfig:
 @dataclass(frozen=True)
 class DataConfig:
     path: Any = None
+    dataset: str | None = None
+    subset: str | None = None
+    split: str | None = None  # default: train
+    eval_split: str | None = None
+    fields: dict[str, str] | None = None  # the column of each role, as in {prompt: question}
     format: str = "auto"
     field: str | None = None
     tokenizer: str | None = None
@@ -89,6 +94,7 @@ class OptimConfig:
     warmup_steps: int = 0
     lr_decay: str = "cosine"
     decay_steps: int | None = None  # min_lr holds after so many steps; default: all
+    decay_fraction: float = 0.2  # the share of the run over which wsd decays
     min_lr: float = 0.0
     lr_scaling: str = "none"
     reference_batch_size: int | None = None
@@ -113,6 +119,9 @@ class HardwareConfig:
     bandwidth_efficiency: float | None = None
     kernel_us: float | None = None
     message_us: float | None = None
+    host_memory_gib: float | None = None  # of one node
+    host_gb_per_s: float | None = None  # between one device and its host
+    price_per_hour: float | None = None  # of one device
 
 
 @dataclass(frozen=True)
@@ -135,12 +144,15 @@ class LauncherConfig:
 class TrainConfig:
     steps: int | None = None
     epochs: float | None = None
+    tokens: int | None = None
+    batch_ramp: list[list[int]] = field(default_factory=list)  # pairs of last step and batch
     global_batch_size: int | None = None
     micro_batch_size: int | None = None
     precision: str = "auto"
     seed: int = 0
     eval_every: int = 0  # 0: only after the last step
     eval_batches: int | None = None  # default: up to 128 sequences, whatever the batch
+    eval_at_start: bool = False
     noise_scale_every: int = 0  # 0 is off
     hang_timeout_s: float = 600.0
 
@@ -160,6 +172,9 @@ class CheckpointConfig:
     keep_every: int = 0
     resume: str = "auto"
     init_from: str | None = None
+    background: bool = True
+    keep_best: bool = False
+    new_data: bool = False
 
 
 @dataclass(frozen=True)
