@@ -11,10 +11,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tests.checkpoint import references
 from tests.checkpoint.references import load, tensors_in, token_file
 from tests.checkpoint.stand_in import changed, config_for, job
-from trainer.checkpoint import export as exporting
 from trainer.checkpoint.export import export
 from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import InputError, RunError
+from trainer.hub import writing
 
 SHAPE = "model.layers=2 model.hidden=32 model.heads=4 model.mlp=40 model.vocab=259 mesh.pp=2"
 
@@ -42,7 +42,7 @@ def trained(train, folder, *overrides):
 )
 def test_a_built_in_model_computes_the_same_in_transformers(train, tmp_path, model, monkeypatch):
     checkpoint, check = trained(train, tmp_path, *model.split())
-    monkeypatch.setattr(exporting, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 40_000)
     export(checkpoint, tmp_path / "out")
     assert len(list(tmp_path.glob("out/model-*-of-*.safetensors"))) > 2
     check(load(tmp_path / "out"))

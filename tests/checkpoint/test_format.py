@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.checkpoint.references import load, loss_at
 from tests.report.mutations import mutations
@@ -33,6 +34,40 @@ def test_a_format_1_checkpoint_resumes_and_exports(train, tmp_path, monkeypatch,
     export(Path(name), tmp_path / "out", merge=True)
     tokens = torch.from_numpy(np.load("tokens.npy")).long()
     assert loss_at(load(tmp_path / "out"), tokens, 3).item() == pytest.approx(expected[3], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["full", "lora"])
+def test_a_released_manifest_is_written_again_with_the_same_names_and_values(tmp_path, name):
+    folder = FIXTURE / name / "checkpoints/step-2"
+    write_manifest(tmp_path, open_checkpoint(folder).manifest)
+    then, now = (json.loads((f / "manifest.json").read_text()) for f in (folder, tmp_path))
+    del then["sha256"], now["sha256"]
+    assert json.dumps(now) == json.dumps(then | {"chat_templates": None, "chats": None})
+
+
+def test_every_name_that_a_new_checkpoint_stores(train, tmp_path):
+    train(tmp_path, "lora.rank=2", "train.steps=1")
+    folder = tmp_path / "checkpoints/step-1"
+    stored = json.loads((folder / "manifest.json").read_text())
+    name, (piece,) = next(iter(stored["pieces"].items()))
+    expected = [
+        (stored, "format version position updates config plan data architecture shapes base source "
+         "chat_template values files pieces chat_templates chats sha256"),
+        (stored["position"], "step sequences tokens extra"),
+        (stored["position"]["extra"], "noise skipped_steps sound_step first_loss"),
+        (stored["architecture"], "family layers hidden heads kv_heads head_dim mlp vocab "
+         "tie_embeddings dropout rope_theta norm_eps init_std attention sliding_window positions "
+         "qkv_bias out_bias mlp_bias padding_token rope_scaling"),
+        (stored["base"], "checkpoints pretrained revision seed sums"),
+        (stored["values"], "weight exp_avg exp_avg_sq"),
+        (stored["files"], "rank-00000.safetensors"),
+        (stored["files"][piece["file"]], "bytes sha256"),
+        (piece, "file shard offset length"),
+        (piece["shard"], "dim start stop"),
+    ]  # fmt: skip
+    for found, names in expected:
+        assert list(found) == names.split()
+    assert f"{name}:exp_avg" in load_file(folder / piece["file"])
 
 
 def test_keys_that_are_newer_than_a_checkpoint_count_as_their_defaults():

@@ -13,13 +13,13 @@ import torch
 from safetensors.torch import load_file
 
 from tests.checkpoint.stand_in import MODEL, changed, config_for, job, truth
-from trainer.checkpoint import collective_io as together
+from trainer.checkpoint import collective_io
 from trainer.checkpoint.export import export
 from trainer.checkpoint.manifest import Damaged, Position, open_checkpoint
 from trainer.checkpoint.resume import check_resume
-from trainer.checkpoint.tensors import write_tensors
 from trainer.config.mesh import Mesh
 from trainer.errors import InputError
+from trainer.hub.tensor_files import write_tensors
 from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec, UnitSpec
 from trainer.training.describe import describe
@@ -74,7 +74,7 @@ def test_every_value_passes_from_layout_to_layout_and_is_stored_once(pool, tmp_p
 
 def test_a_scalar_parameter_and_a_rank_with_nothing_to_save(run, tmp_path):
     scale, table = ParamSpec("0.scale", ()), ParamSpec("1.table", (2, 3), trainable=False)
-    model = ModelSpec("custom", (UnitSpec("0", "embedding", "", (scale, table), ""),), 3, None)
+    model = ModelSpec("custom", (UnitSpec("0", None, (scale, table)),), 3, None)
     config = config_for(tmp_path / "run")
     run(config, [1], Mesh(pp=2), True, {}, model)
     assert len(list(tmp_path.glob("run/checkpoints/step-1/*.safetensors"))) == 1
@@ -222,7 +222,7 @@ def on_separate_disks(world, disks, config):
     os.chdir(disks[world.rank])
     try:
         with (
-            mock.patch.object(together, "PATIENCE_S", 0.1),
+            mock.patch.object(collective_io, "PATIENCE_S", 0.1),
             mock.patch.object(world, "host", f"node{world.rank}"),
         ):
             return job(world, config, [1])
@@ -280,8 +280,8 @@ def renamed_while_writing(world, config, new):
         return write_tensors(path, entries)
 
     with (
-        mock.patch("trainer.checkpoint.store.write_tensors", write_after_renaming),
-        mock.patch.object(together, "PATIENCE_S", 0.1),
+        mock.patch("trainer.checkpoint.saving.write_tensors", write_after_renaming),
+        mock.patch.object(collective_io, "PATIENCE_S", 0.1),
     ):
         return job(world, config, [1])
 

@@ -10,15 +10,18 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from trainer.checkpoint.base import shard_sum, whole_sums
-from trainer.checkpoint.manifest import Piece, Stored
-from trainer.checkpoint.tensors import DTYPES, Entry, read_shard, tensor_key, write_tensors
+from trainer.checkpoint.manifest import Checkpoint, Piece
+from trainer.checkpoint.tensors import read_shard, tensor_key
+from trainer.hub.tensor_files import DTYPES, LazyTensor, write_tensors
 from trainer.models.parameters import ParamSpec, Shard
 
 
 def test_the_safetensors_library_reads_what_is_written(tmp_path):
     values = torch.randn(3, 5)
     tensors = {"a": ("BF16", values.T), "b": ("F32", values[1, 2]), "c": ("F16", values[:0])}
-    entries = {name: Entry(dtype, (*t.shape,), t.clone) for name, (dtype, t) in tensors.items()}
+    entries = {
+        name: LazyTensor(dtype, (*t.shape,), t.clone) for name, (dtype, t) in tensors.items()
+    }
     written = write_tensors(tmp_path / "file", entries)
     assert written["bytes"] == (tmp_path / "file").stat().st_size
     loaded = load_file(tmp_path / "file")
@@ -43,9 +46,9 @@ def test_any_shard_is_read_out_of_any_division(shape, data):
             flat = whole[shard.index(shape)].flatten()
             for start, stop in runs(data, len(flat)):
                 pieces.append(Piece(str(len(pieces)), shard, start, stop - start))
-                entry = Entry("F32", (stop - start,), flat[start:stop].clone)
+                entry = LazyTensor("F32", (stop - start,), flat[start:stop].clone)
                 write_tensors(Path(folder, pieces[-1].file), {tensor_key("w", "weight"): entry})
-        stored = Stored(Path(folder), SimpleNamespace(pieces={"w": pieces}))
+        stored = Checkpoint(Path(folder), SimpleNamespace(pieces={"w": pieces}))
         for band in runs(data, shape[wanted_dim]):
             wanted = Shard(wanted_dim, *band)
             assert torch.equal(read_shard(stored, param, wanted), whole[wanted.index(shape)])

@@ -1,1 +1,1 @@
-"""State on disk, keyed by global parameter name."""
+"""Saves, resumes and exports a run's state, which is keyed by global parameter name."""

@@ -1,4 +1,4 @@
-"""Frozen parameters, which checkpoints leave out: finding them again, and noticing a change."""
+"""Finds the frozen parameters that checkpoints leave out, and notices if they have changed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from trainer.checkpoint.manifest import Base, Manifest, Stored
+from trainer.checkpoint.manifest import Base, Checkpoint, Manifest
 from trainer.checkpoint.resume import stored_lora
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config, ModelConfig
@@ -30,7 +30,7 @@ def own_base(config: Config) -> Base:
 
 
 def inherited_base(manifest: Manifest, config: Config, model: ModelSpec) -> Base:
-    """A checkpoint's base, as far as this model has it."""
+    """The checkpoint's base, with the checksums of the parameters that this model shares."""
     base = manifest.base
     assert base
     shared = {p.name for p in model.params.values() if manifest.shapes.get(p.name) == [*p.shape]}
@@ -41,7 +41,10 @@ def inherited_base(manifest: Manifest, config: Config, model: ModelSpec) -> Base
 
 
 def base_weights(
-    base: Base, model: ModelSpec, read: Callable[[Path], Stored], own: WeightSource | None = None
+    base: Base,
+    model: ModelSpec,
+    read: Callable[[Path], Checkpoint],
+    own: WeightSource | None = None,
 ) -> WeightSource:
     """`read` opens a checkpoint and verifies it. `own` is a custom model's initialisation."""
     chain = []
@@ -95,8 +98,8 @@ def check_sums(base: Base, found: dict[str, int]) -> None:
         )
 
 
-def merged_weights(stored: Stored, model: ModelSpec, weights: WeightSource) -> WeightSource:
-    """`weights` with a LoRA checkpoint's adapters folded in, and its trained token tables."""
+def merged_weights(stored: Checkpoint, model: ModelSpec, weights: WeightSource) -> WeightSource:
+    """Merge a LoRA checkpoint's adapters, and any token tables it trained, into `weights`."""
     manifest = stored.manifest
 
     def adapter(name: str) -> Tensor:

@@ -1,13 +1,14 @@
 """How the config of a resumed run differs from the one that it last ran with."""
 
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint.manifest import Manifest
 from trainer.config import stored
-from trainer.config.keys import flatten, show
+from trainer.config.keys import DEFAULTS, flatten, nest, show
+from trainer.config.rules import holds_out
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.runs.files import CONFIG
@@ -18,17 +19,15 @@ _UNLISTED = ("run.dir", "checkpoint.resume")
 
 def stored_config(tree: dict[str, Any]) -> Config:
     """A manifest's config. Keys that were added since it was written have their defaults."""
-    sections = {}
-    for name, defaults in vars(Config()).items():
-        known, given = {key.name for key in fields(defaults)}, tree.get(name, {})
-        sections[name] = replace(defaults, **{k: v for k, v in given.items() if k in known})
-    return Config(**sections)
+    given = {f"{name}.{k}": v for name in vars(Config()) for k, v in tree.get(name, {}).items()}
+    known = nest({k: v for k, v in stored.with_new_keys(given).items() if k in DEFAULTS})
+    return Config(**{name: replace(keys, **known[name]) for name, keys in vars(Config()).items()})
 
 
 def change_notice(tree: dict[str, Any], config: Config, own_folder: bool) -> str:
     """Lines that list each key that differs from the checkpoint's config or from the last start.
 
-    The last start is another one than the checkpoint's if it ended before it saved.
+    The two differ if the last start ended before it saved a checkpoint.
     """
     earlier = [stored_config(tree)]
     if own_folder:
@@ -41,7 +40,7 @@ def change_notice(tree: dict[str, Any], config: Config, own_folder: bool) -> str
         for key, value in _values(then).items()
         if value != now[key] and key not in _UNLISTED
     }
-    if not _holds_out(config):  # older runs stored a default here, which had no effect
+    if not holds_out(config.data):  # older runs stored a default here, which had no effect
         changes.pop("train.eval_batches", None)
     return f"\nThese keys differ from the last start:{''.join(changes.values())}" if changes else ""
 
@@ -49,7 +48,7 @@ def change_notice(tree: dict[str, Any], config: Config, own_folder: bool) -> str
 def evaluation_notices(manifest: Manifest, sampled: int, held_out: int) -> list[str]:
     """Version 0.1.0 evaluated the start of the held-out data, and not a sample of all of it."""
     then = stored_config(manifest.config)
-    if "sound_step" in manifest.position.extra or not _holds_out(then):
+    if "sound_step" in manifest.position.extra or not holds_out(then.data):
         return []
     first = min(held_out, (then.train.eval_batches or 0) * (then.train.global_batch_size or 0))
     source = then.data.eval_path or then.data.path
@@ -65,7 +64,3 @@ def evaluation_notices(manifest: Manifest, sampled: int, held_out: int) -> list[
 
 def _values(config: Config) -> dict[str, Any]:
     return flatten(stored.to_dict(config))
-
-
-def _holds_out(config: Config) -> bool:
-    return config.data.eval_path is not None or config.data.eval_fraction > 0

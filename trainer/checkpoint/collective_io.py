@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
 
+from trainer import console
 from trainer.checkpoint.folder import clear_scratch, publish, scratch
-from trainer.checkpoint.manifest import MANIFEST, Stored, open_checkpoint, verify_files
+from trainer.checkpoint.manifest import MANIFEST, Checkpoint, open_checkpoint, verify_files
 from trainer.errors import InputError, StagewiseError
 from trainer.parallel.world import World
 
@@ -44,7 +45,13 @@ def on_first(world: World, work: Callable[[], T]) -> T:
     return cast(T, result)
 
 
+def say_once(world: World, message: str) -> None:
+    if world.rank == 0:
+        console.say(message)
+
+
 def appears(path: Path) -> bool:
+    """Wait briefly for a path that another host has made, and return whether it is there."""
     deadline = time.monotonic() + PATIENCE_S
     while not path.exists():
         if time.monotonic() > deadline:
@@ -55,7 +62,7 @@ def appears(path: Path) -> bool:
     return True
 
 
-def _blind(world: World, path: Path) -> str:
+def _hosts_without(world: World, path: Path) -> str:
     """The hosts that do not see a path that rank 0 sees."""
     hosts = world.all_gather(None if appears(path) else world.host)
     return ", ".join(dict.fromkeys(filter(None, hosts)))
@@ -73,7 +80,7 @@ def check_shared(world: World, root: Path) -> None:
     way_out = "Put run.dir on a file system that all nodes share, or set checkpoint.enabled=false."
     try:
         probe = on_first(world, make_probe)
-        if hosts := _blind(world, probe):
+        if hosts := _hosts_without(world, probe):
             raise InputError(f"{root} is not shared with {hosts}. {way_out}")
         on_all(world, (probe / str(world.rank)).touch)
         on_first(world, partial(publish, probe, scratch(root, "renamed")))
@@ -84,14 +91,14 @@ def check_shared(world: World, root: Path) -> None:
             clear_scratch(root)
 
 
-def open_verified(world: World, folder: Path) -> Stored:
+def open_verified(world: World, folder: Path) -> Checkpoint:
     """A checkpoint whose checksums hold. Each file is read by one rank."""
     stored = on_first(world, partial(open_checkpoint, folder))
-    if hosts := _blind(world, folder / MANIFEST):
+    if hosts := _hosts_without(world, folder / MANIFEST):
         raise InputError(
             f"The checkpoint {folder} cannot be seen from {hosts}. "
             "Put it on a file system that all nodes share."
         )
-    moved = partial(world.doing, f"checking {folder}")
-    on_all(world, partial(verify_files, stored, world.rank, world.size, moved))
+    progress = partial(world.doing, f"checking {folder}")
+    on_all(world, partial(verify_files, stored, world.rank, world.size, progress))
     return stored

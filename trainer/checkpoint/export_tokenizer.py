@@ -12,7 +12,7 @@ from trainer.errors import InputError
 
 
 class ExportedTokenizer:
-    """Finds the run's tokenizer again. The weights are worth exporting without it, too."""
+    """Finds the run's tokenizer again. If that fails, the weights are exported without it."""
 
     def __init__(self, manifest: Manifest, config: Config) -> None:
         self._config = config
@@ -42,7 +42,7 @@ class ExportedTokenizer:
 
 
 def _stored_templates(manifest: Manifest) -> dict[str, str]:
-    """These are the templates' text, even where that looks like a path."""
+    """A manifest holds each template's text, so a value that looks like a path is not one."""
     single = {DEFAULT: manifest.chat_template} if manifest.chat_template else {}
     return manifest.chat_templates or single
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from trainer.checkpoint.manifest import MANIFEST, Damaged, Stored, open_checkpoint
+from trainer.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, open_checkpoint
 from trainer.config.schema import CheckpointConfig, Config
 from trainer.errors import InputError, StagewiseError
 
@@ -24,7 +24,7 @@ def checkpoints_folder(config: Config) -> Path:
 
 
 def scratch(root: Path, name: str) -> Path:
-    """A place that nothing resumes from, and that the next start clears."""
+    """A temporary folder, which nothing resumes from and which the next start deletes."""
     return root / f"{_SCRATCH}{name}"
 
 
@@ -50,7 +50,7 @@ def step_of(folder: Path) -> int:
 
 
 def candidates(path: str | Path, shown: str) -> list[Path]:
-    """What a user means by the path of a checkpoint, a run, or a run's `checkpoints` folder."""
+    """List the checkpoints at the path of a checkpoint, a run or a run's `checkpoints` folder."""
     folder = Path(path).expanduser().absolute()
     if found := steps(folder / "checkpoints") or steps(folder):
         return found
@@ -66,8 +66,8 @@ def candidates(path: str | Path, shown: str) -> list[Path]:
 
 
 def first_sound(
-    folders: Sequence[Path], read: Callable[[Path], Stored] = open_checkpoint
-) -> tuple[Stored, list[Damaged]]:
+    folders: Sequence[Path], read: Callable[[Path], Checkpoint] = open_checkpoint
+) -> tuple[Checkpoint, list[Damaged]]:
     """The first checkpoint that `read` accepts, and what is wrong with those passed over."""
     damaged: list[Damaged] = []
     for folder in folders:
@@ -99,7 +99,7 @@ def divergence_notice(folder: Path) -> str:
 def undiverged(path: str | Path, shown: str) -> tuple[list[Path], list[str]]:
     """The candidates that may be used, and notices about those of a diverged run.
 
-    Such a checkpoint is used only where the user names its own folder.
+    A diverged checkpoint is used only if the user names its own `step-N` folder.
     """
     found = candidates(path, shown)
     notices = [divergence_notice(folder) for folder in found if is_diverged(folder)]
@@ -113,8 +113,10 @@ def undiverged(path: str | Path, shown: str) -> tuple[list[Path], list[str]]:
     )
 
 
-def offered(path: Path, read: Callable[[Path], Stored]) -> tuple[Stored, list[str]]:
-    """The last sound checkpoint at a path that the user gave, and why later ones are not it."""
+def offered(
+    path: Path, read: Callable[[Path], Checkpoint] = open_checkpoint
+) -> tuple[Checkpoint, list[str]]:
+    """The last sound checkpoint at a path that the user gave, and notices about skipped ones."""
     folders, notices = undiverged(path, str(path))
     stored, damaged = first_sound(folders, read)
     return stored, [*notices, *map(str, damaged)]
@@ -153,7 +155,7 @@ def prune(root: Path, rule: CheckpointConfig, sound_step: int) -> None:
     for folder in steps(root):
         with suppress(StagewiseError):
             opened[folder] = open_checkpoint(folder).manifest.config["checkpoint"]["keep_every"]
-    # Where no checkpoint is known to be sound, the oldest is the likeliest.
+    # Where no checkpoint is known to be sound, the oldest is the likeliest to be.
     sound = [folder for folder in opened if step_of(folder) <= sound_step] or list(opened)[-1:]
     intervals = {rule.keep_every}
     for place, (folder, interval) in enumerate(opened.items()):

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Piece:
-    """A run of a parameter's flattened shard, and the file that holds it."""
+    """A range of a parameter's flattened shard, and the file that holds it."""
 
     file: str
     shard: Shard
@@ -50,12 +50,16 @@ class Piece:
 
 @dataclass(frozen=True)
 class Base:
-    """Where frozen parameters come from, since checkpoints leave them out."""
+    """Where frozen parameters come from, since checkpoints leave them out.
 
-    checkpoints: list[str]  # the first that holds a parameter gives it,
-    pretrained: str | None  # or else this model,
+    A parameter is read from the first of `checkpoints` that holds it. If none does, it is read
+    from `pretrained`, or drawn from `seed` where there is no pretrained model.
+    """
+
+    checkpoints: list[str]
+    pretrained: str | None
     revision: str | None
-    seed: int  # or else this seed
+    seed: int
     sums: dict[str, int] = field(default_factory=dict)
 
 
@@ -81,7 +85,9 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class Stored:
+class Checkpoint:
+    """A checkpoint on disk, whose manifest has been read."""
+
     folder: Path
     manifest: Manifest
 
@@ -90,13 +96,83 @@ class Stored:
         return param.name in manifest.pieces and tuple(manifest.shapes[param.name]) == param.shape
 
 
+def _to_json(manifest: Manifest) -> dict[str, Any]:
+    """Spell out every stored name, so that renaming a field cannot change the format."""
+    position, base = manifest.position, manifest.base
+
+    def write_piece(piece: Piece) -> dict[str, Any]:
+        shard = {"dim": piece.shard.dim, "start": piece.shard.start, "stop": piece.shard.stop}
+        return {"file": piece.file, "shard": shard, "offset": piece.offset, "length": piece.length}
+
+    return {
+        "format": FORMAT,
+        "version": manifest.version,
+        "position": {
+            "step": position.step,
+            "sequences": position.sequences,
+            "tokens": position.tokens,
+            "extra": position.extra,
+        },
+        "updates": manifest.updates,
+        "config": manifest.config,
+        "plan": manifest.plan,
+        "data": manifest.data,
+        "architecture": manifest.architecture,
+        "shapes": manifest.shapes,
+        "base": base
+        and {
+            "checkpoints": base.checkpoints,
+            "pretrained": base.pretrained,
+            "revision": base.revision,
+            "seed": base.seed,
+            "sums": base.sums,
+        },
+        "source": manifest.source,
+        "chat_template": manifest.chat_template,
+        "values": manifest.values,
+        "files": manifest.files,
+        "pieces": {name: [*map(write_piece, pieces)] for name, pieces in manifest.pieces.items()},
+        "chat_templates": manifest.chat_templates,
+        "chats": manifest.chats,
+    }
+
+
+def _from_json(stored: dict[str, Any]) -> Manifest:
+    def read_piece(piece: dict[str, Any]) -> Piece:
+        shard = Shard(piece["shard"]["dim"], piece["shard"]["start"], piece["shard"]["stop"])
+        return Piece(piece["file"], shard, piece["offset"], piece["length"])
+
+    at, base = stored["position"], stored["base"]
+    return Manifest(
+        version=stored["version"],
+        position=Position(at["step"], at["sequences"], at["tokens"], at["extra"]),
+        updates=stored["updates"],
+        config=stored["config"],
+        plan=stored["plan"],
+        data=stored["data"],
+        architecture=stored["architecture"],
+        shapes=stored["shapes"],
+        base=base
+        and Base(
+            base["checkpoints"], base["pretrained"], base["revision"], base["seed"], base["sums"]
+        ),
+        source=stored["source"],
+        chat_template=stored["chat_template"],
+        values=stored["values"],
+        files=stored["files"],
+        pieces={name: [*map(read_piece, pieces)] for name, pieces in stored["pieces"].items()},
+        chat_templates=stored.get("chat_templates"),
+        chats=stored.get("chats"),
+    )
+
+
 def _checksum(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     # The checksum is of what a reader gets back, in which all keys are strings.
-    content = json.loads(json.dumps({"format": FORMAT, **asdict(manifest)}))
+    content = json.loads(json.dumps(_to_json(manifest)))
     with open(folder / MANIFEST, "w", encoding="utf-8") as file:
         json.dump({**content, "sha256": _checksum(content)}, file)
         file.flush()
@@ -104,7 +180,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def _unreadable(folder: Path, name: str, error: OSError) -> StagewiseError:
-    """A fault that may pass is no damage, or one hiccup of a file server would rewind the run."""
+    """Only a missing file counts as damage, so that a stalled file server cannot rewind a run."""
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
         return Damaged(folder, f"{name} is missing")
     message = f"{folder / name} cannot be read: {error.strerror}."
@@ -130,23 +206,13 @@ def _read_manifest(folder: Path) -> Manifest:
     if content.pop("sha256", None) != _checksum(content):
         raise Damaged(folder, f"{MANIFEST} does not match its checksum")
     try:
-        return _parsed(content)
+        return _from_json(content)
     except (KeyError, TypeError, AttributeError):
         raise Damaged(folder, f"{MANIFEST} lacks a part of format {FORMAT}") from None
 
 
-def _parsed(content: dict[str, Any]) -> Manifest:
-    content["position"] = Position(**content["position"])
-    content["base"] = content["base"] and Base(**content["base"])
-    content["pieces"] = {
-        name: [Piece(**{**piece, "shard": Shard(**piece["shard"])}) for piece in pieces]
-        for name, pieces in content["pieces"].items()
-    }
-    return Manifest(**{k: v for k, v in content.items() if k in Manifest.__dataclass_fields__})
-
-
-def open_checkpoint(folder: Path) -> Stored:
-    """Checks the manifest and the size of every file. `verify_files` reads them."""
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Check the manifest and the size of every file. `verify_files` checks their content."""
     manifest = _read_manifest(folder)
     used = {piece.file for pieces in manifest.pieces.values() for piece in pieces}
     if any(Path(name).name != name for name in manifest.files) or used - manifest.files.keys():
@@ -158,11 +224,14 @@ def open_checkpoint(folder: Path) -> Stored:
             raise _unreadable(folder, name, error) from None
         if size != written["bytes"]:
             raise Damaged(folder, f"{name} has {size:,} bytes in place of {written['bytes']:,}")
-    return Stored(folder, manifest)
+    return Checkpoint(folder, manifest)
 
 
 def verify_files(
-    stored: Stored, worker: int = 0, workers: int = 1, moved: Callable[[], None] = lambda: None
+    stored: Checkpoint,
+    worker: int = 0,
+    workers: int = 1,
+    progress: Callable[[], None] = lambda: None,
 ) -> None:
     """Compare one worker's share of the files with their checksums."""
     files = sorted(stored.manifest.files.items(), key=lambda item: -item[1]["bytes"])
@@ -172,7 +241,7 @@ def verify_files(
             with open(stored.folder / name, "rb") as file:
                 while block := file.read(_BLOCK):
                     digest.update(block)
-                    moved()
+                    progress()
         except OSError as error:
             raise _unreadable(stored.folder, name, error) from None
         if digest.hexdigest() != written["sha256"]:

@@ -1,4 +1,4 @@
-"""What a run starts from, and whether it may. Nothing here needs torch or a rank."""
+"""Finds the checkpoint that a run starts from, and checks that it fits, without torch."""
 
 import shlex
 from collections.abc import Mapping
@@ -16,8 +16,9 @@ from trainer.checkpoint.folder import (
     steps,
     undiverged,
 )
-from trainer.checkpoint.manifest import Manifest, Stored
-from trainer.config.keys import show
+from trainer.checkpoint.manifest import Checkpoint, Manifest
+from trainer.config.fields import Affects
+from trainer.config.keys import affecting, affects, show
 from trainer.config.schema import Config, LoraConfig
 from trainer.errors import InputError
 from trainer.hub.files import pinned
@@ -25,13 +26,14 @@ from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
 
-_FREE_TO_CHANGE = ("dropout", "attention", "init_std", "padding_token")
-_GIVE_WEIGHTS_MEANING = ("family", "hidden", "heads", "kv_heads", "head_dim")
+_MUST_MATCH_FOR_INIT = ("family", "hidden", "heads", "kv_heads", "head_dim")
 _SHOWN = 6
 
 
 @dataclass(frozen=True)
 class Origin:
+    """The checkpoints that a run may start from."""
+
     folders: list[Path]  # the newest first
     weights_only: bool = False
     own: bool = False  # they lie in this run's folder
@@ -79,7 +81,7 @@ def last_undiverged(config: Config) -> Path | None:
 
 
 def how_to_resume(config: Config) -> str | None:
-    """None where the run has no sound checkpoint of its own."""
+    """Say how to resume the run, or return None if it has no sound checkpoint of its own."""
     latest = last_undiverged(config)
     return f"To go on from {latest.name}: {resume_command(config)}" if latest else None
 
@@ -133,7 +135,7 @@ def _listed(lines: list[str]) -> str:
     return "".join(f"\n  {line}" for line in lines[:_SHOWN] + more)
 
 
-def _shape_changes(manifest: Manifest, model: ModelSpec, keys: tuple[str, ...]) -> list[str]:
+def _architecture_changes(manifest: Manifest, model: ModelSpec, keys: tuple[str, ...]) -> list[str]:
     then, now = manifest.architecture, architecture_json(model)
     if not (then and now):
         return []
@@ -171,11 +173,12 @@ def _optimizer(kind: str, betas: list[float]) -> dict[str, str]:
     return {"optim": "sgd with momentum" if kind == "sgd" and betas[0] else kind}
 
 
-def check_same_run(config: Config, model: ModelSpec, stored: Stored) -> None:
+def check_same_run(config: Config, model: ModelSpec, stored: Checkpoint) -> None:
     """Refuse another model or optimizer than the checkpoint's."""
     manifest, optim = stored.manifest, stored.manifest.config["optim"]
-    keys = tuple(key for key in architecture_json(model) or () if key not in _FREE_TO_CHANGE)
-    changes = _shape_changes(manifest, model, keys) + _lora_changes(manifest, config, model)
+    names = [name for name in architecture_json(model) or () if name != "padding_token"]
+    keys = tuple(name for name in names if affects(f"model.{name}", Affects.MODEL))
+    changes = _architecture_changes(manifest, model, keys) + _lora_changes(manifest, config, model)
     changes = changes or _param_changes(manifest, model)
     changes += _differences(
         _optimizer(optim["kind"], optim["betas"]), _optimizer(config.optim.kind, config.optim.betas)
@@ -187,7 +190,7 @@ def check_same_run(config: Config, model: ModelSpec, stored: Stored) -> None:
         raise _refusal(config, stored, changes)
 
 
-def check_same_data(config: Config, model: ModelSpec, stored: Stored) -> list[str]:
+def check_same_data(config: Config, model: ModelSpec, stored: Checkpoint) -> list[str]:
     """Refuse data that the user has changed, and say how a newer version reads the same data."""
     from trainer.data.changes import data_changes
 
@@ -199,7 +202,7 @@ def check_same_data(config: Config, model: ModelSpec, stored: Stored) -> list[st
     return found.notices
 
 
-def _refusal(config: Config, stored: Stored, changes: list[str]) -> InputError:
+def _refusal(config: Config, stored: Checkpoint, changes: list[str]) -> InputError:
     message = (
         f"This run cannot resume {stored.folder}:{_listed(changes)}\n"
         "Undo the change, or use another run.dir. There, "
@@ -211,13 +214,13 @@ def _refusal(config: Config, stored: Stored, changes: list[str]) -> InputError:
     return InputError(message)
 
 
-def check_init(config: Config, model: ModelSpec, stored: Stored) -> list[str]:
+def check_init(config: Config, model: ModelSpec, stored: Checkpoint) -> list[str]:
     """Refuse weights that mean nothing in this model, and say where the two models differ."""
     manifest, shown = stored.manifest, f"checkpoint.init_from={config.checkpoint.init_from}"
     shapes = {name: tuple(s) for name, s in manifest.shapes.items() if not is_adapter(name)}
     params = [param for param in model.params.values() if not is_adapter(param.name)]
     fresh = [param.name for param in params if shapes.get(param.name) != param.shape]
-    changes = _shape_changes(manifest, model, _GIVE_WEIGHTS_MEANING)
+    changes = _architecture_changes(manifest, model, _MUST_MATCH_FOR_INIT)
     if changes or len(fresh) == len(params):
         changes = changes or _param_changes(manifest, model)
         raise InputError(
@@ -238,13 +241,6 @@ def check_init(config: Config, model: ModelSpec, stored: Stored) -> list[str]:
     return [f"{what}:{_listed(names)}" for what, names in notes if names]
 
 
-def plan_inputs(tree: dict[str, Any]) -> list[Any]:
+def plan_inputs(tree: dict[str, Any]) -> dict[str, Any]:
     """The part of a stored config that decides the plan."""
-    config = stored_config(tree)
-    sections = ("model", "mesh", "schedule", "partition", "memory", "hardware", "lora", "deepspeed")
-    train = ("global_batch_size", "micro_batch_size", "precision", "noise_scale_every")
-    return [
-        *(getattr(config, name) for name in sections),
-        *(getattr(config.train, key) for key in train),
-        config.data.seq_len,
-    ]
+    return affecting(stored_config(tree), Affects.PLAN)

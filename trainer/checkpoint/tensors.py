@@ -1,63 +1,14 @@
-"""Writing safetensors files one tensor at a time, and reading any shard out of a checkpoint."""
+"""Reads any shard of a parameter out of a checkpoint, whichever mesh wrote it."""
 
-import hashlib
-import json
 import math
-import os
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from trainer.checkpoint.manifest import Stored
-from trainer.hub.weights import DTYPES
+from trainer.checkpoint.manifest import Checkpoint
 from trainer.models.parameters import ParamSpec, Shard
-
-
-class Entry(NamedTuple):
-    """A tensor that is made only when its turn comes to be written."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    make: Callable[[], Tensor]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
-
-
-def write_tensors(path: Path, entries: Mapping[str, Entry]) -> dict[str, Any]:
-    """Returns the file's size and checksum.
-
-    The library's own writer wants every tensor in host memory at once, and refuses views of one
-    buffer, which is what optimizer state is.
-    """
-    # The widest first, so that every tensor is aligned when the file is mapped.
-    names = sorted(entries, key=lambda name: -DTYPES[entries[name].dtype].itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name in names:
-        entry = entries[name]
-        start, end = end, end + entry.size
-        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (start, end)}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    opening = len(text).to_bytes(8, "little") + text
-    digest = hashlib.sha256(opening)
-    with open(path, "wb") as file:
-        file.write(opening)
-        for entry in map(entries.__getitem__, names):
-            tensor = entry.make().detach().to("cpu", DTYPES[entry.dtype]).contiguous()
-            assert tensor.shape == entry.shape
-            data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
-            digest.update(data)
-            file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    return {"bytes": len(opening) + end, "sha256": digest.hexdigest()}
 
 
 def tensor_key(name: str, value: str) -> str:
@@ -65,7 +16,7 @@ def tensor_key(name: str, value: str) -> str:
 
 
 def _rectangles(flat: Tensor, offset: int, width: int) -> Iterator[tuple[int, int, Tensor]]:
-    """A run of a row-major matrix as at most three blocks, each with its first row and column."""
+    """Split a range of a row-major matrix into up to three blocks, with their row and column."""
     while len(flat):
         row, column = divmod(offset, width)
         columns = min(width - column, len(flat))
@@ -74,7 +25,7 @@ def _rectangles(flat: Tensor, offset: int, width: int) -> Iterator[tuple[int, in
         flat, offset = flat[rows * columns :], offset + rows * columns
 
 
-def read_shard(stored: Stored, param: ParamSpec, shard: Shard, value: str = "weight") -> Tensor:
+def read_shard(stored: Checkpoint, param: ParamSpec, shard: Shard, value: str = "weight") -> Tensor:
     """Files are mapped, so only the shard is read, however the parameter was divided."""
     pieces, shape = stored.manifest.pieces[param.name], param.shape or (1,)
     if not param.numel:

@@ -3,36 +3,61 @@
 from typing import Any
 
 from trainer.config.schema import LoraConfig
-from trainer.hub.names import model_family, trained_tables
+from trainer.hub.names import hub_tensors, model_family, trained_tables
 from trainer.models.architecture import Architecture
 from trainer.models.family import family_of
 from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
 
 
-def model_settings(shape: Architecture, seq_len: int) -> dict[str, Any]:
+def model_settings(architecture: Architecture, seq_len: int) -> dict[str, Any]:
     """config.json for a built-in model, in the spelling that old and new releases both read."""
-    family = family_of(shape.family)
+    family = family_of(architecture.family)
     return {
         "architectures": [family.model_class],
-        "model_type": shape.family,
+        "model_type": architecture.family,
         "torch_dtype": "float32",
-        "vocab_size": shape.vocab,
-        "tie_word_embeddings": shape.tie_embeddings,
-        "initializer_range": shape.init_std,
+        "vocab_size": architecture.vocab,
+        "tie_word_embeddings": architecture.tie_embeddings,
+        "initializer_range": architecture.init_std,
         "bos_token_id": None,
         "eos_token_id": None,
-        **family.write(shape, seq_len),
+        **family.write(architecture, seq_len),
     }
 
 
-def with_length(settings: dict[str, Any], shape: Architecture, seq_len: int) -> dict[str, Any]:
+def builtin_source(model: ModelSpec, seq_len: int) -> dict[str, Any]:
+    """Describe a built-in model as `PretrainedWeights.record` describes an imported one."""
+    assert model.architecture
+    return {
+        "config": model_settings(model.architecture, seq_len),
+        "generation_config": None,
+        "dtypes": dict.fromkeys(hub_tensors(model), "F32"),
+    }
+
+
+def as_trained(
+    source: dict[str, Any], architecture: Architecture, seq_len: int, stop_tokens: list[int]
+) -> dict[str, Any]:
+    """The source's settings, with the length and the stop tokens that the run has taught it."""
+    stop_tokens = [token for token in stop_tokens if token < architecture.vocab]
+    settings = with_stop_tokens(with_length(source["config"], architecture, seq_len), stop_tokens)
+    generation = source["generation_config"]
+    return source | {
+        "config": settings,
+        "generation_config": generation and with_stop_tokens(generation, stop_tokens),
+    }
+
+
+def with_length(
+    settings: dict[str, Any], architecture: Architecture, seq_len: int
+) -> dict[str, Any]:
     """An imported config.json, raised to the length that the model was trained at."""
-    default = family_of(shape.family).defaults.get("max_position_embeddings", seq_len)
-    if shape.positions or seq_len <= (settings.get("max_position_embeddings") or default):
+    default = family_of(architecture.family).defaults.get("max_position_embeddings", seq_len)
+    if architecture.positions or seq_len <= (settings.get("max_position_embeddings") or default):
         return settings
     settings = settings | {"max_position_embeddings": seq_len}
-    scaling = shape.rope_scaling
+    scaling = architecture.rope_scaling
     if scaling and scaling.original_positions:  # its frequencies would follow the new length
         key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
         original = {"original_max_position_embeddings": scaling.original_positions}
@@ -53,8 +78,8 @@ def with_stop_tokens(settings: dict[str, Any], tokens: list[int]) -> dict[str, A
 def adapter_settings(
     model: ModelSpec, lora: LoraConfig, base: str, revision: str | None
 ) -> dict[str, Any]:
-    shape = model.architecture
-    assert shape
+    architecture = model.architecture
+    assert architecture
     family = model_family(model)
     adapted = (name.split(".")[-2] for name in model.params if name.endswith(".lora_b"))
     tables = [name.split(".")[-2] for name in trained_tables(model)]
@@ -72,5 +97,5 @@ def adapter_settings(
         "bias": "none",
         "inference_mode": True,
         **({"modules_to_save": tables} if tables else {}),
-        **({"ensure_weight_tying": True} if tables and shape.tie_embeddings else {}),
+        **({"ensure_weight_tying": True} if tables and architecture.tie_embeddings else {}),
     }

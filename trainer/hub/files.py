@@ -16,7 +16,7 @@ JSON_LIMIT = 64 << 20
 
 
 def local_folder(model: ModelConfig) -> Path | None:
-    """None for a hub name."""
+    """The model's folder, or None if `model.pretrained` is a name on the hub."""
     name = model.pretrained
     if not name:
         raise InputError("model=hf needs model.pretrained=NAME_OR_FOLDER.")
@@ -69,7 +69,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(model: ModelConfig) -> list[Path]:
-    """Downloads what the hub's cache lacks."""
+    """List the safetensors files, after downloading those that the hub's cache lacks."""
     if single := optional_file(model, WEIGHTS):
         return [single]
     index = optional_file(model, INDEX)

@@ -12,10 +12,10 @@ from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.hub.files import GENERATION, config_file, optional_file, read_json, weight_files
 from trainer.hub.names import HEAD, hub_tensors, model_family
+from trainer.hub.tensor_files import DTYPES
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 
-DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _EMBEDDING = "embedding.weight"
 
 
@@ -25,7 +25,7 @@ class _Header(NamedTuple):
     shape: tuple[int, ...]
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     tensor: str
     first_row: int = 0
     transposed: bool = False
@@ -56,13 +56,13 @@ class PretrainedWeights:
         return headers
 
     @cached_property
-    def _places(self) -> dict[str, _Place]:
-        shape = self._model.architecture
-        assert shape
-        places = {}
+    def _locations(self) -> dict[str, _Location]:
+        architecture = self._model.architecture
+        assert architecture
+        locations = {}
         for name, wanted in hub_tensors(self._model).items():
             spellings = [name, name.removeprefix(model_family(self._model).body_prefix)]
-            if shape.tie_embeddings and wanted.params[0].name == _EMBEDDING:
+            if architecture.tie_embeddings and wanted.params[0].name == _EMBEDDING:
                 spellings.append(HEAD)
             found = next((s for s in spellings if s in self._headers), None)
             if not found:
@@ -70,9 +70,9 @@ class PretrainedWeights:
             self._check(found, wanted.shape)
             row = 0
             for param in wanted.params:
-                places[param.name] = _Place(found, row, wanted.transposed)
+                locations[param.name] = _Location(found, row, wanted.transposed)
                 row += param.shape[0]
-        return places
+        return locations
 
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         header = self._headers[name]
@@ -88,23 +88,23 @@ class PretrainedWeights:
 
     @property
     def _has_tied_copy(self) -> bool:
-        tied = "head.weight" not in self._places
-        return tied and HEAD in self._headers and self._places[_EMBEDDING].tensor != HEAD
+        tied = "head.weight" not in self._locations
+        return tied and HEAD in self._headers and self._locations[_EMBEDDING].tensor != HEAD
 
-    def _read(self, place: _Place, param: ParamSpec, shard: Shard) -> Tensor:
+    def _read(self, location: _Location, param: ParamSpec, shard: Shard) -> Tensor:
         rows, *others = shard.index(param.shape)
         start, stop, _ = rows.indices(param.shape[0])
-        index = (slice(place.first_row + start, place.first_row + stop), *others)
-        with safe_open(self._headers[place.tensor].file, "pt") as file:
-            mapped = file.get_tensor(place.tensor)
-            part = (mapped.T if place.transposed else mapped)[index]
+        index = (slice(location.first_row + start, location.first_row + stop), *others)
+        with safe_open(self._headers[location.tensor].file, "pt") as file:
+            mapped = file.get_tensor(location.tensor)
+            part = (mapped.T if location.transposed else mapped)[index]
             return torch.empty(part.shape, dtype=torch.float32).copy_(part)
 
     def __call__(self, param: ParamSpec, shard: Shard) -> Tensor:
-        values = self._read(self._places[param.name], param, shard)
+        values = self._read(self._locations[param.name], param, shard)
         if param.name == _EMBEDDING and self._has_tied_copy:
             self._check(HEAD, param.shape)
-            if not torch.equal(values, self._read(_Place(HEAD), param, shard)):
+            if not torch.equal(values, self._read(_Location(HEAD), param, shard)):
                 raise InputError(
                     f"{self._shown} has tie_word_embeddings=true in config.json, but its {HEAD} "
                     "is not its embedding. Set it to false there."
@@ -112,8 +112,10 @@ class PretrainedWeights:
         return values
 
     def record(self) -> dict[str, Any]:
-        """What an export needs in order to look like this model."""
-        names = [place.tensor for place in self._places.values()] + [HEAD] * self._has_tied_copy
+        """Return the settings and the tensors' names and types, which an export repeats."""
+        names = [location.tensor for location in self._locations.values()] + [
+            HEAD
+        ] * self._has_tied_copy
         generation = optional_file(self._source, GENERATION)
         return {
             "config": read_json(config_file(self._source)),

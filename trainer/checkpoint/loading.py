@@ -1,0 +1,108 @@
+"""Loads a checkpoint on any mesh. Every rank makes every call, in the same order."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint import base as frozen
+from trainer.checkpoint import folder, resume
+from trainer.checkpoint.collective_io import on_first, open_verified, say_once
+from trainer.checkpoint.manifest import Base, Checkpoint
+from trainer.checkpoint.tensors import read_shard
+from trainer.config.schema import Config
+from trainer.models.parameters import ParamSpec, Shard
+from trainer.models.units import ModelSpec
+from trainer.nn.state import State, WeightSource
+from trainer.parallel.world import World
+
+
+class CheckpointLoader:
+    """Gives a model its weights, and keeps track of where its frozen weights come from.
+
+    `stored` is None for a run that starts from no checkpoint. If the run `resumes`, its trainable
+    weights are loaded together with the optimizer's state, and not while the model is built.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        model: ModelSpec,
+        world: World,
+        stored: Checkpoint | None,
+        resumes: bool,
+    ) -> None:
+        self._config, self._model, self._world = config, model, world
+        self.stored, self._resumes = stored, resumes
+        self.base = frozen.own_base(config)
+        self._sums: frozen.ShardSums = {}
+        if stored and stored.manifest.base:
+            self.base = frozen.inherited_base(stored.manifest, config, model)
+            if resumes:
+                self.base = on_first(world, self._relocated)
+
+    def _relocated(self) -> Base:
+        """A base checkpoint that is no longer where it was is looked for at `init_from`."""
+        chain, path = self.base.checkpoints, self._config.checkpoint.init_from
+        if not (chain and path) or Path(chain[0]).exists():
+            return self.base
+        found = folder.candidates(path, f"checkpoint.init_from={path}")
+        moved = next((step for step in found if step.name == Path(chain[0]).name), found[0])
+        return replace(self.base, checkpoints=[str(moved), *chain[1:]])
+
+    def weights(self, fallback: WeightSource) -> WeightSource:
+        """Return the weights to build the model from. `fallback` gives those not stored."""
+        start, world = self.stored, self._world
+        from_base = fallback
+        if start and start.manifest.base:
+            own = fallback if self._model.kind == "custom" else None
+            from_base = frozen.base_weights(
+                self.base, self._model, partial(open_verified, world), own
+            )
+
+        def choose(param: ParamSpec, shard: Shard) -> Tensor:
+            world.doing(f"reading {param.name}")
+            if self._resumes and param.trainable:
+                return torch.zeros(shard.shape(param.shape))
+            if start and start.holds(param):
+                values = read_shard(start, param, shard)
+            elif not param.trainable or param.name in self.base.sums:
+                values = from_base(param, shard)
+            else:
+                values = fallback(param, shard)
+            if not param.trainable or param.name in self.base.sums:
+                self._sums[param.name, shard] = frozen.shard_sum(values, shard)
+            return values
+
+        if start and resume.stored_lora(start.manifest).rank and not self._config.lora.rank:
+            return frozen.merged_weights(start, self._model, choose)
+        return choose
+
+    def check_frozen_weights(self) -> None:
+        """Refuse frozen weights that are not those which the checkpoint was trained with."""
+        sums = frozen.whole_sums(self._model, self._world.all_gather(self._sums))
+        frozen.check_sums(self.base, sums)
+        self.base = replace(self.base, sums={**self.base.sums, **sums})
+
+    def load(self, state: State) -> None:
+        """Check the frozen weights that were read, and restore the state if the run resumes."""
+        self.check_frozen_weights()
+        start = self.stored
+        if not start:
+            return
+        if not self._resumes:
+            if any(start.holds(p) and not p.trainable for p in self._model.params.values()):
+                chain = [str(start.folder), *self.base.checkpoints]
+                self.base = replace(self.base, checkpoints=chain)
+                say_once(self._world, f"Keep {start.folder}: frozen weights are not saved again.")
+            return
+        with torch.no_grad():
+            for fragment in state.fragments():
+                self._world.doing(f"loading {fragment.param.name}")
+                for value, live in fragment.values.items():
+                    flat = read_shard(start, fragment.param, fragment.shard, value).reshape(-1)
+                    live.copy_(flat[fragment.offset : fragment.offset + live.numel()])
+        state.updates = start.manifest.updates
+        state.refresh_weights()

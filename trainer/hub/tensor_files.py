@@ -1,0 +1,57 @@
+"""Writes safetensors files one tensor at a time."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class LazyTensor(NamedTuple):
+    """A tensor that is made only when its turn comes to be written."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    make: Callable[[], Tensor]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+def write_tensors(path: Path, entries: Mapping[str, LazyTensor]) -> dict[str, Any]:
+    """Write one file, and return its size and checksum.
+
+    The library's own writer wants every tensor in host memory at once, and refuses views of one
+    buffer, which is what optimizer state is.
+    """
+    # The widest type comes first, so that every tensor is aligned when the file is mapped.
+    names = sorted(entries, key=lambda name: -DTYPES[entries[name].dtype].itemsize)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        entry = entries[name]
+        start, end = end, end + entry.size
+        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    opening = len(text).to_bytes(8, "little") + text
+    digest = hashlib.sha256(opening)
+    with open(path, "wb") as file:
+        file.write(opening)
+        for entry in map(entries.__getitem__, names):
+            tensor = entry.make().detach().to("cpu", DTYPES[entry.dtype]).contiguous()
+            assert tensor.shape == entry.shape
+            data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+            digest.update(data)
+            file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    return {"bytes": len(opening) + end, "sha256": digest.hexdigest()}
