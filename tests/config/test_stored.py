@@ -37,6 +37,6 @@ def test_secrets_are_not_stored_and_all_else_is(monkeypatch):
     assert "s3cret" not in stored.dump(config)
     kept = stored.loads(stored.dump(config))
     assert kept.launcher.setup[:2] == harmless
-    assert kept.model.args == args | {"hub": {"token": stored.REDACTED}}
+    assert kept.model.args == args | {"hub": {"token": "<redacted>"}}
     assert stored.dump(kept) == stored.dump(config)
     assert stored.loads(stored.dump(config, redact=False)) == config

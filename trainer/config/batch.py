@@ -37,7 +37,7 @@ def _is_count(value: object) -> bool:
 
 
 def with_default_batch(config: Config) -> Config:
-    """All that can be settled before dp is known."""
+    """Fill in the batch sizes that can be settled before dp is known."""
     train = config.train
     if config.schedule.microbatches is None:
         train = replace(train, global_batch_size=train.global_batch_size or DEFAULT_GLOBAL_BATCH)
@@ -62,7 +62,7 @@ def within_action_limit(counts: dict[int, int], stages: int, each: int) -> dict[
 
 
 def resolve_batch(config: Config, dp: int) -> Config:
-    """Leaves both the microbatches' size and their number open, or neither."""
+    """Settle the global batch, and the microbatches' size and number unless both are open."""
     config = with_default_batch(config)
     size, count = config.train.micro_batch_size, config.schedule.microbatches
     known = {key: n for key, n in ((_SIZE, size), (_COUNT, count), ("mesh.dp", dp)) if n}

@@ -1,10 +1,10 @@
-"""The defaults, an earlier run, an experiment and the command line, each over the one before.
+"""Composes a config from the defaults, an earlier run, an experiment and the command line.
 
-Hydra composes the files. Keys are laid over them here, because in Hydra a value written in an
-experiment beats an option chosen on the command line, and a key cannot choose its option.
+Each of these overrides the one before. Hydra composes the files, but the keys are laid over them
+here, because in Hydra a value written in an experiment beats an option chosen on the command line,
+and a key cannot choose its option.
 """
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,12 +13,13 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.config import inherited, rules, stored
+from trainer.config import inherited, keys, rules, stored
 from trainer.config.batch import outdated_batch_keys
-from trainer.config.keys import DEFAULTS, Values, build, flatten, nest, show, unknown_key
-from trainer.config.overrides import Layer, merge, read
+from trainer.config.keys import DEFAULTS, SPECS, Values, build, flatten, nest, show, unknown_key
+from trainer.config.overrides import Settings, merge, read
 from trainer.config.presets import Presets
 from trainer.config.schema import Config, RunConfig
+from trainer.console.redaction import REDACTED
 from trainer.errors import InputError
 
 _SAMPLE_STEPS = 200
@@ -26,25 +27,6 @@ _LORA_LR_FACTOR = 10
 
 # Choosing an option of these groups discards all that was inherited for the group.
 _REPLACED_WHOLE = ("model", "mesh", "hardware")
-# An inherited value is discarded when one of the keys that it was chosen for changes.
-_CHOSEN_FOR = {
-    "mesh.sequence_parallel": ("mesh.tp",),
-    "schedule.chunks": ("schedule.kind",),
-    "partition.cuts": ("mesh.pp", "model.layers"),
-    "model.revision": ("model.pretrained",),
-    "checkpoint.resume": ("checkpoint.init_from",),
-    "train.steps": ("train.epochs", "train.tokens"),
-    "train.epochs": ("train.steps", "train.tokens"),
-    "train.tokens": ("train.steps", "train.epochs"),
-    "data.path": ("data.dataset",),
-    "data.dataset": ("data.path",),
-    "data.subset": ("data.path", "data.dataset"),
-    "data.split": ("data.path",),
-    "data.eval_split": ("data.path", "data.eval_path", "data.eval_fraction"),
-    "data.eval_path": ("data.eval_split",),
-    "data.eval_fraction": ("data.eval_split",),
-    "optim.decay_fraction": ("optim.lr_decay",),
-}
 
 
 def compose(
@@ -57,8 +39,8 @@ def compose(
     before = earlier and stored.load(earlier / "resolved.yaml" if earlier.is_dir() else earlier)
     if before:
         values = _earlier_values(before, command_line)
-    for layer in (experiment, command_line):
-        values = _lay_over(values, layer, presets)
+    for settings in (experiment, command_line):
+        values = _lay_over(values, settings, presets)
     values = _interpolate(_with_suggestions(values))
     config = build(values)
     rules.check_options(values)
@@ -67,7 +49,7 @@ def compose(
     if lora_keys and "lora.rank" not in lora_keys and not config.lora.rank:
         raise InputError(f"{lora_keys[0]} does nothing while LoRA is off. Add lora.rank=16.")
     for key, value in values.items():
-        if stored.REDACTED in show(value):
+        if REDACTED in show(value):
             raise InputError(f"{key} held a secret, which {earlier} did not keep. Give it again.")
     if before:
         inherited.announce(config, before, earlier)
@@ -85,15 +67,15 @@ def run_settings(overrides: Sequence[str], presets: Presets) -> RunConfig:
     return build(_interpolate(values)).run
 
 
-def _lay_over(below: Values, layer: Layer, presets: Presets) -> Values:
-    options = rules.implied_options(layer.values, below) | layer.options
+def _lay_over(below: Values, settings: Settings, presets: Presets) -> Values:
+    options = rules.implied_options(settings.values, below) | settings.options
     usual = presets.values({})
     chosen = {
         key: value
         for key, value in presets.values(options).items()
         if key.split(".")[0] in options or usual.get(key) != value
     }
-    given = merge(chosen, layer.values)
+    given = merge(chosen, settings.values)
     replaced = tuple(f"{group}." for group in _REPLACED_WHOLE if group in options)
     kept = {key: value for key, value in below.items() if not key.startswith(replaced)}
     after = kept | given
@@ -101,7 +83,7 @@ def _lay_over(below: Values, layer: Layer, presets: Presets) -> Values:
     outdated |= {
         key
         for key, value in kept.items()
-        if any(below.get(cause) != after.get(cause) for cause in _CHOSEN_FOR.get(key, ()))
+        if any(below.get(cause) != after.get(cause) for cause in _chosen_for(key))
         or (key.split(".")[0] in options and rules.is_stray(key, value, after))
     }
     if "partition.cuts" in outdated and below["partition.cuts"]:
@@ -109,9 +91,13 @@ def _lay_over(below: Values, layer: Layer, presets: Presets) -> Values:
     return merge({key: value for key, value in kept.items() if key not in outdated}, given)
 
 
-def _earlier_values(config: Config, command_line: Layer) -> Values:
+def _chosen_for(key: str) -> list[str]:
+    return SPECS[key].chosen_for.split() if key in SPECS else []
+
+
+def _earlier_values(config: Config, command_line: Settings) -> Values:
     """An earlier run's config, less its folder and the devices that it happened to find."""
-    values = flatten(dataclasses.asdict(config))
+    values = keys.values_of(config)
     values |= {"run.dir": None, "run.name": None, "hardware.devices": None}
     values["checkpoint.new_data"] = False  # it allowed one change of the data, and not every one
     if config.hardware.kind == "auto":
@@ -127,7 +113,7 @@ def _earlier_values(config: Config, command_line: Layer) -> Values:
 
 
 def _with_suggestions(values: Values) -> Values:
-    """What nobody set comes from the model's preset: a fitting rate, context and length."""
+    """The model's preset suggests a learning rate, context and length, where nobody set them."""
     values = dict(values)
     suggested = dict(values.pop("model.suggests", None) or {})
     for key in (*suggested, *values):

@@ -1,78 +1,48 @@
-"""Every key's type and range: from plain values by dotted key to a Config."""
+"""Checks plain values, given by dotted key, against the schema and builds a Config of them."""
 
 import dataclasses
 import difflib
 import math
-import re
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
+from trainer.config.fields import Affects, KeySpec, spec_of
+from trainer.config.schema import MAX_MICROBATCHES as MAX_MICROBATCHES
+from trainer.config.schema import MAX_RANKS as MAX_RANKS
 from trainer.config.schema import Config
 from trainer.console import redaction
 from trainer.errors import InputError
 
 Values = dict[str, Any]  # by "section.key"
 
-MAX_MICROBATCHES = 65_536
-MAX_RANKS = 2**20
 MAX_VALUES = 50_000  # in all the lists and mappings of one config
 MAX_DEPTH = 32  # of lists and mappings inside each other
 
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in dataclasses.fields(Config)}
-TYPES: dict[str, Any] = {
-    f"{name}.{key.name}": key.type
+_FIELDS = {
+    f"{name}.{field.name}": field
     for name, section in _SECTIONS.items()
-    for key in dataclasses.fields(section)
+    for field in dataclasses.fields(section)
 }
-PATH_KEYS = ("data.path", "data.eval_path")
-# Only these may hold secrets. Elsewhere `token=` is a part of a path or a template.
-FREE_TEXT_KEYS = ("model.args", "launcher.setup", "launcher.sbatch")
+TYPES: dict[str, Any] = {key: field.type for key, field in _FIELDS.items()}
+SPECS = {key: spec_of(field) for key, field in _FIELDS.items()}
+SECRET_KEYS = [key for key, spec in SPECS.items() if spec.secret]
 
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "model.kind": ("builtin", "hf", "custom", "emulated"),
-    "model.attention": ("fused", "unfused"),
-    "partition.kind": ("profile", "analytic", "uniform", "manual"),
-    "memory.kind": ("auto", "none", "selective", "recompute"),
-    "memory.zero": ("auto", 0, 1),
-    "data.format": ("auto", "text", "chat", "tokens"),
-    "optim.kind": ("adamw", "sgd"),
-    "optim.lr_decay": ("cosine", "linear", "wsd", "constant"),
-    "optim.lr_scaling": ("none", "sqrt", "linear"),
-    "hardware.device": ("cpu", "cuda"),
-    "launcher.kind": ("local", "hostfile", "slurm"),
-    "train.precision": ("auto", "fp32", "bf16"),
-    "wandb.mode": ("auto", "online", "offline", "disabled"),
-    "deepspeed.communication_data_type": ("fp32", "bf16"),
-}
 
-# Every other number is above 0.
-_ZERO_ALLOWED = re.compile(
-    r"model\.(\w*dropout|\w+_ms|slow_ranks)|partition\.cuts|data\.(eos_id|eval_fraction)"
-    r"|optim\.(lr|betas|weight_decay|clip|warmup_steps|min_lr)|hardware\.\w+_(ms|us|hour)"
-    r"|launcher\.(max_restarts|gpus_per_node)"
-    r"|train\.(seed|\w+_every)|checkpoint\.\w*every|lora\.rank"
-)
-_BELOW_ONE = ("model.dropout", "model.attention_dropout", "data.eval_fraction", "optim.betas")
-_LARGEST = {
-    "model.layers": 4096,
-    "optim.decay_fraction": 1,
-    **dict.fromkeys(("model.hidden", "model.heads", "model.kv_heads", "lora.rank"), 2**20),
-    **dict.fromkeys(("model.mlp", "model.vocab"), 2**24),
-    "mesh.pp": 1024,
-    "mesh.tp": 1024,
-    "mesh.dp": 65_536,
-    "schedule.microbatches": MAX_MICROBATCHES,
-    "schedule.chunks": 1024,
-    "hardware.devices": MAX_RANKS,
-    "hardware.devices_per_node": MAX_RANKS,
-    "launcher.nodes": 65_536,
-    "launcher.gpus_per_node": 1024,
-    "train.micro_batch_size": 2**24,
-    "data.seq_len": 2**24,
-    "train.global_batch_size": 2**24,
-}
-_TEXT_THAT_MAY_BE_AUTO = ("data.field", "data.tokenizer", "data.chat_template", "hardware.device")
+def affects(key: str, what: Affects) -> bool:
+    """A name that is no key, such as a field that only an architecture has, affects everything."""
+    return bool(SPECS.get(key, KeySpec()).affects & what)
+
+
+def affecting(config: Config, what: Affects) -> Values:
+    """The values of the keys that affect `what`, in the schema's order."""
+    return {key: attrgetter(key)(config) for key in SPECS if affects(key, what)}
+
+
+def values_of(config: Config) -> Values:
+    return flatten(dataclasses.asdict(config))
 
 
 def flatten(tree: Mapping[str, Any]) -> Values:
@@ -99,13 +69,13 @@ def nest(values: Values) -> dict[str, Values]:
     return tree
 
 
-DEFAULTS = flatten(dataclasses.asdict(Config()))
+DEFAULTS = values_of(Config())
 
 
 def build(values: Values) -> Config:
     """Every config is made here, so this is also where a process learns its secrets."""
     _check_size(values)
-    redaction.learn([values.get(key) for key in FREE_TEXT_KEYS])
+    redaction.learn([values.get(key) for key in SECRET_KEYS])
     checked = {key: _checked(key, value) for key, value in values.items()}
     return Config(**{name: _SECTIONS[name](**keys) for name, keys in nest(checked).items()})
 
@@ -162,13 +132,13 @@ def unknown_key(key: str) -> InputError:
 
 
 def _bare(key: str) -> Any:
-    """The key's type, with its `None` aside."""
+    """The key's type, without the `None` that leaves it open."""
     wanted = TYPES.get(key)
     return get_args(wanted)[0] if isinstance(wanted, UnionType) else wanted
 
 
 def holds_text(key: str) -> bool:
-    return key in PATH_KEYS or _bare(key) in (str, list[str], dict[str, str])
+    return _bare(key) in (Any, str, list[str], dict[str, str])
 
 
 def holds_mapping(key: str) -> bool:
@@ -178,17 +148,17 @@ def holds_mapping(key: str) -> bool:
 def _checked(key: str, value: Any) -> Any:
     if key not in TYPES:
         raise unknown_key(key)
-    wanted = _bare(key)
-    auto = value == "auto" and (wanted is not str or key in _TEXT_THAT_MAY_BE_AUTO)
+    wanted, spec = _bare(key), SPECS[key]
+    auto = value == "auto" and (wanted is not str or spec.auto)
     if wanted is Any:
         return value
     if NoneType in get_args(TYPES[key]) and (value is None or auto):
         return None
-    if key in _CHOICES:
-        for choice in _CHOICES[key]:
+    if spec.choices:
+        for choice in spec.choices:
             if str(choice) == str(value).lower():
                 return choice
-        raise InputError(f"{key}={show(value)} is unknown. Use {key}={either(_CHOICES[key])}.")
+        raise InputError(f"{key}={show(value)} is unknown. Use {key}={either(spec.choices)}.")
     try:
         return _typed(key, wanted, value)
     except ValueError as rule:
@@ -218,19 +188,20 @@ def _scalar(key: str, wanted: type, value: Any) -> Any:
 
 
 def _number(key: str, wanted: type, value: Any) -> float:
-    zero = bool(_ZERO_ALLOWED.fullmatch(key))
+    spec = SPECS[key]
     rule = "a whole number" if wanted is int else "a number"
-    rule += " of 0 or more" if zero else " above 0"
+    rule += " of 0 or more" if spec.zero else " above 0"
     try:
         number = float(value)  # text too, as environment variables are
     except (TypeError, ValueError, OverflowError):
         raise ValueError(rule) from None
-    if isinstance(value, bool) or not math.isfinite(number) or number < 0 or not (number or zero):
+    too_small = number < 0 or (number == 0 and not spec.zero)
+    if isinstance(value, bool) or not math.isfinite(number) or too_small:
         raise ValueError(rule)
     if wanted is int and not number.is_integer():
         raise ValueError(rule)
-    if key in _BELOW_ONE and number >= 1:
+    if spec.below_one and number >= 1:
         raise ValueError(f"{rule}, below 1")
-    if number > (largest := _LARGEST.get(key, 2**53)):
-        raise ValueError(f"{rule}, up to {largest}")
+    if number > spec.most:
+        raise ValueError(f"{rule}, up to {spec.most}")
     return wanted(number)

@@ -1,4 +1,4 @@
-"""Which rank sits where."""
+"""The mesh's axes, and each rank's position along them."""
 
 import math
 import operator

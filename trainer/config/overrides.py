@@ -32,8 +32,8 @@ _NOT_TEXT = re.compile(r"[+-]?([\d_.]+(e[+-]?[\d_]+)?|inf|nan)|true|false", re.I
 
 
 @dataclass
-class Layer:
-    """What one source asks for: an earlier run, an experiment or the command line."""
+class Settings:
+    """The options and values that one source asks for, such as the command line."""
 
     options: dict[str, str] = field(default_factory=dict)
     values: Values = field(default_factory=dict)
@@ -53,7 +53,7 @@ def is_sweep(override: str) -> bool:
 
 
 def normalize(override: str) -> str:
-    """Check the key, and quote what Hydra would refuse or misread. Idempotent."""
+    """Check the key, and quote what Hydra would refuse or misread, unless that is done already."""
     key = key_of(override)
     if key in ("hydra.run.dir", "hydra.sweep.dir"):
         raise InputError(f"{key} has no effect here. Use run.dir, also for a sweep.")
@@ -128,22 +128,22 @@ def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def read(overrides: list[str]) -> Layer:
-    """Of two overrides of one key, the later counts."""
-    layer = Layer()
+def read(overrides: list[str]) -> Settings:
+    """Parse the overrides. Of two for one key, the later counts."""
+    settings = Settings()
     for override in map(normalize, overrides):
         if is_for_hydra(override):
             continue
         key = key_of(override)
         value = DEFAULTS.get(key) if override.startswith("~") else _value(override)
         if key in GROUPS:
-            layer.options[key] = "null" if value is None else str(value)
+            settings.options[key] = "null" if value is None else str(value)
             continue
         section, name, *inner = key.split(".")
         for step in reversed(inner):
             value = {step: value}
-        layer.values = merge(layer.values, {f"{section}.{name}": value})
-    return layer
+        settings.values = merge(settings.values, {f"{section}.{name}": value})
+    return settings
 
 
 def _value(override: str) -> Any:

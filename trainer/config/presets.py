@@ -18,7 +18,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.keys import Values, either, flatten, suggest
-from trainer.config.overrides import GROUPS, Layer
+from trainer.config.overrides import GROUPS, Settings
+from trainer.config.shipped import SHIPPED
 from trainer.errors import InputError
 
 PRIMARY = "stagewise"
@@ -31,10 +32,6 @@ _HYDRA_ERRORS = (
     RecursionError,
     AttributeError,  # from OmegaConf, for a mapping that is merged into a null
 )
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package in a wheel, and beside it in a checkout.
-SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class Presets:
         return sorted({str(file.with_suffix("")) for file in found})
 
     def choose(self, group: str, option: str) -> str:
-        """The option as Hydra knows it."""
+        """Return the option's name as its file spells it, or refuse an unknown one."""
         names = self.names(group)
         if group == "experiment" and option in ("none", "null"):
             return "null"
@@ -71,7 +68,7 @@ class Presets:
         raise InputError(f"{group}={option} is not an option.{hint} Use {either(names)}.")
 
     def load(self, overrides: list[str], primary: str | None = None) -> DictConfig:
-        """Hydra's own result, with its `hydra` node. Not to be changed."""
+        """Hydra's own result, with its `hydra` node. It is cached, so do not change it."""
         return _load(self, primary or self.primary, tuple(overrides))
 
     def values(self, options: dict[str, str]) -> Values:
@@ -80,11 +77,11 @@ class Presets:
         values = _values(self.load(chosen, PRIMARY))
         return values | {"hardware.kind": self.choose("hardware", options.get("hardware", "auto"))}
 
-    def experiment(self, name: str) -> Layer:
+    def experiment(self, name: str) -> Settings:
         """An experiment, on top of --config-name if there is one."""
         name = self.choose("experiment", name)
         if name == "null" and self.primary == PRIMARY:
-            return Layer()
+            return Settings()
         composed = self.load([] if name == "null" else [choosing("experiment", name)])
         choices, usual = composed.hydra.runtime.choices, default_choices()
         options = {
@@ -94,7 +91,7 @@ class Presets:
         }
         plain = _values(self.load([f"{k}={v}" for k, v in options.items()], PRIMARY))
         inline = {k: v for k, v in _values(composed).items() if k not in plain or plain[k] != v}
-        return Layer(options, inline)
+        return Settings(options, inline)
 
 
 def choosing(group: str, name: str) -> str:

@@ -33,7 +33,7 @@ class Request:
         return shlex.join(self.overrides)
 
     def normalized(self) -> list[str]:
-        """In Hydra's grammar, with only the last override of each key."""
+        """The overrides in Hydra's grammar, with only the last one of each key."""
         return list({key_of(override): normalize(override) for override in self.overrides}.values())
 
     def is_sweep(self) -> bool:
@@ -45,11 +45,11 @@ class Request:
         return self.presets.load(_for_hydra(self.presets, self.normalized())).hydra
 
     def application(self) -> Hydra:
-        return Hydra("stagewise", _Loader(self.presets))
+        return Hydra("stagewise", _PassThroughLoader(self.presets))
 
 
 def _for_hydra(presets: Presets, overrides: Sequence[str]) -> list[str]:
-    """Hydra's own settings, and the options of groups, as files may hold such settings too."""
+    """Keep Hydra's own settings, and the options of groups, whose files may hold more of them."""
     passed = []
     for override in overrides:
         key, option = key_of(override), override.partition("=")[2].strip("'\"")
@@ -61,7 +61,7 @@ def _for_hydra(presets: Presets, overrides: Sequence[str]) -> list[str]:
     return passed
 
 
-class _Loader(ConfigLoaderImpl):
+class _PassThroughLoader(ConfigLoaderImpl):
     """Carries overrides of keys through sweepers and launchers untouched, for `compose`."""
 
     def __init__(self, presets: Presets) -> None:

@@ -5,39 +5,11 @@ import math
 import re
 from operator import attrgetter
 
-from trainer.config.keys import DEFAULTS, MAX_RANKS, Values, either, show
+from trainer.config.keys import DEFAULTS, MAX_RANKS, SPECS, Values, either, show
 from trainer.config.schema import Config, DataConfig, TrainConfig, WandbConfig
 from trainer.errors import InputError
 
-
-def _only(group: str, kinds: str, names: str) -> dict[str, list[str]]:
-    return {f"{group}.{name}": kinds.split() for name in names.split()}
-
-
-# A key that is not listed applies to every option of its group.
-_KINDS = {
-    **_only("model", "builtin", "family hidden heads kv_heads mlp vocab tie_embeddings"),
-    **_only("model", "builtin", "rope_theta norm_eps init_std attention_dropout sliding_window"),
-    **_only("model", "builtin emulated", "layers"),
-    **_only("model", "builtin hf", "dropout attention"),
-    **_only("model", "hf", "pretrained revision"),
-    **_only("model", "custom", "_target_ args"),
-    **_only("model", "emulated", "forward_ms input_grad_ms weight_grad_ms"),
-    **_only("model", "emulated", "layer_factors slow_ranks slow_factor"),
-    **_only("partition", "manual", "cuts"),
-    **_only("partition", "profile", "from_run"),
-    **_only("optim", "adamw", "eps"),
-    **_only("launcher", "hostfile", "hostfile"),
-    **_only("launcher", "slurm", "nodes gpus_per_node time partition account"),
-    **_only("launcher", "slurm", "setup sbatch signal_s dry_run"),
-}
-_REQUIRED = {
-    "model.layers": "N",
-    "model.pretrained": "NAME_OR_FOLDER",
-    "model._target_": "MODULE.FUNCTION",
-    "partition.cuts": "[CUT,…]",
-    "launcher.hostfile": "FILE",
-}
+_KINDS = {key: spec.only.split() for key, spec in SPECS.items() if spec.only}
 LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
 _SET_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _METRIC = re.compile(rf"(train|eval|pipeline|stage/\d+)/\w+|eval/(?P<set>{_SET_NAME.pattern})/loss")
@@ -56,7 +28,7 @@ def is_stray(key: str, value: object, values: Values) -> bool:
 
 
 def implied_options(given: Values, below: Values) -> dict[str, str]:
-    """The option of each key that belongs to one option alone."""
+    """The options that the given keys choose, because they apply to no other option."""
     return {
         key.split(".")[0]: _KINDS[key][0]
         for key, value in given.items()
@@ -76,10 +48,10 @@ def check_options(values: Values) -> None:
                 f"{option(group, kind_of(group, values))}. "
                 f"Leave it out, or use {either(option(group, kind) for kind in _KINDS[key])}."
             )
-    for key, example in _REQUIRED.items():
-        group = key.split(".")[0]
+    for key, kinds in _KINDS.items():
+        group, example = key.split(".")[0], SPECS[key].required
         kind = kind_of(group, values)
-        if kind in _KINDS[key] and values.get(key) in (None, "auto"):
+        if example and kind in kinds and values.get(key) in (None, "auto"):
             raise InputError(f"With {option(group, kind)}, give {key}={example}.")
 
 

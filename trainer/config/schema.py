@@ -1,203 +1,230 @@
-"""The typed config. `None` leaves a value to Stagewise; `kind` is the option chosen in a group."""
+"""The typed config. `None` leaves a value to Stagewise; `kind` is the option chosen in a group.
+
+Each field gives its default, what it affects, and its range. `fields.KeySpec` explains the terms.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainer.config.fields import Affects, key
+
+MAX_MICROBATCHES = 65_536
+MAX_RANKS = 2**20
+
+NOTHING, RESULT = Affects.NOTHING, Affects.RESULT
+PLAN = Affects.PLAN | RESULT
+COSTS = Affects.COSTS | PLAN
+MODEL = Affects.MODEL | PLAN  # the cost keys of its units already tell the models' times apart
+TOKENS = Affects.TOKENS | RESULT
+DATA_ORDER = Affects.DATA_ORDER | RESULT
+
 
 @dataclass(frozen=True)
 class ModelConfig:
-    kind: str = "builtin"  # builtin, hf, custom, emulated
-    family: str | None = None
-    layers: int | None = None
-    hidden: int | None = None
-    heads: int | None = None
-    kv_heads: int | None = None  # default: heads
-    mlp: int | None = None  # default: 4 x hidden for gpt2, about 8/3 x hidden otherwise
-    vocab: int | None = None
-    tie_embeddings: bool | None = None
-    dropout: float | None = None
-    attention_dropout: float = 0.0  # only planned: training refuses a rate
-    rope_theta: float | None = None
-    norm_eps: float | None = None
-    init_std: float | None = None
-    attention: str = "fused"
-    sliding_window: int | None = None  # the tokens that a query sees, itself included
-    pretrained: str | None = None
-    revision: str | None = None  # a branch, tag or commit on the hub
-    _target_: str | None = None
-    args: dict[str, Any] = field(default_factory=dict)
-    forward_ms: float | None = None
-    input_grad_ms: float | None = None
-    weight_grad_ms: float | None = None
-    layer_factors: list[float] | None = None
-    slow_ranks: list[int] | None = None
-    slow_factor: float | None = None
+    kind: str = key("builtin", MODEL, choices=("builtin", "hf", "custom", "emulated"))
+    family: str | None = key(None, MODEL, only="builtin")
+    layers: int | None = key(None, MODEL, only="builtin emulated", required="N", most=4096)
+    hidden: int | None = key(None, MODEL, only="builtin", most=2**20)
+    heads: int | None = key(None, MODEL, only="builtin", most=2**20)
+    kv_heads: int | None = key(None, MODEL, only="builtin", most=2**20)  # default: heads
+    mlp: int | None = key(None, MODEL, only="builtin", most=2**24)  # default: the family's
+    vocab: int | None = key(None, MODEL, only="builtin", most=2**24)
+    tie_embeddings: bool | None = key(None, MODEL, only="builtin")
+    dropout: float | None = key(None, PLAN, only="builtin hf", zero=True, below_one=True)
+    attention_dropout: float = key(0.0, MODEL, only="builtin", zero=True, below_one=True)
+    rope_theta: float | None = key(None, MODEL, only="builtin")
+    norm_eps: float | None = key(None, MODEL, only="builtin")
+    init_std: float | None = key(None, PLAN, only="builtin")
+    attention: str = key("fused", PLAN, only="builtin hf", choices=("fused", "unfused"))
+    sliding_window: int | None = key(None, MODEL, only="builtin")
+    pretrained: str | None = key(None, MODEL, only="hf", required="NAME_OR_FOLDER", action="reads")
+    revision: str | None = key(None, MODEL, only="hf", chosen_for="model.pretrained")
+    _target_: str | None = key(
+        None, MODEL, only="custom", required="MODULE.FUNCTION", action="imports and calls"
+    )
+    args: dict[str, Any] = key({}, MODEL, only="custom", secret=True, action="passes it")
+    forward_ms: float | None = key(None, PLAN, only="emulated", zero=True)
+    input_grad_ms: float | None = key(None, PLAN, only="emulated", zero=True)
+    weight_grad_ms: float | None = key(None, PLAN, only="emulated", zero=True)
+    layer_factors: list[float] | None = key(None, PLAN, only="emulated")
+    slow_ranks: list[int] | None = key(None, PLAN, only="emulated", zero=True)
+    slow_factor: float | None = key(None, PLAN, only="emulated")
 
 
 @dataclass(frozen=True)
 class MeshConfig:
-    pp: int | None = None
-    tp: int | None = None
-    dp: int | None = None
-    sequence_parallel: bool | None = None
+    pp: int | None = key(None, PLAN, most=1024)
+    tp: int | None = key(None, PLAN, most=1024)
+    dp: int | None = key(None, PLAN, most=65_536)
+    sequence_parallel: bool | None = key(None, PLAN, chosen_for="mesh.tp")
 
 
 @dataclass(frozen=True)
 class ScheduleConfig:
-    kind: str = "auto"
-    microbatches: int | None = None
-    chunks: int | None = None
+    kind: str = key("auto", PLAN)
+    microbatches: int | None = key(None, PLAN, most=MAX_MICROBATCHES)
+    chunks: int | None = key(None, PLAN, most=1024, chosen_for="schedule.kind")
 
 
 @dataclass(frozen=True)
 class PartitionConfig:
-    kind: str = "profile"
-    cuts: list[float] | None = None
-    from_run: str | None = None
+    kind: str = key("profile", PLAN, choices=("profile", "analytic", "uniform", "manual"))
+    cuts: list[float] | None = key(
+        None, PLAN, only="manual", required="[CUT,…]", zero=True, chosen_for="mesh.pp model.layers"
+    )
+    from_run: str | None = key(None, PLAN, only="profile", action="reads")
 
 
 @dataclass(frozen=True)
 class MemoryConfig:
-    kind: str = "auto"
-    budget_gib: float | None = None
-    zero: int | str = "auto"
+    kind: str = key("auto", PLAN, choices=("auto", "none", "selective", "recompute"))
+    budget_gib: float | None = key(None, PLAN)
+    zero: int | str = key("auto", PLAN, choices=("auto", 0, 1))
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    path: Any = None
-    dataset: str | None = None
-    subset: str | None = None
-    split: str | None = None  # default: train
-    eval_split: str | None = None
-    fields: dict[str, str] | None = None  # the column of each role, as in {prompt: question}
-    format: str = "auto"
-    field: str | None = None
-    tokenizer: str | None = None
-    chat_template: str | None = None
-    seq_len: int = 128
-    shuffle: bool = True
-    document_mask: bool = True
-    eos_id: int | None = None
-    eval_path: Any = None
-    eval_fraction: float = 0.0
+    """The keys that name files or a tokenizer reach the data's fingerprint by their contents."""
+
+    path: Any = key(None, RESULT, chosen_for="data.dataset", action="reads")
+    dataset: str | None = key(None, RESULT, chosen_for="data.path", action="reads")
+    subset: str | None = key(None, RESULT, chosen_for="data.path data.dataset")
+    split: str | None = key(None, RESULT, chosen_for="data.path")  # default: train
+    eval_split: str | None = key(
+        None, RESULT, chosen_for="data.path data.eval_path data.eval_fraction"
+    )
+    fields: dict[str, str] | None = key(None, TOKENS)  # the column of each role
+    format: str = key("auto", TOKENS, choices=("auto", "text", "chat", "tokens"))
+    field: str | None = key(None, TOKENS, auto=True)
+    tokenizer: str | None = key(None, RESULT, auto=True, action="reads")
+    chat_template: str | None = key(None, RESULT, auto=True, action="reads")
+    seq_len: int = key(128, DATA_ORDER | COSTS, most=2**24)
+    shuffle: bool = key(True, DATA_ORDER)
+    document_mask: bool = key(True, DATA_ORDER)
+    eos_id: int | None = key(None, TOKENS, zero=True)
+    eval_path: Any = key(None, RESULT, chosen_for="data.eval_split", action="reads")
+    eval_fraction: float = key(
+        0.0, DATA_ORDER, zero=True, below_one=True, chosen_for="data.eval_split"
+    )
 
 
 @dataclass(frozen=True)
 class OptimConfig:
-    kind: str = "adamw"
-    lr: float = 3e-4
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])  # sgd: betas[0] is the momentum
-    eps: float = 1e-8
-    weight_decay: float = 0.1
-    clip: float = 1.0  # 0 is off
-    warmup_steps: int = 0
-    lr_decay: str = "cosine"
-    decay_steps: int | None = None  # min_lr holds after so many steps; default: all
-    decay_fraction: float = 0.2  # the share of the run over which wsd decays
-    min_lr: float = 0.0
-    lr_scaling: str = "none"
-    reference_batch_size: int | None = None
+    kind: str = key("adamw", PLAN, choices=("adamw", "sgd"))
+    lr: float = key(3e-4, RESULT, zero=True)
+    betas: list[float] = key([0.9, 0.95], PLAN, zero=True, below_one=True)  # sgd's is [momentum]
+    eps: float = key(1e-8, RESULT, only="adamw")
+    weight_decay: float = key(0.1, RESULT, zero=True)
+    clip: float = key(1.0, RESULT, zero=True)  # 0 is off
+    warmup_steps: int = key(0, RESULT, zero=True)
+    lr_decay: str = key("cosine", RESULT, choices=("cosine", "linear", "wsd", "constant"))
+    decay_steps: int | None = key(None, RESULT)  # min_lr holds after so many steps; default: all
+    decay_fraction: float = key(0.2, RESULT, most=1, chosen_for="optim.lr_decay")  # for wsd
+    min_lr: float = key(0.0, RESULT, zero=True)
+    lr_scaling: str = key("none", RESULT, choices=("none", "sqrt", "linear"))
+    reference_batch_size: int | None = key(None, RESULT)
 
 
 @dataclass(frozen=True)
 class HardwareConfig:
-    kind: str = "auto"
-    device: str | None = None  # cpu or cuda: what the ranks run on
-    devices: int | None = None
-    p2p_latency_ms: float | None = None
-    gpu_name: str | None = None  # a part of the name that nvidia-smi gives this GPU
-    memory_gib: float | None = None  # of one GPU; on a CPU, of the host that the ranks share
-    peak_tflops: float | None = None  # dense bf16
-    fp32_tflops: float | None = None
-    memory_gb_per_s: float | None = None
-    devices_per_node: int | None = None
-    intra_node_gb_per_s: float | None = None  # per device, in one direction
-    inter_node_gb_per_s: float | None = None
-    matmul_efficiency: float | None = None  # the shares of the peaks that large operations reach
-    attention_efficiency: float | None = None
-    bandwidth_efficiency: float | None = None
-    kernel_us: float | None = None
-    message_us: float | None = None
-    host_memory_gib: float | None = None  # of one node
-    host_gb_per_s: float | None = None  # between one device and its host
-    price_per_hour: float | None = None  # of one device
+    kind: str = key("auto", PLAN)
+    device: str | None = key(None, COSTS, choices=("cpu", "cuda"), auto=True)
+    devices: int | None = key(None, PLAN, most=MAX_RANKS)
+    p2p_latency_ms: float | None = key(None, PLAN, zero=True)
+    gpu_name: str | None = key(None, PLAN)  # a part of the name that nvidia-smi gives this GPU
+    memory_gib: float | None = key(None, PLAN)  # of one GPU, or of the host that CPU ranks share
+    peak_tflops: float | None = key(None, PLAN)  # dense bf16
+    fp32_tflops: float | None = key(None, PLAN)
+    memory_gb_per_s: float | None = key(None, PLAN)
+    devices_per_node: int | None = key(None, PLAN, most=MAX_RANKS)
+    intra_node_gb_per_s: float | None = key(None, PLAN)  # per device, in one direction
+    inter_node_gb_per_s: float | None = key(None, PLAN)
+    matmul_efficiency: float | None = key(None, PLAN, most=1)  # a share of the peak
+    attention_efficiency: float | None = key(None, PLAN, most=1)
+    bandwidth_efficiency: float | None = key(None, PLAN, most=1)
+    kernel_us: float | None = key(None, PLAN, zero=True)
+    message_us: float | None = key(None, PLAN, zero=True)
+    host_memory_gib: float | None = key(None, Affects.PLAN)  # of one node
+    host_gb_per_s: float | None = key(None, Affects.PLAN)  # between one device and its host
+    price_per_hour: float | None = key(None, NOTHING, zero=True)  # of one device
 
 
 @dataclass(frozen=True)
 class LauncherConfig:
-    kind: str = "local"
-    hostfile: str | None = None
-    max_restarts: int = 0
-    nodes: int | None = None
-    gpus_per_node: int | None = None
-    time: str | None = None
-    partition: str | None = None
-    account: str | None = None
-    setup: list[str] = field(default_factory=list)
-    sbatch: dict[str, Any] = field(default_factory=dict)
-    signal_s: int | None = None
-    dry_run: bool = False
+    kind: str = key("local", RESULT, choices=("local", "hostfile", "slurm"))
+    hostfile: str | None = key(
+        None, RESULT, only="hostfile", required="FILE", action="logs in to the hosts in"
+    )
+    max_restarts: int = key(0, NOTHING, zero=True)
+    nodes: int | None = key(None, RESULT, only="slurm", most=65_536)
+    gpus_per_node: int | None = key(None, PLAN, only="slurm", zero=True, most=1024)
+    time: str | None = key(None, NOTHING, only="slurm")
+    partition: str | None = key(None, NOTHING, only="slurm")
+    account: str | None = key(None, NOTHING, only="slurm")
+    setup: list[str] = key([], NOTHING, only="slurm", secret=True, action="runs the shell lines")
+    sbatch: dict[str, Any] = key({}, NOTHING, only="slurm", secret=True, action="gives sbatch")
+    signal_s: int | None = key(None, NOTHING, only="slurm")
+    dry_run: bool = key(False, NOTHING, only="slurm")
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: int | None = None
-    epochs: float | None = None
-    tokens: int | None = None
-    batch_ramp: list[list[int]] = field(default_factory=list)  # pairs of last step and batch
-    global_batch_size: int | None = None
-    micro_batch_size: int | None = None
-    precision: str = "auto"
-    seed: int = 0
-    eval_every: int = 0  # 0: only after the last step
-    eval_batches: int | None = None  # default: up to 128 sequences, whatever the batch
-    eval_at_start: bool = False
-    noise_scale_every: int = 0  # 0 is off
-    hang_timeout_s: float = 600.0
+    steps: int | None = key(None, RESULT, chosen_for="train.epochs train.tokens")
+    epochs: float | None = key(None, RESULT, chosen_for="train.steps train.tokens")
+    tokens: int | None = key(None, RESULT, chosen_for="train.steps train.epochs")
+    batch_ramp: list[list[int]] = key([], PLAN)  # pairs of a last step and its global batch
+    global_batch_size: int | None = key(None, PLAN, most=2**24)
+    micro_batch_size: int | None = key(None, PLAN, most=2**24)
+    precision: str = key("auto", COSTS, choices=("auto", "fp32", "bf16"))
+    seed: int = key(0, DATA_ORDER, zero=True)
+    eval_every: int = key(0, RESULT, zero=True)  # 0: only after the last step
+    eval_batches: int | None = key(None, RESULT)  # default: up to 128 sequences
+    eval_at_start: bool = key(False, RESULT)
+    noise_scale_every: int = key(0, PLAN, zero=True)  # 0 is off
+    hang_timeout_s: float = key(600.0, NOTHING)
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    dir: str | None = None
-    name: str | None = None
-    objective: str | None = None
+    dir: str | None = key(None, NOTHING)
+    name: str | None = key(None, RESULT)  # two jobs of a sweep may differ in nothing else
+    objective: str | None = key(None, NOTHING)
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    enabled: bool = True
-    every: int = 500  # 0: only after the last step
-    keep: int = 2
-    keep_every: int = 0
-    resume: str = "auto"
-    init_from: str | None = None
-    background: bool = True
-    keep_best: bool = False
-    new_data: bool = False
+    enabled: bool = key(True, RESULT)
+    every: int = key(500, NOTHING, zero=True)  # 0: only after the last step
+    keep: int = key(2, NOTHING)
+    keep_every: int = key(0, NOTHING, zero=True)
+    resume: str = key("auto", RESULT, chosen_for="checkpoint.init_from", action="reads")
+    init_from: str | None = key(None, RESULT, action="reads")
+    background: bool = key(True, NOTHING)
+    keep_best: bool = key(False, NOTHING)
+    new_data: bool = key(False, NOTHING)
 
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: int = 0
-    alpha: float | None = None  # default: 2 x rank
-    targets: list[str] | None = None  # default: every projection in the layers
-    also_train: list[str] = field(default_factory=list)  # any of embedding and head
+    rank: int = key(0, MODEL | COSTS, zero=True, most=2**20)
+    alpha: float | None = key(None, MODEL)  # default: 2 x rank
+    targets: list[str] | None = key(None, MODEL)  # default: every projection in the layers
+    also_train: list[str] = key([], MODEL)  # any of embedding and head
 
 
 @dataclass(frozen=True)
 class WandbConfig:
-    mode: str = "auto"
-    project: str = "stagewise"
-    entity: str | None = None
-    group: str | None = None
-    tags: list[str] = field(default_factory=list)
+    mode: str = key("auto", NOTHING, choices=("auto", "online", "offline", "disabled"))
+    project: str = key("stagewise", NOTHING)
+    entity: str | None = key(None, NOTHING, action="reports to")
+    group: str | None = key(None, NOTHING)
+    tags: list[str] = key([], NOTHING)
 
 
 @dataclass(frozen=True)
 class DeepSpeedConfig:
-    reduce_bucket_size: int = 50_000_000
-    communication_data_type: str = "fp32"
+    reduce_bucket_size: int = key(50_000_000, PLAN)
+    communication_data_type: str = key("fp32", PLAN, choices=("fp32", "bf16"))
 
 
 @dataclass(frozen=True)

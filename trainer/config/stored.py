@@ -1,4 +1,4 @@
-"""A Config as resolved.yaml holds it."""
+"""Writes a Config as resolved.yaml holds it, and reads it back."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,11 +7,10 @@ from typing import Any
 
 import yaml
 
-from trainer.config.keys import FREE_TEXT_KEYS, MAX_VALUES, build, flatten
+from trainer.config.keys import MAX_VALUES, SECRET_KEYS, Values, build, flatten
 from trainer.config.schema import Config
-from trainer.console.redaction import REDACTED as REDACTED
+from trainer.config.shipped import shipped_hardware
 from trainer.console.redaction import masked, without_variables
-from trainer.console.redaction import redacted as redacted
 from trainer.errors import InputError
 
 FORMAT = 1
@@ -21,7 +20,7 @@ MAX_BYTES = 4 << 20
 def to_dict(config: Config) -> dict[str, Any]:
     """Plain values with no secret in them, for logs and trackers."""
     tree = dataclasses.asdict(config)
-    for section, name in (key.split(".") for key in FREE_TEXT_KEYS):
+    for section, name in (key.split(".") for key in SECRET_KEYS):
         tree[section][name] = masked(tree[section][name])
     return map_text(tree, lambda _, text: without_variables(text))
 
@@ -36,12 +35,12 @@ def map_text(value: Any, change: Callable[[str, str], str], key: str = "") -> An
 
 
 def dump(config: Config, redact: bool = True) -> str:
-    """Text that is not redacted is for pipes, never for files."""
+    """Write the config as YAML. Text that is not redacted may go to a pipe, never to a file."""
     tree = to_dict(config) if redact else dataclasses.asdict(config)
     return yaml.safe_dump({"format": FORMAT, **tree}, sort_keys=False, allow_unicode=True)
 
 
-class _Loader(yaml.SafeLoader):
+class _BoundedLoader(yaml.SafeLoader):
     """Stops early at a file that would expand to more than any config holds."""
 
     nodes = 0
@@ -57,7 +56,7 @@ class _Loader(yaml.SafeLoader):
 
 def loads(text: str | bytes, source: object = "The stored config") -> Config:
     try:
-        tree = yaml.load(text, _Loader)
+        tree = yaml.load(text, _BoundedLoader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{source} is not valid YAML for a config: {error}") from None
     number = tree.pop("format", None) if isinstance(tree, dict) else None
@@ -68,7 +67,13 @@ def loads(text: str | bytes, source: object = "The stored config") -> Config:
             f"{source} has format {number}, and this version reads up to {FORMAT}. "
             "Upgrade Stagewise."
         )
-    return build(flatten(tree))
+    return build(with_new_keys(flatten(tree)))
+
+
+def with_new_keys(values: Values) -> Values:
+    """A stored config lacks the keys that its hardware preset has gained since. This adds them."""
+    preset = shipped_hardware(str(values.get("hardware.kind")))
+    return {f"hardware.{name}": value for name, value in preset.items()} | values
 
 
 def load(path: Path | str) -> Config:

@@ -120,7 +120,7 @@ def _redact_hydras_record(folder: Path) -> None:
 
 
 class _Ended(BaseException):
-    """Hydra takes an Exception for one failed job, and goes on."""
+    """Ends the sweep. Hydra would take an Exception for one failed job, and go on."""
 
 
 @dataclass

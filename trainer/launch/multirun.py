@@ -1,6 +1,5 @@
 """`stagewise -m`: each job in its own folder with fresh ranks, and one table at the end."""
 
-import dataclasses
 import hashlib
 import json
 import math
@@ -13,7 +12,8 @@ from pathlib import Path
 
 from trainer import console
 from trainer.config.compose import run_settings
-from trainer.config.keys import DEFAULTS, flatten
+from trainer.config.fields import Affects
+from trainer.config.keys import DEFAULTS, affects, values_of
 from trainer.config.overrides import key_of
 from trainer.config.request import Request
 from trainer.config.schema import Config
@@ -30,11 +30,6 @@ from trainer.runs.ownership import protect_users_files
 from trainer.runs.run import read_summary
 from trainer.training.preflight import launchable, locate, run_folder
 
-# These do not change what a job computes, so unless they are swept they do not make it a new one.
-_NOT_OF_THE_JOB = re.compile(
-    r"run\.(dir|objective)|wandb\.\w+|train\.hang_timeout_s|checkpoint\.(every|keep\w*)"
-    r"|launcher\.(max_restarts|time|partition|account|setup|sbatch|signal_s|dry_run)"
-)
 _LONGEST_NAME = 100
 
 
@@ -138,12 +133,12 @@ class _Job:
         """A job is known by its whole config: neither its place in the grid nor the way that its
         overrides were written matters, and a changed setting or input file makes it a new job."""
         name = config.run.name if config.run.name != self.sweep_name else None
-        values = flatten(dataclasses.asdict(config)) | {"run.name": name}
+        values = values_of(config) | {"run.name": name}
         swept = {".".join(key_of(override).split(".")[:2]) for override in varied}
         own = {
             key: value
             for key, value in values.items()
-            if value != DEFAULTS[key] and (key in swept or not _NOT_OF_THE_JOB.fullmatch(key))
+            if value != DEFAULTS[key] and (key in swept or affects(key, Affects.RESULT))
         }
         digest = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:10]
         words = re.sub(r"[^\w.=]+", "_", label, flags=re.ASCII).strip("_.=")[:_LONGEST_NAME]
