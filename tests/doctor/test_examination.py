@@ -36,7 +36,7 @@ def test_the_links_are_each_rings_neighbours():
         *(("pp", *pair) for pair in [(0, 2), (2, 4), (0, 4), (1, 3), (3, 5), (1, 5)]),
         *(("tp", *pair) for pair in [(0, 1), (2, 3), (4, 5)]),
     }
-    rounds = topology.rounds(links, lambda link: link.ranks)
+    rounds = topology.rounds(links, "ranks")
     assert sum(map(len, rounds)) == len(links) > len(rounds)
     for together in rounds:
         assert len({rank for link in together for rank in link.ranks}) == 2 * len(together)

@@ -17,7 +17,7 @@ from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.launch import multirun
 from trainer.planning import planner
-from trainer.report.folder import mark_ended
+from trainer.tracking.ending import mark_ended
 
 ROOT = Path(__file__).parents[2]
 SHARED = ["model=emulated", "model.layers=4", "hardware=cpu", "run.dir=sweep", "train.steps=3"]

@@ -1,4 +1,4 @@
-"""How numbers and layouts are put, alike on the terminal and in the page."""
+"""Formats numbers and layouts, in the same way for the terminal and for the page."""
 
 import shlex
 from typing import Any
@@ -55,7 +55,7 @@ def layout(plan: dict[str, Any]) -> str:
 
 
 def outcome(summary: dict[str, Any]) -> str:
-    """Such as "failed after step 12 of 100"."""
+    """Say how the run ended, as in "failed after step 12 of 100"."""
     status, steps, planned = summary["status"], summary["steps"], summary.get("planned_steps")
     if status == "completed":
         return f"completed {steps:,} step{'' if steps == 1 else 's'}"
@@ -66,7 +66,7 @@ def outcome(summary: dict[str, Any]) -> str:
 
 
 def topic(finding: dict[str, Any]) -> str:
-    """Findings on one topic raise one warning. Another rank at fault is news."""
+    """Findings with the same topic raise one warning. Each rank at fault is a topic of its own."""
     kind = finding["kind"].replace("_", " ").capitalize()
     return kind if finding["rank"] is None else f"{kind}: rank {finding['rank']}"
 

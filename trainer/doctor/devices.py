@@ -50,7 +50,7 @@ def versions() -> dict[str, str]:
 
 
 def identify(config: Config, device: torch.device) -> dict[str, Any]:
-    """Fields of `readings.Device`."""
+    """The fields of `readings.Device` that name the device and its memory."""
     threads = torch.get_num_threads()
     if device.type == "cpu":
         name = f"{platform.machine()}, {threads} thread{'s' * (threads > 1)}"
@@ -70,17 +70,17 @@ def identify(config: Config, device: torch.device) -> dict[str, Any]:
 
 
 def check_attention(config: Config, device: torch.device) -> str:
-    """Runs the kernel that training would use on the model's head size, and returns its name."""
-    shape, dtype = describe(config).architecture, DTYPES[config.train.precision]
-    if shape is None:
+    """Check the kernel that training would use on the model's head size, and return its name."""
+    architecture, dtype = describe(config).architecture, DTYPES[config.train.precision]
+    if architecture is None:
         return "none" if config.model.kind == "emulated" else "the model's own"
-    if shape.attention == "unfused":
+    if architecture.attention == "unfused":
         return "plain products (model.attention=unfused)"
-    packed = config.data.document_mask or bool(shape.sliding_window)
-    name = attention.kernel_name(device, dtype, shape.head_dim, packed)
+    packed = config.data.document_mask or bool(architecture.sliding_window)
+    name = attention.kernel_name(device, dtype, architecture.head_dim, packed)
     batch = _batch(device, 64, 2 if packed else 1)
     q, k, v = (
-        torch.randn(*batch.tokens.shape, heads, shape.head_dim, device=device, dtype=dtype)
+        torch.randn(*batch.tokens.shape, heads, architecture.head_dim, device=device, dtype=dtype)
         for heads in (2, 1, 1)
     )
     wanted = attention.unfused(q.float(), k.float(), v.float(), batch)
@@ -89,7 +89,7 @@ def check_attention(config: Config, device: torch.device) -> str:
 
 
 def benchmark(config: Config, device: torch.device) -> dict[str, float]:
-    """The rates of `readings.Device`. Raises RunError where a result is wrong."""
+    """Measure the rates of `readings.Device`. A wrong result raises RunError."""
     sizes = _SIZES[device.type]
     if device.type == "cpu":  # work for every thread, yet little enough to fit one time slice
         threads = torch.get_num_threads()
@@ -145,7 +145,7 @@ def _memory_gb_per_s(device: torch.device, size_bytes: int) -> float:
 
 
 def _attention_tflops(config: Config, device: torch.device, sizes: _Sizes) -> float:
-    """Counted as plans count it: the causal half of two products forward, and of five backward."""
+    """Plans count the causal half of two products forward and five backward, and so does this."""
     documents = 2 if config.data.document_mask else 1
     batch, dtype = _batch(device, sizes.seq_len, documents), DTYPES[config.train.precision]
     shape = (*batch.tokens.shape, sizes.heads, _TIMED_HEAD_DIM)

@@ -42,7 +42,7 @@ def _devices(devices: Sequence[_Json]) -> str:
 
 
 def _software(devices: Sequence[_Json]) -> str:
-    """One entry for all the hosts that have the same."""
+    """Hosts that have the same versions and attention kernel share one entry."""
     hosts: dict[str, dict[str, None]] = defaultdict(dict)
     for device in devices:
         if device["versions"]:

@@ -48,7 +48,7 @@ class Examination:
         return report
 
     def _tell_hosts_apart(self, addresses: Mapping[int, Any]) -> None:
-        """Containers may all have one name."""
+        """Add the address to a name that several hosts share, as containers often do."""
         seen = defaultdict(set)
         for device in self._report.ranks:
             seen[device.host].add(addresses[device.rank][0])
@@ -130,13 +130,13 @@ class Examination:
         ):
             # GPUs are measured under the load of their neighbours, as they would train. CPU ranks
             # of one host would mostly measure how they share its cores.
-            for together in topology.rounds(connections, _hosts if self._on_cpus else _ranks):
+            for together in topology.rounds(connections, "hosts" if self._on_cpus else "ranks"):
                 self._measure(step, together)
             deadline = time.monotonic() + _MOST_RECHECKING_S
             for _ in range(_RECHECKS):
                 found = find_slow(connections, config)
                 suspects = [slow.connection for slow in found if slow.among_peers or self._on_cpus]
-                for together in topology.rounds(suspects, _hosts):
+                for together in topology.rounds(suspects, "hosts"):
                     if time.monotonic() < deadline:
                         self._measure(step, together)
 
@@ -176,7 +176,7 @@ class Examination:
         activity: str,
         timeout_s: float | None = None,
     ) -> dict[int, Any]:
-        """The results of a step that each rank takes by itself."""
+        """Have each rank take a step by itself, and return the results by rank."""
         report = self._report
         answers = self._ask(step, arguments, timeout_s or self._timeout_s, False)
         self._note_silence(answers, activity)
@@ -208,7 +208,7 @@ class Examination:
             )
 
     def _note_failure(self, name: str, ranks: Sequence[int], answers: Answers) -> None:
-        """Of a step that these ranks took together."""
+        """Report the failure, if any, of a step that these ranks took together."""
         errors = [answers.errors[rank] for rank in ranks if rank in answers.errors]
         if not errors and set(ranks).isdisjoint(answers.stuck):
             return
@@ -224,11 +224,3 @@ class Examination:
         else:
             remedy += "Try NCCL_P2P_DISABLE=1, and give a container a larger /dev/shm."
         self._report.error("cut_link", ranks, f"{name} {what}", remedy)
-
-
-def _hosts(connection: Connection) -> list[str]:
-    return connection.hosts
-
-
-def _ranks(connection: Connection) -> list[int]:
-    return connection.ranks

@@ -34,7 +34,7 @@ class Answers:
 
 
 class Orders:
-    """Rank 0's end."""
+    """Rank 0 sends its orders and collects the answers through this."""
 
     def __init__(self, store: "Store", doing: Callable[[str], None]) -> None:
         self._store, self._doing = store, doing
@@ -81,7 +81,7 @@ class Orders:
 
 
 def obey(store: "Store", rank: int, probe: object) -> None:
-    """A rank's end: calls the methods of `probe` that rank 0 names, until it says goodbye."""
+    """Call the methods of `probe` that rank 0 names, until it says goodbye."""
     for number in itertools.count():
         step, arguments = json.loads(store.get(f"order/{rank}/{number}"))
         result, error = None, None
@@ -98,7 +98,7 @@ def obey(store: "Store", rank: int, probe: object) -> None:
 
 
 def beat(store: "Store", rank: int) -> None:
-    """Runs in a thread of its own, with a connection of its own."""
+    """Show rank 0 that this process is alive. This needs its own thread and connection."""
     while True:
         store.add(f"beats/{rank}", 1)
         time.sleep(_BEAT_S)

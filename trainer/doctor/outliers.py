@@ -12,7 +12,7 @@ from trainer.planning.hardware import with_rates
 
 
 class _Limits(NamedTuple):
-    """The shares of their peers' rates under which they stand out, and a latency that does."""
+    """A part is slow below these shares of its peers' rates, or above this latency."""
 
     product: float
     memory: float

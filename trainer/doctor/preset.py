@@ -9,8 +9,8 @@ from pathlib import Path
 
 import yaml
 
-from trainer.config.presets import SHIPPED
 from trainer.config.schema import HardwareConfig
+from trainer.config.shipped import SHIPPED
 from trainer.doctor.readings import Report
 from trainer.errors import InputError
 from trainer.runs.files import write_text
@@ -36,7 +36,7 @@ def save(path: Path, report: Report, hardware: HardwareConfig) -> None:
 
 
 def preset(report: Report, hardware: HardwareConfig) -> dict[str, object]:
-    """Medians over the devices and links, so that one faulty part does not shape every plan."""
+    """Take medians over devices and links, so that one faulty part does not shape every plan."""
     devices, on_gpus = report.ranks, hardware.device == "cuda"
     reached = _median(device.tflops for device in devices)
     fp32 = _median(device.fp32_tflops for device in devices)
@@ -84,5 +84,5 @@ def how_to_use(path: Path) -> str:
 
 
 def _median(values: Iterable[float | None]) -> float:
-    """Of those that were measured, or 0."""
+    """The median of the values that were measured, or 0 if none was."""
     return statistics.median([value for value in values if value] or [0.0])

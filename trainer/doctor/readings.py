@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 
 _MOST_NAMED = 8
@@ -53,7 +52,7 @@ class Connection:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Problem:
     """Training would not work with an error, and would be slower or at risk with a warning."""
 
     severity: Literal["error", "warning"]
@@ -72,7 +71,7 @@ class Report:
     ranks: list[Device] = field(default_factory=list)
     links: list[Connection] = field(default_factory=list)
     groups: list[Connection] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Problem] = field(default_factory=list)
     saved: str | None = None
 
     @property
@@ -86,33 +85,22 @@ class Report:
         return list(dict.fromkeys(self.ranks[rank].host for rank in ranks))
 
     def name(self, ranks: Sequence[int]) -> str:
-        """Such as "ranks 2, 3 on node7"."""
+        """Name the ranks and their hosts, as in "ranks 2, 3 on node7"."""
         return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)} on {listed(self.hosts_of(ranks))}"
 
     def error(self, kind: str, ranks: Sequence[int], message: str, remedy: str) -> None:
-        self._add("error", kind, ranks, message, remedy)
+        hosts = self.hosts_of(ranks)
+        self.findings.append(Problem("error", kind, sorted(set(ranks)), hosts, message, remedy))
 
     def warn(self, kind: str, ranks: Sequence[int], message: str, remedy: str) -> None:
-        self._add("warning", kind, ranks, message, remedy)
-
-    def _add(
-        self,
-        severity: Literal["error", "warning"],
-        kind: str,
-        ranks: Sequence[int],
-        message: str,
-        remedy: str,
-    ) -> None:
         hosts = self.hosts_of(ranks)
-        self.findings.append(Finding(severity, kind, sorted(set(ranks)), hosts, message, remedy))
+        self.findings.append(Problem("warning", kind, sorted(set(ranks)), hosts, message, remedy))
 
 
 def blank_report(config: Config, hosts: Sequence[str]) -> Report:
-    mesh = Mesh.of(config.mesh)
+    mesh = {axis: getattr(config.mesh, axis) for axis in ("pp", "tp", "dp")}
     devices = [Device(rank, host) for rank, host in enumerate(hosts)]
-    return Report(
-        {"pp": mesh.pp, "tp": mesh.tp, "dp": mesh.dp}, config.train.precision, None, devices
-    )
+    return Report(mesh, config.train.precision, ranks=devices)
 
 
 def listed(items: Sequence[object]) -> str:

@@ -1,6 +1,7 @@
 """The links and groups that a mesh uses, and which of them can be measured at the same time."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Literal
 
 from trainer.config.mesh import AXES, Mesh
 from trainer.doctor.readings import Connection
@@ -33,12 +34,12 @@ def links(mesh: Mesh, hosts: Sequence[str]) -> list[Connection]:
 
 
 def rounds(
-    connections: Iterable[Connection], occupies: Callable[[Connection], Iterable[Hashable]]
+    connections: Iterable[Connection], apart: Literal["ranks", "hosts"]
 ) -> list[list[Connection]]:
-    """Sort them into rounds, so that no two in a round occupy the same rank or host."""
+    """Sort connections into rounds, in which no two share a rank, or no two a host."""
     found: list[tuple[set[Hashable], list[Connection]]] = []
     for connection in connections:
-        needed = set(occupies(connection))
+        needed = set(getattr(connection, apart))
         free = next((each for each in found if needed.isdisjoint(each[0])), None)
         if free is None:
             found.append(free := (set(), []))

@@ -25,7 +25,7 @@ class Reading(NamedTuple):
 
 
 def pattern(size_bytes: int, device: torch.device) -> Tensor:
-    """Words that all differ. They are computed, as unlike GPUs draw unlike random numbers."""
+    """Make words that all differ. They are not random, as GPU models draw different numbers."""
     words = torch.arange(1, size_bytes // 4 + 1, device=device)
     return words.mul_(_SCRAMBLE).bitwise_and_(2**31 - 1).int()
 
@@ -103,7 +103,7 @@ class Link:
 
 
 def measure_group(group: dist.ProcessGroup, wire: torch.device) -> Reading:
-    """All-reduces. The rate is the bus bandwidth, which compares with that of one link."""
+    """Time all-reduces. The rate is the bus bandwidth, which compares with that of one link."""
     members, place = dist.get_world_size(group), dist.get_rank(group)
     intact = True
 

@@ -105,8 +105,8 @@ def record(folder: Path, ending: Ending, training: bool) -> None:
 
     A start that never trained takes nothing from a completed run, and a refused one from any.
     """
-    from trainer.report.folder import mark_ended
     from trainer.runs.run import read_summary
+    from trainer.tracking.ending import mark_ended
 
     try:
         earlier = None if training else read_summary(folder)

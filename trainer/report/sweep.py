@@ -39,7 +39,12 @@ class Cell:
 
 def write_sweep(folder: Path, cells: Sequence[Cell]) -> None:
     stored = [
-        {**vars(cell), "folder": cell.folder and os.path.relpath(cell.folder, folder)}
+        {
+            "overrides": cell.overrides,
+            "status": cell.status,
+            "folder": cell.folder and os.path.relpath(cell.folder, folder),
+            "reason": cell.reason,
+        }
         for cell in cells
     ]
     jobs = ranking(cells)

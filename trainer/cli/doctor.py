@@ -1,12 +1,12 @@
-"""Starts `stagewise doctor` under the launcher that training would use."""
+"""`stagewise doctor` starts its ranks under the launcher that training would use."""
 
-import shutil
 import socket
-import tempfile
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
 from trainer import console
+from trainer.cli import jobs
 from trainer.config.request import Request
 from trainer.config.schema import Config
 from trainer.doctor import preset
@@ -21,19 +21,20 @@ from trainer.runs.files import read_json
 from trainer.training.preflight import check_host, launchable, locate, preflight
 
 
-def doctor(request: Request, as_json: bool, save: Path | None) -> int:
-    """Returns the exit status, having shown the report."""
+def execute(request: Request, options: Namespace) -> int:
     # A preset's timeout is meant for training steps. Only the command line changes the doctor's.
     timeout = f"train.hang_timeout_s={DEFAULT_TIMEOUT_S}"
     config = replace(request, overrides=(timeout, *request.overrides)).compose()
     started_outside = place.detect()
-    if save and not (started_outside and started_outside.rank):
-        preset.check_target(save)
-    task = DoctorTask(as_json, str(save or ""))
+    if options.save and not (started_outside and started_outside.rank):
+        preset.check_target(options.save)
+    task = DoctorTask(options.json, str(options.save or ""))
     if started_outside:
         return outside.run(_for_doctor(config), str(task))
+    if config.launcher.kind == "local" and config.run.dir:
+        return _start_here(config, task)
     if config.launcher.kind == "local":
-        return _on_this_host(config, task)
+        return jobs.with_temporary_logs(config, "doctor", lambda placed: _start_here(placed, task))
     config = launchable(_for_doctor(config), hosts.devices(config))
     if config.launcher.kind == "slurm":
         return _through_slurm(config, task)
@@ -52,19 +53,6 @@ def _for_doctor(config: Config) -> Config:
     )
 
 
-def _on_this_host(config: Config, task: DoctorTask) -> int:
-    """Unless a folder is named, the logs stay only after a failure."""
-    if config.run.dir:
-        return _start_here(config, task)
-    folder, status = tempfile.mkdtemp(prefix="stagewise-doctor-"), 0
-    try:
-        status = _start_here(replace(config, run=replace(config.run, dir=folder)), task)
-        return status
-    finally:
-        if status != 1 or not any(Path(folder).iterdir()):
-            shutil.rmtree(folder, ignore_errors=True)
-
-
 def _start_here(config: Config, task: DoctorTask) -> int:
     config = preflight(_for_doctor(config))[0]
     try:
@@ -79,7 +67,7 @@ def _start_here(config: Config, task: DoctorTask) -> int:
 
 
 def _through_slurm(config: Config, task: DoctorTask) -> int:
-    """Waits for the job, because the verdict is the exit status."""
+    """Wait for the job, because the verdict is the exit status."""
     path = Path(str(config.run.dir), REPORT_FILE)
     if not config.launcher.dry_run:
         path.unlink(missing_ok=True)

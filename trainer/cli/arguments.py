@@ -1,0 +1,89 @@
+"""The flags and arguments of every command."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from trainer import __version__
+from trainer.errors import InputError
+
+COMMANDS = ("plan", "verify", "doctor", "prepare", "report", "export")  # without one, it trains
+_USAGE = """\
+stagewise [-m] [--from RUN] [key=value ...]   train
+       stagewise plan [--json] [-m] [key=value ...]  show cuts, schedule, idle time and memory
+       stagewise verify [--json] [key=value ...]     compare the mesh with one plain process
+       stagewise doctor [--json] [--save FILE] [key=value ...]
+                                                     check and measure the devices and links
+       stagewise prepare [key=value ...]             tokenize and cache the data
+       stagewise report [--json] DIR ...             explain a run, or compare several or a sweep
+       stagewise export [--merge] RUN OUT            write a Hugging Face model folder"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[:1].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    """The result names its `command`, and has `overrides` if that command takes a config."""
+    own_parsers = {"report": _report_parser, "export": _export_parser}
+    if arguments and arguments[0] in own_parsers:
+        options = argparse.Namespace(command=arguments[0])
+        return own_parsers[arguments[0]]().parse_intermixed_args(arguments[1:], options)
+    parser = config_parser()
+    options = parser.parse_intermixed_args(arguments)
+    words = options.overrides
+    options.command = command = words.pop(0) if words and words[0] in COMMANDS else "train"
+    if command in own_parsers:
+        parser.error(f"{command} must come before its flags")
+    if options.json and command not in ("plan", "verify", "doctor"):
+        parser.error("--json goes with plan, verify, doctor and report")
+    if options.save and command != "doctor":
+        parser.error("--save goes with doctor")
+    return options
+
+
+def config_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        "stagewise",
+        _USAGE,
+        "Pipeline-parallel training, driven by config.",
+        add_help=False,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", help=argparse.SUPPRESS)
+    add("-h", "--help", action="store_true", help="show this, with every option and key")
+    add("--version", action="version", version=f"stagewise {__version__}")
+    add("-m", "--multirun", action="store_true", help="sweep over key=a,b,...")
+    add("--from", dest="earlier", type=_path, metavar="RUN", help="start from a run's config")
+    add("--json", action="store_true", help="print JSON and nothing else")
+    add("--save", type=_path, metavar="FILE", help="write the doctor's hardware preset to FILE")
+    add("-cd", "--config-dir", type=_path, metavar="DIR", help="find your own presets in DIR")
+    add("-cn", "--config-name", metavar="NAME", help="start from NAME.yaml in that folder")
+    add("-c", "--cfg", choices=("job", "hydra", "all"), help="print the config and stop")
+    add("-p", "--package", metavar="KEY", help="print only this part of it")
+    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # it always is
+    topics = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+    add("-i", "--info", nargs="?", const="all", choices=topics, metavar="TOPIC", help="Hydra's")
+    add("--hydra-help", action="store_true", help="Hydra's own help")
+    return parser
+
+
+def _report_parser() -> argparse.ArgumentParser:
+    parser = _Parser("stagewise report", description="Explain a run, or compare runs or a sweep.")
+    parser.add_argument("dirs", nargs="+", metavar="DIR", help="the folder of a run or a sweep")
+    parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    return parser
+
+
+def _export_parser() -> argparse.ArgumentParser:
+    parser = _Parser("stagewise export", description="Write a Hugging Face model folder.")
+    parser.add_argument("source", type=_path, metavar="RUN_OR_CHECKPOINT")
+    parser.add_argument("out", type=_path, metavar="OUT")
+    parser.add_argument("--merge", action="store_true", help="fold LoRA adapters into the model")
+    return parser
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser().absolute()

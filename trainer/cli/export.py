@@ -1,0 +1,10 @@
+"""`stagewise export` writes a checkpoint as a Hugging Face model folder."""
+
+from argparse import Namespace
+
+from trainer.checkpoint.export import export
+
+
+def execute(options: Namespace) -> int:
+    export(options.source, options.out, options.merge)
+    return 0

@@ -1,0 +1,33 @@
+"""`stagewise plan` shows the plan that training would make, and starts no rank."""
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+
+from trainer.config.request import Request
+from trainer.launch import hosts
+from trainer.planning.planner import DoesNotFit
+from trainer.training.preflight import plan_ahead
+
+
+def execute(request: Request, options: Namespace) -> int:
+    if request.is_sweep():
+        from trainer.launch.multirun_plan import plan_sweep
+
+        return plan_sweep(request, options.json)
+    config = request.compose()
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # a user's own model may print
+            plan, model = plan_ahead(config, hosts.devices(config))
+    except DoesNotFit as refusal:
+        if options.json and refusal.plan:
+            print(json.dumps(refusal.plan.to_json(), indent=2))
+        raise
+    if options.json:
+        print(json.dumps(plan.to_json(), indent=2))
+    else:
+        from trainer.report.plan import show_plan
+
+        show_plan(plan, model, sys.stdout, hosts.hosts(config))
+    return 0
