@@ -10,9 +10,9 @@ import pytest
 
 from tests.tracking.runs import SimulatedRun
 from trainer import console
-from trainer.report.folder import mark_ended
 from trainer.runs.run import read_run
 from trainer.tracking import tracker as tracker_module
+from trainer.tracking.ending import mark_ended
 
 
 @pytest.fixture
@@ -48,7 +48,9 @@ def test_the_summary_leaves_out_the_warm_up(run):
     tracker = run.tracker(1, 3)
     for step, step_s in enumerate([50.0, 40.0, 3.0], 1):
         ranks = tuple(replace(rank, step_s=step_s) for rank in run.ranks)
-        tracker.log(run.record(step, ranks=ranks, eval_loss=2.5 if step == 2 else None))
+        tracker.log(run.record(step, ranks=ranks), evaluation_follows=step == 2)
+        if step == 2:
+            tracker.log_evaluation(step, 2.5)
     tracker.close("completed")
     summary = run.read("summary.json")
     assert (summary["train/step_s"], summary["eval/loss"]) == (3.0, 2.5)
@@ -56,7 +58,8 @@ def test_the_summary_leaves_out_the_warm_up(run):
 
 def test_a_non_finite_step_is_null(run):
     tracker = run.tracker()
-    tracker.log(run.record(1, loss=math.nan, grad_norm=math.inf, eval_loss=math.nan, skipped=True))
+    tracker.log(run.record(1, loss=math.nan, grad_norm=math.inf, skipped=True), True)
+    tracker.log_evaluation(1, math.nan)
     tracker.close("failed", "The loss is not finite.")
     [row] = run.rows()
     assert row["train/loss"] is row["train/grad_norm"] is row["eval/loss"] is None
@@ -157,7 +160,7 @@ def test_a_run_whose_first_rank_died_is_ended_from_its_folder(run):
 
 
 def test_a_full_disk_is_one_warning(run, capsys, monkeypatch):
-    def full(row):
+    def full(row, leave_open):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     tracker = run.train(1, 2, status=None)

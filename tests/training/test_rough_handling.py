@@ -147,7 +147,7 @@ def test_skipped_steps_are_told_and_counted_across_a_resume(run):
 
 def failing_evaluation(stack, world):
     failure = RunError("The evaluation failed.")
-    stack.enter_context(patch("trainer.training.session.Session.evaluate", side_effect=failure))
+    stack.enter_context(patch("trainer.engine.engine.Engine.eval_batch", side_effect=failure))
 
 
 @pytest.mark.parametrize("due", ["", "train.eval_every=2 checkpoint.every=2"])

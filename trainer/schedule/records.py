@@ -37,6 +37,8 @@ class RankStep:
 
 @dataclass(frozen=True)
 class StepRecord:
+    """One step of the whole job, as rank 0 logs it."""
+
     step: int
     loss: float
     grad_norm: float
@@ -45,6 +47,6 @@ class StepRecord:
     skipped: bool  # the loss or gradient was not finite, so nothing was updated
     ranks: tuple[RankStep, ...]
     timeline: Timeline  # of the pipeline that holds rank 0
-    checkpoint_s: float | None = None
-    eval_loss: float | None = None
+    skipped_steps: int = 0  # since the start of training
     critical_batch_size: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # further values for the row, by name

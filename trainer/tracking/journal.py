@@ -14,24 +14,14 @@ class Journal:
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self._file = (folder / METRICS).open("a+b")
-        self._last: Row = {}
+        self.last_row: Row = {}
         self._last_start = 0
         self._open = False
         self._file.truncate(self._size_before(first_step))
 
-    @property
-    def last_row(self) -> Row:
-        return self._last
-
-    def append(self, row: Row) -> None:
-        self._write(row, leave_open=False)
-
-    def append_open(self, row: Row) -> None:
-        self._write(row, leave_open=True)
-
-    def _write(self, row: Row, leave_open: bool) -> None:
+    def append(self, row: Row, leave_open: bool = False) -> None:
         self._end_line()
-        self._last, self._last_start = row, self._file.seek(0, os.SEEK_END)
+        self.last_row, self._last_start = row, self._file.seek(0, os.SEEK_END)
         self._open = leave_open
         self._file.write(json.dumps(row, allow_nan=False).encode() + b"\n" * (not leave_open))
         self._file.flush()
@@ -40,7 +30,7 @@ class Journal:
 
     def amend(self, metrics: Row) -> None:
         """Add to the last row and end it. The stages stay last, where readers expect them."""
-        row = {**self._last, **metrics}
+        row = {**self.last_row, **metrics}
         self._file.truncate(self._last_start)
         self._open = False
         self.append(dict(sorted(row.items(), key=lambda item: item[0].startswith("stage/"))))
@@ -62,7 +52,7 @@ class Journal:
             self._open = False
 
     def _size_before(self, step: int) -> int:
-        """Up to the end of the last whole row of an earlier step."""
+        """Return the file's size up to the end of the last whole row before `step`."""
         if step == 1 or not os.fstat(self._file.fileno()).st_size:
             return 0
         with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as text:
@@ -70,7 +60,7 @@ class Journal:
             while end:
                 start = text.rfind(b"\n", 0, end - 1) + 1
                 if (row := parse_row(text[start:end])) and row["step"] < step:
-                    self._last, self._last_start = row, start
+                    self.last_row, self._last_start = row, start
                     self._open = text[end - 1 : end] != b"\n"
                     break
                 end = start

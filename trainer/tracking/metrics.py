@@ -1,4 +1,4 @@
-"""From what the ranks measured in a step to that step's row of metrics."""
+"""Turns what the ranks measured in a step into that step's row of metrics."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Metrics:
         self._ideal_idle = round(ideal_idle_fraction(layout.schedule, plan.chunk_costs), _DIGITS)
         self._step_at_peak_s = predicted.mfu and predicted.mfu * predicted.step_s
 
-    def row(self, record: StepRecord, skipped_steps: int = 0) -> Row:
+    def row(self, record: StepRecord) -> Row:
         """The stages come last, so that a reader of long runs can stop before them."""
         stages: list[list[RankStep]] = [[] for _ in self._plan.stages]
         for rank in record.ranks:
@@ -33,9 +33,8 @@ class Metrics:
         busy_s = [sum(rank.busy_s for rank in ranks) / len(ranks) for ranks in stages]
         occasional = {
             "train/mfu": self._step_at_peak_s / step_s if self._step_at_peak_s else None,
-            "train/checkpoint_s": record.checkpoint_s,
+            **record.metrics,
             "train/critical_batch_size": record.critical_batch_size,
-            "eval/loss": record.eval_loss,
         }
         row: Row = {
             "step": record.step,
@@ -43,7 +42,7 @@ class Metrics:
             "train/grad_norm": finite(record.grad_norm),
             "train/lr": record.lr,
             "train/tokens": record.tokens,
-            "train/skipped_steps": skipped_steps,
+            "train/skipped_steps": record.skipped_steps,
             "train/tokens_per_s": self._tokens / step_s,
             "train/step_s": step_s,
             "train/predicted_step_s": self._plan.predicted.step_s,

@@ -1,4 +1,4 @@
-"""A bar on a terminal, and about twenty plain lines anywhere else."""
+"""Shows a run's progress as a bar on a terminal, and as about twenty plain lines elsewhere."""
 
 import shutil
 import time
@@ -27,8 +27,6 @@ class Progress:
         self._recent.append(row)
         step, now = row["step"], time.monotonic()
         at_an_end = step in (self._first_step, self._last_step)
-        if "eval/loss" in row:
-            self.evaluated(step, row["eval/loss"])
         if self._live:
             if at_an_end or now - self._drawn_at >= _REDRAW_S:
                 self._drawn_at = now

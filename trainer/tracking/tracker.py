@@ -1,4 +1,4 @@
-"""All that rank 0 records and shows of a run."""
+"""Records a run in its folder and shows it on the terminal. Only rank 0 does this."""
 
 import math
 import time
@@ -6,7 +6,6 @@ import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from trainer import console
@@ -17,9 +16,7 @@ from trainer.diagnosis.findings import Diagnosis
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning.plan import Plan
-from trainer.report.folder import mark_ended
 from trainer.report.terminal import printable, show_run
-from trainer.report.trace import to_trace
 from trainer.runs.files import (
     CONFIG,
     PLAN,
@@ -35,7 +32,9 @@ from trainer.runs.files import (
 from trainer.runs.history import METRICS
 from trainer.runs.run import read_state
 from trainer.runs.rundir import Anchor
+from trainer.runs.trace import to_trace
 from trainer.schedule.records import StepRecord
+from trainer.tracking.ending import mark_ended
 from trainer.tracking.journal import Journal
 from trainer.tracking.metrics import Metrics, finite
 from trainer.tracking.progress import Progress
@@ -48,18 +47,12 @@ _SHORTEST_PAUSE_S = 2.0
 
 class Tracker:
     def __init__(
-        self,
-        config: Config,
-        model: ModelSpec,
-        plan: Plan,
-        first_step: int,
-        last_step: int,
-        skipped_steps: int = 0,
+        self, config: Config, model: ModelSpec, plan: Plan, first_step: int, last_step: int
     ) -> None:
         assert config.run.dir, "the run folder is not resolved yet"
         self._announced = folder = Path(config.run.dir)
         folder.mkdir(parents=True, exist_ok=True)
-        self._anchor, self._config, self._skipped_steps = Anchor(folder), config, skipped_steps
+        self._anchor, self._config = Anchor(folder), config
         earlier, earlier_plan, planned = {}, None, plan.to_json()
         self._planned = planned
         if first_step > 1:
@@ -123,30 +116,27 @@ class Tracker:
                 self._journal.copy_to(folder)
 
     def log(self, record: StepRecord, evaluation_follows: bool = False) -> None:
-        self._skipped_steps += record.skipped
-        row = self._metrics.row(record, self._skipped_steps)
+        row = self._metrics.row(record)
         if record.skipped:
             what = "gradient" if math.isfinite(record.loss) else "loss"
             console.say(
                 f"Warning: step {record.step} was skipped, as its {what} was not finite. Its "
-                f"batch is not trained on (train/skipped_steps is now {self._skipped_steps})."
+                f"batch is not trained on (train/skipped_steps is now {record.skipped_steps})."
             )
         self._diagnosis.observe(record)
         self._recent.append(record)
         self._progress.update(row)
         self._wandb.relay()
         with self._surviving_the_disk():
-            (self._journal.append_open if evaluation_follows else self._journal.append)(row)
+            self._journal.append(row, leave_open=evaluation_follows)
             if (began := time.monotonic()) >= self._snapshot_due:
                 for finding in self._snapshot():
                     self._say_once(topic(finding), f"Warning: {printable(finding['message'])}")
                 cost_s = time.monotonic() - began
                 self._snapshot_due = began + max(_SHORTEST_PAUSE_S, _PAUSE_PER_COST * cost_s)
 
-    def log_evaluation(self, step: int, loss: float | None) -> None:
-        """Complete the row of `step`, which was logged first so that no evaluation can cost it."""
-        if loss is None:
-            return
+    def log_evaluation(self, step: int, loss: float) -> None:
+        """Complete the row of `step`, which was logged first in case the evaluation failed."""
         self._progress.evaluated(step, finite(loss))
         if self.lacks_evaluation(step):
             with self._surviving_the_disk():
@@ -173,13 +163,13 @@ class Tracker:
         trace = to_trace(typical.timeline, typical.step, self._state["emulated"])
         write_json(self.folder / TRACE, trace, indent=None)
         try:
-            findings = [asdict(finding) for finding in self._diagnosis.findings()]
+            findings = [finding.to_json() for finding in self._diagnosis.findings()]
             measured = self._diagnosis.measured()
-        except Exception as error:  # advice is never worth a run
+        except Exception as error:  # a fault in the advice must not end the run
             traceback.print_exc()
             self._say_once("findings", f"Warning: could not work out findings: {error!r}")
             return []
-        if measured:  # until then, an earlier start's stand
+        if measured:  # until then, the findings of an earlier start are kept
             self._state.update(findings=findings, measured=measured)
         write_json(self.folder / RUNNING, self._state)
         return findings
@@ -191,7 +181,7 @@ class Tracker:
 
     @contextmanager
     def _surviving_the_disk(self) -> Iterator[None]:
-        """A disk that is full for a while costs some records, and not the run."""
+        """Lose some records, and not the run, when the disk is full for a while."""
         try:
             yield
         except OSError as error:

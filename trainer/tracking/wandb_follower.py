@@ -1,6 +1,6 @@
 """The process that follows a run folder into W&B.
 
-A byte on standard input means that the run has ended, and the end of input that rank 0 is gone.
+A byte on standard input means that the run has ended. The end of input means that rank 0 is gone.
 What goes to standard output is shown to the user.
 """
 
@@ -43,8 +43,8 @@ class Follower:
         self._first_folder = folder
         stored = folder / CONFIG
         self._config = yaml.safe_load(stored.read_bytes()) if stored.exists() else None
-        # The run's id, the last step that its finished sessions hold, the findings that they
-        # raised, the offline session under way, and until the run completes its config.
+        # The ledger holds the W&B run's id, the last step and the findings that earlier sessions
+        # sent, and the offline session under way. Until the run completes it also holds the config.
         ledger: Json = {}
         with suppress(InputError):
             ledger = read_json(self._ledger_path) or {}
@@ -168,7 +168,7 @@ class Follower:
         import wandb
 
         summary = self._send_panels()
-        if self._step_open:  # or it would be committed last, over the medians
+        if self._step_open:  # otherwise the last row would overwrite the medians of the summary
             self._run.log({}, step=self._step, commit=True)
         status = summary["status"].replace("running", "failed")
         metrics = {name: value for name, value in summary.items() if "/" in name}

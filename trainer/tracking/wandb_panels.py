@@ -1,4 +1,4 @@
-"""What W&B shows without a panel built by hand."""
+"""Builds the overview panels, so that users need not build their own in W&B."""
 
 import wandb
 

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-_MEMORY = 0.98
+_SMOOTHING = 0.98
 
 
 class NoiseScale(NamedTuple):
-    """Each estimate is unbiased but noisy, so they are smoothed apart and only then divided."""
+    """Both estimates are unbiased but noisy, so each is smoothed before they are divided."""
 
     variance: float = 0.0  # of one sequence's gradient
     signal: float = 0.0  # the true gradient's squared norm
@@ -15,9 +15,9 @@ class NoiseScale(NamedTuple):
         """`small` and `big` are squared norms of mean gradients over so many sequences."""
         variance = (small - big) / (1 / small_size - 1 / big_size)
         signal = (big_size * big - small_size * small) / (big_size - small_size)
-        return NoiseScale(_MEMORY * self.variance + variance, _MEMORY * self.signal + signal)
+        return NoiseScale(_SMOOTHING * self.variance + variance, _SMOOTHING * self.signal + signal)
 
     @property
     def critical_batch_size(self) -> float | None:
-        """In sequences. None while the noise still hides the signal."""
+        """The size in sequences, or None while the noise still hides the signal."""
         return self.variance / self.signal if self.variance > 0 and self.signal > 0 else None

@@ -76,7 +76,7 @@ def untrained_tokens_notice(config: Config, model: ModelSpec, data: Dataset) -> 
 
 
 def _reader(config: Config, model: ModelSpec, table: ParamSpec) -> Callable[[Shard], Tensor]:
-    """Reads rows of the table that the run starts from."""
+    """Return a function that reads rows of the table that the run starts from."""
     if path := config.checkpoint.init_from:
         try:
             stored, _ = folder.first_sound(folder.candidates(path, path))
@@ -88,7 +88,7 @@ def _reader(config: Config, model: ModelSpec, table: ParamSpec) -> Callable[[Sha
 
 
 def _untrained_rows(read: Callable[[Shard], Tensor], rows: int, tokens: list[int]) -> list[int]:
-    """The tokens whose rows are nearly zero, or nearly equal to another row.
+    """Return the tokens whose rows are nearly zero, or nearly equal to another row.
 
     Pretraining gives all tokens that never occur the same updates, so their rows converge.
     """

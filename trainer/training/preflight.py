@@ -1,4 +1,4 @@
-"""All that is settled and checked before a rank starts."""
+"""Settles and checks all that can be settled and checked before a rank starts."""
 
 import os
 import secrets
@@ -54,7 +54,7 @@ def preflight(config: Config, world_size: int | None = None) -> tuple[Config, Mo
 
 
 def ready(config: Config, world_size: int | None = None) -> Config:
-    """On the host of rank 0: preflight, and then what training needs on disk."""
+    """Run preflight on the host of rank 0, and then put the data and the weights on its disk."""
     from trainer.data.prepare import prepare
 
     if rate := config.model.attention_dropout:
@@ -84,8 +84,10 @@ def check_host(config: Config, world_size: int | None = None) -> None:
 
 
 def launchable(config: Config, world_size: int | None) -> Config:
-    """What `start` takes. A cluster's rank 0 calls `ready` itself, as only it sees the devices;
-    here is checked what can be without them."""
+    """Return the config that `start` takes.
+
+    On a cluster only rank 0 sees the devices, so it calls `ready` itself. This checks the rest.
+    """
     if config.launcher.kind == "local":
         return ready(config)
     unnamed_job = config.launcher.kind == "slurm" and not (config.run.dir or config.run.name)
@@ -108,7 +110,7 @@ def launchable(config: Config, world_size: int | None) -> Config:
 
 
 def plan_ahead(asked: Config, world_size: int | None = None) -> tuple[Plan, ModelSpec]:
-    """The plan that training would make, with no rank started."""
+    """Return the plan that training would make, with no rank started."""
     config, model = preflight(asked, world_size)
     profiles = {}
     if planner.needs_profile(config):
@@ -160,7 +162,7 @@ def _with_own_folder(config: Config) -> Config:
 
 
 def locate(config: Config) -> Config:
-    """The same config with paths that mean the same in every working folder."""
+    """Return the config with paths that mean the same in every working folder."""
     data, rule, earlier = config.data, config.checkpoint, config.partition.from_run
     hostfile = config.launcher.hostfile
     return replace(
@@ -188,5 +190,5 @@ def _absolute(path: str) -> str:
 
 
 def _absolute_if_on_disk(name: str | None) -> str | None:
-    """Other text is a name on the hub, or a template."""
+    """Text that is not a path is a name on the hub or a template, and stays as it is."""
     return _absolute(name) if name and os.path.exists(_absolute(name)) else name

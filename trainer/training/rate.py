@@ -30,7 +30,7 @@ def learning_rate(optim: OptimConfig, step: int, last_step: int, global_batch_si
 
 
 def rate_notices(optim: OptimConfig, steps: range, global_batch_size: int) -> list[str]:
-    """What a user may not expect of the rate in `steps`, which reach to the end of the run."""
+    """Say what a user may not expect of the rate in `steps`, which reach to the end of the run."""
     notices = []
     if (factor := batch_factor(optim, global_batch_size)) != 1:
         notices.append(

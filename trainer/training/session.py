@@ -1,4 +1,4 @@
-"""One rank's engine together with its data: what training, `verify` and the benchmarks step."""
+"""Joins one rank's engine to its data. Training, `verify` and the benchmarks all step this."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,8 +21,6 @@ from trainer.parallel.world import World
 from trainer.planning.plan import Layout, Plan
 from trainer.planning.planner import make_plan, needs_profile
 from trainer.training import profiler
-
-EVAL_SEQUENCES = 128
 
 
 def shared_plan(
@@ -55,8 +53,8 @@ def initial_weights(config: Config, model: ModelSpec, fresh: WeightSource) -> We
     return lambda param, shard: (fresh if is_adapter(param.name) else imported)(param, shard)
 
 
-def _masked_after(sequences: Sequences, count: int) -> Sequences:
-    """The same sequences, of which only the first `count` add to the loss."""
+def masked_after(sequences: Sequences, count: int) -> Sequences:
+    """Return the same sequences, of which only the first `count` add to the loss."""
     if count >= len(sequences.labels):
         return sequences
     labels = sequences.labels.copy()
@@ -64,7 +62,7 @@ def _masked_after(sequences: Sequences, count: int) -> Sequences:
     return sequences._replace(labels=labels)
 
 
-class _Ahead(NamedTuple):
+class _Prefetch(NamedTuple):
     first: int
     sequences: Future[Sequences]
 
@@ -89,18 +87,15 @@ class Session:
 
         self.config, self.layout, self.world = config, layout, world
         self.data, self.held_out = open_data(config, model.vocab)
-        batches = config.train.eval_batches
-        wanted = batches * layout.global_batch_size if batches else EVAL_SEQUENCES
-        self.eval_sample = self.held_out.sample(wanted) if self.held_out else None
         world.doing("building its stage")
         self.engine = Engine(config, model, layout, world, initial)
         self._count = layout.micro_batch_size * layout.schedule.microbatches
         self._offset = self._count * layout.mesh.place(world.rank).dp
         self._reader = ThreadPoolExecutor(1, "data")
-        self._ahead: _Ahead | None = None
+        self._ahead: _Prefetch | None = None
 
     def batches(self, step: int, first: int, end: int | None = None) -> list[Batch]:
-        """This pipeline's share of the global batch that starts at sequence `first`.
+        """Return this pipeline's share of the global batch that starts at sequence `first`.
 
         Sequences from `end` on only fill the batch up, and are not trained on.
         """
@@ -111,39 +106,25 @@ class Session:
         else:
             sequences = self.data.read(first + self._offset, self._count)
         if end is not None:
-            sequences = _masked_after(sequences, end - first - self._offset)
+            sequences = masked_after(sequences, end - first - self._offset)
         draw = self.config.train.seed, step
         batches = microbatches(
             sequences, self.layout.micro_batch_size, self.world.device, draw, self._offset
         )
         first += self.layout.global_batch_size
-        self._ahead = _Ahead(
+        self._ahead = _Prefetch(
             first, self._reader.submit(self.data.read, first + self._offset, self._count)
         )
         return batches
 
     def reading_failure(self) -> str | None:
-        """Why the next batch cannot be read, if that is known already."""
+        """Return why the next batch cannot be read, if that is known already."""
         if self._ahead is None or not self._ahead.sequences.done():
             return None
         error = self._ahead.sequences.exception()
         return str(error) if isinstance(error, RunError) else None
 
-    def step(self, step: int, lr: float, first: int | None = None) -> StepResult:
-        """By default on the data that follows `step - 1` global batches."""
-        if first is None:
-            first = (step - 1) * self.layout.global_batch_size
+    def step(self, step: int, lr: float) -> StepResult:
+        """Train on the global batch that follows `step - 1` earlier ones."""
+        first = (step - 1) * self.layout.global_batch_size
         return self.engine.train_batch(self.batches(step, first), lr)
-
-    def evaluate(self) -> float | None:
-        """The mean loss on a fixed sample of the held-out data."""
-        if (sample := self.eval_sample) is None:
-            return None
-        size, loss, supervised = self.layout.global_batch_size, 0.0, 0
-        for first in range(self._offset, sample.epoch_length + self._offset, size):
-            # The last batch wraps around, and no sequence may count twice.
-            sequences = _masked_after(sample.read(first, self._count), sample.epoch_length - first)
-            batches = microbatches(sequences, self.layout.micro_batch_size, self.world.device)
-            more_loss, more = self.engine.eval_batch(batches)
-            loss, supervised = loss + more_loss, supervised + more
-        return loss / supervised if supervised else None

@@ -1,0 +1,100 @@
+"""Sets up a training run on one rank: its data, checkpoints, plan, engine and records."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+
+from trainer import console
+from trainer.checkpoint.manifest import Position
+from trainer.checkpoint.store import Checkpoints
+from trainer.config.keys import show
+from trainer.config.schema import Config
+from trainer.data.prepare import open_data
+from trainer.parallel.world import World
+from trainer.report.plan import show_plan
+from trainer.runs.run import has_completed
+from trainer.schedule.records import StepRecord
+from trainer.tracking.tracker import Tracker
+from trainer.training.describe import describe
+from trainer.training.notices import model_notices
+from trainer.training.rate import rate_notices
+from trainer.training.session import Session, shared_plan
+
+
+def is_multiple(step: int, every: int) -> bool:
+    """Return whether something that happens `every` so many steps is due. 0 means never."""
+    return every > 0 and step % every == 0
+
+
+class TrainingRun:
+    """What the parts of the loop share. Only rank 0 has a tracker, and only once it has started."""
+
+    def __init__(self, config: Config, world: World) -> None:
+        self.config, self.world, self.model = config, world, describe(config)
+        self.data = data = open_data(config, self.model.vocab)[0]
+        self.checkpoints = Checkpoints(config, self.model, world, data.provenance, data.has_chats)
+        self.plan = shared_plan(config, self.model, world, self.checkpoints.stored_plan)
+        self.resumed = self.checkpoints.resumed or Position(0, 0, 0, {})
+        self.last_sequence = self._last_sequence()
+        self.last_step = self._last_step()
+        self.steps = range(self.resumed.step + 1, self.last_step + 1)
+        self.tracker: Tracker | None = None
+
+    def has_completed(self) -> bool:
+        """Return whether no step is left and the records say so. Such a run is left untouched."""
+        if self.steps:
+            return False
+        train, step = self.config.train, self.resumed.step
+        key = "steps" if train.steps is not None and train.steps <= step else "epochs"
+        completed = self.world.broadcast(has_completed(Path(str(self.config.run.dir))))
+        self.say(
+            f"There is {'nothing to do' if completed else 'no step left'}: the run has reached "
+            f"step {step:,}, and so the end of train.{key}={show(getattr(train, key))}. "
+            f"To train on, raise train.{key}. To start anew, use another run.dir."
+        )
+        return completed
+
+    def start(self, agree: Callable[[dict[str, str]], None]) -> None:
+        """Build the engine, load its state, check that the ranks agree, and open the records."""
+        config, layout = self.config, self.plan.layout
+        hosts = self.world.gather(self.world.host)
+        if self.world.rank == 0:
+            show_plan(self.plan, self.model, console.terminal(), hosts, brief=True)
+            rate = rate_notices(config.optim, self.steps, layout.global_batch_size)
+            for line in (*self.data.summary, *rate, *model_notices(config, self.model, self.data)):
+                console.say(line)
+        self.session = Session(config, self.model, layout, self.world, self.checkpoints.weights)
+        self.checkpoints.load(self.session.engine.store)
+        digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
+        agree({"plan": digest, "data": repr(sorted(self.data.fingerprint.items()))})
+        if self.world.rank == 0:
+            self.tracker = Tracker(config, self.model, self.plan, self.steps.start, self.last_step)
+        self.world.barrier()
+        self.session.engine.watch.laps()
+
+    def log(self, record: StepRecord, evaluation_follows: bool = False) -> None:
+        if self.tracker:
+            self.tracker.log(record, evaluation_follows)
+
+    def say(self, message: str) -> None:
+        if self.world.rank == 0:
+            console.say(message)
+
+    def close(self, status: str, cause: str | None = None) -> None:
+        if self.tracker:
+            self.tracker.close(status, cause)
+
+    def _last_sequence(self) -> int | None:
+        """Return how many sequences `train.epochs` allows in all."""
+        if (epochs := self.config.train.epochs) is None:
+            return None
+        return math.ceil(Fraction(str(epochs)) * self.data.epoch_length)
+
+    def _last_step(self) -> int:
+        limits = [] if self.config.train.steps is None else [self.config.train.steps]
+        if self.last_sequence is not None:
+            left = max(0, self.last_sequence - self.resumed.sequences)
+            limits.append(self.resumed.step + math.ceil(left / self.plan.layout.global_batch_size))
+        return min(limits)

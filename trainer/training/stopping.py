@@ -1,0 +1,70 @@
+"""Why a run ends before its last step, and what the user is told to do next."""
+
+from dataclasses import replace
+from signal import SIGINT
+
+from trainer.checkpoint.resume import how_to_resume, last_undiverged
+from trainer.config.schema import Config
+from trainer.engine.devices import is_out_of_memory
+from trainer.errors import RunError
+from trainer.planning.planner import memory_remedy
+from trainer.training.health import Health
+from trainer.training.run import TrainingRun
+
+_CANNOT_GO_ON = 1000  # a reason to stop that is larger than every signal's number
+
+
+def reason_to_stop(run: TrainingRun, signal: int, last: bool) -> tuple[int, str | None]:
+    """Return the signal that the ranks agree on, and why the run cannot go on if it cannot."""
+    failure = None if last else run.session.reading_failure()
+    if tracker := run.tracker:
+        signal = signal or SIGINT * tracker.stop_requested
+        if tracker.folder_lost:
+            tracker.restore_folder()
+            failure = (
+                f"run.dir={tracker.folder} was deleted or moved to another file system while "
+                "the run was using it, so it was made again and the run has stopped."
+            )
+    signal = run.world.largest(_CANNOT_GO_ON if failure else signal)
+    if signal == _CANNOT_GO_ON:
+        failure = next(filter(None, run.world.all_gather(failure)))
+    return signal, failure
+
+
+def divergence(run: TrainingRun, health: Health, step: int) -> RunError:
+    symptom = f"The run has diverged: by step {step} its loss has exploded or is not finite."
+    if health.hopeless:
+        symptom = (
+            f"The loss or gradient was not finite in steps "
+            f"{step - health.skipped_in_a_row + 1} to {step}, so none of them was applied."
+        )
+    message = (
+        f"{symptom} Try a lower optim.lr than {run.config.optim.lr:g}, "
+        "more optim.warmup_steps, or train.precision=fp32."
+    )
+    if sound := last_undiverged(_present_config(run)):
+        message += f" The last sound checkpoint is {sound}, which export and resume will use."
+    elif run.config.checkpoint.enabled:
+        message += " No checkpoint here is known to be sound, so use another run.dir."
+    return RunError(message)
+
+
+def how_to_go_on(run: TrainingRun) -> str:
+    if not run.config.checkpoint.enabled:
+        return "Nothing was saved, as checkpoint.enabled=false. Start the run again."
+    return how_to_resume(_present_config(run)) or "Start the run again in another run.dir."
+
+
+def explain(run: TrainingRun, error: Exception) -> Exception:
+    """Give running out of memory its stage and a remedy. Any other error is returned as it is."""
+    if not is_out_of_memory(error):
+        return error
+    stage = run.plan.layout.mesh.place(run.world.rank).stage
+    remedy = memory_remedy(run.config, run.model, run.plan, stage)
+    return RunError(f"Stage {stage} ran out of memory while {run.world.activity[1]}. {remedy}")
+
+
+def _present_config(run: TrainingRun) -> Config:
+    """Return the config with `run.dir` set to where the folder is now, which only rank 0 knows."""
+    folder = str(run.tracker.folder) if run.tracker else run.config.run.dir
+    return replace(run.config, run=replace(run.config.run, dir=folder))
