@@ -8,7 +8,7 @@ import pytest
 from tests.planning.plans import changed, planned, settled
 from trainer.config.mesh import Mesh
 from trainer.planning import planner
-from trainer.planning.activations import Stash
+from trainer.planning.activations import StashCost
 from trainer.planning.costs import Profile, UnitCost
 from trainer.planning.cutting import Cutting, Effort
 from trainer.planning.floors import cut_floors_s, floor_s
@@ -115,7 +115,7 @@ def test_recomputation_is_the_cheapest_that_fits(name):
     live_activations, state = Trial(work, schedule).live_activations[0], sum(work.state([span]))
     mixes = []
     for modes in product(work.modes, repeat=5):
-        stash, modes = Stash(), ("none", *modes)
+        stash, modes = StashCost(), ("none", *modes)
         for segment in model.segments(range(*span), modes):
             stash = stash.then(work.stashes.segment(segment, modes[segment.start]))
         mixes.append((stash.extra_s, state + live_activations.peak([stash])))

@@ -7,8 +7,8 @@ import pytest
 
 from tests.tracking.runs import SimulatedRun
 from trainer.report.command import report
-from trainer.report.folder import mark_ended
 from trainer.report.sweep import Cell, write_sweep
+from trainer.tracking.ending import mark_ended
 
 pytestmark = pytest.mark.browser
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer.config.schema import Config
-from trainer.diagnosis.evidence import Evidence, Link, link, steady_excess
+from trainer.diagnosis.evidence import Evidence, StagePair, link, steady_excess
 from trainer.diagnosis.remedies import Change, Remedies, Remedy
 from trainer.planning.options import divisors
 from trainer.schedule.graph import Graph
@@ -17,7 +17,7 @@ from trainer.schedule.graph import Graph
 LEAST_GAIN = 0.02
 UNEVEN = 0.05  # the busiest stage over the mean
 NEAR_LIMIT = 0.95  # of a rank's memory
-_LEAST_INCURABLE = 0.10  # the share of the step from which an imbalance is told without a remedy
+_LEAST_INCURABLE = 0.10  # an imbalance that costs this share is reported even without a remedy
 
 
 class Advice(NamedTuple):
@@ -38,10 +38,10 @@ class Adviser:
     def on_imbalance(self, stage: int, cost: float, planned: np.ndarray) -> Advice | None:
         """`planned` is each stage's predicted work."""
         stage_s = self.evidence.stage_s
-        # Searched cuts can be bettered only if the stage is slower than the search took it for.
+        # Searched cuts can be improved only if the stage is slower than the search assumed.
         shares = stage_s[:, stage] / stage_s.sum(axis=1)
-        surprise = steady_excess(shares * planned.sum() / planned[stage], UNEVEN)
-        if not self.remedies.searched or surprise > 1:
+        excess = steady_excess(shares * planned.sum() / planned[stage], UNEVEN)
+        if not self.remedies.searched or excess > 1:
             remedy = _best(self.remedies.attempt(Change(recut=True)))
             if remedy:
                 return Advice(remedy)
@@ -81,7 +81,7 @@ class Adviser:
         )
 
     def on_slow_link(
-        self, slow: dict[Link, float], span_s: Callable[[np.ndarray, Sequence[float]], float]
+        self, slow: dict[StagePair, float], span_s: Callable[[np.ndarray, Sequence[float]], float]
     ) -> Advice:
         """`span_s` simulates the run's own schedule, given its chunks' times and the delays."""
         note = "Check the network between the two."

@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import count
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from trainer.planning.plan import Layout, Plan
 from trainer.schedule.records import StepRecord
 from trainer.schedule.timeline import Timeline
 
-Link = tuple[int, int]  # two stages, the lower first
+StagePair = tuple[int, int]  # two stages, the lower first
 
 _COLUMN = {"F": 0, "I": 1, "B": 1, "W": 2}
 _SLOW_BESIDE_PEERS = 0.10
@@ -24,13 +23,15 @@ _SLOW_BESIDE_PLAN = 0.12  # more, since this comparison rests on predicted costs
 _MOST_TRANSFERS = 4096  # read per step
 
 
-def link(source: int, target: int) -> Link:
+def link(source: int, target: int) -> StagePair:
     return min(source, target), max(source, target)
 
 
 def steady_excess(ratios: np.ndarray, least: float) -> np.ndarray:
-    """The median over steps (axis 0) where it passes 1 + `least`, and three steps in four pass
-    half of that. Elsewhere 1."""
+    """Return the median ratio over steps (axis 0) where the excess is steady, and 1 elsewhere.
+
+    It is steady if the median exceeds 1 by `least`, and three steps in four by half as much.
+    """
     middle, often = np.median(ratios, axis=0), (ratios >= 1 + least / 2).mean(axis=0)
     return np.where((middle >= 1 + least) & (often >= 0.75), middle, 1.0)
 
@@ -43,24 +44,24 @@ class Sample(NamedTuple):
     span_s: np.ndarray
     tp_s: np.ndarray
     data_s: np.ndarray
-    delays_s: dict[Link, float]
+    delays_s: dict[StagePair, float]
 
     @classmethod
-    def of(cls, record: StepRecord, layout: Layout, seats: Sequence[int]) -> "Sample":
+    def of(cls, record: StepRecord, layout: Layout) -> "Sample":
         work_s = np.zeros((layout.mesh.size, layout.schedule.chunks, 3))
         totals = np.zeros((4, layout.mesh.size))
         for rank in record.ranks:
             totals[:, rank.rank] = rank.step_s, rank.span_s, rank.tp_s, rank.data_s
             for (kind, chunk), time_s in rank.work_s.items():
-                work_s[rank.rank, seats[chunk], _COLUMN[kind]] += time_s
+                work_s[rank.rank, layout.schedule.local_indices[chunk], _COLUMN[kind]] += time_s
         step_s, span_s, tp_s, data_s = totals
         work_s /= layout.schedule.microbatches
         return cls(work_s, step_s, span_s, tp_s, data_s, _delays_s(record.timeline))
 
 
-def _delays_s(timeline: Timeline) -> dict[Link, float]:
-    """From the transfers that were waited for. Averaging the two directions cancels the offset
-    between two hosts' clocks."""
+def _delays_s(timeline: Timeline) -> dict[StagePair, float]:
+    """Measure each link's delay on the transfers that a stage had to wait for. Averaging the two
+    directions cancels the offset between the two hosts' clocks."""
     stride = 1 + len(timeline.transfers) // _MOST_TRANSFERS
     seen: dict[tuple[int, int], list[float]] = defaultdict(list)
     # An odd stride keeps both directions, which often alternate.
@@ -69,7 +70,7 @@ def _delays_s(timeline: Timeline) -> dict[Link, float]:
         ended = bisect_right(events, arrived_s, key=lambda event: event.end_s)
         if not ended or events[ended - 1].end_s < max(sent_s, (sent_s + arrived_s) / 2):
             seen[source, target].append(arrived_s - sent_s)
-    directions: dict[Link, list[float]] = defaultdict(list)
+    directions: dict[StagePair, list[float]] = defaultdict(list)
     for pair, delays in seen.items():
         directions[link(*pair)].append(median(delays))
     return {pair: max(0.0, fmean(delays)) for pair, delays in directions.items()}
@@ -132,7 +133,7 @@ class Evidence:
         return factors
 
     def _by_chunk(self, by_stage: np.ndarray) -> np.ndarray:
-        return by_stage[self.placement, seats(self.placement)]
+        return by_stage[self.placement, self.plan.layout.schedule.local_indices]
 
     @cached_property
     def _healthy_s(self) -> np.ndarray:
@@ -143,7 +144,8 @@ class Evidence:
 
     @cached_property
     def _with_tp(self) -> np.ndarray:
-        """By stage, its actions' time over their work. The rank that is waited for waits least."""
+        """The factor by which tp's collectives lengthen each stage's actions. It is taken from the
+        rank that spends least time in them, since the others also wait for that rank."""
         tp_s = np.median([sample.tp_s for sample in self.samples], axis=0)
         work_s = np.median(self.stage_s, axis=0) * self.plan.layout.schedule.microbatches
         return 1 + tp_s.reshape(self.mesh.pp, -1).min(axis=1) / np.maximum(work_s, 1e-12)
@@ -153,20 +155,20 @@ class Evidence:
         return self._healthy_s * (self._with_tp * factors)[self.placement, None]
 
     def replica_chunks_s(self, replica: int) -> np.ndarray:
-        """The same as one replica ran them."""
+        """Each chunk's F, I and W as one replica ran them."""
         peers = self._work_s[:, :, replica * self.mesh.tp : (replica + 1) * self.mesh.tp]
         slowest = np.median(peers.max(axis=2), axis=0)
         return self._by_chunk(slowest * self._with_tp[:, None, None])
 
     @cached_property
     def replica_spans_s(self) -> np.ndarray:
-        """By step and replica."""
+        """The length of the pipeline's span, by step and replica."""
         spans = np.stack([sample.span_s for sample in self.samples])
         return spans.reshape(-1, self.mesh.pp, self.mesh.dp, self.mesh.tp).max(axis=(1, 3))
 
     @cached_property
-    def delays_s(self) -> dict[Link, float]:
-        """Of the first replica's links: the delay that three steps in four reach."""
+    def delays_s(self) -> dict[StagePair, float]:
+        """For each link of the first replica, the delay that three steps in four reach."""
         pairs = sorted({pair for sample in self.samples for pair in sample.delays_s})
         return {
             pair: float(np.quantile([s.delays_s.get(pair, 0.0) for s in self.samples], 0.25))
@@ -178,9 +180,3 @@ class Evidence:
         units = attribute(self.model, self.plan, self._healthy_s)
         size = self.plan.layout.micro_batch_size
         return Measured(units, tuple(self.slowness.tolist()), size, self.mesh.tp)
-
-
-def seats(placement: Sequence[int]) -> list[int]:
-    """Which of its stage's chunks each chunk is."""
-    counters: dict[int, count[int]] = defaultdict(count)
-    return [next(counters[stage]) for stage in placement]

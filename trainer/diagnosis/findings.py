@@ -1,20 +1,21 @@
-"""What slows a run, what that costs, and which overrides mend it."""
+"""What slows a run, what that costs, and which overrides fix it."""
 
 import math
 import shlex
 from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from trainer.config.schema import Config
 from trainer.diagnosis.advice import LEAST_GAIN, Advice
-from trainer.diagnosis.evidence import Evidence, Sample, seats
-from trainer.diagnosis.rules import Examination, Symptom
+from trainer.diagnosis.evidence import Evidence, Sample
+from trainer.diagnosis.rules import Rules, Symptom
 from trainer.models.units import ModelSpec
 from trainer.planning.plan import Plan
+from trainer.runs.files import Json
 from trainer.schedule.graph import Graph
 from trainer.schedule.records import StepRecord
 from trainer.schedule.simulator import ideal_idle_fraction
@@ -35,6 +36,18 @@ class Finding:
     overrides: list[str]
     gain: float  # the share of the step that the overrides save in simulation
 
+    def to_json(self) -> Json:
+        """The finding as summary.json holds it."""
+        return {
+            "kind": self.kind,
+            "stage": self.stage,
+            "rank": self.rank,
+            "message": self.message,
+            "cost": self.cost,
+            "overrides": self.overrides,
+            "gain": self.gain,
+        }
+
 
 class _Advised(NamedTuple):
     cost: float
@@ -48,7 +61,6 @@ class Diagnosis:
     def __init__(self, config: Config, model: ModelSpec, plan: Plan) -> None:
         self._config, self._model, self._plan = config, model, plan
         layout = plan.layout
-        self._seats = seats(layout.schedule.placement)
         window = _WINDOW_CHUNKS // (layout.mesh.size * layout.schedule.chunks)
         self._samples: deque[Sample] = deque(maxlen=int(np.clip(window, *_WINDOW_STEPS)))
         self._hosts: list[str] = []
@@ -63,22 +75,22 @@ class Diagnosis:
         if 0 < (record.critical_batch_size or 0) < math.inf:
             self._critical_batch_size = record.critical_batch_size
         if self._hosts:
-            self._samples.append(Sample.of(record, self._plan.layout, self._seats))
+            self._samples.append(Sample.of(record, self._plan.layout))
             self._evidence = None
         else:
             self._hosts = [rank.host for rank in sorted(record.ranks, key=lambda r: r.rank)]
 
-    def measured(self) -> dict[str, Any]:
-        """What `partition.from_run` reads. Empty until there have been enough steps."""
-        if evidence := self._weigh():
+    def measured(self) -> Json:
+        """Return what `partition.from_run` reads, which is empty for the first few steps."""
+        if evidence := self._current_evidence():
             return evidence.measured.to_json(self._config, self._model, self._plan.layout)
         return {}
 
     def findings(self) -> list[Finding]:
-        """The dearest first. Empty until there have been enough steps."""
-        if not (evidence := self._weigh()):
+        """Return the findings, the costliest first. There are none for the first few steps."""
+        if not (evidence := self._current_evidence()):
             return []
-        examination = Examination(
+        rules = Rules(
             self._config,
             evidence,
             self._graph,
@@ -88,12 +100,12 @@ class Diagnosis:
         )
         found = [
             self._finding(symptom, advice)
-            for symptom in examination.symptoms()
+            for symptom in rules.symptoms()
             if (advice := self._advice(symptom))
         ]
         return sorted(found, key=lambda finding: -finding.cost)
 
-    def _weigh(self) -> Evidence | None:
+    def _current_evidence(self) -> Evidence | None:
         if self._evidence is None and len(self._samples) >= _FEWEST_STEPS:
             self._evidence = Evidence(self._model, self._plan, list(self._samples), self._hosts)
         return self._evidence
@@ -118,7 +130,7 @@ class Diagnosis:
         ):
             if not (known.advice and (remedy := known.advice.remedy) and known.cost):
                 return known.advice
-            # What the remedy leaves of the cost stays as it was, so its gain takes the change.
+            # What the remedy leaves of the cost is unchanged, so its gain moves with the cost.
             if (gain := remedy.gain + symptom.cost - known.cost) >= LEAST_GAIN:
                 return known.advice._replace(remedy=remedy._replace(gain=gain))
         self._advised[key] = _Advised(symptom.cost, critical, symptom.advise())
@@ -140,7 +152,5 @@ class Diagnosis:
                     f", at {-gain:.0%} more time a step," if gain < -0.005 else ""
                 )
             message += f" {offer} with:\n{shlex.join(overrides)}"
-        shares = round(float(symptom.cost), 4), round(float(gain), 4)
-        return Finding(
-            symptom.kind, symptom.stage, symptom.rank, message, shares[0], overrides, shares[1]
-        )
+        share, gain = round(float(symptom.cost), 4), round(float(gain), 4)
+        return Finding(symptom.kind, symptom.stage, symptom.rank, message, share, overrides, gain)

@@ -37,7 +37,7 @@ class Remedies:
         self._tried: dict[Change, Remedy | None] = {}
 
     def attempt(self, change: Change) -> Remedy | None:
-        """None where the changed layout cannot work, or does not fit in memory."""
+        """Return None if the changed layout cannot work, or does not fit in memory."""
         if change not in self._tried:
             self._tried[change] = None
             if (plan := self._replan(change)) and plan.fits and self._baseline:
@@ -91,8 +91,8 @@ class Remedies:
         )
 
     def _overrides(self, change: Change, plan: Plan) -> tuple[str, ...]:
-        """They must hold when appended to the run's own command, whatever that set or left open.
-        What changes comes first, then what only keeps the planner from choosing anew."""
+        """Return overrides that give `plan` when they are appended to the run's own command.
+        The changed keys come first, then those that only keep the planner from choosing anew."""
         config, layout, old = self._config, plan.layout, self._plan.layout
         changed = [f"memory={change.memory}"] if change.memory else []
         kept: list[str] = []

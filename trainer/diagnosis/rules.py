@@ -1,4 +1,4 @@
-"""The six things that can be wrong with a run: how each is told, and what it costs."""
+"""The six things that can be wrong with a run: how each is recognized, and what it costs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _MOST_DEVICES_NAMED = 4
 
 
 class Symptom(NamedTuple):
-    """A finding before its remedy, which is dearer to work out, is asked for."""
+    """A finding without its remedy, which takes longer to work out and is asked for later."""
 
     kind: str
     cause: str
@@ -38,7 +38,7 @@ class Symptom(NamedTuple):
 
 
 @dataclass
-class Examination:
+class Rules:
     config: Config
     evidence: Evidence
     graph: Graph

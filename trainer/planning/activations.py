@@ -13,8 +13,8 @@ from trainer.models.units import ModelSpec, Recompute
 _MOST_CHOICES, _MOST_COMPARED = 64, 300
 
 
-class Stash(NamedTuple):
-    """One microbatch in a run of units. The peaks include what the microbatch itself stashes."""
+class StashCost(NamedTuple):
+    """What one microbatch holds in a run of units. The peaks include its own stash."""
 
     extra_s: float = 0.0  # spent on recomputation
     kept: float = 0.0  # from F until I or B
@@ -24,8 +24,8 @@ class Stash(NamedTuple):
     input_grad_peak: float = 0.0
     recompute: tuple[Recompute, ...] = ()
 
-    def then(self, later: "Stash") -> "Stash":
-        return Stash(
+    def then(self, later: "StashCost") -> "StashCost":
+        return StashCost(
             self.extra_s + later.extra_s,
             self.kept + later.kept,
             self.pending + later.pending,
@@ -36,10 +36,10 @@ class Stash(NamedTuple):
         )
 
 
-class Stashes:
-    """Answers for the chunks of one model at one microbatch shape.
+class StashTable:
+    """Works out and caches the stashes of one model's chunks at one microbatch size.
 
-    `extra_s` gives what a mode adds to a unit's backward, and `shape` one number to all runs of
+    `extra_s` gives what a mode adds to a unit's backward, and `span_key` one number to all runs of
     units that cost the same.
     """
 
@@ -48,22 +48,22 @@ class Stashes:
         model: ModelSpec,
         batch: Microbatch,
         extra_s: Callable[[int, Recompute], float],
-        shape: Callable[[int, int], int],
+        span_key: Callable[[int, int], int],
     ) -> None:
-        self._model, self._batch, self._extra_s, self._shape = model, batch, extra_s, shape
-        self._known: dict[tuple[int, tuple[Recompute, ...]], list[Stash]] = {}
+        self._model, self._batch, self._extra_s, self._span_key = model, batch, extra_s, span_key
+        self._known: dict[tuple[int, tuple[Recompute, ...]], list[StashCost]] = {}
         self.segment = cache(self._measure_segment)
 
-    def choices(self, start: int, stop: int, modes: tuple[Recompute, ...]) -> list[Stash]:
-        """From the fastest to the smallest."""
-        found, done = [Stash()], start
-        if (key := (self._shape(start, stop), modes)) in self._known:
+    def choices(self, start: int, stop: int, modes: tuple[Recompute, ...]) -> list[StashCost]:
+        """Return the ways to recompute these units, from the fastest to the smallest."""
+        found, done = [StashCost()], start
+        if (key := (self._span_key(start, stop), modes)) in self._known:
             return self._known[key]
         units = self._model.units
         # Grow layer by layer, so that chunks share the work on their common beginnings.
         for end in range(start + 1, stop + 1):
             if end == stop or units[end - 1].kind != "attention":
-                if (key := (self._shape(start, end), modes)) not in self._known:
+                if (key := (self._span_key(start, end), modes)) not in self._known:
                     layer = (
                         self.choices(done, end, modes)
                         if done > start
@@ -73,7 +73,7 @@ class Stashes:
                 found, done = self._known[key], end
         return found
 
-    def _layer(self, start: int, stop: int, modes: tuple[Recompute, ...]) -> list[Stash]:
+    def _layer(self, start: int, stop: int, modes: tuple[Recompute, ...]) -> list[StashCost]:
         if self._model.units[start].kind in ("embedding", "head"):
             modes = ("none",)
         stashes = []
@@ -83,7 +83,7 @@ class Stashes:
             stashes.append(_joined([self.segment(s, recompute[s.start]) for s in segments]))
         return _frontier(stashes)
 
-    def _measure_segment(self, segment: range, mode: Recompute) -> Stash:
+    def _measure_segment(self, segment: range, mode: Recompute) -> StashCost:
         unit = self._model.units[segment.start]
         boundary = self._batch.boundary_bytes(self._model.hidden)
         if mode == "full":
@@ -100,15 +100,15 @@ class Stashes:
         # In I, what the unit's last projection leaves for W is there while the rest still runs.
         split = max(backward + size.pending / 2, size.pending)
         extra_s = self._extra_s(segment.start, mode)
-        return Stash(extra_s, kept, size.pending, peak, backward, split, (mode,))
+        return StashCost(extra_s, kept, size.pending, peak, backward, split, (mode,))
 
 
-def _joined(stashes: Sequence[Stash]) -> Stash:
-    return reduce(Stash.then, stashes)
+def _joined(stashes: Sequence[StashCost]) -> StashCost:
+    return reduce(StashCost.then, stashes)
 
 
-def _frontier(stashes: list[Stash]) -> list[Stash]:
-    """Those that no faster one beats in all sizes, or of too many such a spread-out few."""
+def _frontier(stashes: list[StashCost]) -> list[StashCost]:
+    """Keep the options that no other beats in both time and memory. Thin them if they are many."""
     stashes.sort(key=lambda s: (round(s.extra_s, 12), s.kept, s.backward_peak, s.input_grad_peak))
     if 1 < len(stashes) <= _MOST_COMPARED:
         sizes = np.array([(s.kept, s.backward_peak, s.input_grad_peak) for s in stashes]).T
@@ -117,8 +117,8 @@ def _frontier(stashes: list[Stash]) -> list[Stash]:
     return stashes if len(stashes) <= _MOST_CHOICES else _thinned(stashes)
 
 
-def _thinned(stashes: list[Stash]) -> list[Stash]:
-    """Those that are lower than every faster one in some size, or the most different of them."""
+def _thinned(stashes: list[StashCost]) -> list[StashCost]:
+    """Keep the options that are smaller in some size than every faster one, evenly spaced."""
     sizes = np.array([(s.kept, s.backward_peak, s.input_grad_peak) for s in stashes])
     sizes = np.hstack([sizes, sizes[:, :1] + sizes[:, 1:]])  # a peak beside another's stash
     lower = np.diff(np.minimum.accumulate(sizes), axis=0, prepend=np.inf) < 0

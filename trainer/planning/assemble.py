@@ -1,4 +1,4 @@
-"""From the search's winner to a checked Plan."""
+"""Turns the winner of the search into a checked Plan."""
 
 from trainer.config.keys import show
 from trainer.planning.hardware import GIB
@@ -14,7 +14,7 @@ def assemble(candidate: Candidate) -> Plan:
     trial, work = candidate.trial, candidate.trial.workload
     assert trial.programs
     check(trial.schedule, trial.programs)
-    stashes = (candidate.loads[stage].stashes[n] for stage, n in trial.seats)
+    stashes = (candidate.loads[stage].stashes[n] for stage, n in trial.slots)
     layout = Layout(
         work.mesh,
         trial.schedule,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -15,12 +16,15 @@ from trainer.planning.workload import Workload
 from trainer.schedule import registry
 from trainer.schedule.actions import SENDS_IN_FLIGHT
 
-# Up to this many actions, an option is cheap enough to try on a faint hope, and in full detail.
+# Up to this many actions, an option is cheap enough to try in full even if it looks poor.
 FEW_ACTIONS = 2_000
 _ROUNDING = 1 + 1e-9
 _WORTHWHILE = 1.001
 _TOO_LARGE = 1e6  # more than any stage's seconds, and less than its bytes
 _MOST_FITTED_ACTIONS = 10_000
+# The effort of judging one set of cuts, and of fitting one order, in nominal microseconds.
+_CUT_EFFORT, _CUT_EFFORT_PER_CHUNK, _CUT_EFFORT_PER_ACTION = 30, 12, 0.15
+_FIT_EFFORT, _FIT_EFFORT_PER_ACTION = 300, 40
 _MIXING_EFFORT = 2  # for each choice of recomputation that is weighed against the budget
 
 
@@ -46,7 +50,8 @@ def starts(work: Workload, option: Option) -> list[Bounds]:
 
 
 class Cutting:
-    """`found` holds the best so far: the fastest, and for one chunk per stage the min-max cuts."""
+    """The search under one option. `found` holds the fastest cuts so far, and with one chunk per
+    stage also the min-max cuts, whose slowest stage is as fast as it can be."""
 
     def __init__(self, work: Workload, option: Option) -> None:
         self.work, self.option = work, option
@@ -76,7 +81,7 @@ class Cutting:
 
     @property
     def step_s(self) -> float:
-        """Infinite while nothing fits."""
+        """The best step time, which is infinite while nothing fits."""
         return _step_s(self.best)
 
     @property
@@ -107,7 +112,7 @@ class Cutting:
                 self._slowest_s = even.slowest_s * _ROUNDING
 
     def _find_min_max(self) -> Candidate:
-        """The slowest stage as fast as it can be, and then the fullest one as small."""
+        """Make the slowest stage as fast as possible, and then the fullest one as small."""
         trial, budget = self.trial, self.work.budget
 
         def time(stage: int, start: int, stop: int) -> float:
@@ -152,8 +157,9 @@ class Cutting:
             yield tuple(rows[n].tolist()), floors[n]
 
     def _move_cuts(self, effort: Effort, slowest_s: float) -> None:
-        cost = 30 + 12 * len(self.trial.seats) + 0.15 * self.trial.size
-        listed = partition.every(len(self.work.units), len(self.trial.seats)) is not None
+        chunks, actions = len(self.trial.slots), self.trial.size
+        cost = _CUT_EFFORT + _CUT_EFFORT_PER_CHUNK * chunks + _CUT_EFFORT_PER_ACTION * actions
+        listed = partition.every(len(self.work.units), chunks) is not None
         start, best = None, _best([c for c in self._seen.values() if c.slowest_s <= slowest_s])
         while best is not start and effort.spend(10 * cost):
             start = best
@@ -194,7 +200,7 @@ class Cutting:
                 max(floor, busy_s) * _WORTHWHILE < best.step_s
                 and candidate.bounds not in self._fitted
             ):
-                if not effort.spend(300 + 40 * self.trial.size):
+                if not effort.spend(_FIT_EFFORT + _FIT_EFFORT_PER_ACTION * self.trial.size):
                     return
                 best = _best([best, self._fit(candidate.bounds)])
 
@@ -230,8 +236,4 @@ def _is_better(one: Candidate, other: Candidate) -> bool:
 
 
 def _best(candidates: list[Candidate]) -> Candidate:
-    best = candidates[0]
-    for candidate in candidates[1:]:
-        if _is_better(candidate, best):
-            best = candidate
-    return best
+    return reduce(lambda best, other: other if _is_better(other, best) else best, candidates)

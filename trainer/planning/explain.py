@@ -6,7 +6,7 @@ from statistics import fmean
 from trainer.planning.hardware import GIB
 from trainer.planning.options import Option
 from trainer.planning.plan import Alternative, Plan
-from trainer.planning.search import Outcome
+from trainer.planning.search import SearchResult
 from trainer.planning.trial import Candidate
 from trainer.planning.workload import Workload
 
@@ -88,19 +88,19 @@ def option_overrides(option: Option) -> tuple[str, ...]:
     )
 
 
-def runners_up(outcome: Outcome, winner: Candidate) -> tuple[Alternative, ...]:
+def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ...]:
     """The best of each other schedule, and the winning schedule's next best."""
     schedule, work = winner.trial.schedule, winner.trial.workload
     chosen = Option(schedule.name, schedule.chunks, schedule.microbatches, work.batch.sequences)
     rows: dict[str, Alternative] = {}
-    for option, other in sorted(outcome.tried.items(), key=lambda item: item[1].merit):
+    for option, other in sorted(result.tried.items(), key=lambda item: item[1].merit):
         if option != chosen and option.schedule not in rows:
             step_s = None if other.excess_bytes else other.step_s
             verdict = shortfall(other) if other.excess_bytes else lost_by(other, winner)
             rows[option.schedule] = Alternative(
                 option_overrides(option), step_s, other.peak_bytes / GIB, verdict
             )
-    for option, floor_s in sorted(outcome.floors_s.items(), key=lambda item: item[1]):
+    for option, floor_s in sorted(result.floors_s.items(), key=lambda item: item[1]):
         if option.schedule not in rows and winner.step_s:
             behind = floor_s / winner.step_s - 1
             verdict = f"not simulated: {behind:+.1%} at best" if behind < math.inf else "too large"

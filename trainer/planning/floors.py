@@ -14,21 +14,21 @@ _CHANGE = {"F": (1, 0), "B": (-1, 0), "I": (-1, 1), "W": (0, -1)}
 
 
 def floor_s(work: Workload, option: Option) -> float:
-    """Whatever the cuts. The best uneven ones save about half of the ramps and the reduction."""
+    """A bound for any cuts. The best uneven ones save about half of the ramps and the reduction."""
     return _step_s(work, option, 0.5, 0.0)
 
 
 def estimate_s(work: Workload, option: Option) -> float:
-    """With perfectly even cuts and the recomputation that they need. Infinite if none is enough."""
+    """The step with perfectly even cuts and the recomputation they need; inf if nothing fits."""
     if option not in work.estimates_s:
         work.estimates_s[option] = _step_s(work, option, 1.0, recompute_s(work, option))
     return work.estimates_s[option]
 
 
-def _step_s(work: Workload, option: Option, share: float, again_s: float) -> float:
+def _step_s(work: Workload, option: Option, share: float, extra_s: float) -> float:
     stages, units = work.mesh.pp, len(work.units)
     forward, input_grad, weight_grad = work.times(np.array([0, units]))[0]
-    backward = input_grad + weight_grad + again_s
+    backward = input_grad + weight_grad + extra_s
     busy_s = option.microbatches * (forward + backward) / sum(1 / slow for slow in work.slowness)
     ramp_s = forward + (0 if option.outline(stages).split else input_grad + weight_grad)
     ramp_s *= (stages - 1) / stages / option.chunks
@@ -50,26 +50,27 @@ def recompute_s(work: Workload, option: Option) -> float:
     choices = work.stashes.choices(1, 1 + model.units_per_layer, work.modes)
     sizes = model.layers * np.array([(stash.kept, stash.pending) for stash in choices])
     times = model.layers * np.array([stash.extra_s for stash in choices])
-    again_s, shares = [], []
+    extra_s, shares = [], []
     for held in _held(option._replace(micro_batch_size=1), stages):
         needs = (held @ sizes.T).max(axis=0)
         shares.append(room / max(needs.min(), 1))
         if needs[0] <= room or shares[-1] < 1:
-            again_s.append(times[0 if needs[0] <= room else needs.argmin()])
+            extra_s.append(times[0 if needs[0] <= room else needs.argmin()])
         else:  # a mix of a choice that is too large and one that fits
             large, small = np.ix_(needs > room, needs <= room)
             mix = (needs[large] - room) / (needs[large] - needs[small])
-            again_s.append((mix * times[small] + (1 - mix) * times[large]).min())
+            extra_s.append((mix * times[small] + (1 - mix) * times[large]).min())
     if fmean(shares) < 1:
         return math.inf
     # The layers that a stage has no room for make the others slower.
-    total_s = work.times(np.array([0, len(model.units)])).sum() + fmean(again_s)
-    return fmean(again_s) + total_s * (1 / fmean(min(1, share) for share in shares) - 1)
+    total_s = work.times(np.array([0, len(model.units)])).sum() + fmean(extra_s)
+    return fmean(extra_s) + total_s * (1 / fmean(min(1, share) for share in shares) - 1)
 
 
 @cache
 def _held(option: Option, stages: int) -> list[np.ndarray]:
-    """Per stage of a scale model: rows of stashed microbatches and pending Ws, at full scale."""
+    """For each stage, the pairs of stashed microbatches and pending Ws that it passes through.
+    They are counted on a small pipeline, which is quick to build, and scaled up."""
     few = min(stages, _MODEL_STAGES)
     count = max(1, min(option.microbatches * few // stages, _MODEL_MICROBATCHES))
     rows = [

@@ -8,11 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import yaml
-
 from trainer.config.mesh import Mesh
-from trainer.config.presets import SHIPPED
 from trainer.config.schema import Config, HardwareConfig
+from trainer.config.shipped import shipped_hardware
 from trainer.errors import InputError
 
 GIB = 2**30
@@ -83,7 +81,7 @@ def _host_memory_gib() -> float:
 
 @cache
 def _shipped(name: str) -> HardwareConfig:
-    return HardwareConfig(**yaml.safe_load((SHIPPED / "hardware" / f"{name}.yaml").read_text()))
+    return HardwareConfig(**shipped_hardware(name))
 
 
 def _is(hardware: HardwareConfig, gpu: Gpu) -> bool:
@@ -99,7 +97,6 @@ def _closest_file(hardware: HardwareConfig) -> HardwareConfig | None:
 def resolve_hardware(config: Config) -> Config:
     """Fill in the device, its memory and its peak, as far as this host can tell."""
     hardware = config.hardware
-    _check_values(hardware)
     gpus = visible_gpus() if hardware.device != "cpu" else ()
     named = hardware.kind not in ("auto", "cpu")
     device = hardware.device or (
@@ -124,18 +121,6 @@ def resolve_hardware(config: Config) -> Config:
             peak_tflops=hardware.peak_tflops or (known.peak_tflops if known else None),
         )
     return replace(config, hardware=hardware)
-
-
-def _check_values(hardware: HardwareConfig) -> None:
-    if hardware.device not in (None, *_MOST_USED):
-        raise InputError(f"hardware.device={hardware.device} is unknown. Use cpu or cuda.")
-    for key, value in vars(hardware).items():
-        if not isinstance(value, int | float) or (value == 0 and key.endswith(("_ms", "_us"))):
-            continue
-        if key.endswith("_efficiency") and not 0 < value <= 1:
-            raise InputError(f"hardware.{key}={value} is not a share. Use above 0, up to 1.")
-        if not 0 < value < float("inf"):
-            raise InputError(f"hardware.{key}={value} is out of range. Use a number above 0.")
 
 
 def with_rates(config: Config) -> HardwareConfig:
@@ -174,8 +159,7 @@ def best_precision(config: Config) -> str:
 
 
 def require_present(config: Config, on_this_host: bool = False) -> None:
-    """Refuse to start ranks on this host for GPUs that it lacks, be they all `on_this_host`
-    or only some."""
+    """Refuse a GPU job on a host without GPUs, or with too few if all ranks are `on_this_host`."""
     hardware = config.hardware
     if hardware.device == "cuda" and not visible_gpus():
         raise InputError(

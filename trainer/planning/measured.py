@@ -1,23 +1,21 @@
 """Unit times taken from a real run: made from its chunks' times, stored, and read back."""
 
-import json
 import math
 from collections import defaultdict
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from trainer.config.fields import Affects
+from trainer.config.keys import DEFAULTS, affecting
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning.costs import UnitCost
 from trainer.planning.plan import Layout, Plan
+from trainer.runs.files import RUNNING, SUMMARY, Json, read_json
 
-_FORMAT = 1  # of the files that hold the record
-_FILES = ("summary.json", "running.json")
-_SHAPE = ("family", "heads", "kv_heads", "head_dim", "mlp", "attention", "sliding_window")
 MOSTLY = 0.8  # units with this share of a time stand for all of it
 
 
@@ -28,34 +26,38 @@ class Measured:
     micro_batch_size: int
     tp: int
 
-    def to_json(self, config: Config, model: ModelSpec, layout: Layout) -> dict[str, Any]:
+    def to_json(self, config: Config, model: ModelSpec, layout: Layout) -> Json:
         return {
             "workload": _workload(config, model),
             "mesh": {"pp": layout.mesh.pp, "tp": self.tp, "dp": layout.mesh.dp},
             "micro_batch_size": self.micro_batch_size,
             "slowness": list(self.slowness),
-            "units_s": [[float(f"{time:.6g}") for time in astuple(u)] for u in self.units],
+            "units_s": [[float(f"{time:.6g}") for time in u.to_json()] for u in self.units],
         }
 
 
-def _workload(config: Config, model: ModelSpec) -> dict[str, Any]:
+def _workload(config: Config, model: ModelSpec) -> Json:
     """What another run must share for the times to hold."""
+    architecture = model.architecture
     return {
         "model.layers": model.layers,
         "model.hidden": model.hidden,
         "model.vocab": model.vocab,
-        "data.seq_len": config.data.seq_len,
-        "lora.rank": config.lora.rank,
-        **{f"model.{name}": getattr(model.architecture, name, None) for name in _SHAPE},
-        "hardware.device": config.hardware.device,
-        "train.precision": config.train.precision,
+        **affecting(config, Affects.COSTS),
+        "model.family": architecture and architecture.family,
+        "model.heads": architecture and architecture.heads,
+        "model.kv_heads": architecture and architecture.kv_heads,
+        "model.head_dim": architecture and architecture.head_dim,
+        "model.mlp": architecture and architecture.mlp,
+        "model.attention": architecture and architecture.attention,
+        "model.sliding_window": architecture and architecture.sliding_window,
         "the number of units": len(model.units),
         "the number of parameters": sum(param.numel for param in model.params.values()),
     }
 
 
 def with_run_mesh(config: Config) -> Config:
-    """Open mesh keys as in `partition.from_run`. Only tp, where another mesh is asked for."""
+    """Fill the open mesh keys from `partition.from_run`, or only tp if the mesh differs."""
     if not config.partition.from_run:
         return config
     record, ours = _record(config)[1], config.mesh
@@ -74,14 +76,15 @@ def from_run(config: Config, model: ModelSpec) -> Measured:
     key, record = _record(config)
     try:
         mesh, ours = record["mesh"], config.mesh
-        theirs = {**record["workload"], "mesh.tp": mesh["tp"]}
+        # A key that an earlier release did not have, and so did not store, had its default.
+        theirs = DEFAULTS | {**record["workload"], "mesh.tp": mesh["tp"]}
         for name, value in {**_workload(config, model), "mesh.tp": ours.tp or mesh["tp"]}.items():
             if theirs[name] != value:
                 raise InputError(
                     f"{key} was measured with {name}={theirs[name]}, and this run has {value}. "
                     "Name a run of the same workload, or leave partition.from_run out."
                 )
-        units = tuple(UnitCost(*map(_positive, times)) for times in record["units_s"])
+        units = tuple(UnitCost.from_json([*map(_positive, times)]) for times in record["units_s"])
         slowness = tuple(max(1.0, _positive(factor)) for factor in record["slowness"])
         size = int(record["micro_batch_size"])
         if len(units) != len(model.units) or len(slowness) != mesh["pp"] or size < 1:
@@ -98,24 +101,17 @@ def _positive(value: float) -> float:
     return float(value)
 
 
-def _record(config: Config) -> tuple[str, Any]:
-    """The override, for errors, and what its run measured."""
+def _record(config: Config) -> tuple[str, Json]:
+    """Return the override, as errors quote it, and what its run measured."""
     key = f"partition.from_run={config.partition.from_run}"
     folder = Path(config.partition.from_run or "").expanduser()
-    path = next((folder / name for name in _FILES if (folder / name).is_file()), None)
-    if path is None:
-        raise InputError(f"{key} holds no {_FILES[0]}. Name the run.dir of an earlier run.")
     try:
-        summary = json.loads(path.read_bytes())
-        newer, record = summary["format"] > _FORMAT, summary.get("measured")
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"{key}: {path.name} cannot be read. Name another run.") from None
-    if newer:
-        raise InputError(
-            f"{key} has format {summary['format']}, and this version reads up to {_FORMAT}. "
-            "Upgrade Stagewise."
-        )
-    if not record:
+        summary = read_json(folder / SUMMARY) or read_json(folder / RUNNING)
+    except InputError as error:
+        raise InputError(f"{key} cannot be read. {error}") from None
+    if summary is None:
+        raise InputError(f"{key} holds no {SUMMARY}. Name the run.dir of an earlier run.")
+    if not (record := summary.get("measured")):
         raise InputError(f"{key} was too short to measure. Name a run of at least 4 steps.")
     return key, record
 
@@ -123,8 +119,7 @@ def _record(config: Config) -> tuple[str, Any]:
 def comparable_units(model: ModelSpec, layout: Layout) -> np.ndarray:
     """Whether each unit's time is known apart from the stage that ran it.
 
-    It is where another stage runs a unit of the same cost, and for emulated units, whose
-    times are given.
+    That is so if another stage runs a unit of the same cost, or if the units are emulated.
     """
     stages: dict[str, set[int]] = defaultdict(set)
     for chunk, stage in enumerate(layout.schedule.placement):
@@ -133,7 +128,7 @@ def comparable_units(model: ModelSpec, layout: Layout) -> np.ndarray:
     return np.array([model.kind == "emulated" or len(stages[u.cost_key]) > 1 for u in model.units])
 
 
-def _again_s(units: np.ndarray, layout: Layout) -> np.ndarray:
+def _recompute_s(units: np.ndarray, layout: Layout) -> np.ndarray:
     """What recomputation adds to each unit's backward."""
     modes = np.array(layout.recompute)
     return units[:, 0] * (modes == "full") + units[:, 3] * (modes == "selective")
@@ -142,7 +137,7 @@ def _again_s(units: np.ndarray, layout: Layout) -> np.ndarray:
 def predicted_s(plan: Plan) -> np.ndarray:
     """Each unit's forward, and its whole backward with recomputation, as the plan expects them."""
     units = np.array([astuple(unit) for unit in plan.unit_costs])
-    return np.stack([units[:, 0], units[:, 1] + units[:, 2] + _again_s(units, plan.layout)], 1)
+    return np.stack([units[:, 0], units[:, 1] + units[:, 2] + _recompute_s(units, plan.layout)], 1)
 
 
 def attribute(model: ModelSpec, plan: Plan, chunks_s: np.ndarray) -> tuple[UnitCost, ...]:
@@ -153,8 +148,8 @@ def attribute(model: ModelSpec, plan: Plan, chunks_s: np.ndarray) -> tuple[UnitC
     units = planned.copy()
     units[:, 0] = _share_out(planned[:, 0], chunks_s[:, 0], known, starts)
     units[:, 3] *= _ratio(units[:, 0], planned[:, 0], 1.0)
-    again_s = np.add.reduceat(_again_s(units, layout), starts)
-    backward_s = np.maximum(chunks_s[:, 1] - again_s, chunks_s[:, 1] / 4)
+    recompute_s = np.add.reduceat(_recompute_s(units, layout), starts)
+    backward_s = np.maximum(chunks_s[:, 1] - recompute_s, chunks_s[:, 1] / 4)
     if chunks_s[:, 2].any():
         units[:, 1] = _share_out(planned[:, 1], backward_s, known, starts)
         units[:, 2] = _share_out(planned[:, 2], chunks_s[:, 2], known, starts)
@@ -173,8 +168,11 @@ def _ratio(top: np.ndarray, bottom: np.ndarray, default: float) -> np.ndarray:
 def _share_out(
     planned: np.ndarray, measured: np.ndarray, known: np.ndarray, starts: np.ndarray
 ) -> np.ndarray:
-    """In proportion to the plan, except that a surprise in a chunk that holds a unit of its own
-    kind, such as the head, is put down to that unit."""
+    """Divide each chunk's time among its units in proportion to the plan.
+
+    Where a chunk holds a unit that no other stage runs, such as the head, that unit takes the
+    whole difference from the plan.
+    """
     totals, shared = np.add.reduceat(planned, starts), np.add.reduceat(planned * known, starts)
     plain = (shared >= MOSTLY * totals) & (totals > 0)
     pace = measured[plain].sum() / totals[plain].sum() if plain.any() else math.inf

@@ -9,11 +9,11 @@ import numpy as np
 
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
-from trainer.planning.activations import Stash
+from trainer.planning.activations import StashCost
 from trainer.planning.rates import value_bytes
 from trainer.schedule.actions import SENDS_IN_FLIGHT, Action, Receive, Send
 
-_SIZES = 5  # of a Stash: all its fields but the first and the last
+_SIZES = 5  # of a StashCost: all its fields but the first and the last
 _AT_HAND = 2  # boundary tensors that the executor holds while an action runs: its input and output
 _MOST_PARTIAL = 48
 
@@ -29,7 +29,7 @@ def zero_stage(config: Config, mesh: Mesh) -> int:
 
 
 def state_bytes(config: Config, mesh: Mesh, values: int, trainable: int) -> StateBytes:
-    """For a rank that holds `values` parameter values."""
+    """The state of a rank that holds `values` parameter values, of which `trainable` train."""
     size = value_bytes(config)
     moments = 2 if config.optim.kind == "adamw" else int(config.optim.betas[0] > 0)
     sharing = mesh.dp if zero_stage(config, mesh) else 1
@@ -57,9 +57,9 @@ class LiveActivations:
             self._effects["W"][chunk] = 0, -pending
 
     def copy(self) -> "LiveActivations":
-        twin = copy(self)
-        twin._buffers = dict(self._buffers)
-        return twin
+        clone = copy(self)
+        clone._buffers = dict(self._buffers)
+        return clone
 
     def walk(self, program: Iterable[Action | Send | Receive]) -> None:
         """Add the moments of a program, or of a bare list of actions, which has no buffers."""
@@ -89,7 +89,7 @@ class LiveActivations:
 
     @cached_property
     def _frontier(self) -> tuple[np.ndarray, np.ndarray]:
-        """The table without the moments at which another holds as much of everything."""
+        """The table without the rows that another row equals or exceeds in every column."""
         rows, kept = np.column_stack(self._table), []
         rows = rows[np.lexsort(rows.T)]
         while len(rows):
@@ -97,14 +97,14 @@ class LiveActivations:
             rows = rows[(rows > rows[-1]).any(axis=1)]
         return np.array(kept)[:, :-1], np.array(kept)[:, -1]
 
-    def peak(self, stashes: Sequence[Stash]) -> float:
+    def peak(self, stashes: Sequence[StashCost]) -> float:
         counts, buffers = self._table
         return float((counts @ [size for s in stashes for size in s[1:-1]] + buffers).max())
 
-    def fastest(self, choices: Sequence[Sequence[Stash]], room: float) -> tuple[Stash, ...]:
-        """One choice per chunk: the fastest mix within `room` bytes, or else the smallest."""
+    def fastest(self, choices: Sequence[Sequence[StashCost]], room: float) -> tuple[StashCost, ...]:
+        """Choose a stash for each chunk: the fastest mix within `room` bytes, or the smallest."""
         counts, buffers = self._frontier
-        mixes: list[tuple[Stash, ...]] = [()]
+        mixes: list[tuple[StashCost, ...]] = [()]
         held, extra_s = buffers[:, None], np.zeros(1)  # a row per moment, a column per mix
         for n, stashes in enumerate(choices):
             own = counts[:, _SIZES * n : _SIZES * (n + 1)] @ np.array([s[1:-1] for s in stashes]).T

@@ -24,7 +24,7 @@ _MOST_SIZES = 8
 
 
 def analytic_workloads(config: Config, model: ModelSpec, mesh: Mesh) -> list[Workload]:
-    """One for each microbatch size that is open, less those that plainly cannot win."""
+    """Return a workload for each open microbatch size, except those that plainly cannot win."""
     workloads = [Workload(config, model, mesh, size) for size in batch_shapes(config, model, mesh)]
     hopeful = sorted(workloads[1:], key=lambda work: estimate_s([work]))[: _MOST_SIZES - 1]
     return [work for work in workloads if work is workloads[0] or work in hopeful]
@@ -56,7 +56,7 @@ def make_mesh(config: Config, pp: int, tp: int, dp: int) -> Mesh:
 
 
 def _devices(config: Config) -> int | None:
-    """How many the mesh is to fill. None where it takes as many as it names."""
+    """The number of devices that the mesh must fill, or None if its own keys decide."""
     hardware, asked = config.hardware, config.mesh
     if hardware.devices or hardware.device == "cpu":
         return hardware.devices
@@ -69,7 +69,7 @@ def _devices(config: Config) -> int | None:
 
 
 def possible_meshes(config: Config, model: ModelSpec) -> list[Mesh]:
-    """All that agree with the config. Raises with the first one's fault where none can work."""
+    """Return the meshes that agree with the config. If none works, raise the first one's error."""
     meshes = list(_splits(config, model))
     if not meshes:
         asked = {key: n for key in ("pp", "tp", "dp") if (n := getattr(config.mesh, key))}
@@ -112,7 +112,7 @@ def _splits(config: Config, model: ModelSpec) -> Iterator[Mesh]:
 def rank_meshes(
     config: Config, model: ModelSpec, meshes: list[Mesh]
 ) -> list[tuple[Mesh, Alternative]]:
-    """The best few that fit, by analytic time per sequence."""
+    """Return the best few meshes that fit, ranked by their analytic time per sequence."""
     workloads = {mesh: analytic_workloads(config, model, mesh) for mesh in meshes}
     batches = {mesh: resolve_batch(config, mesh.dp).train.global_batch_size or 1 for mesh in meshes}
     best: dict[Mesh, Candidate] = {}

@@ -71,7 +71,7 @@ def batch_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[int, int]
 
 
 def schedules(config: Config, model: ModelSpec, mesh: Mesh) -> list[tuple[str, int]]:
-    """Names with chunks per stage, the plainest first. Raises where none can work."""
+    """Return the open schedules with their chunks per stage, 1F1B first. Raise if none works."""
     name, chunks = config.schedule.kind, _asked_chunks(config, model, mesh)
     if name != "auto":
         registry.build(name, 1, 1, chunks)  # refuses a name, or a number of chunks that it lacks

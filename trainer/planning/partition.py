@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import accumulate, combinations
-from math import comb
+from itertools import accumulate, combinations, pairwise
+from math import ceil, comb
 
 import numpy as np
 
@@ -28,7 +28,8 @@ def uniform(model: ModelSpec, placement: Sequence[int]) -> Bounds:
 
 
 def _shares(count: int, parts: int) -> list[int]:
-    return [-n * count // parts - -(n + 1) * count // parts for n in range(parts)]
+    """Divide `count` into nearly equal parts, with the larger ones spread evenly."""
+    return [b - a for a, b in pairwise(ceil(n * count / parts) for n in range(parts + 1))]
 
 
 def min_max(
@@ -36,8 +37,8 @@ def min_max(
 ) -> Bounds:
     """The exact cut into as many parts as `start` has whose heaviest part is lightest.
 
-    `weight(part, first, stop)` must not fall below the heaviest part of `start` once a shorter
-    run from the same unit has passed it. `earliest` spares the search bounds known to be too low.
+    Once `weight(part, first, stop)` exceeds the heaviest part of `start`, it must do so for every
+    later `stop`. `earliest` gives the lowest bounds that are worth trying.
     """
     parts, units = len(start) - 1, start[-1]
     cap = max(weight(part, start[part], start[part + 1]) for part in range(parts))

@@ -1,18 +1,20 @@
-"""All that is decided before a step runs, and its stored form."""
+"""Everything that is decided before a step runs, and its stored form.
 
-from dataclasses import asdict, astuple, dataclass
-from typing import Any
+Users' scripts and old checkpoints rely on the stored names, so each is spelled out here.
+"""
+
+from dataclasses import dataclass
+from typing import cast
 
 from trainer.config.mesh import Mesh
 from trainer.errors import InputError
 from trainer.models.units import Recompute
 from trainer.planning.costs import UnitCost
+from trainer.runs.files import FORMAT, Json
 from trainer.schedule import registry, transfers
-from trainer.schedule.actions import Action, ChunkCost, Program, Schedule
+from trainer.schedule.actions import Action, ActionKind, ChunkCost, Program, Schedule
 from trainer.schedule.simulator import simulate
 from trainer.schedule.timeline import Timeline
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,9 @@ class Layout:
 
 @dataclass(frozen=True)
 class StagePlan:
-    """`params` counts the whole stage's; sizes and times are those of one of its ranks."""
+    """The sizes and times of one rank of a stage."""
 
-    params: int
+    params: int  # of the whole stage
     memory_gib: float  # at its peak: the sum of the next four
     weights_gib: float
     gradients_gib: float
@@ -52,6 +54,39 @@ class StagePlan:
     reduce_s: float
     optimizer_s: float
 
+    def to_json(self) -> Json:
+        return {
+            "params": self.params,
+            "memory_gib": self.memory_gib,
+            "weights_gib": self.weights_gib,
+            "gradients_gib": self.gradients_gib,
+            "optimizer_gib": self.optimizer_gib,
+            "activations_gib": self.activations_gib,
+            "peak_stash": self.peak_stash,
+            "utilization": self.utilization,
+            "work_s": self.work_s,
+            "recompute_s": self.recompute_s,
+            "reduce_s": self.reduce_s,
+            "optimizer_s": self.optimizer_s,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "StagePlan":
+        return cls(
+            params=stored["params"],
+            memory_gib=stored["memory_gib"],
+            weights_gib=stored["weights_gib"],
+            gradients_gib=stored["gradients_gib"],
+            optimizer_gib=stored["optimizer_gib"],
+            activations_gib=stored["activations_gib"],
+            peak_stash=stored["peak_stash"],
+            utilization=stored["utilization"],
+            work_s=stored["work_s"],
+            recompute_s=stored["recompute_s"],
+            reduce_s=stored["reduce_s"],
+            optimizer_s=stored["optimizer_s"],
+        )
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -63,15 +98,52 @@ class Prediction:
     mfu: float | None  # where the device's peak is known
     device_hours: float | None  # where the number of steps is known
 
+    def to_json(self) -> Json:
+        return {
+            "step_s": self.step_s,
+            "span_s": self.span_s,
+            "idle_fraction": self.idle_fraction,
+            "tokens_per_s": self.tokens_per_s,
+            "tflops_per_device": self.tflops_per_device,
+            "mfu": self.mfu,
+            "device_hours": self.device_hours,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "Prediction":
+        return cls(
+            step_s=stored["step_s"],
+            span_s=stored["span_s"],
+            idle_fraction=stored["idle_fraction"],
+            tokens_per_s=stored["tokens_per_s"],
+            tflops_per_device=stored["tflops_per_device"],
+            mfu=stored["mfu"],
+            device_hours=stored["device_hours"],
+        )
+
 
 @dataclass(frozen=True)
 class Alternative:
-    """A layout that was weighed. Without `memory_gib` it was ruled out by a lower bound."""
+    """A layout that the search considered and did not choose."""
 
     overrides: tuple[str, ...]
     step_s: float | None  # None where it does not fit
-    memory_gib: float | None
+    memory_gib: float | None  # None where a lower bound ruled it out
     verdict: str
+
+    def to_json(self) -> Json:
+        return {
+            "overrides": list(self.overrides),
+            "step_s": self.step_s,
+            "memory_gib": self.memory_gib,
+            "verdict": self.verdict,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "Alternative":
+        return cls(
+            tuple(stored["overrides"]), stored["step_s"], stored["memory_gib"], stored["verdict"]
+        )
 
 
 @dataclass(frozen=True)
@@ -99,10 +171,10 @@ class Plan:
     def timeline(self) -> Timeline:
         return simulate(self.layout.schedule, self.chunk_costs, self.transfer_s)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         layout, mesh, schedule = self.layout, self.layout.mesh, self.layout.schedule
         order = [
-            " ".join(f"{kind}{chunk}.{n}" for kind, chunk, n in actions)
+            " ".join(f"{a.kind}{a.chunk}.{a.microbatch}" for a in actions)
             for actions in (schedule.actions if self.fitted else ())
         ]
         return {
@@ -119,25 +191,27 @@ class Plan:
             "fits": self.fits,
             "budget_gib": self.budget_gib,
             "costs": self.costs,
-            "stages": [asdict(stage) for stage in self.stages],
-            "predicted": asdict(self.predicted),
+            "stages": [stage.to_json() for stage in self.stages],
+            "predicted": self.predicted.to_json(),
             "limit": self.limit,
             "warnings": list(self.warnings),
             "overrides": list(self.pins),
-            "runners_up": [_flat(other) for other in self.runners_up],
-            "meshes": [_flat(other) for other in self.meshes],
+            "runners_up": [other.to_json() for other in self.runners_up],
+            "meshes": [other.to_json() for other in self.meshes],
             "detail": {
                 "bounds": list(layout.bounds),
                 "recompute": list(layout.recompute),
                 "order": order,
-                "unit_costs_s": [list(astuple(cost)) for cost in self.unit_costs],
-                "chunk_costs_s": [list(cost) for cost in self.chunk_costs],
+                "unit_costs_s": [cost.to_json() for cost in self.unit_costs],
+                "chunk_costs_s": [
+                    [c.forward_s, c.input_grad_s, c.weight_grad_s] for c in self.chunk_costs
+                ],
                 "transfer_s": list(self.transfer_s),
             },
         }
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Plan":
+    def from_json(cls, stored: Json) -> "Plan":
         if isinstance(number := stored.get("format"), int) and number > FORMAT:
             raise InputError(
                 f"The plan has format {number}, and this version of Stagewise reads up to "
@@ -149,27 +223,23 @@ class Plan:
             raise InputError(f"The stored plan is damaged ({error!r}).") from None
 
 
-def _flat(other: Alternative) -> dict[str, Any]:
-    return asdict(other) | {"overrides": list(other.overrides)}
-
-
-def _action(word: Any) -> Action:
+def _action(word: str) -> Action:
     chunk, microbatch = word[1:].split(".")
-    return Action(word[0], int(chunk), int(microbatch))
+    return Action(cast(ActionKind, word[0]), int(chunk), int(microbatch))
 
 
-def _read(stored: dict[str, Any]) -> Plan:
+def _read(stored: Json) -> Plan:
     detail = stored["detail"]
-    mesh = Mesh(**stored["mesh"], sequence_parallel=stored["sequence_parallel"])
+    pp, tp, dp = (stored["mesh"][axis] for axis in ("pp", "tp", "dp"))
+    mesh = Mesh(pp=pp, tp=tp, dp=dp, sequence_parallel=stored["sequence_parallel"])
     schedule = registry.build(stored["schedule"], mesh.pp, stored["microbatches"], stored["chunks"])
     if order := tuple(tuple(map(_action, line.split())) for line in detail["order"]):
         schedule = Schedule(schedule.name, schedule.microbatches, schedule.placement, order)
-    costs = tuple(ChunkCost(*cost) for cost in detail["chunk_costs_s"])
-    transfer_s = tuple(detail["transfer_s"])
-    runners_up, meshes = (
-        tuple(Alternative(**row | {"overrides": tuple(row["overrides"])}) for row in stored[key])
-        for key in ("runners_up", "meshes")
+    costs = tuple(
+        ChunkCost(forward_s=f, input_grad_s=i, weight_grad_s=w)
+        for f, i, w in detail["chunk_costs_s"]
     )
+    transfer_s = tuple(detail["transfer_s"])
     return Plan(
         layout=Layout(
             mesh,
@@ -182,16 +252,16 @@ def _read(stored: dict[str, Any]) -> Plan:
         ),
         cuts=tuple(stored["cuts"]),
         costs=stored["costs"],
-        unit_costs=tuple(UnitCost(*cost) for cost in detail["unit_costs_s"]),
+        unit_costs=tuple(map(UnitCost.from_json, detail["unit_costs_s"])),
         chunk_costs=costs,
         transfer_s=transfer_s,
         fitted=bool(order),
         budget_gib=stored["budget_gib"],
-        stages=tuple(StagePlan(**stage) for stage in stored["stages"]),
-        predicted=Prediction(**stored["predicted"]),
+        stages=tuple(map(StagePlan.from_json, stored["stages"])),
+        predicted=Prediction.from_json(stored["predicted"]),
         pins=tuple(stored["overrides"]),
         limit=stored["limit"],
         warnings=tuple(stored["warnings"]),
-        runners_up=runners_up,
-        meshes=meshes,
+        runners_up=tuple(map(Alternative.from_json, stored["runners_up"])),
+        meshes=tuple(map(Alternative.from_json, stored["meshes"])),
     )

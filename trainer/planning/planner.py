@@ -6,8 +6,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, replace
+from itertools import takewhile
 
 from trainer.config.batch import with_default_batch
+from trainer.config.fields import Affects
+from trainer.config.keys import affecting
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
@@ -45,8 +48,7 @@ class DoesNotFit(InputError):
 
 @contextmanager
 def _uncollected() -> Iterator[None]:
-    """Large schedules are millions of live tuples, which the collector would scan again and
-    again."""
+    """Pause the garbage collector, which would keep scanning a large schedule's tuples."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -60,11 +62,9 @@ def _ranking(config: Config, model: ModelSpec) -> list[tuple[Mesh, Alternative]]
     meshes = possible_meshes(config, model)
     if len(meshes) == 1 or config.hardware.device == "cpu":
         return []
-    train = config.train
-    hardware = replace(config.hardware, devices=None)
-    deciding = (meshes, model, config.schedule, config.partition, config.memory, hardware)
-    batch = (train.global_batch_size, train.micro_batch_size, config.data.seq_len)
-    key = repr((deciding, batch, value_bytes(config), config.optim, config.deepspeed))
+    # The meshes and the value size stand for the keys that preflight fills in between two calls.
+    settled = dict.fromkeys(("hardware.devices", "train.precision"))
+    key = repr((meshes, model, value_bytes(config), affecting(config, Affects.PLAN) | settled))
     if key not in _last_ranking:
         _last_ranking.clear()
         _last_ranking[key] = rank_meshes(config, model, meshes)
@@ -78,11 +78,8 @@ def choose_mesh(config: Config, model: ModelSpec) -> Mesh:
         return ranking[0][0]
     meshes = possible_meshes(config, model)
     # If none fits, `precheck` says so of the one that divides the model most.
-    return meshes[0] if config.hardware.device == "cpu" else max(meshes, key=_division)
-
-
-def _division(mesh: Mesh) -> tuple[int, int]:
-    return mesh.pp * mesh.tp, mesh.tp
+    most_divided = max(meshes, key=lambda mesh: (mesh.pp * mesh.tp, mesh.tp))
+    return meshes[0] if config.hardware.device == "cpu" else most_divided
 
 
 @_uncollected()
@@ -103,13 +100,9 @@ def needs_profile(config: Config) -> bool:
 
 
 def micro_batch_sizes(config: Config, model: ModelSpec) -> list[int]:
-    """The few that are worth profiling."""
+    """Return the few microbatch sizes that are worth profiling."""
     workloads = analytic_workloads(resolve_hardware(config), model, Mesh.of(config.mesh))
-    fitting = workloads[:1]
-    for work in workloads[1:]:
-        if not fits(work):
-            break
-        fitting.append(work)
+    fitting = [workloads[0], *takewhile(fits, workloads[1:])]
     hopeful = sorted(fitting, key=lambda work: estimate_s([work]))[:_PROFILED_SIZES]
     return sorted(work.batch.sequences for work in hopeful)
 
@@ -129,30 +122,32 @@ def _workloads(config: Config, model: ModelSpec, profiles: dict[int, Profile]) -
 
 @_uncollected()
 def _best_plan(workloads: list[Workload]) -> Plan:
-    outcome = search(workloads)
-    winner = outcome.winner.with_buffers()
-    if winner.excess_bytes and not outcome.winner.excess_bytes:
+    result = search(workloads)
+    winner = result.winner.with_buffers()
+    if winner.excess_bytes and not result.winner.excess_bytes:
         # The search counts no transfer buffers in large layouts, so leave room for them.
-        reserve = winner.peak_bytes - outcome.winner.peak_bytes
+        reserve = winner.peak_bytes - result.winner.peak_bytes
         for work in workloads:
             work.budget -= reserve
-        outcome = search(workloads)
+        result = search(workloads)
         for work in workloads:
             work.budget += reserve
-        winner = outcome.winner.with_buffers()
+        winner = result.winner.with_buffers()
     return replace(
         assemble(winner),
         limit=explain.limit(winner),
         warnings=explain.warnings(workloads[0]),
-        runners_up=() if winner.excess_bytes else explain.runners_up(outcome, winner),
+        runners_up=() if winner.excess_bytes else explain.runners_up(result, winner),
     )
 
 
 def make_plan(
     config: Config, model: ModelSpec, profiles: dict[int, Profile], asked: Config | None = None
 ) -> Plan:
-    """Sizes without a profile are weighed only if none has one. Given the config as it was
-    `asked` for, before its mesh was chosen, the plan also ranks the meshes."""
+    """Plan on the config's mesh, at the profiled microbatch sizes if there are any.
+
+    `asked` is the config before its mesh was chosen. With it, the plan also ranks the meshes.
+    """
     config = resolve_hardware(config)
     plan = _best_plan(_workloads(config, model, profiles))
     if not plan.fits:

@@ -16,7 +16,7 @@ def value_bytes(config: Config) -> int:
 
 @dataclass(frozen=True)
 class Rates:
-    """What is reached in practice, per second."""
+    """The FLOPs and bytes per second that are reached in practice, and the fixed costs."""
 
     matmul_flops: float
     attention_flops: float
@@ -59,7 +59,7 @@ class Rates:
         return self.message_s + whole_bytes * (ranks - 1) / ranks / rate
 
     def send(self, size_bytes: float, mesh: Mesh, source: int, target: int) -> float:
-        """Between two stages, on the slowest of the links that join their ranks."""
+        """A transfer between two stages, on the slowest of the links that join their ranks."""
         first, last = mesh.rank(min(source, target)), mesh.rank(max(source, target) + 1) - 1
         near = first // self.devices_per_node == last // self.devices_per_node
         rate = self.intra_node_bytes if near else self.inter_node_bytes

@@ -19,7 +19,7 @@ from trainer.planning.rates import value_bytes
 from trainer.planning.search import estimate_s, fits
 from trainer.planning.workload import Workload
 
-Change = dict[str, Any]  # by config key
+Overrides = dict[str, Any]  # by config key
 
 _TP = (2, 4, 8)
 _MOST_GROWTH = 1024
@@ -40,7 +40,7 @@ def smallest_change(config: Config, model: ModelSpec, mesh: Mesh) -> list[str] |
     return None
 
 
-def _workload(config: Config, model: ModelSpec, mesh: Mesh, change: Change) -> Workload:
+def _workload(config: Config, model: ModelSpec, mesh: Mesh, change: Overrides) -> Workload:
     for key, value in change.items():
         section, name = key.split(".")
         config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
@@ -50,10 +50,10 @@ def _workload(config: Config, model: ModelSpec, mesh: Mesh, change: Change) -> W
     return Workload(config, model, mesh, min(batch_shapes(config, model, mesh)))
 
 
-def _loosenings(config: Config, mesh: Mesh) -> list[Change]:
+def _loosenings(config: Config, mesh: Mesh) -> list[Overrides]:
     """What the user fixed and the planner could choose, the least intrusive first."""
     train, schedule = config.train, config.schedule
-    found: list[Change] = []
+    found: list[Overrides] = []
     if config.memory.zero == 0 and mesh.dp > 1:
         found.append({"memory.zero": 1})
     if config.memory.kind != "auto":
@@ -69,17 +69,17 @@ def _loosenings(config: Config, mesh: Mesh) -> list[Change]:
     return found
 
 
-def _unset(key: str, value: object) -> Change:
+def _unset(key: str, value: object) -> Overrides:
     return {} if value is None else {key: None}
 
 
-def _smallest_microbatches(config: Config, dp: int) -> Change:
+def _smallest_microbatches(config: Config, dp: int) -> Overrides:
     total = config.train.global_batch_size
     assert total
     return {"train.micro_batch_size": 1, "schedule.microbatches": total // dp}
 
 
-def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Change]:
+def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Overrides]:
     loosenings = _loosenings(config, mesh)
     yield {}
     yield from loosenings
@@ -115,7 +115,7 @@ def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Change]:
 
 
 def _device_counts(devices: int, node: int) -> Iterator[int]:
-    """From `devices` up: singly within a node, then by whole nodes, about a quarter at a time."""
+    """Count up by single devices within a node, then by whole nodes, about a quarter at a time."""
     most = devices * _MOST_GROWTH
     while devices <= most:
         yield devices

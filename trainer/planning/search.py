@@ -16,20 +16,20 @@ from trainer.planning.workload import Workload
 NEAR_TIE = 1.005
 _FIRST_EFFORT, _SECOND_EFFORT, _TOTAL_EFFORT = 6_000, 200_000, 400_000
 _WORTH_TRYING, _WORTH_MORE_EFFORT = 1.002, 1.15
-_FEW_UNITS = 32  # with more, an estimate that nothing fits is believed
+_FEW_UNITS = 32  # with more units, an estimate that nothing fits is trusted
 # Large options are tried until their actions add up to this.
 _ALLOWANCE, _ROUGH_ALLOWANCE = 250_000, 40_000
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SearchResult:
     winner: Candidate  # the smallest, where nothing fits
     tried: dict[Option, Candidate]
     floors_s: dict[Option, float]  # of the options that were not tried
 
 
 def _options(workloads: Sequence[Workload]) -> list[tuple[Workload, Option]]:
-    """The one that needs least memory comes first."""
+    """List the open options, starting with the one that needs least memory."""
     config, model, mesh = workloads[0].config, workloads[0].model, workloads[0].mesh
     counts = batch_shapes(config, model, mesh)
     options = [
@@ -66,7 +66,7 @@ def _first_try(work: Workload, option: Option) -> Cutting:
     return cutting
 
 
-def search(workloads: Sequence[Workload], rough: bool = False) -> Outcome:
+def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
     """The best of the options at each workload's microbatch size, given smallest size first.
     A `rough` search is enough to compare meshes."""
     stages, options = workloads[0].mesh.pp, _options(workloads)
@@ -92,7 +92,7 @@ def search(workloads: Sequence[Workload], rough: bool = False) -> Outcome:
                 cutting.balance()
             cutting.improve(Effort(_FIRST_EFFORT), small and floors_s[option] < best_s)
             best_s = min(best_s, cutting.step_s)
-    if best_s == math.inf:  # the last hope, or else the layout that falls least short
+    if best_s == math.inf:  # try the option that needs least memory, if only to say how much
         work, option = options[0]
         cutting = cuttings[option] = _first_try(work, option)
         best_s = cutting.step_s
@@ -100,18 +100,18 @@ def search(workloads: Sequence[Workload], rough: bool = False) -> Outcome:
         _look_closer(cuttings, floors_s, best_s)
     tried = {option: cutting.best for option, cutting in cuttings.items()}
     untried = {option: floor for option, floor in floors_s.items() if option not in tried}
-    return Outcome(_choose(cuttings), tried, untried)
+    return SearchResult(_choose(cuttings), tried, untried)
 
 
 def _floor_s(work: Workload, option: Option, small: bool, best_s: float) -> float:
-    """For a large option, what its first cuts would take at least, as others are hardly better."""
+    """A lower bound on the step. For a large option only the starting cuts are considered."""
     if small:
         return floors.floor_s(work, option)
     if (estimate := floors.estimate_s(work, option)) >= best_s:
         return estimate
-    again_s = option.microbatches * floors.recompute_s(work, option) / work.mesh.pp
+    extra_s = option.microbatches * floors.recompute_s(work, option) / work.mesh.pp
     plain_s = floors.cut_floors_s(work, option, np.array(starts(work, option))).min()
-    return max(estimate, plain_s + again_s / 2)
+    return max(estimate, plain_s + extra_s / 2)
 
 
 def _look_closer(
@@ -132,7 +132,7 @@ def _look_closer(
 
 
 def _choose(cuttings: dict[Option, Cutting]) -> Candidate:
-    """Among near ties, the simplest schedule and then the least memory."""
+    """Choose the fastest. Among near ties, prefer the simplest schedule, and then less memory."""
     found = [(cutting, candidate) for cutting in cuttings.values() for candidate in cutting.found]
     best = min((candidate for _, candidate in found), key=lambda candidate: candidate.merit)
     if best.excess_bytes:

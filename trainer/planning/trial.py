@@ -1,4 +1,4 @@
-"""One schedule on one workload, ready to judge any cuts."""
+"""Works out the time and memory of any cuts under one schedule and workload."""
 
 from copy import copy
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer.models.units import Recompute
-from trainer.planning.activations import Stash
+from trainer.planning.activations import StashCost
 from trainer.planning.memory import LiveActivations, StateBytes
 from trainer.planning.partition import Bounds
 from trainer.planning.workload import Span, Workload
@@ -17,14 +17,14 @@ from trainer.schedule import transfers
 from trainer.schedule.actions import ChunkCost, Program, Schedule
 from trainer.schedule.graph import Graph
 
-# No mix of modes peaks this many times lower than recomputing everything does.
+# If full recomputation needs this many times the room, no mix of modes will fit either.
 _HOPELESS = 2
 
 
 class StageLoad(NamedTuple):
     """A stage's chunks, each recomputed as little as the budget allows."""
 
-    stashes: tuple[Stash, ...]
+    stashes: tuple[StashCost, ...]
     costs: tuple[ChunkCost, ...]
     work_s: float  # per microbatch
     state: StateBytes
@@ -57,7 +57,7 @@ class Candidate:
 
     @cached_property
     def costs(self) -> tuple[ChunkCost, ...]:
-        return tuple(self.loads[stage].costs[n] for stage, n in self.trial.seats)
+        return tuple(self.loads[stage].costs[n] for stage, n in self.trial.slots)
 
     @cached_property
     def ends_s(self) -> list[float]:
@@ -75,7 +75,7 @@ class Candidate:
 
     @property
     def merit(self) -> tuple[float, float]:
-        """Lower is better. Of two that do not fit, the smaller is."""
+        """A sort key, best first. Candidates that do not fit are ranked by their memory."""
         return (self.excess_bytes, 0.0) if self.excess_bytes else (0.0, self.step_s)
 
     def with_buffers(self) -> "Candidate":
@@ -98,28 +98,21 @@ class Trial:
         placement = schedule.placement
         self.size = sum(map(len, schedule.actions))
         self.transfer_s = workload.transfer_s(placement)
-        self.chunks: list[list[int]] = [[] for _ in schedule.actions]  # per stage
-        self.seats = []  # per chunk: its stage, and its place there
-        for chunk, stage in enumerate(placement):
-            self.seats.append((stage, len(self.chunks[stage])))
-            self.chunks[stage].append(chunk)
-        self.live_activations = [
-            LiveActivations(chunks, workload.boundary_bytes) for chunks in self.chunks
-        ]
+        self.chunks = [schedule.chunks_of(stage) for stage in range(schedule.stages)]
+        self.slots = list(zip(placement, schedule.local_indices, strict=True))
+        self.live = [LiveActivations(chunks, workload.boundary_bytes) for chunks in self.chunks]
         self._loads: dict[tuple[int, ...], StageLoad] = {}
         self.programs: tuple[Program, ...] | None = None
-        for live_activations, actions in zip(self.live_activations, schedule.actions, strict=True):
-            live_activations.walk(actions)
+        for live, actions in zip(self.live, schedule.actions, strict=True):
+            live.walk(actions)
 
     def running(self, programs: tuple[Program, ...]) -> "Trial":
-        """A trial that also counts all that these programs hold."""
+        """Return a copy that also counts the transfer buffers of these programs."""
         trial = copy(self)
         trial.programs, trial._loads = programs, {}
-        trial.live_activations = [
-            live_activations.copy() for live_activations in self.live_activations
-        ]
-        for live_activations, program in zip(trial.live_activations, programs, strict=True):
-            live_activations.walk(program)
+        trial.live = [live.copy() for live in self.live]
+        for live, program in zip(trial.live, programs, strict=True):
+            live.walk(program)
         return trial
 
     @cached_property
@@ -137,27 +130,27 @@ class Trial:
         return Candidate(self, bounds, tuple(loads))
 
     def load(self, stage: int, *spans: Span) -> StageLoad:
-        key = (stage, *(self.workload.shape(*span) for span in spans))
+        key = (stage, *(self.workload.span_key(*span) for span in spans))
         if key not in self._loads:
             self._loads[key] = self._load(stage, spans)
         return self._loads[key]
 
     def _load(self, stage: int, spans: tuple[Span, ...]) -> StageLoad:
-        work, live_activations = self.workload, self.live_activations[stage]
+        work, live = self.workload, self.live[stage]
         state = work.state(spans)
         room = work.budget - sum(state)
 
-        def all_in(mode: Recompute) -> tuple[Stash, ...]:
+        def all_in(mode: Recompute) -> tuple[StashCost, ...]:
             return tuple(work.stashes.choices(*span, (mode,))[0] for span in spans)
 
         stashes = all_in(work.modes[0])
-        if (peak := live_activations.peak(stashes)) > room and len(work.modes) > 1:
+        if (peak := live.peak(stashes)) > room and len(work.modes) > 1:
             stashes = all_in("full")
-            if live_activations.peak(stashes) < _HOPELESS * room:
+            if live.peak(stashes) < _HOPELESS * room:
                 choices = [work.stashes.choices(*span, work.modes) for span in spans]
-                stashes = live_activations.fastest(choices, room)
+                stashes = live.fastest(choices, room)
                 work.mixed += sum(map(len, choices))
-            peak = live_activations.peak(stashes)
+            peak = live.peak(stashes)
         slow, times = work.slowness[stage], work.times(np.array(spans))[:, 0].tolist()
         costs = tuple(
             ChunkCost(slow * f, slow * (i + stash.extra_s), slow * w)

@@ -12,7 +12,7 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.models.blocks.block import Microbatch
 from trainer.models.units import ModelSpec, Recompute
-from trainer.planning.activations import Stashes
+from trainer.planning.activations import StashTable
 from trainer.planning.analytic import analytic_profile
 from trainer.planning.costs import Profile, UnitCost
 from trainer.planning.hardware import budget_bytes
@@ -69,10 +69,10 @@ class Workload:
         alone_s = sum(u.forward_s + u.input_grad_s + u.weight_grad_s for u in self.units)
         self.collectives_s = sum(map(sum, self._times)) - alone_s  # per microbatch, in all units
         self._count_values()
-        self.shape, self.balanced = cache(self._shape), cache(self._balanced)
+        self.span_key, self.balanced = cache(self._span_key), cache(self._balanced)
         self.estimates_s: dict[object, float] = {}  # kept here by floors.estimate_s
         self.mixed = 0  # how many choices of recomputation have been weighed against a budget
-        self.stashes = Stashes(model, self.batch, self._extra_s, self.shape)
+        self.stashes = StashTable(model, self.batch, self._extra_s, self.span_key)
 
     def _with_collectives(self, unit: int) -> ChunkCost:
         cost, spec, batch = self.units[unit], self.model.units[unit], self.batch
@@ -107,9 +107,8 @@ class Workload:
                     sizes[form] = math.prod(param.largest_shard(tp))
                 size = sizes[form]
                 if users[param.name] > 1:
-                    self._tied.setdefault(param.name, ([], size, size * param.trainable))[0].append(
-                        n
-                    )
+                    entry = self._tied.setdefault(param.name, ([], size, size * param.trainable))
+                    entry[0].append(n)
                 else:
                     values, trainable = values + size, trainable + size * param.trainable
             own.append((values, trainable))
@@ -118,11 +117,11 @@ class Workload:
         self._values = np.cumsum(own, axis=0).T.tolist()
         numbers: dict[object, int] = {}
         self._kinds = [numbers.setdefault(kind, len(numbers)) for kind in kinds]
-        self._shapes: dict[tuple[int, ...], int] = {}
+        self._span_keys: dict[tuple[int, ...], int] = {}
 
-    def _shape(self, start: int, stop: int) -> int:
-        """One number for all runs of units that cost and hold the same."""
-        return self._shapes.setdefault(tuple(self._kinds[start:stop]), len(self._shapes))
+    def _span_key(self, start: int, stop: int) -> int:
+        """Return a number that is the same for all runs of units with equal times and sizes."""
+        return self._span_keys.setdefault(tuple(self._kinds[start:stop]), len(self._span_keys))
 
     def _balanced(self, placement: tuple[int, ...]) -> Bounds:
         return balanced([sum(times) for times in self._times], placement, self.slowness)
@@ -169,7 +168,7 @@ class Workload:
         return tuple(map(delay_s, placement, placement[1:]))
 
     def reduce_s(self, trainable: int) -> float:
-        """A stage's sum of gradients over dp."""
+        """The time that a stage takes to sum its gradients over dp."""
         size = 4 if self.config.deepspeed.communication_data_type == "fp32" else 2
         return 0.0 if self.emulated else 2 * self._over_dp(size * trainable)
 
@@ -183,7 +182,7 @@ class Workload:
         return self.rates.gather(size_bytes, self.mesh.dp, self.mesh.tp)
 
     def agree_s(self, bounds: Sequence[int], placement: Sequence[int]) -> float:
-        """The sums of tied gradients between stages, and of the norm among all ranks."""
+        """The time to sum tied gradients between stages, and the norm among all ranks."""
         if self.emulated or self.mesh.size == 1:
             return 0.0
         total = 2 * self.rates.message_s

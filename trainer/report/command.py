@@ -67,7 +67,7 @@ def _compare(folders: Sequence[Path], quiet: bool) -> tuple[Json, Path | None]:
 
 
 def _cells(folder: Path) -> list[sweep.Cell]:
-    """A sweep may have gone on since it last listed its jobs, so their folders have the say."""
+    """A sweep may have gone on since it last listed its jobs, so their own folders decide."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name the folder of a run or a sweep.")
     cells = sweep.read_cells(folder)
@@ -90,7 +90,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def _written(path: Path, text: str) -> Path | None:
-    """Someone else's run can be read, if not written to."""
+    """Write the file if possible. Someone else's folder may be read-only, which is no error."""
     if is_foreign(path):
         console.tell(f"Cannot write {path}: Stagewise did not write the file there. Move it away.")
         return None

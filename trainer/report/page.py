@@ -1,4 +1,4 @@
-"""report.html: one file that asks for nothing else."""
+"""Renders report.html, a single file that loads nothing else."""
 
 from functools import cache
 from pathlib import Path
@@ -6,10 +6,10 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from trainer.console import wording
-from trainer.report.trace import from_trace
 from trainer.runs.files import CONFIG, TRACE, Json, read_json
 from trainer.runs.history import PARTS, Curve
 from trainer.runs.run import Run
+from trainer.runs.trace import from_trace
 from trainer.schedule.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def _timelines(run: Run) -> list[Json]:
 
 
 def _packed(title: str, timeline: Timeline) -> Json:
-    """Per stage, three small integers an action: the gap before it, its length, and which it is."""
+    """Pack each action into three integers: the gap before it, its length, and which it is."""
     tick_s = timeline.span_s / _TICKS or 1.0
     chunks = 1 + max(event.action.chunk for events in timeline.stages for event in events)
     stages = []

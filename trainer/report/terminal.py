@@ -9,16 +9,7 @@ from trainer.runs.files import Json
 from trainer.runs.history import PARTS
 from trainer.runs.run import Run
 
-_STAGE_COLUMNS = (
-    "stage",
-    "utilization",
-    "predicted",
-    "work",
-    "wait",
-    "rest",
-    "memory",
-    "predicted",
-)
+_COLUMNS = ("stage", "utilization", "predicted", "work", "wait", "rest", "memory", "predicted")
 
 
 def show_run(run: Run) -> None:
@@ -31,7 +22,7 @@ def show_run(run: Run) -> None:
         return
     step_s = summary["train/step_s"]
     rows = [(str(n), *_stage_cells(stage)) for n, stage in enumerate(run.stages)]
-    console.say(f"\n{table(_STAGE_COLUMNS, rows, left=('utilization',))}\n")
+    console.say(f"\n{table(_COLUMNS, rows, left=('utilization',))}\n")
     losses = f"Loss {wording.loss(summary['train/loss'])}"
     if "eval/loss" in summary:
         losses += f", held out {wording.loss(summary['eval/loss'])}"
@@ -66,7 +57,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[s
 
 
 def printable(text: str) -> str:
-    """Users' text must not steer the terminal."""
+    """Replace control characters, so that users' text cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
 
 

@@ -22,7 +22,7 @@ _NOT_OF_THE_RUN = ("launcher.", "wandb.", "checkpoint.resume", "train.hang_timeo
 
 
 def job_name() -> str | None:
-    """None outside a SLURM job."""
+    """Return the name of this SLURM job's first folder, or None outside a job."""
     job = os.environ.get("SLURM_JOB_ID")
     if job and "WANDB_SWEEP_ID" in os.environ:  # an agent runs many trials in one job
         job += f"-{os.environ.get('WANDB_RUN_ID')}"

@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 
 def write_text(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """Write atomically: a reader sees the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         partial.write_text(text, encoding="utf-8", errors="replace", newline="")
@@ -34,7 +34,7 @@ def write_json(path: Path, value: Json, indent: int | None = 2) -> None:
 
 
 def read_json(path: Path) -> Json | None:
-    """None where there is no such file."""
+    """Read a record and check its format. Return None if there is no such file."""
     try:
         value = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):

@@ -48,14 +48,14 @@ class Curve:
 
 @dataclass(frozen=True)
 class History:
-    curves: dict[str, Curve]  # of all steps; the stages' from a sample
+    curves: dict[str, Curve]  # over all steps, except that the stages' curves are sampled
     summary: Row  # the last losses, and medians over the latest start after its warm-up
     last_step: int
     damaged_lines: tuple[int, ...] = ()  # the numbers of the lines that were left out
 
 
 def parse_row(line: bytes) -> Row | None:
-    """None for a line that is not a whole row of numbers."""
+    """Return None for a line that is not a whole row of numbers."""
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
@@ -73,7 +73,7 @@ def _is_metric(name: str, value: object) -> bool:
 
 
 def parse_head(line: bytes) -> Row | None:
-    """A row without its stages, for a fraction of the time."""
+    """Parse a row without its stages' metrics, which takes a fraction of the time."""
     head, stages, _ = line.partition(b', "stage/0/')
     whole = stages and line.rstrip().endswith(b"}")
     return (parse_row(head + b"}") if whole else None) or parse_row(line)

@@ -1,4 +1,4 @@
-"""A run as its folder tells it, whether it has ended or not."""
+"""Reads a run from its folder, whether it has ended or not."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +46,7 @@ def read_run(folder: Path, **changes: str | None) -> Run:
 
 
 def read_summary(folder: Path) -> Json | None:
-    """None until the run has ended."""
+    """Return None until the run has ended."""
     return read_json(folder / SUMMARY)
 
 

@@ -76,7 +76,7 @@ def redirect_output(log: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[int]:
-    """Hold the folder. If this process dies, those that share the descriptor hold it on.
+    """Hold the folder. If this process dies, the ranks that share the descriptor keep it.
 
     `flock` frees a dead job's folder at once, but many cluster file systems keep it to one host.
     So the owner also rewrites the file every few seconds, and other hosts watch for that.
@@ -104,7 +104,7 @@ def locked(folder: Path) -> Iterator[int]:
 
 
 def _take_flock(folder: Path, descriptor: int) -> bool:
-    """False where the file system has no locks."""
+    """Take the lock, or return False if the file system has no locks."""
     deadline = time.monotonic() + _CLEAN_UP_S
     while True:
         try:

@@ -1,6 +1,7 @@
 """What a stage does in a step, as data."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -32,14 +33,19 @@ class Schedule:
 
     @property
     def chunks(self) -> int:
-        """Per stage."""
+        """The number of chunks on each stage."""
         return len(self.placement) // self.stages
+
+    @cached_property
+    def local_indices(self) -> tuple[int, ...]:
+        """Each chunk's position among the chunks of its stage."""
+        return tuple(self.placement[:n].count(stage) for n, stage in enumerate(self.placement))
 
     def chunks_of(self, stage: int) -> list[int]:
         return [chunk for chunk, holder in enumerate(self.placement) if holder == stage]
 
     def most_stashed(self) -> tuple[int, ...]:
-        """Per stage, the most forwards at one time whose B or W has not ended."""
+        """For each stage, the most forwards that wait for their B or W at one time."""
         return tuple(max(accumulate(_STASHED[a.kind] for a in order)) for order in self.actions)
 
 
@@ -62,8 +68,8 @@ class Receive:
     transfer: Transfer
 
 
-# A stage's actions with its transfers at the points where it issues them. A receive is waited on
-# just before its consumer; a send once SENDS_IN_FLIGHT later ones have been issued, or at the end.
+# A stage's actions with its transfers at the points where it issues them. A stage waits for a
+# receive just before it needs the data. At most SENDS_IN_FLIGHT of its sends are in flight.
 Program = tuple[Action | Send | Receive, ...]
 SENDS_IN_FLIGHT = 3
 

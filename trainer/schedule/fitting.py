@@ -64,12 +64,8 @@ class _Play:
         room: Sequence[int],
         policy: _Policy,
     ) -> None:
-        self.placement, self.costs, self.delays, self.policy = (
-            plain.placement,
-            costs,
-            delays,
-            policy,
-        )
+        self.placement, self.policy = plain.placement, policy
+        self.costs, self.delays = costs, delays
         stages = range(plain.stages)
         own = [plain.chunks_of(stage) for stage in stages]
         self.choices = [

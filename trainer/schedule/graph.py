@@ -1,4 +1,4 @@
-"""What each action waits for, in an order in which one pass times them all."""
+"""The dependencies among a schedule's actions, sorted so that one pass can time them all."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -80,7 +80,7 @@ class Graph:
             raise deadlock(schedule.name, min(asleep.values()), wait)
 
     def durations_s(self, costs: Sequence[ChunkCost]) -> list[float]:
-        """Of each of `actions`."""
+        """Return the duration of each of `actions`."""
         table = self._table(costs)
         return [table[node[3]] for node in self._nodes]
 
@@ -102,7 +102,7 @@ class Graph:
         return max(ends[number] for number in self._last)
 
     def transfers(self) -> Iterator[tuple[int, int, Transfer]]:
-        """Each transfer between two stages, after its producer's number and its chunk boundary."""
+        """Yield the producer's number, the chunk boundary and the transfer, for each transfer."""
         placement = self.schedule.placement
         for consumer, (_, number, boundary, _) in zip(self.actions, self._nodes, strict=True):
             if number and placement[boundary] != placement[boundary + 1]:
