@@ -46,6 +46,29 @@ def test_a_text_file_is_one_document_however_it_was_saved(tmp_path, encoding, ne
     assert documents(tmp_path / "a.txt") == [text + "\n"]
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("été à Noël, “déjà” pour 5 €", "cp1252"),
+        ("x" * 65535 + "é is cut by the end of the first block", "utf-8"),
+        ("x" * 32766 + "😀 is too", "utf-16"),
+        ("wide", "utf-32"),
+        ("Ã© ░▒▓ ¿¡§¶ \x1b[0m", "utf-8"),
+    ],
+    ids=["dense accents", "cut UTF-8", "cut UTF-16", "UTF-32", "unusual UTF-8"],
+)
+def test_the_listed_encodings_are_told_apart(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_text(text, encoding)
+    assert documents(tmp_path / "a.txt") == [text + "\n"]
+
+
+def test_zstd_with_a_long_window(tmp_path):
+    parameters = zstandard.ZstdCompressionParameters(window_log=28)
+    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    (tmp_path / "a.jsonl.zst").write_bytes(packer.compress(LINES.encode()) + packer.flush())
+    assert documents(tmp_path / "a.jsonl.zst") == TEXTS
+
+
 QUESTION = "user: q\nassistant: a\n"
 
 

@@ -63,7 +63,7 @@ def test_concurrent_callers_build_once():
 
     with ThreadPoolExecutor(4) as threads:
         entries = list(threads.map(lambda _: store.cached("key", build), range(4)))
-    assert [entry.arrays["numbers"].values.tolist() for entry in entries] == [[1, 2]] * 4
+    assert [entry.arrays["numbers"].read(0, 2).tolist() for entry in entries] == [[1, 2]] * 4
     assert len(builds) == 1
 
 

@@ -15,7 +15,7 @@ _Stamp = tuple[int, int, int]
 
 
 class StoredArray:
-    """It is not mapped into memory, where a file that shrinks would end the process with SIGBUS."""
+    """An array that is read with pread. A mapped file that shrinks would raise SIGBUS."""
 
     def __init__(
         self,
@@ -37,12 +37,8 @@ class StoredArray:
         """The offset of the first byte after it."""
         return self.offset + self.length * self.dtype.itemsize
 
-    @property
-    def values(self) -> NDArray[Any]:
-        return self.read(0, self.length)
-
     def __getitem__(self, index: int) -> int:
-        """One value, for a search. Only `read` looks whether the file is still the same."""
+        """Return one value for a search. Only `read` checks that the file is unchanged."""
         return int(self._fetch(index, 1, False)[0])
 
     def read(self, first: int, end: int) -> NDArray[Any]:
@@ -87,5 +83,5 @@ def _opened(path: Path, stamp: _Stamp) -> _OpenFile:
 
 
 def _stamp(status: os.stat_result) -> _Stamp:
-    """Without ctime, so that `chmod` or a new hard link does not end a run."""
+    """Leave out ctime, so that `chmod` or a new hard link does not end a run."""
     return status.st_ino, status.st_size, status.st_mtime_ns

@@ -6,13 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainer.config.fields import Affects
+from trainer.config.keys import DEFAULTS, affecting
 from trainer.config.schema import Config
 from trainer.data import provenance
 from trainer.data.corpus import Corpus
 from trainer.data.ledger import counted
 from trainer.data.prepare import open_corpora
 from trainer.data.preview import names
-from trainer.data.store import digest_of
+from trainer.data.stored import digest_of
 from trainer.errors import InputError
 
 _DIGESTS = ("data.path", "data.tokenizer")
@@ -31,8 +33,10 @@ def data_changes(
     stored_template: str | None,
 ) -> Changes:
     """`stored` is the run's `Dataset.provenance`, and `stored_keys` its config's `data` section."""
-    train, apart = open_corpora(config, vocab)
+    train, held_out = open_corpora(config, vocab)
     now = provenance.fingerprint(config, train, config.data.shuffle)
+    # A key that is newer than the run counts as having had its default.
+    stored = {k: str(DEFAULTS[k]).lower() for k in affecting(config, Affects.DATA_ORDER)} | stored
     refusals = [
         f"{key} was {stored.get(key, 'absent')} and is now {value}"
         for key, value in now.items()
@@ -40,14 +44,14 @@ def data_changes(
     ]
     is_same, notices = stored.get("data.path") == now["data.path"], []
     # Version 0.1.0 stored only a digest of the tokens, so the files are read again as it read them.
-    if "reader" not in stored and (apart or not is_same):
-        with suppress(InputError):  # it could not read them, so they are not its files
-            train_then, apart_then = open_corpora(config, vocab, corrected=False)
+    if "reader" not in stored and (held_out or not is_same):
+        with suppress(InputError):  # Files that it could not read are not the run's.
+            train_then, held_out_then = open_corpora(config, vocab, corrected=False)
             then = provenance.fingerprint(config, train_then, config.data.shuffle)
             if not is_same and stored.get("data.path") == then["data.path"]:
                 is_same = True
                 notices += _corrections(train_then, train, "Training goes on")
-            notices += _corrections(apart_then, apart, "eval/loss is from now on measured")
+            notices += _corrections(held_out_then, held_out, "eval/loss is from now on measured")
     if stored.get("data.tokenizer") != now["data.tokenizer"] and "none" not in (
         stored.get("data.tokenizer"),
         now["data.tokenizer"],
@@ -64,7 +68,7 @@ def _corrections(then: list[Corpus], now: list[Corpus], effect: str) -> list[str
     for old, new in zip(then, now, strict=True):
         if old.digest == new.digest:
             continue
-        causes = list(new.entry.facts["corrections"]) if new.entry else []
+        causes = list(new.facts.corrections) if new.facts else []
         kept = set(new.source.files)
         if gone := [file for file in old.source.files if file not in kept]:
             causes.insert(
@@ -95,14 +99,13 @@ def _key_changes(
     stored_keys: dict[str, Any],
     stored_template: str | None,
 ) -> list[str]:
-    """The keys that make other tokens of the same files."""
+    """Describe the changed keys that turn the same files into other tokens."""
     lines = []
-    for key in ("format", "field", "eos_id"):
-        then, now = (
-            "unset" if v is None else v for v in (stored_keys[key], vars(config.data)[key])
-        )
-        if then != now:
-            lines.append(f"data.{key} was {then} and is now {now}")
+    for key, value in affecting(config, Affects.TOKENS).items():
+        before = stored_keys.get(key.removeprefix("data."), DEFAULTS[key])
+        if before != value:
+            then, now = ("unset" if v is None else v for v in (before, value))
+            lines.append(f"{key} was {then} and is now {now}")
     templates = provenance.templates(config, train)
     if "templates" in stored:
         is_same = stored["templates"] == digest_of(templates)

@@ -15,7 +15,7 @@ from trainer.errors import InputError
 
 Span = tuple[int, int]  # of characters
 
-# Of one chat's turns, those that take a rendering of the whole chat each.
+# At most this many turns of a chat may each need a rendering of the whole chat.
 SEARCH_LIMIT = 64
 _FEW_TURNS = 4  # up to here, rendering the whole chat for each turn is the faster way
 
@@ -32,7 +32,9 @@ _TODAY = datetime(2024, 7, 26)
 
 
 class ChatTemplate:
-    """Few templates mark the assistant's text. For the others, it is whatever differs when the
+    """A compiled chat template, which also finds the assistant's text in what it renders.
+
+    Few templates mark the assistant's text. For the others, it is whatever differs when the
     chat is rendered again with a hole in place of the turn. Comparing with the chat so far would
     not do: Qwen3 drops earlier thinking, and Mistral moves the system prompt to the last question.
     """
@@ -62,7 +64,7 @@ class ChatTemplate:
             self._opening = self._closing = ""
 
     def render(self, chat: Chat, turns: list[int]) -> tuple[str, list[Span]]:
-        """The text, and the parts of it that the assistant writes in these turns."""
+        """Return the text, and the parts of it that the assistant writes in these turns."""
         # A character is at least a byte, so this refuses early what would be refused later.
         check_length(utf8_bytes=sum(len(message["content"]) for message in chat.messages))
         if any(_MARK in m["content"] or _HOLE in m["content"] for m in chat.messages):
@@ -80,7 +82,7 @@ class ChatTemplate:
     def by_turn(
         self, chat: Chat, turns: list[int], text: str, spans: list[Span]
     ) -> list[tuple[list[int], list[Span]]]:
-        """Each turn with its spans. {% generation %} tags may give a turn several, or none."""
+        """Pair each turn with its spans. {% generation %} tags may give a turn several, or none."""
         if len(spans) == len(turns):
             return [([turn], [span]) for turn, span in zip(turns, spans, strict=True)]
         try:
@@ -108,7 +110,7 @@ class ChatTemplate:
         return [ending for ending in dict.fromkeys(endings) if ending]
 
     def without_frame(self, turn: str) -> str:
-        """A rendered turn, less what the template writes around every answer."""
+        """Remove from a rendered turn what the template writes around every answer."""
         return self._frame.sub(" ", turn.removeprefix(self._opening).removesuffix(self._closing))
 
     def has_frame(self, text: str) -> bool:
@@ -204,7 +206,7 @@ class ChatTemplate:
         return None
 
     def _verbatim(self, chat: Chat, turns: list[int], text: str) -> list[Span] | None:
-        """All turns from one more rendering, where the template at most trims their content."""
+        """Find all turns with one more rendering, if the template at most trims their content."""
         around = self._around(chat, turns)
         if len(around) != len(turns) + 1:
             return None

@@ -1,15 +1,15 @@
-"""One source, opened: its rows for training, and the rows that it holds out."""
+"""Opens one source as rows for training, and rows that are held out."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from trainer.config.schema import Config
-from trainer.data import store, token_files
+from trainer.data import store, stored, token_files
 from trainer.data.packing import PackedChats, pack
 from trainer.data.sources import KINDS, Source, suffix
 from trainer.data.tokenizer import Bytes, Tokenizer, load_tokenizer, tokenizer_source
 from trainer.data.tokenizing import is_tokenized, tokenized
-from trainer.data.windows import Shard, Windows
+from trainer.data.windows import TokenFile, Windows
 from trainer.errors import InputError
 
 _TOY_VOCAB = 4096
@@ -23,17 +23,21 @@ class Corpus:
     rows: Windows | PackedChats
     held_out: Windows | PackedChats | None
     tokenizer: Tokenizer | None = None  # token files need none
-    entry: store.Entry | None = None
+    entry: store.CacheEntry | None = None
     content: str = ""  # for token files, a digest that no setting changes
 
     @property
     def is_chat(self) -> bool:
         return isinstance(self.rows, PackedChats)
 
+    @property
+    def facts(self) -> stored.SourceFacts | None:
+        return stored.read_facts(self.entry.facts) if self.entry else None
+
     def rows_by_file(self) -> list[range]:
-        """For a corpus that is read whole and in order."""
+        """Return the rows of each file. The corpus must be read whole and in order."""
         rows = self.rows
-        edges = list(accumulate(self.entry.facts["documents"], initial=0)) if self.entry else []
+        edges = list(accumulate(self.facts.documents_per_file, initial=0)) if self.facts else []
         if isinstance(rows, PackedChats):
             return [
                 range(rows.row_of(a), rows.row_of(b - 1) + 1) for a, b in pairwise(edges) if a < b
@@ -63,16 +67,17 @@ def open_corpus(
         if length < 2:
             raise InputError(f"{source.name} has no token to train on. Check the files.")
         content = token_files.scan(shards, vocab)
-        digest = store.digest_of(content, data.eos_id)
+        digest = stored.digest_of(content, data.eos_id)
         windows = Windows(shards, 0, length, data.seq_len, data.eos_id, False, vocab)
         return Corpus(source, digest, *_split(source, windows, fraction), content=content)
 
     tokenizer = _tokenizer(config, vocab)
     entry = tokenized(source, config, tokenizer, vocab, corrected)
     tokens, starts = entry.arrays["tokens"], entry.arrays["starts"]
-    if not entry.facts["chat"]:
-        shards = [Shard(tokens, starts)]
-        windows = Windows(shards, 0, tokens.length, data.seq_len, entry.facts["eos_id"], True)
+    facts = stored.read_facts(entry.facts)
+    if not facts.is_chat:
+        shards = [TokenFile(tokens, starts)]
+        windows = Windows(shards, 0, tokens.length, data.seq_len, facts.eos_id, True)
         return Corpus(source, entry.digest, *_split(source, windows, fraction), tokenizer, entry)
 
     held = max(1, round(starts.length * fraction)) if fraction else 0
@@ -89,7 +94,7 @@ def open_corpus(
 
 
 def opens_quickly(source: Source, config: Config) -> bool:
-    """Whether it is small, prepared already, or needs no preparing."""
+    """Say whether the source is small, prepared already, or needs no preparing."""
     return (
         sum(file.stat().st_size for file in source.files) <= _QUICK_BYTES
         or _holds_tokens(source, config.data.format)

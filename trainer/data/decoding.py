@@ -1,24 +1,19 @@
-"""From a file's bytes to text, whatever its compression, encoding and line ends."""
+"""Turns a file's bytes into text, for the compressions and encodings that the manual lists."""
 
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from trainer.errors import InputError
 
 BLOCK = 1 << 16
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def read_text(file: Path) -> str:
@@ -27,12 +22,19 @@ def read_text(file: Path) -> str:
 
 
 def text_blocks(file: Path, raw: BinaryIO, notes: list[str]) -> Iterator[str]:
-    """The text in blocks of bounded size, with every line end as \\n."""
-    blocks = _unpacked(file, raw)
+    """Yield the text in blocks of bounded size, with every line end as \\n."""
+    blocks = _decompressed(file, raw)
     head = b""
     while len(head) < BLOCK and (block := next(blocks, b"")):
         head += block
-    encoding = _encoding(file, head)
+    encoding = json.detect_encoding(head)  # It reads the byte-order mark of any text.
+    if encoding not in ("utf-8-sig", "utf-16", "utf-32"):
+        if len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head)) > max(2, len(head) // 25):
+            raise InputError(
+                f"{file} is not text. Give UTF-8 text, JSON or JSONL (also as .gz or .zst), "
+                "Parquet, or a token file (.bin, .npy)."
+            )
+        encoding = "cp1252" if _is_windows_1252(head) else "utf-8"
     if encoding == "cp1252":
         notes.append(f"{file.name} is not UTF-8 and was read as Windows-1252 (Latin-1).")
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
@@ -54,32 +56,21 @@ def text_blocks(file: Path, raw: BinaryIO, notes: list[str]) -> Iterator[str]:
         block = next(blocks, b"")
 
 
-def _encoding(file: Path, head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head)) > max(2, len(head) // 25):
-        raise InputError(
-            f"{file} is not text. Give UTF-8 text, JSON or JSONL (also as .gz or .zst), Parquet, "
-            "or a token file (.bin, .npy)."
-        )
-    # Western text has its accents singly among ASCII letters; other scripts have runs of them.
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head)
-    strays, others = (len(re.findall(kind, text)) for kind in ("[\udc80-\udcfd]", "[^\0-\x7f]"))
-    if 0 < strays == others <= len(head) // 4 and not re.search(rb"[\x80-\xff]{4}", head):
-        return "cp1252"
-    return "utf-8"
+def _is_windows_1252(head: bytes) -> bool:
+    """Western text holds no UTF-8 beyond ASCII, and no long runs of accents as other scripts do.
+
+    Statistical detectors take some Western text for noise, such as pages with ruled headings.
+    """
+    whole = head if len(head) < BLOCK else head[:-3]  # The block's end may cut a character.
+    has_only_strays = not whole.isascii() and head.decode(errors="ignore").isascii()
+    return has_only_strays and not re.search(rb"[\x80-\xff]{4}", head)
 
 
-def _unpacked(file: Path, raw: BinaryIO) -> Iterator[bytes]:
-    magic = raw.read(4)
-    raw.seek(0)
-    stream = gzip.GzipFile(fileobj=raw) if magic.startswith(b"\x1f\x8b") else raw
+def _decompressed(file: Path, raw: BinaryIO) -> Iterator[bytes]:
+    ending = file.suffix.lower()
+    stream = gzip.open(raw) if ending == ".gz" else raw  # noqa: SIM115 (the caller closes `raw`)
     try:
-        if magic in (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"):  # a frame, or pzstd's prelude
-            yield from _zstd(raw)
-        while block := stream.read(BLOCK):
-            yield block
+        yield from _zstd(raw) if ending == ".zst" else iter(partial(stream.read, BLOCK), b"")
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(
             f"{file} is cut off or damaged ({error}). Copy or compress it again."
@@ -87,7 +78,8 @@ def _unpacked(file: Path, raw: BinaryIO) -> Iterator[bytes]:
 
 
 def _zstd(raw: BinaryIO) -> Iterator[bytes]:
-    """Frame by frame, because zstandard's own reader takes a cut-off file for a whole one."""
+    """Read frame by frame: `zstandard.open` takes a cut-off file for a whole one, and pyarrow's
+    reader refuses the large windows of `zstd --long`."""
     import zstandard
 
     unpacker = zstandard.ZstdDecompressor(max_window_size=1 << 31)

@@ -1,4 +1,4 @@
-"""A source's files as a stream of texts that are ready to tokenize."""
+"""Reads a source's files as a stream of texts that are ready to tokenize."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -34,11 +34,11 @@ class Example(NamedTuple):
     text: str
     opens: bool  # whether the tokenizer's start token goes before it
     closes: bool  # whether the end token follows it
-    trained: list[Span] | None = None  # None: a document, all of which is
+    trained: list[Span] | None = None  # None for a document, all of which is trained on
 
 
 class Reader:
-    """With `corrected` off, it reads as version 0.1.0 did. That is never trained on: it shows
+    """Reads one source. With `corrected` off, it reads as version 0.1.0 did, only to show
     whether prepared data or a run of that version came from the same files."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Reader:
         self._templates = {n: t for n, t in templates.items() if corrected or n == "default"}
         self._compiled: dict[str, ChatTemplate] = {}
         self.ledger = Ledger()
-        self.documents: list[int] = []  # or chats, in each file
+        self.documents: list[int] = []  # the number of documents or chats in each file
         self.is_chat: bool | None = None
         self.empty = 0  # records with no text, or no answer
         self.bytes_read = 0
@@ -169,7 +169,7 @@ class Reader:
         return ChatTemplate(source, tokenizer.named_tokens, tokenizer.specials)
 
     def _document(self, number: int, place: str | None, parts: Iterable[str]) -> Iterator[Example]:
-        """In pieces, which bound the tokenizer's memory and share a long text among the cores."""
+        """Cut a document into pieces, which bound the tokenizer's memory and use all cores."""
         text, line, opens = "", 1, True
         for part in parts:
             text, at = text + part, 0
@@ -187,14 +187,14 @@ class Reader:
 
 
 def sample() -> dict[str, str]:
-    """Python's own language reference, a document per topic."""
+    """Return Python's own language reference, with a document for each topic."""
     from pydoc_data.topics import topics
 
     return topics
 
 
 def _one_final_newline(blocks: Iterable[str]) -> Iterator[str]:
-    """Editors differ in how they end a file."""
+    """End the text with exactly one newline, because editors differ in how they end a file."""
     held = ""
     for block in blocks:
         text = held + block

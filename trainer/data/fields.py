@@ -17,7 +17,7 @@ Message = dict[str, Any]
 
 
 class BadRecord(Exception):
-    """The cause and the way out; the reader adds the file and the line."""
+    """Says what is wrong with a record and how to mend it. The reader adds file and line."""
 
 
 class Chat(NamedTuple):
@@ -44,7 +44,7 @@ def check_length(messages: int = 0, utf8_bytes: int = 0) -> None:
 
 
 def role_of(name: str) -> str | None:
-    """The role as templates know it, or None if it is unknown."""
+    """Return the role as templates know it, or None if it is unknown."""
     role = _ROLES.get(plain(name), plain(name))
     return role if role in _KNOWN_ROLES else None
 
@@ -83,7 +83,7 @@ def content_of(record: Any, data: DataConfig) -> str | Chat | Pair:
 
 
 def leaves(value: Any) -> Iterator[str]:
-    """The strings and numbers within a value."""
+    """Yield the strings and numbers within a value."""
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from leaves(inner)
@@ -96,7 +96,7 @@ def plain(name: str) -> str:
 
 
 def with_plain_names(record: dict[str, Any]) -> dict[str, Any]:
-    """The record, with each field under its lower-case name too."""
+    """Return the record with each field under its lower-case name too."""
     return {plain(name): value for name, value in record.items()} | record
 
 

@@ -14,19 +14,19 @@ _SPLITS = {
 
 
 def is_run_folder(folder: Path) -> bool:
-    """Or a sweep's. A run that failed at its start has only its lock and logs."""
+    """Recognize a run's or a sweep's folder. A run that failed early has only a lock and logs."""
     marks = (("resolved.yaml",), ("multirun.yaml",), (".lock", "logs"))
     return any(all((folder / name).exists() for name in names) for names in marks)
 
 
 def files_in(folder: Path, runs: list[Path]) -> list[Path]:
-    """All files below it, sorted, but for hidden ones. Run folders go to `runs` instead."""
+    """List all files below a folder except hidden ones. Run folders are added to `runs`."""
     found = [inner / name for inner, names in _walk(folder, runs) for name in names]
     return sorted(found, key=str)
 
 
 def matches(pattern: str, runs: list[Path]) -> list[Path]:
-    """What a glob stands for. `glob` itself follows links in circles where it meets **."""
+    """Expand a glob. With **, the `glob` module would follow links in circles."""
     parts = Path(pattern).parts
     if "**" not in parts:
         return [Path(match) for match in sorted(glob.glob(pattern))]
@@ -41,7 +41,7 @@ def matches(pattern: str, runs: list[Path]) -> list[Path]:
 
 
 def _walk(root: Path, runs: list[Path]) -> Iterator[tuple[Path, list[str]]]:
-    """Each real folder once, with its files. Links come last, so that real paths are preferred."""
+    """Yield each real folder once, with its files. Links come last, so real paths win."""
     seen: set[Path] = set()
     above, links = set(root.resolve().parents), [root]
     for start in links:
@@ -61,13 +61,13 @@ def _walk(root: Path, runs: list[Path]) -> Iterator[tuple[Path, list[str]]]:
 
 
 def _raise(error: OSError) -> None:
-    """A folder that cannot be listed may hold data. The one at the top of a disk never does."""
+    """An unreadable folder may hold data and is an error, unless it is a disk's lost+found."""
     if not isinstance(error, NotADirectoryError) and Path(error.filename).name != "lost+found":
         raise error
 
 
 def split_of(relative: Path) -> str | None:
-    """The split that a path names, as in train-00000.parquet, test/a.jsonl or wiki.valid.txt."""
+    """Return the split that a path names, as in train-00000.parquet or test/a.jsonl."""
     for part in relative.parts:
         words = re.findall("[a-z]+", part.lower())
         for split, names in _SPLITS.items():

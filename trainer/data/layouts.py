@@ -24,7 +24,7 @@ from trainer.data.fields import (
     role_of,
     with_plain_names,
 )
-from trainer.data.ledger import Correction, Event, Ledger
+from trainer.data.ledger import Correction, Issue, Ledger
 
 _CALLERS = ("function_call", "tool_call")
 _RESULTS = ("observation", "function_response", "tool_response")
@@ -58,7 +58,7 @@ def is_message(value: Any) -> bool:
 def read_record(
     record: Any, data: DataConfig, padded: bool, ledger: Ledger
 ) -> str | Chat | Pair | None:
-    """None for a chat that is marked as not to be learned. Parquet's records are `padded`."""
+    """Return None for a chat that is marked as not to be learned. Parquet is `padded`."""
     if isinstance(record, list) and record and is_message(record[0]):
         record = {"messages": record}
         ledger.corrections.add(Correction.MESSAGE_LIST)
@@ -70,7 +70,7 @@ def read_record(
     if chats is None:
         return content_of(fields if "text" in fields and not data.field else record, data)
     if _unwanted(fields, _TRAIN_FLAGS, ()):
-        ledger.count(Event.MARKED_RECORD)
+        ledger.count(Issue.MARKED_RECORD)
         ledger.corrections.add(Correction.FLAGS)
         return None
     for name, turns in chats.items():
@@ -89,12 +89,12 @@ def read_record(
         return content
     system = fields.get("system")
     if system and content.messages and content.messages[0]["content"] != system:
-        ledger.count(Event.SECOND_SYSTEM)
+        ledger.count(Issue.SECOND_SYSTEM)
     return content._replace(variables=_variables(fields, ledger))
 
 
 def _filled(record: dict[str, Any]) -> dict[str, Any]:
-    """Without the fields that a table left empty: null, or pandas' NaN."""
+    """Drop the fields that a table left empty, as null or as pandas' NaN."""
     return {
         name: value
         for name, value in with_plain_names(record).items()
@@ -113,7 +113,7 @@ def _empty_halves(record: dict[str, Any], fields: dict[str, Any]) -> dict[str, s
 
 
 def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> dict[str, Any] | None:
-    """The fields that hold the record's chat, in a layout that `fields` reads. None for text."""
+    """Return the fields that hold the chat, in a layout that `fields` reads, or None for text."""
     if data.field is not None:
         name = data.field if data.field in fields else plain(data.field)
         value = fields.get(name)
@@ -121,7 +121,7 @@ def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> di
         has_question = is_chat and len(value or ()) > 1
         asked = any(fields.get(question) for question in ("instruction", "prompt", "question"))
         if asked and plain(name) in (*_ANSWERS, "answer", "chosen") and not has_question:
-            ledger.count(Event.NO_QUESTION)
+            ledger.count(Issue.NO_QUESTION)
         return {name: value} if is_chat else None
     if data.format == "text":
         return None
@@ -230,17 +230,17 @@ def _message(turn: Any, padded: bool, ledger: Ledger) -> Any:
     is_assistant = role in _CALLERS or role_of(role) == "assistant"
     if _unwanted(message, _TRAIN_FLAGS, _MASK_FLAGS):
         if is_assistant:
-            ledger.count(Event.MARKED_TURN)
+            ledger.count(Issue.MARKED_TURN)
             if message.get("weight") != 0:
                 ledger.corrections.add(Correction.FLAGS)
             message["weight"] = 0
     elif not is_assistant and any(name in message for name in _TRAIN_FLAGS):
-        ledger.count(Event.MARKED_CONTEXT)
+        ledger.count(Issue.MARKED_CONTEXT)
     return message
 
 
 def _call(call: Any, ledger: Ledger) -> Any:
-    """The tool call, with its arguments as a mapping."""
+    """Return the tool call, with its arguments as a mapping."""
     if not isinstance(call, dict) or not isinstance(call.get("function", {}), dict):
         raise BadRecord(
             f'the tool call {brief(call)} is not an object. Write {{"name": …, "arguments": …}}.'
@@ -254,14 +254,14 @@ def _call(call: Any, ledger: Ledger) -> Any:
         while isinstance(arguments, str):  # some files encode them twice
             arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
-        ledger.count(Event.RAW_ARGUMENTS)
+        ledger.count(Issue.RAW_ARGUMENTS)
         return call
     ledger.corrections.add(Correction.ARGUMENTS)
     return call | {"arguments": arguments}
 
 
 def _variables(fields: dict[str, Any], ledger: Ledger) -> dict[str, Any] | None:
-    """What the record gives the template beside its messages and tools."""
+    """Return what the record gives the template beside its messages and tools."""
     variables = _parsed(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(variables, dict):
         raise BadRecord(

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import NamedTuple
 
 _OTHER_TEMPLATE = "Name a template that writes them with data.chat_template=FILE."
 
 
-class Event(Enum):
-    """What happened, to what unit, and what to do. The cache stores the names."""
+class Issue(Enum):
+    """Each value holds the sentence, the unit that it counts, and the way out."""
 
     ANSWER = "the chat template leaves out text of {}", "trained turn", _OTHER_TEMPLATE
     REASONING = "the chat template leaves out the reasoning of {}", "trained turn", _OTHER_TEMPLATE
@@ -43,7 +43,7 @@ class Event(Enum):
 
 
 class Correction(Enum):
-    """Where records are read otherwise than by version 0.1.0. Only a resumed run is told."""
+    """A way in which this version reads records differently from version 0.1.0."""
 
     ARGUMENTS = "tool arguments are written as the chat template needs them"
     NULLS = "the nulls with which Parquet pads a record are left out"
@@ -54,24 +54,32 @@ class Correction(Enum):
     EMPTIED = "a turn that the chat template leaves empty is not trained on"
 
 
+class Tally(NamedTuple):
+    """How often an issue occurred, and where it did first."""
+
+    records: int
+    file: int
+    place: str
+
+
 @dataclass
 class Ledger:
-    place: tuple[int, str] = (0, "")  # of the record at hand: its file's number, and its line
-    events: dict[str, dict[str, Any]] = field(default_factory=dict)
+    place: tuple[int, str] = (0, "")  # the file number and line of the record being read
+    issues: dict[Issue, Tally] = field(default_factory=dict)
     corrections: set[Correction] = field(default_factory=set)
 
-    def count(self, event: Event) -> None:
-        self.events.setdefault(event.name, {"count": 0, "first": self.place})["count"] += 1
+    def count(self, issue: Issue) -> None:
+        tally = self.issues.get(issue) or Tally(0, *self.place)
+        self.issues[issue] = tally._replace(records=tally.records + 1)
 
 
-def sentences(events: dict[str, dict[str, Any]], files: list[str]) -> list[str]:
-    """One for each kind of event, with its count and the first record that has it."""
+def sentences(issues: dict[Issue, Tally], files: list[str]) -> list[str]:
+    """Return a sentence for each issue, with its count and the first record that has it."""
     lines = []
-    for event in Event:
-        if seen := events.get(event.name):
-            (what, unit, advice), (file, place) = event.value, seen["first"]
-            first = f"first in {files[file]}, {place}"
-            lines.append(f"{what.format(counted(seen['count'], unit))} ({first}). {advice}".strip())
+    for issue in filter(issues.get, Issue):
+        (what, unit, advice), (count, file, place) = issue.value, issues[issue]
+        first = f"first in {files[file]}, {place}"
+        lines.append(f"{what.format(counted(count, unit))} ({first}). {advice}".strip())
     return lines
 
 

@@ -5,26 +5,26 @@ from collections import Counter
 from typing import Any
 
 from trainer.data.fields import REASONING_FIELDS, Chat, Message, leaves
-from trainer.data.ledger import Event
+from trainer.data.ledger import Issue
 
-Part = tuple[Event, str]  # a piece of text, and what to report if it is missing
+Part = tuple[Issue, str]  # a piece of text, and what to report if it is missing
 
 _THINK_TAG = re.compile(r"</?think>")
 _ESCAPE = re.compile(r"\\+(?:u([0-9a-f]{4})|[nrtbf])")
 _WORD = re.compile(r"[^\W_]+")
 _MOST_SEARCHES = 32  # each scans the whole text, so further parts are compared by their words
-_CONTEXT = dict.fromkeys(("tool", "function", "ipython"), Event.RESULTS) | {"user": Event.QUESTIONS}
+_CONTEXT = dict.fromkeys(("tool", "function", "ipython"), Issue.RESULTS) | {"user": Issue.QUESTIONS}
 
 
 def target_parts(message: Message) -> list[Part]:
     """All that the assistant says in one turn."""
     thoughts, _, answer = message["content"].rpartition("</think>")
     fields = dict.fromkeys(text for name in REASONING_FIELDS for text in leaves(message.get(name)))
-    parts = [(Event.REASONING, text) for text in (*fields, *_THINK_TAG.split(thoughts))]
-    parts += [(Event.ANSWER, text) for text in _THINK_TAG.split(answer)]
+    parts = [(Issue.REASONING, text) for text in (*fields, *_THINK_TAG.split(thoughts))]
+    parts += [(Issue.ANSWER, text) for text in _THINK_TAG.split(answer)]
     for function in map(function_of, message.get("tool_calls") or ()):
-        parts.append((Event.CALLS, str(function.get("name", ""))))
-        parts += [(Event.ARGUMENTS, text) for text in leaves(function.get("arguments"))]
+        parts.append((Issue.CALLS, str(function.get("name", ""))))
+        parts += [(Issue.ARGUMENTS, text) for text in leaves(function.get("arguments"))]
     return _stripped(parts)
 
 
@@ -38,11 +38,11 @@ def context_parts(messages: list[Message]) -> list[Part]:
 def preamble_parts(chat: Chat) -> list[Part]:
     """What a template may put anywhere in a chat."""
     systems = (m for m in chat.messages if m["role"] in ("system", "developer"))
-    parts = [(Event.SYSTEM, message["content"]) for message in systems]
+    parts = [(Issue.SYSTEM, message["content"]) for message in systems]
     tools = chat.tools if isinstance(chat.tools, list) else []
-    parts += [(Event.TOOLS, str(function_of(tool).get("name", ""))) for tool in tools]
+    parts += [(Issue.TOOLS, str(function_of(tool).get("name", ""))) for tool in tools]
     documents = leaves((chat.variables or {}).get("documents"))
-    return _stripped([*parts, (Event.DOCUMENTS, max(documents, key=len, default=""))])
+    return _stripped([*parts, (Issue.DOCUMENTS, max(documents, key=len, default=""))])
 
 
 def function_of(call: Any) -> dict[str, Any]:
@@ -51,27 +51,27 @@ def function_of(call: Any) -> dict[str, Any]:
     return inner if isinstance(inner, dict) else {}
 
 
-def missing(parts: list[Part], text: str) -> set[Event]:
+def missing(parts: list[Part], text: str) -> set[Issue]:
     """The kinds of part that `text` lacks. One stretch of the text stands for one part only."""
     if _in_order(parts, text):
         return set()
-    lost: set[Event] = set()
+    lost: set[Issue] = set()
     rest = []
-    for n, (event, part) in enumerate(sorted(parts, key=lambda part: -len(part[1]))):
+    for n, (issue, part) in enumerate(sorted(parts, key=lambda part: -len(part[1]))):
         if n < _MOST_SEARCHES and part in text:
             text = text.replace(part, " ", 1)
         elif n < _MOST_SEARCHES and part.isascii() and not _WORD.search(_unescaped(part)):
-            lost |= {event} - {Event.ARGUMENTS}  # punctuation in arguments may be escaped
+            lost |= {issue} - {Issue.ARGUMENTS}  # punctuation in arguments may be escaped
         else:
-            rest.append((event, part))
+            rest.append((issue, part))
     # Words survive escaping, indenting and the like.
     there = _words(text)
-    for event, part in rest:
+    for issue, part in rest:
         wanted = _words(part)
         if all(there[word] >= count for word, count in wanted.items()):
             there.subtract(wanted)
         else:
-            lost.add(event)
+            lost.add(issue)
     return lost
 
 
@@ -93,7 +93,7 @@ def _in_order(parts: list[Part], text: str) -> bool:
 
 
 def _stripped(parts: list[Part]) -> list[Part]:
-    return [(event, text.strip()) for event, text in parts if text.strip()]
+    return [(issue, text.strip()) for issue, text in parts if text.strip()]
 
 
 def _unescaped(text: str) -> str:

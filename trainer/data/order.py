@@ -1,4 +1,4 @@
-"""Shuffling with no table. Resumed runs rely on these orders: they must never change."""
+"""Shuffles without a table. Resumed runs rely on these orders, so they must never change."""
 
 _WORD = (1 << 64) - 1
 _ROUNDS = 6
@@ -20,7 +20,7 @@ def order_key(*numbers: int) -> int:
 
 
 def shuffled(index: int, length: int, key: int) -> int:
-    """Entry `index` of the permutation of `range(length)` that `key` selects.
+    """Return entry `index` of the permutation of `range(length)` that `key` selects.
 
     A Feistel network permutes the next power of four; what lands beyond `length` goes round again.
     """

@@ -1,4 +1,4 @@
-"""Rows that hold whole chats."""
+"""Packs whole chats into rows of a fixed length."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data import store
+from trainer.data import store, stored
 from trainer.data.order import order_key, shuffled
 from trainer.data.stream import Row
 
 _OPEN_ROWS = 256
-_COUNTS = ("chats", "tokens", "trained", "truncated", "dropped")
 
 
 @dataclass(frozen=True)
 class PackedChats:
-    chats: store.Entry
-    packing: store.Entry
+    chats: store.CacheEntry
+    packing: store.CacheEntry
 
     def __len__(self) -> int:
         return self.packing.arrays["edges"].length - 1
@@ -36,21 +35,21 @@ class PackedChats:
             at += size
 
     def row_of(self, chat: int) -> int:
-        """The row that holds a chat, where the rows keep the order of the files."""
+        """Return the row that holds a chat. The rows must be in the order of the files."""
         chats, edges = self.packing.arrays["chats"], self.packing.arrays["edges"]
         at = bisect_left(range(chats.length), chat, key=chats.__getitem__)
         return bisect_right(range(len(self)), at, key=edges.__getitem__) - 1
 
 
 def pack(
-    chats: store.Entry, seq_len: int, in_order: bool, share: tuple[int, int] | None = None
+    chats: store.CacheEntry, seq_len: int, in_order: bool, share: tuple[int, int] | None = None
 ) -> PackedChats:
-    """`share` is a range in one fixed shuffle of the chats, so that shares never overlap."""
+    """Pack all chats, or the range `share` of one fixed shuffle, so that shares never overlap."""
     count, width = chats.arrays["starts"].length, seq_len + 1
     low, high = share or (0, count)
 
     def build(writer: store.Writer) -> dict[str, Any]:
-        facts = dict.fromkeys(_COUNTS, 0)
+        facts = dict.fromkeys(stored.PACKING_COUNTS, 0)
 
         def sizes(order: Iterable[int]) -> Iterator[tuple[int, int]]:
             for chat in order:
@@ -79,11 +78,11 @@ def pack(
             writer.append("chats", [chat for row in some for chat in row], "<i8")
         return facts
 
-    key = store.digest_of("packing", chats.digest, seq_len, in_order, low, high)
-    return PackedChats(chats, store.cached(key, build, _COUNTS))
+    key = stored.packing_key(chats.digest, seq_len, in_order, low, high)
+    return PackedChats(chats, store.cached(key, build, stored.PACKING_COUNTS))
 
 
-def _extent(chats: store.Entry, chat: int) -> tuple[int, int]:
+def _extent(chats: store.CacheEntry, chat: int) -> tuple[int, int]:
     first, *following = chats.arrays["starts"].read(chat, chat + 2).tolist()
     return first, following[0] if following else chats.arrays["tokens"].length
 

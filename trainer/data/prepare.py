@@ -1,4 +1,4 @@
-"""From a config to the data that training reads."""
+"""Prepares and opens the data that a config names."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,8 +19,8 @@ from trainer.errors import InputError
 def prepare(config: Config, vocab: int | None, show: bool = False) -> None:
     """Tokenize and check the data, and say what of it is left out."""
     seq_len, mask = config.data.seq_len, config.data.document_mask
-    train, apart = open_corpora(config, vocab)
-    for corpora in (train, apart):
+    train, held_out = open_corpora(config, vocab)
+    for corpora in (train, held_out):
         total = sum(corpus.source.weight for corpus in corpora)
         for corpus in corpora:
             if show:
@@ -29,7 +29,7 @@ def prepare(config: Config, vocab: int | None, show: bool = False) -> None:
                 console.say("\n".join(lines + preview.marked_sample(corpus, alone)))
             for notice in preview.notices(corpus, seq_len):
                 console.tell(notice)
-    if both := _files(c.source for c in train) & _files(c.source for c in apart):
+    if both := _files(c.source for c in train) & _files(c.source for c in held_out):
         console.tell(
             f"data.eval_path: {min(both)}{f' and {len(both) - 1:,} more' if len(both) > 1 else ''} "
             "will be trained on too, so eval/loss shows what the model memorises."
@@ -37,10 +37,10 @@ def prepare(config: Config, vocab: int | None, show: bool = False) -> None:
 
 
 def open_data(config: Config, vocab: int | None) -> tuple[Dataset, Dataset | None]:
-    """The training data, and the held-out data if there is any. Prepares them if needed."""
-    train, apart = open_corpora(config, vocab)
+    """Open the training data, and the held-out data if there is any. Prepare them if needed."""
+    train, held_out = open_corpora(config, vocab)
     parts = [Part(corpus.rows, corpus.source.weight) for corpus in train]
-    held = [Part(c.rows, c.source.weight, c.rows_by_file()) for c in apart]
+    held = [Part(c.rows, c.source.weight, c.rows_by_file()) for c in held_out]
     held += [Part(c.held_out, c.source.weight) for c in train if c.held_out is not None]
     stream = _stream(config, train, parts, config.data.shuffle)
     return (
@@ -48,14 +48,14 @@ def open_data(config: Config, vocab: int | None) -> tuple[Dataset, Dataset | Non
             stream,
             provenance=stream.fingerprint | provenance.details(config, train),
             has_chats=any(corpus.is_chat for corpus in train),
-            summary=preview.usage(train, apart, config.data.seq_len),
+            summary=preview.usage(train, held_out, config.data.seq_len),
         ),
-        _stream(config, apart or train, held, False) if held else None,
+        _stream(config, held_out or train, held, False) if held else None,
     )
 
 
 def peek(config: Config, vocab: int | None, count: int) -> Sequences | None:
-    """The first sequences of the training data, if they can be had at once. Planning needs no
+    """Return the first training sequences, if they can be had at once. Planning needs no
     data, so data that is large and not yet prepared, missing or wrong gives None."""
     with suppress(InputError, OSError):
         data = replace(config.data, eval_path=None)
@@ -67,18 +67,18 @@ def peek(config: Config, vocab: int | None, count: int) -> Sequences | None:
 def open_corpora(
     config: Config, vocab: int | None, corrected: bool = True
 ) -> tuple[list[Corpus], list[Corpus]]:
-    """The sources of data.path and of data.eval_path. See `Reader` for `corrected`."""
+    """Open the sources of data.path and of data.eval_path. See `Reader` for `corrected`."""
     data = config.data
     _check(data, vocab)
     try:
-        train, apart = find_sources("data.path", data.path, corrected), []
+        train, held_out = find_sources("data.path", data.path, corrected), []
         if data.eval_path is not None:
-            apart = find_sources("data.eval_path", data.eval_path, corrected)
-        held, fraction = _files(apart), data.eval_fraction
+            held_out = find_sources("data.eval_path", data.eval_path, corrected)
+        held, fraction = _files(held_out), data.eval_fraction
         train = [_without(source, held) for source in train]
         return (
             [open_corpus(s, config, vocab, fraction, not data.shuffle, corrected) for s in train],
-            [open_corpus(s, config, vocab, 0, True, corrected) for s in apart],
+            [open_corpus(s, config, vocab, 0, True, corrected) for s in held_out],
         )
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or 'the data'}: {error.strerror}.") from None
@@ -102,7 +102,7 @@ def _files(sources: Iterable[Source]) -> set[Path]:
 
 
 def _without(source: Source, held: set[Path]) -> Source:
-    """A folder or glob often takes in the held-out file too. Any other overlap is meant."""
+    """Leave out the held-out files that a folder or glob takes in. Named files always stay."""
     if not held:
         return source
     files = tuple(f for f in source.files if f in source.named or f.resolve() not in held)

@@ -20,18 +20,17 @@ _CONTROLS = {
 
 
 def notices(corpus: Corpus, seq_len: int) -> list[str]:
-    """All of a source that is not trained on as it stands."""
+    """Describe everything in a source that is not trained on as it stands."""
     name, lines = corpus.source.name, _file_notices(corpus.source)
-    if corpus.entry:
-        facts = corpus.entry.facts
-        lines += facts["notes"]
+    if facts := corpus.facts:
+        lines += facts.notes
         files = [file.name for file in corpus.source.files]
-        lines += [f"{name}: {sentence}" for sentence in sentences(facts["events"], files)]
-        if facts["empty"]:
-            what = "answer" if facts["chat"] else "text"
-            lines.append(f"{name}: dropped {counted(facts['empty'], 'record')} with no {what}.")
+        lines += [f"{name}: {sentence}" for sentence in sentences(facts.issues, files)]
+        if empty := facts.empty_records:
+            what = "answer" if facts.is_chat else "text"
+            lines.append(f"{name}: dropped {counted(empty, 'record')} with no {what}.")
     packed = [r.packing.facts for r in (corpus.rows, corpus.held_out) if isinstance(r, PackedChats)]
-    truncated, dropped = (sum(facts[key] for facts in packed) for key in ("truncated", "dropped"))
+    truncated, dropped = (sum(counts[key] for counts in packed) for key in ("truncated", "dropped"))
     if truncated or dropped:
         lines.append(
             f"{name}: data.seq_len={seq_len} truncated {counted(truncated, 'chat')}, and dropped "
@@ -67,11 +66,11 @@ def names(files: Sequence[Path]) -> str:
     return (", ".join(file.name for file in files[:_NAMED_FILES]) + more).translate(_CONTROLS)
 
 
-def usage(train: list[Corpus], apart: list[Corpus], seq_len: int) -> list[str]:
-    """Which files and how many tokens a run uses."""
+def usage(train: list[Corpus], held_out: list[Corpus], seq_len: int) -> list[str]:
+    """Say which files and how many tokens a run uses."""
     uses = [("Training on", corpus, corpus.rows) for corpus in train]
     uses += [("Holding out of", c, c.held_out) for c in train if c.held_out is not None]
-    uses += [("Evaluating on", corpus, corpus.rows) for corpus in apart]
+    uses += [("Evaluating on", corpus, corpus.rows) for corpus in held_out]
     lines = []
     for verb, corpus, rows in uses:
         files = corpus.source.files
@@ -98,7 +97,7 @@ def summary(corpus: Corpus, seq_len: int, share: float) -> list[str]:
 
 
 def marked_sample(corpus: Corpus, data: Dataset) -> list[str]:
-    """The start of the first sequence, with the trained tokens in ⟦brackets⟧."""
+    """Show the start of the first sequence, with the trained tokens in ⟦brackets⟧."""
     tokens, labels, _ = (array[0].tolist() for array in data.read(0, 1))
     pairs = [(tokens[0], False)]
     for token, label in zip([*tokens[1:], 0], labels, strict=True):

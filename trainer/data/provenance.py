@@ -3,33 +3,33 @@
 import json
 from typing import Any
 
+from trainer.config.fields import Affects
+from trainer.config.keys import affecting
 from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
-from trainer.data.store import content_digest, digest_of
+from trainer.data.store import content_digest
+from trainer.data.stored import READER_VERSION, digest_of
 from trainer.data.tokenizer_files import chat_templates
-from trainer.data.tokenizing import READER_VERSION
 from trainer.data.windows import Windows
 
-_LISTED_FILES = 256  # of a source; every manifest holds the list
+_LISTED_FILES = 256  # Every manifest holds this many names of each source at most.
 
 
 def fingerprint(config: Config, corpora: list[Corpus], shuffle: bool) -> dict[str, str]:
-    """What must stay the same for each position to hold the same sequence, by config key."""
+    """Return, by config key, all that decides which sequence stands at which position."""
     data, total = config.data, sum(corpus.source.weight for corpus in corpora)
     tokenizers = [corpus.tokenizer.digest for corpus in corpora if corpus.tokenizer]
+    order = affecting(config, Affects.DATA_ORDER)
+    order |= {"data.shuffle": shuffle, "data.eval_fraction": float(data.eval_fraction)}
     return {
         "data.path": digest_of([(c.digest, str(c.source.weight / total)) for c in corpora]),
         "data.tokenizer": tokenizers[0] if tokenizers else "none",
-        "data.seq_len": str(data.seq_len),
-        "data.shuffle": str(shuffle).lower(),
-        "data.document_mask": str(data.document_mask).lower(),
-        "data.eval_fraction": str(float(data.eval_fraction)),
-        "train.seed": str(config.train.seed),
+        **{key: str(value).lower() for key, value in order.items()},
     }
 
 
 def details(config: Config, corpora: list[Corpus]) -> dict[str, str]:
-    """What it takes to say why the fingerprint has changed."""
+    """Return the facts with which `changes` explains a changed fingerprint."""
     return {
         "reader": str(READER_VERSION),
         "templates": digest_of(templates(config, corpora)),
@@ -38,7 +38,7 @@ def details(config: Config, corpora: list[Corpus]) -> dict[str, str]:
 
 
 def templates(config: Config, corpora: list[Corpus]) -> dict[str, str]:
-    """The chat templates, if any source holds chats."""
+    """Return the chat templates, if any source holds chats."""
     for corpus in corpora:
         if corpus.is_chat and corpus.tokenizer:
             return chat_templates(config.data.chat_template, corpus.tokenizer.files)

@@ -1,4 +1,4 @@
-"""The records of JSON, JSONL and Parquet files, one at a time."""
+"""Reads the records of JSON, JSONL and Parquet files, one at a time."""
 
 import gc
 import json
@@ -38,7 +38,7 @@ class _Scanner:
         self.passed = 0  # characters
 
     def read_on(self) -> bool:
-        """Doubles what is at hand, so that a long record is parsed only a few times."""
+        """Double the buffered text, so that a long record is parsed only a few times."""
         held = len(self.text) - self.at
         parts, wanted = [self.text[self.at :]], min(held, RECORD_LIMIT - held)
         for block in self._blocks:
@@ -54,7 +54,7 @@ class _Scanner:
         self.passed += count
 
     def peek(self, skipped: re.Pattern[str] = _BETWEEN) -> str:
-        """The next character that counts, or nothing at the end of the file."""
+        """Return the next character that is not skipped, or "" at the end of the file."""
         while True:
             gap = skipped.match(self.text, self.at)
             assert gap
@@ -88,7 +88,7 @@ class _Scanner:
             raise too_long(self.file, f"line {self.line}") from None
 
     def until(self, closing: str) -> Iterator[str]:
-        """Stops before each entry of the array or object at hand, and gives its place."""
+        """Stop before each entry of the current array or object, and yield its line."""
         self.advance()
         while (character := self.peek()) != closing:
             if not character:
@@ -106,7 +106,7 @@ def json_records(
     is_content: Callable[[str], bool] = lambda field: False,
     is_message: Callable[[Any], bool] = lambda value: False,
 ) -> Iterator[tuple[str, Any]]:
-    """Values one after another, as in JSONL, or within top-level arrays, each with its line.
+    """Yield each value of JSONL or of a top-level array, with its line.
 
     An array that starts with a message is one record. A long {"data": […]} with no field that
     `is_content` gives the records within it; for a short one, see `unwrapped`.
@@ -145,7 +145,7 @@ def _array(scanner: _Scanner, is_message: Callable[[Any], bool]) -> Iterator[tup
 
 
 def _long_object(scanner: _Scanner, is_content: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
-    """Field by field, so that the records within {"data": […]} need not fit the limit together."""
+    """Read field by field, so that the limit applies to each record within {"data": […]}."""
     start, passed, is_wrapper = f"line {scanner.line}", scanner.passed, False
     record: dict[str, Any] = {}
     for place in scanner.until("}"):
@@ -172,7 +172,7 @@ def _long_object(scanner: _Scanner, is_content: Callable[[str], bool]) -> Iterat
 
 
 def unwrapped(record: Any, is_content: Callable[[str], bool]) -> list[Any]:
-    """Some files are one object, {"data": [record, …]}."""
+    """Return the records within {"data": [record, …]}, or else the record itself."""
     inner = record.get("data") if isinstance(record, dict) else None
     wraps = isinstance(inner, list) and inner and isinstance(inner[0], dict | list)
     return record["data"] if wraps and not any(map(is_content, record)) else [record]

@@ -19,8 +19,8 @@ def quotas(sources: list[tuple[int, Fraction]], count: int) -> list[int]:
 
 
 def spread(length: int, count: int, files: Sequence[range]) -> list[int]:
-    """`count` of `length` rows at even distances, and among them one of each file so short that
-    those could miss it. At most half of the sample goes to such files."""
+    """Choose `count` of `length` rows at even distances, and one row of each file that is short
+    enough to be missed. At most half of the sample goes to such files."""
     short = [rows for rows in files if rows and len(rows) * count <= 2 * length]
     middles = sorted({rows[len(rows) // 2] for rows in short})
     reserved = [middles[n] for n in _evenly(len(middles), min(len(middles), count // 2))]

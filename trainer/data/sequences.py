@@ -1,4 +1,4 @@
-"""What training reads."""
+"""The interface through which training reads its data."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -20,11 +20,11 @@ class Sequences(NamedTuple):
 class Dataset(Protocol):
     @property
     def fingerprint(self) -> dict[str, str]:
-        """What must stay the same for position n to hold the same sequence, by config key."""
+        """All that decides which sequence stands at which position, by config key."""
 
     @property
     def provenance(self) -> dict[str, str]:
-        """What a checkpoint stores: the fingerprint, and what it takes to put a change in words."""
+        """The fingerprint, with the facts that explain a change in it. Checkpoints store this."""
 
     @property
     def summary(self) -> Sequence[str]:
@@ -35,11 +35,11 @@ class Dataset(Protocol):
         """Whether any source of the training data holds chats."""
 
     def sample(self, count: int) -> "Dataset":
-        """At most `count` distinct sequences, always the same, spread over sources and files."""
+        """Return a fixed sample of at most `count` sequences, spread over sources and files."""
 
     @property
     def epoch_length(self) -> int:
-        """In sequences."""
+        """The number of sequences in one epoch."""
 
     def read(self, first: int, count: int) -> Sequences:
-        """Sequences `first` to `first + count` of the endless stream of epochs."""
+        """Return sequences `first` to `first + count` of the endless stream of epochs."""

@@ -1,4 +1,4 @@
-"""From `data.path` to weighted lists of files."""
+"""Resolves `data.path` and `data.eval_path` to weighted lists of files."""
 
 import glob
 import math
@@ -24,7 +24,7 @@ _RUN_FILES = {
     *("resolved.yaml", "metrics.jsonl", "summary.json", "plan.json", "trace.json", "report.html"),
     *("checkpoints", "logs", "wandb", "multirun.yaml", "sweep.json"),
 }
-_MOST_UNCORRECTED = 200_000  # paths; version 0.1.0 never ended where links go in circles
+_MOST_UNCORRECTED = 200_000  # Links that go in circles give an endless list of paths.
 _FORMS = "a file, folder, glob or Megatron prefix, a list of them, or [{path:a,weight:0.7},…]"
 
 
@@ -40,7 +40,7 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Source:
-    """Files that are read as one. With none, the built-in sample."""
+    """Files that are read as one. A source without files is the built-in sample."""
 
     name: str  # as in a message: data.path=…
     files: tuple[Path, ...] = ()
@@ -50,12 +50,12 @@ class Source:
 
 
 def suffix(file: Path) -> str:
-    """The file's ending, whatever its case and compression."""
+    """Return the file's ending, whatever its case and compression."""
     return Path(file.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
 
 
 def absolute(value: Any) -> Any:
-    """`data.path`, in any of its forms, such that it means the same in every working folder."""
+    """Make the paths in any form of `data.path` absolute."""
     if isinstance(value, list):
         return [absolute(entry) for entry in value]
     if isinstance(value, dict) and "path" in value:
@@ -70,7 +70,7 @@ def absolute(value: Any) -> Any:
 
 
 def find_sources(key: str, value: Any, corrected: bool = True) -> list[Source]:
-    """With `corrected` off, the files that version 0.1.0 found: all splits, and links again."""
+    """With `corrected` off, find the files as version 0.1.0 did, with all splits and links."""
     if value is None:
         return [Source("data=sample")]
     entries = value if isinstance(value, list) else [value]
@@ -131,7 +131,7 @@ def _source(key: str, value: Any, weight: float, corrected: bool) -> Source:
 
 
 def _each_once(files: list[Path], left_out: LeftOut) -> tuple[Path, ...]:
-    """Of several links to one file, the first."""
+    """Keep only the first of several links to one file."""
     first: dict[tuple[int, int] | Path, Path] = {}
     for file in files:
         status = file.stat()
@@ -143,7 +143,7 @@ def _each_once(files: list[Path], left_out: LeftOut) -> tuple[Path, ...]:
 
 
 def _literal(path: str) -> str | None:
-    """The path itself, or the tokens of the Megatron prefix that it is."""
+    """Return the path if it exists, or else the token file of which it is a Megatron prefix."""
     return next((name for name in (path, f"{path}.bin") if os.path.exists(name)), None)
 
 
@@ -165,7 +165,7 @@ def _is_of_a_run(path: Path) -> bool:
 
 
 def _in_folder(key: str, folder: Path, left_out: LeftOut) -> Iterator[Path]:
-    """Where it has a training split, data.path gets that, and data.eval_path the next one."""
+    """List a folder. If it has splits, data.path gets `train`, and data.eval_path another."""
     splits: dict[Path, str | None] = {}
     is_run = folders.is_run_folder(folder)  # as with run.dir=. data.path=.
     for file in folders.files_in(folder, left_out.runs):

@@ -21,20 +21,17 @@ from numpy.typing import ArrayLike
 from trainer import console
 from trainer.config.cache import cache_dir
 from trainer.data.arrays import StoredArray
+from trainer.data.stored import digest_of
 from trainer.errors import InputError
 
 FORMAT = 1
 _LARGE_BYTES = 1 << 28
 _DTYPES = ("u1", "<u2", "<u4", "<i8", "?")
-_SETTLED_S = 2  # file times are this coarse at worst
-
-
-def digest_of(*facts: Any) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+_SETTLED_S = 2  # The coarsest file systems keep times to two seconds.
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     digest: str  # of the arrays
     arrays: dict[str, StoredArray]
@@ -42,7 +39,7 @@ class Entry:
 
 
 class Writer:
-    """Appends to the arrays of an entry in the making."""
+    """Appends to the arrays of a new cache entry."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -65,13 +62,15 @@ class Writer:
                 os.fsync(stream.fileno())
 
 
-def existing(key: str) -> Entry | None:
+def existing(key: str) -> CacheEntry | None:
     return _open(cache_dir() / "data" / key)
 
 
-def cached(key: str, build: Callable[[Writer], dict[str, Any]], needs: Sequence[str] = ()) -> Entry:
-    """The entry named `key`. If it is missing or damaged, or lacks a fact that the caller `needs`,
-    one caller builds it and the others wait."""
+def cached(
+    key: str, build: Callable[[Writer], dict[str, Any]], needs: Sequence[str] = ()
+) -> CacheEntry:
+    """Return the entry named `key`. If it is missing or damaged, or lacks a fact that the caller
+    `needs`, one caller builds it and the others wait."""
     folder = cache_dir() / "data" / key
     if entry := _open(folder, needs):
         return entry
@@ -96,7 +95,8 @@ def cached(key: str, build: Callable[[Writer], dict[str, Any]], needs: Sequence[
                     shutil.rmtree(folder, ignore_errors=True)
                     partial.rename(folder)
                     if sum(file.stat().st_size for file in folder.iterdir()) > _LARGE_BYTES:
-                        time.sleep(_SETTLED_S)  # so that the check below is made for all ranks
+                        # The checksum below is then remembered, and no rank computes it again.
+                        time.sleep(_SETTLED_S)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     if entry := _open(folder, needs):
@@ -105,7 +105,7 @@ def cached(key: str, build: Callable[[Writer], dict[str, Any]], needs: Sequence[
 
 
 def stamps(files: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
-    """What changes whenever one of the files does. Unlike mtime, ctime cannot be set back."""
+    """Return values that change with any edit. Unlike mtime, ctime cannot be set back."""
     stats = ((os.path.abspath(file), file.stat()) for file in files)
     return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
 
@@ -123,7 +123,7 @@ def _memo(key: str) -> Path:
 
 
 def _checksums(files: Sequence[Path]) -> list[str]:
-    """Reads the files only if one has been touched since the last call."""
+    """The files are read only if one of them has been touched since the last call."""
     seen = stamps(files)
 
     def compute() -> list[str]:
@@ -140,7 +140,7 @@ def _checksums(files: Sequence[Path]) -> list[str]:
 
 
 def remembered(key: str, compute: Callable[[], Any]) -> Any:
-    """A small result, kept where the cache can be written."""
+    """Compute a small result once, and keep it if the cache can be written."""
     memo = _memo(key)
     with suppress(OSError, ValueError, KeyError, TypeError):
         if _is_sealed(content := json.loads(memo.read_text())):
@@ -162,8 +162,8 @@ def _is_sealed(content: dict[str, Any]) -> bool:
     )
 
 
-def _open(folder: Path, needs: Sequence[str] = ()) -> Entry | None:
-    """None for an entry that is missing or damaged."""
+def _open(folder: Path, needs: Sequence[str] = ()) -> CacheEntry | None:
+    """Return None for an entry that is missing or damaged."""
     try:
         meta = json.loads((folder / "meta.json").read_text())
         if meta["format"] > FORMAT:
@@ -175,16 +175,16 @@ def _open(folder: Path, needs: Sequence[str] = ()) -> Entry | None:
         if ("checksum" in meta and not _is_sealed(meta)) or set(needs) - set(meta["facts"]):
             return None
         arrays = {}
-        for name, shape in meta["arrays"].items():
-            file, dtype = folder / f"{name}.bin", shape["dtype"]
-            if dtype not in _DTYPES or type(shape["length"]) is not int:
+        for name, array in meta["arrays"].items():
+            file, dtype, length = folder / f"{name}.bin", array["dtype"], array["length"]
+            if dtype not in _DTYPES or type(length) is not int:
                 return None
-            arrays[name] = StoredArray(file, np.dtype(dtype), shape["length"], is_cached=True)
+            arrays[name] = StoredArray(file, np.dtype(dtype), length, is_cached=True)
             if file.stat().st_size != arrays[name].end:
                 return None
         checksums = _checksums([array.path for array in arrays.values()])
         if digest_of(dict(zip(arrays, checksums, strict=True))) == meta["digest"]:
-            return Entry(folder, meta["digest"], arrays, meta["facts"])
+            return CacheEntry(folder, meta["digest"], arrays, meta["facts"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         pass
     return None

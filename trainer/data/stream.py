@@ -1,4 +1,4 @@
-"""From the rows of each source to the endless stream that training reads."""
+"""Mixes the rows of all sources into the endless stream that training reads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -93,7 +93,7 @@ class Stream:
 
 
 def _draws(weights: list[Fraction], source: int, first: int, count: int) -> list[tuple[int, int]]:
-    """For each position, its source and how often that source has been drawn before.
+    """Return for each position its source, and how often that source has been drawn before.
 
     The sources are halved again and again, and of any first n positions a half gets its share of
     n, rounded. So no position depends on a count kept from earlier ones.

@@ -1,4 +1,4 @@
-"""From a chat to its text and targets, with an account of all that did not reach them."""
+"""Renders a chat as text and targets, and counts what the template leaves out."""
 
 import json
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from typing import Any
 from trainer.data import omissions
 from trainer.data.chat import ChatTemplate, Span, trained_turns
 from trainer.data.fields import BadRecord, Chat, Message
-from trainer.data.ledger import Correction, Event, Ledger
+from trainer.data.ledger import Correction, Issue, Ledger
 
-_Outcome = tuple[str, list[Span], list[Event]]
+_Outcome = tuple[str, list[Span], list[Issue]]
 
 
 class _Arguments(dict[str, Any]):
@@ -21,11 +21,11 @@ class _Arguments(dict[str, Any]):
 
 
 def render_targets(template: ChatTemplate, chat: Chat, ledger: Ledger) -> tuple[str, list[Span]]:
-    """The text, and the parts of it that are trained on."""
-    text, spans, events = _with_fitting_arguments(template, chat)
-    for event in events:
-        ledger.count(event)
-    if Event.EMPTIED in events:
+    """Return the text, and the parts of it that are trained on."""
+    text, spans, issues = _with_fitting_arguments(template, chat)
+    for issue in issues:
+        ledger.count(issue)
+    if Issue.EMPTIED in issues:
         ledger.corrections.add(Correction.EMPTIED)
     return text, spans
 
@@ -55,7 +55,7 @@ def _with_fitting_arguments(template: ChatTemplate, chat: Chat) -> _Outcome:
 
 
 def _lost_calls(outcome: _Outcome) -> int:
-    return sum(event in (Event.CALLS, Event.ARGUMENTS) for event in outcome[2])
+    return sum(issue in (Issue.CALLS, Issue.ARGUMENTS) for issue in outcome[2])
 
 
 def _as_json(arguments: dict[str, Any]) -> str:
@@ -79,7 +79,7 @@ def _accounted(template: ChatTemplate, chat: Chat) -> _Outcome:
         return "", [], []
     text, spans = template.render(chat, turns)
     wanted = sum(m["role"] == "assistant" and m.get("weight") != 0 for m in chat.messages)
-    events = [Event.EMPTY_TURN] * (wanted - len(turns))
+    issues = [Issue.EMPTY_TURN] * (wanted - len(turns))
     kept, gaps, lost_context = [], [], set()
     at, following, earlier = 0, 0, ""
     for group, own in template.by_turn(chat, turns, text, spans):
@@ -91,18 +91,18 @@ def _accounted(template: ChatTemplate, chat: Chat) -> _Outcome:
         if lost and any(template.has_frame(part) for _, part in parts):
             lost = omissions.missing(parts, said)
         is_empty = not omissions.has_trace(parts, bare) if lost else not (parts or bare.strip())
-        events += lost - {Event.ARGUMENTS} if Event.CALLS in lost else lost
+        issues += lost - {Issue.ARGUMENTS} if Issue.CALLS in lost else lost
         if is_empty:
-            events.append(Event.EMPTIED)
+            issues.append(Issue.EMPTIED)
         else:
             kept += own
         if own:
             gaps.append(text[at : own[-1][0]])
             context = omissions.context_parts(chat.messages[following : group[-1]])
             absent = omissions.missing(context, gaps[-1])
-            if Event.RESULTS in absent and Event.RESULTS not in omissions.missing(context, earlier):
-                absent ^= {Event.RESULTS, Event.RESULTS_TRAINED}
+            if Issue.RESULTS in absent and Issue.RESULTS not in omissions.missing(context, earlier):
+                absent ^= {Issue.RESULTS, Issue.RESULTS_TRAINED}
             lost_context |= absent
             at, following, earlier = own[-1][1], group[-1], bare
     lost_context |= omissions.missing(omissions.preamble_parts(chat), "\n".join([*gaps, text[at:]]))
-    return text, kept, [*events, *lost_context]
+    return text, kept, [*issues, *lost_context]

@@ -10,7 +10,7 @@ from tokenize import TokenError
 import numpy as np
 
 from trainer.data.arrays import StoredArray
-from trainer.data.windows import Shard, damaged_index
+from trainer.data.windows import TokenFile, damaged_index
 from trainer.errors import InputError
 
 SCAN_TOKENS = 1 << 25  # of a source, at each start
@@ -22,22 +22,22 @@ _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 
 
-def open_shard(file: Path) -> Shard:
+def open_shard(file: Path) -> TokenFile:
     if file.suffix.lower() in (".gz", ".zst"):
         raise InputError(f"{file} is compressed, but token files are read in place. Unpack it.")
     with file.open("rb") as stream:
         head = stream.read(4096)
     if head.startswith(np.lib.format.MAGIC_PREFIX) or file.suffix.lower() == ".npy":
-        shard = Shard(_npy(file))
+        shard = TokenFile(_npy(file))
     elif file.with_suffix(".idx").exists():
         shard = _megatron(file, file.with_suffix(".idx"))
     else:
-        shard = Shard(_llmc(file, head) or _bare(file, head))
+        shard = TokenFile(_llmc(file, head) or _bare(file, head))
     _check_size(shard.tokens)
     return shard
 
 
-def scan(shards: Sequence[Shard], vocab: int | None) -> str:
+def scan(shards: Sequence[TokenFile], vocab: int | None) -> str:
     """Check the tokens and digest them: all of a small source, evenly spread blocks of a large."""
     share = SCAN_TOKENS / max(1, sum(shard.tokens.length for shard in shards))
     digest = hashlib.sha256()
@@ -80,7 +80,7 @@ def _npy(file: Path) -> StoredArray:
     return StoredArray(file, array.dtype, array.size, array.offset)
 
 
-def _megatron(file: Path, index: Path) -> Shard:
+def _megatron(file: Path, index: Path) -> TokenFile:
     _check_size(StoredArray(index, np.dtype("u1"), _MEGATRON_HEADER.size))
     with index.open("rb") as stream:
         header = _MEGATRON_HEADER.unpack(stream.read(_MEGATRON_HEADER.size))
@@ -104,7 +104,7 @@ def _megatron(file: Path, index: Path) -> Shard:
             f"{file} is longer than the {count:,} tokens that {index} lists, so the two do not "
             "belong together. Copy or write both again."
         )
-    return Shard(tokens, documents, offsets)
+    return TokenFile(tokens, documents, offsets)
 
 
 def _llmc(file: Path, head: bytes) -> StoredArray | None:

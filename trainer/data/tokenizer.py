@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from trainer.config.schema import Config, ModelConfig
 from trainer.data import tokenizer_files
 from trainer.data.decoding import read_text
-from trainer.data.store import digest_of
+from trainer.data.stored import digest_of
 from trainer.data.tokenizer_files import FAST, settings
 from trainer.errors import InputError
 
@@ -29,7 +29,7 @@ _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]
 
 
 class Bytes:
-    """UTF-8, a token per byte."""
+    """The tokenizer that makes a token of each byte of UTF-8."""
 
     name = digest = "bytes"
     size = 256
@@ -54,7 +54,7 @@ class Bytes:
 
 
 class HuggingFace:
-    """Loads its vocabulary only when there is something to tokenize."""
+    """A Hugging Face tokenizer. It loads its vocabulary only when that is needed."""
 
     def __init__(self, name: str, files: dict[str, Path]) -> None:
         self.name, self.files = name, files

@@ -13,7 +13,7 @@ import numpy as np
 
 from trainer import console
 from trainer.config.schema import Config, DataConfig
-from trainer.data import store
+from trainer.data import store, stored
 from trainer.data.examples import Example, Reader, sample
 from trainer.data.ledger import sentences
 from trainer.data.sources import KINDS, Source, suffix
@@ -21,24 +21,20 @@ from trainer.data.tokenizer import Encoded, Tokenizer, vocabulary_advice
 from trainer.data.tokenizer_files import chat_templates
 from trainer.errors import InputError
 
-READER_VERSION = 2  # raise it whenever the same files give other tokens than before
 BATCH_CHARACTERS = 1 << 21
 _COST_OF_AN_EXAMPLE = 100  # in characters, so that a batch of tiny records is bounded too
 _PLAIN_PROGRESS_S = 30
 
 
 def _keys(source: Source, data: DataConfig, tokenizer: Tokenizer) -> tuple[str, str]:
-    """The name of the source's entry, and the name that version 0.1.0 gave it."""
     templates = chat_templates(data.chat_template, tokenizer.files)
-    content = store.content_digest(source.files) if source.files else store.digest_of(sample())
+    content = store.content_digest(source.files) if source.files else stored.digest_of(sample())
     kinds = [KINDS.get(suffix(file), suffix(file)) for file in source.files]
-    settings = (data.format, data.field, data.eos_id, templates.get("default"))
-    first_key = store.digest_of(content, kinds, tokenizer.digest, settings)
-    return store.digest_of(first_key, templates, READER_VERSION), first_key
+    return stored.source_keys(content, kinds, tokenizer.digest, data, templates)
 
 
 def is_tokenized(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool:
-    """False too where it would take reading the files to know."""
+    """Say whether the source is known to be in the cache, without reading its files."""
     if not store.is_digested(source.files):
         return False
     return store.existing(_keys(source, data, tokenizer)[0]) is not None
@@ -46,8 +42,8 @@ def is_tokenized(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool
 
 def tokenized(
     source: Source, config: Config, tokenizer: Tokenizer, vocab: int | None, corrected: bool = True
-) -> store.Entry:
-    """See `Reader` for `corrected`."""
+) -> store.CacheEntry:
+    """Return the source's cache entry, and build it if needed. See `Reader` for `corrected`."""
     data = config.data
     templates = chat_templates(data.chat_template, tokenizer.files)
     stamps = store.stamps(source.files)
@@ -58,34 +54,35 @@ def tokenized(
         return tokenizer.eos_id if data.eos_id is None else data.eos_id
 
     def facts_of(reader: Reader) -> dict[str, Any]:
-        return {
-            "chat": bool(reader.is_chat),
+        facts = stored.SourceFacts(
+            is_chat=bool(reader.is_chat),
             # One token for both start and end cannot tell where a document ends.
-            "eos_id": None if end_token() in tokenizer.opening else end_token(),
-            "empty": reader.empty,
-            "notes": reader.notes[:10],
-            "events": reader.ledger.events,
-            "corrections": sorted(correction.value for correction in reader.ledger.corrections),
-            "documents": reader.documents,
-        }
+            eos_id=None if end_token() in tokenizer.opening else end_token(),
+            empty_records=reader.empty,
+            notes=reader.notes[:10],
+            issues=reader.ledger.issues,
+            corrections=sorted(correction.value for correction in reader.ledger.corrections),
+            documents_per_file=reader.documents,
+        )
+        return stored.write_facts(facts)
 
     def facts_if_unchanged() -> dict[str, Any] | None:
-        """None if version 0.1.0 read other texts or targets from these files."""
+        """Return None if version 0.1.0 read other texts or targets from these files."""
         now, then = (Reader(source, data, tokenizer, templates, on) for on in (True, False))
-        with suppress(InputError):  # building says it again, if it still holds
+        with suppress(InputError):  # If this version fails too, `build` reports it.
             pairs = zip_longest(now, then)
             if all(a and b and a._replace(place="") == b._replace(place="") for a, b in pairs):
                 return facts_of(now)
         return None
 
-    def check(largest: dict[str, Any]) -> None:
-        if vocab is None or largest["id"] < vocab:
+    def check(largest: stored.LargestToken | None) -> None:
+        if vocab is None or largest is None or largest.id < vocab:
             return
-        where = source.files[largest["file"]] if source.files else "The sample"
+        where = source.files[largest.file] if source.files else "The sample"
         raise InputError(
-            f"{where}, {largest['place']}: the tokenizer {tokenizer.name} gives the id "
-            f"{largest['id']}, beyond the model's vocabulary of {vocab}. "
-            f"{vocabulary_advice(config.model, tokenizer, largest['id'])}"
+            f"{where}, {largest.place}: the tokenizer {tokenizer.name} gives the id "
+            f"{largest.id}, beyond the model's vocabulary of {vocab}. "
+            f"{vocabulary_advice(config.model, tokenizer, largest.id)}"
         )
 
     def build(writer: store.Writer) -> dict[str, Any]:
@@ -97,24 +94,26 @@ def tokenized(
                 check(output.largest)
                 advance(reader.bytes_read)
         if store.stamps(source.files) != stamps:
-            raise InputError(f"{source.name} changed while it was read. Start again once it rests.")
+            raise InputError(
+                f"{source.name} changed while it was read. Start again once it is whole."
+            )
         if output.tokens <= output.documents:
             raise _nothing_to_train_on(source, reader)
-        return facts_of(reader) | {"largest": output.largest}
+        return facts_of(reader) | stored.write_largest(output.largest)
 
     entry = store.existing(key)
     if not entry and corrected and (earlier := store.existing(first_key)):
-        facts = store.remembered(store.digest_of("unchanged", key), facts_if_unchanged)
-        if facts and set(earlier.facts.get("largest", ())) == {"id", "file", "place"}:
+        facts = store.remembered(stored.digest_of("unchanged", key), facts_if_unchanged)
+        if facts and stored.read_largest(earlier.facts):
             entry = replace(earlier, facts=earlier.facts | facts)
     entry = entry or store.cached(key, build)
-    check(entry.facts["largest"])
+    check(stored.read_largest(entry.facts))
     return entry
 
 
 def _nothing_to_train_on(source: Source, reader: Reader) -> InputError:
     start = f"{source.name} has no token to train on:"
-    if causes := sentences(reader.ledger.events, [file.name for file in source.files]):
+    if causes := sentences(reader.ledger.issues, [file.name for file in source.files]):
         return InputError("\n  ".join([start, *causes]))
     lacks = "no record has an assistant's turn or a completion"
     return InputError(
@@ -133,7 +132,7 @@ class _Output:
         self._continues = False
         self.eos_id = eos_id
         self.tokens = self.documents = 0
-        self.largest: dict[str, Any] = {"id": -1}
+        self.largest = stored.LargestToken(-1, 0, "")
 
     def write(self, batch: list[Example], encoded: Encoded) -> None:
         pieces, masks, starts, ends = [], [], [], []
@@ -162,9 +161,9 @@ class _Output:
         self._writer.append("starts", starts, "<i8")
         if masks:
             self._writer.append("trained", np.concatenate(masks), "?")
-        if len(tokens) and int(tokens.max()) > self.largest["id"]:
+        if len(tokens) and int(tokens.max()) > self.largest.id:
             example = batch[np.searchsorted(ends, tokens.argmax(), "right")]
-            self.largest = {"id": int(tokens.max()), "file": example.file, "place": example.place}
+            self.largest = stored.LargestToken(int(tokens.max()), example.file, example.place)
 
 
 def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
@@ -194,7 +193,7 @@ def _encoded(reader: Reader, tokenizer: Tokenizer) -> Iterator[tuple[list[Exampl
 
 @contextmanager
 def _progress(source: Source) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, else a line now and then."""
+    """Show a progress bar on a terminal, and elsewhere a line now and then."""
     total = sum(file.stat().st_size for file in source.files)
     if total and sys.stderr.isatty():
         from rich import progress as bars

@@ -1,4 +1,4 @@
-"""Rows that are consecutive windows on one long run of tokens."""
+"""Cuts one long run of tokens into consecutive rows."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ def damaged_index(index: Path) -> InputError:
 
 
 @dataclass(frozen=True)
-class Shard:
+class TokenFile:
     """One file of tokens, and where its documents start if that is known."""
 
     tokens: StoredArray
@@ -58,7 +58,7 @@ class Shard:
         return starts
 
     def check(self, first: int, tokens: NDArray[Any], vocab: int | None) -> None:
-        """`tokens` are this file's, from number `first` on."""
+        """Refuse an id beyond the vocabulary. `tokens` start at number `first` of this file."""
         if vocab is None or not len(tokens) or (tokens.min() >= 0 and int(tokens.max()) < vocab):
             return
         at = int(np.flatnonzero((tokens < 0) | (tokens >= vocab))[0])
@@ -73,7 +73,7 @@ class Shard:
 class Windows:
     """Row i holds tokens i * seq_len to (i + 1) * seq_len inclusive, counted from `first`."""
 
-    shards: Sequence[Shard]
+    shards: Sequence[TokenFile]
     first: int
     end: int
     seq_len: int
@@ -90,8 +90,8 @@ class Windows:
         full, rest = divmod(self.end - self.first - 1, self.seq_len)
         return full + 1 if rest and (self.pad_last or not full) else full
 
-    def _pieces(self, low: int, high: int) -> Iterator[tuple[Shard, int, int, int]]:
-        """Each shard with tokens from `low` to `high`, their range in it, and its first token."""
+    def _pieces(self, low: int, high: int) -> Iterator[tuple[TokenFile, int, int, int]]:
+        """Yield each shard that overlaps the range, the overlap within it, and its offset."""
         edges = self.edges
         for n in range(bisect_right(edges, low) - 1, bisect_left(edges, high)):
             base = edges[n]
@@ -110,7 +110,7 @@ class Windows:
             row.starts[1 : high - low] |= row.tokens[: high - low - 1] == self.eos_id
 
     def split(self, fraction: float) -> tuple["Windows", "Windows"] | None:
-        """Hold out the end, from the start of a document if one is near. None if too short."""
+        """Hold out the end, cut between documents if possible. Return None if it is too short."""
         held = max(2, round((self.end - self.first) * fraction))
         cut = self.end - held
         if cut - self.first < 2:

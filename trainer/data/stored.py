@@ -1,0 +1,117 @@
+"""The names under which prepared data is stored: its cache keys, and the facts in meta.json.
+
+Every stored name is spelled out here, so renaming something in the code changes no file.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from trainer.config.schema import DataConfig
+from trainer.data.ledger import Issue, Tally
+
+READER_VERSION = 2  # Raise it whenever the same files give other tokens than before.
+PACKING_COUNTS = ("chats", "tokens", "trained", "truncated", "dropped")
+_ISSUE_NAMES = {
+    Issue.ANSWER: "ANSWER",
+    Issue.REASONING: "REASONING",
+    Issue.CALLS: "CALLS",
+    Issue.ARGUMENTS: "ARGUMENTS",
+    Issue.EMPTIED: "EMPTIED",
+    Issue.SYSTEM: "SYSTEM",
+    Issue.TOOLS: "TOOLS",
+    Issue.DOCUMENTS: "DOCUMENTS",
+    Issue.RESULTS: "RESULTS",
+    Issue.RESULTS_TRAINED: "RESULTS_TRAINED",
+    Issue.QUESTIONS: "QUESTIONS",
+    Issue.EMPTY_TURN: "EMPTY_TURN",
+    Issue.MARKED_RECORD: "MARKED_RECORD",
+    Issue.MARKED_TURN: "MARKED_TURN",
+    Issue.MARKED_CONTEXT: "MARKED_CONTEXT",
+    Issue.SECOND_SYSTEM: "SECOND_SYSTEM",
+    Issue.RAW_ARGUMENTS: "RAW_ARGUMENTS",
+    Issue.NO_QUESTION: "NO_QUESTION",
+}
+
+
+class LargestToken(NamedTuple):
+    """The largest id of a source, and the record in which it first occurs."""
+
+    id: int
+    file: int
+    place: str
+
+
+@dataclass(frozen=True)
+class SourceFacts:
+    """What was learned about a source while it was read."""
+
+    is_chat: bool
+    eos_id: int | None
+    empty_records: int
+    notes: list[str]
+    issues: dict[Issue, Tally]
+    corrections: list[str]
+    documents_per_file: list[int]
+
+
+def write_facts(facts: SourceFacts) -> dict[str, Any]:
+    return {
+        "chat": facts.is_chat,
+        "eos_id": facts.eos_id,
+        "empty": facts.empty_records,
+        "notes": facts.notes,
+        "events": {
+            _ISSUE_NAMES[issue]: {"count": tally.records, "first": [tally.file, tally.place]}
+            for issue, tally in facts.issues.items()
+        },
+        "corrections": facts.corrections,
+        "documents": facts.documents_per_file,
+    }
+
+
+def read_facts(stored: dict[str, Any]) -> SourceFacts:
+    """Version 0.1.0 stored only the first four facts."""
+    events = stored.get("events", {})
+    return SourceFacts(
+        is_chat=stored["chat"],
+        eos_id=stored["eos_id"],
+        empty_records=stored["empty"],
+        notes=stored["notes"],
+        issues={
+            issue: Tally(events[name]["count"], *events[name]["first"])
+            for issue, name in _ISSUE_NAMES.items()
+            if name in events
+        },
+        corrections=stored.get("corrections", []),
+        documents_per_file=stored.get("documents", []),
+    )
+
+
+def write_largest(token: LargestToken) -> dict[str, Any]:
+    return {"largest": {"id": token.id, "file": token.file, "place": token.place}}
+
+
+def read_largest(stored: dict[str, Any]) -> LargestToken | None:
+    """Return None if the fact is damaged, which no checksum shows in a file of version 0.1.0."""
+    token = stored.get("largest", {})
+    is_whole = set(token) == {"id", "file", "place"}
+    return LargestToken(token["id"], token["file"], token["place"]) if is_whole else None
+
+
+def digest_of(*facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def source_keys(
+    content: str, kinds: list[str], tokenizer: str, data: DataConfig, templates: dict[str, str]
+) -> tuple[str, str]:
+    """Return the cache key of a tokenized source, and the key that version 0.1.0 gave it."""
+    settings = (data.format, data.field, data.eos_id, templates.get("default"))
+    first_key = digest_of(content, kinds, tokenizer, settings)
+    return digest_of(first_key, templates, READER_VERSION), first_key
+
+
+def packing_key(chats: str, seq_len: int, in_order: bool, low: int, high: int) -> str:
+    return digest_of("packing", chats, seq_len, in_order, low, high)
