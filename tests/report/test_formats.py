@@ -21,11 +21,13 @@ PLAN = {
         overrides runners_up meshes detail""",
     "mesh": "pp tp dp",
     "stages": """params memory_gib weights_gib gradients_gib optimizer_gib activations_gib
-        peak_stash utilization work_s recompute_s reduce_s optimizer_s""",
-    "predicted": "step_s span_s idle_fraction tokens_per_s tflops_per_device mfu device_hours",
+        peak_stash utilization work_s recompute_s reduce_s optimizer_s budget_gib
+        host_memory_gib""",
+    "predicted": """step_s span_s idle_fraction tokens_per_s tflops_per_device mfu device_hours
+        days cost""",
     "runners_up": ALTERNATIVE,
     "meshes": ALTERNATIVE,
-    "detail": "bounds recompute order unit_costs_s chunk_costs_s transfer_s",
+    "detail": "bounds recompute order unit_costs_s chunk_costs_s transfer_s bill",
 }
 SUMMARY = {
     "": "format name status cause emulated steps planned_steps starts findings measured",
@@ -82,7 +84,14 @@ def test_the_names_in_a_summary_and_a_trace(tmp_path):
 def test_a_released_plan_is_written_back_with_every_value_in_its_place(folder):
     stored = released(folder, "plan.json")
     plan = Plan.from_json(stored)
-    assert plan.to_json() == stored
+    assert plan.to_json() == stored | {
+        "stages": [
+            stage | {"budget_gib": stored["budget_gib"], "host_memory_gib": 0}
+            for stage in stored["stages"]
+        ],
+        "predicted": stored["predicted"] | {"days": None, "cost": None},
+        "detail": stored["detail"] | {"bill": []},
+    }
     unit, chunk = plan.unit_costs[1], plan.chunk_costs[0]
     times = [unit.forward_s, unit.input_grad_s, unit.weight_grad_s, unit.selective_s]
     assert stored["detail"]["unit_costs_s"][1] == times

@@ -59,13 +59,20 @@ class Remedies:
         schedule = ScheduleConfig(layout.schedule.name, count, layout.schedule.chunks)
         partition = PartitionConfig("manual", list(self._plan.cuts))
         recut = change.recut or change.schedule or (self.searched and change.microbatches)
+        # During a ramp, the changed layout must also fit the full batch that comes after it.
+        ramp = config.train.batch_ramp
+        if ramp and (full := config.train.global_batch_size or 0) > layout.global_batch_size:
+            ramp = [*ramp, [ramp[-1][0] + 1, full]]
         config = replace(
             config,
             schedule=ScheduleConfig(change.schedule, count) if change.schedule else schedule,
             partition=PartitionConfig("analytic") if recut else partition,
             memory=replace(config.memory, kind=change.memory or config.memory.kind),
             train=replace(
-                config.train, micro_batch_size=size, global_batch_size=size * count * layout.mesh.dp
+                config.train,
+                batch_ramp=ramp,
+                micro_batch_size=size,
+                global_batch_size=size * count * layout.mesh.dp,
             ),
         )
         if change.latency_ms:
@@ -99,11 +106,15 @@ class Remedies:
         if change.latency_ms:
             changed.append(f"hardware.p2p_latency_ms={change.latency_ms:g}")
         if change.microbatches or not config.train.micro_batch_size:
+            # During a ramp the plan has a smaller batch than the one that these keys set.
+            total = config.train.global_batch_size or old.global_batch_size
+            total = total * layout.global_batch_size // old.global_batch_size
+            size = layout.micro_batch_size
             (changed if change.microbatches else kept).extend(
                 [
-                    f"schedule.microbatches={layout.schedule.microbatches}",
-                    f"train.micro_batch_size={layout.micro_batch_size}",
-                    f"train.global_batch_size={layout.global_batch_size}",
+                    f"schedule.microbatches={total // (size * layout.mesh.dp)}",
+                    f"train.micro_batch_size={size}",
+                    f"train.global_batch_size={total}",
                 ]
             )
         name, chunks = layout.schedule.name, layout.schedule.chunks

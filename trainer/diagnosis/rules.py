@@ -124,6 +124,8 @@ class Rules:
 
     def _bubble(self) -> Iterator[Symptom]:
         schedule = self.graph.schedule
+        if self.plan.layout.global_batch_size != self.config.train.global_batch_size:
+            return  # a ramp keeps the batch small on purpose
         work_s = self.evidence.chunks_s().sum() * schedule.microbatches / self.mesh.pp
         idle_s = min(work_s * self.ideal_idle / (1 - self.ideal_idle), self.healthy_s - work_s)
         if (cost := idle_s / self.evidence.step_s) > _LEAST_BUBBLE:

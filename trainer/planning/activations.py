@@ -73,15 +73,17 @@ class StashTable:
                 found, done = self._known[key], end
         return found
 
+    def chosen(self, units: range, recompute: Sequence[Recompute]) -> StashCost:
+        """Return the stash of these units under `recompute`, which has a mode for every unit."""
+        segments = self._model.segments(units, recompute)
+        return _joined([self.segment(s, recompute[s.start]) for s in segments])
+
     def _layer(self, start: int, stop: int, modes: tuple[Recompute, ...]) -> list[StashCost]:
         if self._model.units[start].kind in ("embedding", "head"):
             modes = ("none",)
-        stashes = []
-        for chosen in product(modes, repeat=stop - start):
-            recompute = chosen[:1] * start + chosen  # only the layer's own are read
-            segments = self._model.segments(range(start, stop), recompute)
-            stashes.append(_joined([self.segment(s, recompute[s.start]) for s in segments]))
-        return _frontier(stashes)
+        # Only the modes of the layer's own units are read, so those before it are padding.
+        mixes = (mix[:1] * start + mix for mix in product(modes, repeat=stop - start))
+        return _frontier([self.chosen(range(start, stop), mix) for mix in mixes])
 
     def _measure_segment(self, segment: range, mode: Recompute) -> StashCost:
         unit = self._model.units[segment.start]

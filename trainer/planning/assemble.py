@@ -63,6 +63,7 @@ def _stages(candidate: Candidate, layout: Layout) -> tuple[StagePlan, ...]:
                 recompute_s=sum(own.extra_s for own in load.stashes),
                 reduce_s=load.reduce_s,
                 optimizer_s=load.optimizer_s,
+                budget_gib=candidate.trial.workload.budget / GIB,
             )
         )
     return tuple(stages)
@@ -75,7 +76,7 @@ def _prediction(candidate: Candidate, layout: Layout, stages: tuple[StagePlan, .
     passes = 2 if config.lora.rank else 3  # frozen weights need no gradient
     flops = sum(unit.block.flops(config.data.seq_len) for unit in model.units)
     tflops = passes * flops * tokens_per_s / devices / 1e12
-    peak, steps = config.hardware.peak_tflops, config.train.steps
+    peak = config.hardware.peak_tflops
     return Prediction(
         step_s=step_s,
         span_s=max(candidate.ends_s),
@@ -83,7 +84,6 @@ def _prediction(candidate: Candidate, layout: Layout, stages: tuple[StagePlan, .
         tokens_per_s=tokens_per_s,
         tflops_per_device=tflops,
         mfu=tflops / peak if peak and tflops else None,
-        device_hours=steps * step_s * devices / 3600 if steps else None,
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from statistics import fmean
 
+from trainer.planning.floors import least_budget_bytes
 from trainer.planning.hardware import GIB
 from trainer.planning.options import Option
 from trainer.planning.plan import Alternative, Plan
@@ -16,24 +17,31 @@ _FILLING = 4  # microbatches per stage, which keep even 1F1B's bubble under a fi
 
 
 def size(gib: float) -> str:
-    for unit, count in (("GiB", gib), ("MiB", gib * 2**10), ("KiB", gib * 2**20)):
-        if count >= 1:
-            return f"{count:.{2 if count < 10 else 1}f} {unit}"
+    for unit, number in (("GiB", gib), ("MiB", gib * 2**10), ("KiB", gib * 2**20)):
+        if number >= 1:
+            return f"{number:.{2 if number < 10 else 1}f} {unit}"
     return f"{gib * GIB:.0f} B"
+
+
+def count(number: int) -> str:
+    for unit, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
+        if number >= 0.9995 * scale:
+            return f"{number / scale:.3g}{unit}"
+    return str(number)
 
 
 def step_parts(candidate: Candidate) -> dict[str, float]:
     """The step in seconds, by cause."""
     work, loads = candidate.trial.workload, candidate.loads
-    count, span_s = candidate.trial.schedule.microbatches, max(candidate.ends_s)
-    busy_s = count * fmean(load.work_s for load in loads)
-    recompute_s = count * fmean(sum(s.extra_s for s in load.stashes) for load in loads)
-    talk_s = count * work.collectives_s / len(loads)
+    microbatches, span_s = candidate.trial.schedule.microbatches, max(candidate.ends_s)
+    busy_s = microbatches * fmean(load.work_s for load in loads)
+    recompute_s = microbatches * fmean(sum(s.extra_s for s in load.stashes) for load in loads)
+    talk_s = microbatches * work.collectives_s / len(loads)
     update_s = max(load.optimizer_s for load in loads)
     return {
         "arithmetic": busy_s - recompute_s - talk_s,
-        "the bubble": span_s - count * candidate.slowest_s,
-        "uneven stages": count * candidate.slowest_s - busy_s,
+        "the bubble": span_s - microbatches * candidate.slowest_s,
+        "uneven stages": microbatches * candidate.slowest_s - busy_s,
         "recomputation": recompute_s,
         "tensor-parallel collectives": talk_s,
         "gradient reduction": candidate.step_s - span_s - update_s,
@@ -56,12 +64,12 @@ def limit(candidate: Candidate) -> str:
 
 
 def _larger_batch(candidate: Candidate) -> str:
-    work, count = candidate.trial.workload, candidate.trial.schedule.microbatches
+    work, now = candidate.trial.workload, candidate.trial.schedule.microbatches
     each, enough = work.batch.sequences * work.mesh.dp, _FILLING * work.mesh.pp
     return (
-        f" train.global_batch_size={count * each} leaves each pipeline {count} "
-        f"microbatch{'es' * (count > 1)}; {enough * each} would fill it with {enough}."
-    ) * (count < enough)
+        f" train.global_batch_size={now * each} leaves each pipeline {now} "
+        f"microbatch{'es' * (now > 1)}; {enough * each} would fill it with {enough}."
+    ) * (now < enough)
 
 
 def lost_by(loser: Candidate, winner: Candidate, work_ratio: float = 1.0) -> str:
@@ -75,9 +83,29 @@ def lost_by(loser: Candidate, winner: Candidate, work_ratio: float = 1.0) -> str
     return f"{behind:.1%} slower: {'more, smaller operations' if cause == 'arithmetic' else cause}"
 
 
-def shortfall(candidate: Candidate) -> str:
+def _of_budget(needed_bytes: float, budget_bytes: float) -> str:
+    """Such as "77.2 GiB of 72", with as many digits as it takes to tell the two apart."""
+    unit = size(needed_bytes / GIB).split()[1]
+    scale = 1024 ** ("B", "KiB", "MiB", "GiB").index(unit)
+    needed, budget = needed_bytes / scale, budget_bytes / scale
+    digits = next((n for n in range(1, 5) if round(needed, n) != round(budget, n)), 5)
+    return f"{round(needed, digits):,g} {unit} of {round(budget, digits):,g}"
+
+
+def _shortfall(candidate: Candidate) -> str:
     stage = max(range(len(candidate.loads)), key=lambda s: candidate.loads[s].peak_bytes)
-    return f"stage {stage} is {size(candidate.excess_bytes / GIB)} over the budget"
+    return (
+        f"stage {stage} needs {_of_budget(candidate.peak_bytes, candidate.trial.workload.budget)}"
+    )
+
+
+def _not_simulated(work: Workload, option: Option, behind: float) -> str:
+    """`behind` is how much longer than the winner's step the option's lower bound is."""
+    if behind == math.inf:
+        return f"needs {_of_budget(least_budget_bytes(work, option), work.budget)}"
+    if behind >= 0.0005:
+        return f"at least {behind:.1%} slower"
+    return f"not simulated; at most {max(0.0, -behind):.1%} faster"
 
 
 def option_overrides(option: Option) -> tuple[str, ...]:
@@ -96,14 +124,14 @@ def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ..
     for option, other in sorted(result.tried.items(), key=lambda item: item[1].merit):
         if option != chosen and option.schedule not in rows:
             step_s = None if other.excess_bytes else other.step_s
-            verdict = shortfall(other) if other.excess_bytes else lost_by(other, winner)
+            verdict = _shortfall(other) if other.excess_bytes else lost_by(other, winner)
             rows[option.schedule] = Alternative(
                 option_overrides(option), step_s, other.peak_bytes / GIB, verdict
             )
     for option, floor_s in sorted(result.floors_s.items(), key=lambda item: item[1]):
         if option.schedule not in rows and winner.step_s:
             behind = floor_s / winner.step_s - 1
-            verdict = f"not simulated: {behind:+.1%} at best" if behind < math.inf else "too large"
+            verdict = _not_simulated(result.workloads[option], option, behind)
             step_s = floor_s if behind < math.inf else None
             rows[option.schedule] = Alternative(option_overrides(option), step_s, None, verdict)
     return tuple(rows.values())[:_RUNNERS_UP]

@@ -2,10 +2,11 @@
 
 import math
 from functools import cache
-from statistics import fmean
+from statistics import fmean, harmonic_mean
 
 import numpy as np
 
+from trainer.planning.activations import StashCost
 from trainer.planning.options import Option
 from trainer.planning.workload import Workload
 
@@ -47,12 +48,9 @@ def recompute_s(work: Workload, option: Option) -> float:
         return math.inf
     if model.architecture is None:  # its layers may differ, so the first says nothing of the rest
         return 0.0
-    choices = work.stashes.choices(1, 1 + model.units_per_layer, work.modes)
-    sizes = model.layers * np.array([(stash.kept, stash.pending) for stash in choices])
-    times = model.layers * np.array([stash.extra_s for stash in choices])
+    times = model.layers * np.array([stash.extra_s for stash in _layer_choices(work)])
     extra_s, shares = [], []
-    for held in _held(option._replace(micro_batch_size=1), stages):
-        needs = (held @ sizes.T).max(axis=0)
+    for needs in _needs(work, option):
         shares.append(room / max(needs.min(), 1))
         if needs[0] <= room or shares[-1] < 1:
             extra_s.append(times[0 if needs[0] <= room else needs.argmin()])
@@ -65,6 +63,25 @@ def recompute_s(work: Workload, option: Option) -> float:
     # The layers that a stage has no room for make the others slower.
     total_s = work.times(np.array([0, len(model.units)])).sum() + fmean(extra_s)
     return fmean(extra_s) + total_s * (1 / fmean(min(1, share) for share in shares) - 1)
+
+
+def least_budget_bytes(work: Workload, option: Option) -> float:
+    """About the smallest budget under which the option fits, with the best cuts for memory."""
+    total = sum(work.state([(0, len(work.units))]))
+    if work.model.architecture:
+        total += harmonic_mean([max(float(needs.min()), 1) for needs in _needs(work, option)])
+    return total / work.mesh.pp
+
+
+def _layer_choices(work: Workload) -> list[StashCost]:
+    return work.stashes.choices(1, 1 + work.model.units_per_layer, work.modes)
+
+
+def _needs(work: Workload, option: Option) -> list[np.ndarray]:
+    """For each stage and each way to recompute, the bytes it would stash if it held all layers."""
+    sizes = work.model.layers * np.array([(s.kept, s.pending) for s in _layer_choices(work)])
+    stages = _held(option._replace(micro_batch_size=1), work.mesh.pp)
+    return [(held @ sizes.T).max(axis=0) for held in stages]
 
 
 @cache

@@ -62,7 +62,7 @@ def _nvidia_smi(*columns: str) -> list[list[str]]:
 def _installed_gpus() -> dict[tuple[str, str], Gpu]:
     # A GPU that shares the host's memory reports no size of its own.
     return {
-        (index, uuid): Gpu(name, int(mib) / 1024 if mib.isdigit() else _host_memory_gib())
+        (index, uuid): Gpu(name, int(mib) / 1024 if mib.isdigit() else _own_memory_gib())
         for index, uuid, name, mib in _nvidia_smi("index", "uuid", "name", "memory.total")
     }
 
@@ -71,12 +71,20 @@ def driver_version() -> str | None:
     return next((version for (version,) in _nvidia_smi("driver_version")), None)
 
 
-def _host_memory_gib() -> float:
+def _own_memory_gib() -> float:
     size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             size = min(size, int(Path("/sys/fs/cgroup", limit).read_text()))
     return round(size / GIB, 1)
+
+
+def host_memory_gib(config: Config) -> float | None:
+    """The memory of one of the job's hosts, or None if that is not known."""
+    hardware = config.hardware
+    if hardware.host_memory_gib or hardware.device == "cpu":
+        return hardware.host_memory_gib or hardware.memory_gib
+    return _own_memory_gib() if hardware.kind == "auto" else None
 
 
 @cache
@@ -106,7 +114,7 @@ def resolve_hardware(config: Config) -> Config:
         device = "cpu"
     hardware = replace(hardware, device=device)
     if device == "cpu":
-        hardware = replace(hardware, memory_gib=hardware.memory_gib or _host_memory_gib())
+        hardware = replace(hardware, memory_gib=hardware.memory_gib or _own_memory_gib())
     elif named:
         if missing := [f"hardware.{key}" for key in _REQUIRED if not getattr(hardware, key)]:
             raise InputError(

@@ -28,12 +28,16 @@ def zero_stage(config: Config, mesh: Mesh) -> int:
     return int(mesh.dp > 1) if config.memory.zero == "auto" else int(config.memory.zero)
 
 
+def moments(config: Config) -> int:
+    """The number of fp32 values that the optimizer keeps for each trainable one."""
+    return 2 if config.optim.kind == "adamw" else int(config.optim.betas[0] > 0)
+
+
 def state_bytes(config: Config, mesh: Mesh, values: int, trainable: int) -> StateBytes:
     """The state of a rank that holds `values` parameter values, of which `trainable` train."""
     size = value_bytes(config)
-    moments = 2 if config.optim.kind == "adamw" else int(config.optim.betas[0] > 0)
     sharing = mesh.dp if zero_stage(config, mesh) else 1
-    optimizer = 4 * (moments + (size == 2)) * trainable / sharing
+    optimizer = 4 * (moments(config) + (size == 2)) * trainable / sharing
     return StateBytes(size * values, 4 * trainable, optimizer)
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
-from math import isqrt
+from math import ceil, gcd, isqrt
 from typing import NamedTuple
 
 from trainer.config.batch import resolve_batch, within_action_limit
 from trainer.config.keys import MAX_MICROBATCHES, show
 from trainer.config.mesh import Mesh
-from trainer.config.schema import Config
+from trainer.config.schema import Config, TrainConfig
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning.partition import Bounds, uniform
@@ -56,18 +56,41 @@ def divisors(number: int) -> list[int]:
 
 
 def batch_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[int, int]:
-    """The number of microbatches at each size that keeps the global batch."""
+    """The number of microbatches at each size that keeps the global batch, and divides a ramp's."""
     train = resolve_batch(config, mesh.dp).train
     assert train.global_batch_size
-    share = train.global_batch_size // mesh.dp
-    sizes = [size for size in divisors(share) if share // size <= MAX_MICROBATCHES]
-    counts = {
-        n: share // n for n in ([train.micro_batch_size] if train.micro_batch_size else sizes)
-    }
+    _check_ramp(train, mesh.dp)
+    batches = [train.global_batch_size, *(size for _, size in train.batch_ramp)]
+    largest = max(batches) // mesh.dp
+    sizes = (
+        [train.micro_batch_size] if train.micro_batch_size else divisors(gcd(*batches) // mesh.dp)
+    )
+    most = {size: largest // size for size in sizes if largest // size <= MAX_MICROBATCHES}
+    if not most:
+        raise InputError(
+            f"train.batch_ramp={show(train.batch_ramp)} allows microbatches of at most "
+            f"{sizes[-1]}, which makes {largest // sizes[-1]} in a step, and the limit is "
+            f"{MAX_MICROBATCHES}. Use sizes that are closer together and share a larger factor."
+        )
     plainest = Option(*schedules(config, model, mesh)[0], 1, 1)
-    counts = within_action_limit(counts, mesh.pp, plainest.actions(mesh.pp))
+    sizes = list(within_action_limit(most, mesh.pp, plainest.actions(mesh.pp)))
     # An emulated microbatch takes the same time at any size, so its size cannot be weighed.
-    return dict([min(counts.items())]) if model.kind == "emulated" else counts
+    sizes = sizes[:1] if model.kind == "emulated" else sizes
+    return {size: train.global_batch_size // mesh.dp // size for size in sizes}
+
+
+def _check_ramp(train: TrainConfig, dp: int) -> None:
+    each = dp * (train.micro_batch_size or 1)
+    if odd := [size for _, size in train.batch_ramp if size % each]:
+        factors = f"mesh.dp={dp}"
+        if train.micro_batch_size:
+            factors += f" × train.micro_batch_size={train.micro_batch_size} = {each}"
+        rounded = [[step, ceil(size / each) * each] for step, size in train.batch_ramp]
+        raise InputError(
+            f"train.batch_ramp={show(train.batch_ramp)} has a global batch of {odd[0]}, which is "
+            f"not a multiple of {factors}. Use 'train.batch_ramp={show(rounded)}', or factors "
+            "that divide every size."
+        )
 
 
 def schedules(config: Config, model: ModelSpec, mesh: Mesh) -> list[tuple[str, int]]:

@@ -1,6 +1,7 @@
 """Everything that is decided before a step runs, and its stored form.
 
-Users' scripts and old checkpoints rely on the stored names, so each is spelled out here.
+Users' scripts and old checkpoints rely on the stored names, so each is spelled out here. A name
+that the first release did not write must have a default when it is read.
 """
 
 from dataclasses import dataclass
@@ -53,6 +54,8 @@ class StagePlan:
     recompute_s: float  # per microbatch
     reduce_s: float
     optimizer_s: float
+    budget_gib: float
+    host_memory_gib: float = 0.0  # for the copy that a background save keeps
 
     def to_json(self) -> Json:
         return {
@@ -68,6 +71,8 @@ class StagePlan:
             "recompute_s": self.recompute_s,
             "reduce_s": self.reduce_s,
             "optimizer_s": self.optimizer_s,
+            "budget_gib": self.budget_gib,
+            "host_memory_gib": self.host_memory_gib,
         }
 
     @classmethod
@@ -85,6 +90,8 @@ class StagePlan:
             recompute_s=stored["recompute_s"],
             reduce_s=stored["reduce_s"],
             optimizer_s=stored["optimizer_s"],
+            budget_gib=stored["budget_gib"],
+            host_memory_gib=stored.get("host_memory_gib", 0.0),
         )
 
 
@@ -96,7 +103,10 @@ class Prediction:
     tokens_per_s: float
     tflops_per_device: float  # of the model itself: recomputation does not count
     mfu: float | None  # where the device's peak is known
-    device_hours: float | None  # where the number of steps is known
+    # Of the whole run, where its length is known.
+    device_hours: float | None = None
+    days: float | None = None
+    cost: float | None = None  # in the currency of hardware.price_per_hour
 
     def to_json(self) -> Json:
         return {
@@ -107,6 +117,8 @@ class Prediction:
             "tflops_per_device": self.tflops_per_device,
             "mfu": self.mfu,
             "device_hours": self.device_hours,
+            "days": self.days,
+            "cost": self.cost,
         }
 
     @classmethod
@@ -119,6 +131,8 @@ class Prediction:
             tflops_per_device=stored["tflops_per_device"],
             mfu=stored["mfu"],
             device_hours=stored["device_hours"],
+            days=stored.get("days"),
+            cost=stored.get("cost"),
         )
 
 
@@ -160,13 +174,14 @@ class Plan:
     predicted: Prediction
     pins: tuple[str, ...]  # the overrides that give this layout again
     limit: str = ""  # what keeps the step from being shorter
+    bill: tuple[str, ...] = ()  # sentences on the whole run's time and cost
     warnings: tuple[str, ...] = ()
     runners_up: tuple[Alternative, ...] = ()
     meshes: tuple[Alternative, ...] = ()  # best first, where the mesh was searched for
 
     @property
     def fits(self) -> bool:
-        return all(stage.memory_gib <= self.budget_gib for stage in self.stages)
+        return all(stage.memory_gib <= stage.budget_gib for stage in self.stages)
 
     def timeline(self) -> Timeline:
         return simulate(self.layout.schedule, self.chunk_costs, self.transfer_s)
@@ -207,6 +222,7 @@ class Plan:
                     [c.forward_s, c.input_grad_s, c.weight_grad_s] for c in self.chunk_costs
                 ],
                 "transfer_s": list(self.transfer_s),
+                "bill": list(self.bill),
             },
         }
 
@@ -240,6 +256,7 @@ def _read(stored: Json) -> Plan:
         for f, i, w in detail["chunk_costs_s"]
     )
     transfer_s = tuple(detail["transfer_s"])
+    budget = {"budget_gib": stored["budget_gib"]}  # the first release had none for each stage
     return Plan(
         layout=Layout(
             mesh,
@@ -257,10 +274,11 @@ def _read(stored: Json) -> Plan:
         transfer_s=transfer_s,
         fitted=bool(order),
         budget_gib=stored["budget_gib"],
-        stages=tuple(map(StagePlan.from_json, stored["stages"])),
+        stages=tuple(StagePlan.from_json(budget | stage) for stage in stored["stages"]),
         predicted=Prediction.from_json(stored["predicted"]),
         pins=tuple(stored["overrides"]),
         limit=stored["limit"],
+        bill=tuple(detail.get("bill", ())),
         warnings=tuple(stored["warnings"]),
         runners_up=tuple(map(Alternative.from_json, stored["runners_up"])),
         meshes=tuple(map(Alternative.from_json, stored["meshes"])),

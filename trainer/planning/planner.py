@@ -17,6 +17,7 @@ from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning import explain
 from trainer.planning.assemble import assemble
+from trainer.planning.bill import with_bill
 from trainer.planning.costs import Profile, UnitCost
 from trainer.planning.hardware import is_present, resolve_hardware
 from trainer.planning.measured import from_run
@@ -28,6 +29,7 @@ from trainer.planning.meshes import (
 )
 from trainer.planning.options import batch_shapes
 from trainer.planning.plan import Alternative, Plan
+from trainer.planning.ramp import with_microbatches as with_microbatches
 from trainer.planning.rates import value_bytes
 from trainer.planning.remedy import smallest_change
 from trainer.planning.search import estimate_s, fits, search
@@ -149,7 +151,7 @@ def make_plan(
     `asked` is the config before its mesh was chosen. With it, the plan also ranks the meshes.
     """
     config = resolve_hardware(config)
-    plan = _best_plan(_workloads(config, model, profiles))
+    plan = with_bill(config, model, _best_plan(_workloads(config, model, profiles)))
     if not plan.fits:
         raise DoesNotFit(explain.no_fit(plan, _way_out(config, model, plan)), plan)
     if asked:

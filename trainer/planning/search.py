@@ -26,6 +26,7 @@ class SearchResult:
     winner: Candidate  # the smallest, where nothing fits
     tried: dict[Option, Candidate]
     floors_s: dict[Option, float]  # of the options that were not tried
+    workloads: dict[Option, Workload]
 
 
 def _options(workloads: Sequence[Workload]) -> list[tuple[Workload, Option]]:
@@ -100,7 +101,9 @@ def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
         _look_closer(cuttings, floors_s, best_s)
     tried = {option: cutting.best for option, cutting in cuttings.items()}
     untried = {option: floor for option, floor in floors_s.items() if option not in tried}
-    return SearchResult(_choose(cuttings), tried, untried)
+    return SearchResult(
+        _choose(cuttings), tried, untried, {option: work for work, option in options}
+    )
 
 
 def _floor_s(work: Workload, option: Option, small: bool, best_s: float) -> float:

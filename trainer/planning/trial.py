@@ -1,5 +1,6 @@
 """Works out the time and memory of any cuts under one schedule and workload."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ from trainer.planning.activations import StashCost
 from trainer.planning.memory import LiveActivations, StateBytes
 from trainer.planning.partition import Bounds
 from trainer.planning.workload import Span, Workload
-from trainer.schedule import transfers
+from trainer.schedule import registry, transfers
 from trainer.schedule.actions import ChunkCost, Program, Schedule
 from trainer.schedule.graph import Graph
 
@@ -86,8 +87,7 @@ class Candidate:
         counted = self
         while True:
             trial, costs = counted.trial, counted.costs
-            programs = transfers.programs(trial.schedule, costs, trial.transfer_s)
-            counted = trial.running(programs).candidate(self.bounds)
+            counted = trial.with_programs(costs).candidate(self.bounds)
             if counted.costs == costs:
                 return counted
 
@@ -103,17 +103,30 @@ class Trial:
         self.live = [LiveActivations(chunks, workload.boundary_bytes) for chunks in self.chunks]
         self._loads: dict[tuple[int, ...], StageLoad] = {}
         self.programs: tuple[Program, ...] | None = None
-        for live, actions in zip(self.live, schedule.actions, strict=True):
-            live.walk(actions)
+        # Every batch size of a ramp must fit, and fewer microbatches can stash more: interleaving
+        # 7 on 4 stages holds all 7, where 8 pass in two groups of 4.
+        each = workload.batch.sequences * workload.mesh.dp
+        counts = {size // each for _, size in workload.config.train.batch_ramp}
+        self._ramp = [
+            registry.build(schedule.name, schedule.stages, count, schedule.chunks)
+            for count in sorted(counts - {schedule.microbatches})
+        ]
+        for own in (schedule, *self._ramp):
+            self._walk(own.actions)
 
-    def running(self, programs: tuple[Program, ...]) -> "Trial":
-        """Return a copy that also counts the transfer buffers of these programs."""
+    def with_programs(self, costs: Sequence[ChunkCost]) -> "Trial":
+        """Return a copy that has the programs for these costs, and counts their buffers too."""
         trial = copy(self)
-        trial.programs, trial._loads = programs, {}
-        trial.live = [live.copy() for live in self.live]
-        for live, program in zip(trial.live, programs, strict=True):
-            live.walk(program)
+        trial.live, trial._loads = [live.copy() for live in self.live], {}
+        trial.programs = transfers.programs(self.schedule, costs, self.transfer_s)
+        trial._walk(trial.programs)
+        for schedule in self._ramp:
+            trial._walk(transfers.programs(schedule, costs, self.transfer_s))
         return trial
+
+    def _walk(self, programs: Sequence[Program]) -> None:
+        for live, program in zip(self.live, programs, strict=True):
+            live.walk(program)
 
     @cached_property
     def graph(self) -> Graph:

@@ -1,6 +1,5 @@
 """`stagewise report`: explains one run, or compares several or a sweep."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +30,7 @@ def report(dirs: Sequence[str | Path], as_json: bool) -> int:
             f"({error!r}). Restore the JSON files that were edited."
         ) from None
     if as_json:
-        print(json.dumps(result, indent=2))
+        console.say_json(result)
     elif page:
         console.say(f"Report: {page}")
     return 0

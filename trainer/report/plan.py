@@ -11,7 +11,7 @@ from rich.console import Console
 
 from trainer.console import wording
 from trainer.models.units import ModelSpec
-from trainer.planning.explain import crossing, size
+from trainer.planning.explain import count, crossing, size
 from trainer.planning.plan import Alternative, Plan
 from trainer.report.drawing import draw
 from trainer.report.terminal import printable, table
@@ -53,6 +53,7 @@ def show_plan(
     say(*(textwrap.fill(line, width, break_on_hyphens=False) for line in lines))
     if brief:
         return
+    say(*(textwrap.fill(line, width, break_on_hyphens=False) for line in plan.bill))
     if plan.meshes:
         say(_alternatives("mesh, by a rough search", plan.meshes))
     if plan.runners_up:
@@ -62,19 +63,12 @@ def show_plan(
     print(f"To pin this plan: {shlex.join(plan.pins)}", file=stream, flush=True)
 
 
-def _count(params: int) -> str:
-    for unit, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
-        if params >= 0.9995 * scale:
-            return f"{params / scale:.3g}{unit}"
-    return str(params)
-
-
 def _heading(plan: Plan, model: ModelSpec) -> Iterator[str]:
     layout, mesh, schedule = plan.layout, plan.layout.mesh, plan.layout.schedule
     params = sum(param.numel for param in model.params.values())
     features = ["sequence parallel"] * mesh.sequence_parallel + ["ZeRO-1"] * layout.zero
     yield (
-        f"{model.layers} {'emulated ' * (plan.costs == 'emulated')}layers, {_count(params)} "
+        f"{model.layers} {'emulated ' * (plan.costs == 'emulated')}layers, {count(params)} "
         f"parameters, on pp{mesh.pp} x tp{mesh.tp} x dp{mesh.dp}"
         f"{''.join(f', {feature}' for feature in features)}"
     )
@@ -96,7 +90,8 @@ def _contents(model: ModelSpec, units: range) -> str:
 def _recomputed(plan: Plan, model: ModelSpec, units: Sequence[int]) -> str:
     modes = [plan.layout.recompute[unit] for unit in units]
     counts = {mode: modes.count(mode) / model.units_per_layer for mode in ("full", "selective")}
-    return ", ".join(f"{n:g} {mode}" for mode, n in counts.items() if n) or wording.MISSING
+    parts = [f"{mode} on {n:g} layer{'s' * (n != 1)}" for mode, n in counts.items() if n]
+    return ", ".join(parts) or wording.MISSING
 
 
 def _host_names(hosts: Sequence[str]) -> str:
@@ -117,7 +112,7 @@ def _stages(plan: Plan, model: ModelSpec, hosts: Sequence[str] | None) -> str:
                 "ranks": f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0]),
                 "hosts": _host_names(hosts[ranks.start : ranks.stop]) if hosts else "",
                 "layers": ", ".join(_contents(model, units) for units in chunks),
-                "params": _count(stage.params),
+                "params": count(stage.params),
                 "time": wording.seconds(stage.work_s),
                 "busy": wording.percent(stage.utilization),
                 "stash": f"{stage.peak_stash:.3g}",
@@ -139,15 +134,11 @@ def _prediction(plan: Plan, brief: bool) -> Iterator[str]:
         f"{wording.whole(predicted.tokens_per_s)} tokens/s."
     )
     if predicted.mfu is not None:
-        each = predicted.step_s * plan.layout.mesh.size / 3600
-        hours = predicted.device_hours or 1000 * each
-        steps = round(hours / each)
-        yield (
-            f"{predicted.tflops_per_device:.3g} TFLOP/s per device, "
-            f"MFU {wording.percent(predicted.mfu)}, {hours:,.{1 if hours >= 1 else 3}f} "
-            f"device-hours for {steps:,} step{'s' * (steps > 1)}."
-        )
-    if not brief:
+        rate = f"{predicted.tflops_per_device:.3g} TFLOP/s per device"
+        yield f"{rate}, MFU {wording.percent(predicted.mfu)}."
+    if brief:
+        yield from plan.bill[:1] if predicted.days is not None else ()
+    else:
         yield plan.limit
         fullest = max(stage.memory_gib for stage in plan.stages)
         yield f"The fullest rank takes {size(fullest)} of a budget of {size(plan.budget_gib)}."
@@ -156,9 +147,10 @@ def _prediction(plan: Plan, brief: bool) -> Iterator[str]:
 def _warnings(plan: Plan, hosts: Sequence[str] | None) -> Sequence[str]:
     """The hosts, once known, may show a fault that the hardware's description did not."""
     tp, hosts = plan.layout.mesh.tp, hosts or ()
-    if plan.warnings or all(host == hosts[rank - rank % tp] for rank, host in enumerate(hosts)):
+    known = any(text.startswith("mesh.tp=") for text in plan.warnings)
+    if known or all(host == hosts[rank - rank % tp] for rank, host in enumerate(hosts)):
         return plan.warnings
-    return [crossing(tp, hosts.count(hosts[0]))]
+    return [crossing(tp, hosts.count(hosts[0])), *plan.warnings]
 
 
 def _alternatives(title: str, others: Sequence[Alternative], in_title: int = 0) -> str:
