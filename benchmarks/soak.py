@@ -1,6 +1,9 @@
 """Kills a job again and again, and compares its end with that of an undisturbed run.
 
-python -m benchmarks.soak [--kills 50] [--seed 0]
+python -m benchmarks.soak [--kills 50] [--seed 0] [--saves]
+
+`--saves` kills only while a checkpoint is being written, with `checkpoint.keep_best` on. It forks
+its ranks and has no launcher, so that a start takes about a second.
 """
 
 import argparse
@@ -12,10 +15,17 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.launch.jobs import SMALL, STAGEWISE, Job, losses, rank_pids, steps, wait_for
+from tests.pool import Ranks
+from trainer.checkpoint.best import ranked
 from trainer.checkpoint.manifest import open_checkpoint, verify_files
+from trainer.config.compose import compose
+from trainer.config.schema import Config
+from trainer.parallel.world import World
+from trainer.training.preflight import preflight
 
 RANKS = 4
 JOB = [*SMALL, "mesh.pp=2", "mesh.dp=2", "model.dropout=0.1", "data.shuffle=true"]
@@ -99,15 +109,82 @@ def soak(kills: int, seed: int, root: Path) -> bool:
     }
     for (whom, moment), count in sorted(tally.items()):
         print(f"{count:3} kills of {whom} while {moment}")
+    return passes(checks)
+
+
+def passes(checks: dict[str, bool]) -> bool:
     for check, held in checks.items():
         print(f"{'yes' if held else 'NO '} {check}")
     return all(checks.values())
+
+
+def train_rank(world: World, config: Config) -> int:
+    from trainer.training.loop import train
+
+    return train(config, world, lambda: 0, lambda facts: None)
+
+
+def kill_a_save(ranks: Ranks, config: Config, chance: random.Random) -> bool:
+    """Kill one rank or all during a save. Return whether that left the save unfinished."""
+    folder = Path(str(config.run.dir))
+    saved = newest(folder)
+    target = saved + chance.randint(2, 3)
+    draft = folder / f"checkpoints/.partial-step-{target}"
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(ranks.run, train_rank, config)
+        while not (draft.exists() or newest(folder) >= target):
+            assert not job.done(), job.result()
+            time.sleep(0.001)
+        time.sleep(chance.uniform(0, 0.02))
+        for process in chance.sample(ranks.processes, chance.randint(1, ranks.size)):
+            process.kill()
+        assert job.exception(), "the job outlived its kill"
+    assert newest(folder) >= target - 1, "a whole checkpoint was lost"
+    for checkpoint in folder.glob("checkpoints/step-*"):
+        verify_files(open_checkpoint(checkpoint))
+    return (folder / f"checkpoints/.partial-step-{newest(folder) + 1}").exists()
+
+
+def soak_saves(kills: int, seed: int, root: Path) -> bool:
+    chance, ranks = random.Random(seed), Ranks(2)
+    calm, folder = root / "calm", root / "soaked"
+    job = [*SMALL, "mesh.pp=2", "model.dropout=0.1", "data.shuffle=true", "optim.lr=0.05"]
+    job += ["optim.decay_steps=100000", "data.eval_fraction=0.1", "train.eval_batches=1"]
+    job += ["train.eval_every=2", "checkpoint.keep_best=true", "checkpoint.keep=1"]
+
+    def configured(folder: Path, last: int, *more: str) -> Config:
+        return preflight(compose([*job, f"run.dir={folder}", f"train.steps={last}", *more]))[0]
+
+    config, made, cut_short = configured(folder, 100_000, "checkpoint.every=1"), 0, 0
+    try:
+        while cut_short < kills:
+            made, cut_short = made + 1, cut_short + kill_a_save(ranks, config, chance)
+            print(f"{made} kills, {cut_short} during a save; at step {newest(folder)}", flush=True)
+        last = newest(folder) + 2
+        ranks.run(train_rank, configured(folder, last, "checkpoint.every=1"))
+        ranks.run(train_rank, configured(calm, last, "checkpoint.background=false"))
+    finally:
+        ranks.close()
+    evaluated, expected = (
+        {row["step"]: row["eval/loss"] for row in steps(run) if "eval/loss" in row}
+        for run in (folder, calm)
+    )
+    best = f"step-{min(expected, key=expected.__getitem__)}"
+    checks = {
+        "each step logged once": [row["step"] for row in steps(folder)] == [*range(1, last + 1)],
+        "the same losses and evaluations": (losses(folder), evaluated) == (losses(calm), expected),
+        "the same bits in weights and optimizer state": final_files(folder) == final_files(calm),
+        f"the best checkpoint is {best}": next(iter(ranked(folder / "checkpoints"))).name == best,
+    }
+    return passes(checks)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--saves", action="store_true")
     arguments = parser.parse_args()
+    run = soak_saves if arguments.saves else soak
     with tempfile.TemporaryDirectory() as temporary:
-        sys.exit(not soak(arguments.kills, arguments.seed, Path(temporary).resolve()))
+        sys.exit(not run(arguments.kills, arguments.seed, Path(temporary).resolve()))

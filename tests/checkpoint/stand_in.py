@@ -87,7 +87,9 @@ def job(world, config, saves=(), mesh=None, zero=True, data=DATA, model=None):
             for live, value in state.pairs(step):
                 live.copy_(value)
             state.updates = step - 1
-            checkpoints.save(state, Position(step, 4 * step, 32 * step, {"n": step}), {"at": step})
+            position_then = Position(step, 4 * step, 32 * step, {"n": step})
+            checkpoints.save(state, position_then, {"at": step}, background=True)
+        checkpoints.wait()
     except StagewiseError as error:
         return {"error": f"{type(error).__name__}: {error}"}
     return {

@@ -46,7 +46,7 @@ def test_a_released_manifest_is_written_again_with_the_same_names_and_values(tmp
 
 
 def test_every_name_that_a_new_checkpoint_stores(train, tmp_path):
-    train(tmp_path, "lora.rank=2", "train.steps=1")
+    train(tmp_path, "lora.rank=2", "train.steps=1", "mesh.pp=1")
     folder = tmp_path / "checkpoints/step-1"
     stored = json.loads((folder / "manifest.json").read_text())
     name, (piece,) = next(iter(stored["pieces"].items()))

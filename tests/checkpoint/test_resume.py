@@ -10,7 +10,10 @@ from tests.users_models import awkward
 from trainer.checkpoint.export import export
 from trainer.checkpoint.folder import candidates
 from trainer.checkpoint.manifest import open_checkpoint
+from trainer.checkpoint.resume import resume_command
 from trainer.checkpoint.tensors import read_shard
+from trainer.config.compose import compose
+from trainer.config.schema import Config, RunConfig
 from trainer.models.parameters import ParamSpec
 
 RUN = shlex.split("""
@@ -102,3 +105,13 @@ def test_a_custom_model_resumes_and_exports_as_plain_safetensors(train, tmp_path
     params = torch.nn.Sequential(*awkward()).named_parameters()
     expected = {name: stored[name, "weight"].view(p.shape) for name, p in params if p.requires_grad}
     torch.testing.assert_close(exported, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["a,b", "two words", "${HOME}", "a\\${b}", "it's [1]", "null", "7"]
+)
+def test_the_printed_command_names_the_same_run_again(tmp_path, name):
+    config = Config(run=RunConfig(dir=str(tmp_path / name), name=name))
+    _, _, folder, *overrides = shlex.split(resume_command(config))
+    again = compose(overrides).run
+    assert (folder, again.dir, again.name) == (config.run.dir, config.run.dir, name)

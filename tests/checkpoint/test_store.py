@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import stat
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -15,13 +16,16 @@ from safetensors.torch import load_file
 from tests.checkpoint.stand_in import MODEL, changed, config_for, job, truth
 from trainer.checkpoint import collective_io
 from trainer.checkpoint.export import export
+from trainer.checkpoint.loading import open_weights
 from trainer.checkpoint.manifest import Damaged, Position, open_checkpoint
 from trainer.checkpoint.resume import check_resume
+from trainer.checkpoint.tensors import tensor_key
 from trainer.config.mesh import Mesh
 from trainer.errors import InputError
 from trainer.hub.tensor_files import write_tensors
 from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec, UnitSpec
+from trainer.nn.weights import random_weights
 from trainer.training.describe import describe
 
 
@@ -199,8 +203,11 @@ def with_files_limited(world, size, *args):
         (with_files_limited, 3000, "File too large"),
     ],
 )
-def test_a_failed_save_fails_on_all_ranks_and_changes_nothing(run, tmp_path, fault, where, named):
-    config = config_for(tmp_path, keep=1)
+@pytest.mark.parametrize("background", [True, False])
+def test_a_failed_save_fails_on_all_ranks_and_changes_nothing(
+    run, tmp_path, fault, where, named, background
+):
+    config = config_for(tmp_path, keep=1, background=background)
     run(config, [1])
     before = contents(tmp_path)
     error = run(where, config, [2], function=fault)["error"]
@@ -286,8 +293,10 @@ def renamed_while_writing(world, config, new):
         return job(world, config, [1])
 
 
-def test_a_save_follows_a_folder_that_is_renamed_under_it(run, tmp_path):
-    run(config_for(tmp_path / "old"), tmp_path / "new", function=renamed_while_writing)
+@pytest.mark.parametrize("background", [True, False])
+def test_a_save_follows_a_folder_that_is_renamed_under_it(run, tmp_path, background):
+    config = config_for(tmp_path / "old", background=background)
+    run(config, tmp_path / "new", function=renamed_while_writing)
     assert os.listdir(tmp_path) == ["new"] and listing(tmp_path / "new") == ["step-1"]
     assert run(config_for(tmp_path / "new"))["step"] == 1
 
@@ -371,3 +380,33 @@ def test_init_from_a_lora_checkpoint_trains_the_adapters_on_or_merges_them(run, 
     )
     shutil.rmtree(tmp_path / "a")
     assert run(again)["built"][f"{name}.weight"] == base[f"{name}.weight"]
+
+
+def weights_alone(world, config, path):
+    """Gives each parameter's weights, and the names of the stored tensors that were read."""
+    model = describe(config)
+    try:
+        loader = open_weights(config, model, world, path)
+    except InputError as error:
+        return {"error": str(error)}
+    with mock.patch("trainer.checkpoint.tensors.tensor_key", wraps=tensor_key) as keys:
+        source = loader.weights(random_weights(model, 99))
+        frozen = [replace(param, trainable=False) for param in model.params.values()]
+        built = {param.name: source(param, param.shard()).tolist() for param in frozen}
+    loader.check_frozen_weights()
+    return {"built": built, "read": {call.args[1] for call in keys.call_args_list}}
+
+
+def test_weights_are_opened_alone_with_their_base_and_nothing_is_written(run, tmp_path):
+    config = changed(config_for(tmp_path), "lora", rank=2)
+    base = run(config, [1, 2])["built"]
+    flip(tmp_path / "checkpoints/step-2/rank-00000.safetensors")
+    before, outcome = contents(tmp_path), run(config, tmp_path, function=weights_alone)
+    assert outcome["read"] == {"weight"} and contents(tmp_path) == before
+    for name, param in describe(config).params.items():
+        if param.trainable:
+            assert outcome["built"][name] == truth(param, "weight", 1).tolist()
+        elif name in base:
+            assert outcome["built"][name] == base[name]
+    other = changed(config, "model", layers=3)
+    assert "model.layers was 2" in run(other, tmp_path, function=weights_alone)["error"]

@@ -10,6 +10,7 @@ from trainer import console
 from trainer.checkpoint import base as frozen
 from trainer.checkpoint import folder
 from trainer.checkpoint.architecture import read_architecture
+from trainer.checkpoint.best import best_candidates
 from trainer.checkpoint.draft import drafting
 from trainer.checkpoint.export_tokenizer import ExportedTokenizer
 from trainer.checkpoint.manifest import Checkpoint, open_checkpoint, verify_files
@@ -26,14 +27,14 @@ from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource
 
 
-def export(source: Path, out: Path, merge: bool = False) -> None:
+def export(source: Path, out: Path, merge: bool = False, best: bool = False) -> None:
     """`out` appears whole or not at all, and nothing in it is ever replaced."""
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists already, and is never overwritten. Name a new folder.")
     if out.is_mount():
         raise InputError(f"{out} is a mount point. Name a new folder in it, such as {out}/model.")
-    stored, passed_over = folder.offered(source, _verified)
+    stored, passed_over = _best(source) if best else folder.offered(source, _verified)
     for reason in passed_over:
         console.say(reason)
     try:
@@ -42,6 +43,13 @@ def export(source: Path, out: Path, merge: bool = False) -> None:
     except OSError as error:
         raise RunError(f"Exporting to {out} failed, and left nothing there: {error}.") from None
     console.say(f"Exported {stored.folder} to {out}, as {what}.")
+
+
+def _best(source: Path) -> tuple[Checkpoint, list[str]]:
+    losses = best_candidates(source)
+    stored, damaged = folder.first_sound(list(losses), _verified)
+    chosen = f"The best checkpoint is {stored.folder.name}, with an eval/loss of "
+    return stored, [*map(str, damaged), f"{chosen}{losses[stored.folder]:.4f}."]
 
 
 def _verified(path: Path) -> Checkpoint:

@@ -134,7 +134,7 @@ def sync(path: Path) -> None:
 
 
 def publish(partial: Path, final: Path) -> None:
-    """Give a finished folder its name, durably and in one move."""
+    """Give a finished folder or file its name, durably and in one move."""
     sync(partial)
     partial.rename(final)
     sync(final.parent)
@@ -146,10 +146,11 @@ def set_aside(folder: Path, reason: str = "damaged") -> Path:
     return folder.rename(next(p for name in names if not (p := folder.with_name(name)).exists()))
 
 
-def prune(root: Path, rule: CheckpointConfig, sound_step: int) -> None:
-    """Delete all but the last `keep`, the milestones, and the newest one up to `sound_step`.
+def prune(root: Path, rule: CheckpointConfig, sound_step: int, ranked: list[Path]) -> None:
+    """Delete all but the last `keep`, the milestones, the best, and the newest up to `sound_step`.
 
-    A checkpoint that does not open is left, and is not counted.
+    `ranked` lists the evaluated checkpoints, with the best first. A checkpoint that does not open
+    is left, and is not counted.
     """
     opened = {}
     for folder in steps(root):
@@ -157,9 +158,12 @@ def prune(root: Path, rule: CheckpointConfig, sound_step: int) -> None:
             opened[folder] = open_checkpoint(folder).manifest.config["checkpoint"]["keep_every"]
     # Where no checkpoint is known to be sound, the oldest is the likeliest to be.
     sound = [folder for folder in opened if step_of(folder) <= sound_step] or list(opened)[-1:]
+    ranked = [folder for folder in ranked if folder in opened]
+    # The best may yet turn out to have diverged, so the best of the sound ones stays until then.
+    needed = {*sound[:1], *ranked[:1], *[folder for folder in ranked if folder in sound][:1]}
     intervals = {rule.keep_every}
     for place, (folder, interval) in enumerate(opened.items()):
         intervals.add(interval)  # what an earlier start kept as a milestone stays one
         milestone = any(every and step_of(folder) % every == 0 for every in intervals)
-        if place >= rule.keep and not milestone and folder != sound[0]:
+        if place >= rule.keep and not milestone and folder not in needed:
             shutil.rmtree(folder.rename(scratch(root, folder.name)))

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from trainer import console
 from trainer.checkpoint import base as frozen
 from trainer.checkpoint import folder, resume
 from trainer.checkpoint.collective_io import on_first, open_verified, say_once
@@ -106,3 +107,13 @@ class CheckpointLoader:
                     live.copy_(flat[fragment.offset : fragment.offset + live.numel()])
         state.updates = start.manifest.updates
         state.refresh_weights()
+
+
+def open_weights(config: Config, model: ModelSpec, world: World, path: Path) -> CheckpointLoader:
+    """Open the last sound checkpoint at `path` for its weights alone. Nothing is written."""
+    folders, _ = on_first(world, partial(folder.undiverged, path, str(path)))
+    stored, damaged = folder.first_sound(folders, partial(open_verified, world))
+    for damage in damaged if world.rank == 0 else ():
+        console.tell(str(damage))
+    resume.check_same_model(config, model, stored)
+    return CheckpointLoader(config, model, world, stored, resumes=False)

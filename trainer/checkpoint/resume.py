@@ -1,5 +1,6 @@
 """Finds the checkpoint that a run starts from, and checks that it fits, without torch."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from trainer.checkpoint.folder import (
 from trainer.checkpoint.manifest import Checkpoint, Manifest
 from trainer.config.fields import Affects
 from trainer.config.keys import affecting, affects, show
+from trainer.config.overrides import quote
 from trainer.config.schema import Config, LoraConfig
 from trainer.errors import InputError
 from trainer.hub.files import pinned
@@ -64,12 +66,19 @@ def find_origin(config: Config) -> Origin | None:
     return None
 
 
+def _override(key: str, text: str) -> str:
+    """Quote a text that the override grammar would read as a sweep, a list or a reference."""
+    if re.fullmatch(r"[\w/.+-]+", text) and text.lower() not in ("null", "none"):
+        return f"{key}={text}"
+    return f"{key}=" + quote(re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+
+
 def resume_command(config: Config) -> str:
     """The command that starts the run in `run.dir` again, with the settings stored there."""
     folder = str(config.run.dir)
-    words = ["stagewise", "--from", folder, f"run.dir={folder}"]
+    words = ["stagewise", "--from", folder, _override("run.dir", folder)]
     if config.run.name:
-        words.append(f"run.name={config.run.name}")
+        words.append(_override("run.name", config.run.name))
     if config.checkpoint.resume == "never":
         words.append("checkpoint.resume=auto")
     return shlex.join(words)
@@ -173,40 +182,69 @@ def _optimizer(kind: str, betas: list[float]) -> dict[str, str]:
     return {"optim": "sgd with momentum" if kind == "sgd" and betas[0] else kind}
 
 
-def check_same_run(config: Config, model: ModelSpec, stored: Checkpoint) -> None:
-    """Refuse another model or optimizer than the checkpoint's."""
-    manifest, optim = stored.manifest, stored.manifest.config["optim"]
+def _model_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list[str]:
     names = [name for name in architecture_json(model) or () if name != "padding_token"]
     keys = tuple(name for name in names if affects(f"model.{name}", Affects.MODEL))
     changes = _architecture_changes(manifest, model, keys) + _lora_changes(manifest, config, model)
     changes = changes or _param_changes(manifest, model)
-    changes += _differences(
-        _optimizer(optim["kind"], optim["betas"]), _optimizer(config.optim.kind, config.optim.betas)
-    )
     if config.model.revision and manifest.config["model"]["revision"]:  # a folder may just move
         hub = {"pretrained": config.model.pretrained, "revision": config.model.revision}
         changes += _differences({key: manifest.config["model"][key] for key in hub}, hub, "model.")
+    return changes
+
+
+def check_same_model(config: Config, model: ModelSpec, stored: Checkpoint) -> None:
+    """Refuse to evaluate a checkpoint as another model than the one it holds."""
+    if changes := _model_changes(stored.manifest, config, model):
+        raise InputError(
+            f"{stored.folder} holds another model than these overrides describe:"
+            f"{_listed(changes)}\nLeave out the overrides that change the model."
+        )
+
+
+def check_same_run(config: Config, model: ModelSpec, stored: Checkpoint) -> None:
+    """Refuse another model or optimizer than the checkpoint's."""
+    optim = stored.manifest.config["optim"]
+    changes = _model_changes(stored.manifest, config, model) + _differences(
+        _optimizer(optim["kind"], optim["betas"]), _optimizer(config.optim.kind, config.optim.betas)
+    )
     if changes:
         raise _refusal(config, stored, changes)
 
 
-def check_same_data(config: Config, model: ModelSpec, stored: Checkpoint) -> list[str]:
-    """Refuse data that the user has changed, and say how a newer version reads the same data."""
+def check_same_data(config: Config, model: ModelSpec, stored: Checkpoint) -> tuple[list[str], bool]:
+    """Refuse data that the user has changed, unless `checkpoint.new_data` allows it.
+
+    Return the notices about the data, and whether it is new. The next checkpoint records the new
+    data, so that a later start finds no change and does not read it from the start again.
+    """
     from trainer.data.changes import data_changes
 
     manifest = stored.manifest
     keys = vars(stored_config(manifest.config).data)
     found = data_changes(config, model.vocab, manifest.data, keys, manifest.chat_template)
-    if found.refusals:
-        raise _refusal(config, stored, found.refusals)
-    return found.notices
+    if not found.refusals:
+        return found.notices, False
+    if any(change.startswith("data.tokenizer") for change in found.refusals):
+        advice = "checkpoint.new_data=true allows other data, but not another tokenizer."
+    elif not config.checkpoint.new_data:
+        advice = (
+            "To go on with the new data from its start, and keep the step and the optimizer's "
+            "state, add checkpoint.new_data=true."
+        )
+    else:
+        news = "As checkpoint.new_data=true, the run reads its new data from the start:"
+        return [news + _listed(found.refusals)], True
+    raise _refusal(config, stored, found.refusals, f"\n{advice}")
 
 
-def _refusal(config: Config, stored: Checkpoint, changes: list[str]) -> InputError:
+def _refusal(
+    config: Config, stored: Checkpoint, changes: list[str], advice: str = ""
+) -> InputError:
     message = (
         f"This run cannot resume {stored.folder}:{_listed(changes)}\n"
         "Undo the change, or use another run.dir. There, "
-        f"checkpoint.init_from={stored.folder} starts a new run from these weights."
+        f"checkpoint.init_from={stored.folder} starts a new run from these weights.{advice}"
     )
     own = stored.folder.parent == checkpoints_folder(config)
     if own and change_notice(stored.manifest.config, config, own):

@@ -7,19 +7,25 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from trainer.checkpoint import folder
-from trainer.checkpoint.collective_io import appears, on_all, on_first, say_once
+from trainer import console
+from trainer.checkpoint import best, folder
+from trainer.checkpoint.background import Background
+from trainer.checkpoint.collective_io import appears, check_shared, on_all, on_first, say_once
 from trainer.checkpoint.manifest import Manifest, Piece, write_manifest
+from trainer.checkpoint.snapshot import Snapshot, lack_of_room
 from trainer.checkpoint.tensors import tensor_key
-from trainer.errors import RunError
+from trainer.config.schema import Config
+from trainer.errors import InputError, RunError
 from trainer.hub.tensor_files import LazyTensor, write_tensors
 from trainer.nn.state import Fragment
 from trainer.parallel.world import World
 from trainer.runs.rundir import Anchor
+
+T = TypeVar("T")
 
 
 class _RankPart(NamedTuple):
@@ -40,35 +46,105 @@ def _save_failure(final: Path, error: OSError) -> RunError:
 
 
 class CheckpointWriter:
-    """Changes the `checkpoints` folder at `root`, and follows it if the run's folder is renamed."""
+    """Changes the run's `checkpoints` folder, and follows it if the run's folder is renamed."""
 
-    def __init__(self, world: World, root: Path) -> None:
-        self._world, self._root = world, root
-        self._anchor = Anchor(root.parent) if world.rank == 0 else None
+    def __init__(self, config: Config, world: World) -> None:
+        self._config, self._world = config, world
+        self._root = world.broadcast(folder.checkpoints_folder(config))
+        check_shared(world, self._root)
+        self._anchor = Anchor(self._root.parent) if world.rank == 0 else None
+        self._background = Background(world)
+        self.poll, self.wait = self._background.poll, self._background.wait
+        self._snapshot: Snapshot | None = None
+        self._may_copy = config.checkpoint.background
+        self._sound_step = 0
 
-    def write(
-        self, fragments: list[Fragment], header: Manifest, written: Callable[[], None]
+    def save(
+        self,
+        fragments: list[Fragment],
+        header: Manifest,
+        written: Callable[[], None],
+        sound_step: int,
+        background: bool,
     ) -> None:
-        """`header` is the manifest, but with no files and an empty list of each one's pieces."""
-        name = f"step-{header.position.step}"
-        written = cache(written)  # a second try must not call it again
-        while True:
-            root = on_first(self._world, self._present_root)
-            try:
-                return self._write(root / name, fragments, header, written)
-            except OSError as error:
-                present = on_first(self._world, self._present_root)
-                # Free the space before any rank ends the job.
-                on_first(self._world, partial(folder.clear_scratch, present))
-                if present == root:  # otherwise the run's folder was renamed during the save
-                    raise _save_failure(root / name, error) from None
+        """`header` is the manifest, except that its files and its lists of pieces are empty."""
+        self.wait()
+        copied = self._copy(fragments) if background else None
+        if copied is None:
+            # A second try must not call `written` again.
+            self._write(self._world, fragments, header, cache(written))
+        else:
+            self._on_first(lambda root: written(), f"step-{header.position.step}")
+            self._background.start_save(lambda writers: self._write(writers, copied, header))
+        self.prune(sound_step)
+        if copied is None:
+            self.wait()
 
-    def tidy(self, work: Callable[[Path], None], what: str) -> None:
-        """Let rank 0 work on the folder. A failure is only a warning, since nothing is lost."""
+    def prune(self, sound_step: int) -> None:
+        """This happens after the save in flight, and not at all if that fails."""
+        self._sound_step, rule = sound_step, self._config.checkpoint
+
+        def work(root: Path) -> None:
+            folder.prune(root, rule, sound_step, list(best.ranked(root)))
+
+        self._tidy(work, "delete an old checkpoint")
+
+    def mark_diverged(self, sound_step: int) -> None:
         try:
-            on_first(self._world, lambda: work(self._present_root()))
+            self.wait()
+        finally:  # the earlier checkpoints need their marks even if the last save has failed
+            self._tidy(partial(folder.mark_diverged, sound_step=sound_step), "mark a checkpoint")
+            self.wait()
+        self._world.barrier()
+
+    def record_loss(self, step: int, loss: float, held_out: str) -> None:
+        if self._on_first(lambda root: best.record(root, step, loss, held_out), best.BEST):
+            say_once(
+                self._world,
+                "The held-out data has changed, so checkpoint.keep_best chooses anew from step "
+                f"{step} on. The earlier best checkpoint is no longer kept.",
+            )
+        self.prune(self._sound_step)
+
+    def forget_lost_losses(self) -> None:
+        self._on_first(best.forget_missing, best.BEST)
+
+    def _copy(self, fragments: list[Fragment]) -> list[Fragment] | None:
+        """Copy the state to the host, or return None on all ranks if they cannot all do so."""
+        if self._may_copy and not self._snapshot:
+            if lack := lack_of_room(self._world, fragments, self._config.hardware.host_memory_gib):
+                self._may_copy = False
+                say_once(
+                    self._world,
+                    f"Checkpoints are saved in the foreground, because {lack} that "
+                    "checkpoint.background=true needs for a copy of the state.",
+                )
+            else:
+                self._snapshot = Snapshot(fragments)
+        if not self._snapshot:
+            return None
+        self._world.doing("copying its state for a checkpoint")
+        return self._snapshot.take(fragments)
+
+    def _on_first(self, work: Callable[[Path], T], name: str) -> T:
+        """Let rank 0 write now. If it fails, the run fails for not having saved `name`."""
+        try:
+            return on_first(self._world, lambda: work(self._present_root()))
         except OSError as error:
-            say_once(self._world, f"Warning: could not {what} in {self._root}: {error.strerror}.")
+            raise _save_failure(self._root / name, error) from None
+
+    def _tidy(self, work: Callable[[Path], None], what: str) -> None:
+        """Queue work for rank 0. Its failure is only a warning, since nothing is lost by it."""
+
+        def attempt() -> None:
+            try:
+                work(self._present_root())
+            except (OSError, InputError) as error:
+                reason = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
+                console.say(f"Warning: could not {what} in {self._root}: {reason}.")
+
+        if self._world.rank == 0:
+            self._background.queue(attempt)
 
     def _present_root(self) -> Path:
         """Return where the folder is now. Only rank 0 can tell."""
@@ -80,45 +156,73 @@ class CheckpointWriter:
         return self._root
 
     def _write(
-        self, final: Path, fragments: list[Fragment], header: Manifest, written: Callable[[], None]
+        self,
+        world: World,
+        fragments: list[Fragment],
+        header: Manifest,
+        written: Callable[[], None] = lambda: None,
     ) -> None:
-        world, draft = self._world, folder.scratch(final.parent, final.name)
-        if on_first(world, final.exists):
-            on_first(world, written)
-            return
-        world.doing(f"saving {final.name}")
+        """Write again if the run's folder is renamed meanwhile, and once if it is deleted."""
+        name, was_deleted = f"step-{header.position.step}", False
+        while True:
+            root = on_first(world, self._present_root)
+            try:
+                return _write_checkpoint(world, root / name, fragments, header, written)
+            except OSError as error:
+                present = on_first(world, self._present_root)
+                # Free the space before any rank ends the job.
+                on_first(world, partial(folder.clear_scratch, present))
+                if present == root:
+                    if was_deleted or error.errno != errno.ENOENT:
+                        raise _save_failure(root / name, error) from None
+                    was_deleted = True
 
-        def begin() -> None:
-            final.parent.mkdir(exist_ok=True)  # but never a run folder that was just renamed
-            draft.mkdir(exist_ok=True)
 
-        def finish() -> None:
-            write_manifest(draft, _completed(header, parts))
-            written()
-            folder.publish(draft, final)
+def _write_checkpoint(
+    world: World,
+    final: Path,
+    fragments: list[Fragment],
+    header: Manifest,
+    written: Callable[[], None],
+) -> None:
+    draft = folder.scratch(final.parent, final.name)
+    if on_first(world, final.exists):
+        on_first(world, written)
+        return
+    world.doing(f"saving {final.name}")
 
-        on_first(world, begin)
-        parts = on_all(world, partial(self._write_part, fragments, draft))
-        on_first(world, finish)
+    def begin() -> None:
+        final.parent.mkdir(exist_ok=True)  # but never a run folder that was just renamed
+        draft.mkdir(exist_ok=True)
 
-    def _write_part(self, fragments: list[Fragment], draft: Path) -> _RankPart:
-        if not fragments:
-            return _RankPart({}, [], {})
-        name = f"rank-{self._world.rank:05}.safetensors"
+    def finish() -> None:
+        write_manifest(draft, _completed(header, parts))
+        written()
+        folder.publish(draft, final)
 
-        def reporting(values: Tensor) -> Tensor:
-            self._world.doing(f"writing {draft / name}")
-            return values
+    on_first(world, begin)
+    parts = on_all(world, partial(_write_part, world, fragments, draft))
+    on_first(world, finish)
 
-        entries, pieces = {}, {}
-        for fragment in fragments:
-            param, length = fragment.param, fragment.values["weight"].numel()
-            pieces[param.name] = Piece(name, fragment.shard, fragment.offset, length)
-            for value, tensor in fragment.values.items():
-                entry = LazyTensor("F32", (length,), partial(reporting, tensor))
-                entries[tensor_key(param.name, value)] = entry
-        appears(draft)
-        return _RankPart({name: write_tensors(draft / name, entries)}, [*fragment.values], pieces)
+
+def _write_part(world: World, fragments: list[Fragment], draft: Path) -> _RankPart:
+    if not fragments:
+        return _RankPart({}, [], {})
+    name = f"rank-{world.rank:05}.safetensors"
+
+    def reporting(values: Tensor) -> Tensor:
+        world.doing(f"writing {draft / name}")
+        return values
+
+    entries, pieces = {}, {}
+    for fragment in fragments:
+        param, length = fragment.param, fragment.values["weight"].numel()
+        pieces[param.name] = Piece(name, fragment.shard, fragment.offset, length)
+        for value, tensor in fragment.values.items():
+            entry = LazyTensor("F32", (length,), partial(reporting, tensor))
+            entries[tensor_key(param.name, value)] = entry
+    appears(draft)
+    return _RankPart({name: write_tensors(draft / name, entries)}, [*fragment.values], pieces)
 
 
 def _completed(header: Manifest, parts: list[_RankPart]) -> Manifest:

@@ -1,5 +1,7 @@
 """What a run starts from and what it saves. Every rank makes every call, in the same order."""
 
+import hashlib
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,7 +10,7 @@ from typing import Any
 from trainer import __version__
 from trainer.checkpoint import folder, resume
 from trainer.checkpoint.changes import change_notice
-from trainer.checkpoint.collective_io import check_shared, on_first, open_verified, say_once
+from trainer.checkpoint.collective_io import on_first, open_verified, say_once
 from trainer.checkpoint.loading import CheckpointLoader
 from trainer.checkpoint.manifest import Checkpoint, Manifest, Position
 from trainer.checkpoint.saving import CheckpointWriter
@@ -46,18 +48,16 @@ class Checkpoints:
         self._config_json = to_dict(config)
         self._data, self._chats = data_provenance, chats
         self._source: dict[str, Any] | None = None
-        self._writer: CheckpointWriter | None = None
         self.resumed: Position | None = None
         self.earlier: Manifest | None = None  # of the checkpoint that is resumed
         self.stored_plan: dict[str, Any] | None = None
 
         world.doing("looking for checkpoints")
         origin = on_first(world, partial(resume.find_origin, config))
-        if config.checkpoint.enabled:
-            root = world.broadcast(folder.checkpoints_folder(config))
-            check_shared(world, root)
-            self._writer = CheckpointWriter(world, root)
+        self._writer = CheckpointWriter(config, world) if config.checkpoint.enabled else None
         start = self._start_from(origin) if origin else None
+        if self._writer:
+            self._writer.forget_lost_losses()
         self._loader = CheckpointLoader(config, model, world, start, bool(self.resumed))
         self.weights, self.load = self._loader.weights, self._loader.load
         if config.model.kind == "hf" and not self._source:
@@ -72,16 +72,20 @@ class Checkpoints:
             news = "\n".join([f"Starting from the weights of {stored.folder}.", *notes])
         else:
             resume.check_same_run(self._config, self._model, stored)
+            position = manifest.position
             if manifest.data != self._data:
                 check = partial(resume.check_same_data, self._config, self._model, stored)
-                notices += on_first(self._world, check)
+                data_notices, is_new = on_first(self._world, check)
+                notices += data_notices
+                if is_new:
+                    position = replace(position, sequences=0)
             news = f"Resuming from {stored.folder}."
             named = self._config.model.pretrained
             if named and named != manifest.config["model"]["pretrained"] and not manifest.base:
                 news += f" The weights are the checkpoint's, not those of model.pretrained={named}."
             if self._world.rank == 0:
                 news += change_notice(manifest.config, self._config, origin.own)
-            self.resumed, self.earlier, self._source = manifest.position, manifest, manifest.source
+            self.resumed, self.earlier, self._source = position, manifest, manifest.source
             same = resume.plan_inputs(manifest.config) == resume.plan_inputs(self._config_json)
             self.stored_plan = manifest.plan if same and manifest.version == __version__ else None
         unsound = [(f, "diverged", folder.divergence_notice(f)) for f in origin.diverged]
@@ -101,29 +105,52 @@ class Checkpoints:
         plan_json: dict[str, Any] | None,
         written: Callable[[], None] = lambda: None,
         sound_step: int | None = None,
+        background: bool = False,
     ) -> None:
-        """Rank 0 calls `written` just before the checkpoint appears, so a log never lags it.
+        """Save the state, after waiting for any earlier save.
 
-        `sound_step` is the last step whose weights are known to be sound, by default this one.
+        Rank 0 calls `written` in this thread before the checkpoint appears, so that a log never
+        lags behind it. `sound_step` is the last step whose weights are known to be sound, by
+        default this one. With `background`, the call may return as soon as the state has been
+        copied, and `poll` or `wait` then raises any failure.
         """
         if not self._writer:
             on_first(self._world, written)
             return
         fragments = [f for f in state.fragments() if f.primary and f.values["weight"].numel()]
-        self._writer.write(fragments, self._header(state.updates, position, plan_json), written)
-        self.prune(position.step if sound_step is None else sound_step)
+        header = self._header(state.updates, position, plan_json)
+        sound_step = position.step if sound_step is None else sound_step
+        self._writer.save(fragments, header, written, sound_step, background)
+
+    def poll(self) -> None:
+        """Raise the failure of a background save on all ranks, without waiting for the disk."""
+        if self._writer:
+            self._writer.poll()
+
+    def wait(self) -> None:
+        """Wait for the save in flight, and raise its failure. One rank may call this alone."""
+        if self._writer:
+            self._writer.wait()
 
     def prune(self, sound_step: int) -> None:
-        """Delete the checkpoints that are no longer needed, but never the last sound one."""
+        """Have the checkpoints deleted that are no longer needed, but never the last sound one."""
         if self._writer:
-            work = partial(folder.prune, rule=self._config.checkpoint, sound_step=sound_step)
-            self._writer.tidy(work, "delete an old checkpoint")
+            self._writer.prune(sound_step)
 
     def mark_diverged(self, sound_step: int) -> None:
         """Keep export and resume from choosing a checkpoint after `sound_step`."""
         if self._writer:
-            work = partial(folder.mark_diverged, sound_step=sound_step)
-            self._writer.tidy(work, "mark a checkpoint")
+            self._writer.mark_diverged(sound_step)
+
+    def record_evaluation(self, step: int, loss: float | None, held_out: str) -> None:
+        """Give `checkpoint.keep_best` the loss of a saved step. `held_out` identifies the data.
+
+        Call this before the loss is logged, since a resume evaluates only what the log lacks.
+        """
+        if self._writer and self._config.checkpoint.keep_best:
+            loss = self._world.broadcast(loss)
+            if loss is not None and math.isfinite(loss):
+                self._writer.record_loss(step, loss, hashlib.sha256(held_out.encode()).hexdigest())
 
     def _header(self, updates: int, position: Position, plan: dict[str, Any] | None) -> Manifest:
         params, base = self._model.params, self._loader.base
