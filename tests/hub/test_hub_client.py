@@ -123,6 +123,10 @@ def test_a_404_means_absent(hub, as_a_mirror_does):
     model, files = fetch_everything()
     assert set(files) == {"config.json", "tokenizer.json"}
     assert optional_file(model, GENERATION) is None
+    hub.requests.clear()
+    fetch_weights(model)
+    assert find_files("data.tokenizer", NAME, None, everything=True) == files
+    assert not hub.requests
 
 
 def test_offline_on_purpose_uses_the_cache_and_remembers_nothing(hub, monkeypatch):

@@ -34,10 +34,31 @@ class Repository:
                 known = hub.try_to_load_from_cache(self.name, name, revision=self.revision)
                 if known is not None:
                     return Path(known) if isinstance(known, str) else None
+                if (mark := self._absence_mark(name)) and mark.exists():
+                    return None
             return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
         except Exception as error:  # the HTTP client's failures share no base with the hub's
             self._raise_unless_absent(name, error)
+        if not is_offline() and (mark := self._absence_mark(name)):
+            with suppress(OSError):  # the cache may be read-only
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+        return None
+
+    def _absence_mark(self, name: str) -> Path | None:
+        """The file that records a 404, or None if nothing of this revision is cached.
+
+        The hub's client records a 404 only if it carries headers that mirrors leave out.
+        """
+        from huggingface_hub import constants
+
+        cache = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
+        commit = self.revision or "main"
+        with suppress(OSError):  # a commit has no such file
+            commit = (cache / "refs" / commit).read_text()
+        if not (cache / "snapshots" / commit).is_dir():
             return None
+        return cache / "stagewise" / f"{commit}-absent" / name
 
     def names_in(self, folder: str, snapshot: Path) -> list[str]:
         """The files in a folder of the commit that `snapshot` caches, by their whole names."""
