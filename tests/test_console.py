@@ -1,5 +1,7 @@
 """No secret and no escape code reaches any output."""
 
+import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -98,6 +100,26 @@ def test_numbers_and_nested_values_are_not_stored():
     assert console.safe("4821 is wrong; loss 0.4821, step 48210") == (
         "<redacted> is wrong; loss 0.4821, step 48210"
     )
+
+
+def test_numbers_and_names_that_only_resemble_secrets_are_stored():
+    args = (
+        "{skip_token:-100,drop_per_token:0.5,weights_key:a/layer_12/kernel,db_key:3f9a0c77e1b2d4a6}"
+    )
+    config = compose(["model._target_=a.b", f"model.args={args}"])
+    assert stored.to_dict(config)["model"]["args"] == config.model.args | {"db_key": "<redacted>"}
+
+
+def test_json_stays_valid_where_a_figure_equals_a_secret(monkeypatch, capsys):
+    for name in ("stdout", "stderr", "excepthook"):  # so that they are restored
+        monkeypatch.setattr(sys, name, getattr(sys, name))
+    console.guard_streams()
+    redaction.learn({"password": 4096, "secret": "tokens"})
+    console.say_json({"tokens": [4096, -4096, 1.5], "cause": "4096 is the wrong password"})
+    print("my model prints 4096")
+    shown, end = json.JSONDecoder().raw_decode(out := capsys.readouterr().out)
+    assert shown == {"tokens": [4096, -4096, 1.5], "cause": "<redacted> is the wrong password"}
+    assert out[end:].strip() == "my model prints <redacted>"
 
 
 def test_a_password_that_is_a_common_word_does_not_spoil_the_stored_paths():

@@ -46,7 +46,7 @@ def test_a_sound_cluster_has_no_finding():
     report = Cluster().examine()
     assert (report.findings, report.backend) == ([], "nccl")
     assert [each.intact for each in report.links + report.groups] == [True] * 12
-    assert "nothing stands out" in render(report.to_json(), as_json=False)
+    assert "nothing stands out" in render(report.to_json())
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_what_only_stands_out_is_a_warning(fault, kind, ranks, words):
     report = Cluster(fault).examine()
     assert [(found.kind, found.ranks) for found in report.findings] == [(kind, ranks)]
     assert report.ok
-    assert words in render(report.to_json(), as_json=False)
+    assert words in render(report.to_json())
 
 
 def cut_from(pairs):
@@ -98,7 +98,7 @@ def test_what_would_stop_training_is_an_error(fault, kind, ranks, words):
     report = Cluster(fault).examine()
     assert [(found.kind, found.ranks) for found in report.findings] == [(kind, ranks)]
     assert not report.ok
-    assert words in render(report.to_json(), as_json=False)
+    assert words in render(report.to_json())
 
 
 def test_a_frozen_rank_is_blamed_and_not_its_group():

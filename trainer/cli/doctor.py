@@ -8,9 +8,9 @@ from pathlib import Path
 from trainer import console
 from trainer.cli import jobs
 from trainer.config.request import Request
-from trainer.config.schema import Config
+from trainer.config.schema import Config, DataConfig
 from trainer.doctor import preset
-from trainer.doctor.display import render
+from trainer.doctor.display import show
 from trainer.doctor.readings import blank_report
 from trainer.doctor.task import DEFAULT_TIMEOUT_S, REPORT_FILE, DoctorTask
 from trainer.errors import InputError, RunError
@@ -47,7 +47,7 @@ def _for_doctor(config: Config) -> Config:
     return replace(
         config,
         run=replace(config.run, dir=str(Path(str(config.run.dir), "doctor"))),
-        data=replace(config.data, path=None, eval_path=None),
+        data=DataConfig(seq_len=config.data.seq_len, document_mask=config.data.document_mask),
         checkpoint=replace(config.checkpoint, resume="never", init_from=None),
         launcher=replace(config.launcher, max_restarts=0),
     )
@@ -60,7 +60,7 @@ def _start_here(config: Config, task: DoctorTask) -> int:
     except InputError as lack:
         report = blank_report(config, [socket.gethostname()])
         report.error("no_device", [0], str(lack), "Check that `nvidia-smi` lists the GPUs.")
-        console.say(render(report.to_json(), task.as_json))
+        show(report.to_json(), task.as_json)
         return 1
     check_host(config)
     return start(config, str(task))
@@ -83,5 +83,5 @@ def _through_slurm(config: Config, task: DoctorTask) -> int:
             "If it shows a report, choose a run.dir that this host shares with the nodes."
         )
     del report["format"]
-    console.say(render(report, task.as_json))
+    show(report, task.as_json)
     return 0 if report["ok"] and (report["saved"] or not task.save) else 1

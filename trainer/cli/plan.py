@@ -1,10 +1,10 @@
 """`stagewise plan` shows the plan that training would make, and starts no rank."""
 
 import contextlib
-import json
 import sys
 from argparse import Namespace
 
+from trainer import console
 from trainer.config.request import Request
 from trainer.launch import hosts
 from trainer.planning.planner import DoesNotFit
@@ -22,10 +22,10 @@ def execute(request: Request, options: Namespace) -> int:
             plan, model = plan_ahead(config, hosts.devices(config))
     except DoesNotFit as refusal:
         if options.json and refusal.plan:
-            print(json.dumps(refusal.plan.to_json(), indent=2))
+            console.say_json(refusal.plan.to_json())
         raise
     if options.json:
-        print(json.dumps(plan.to_json(), indent=2))
+        console.say_json(plan.to_json())
     else:
         from trainer.report.plan import show_plan
 

@@ -4,6 +4,7 @@ Nothing that is written through this module shows a secret or steers the termina
 """
 
 import contextlib
+import json
 import re
 import sys
 import traceback
@@ -37,6 +38,26 @@ def say(message: str) -> None:
         print(message, flush=True)
 
 
+def say_json(value: object) -> None:
+    """Show the output of `--json`. Secrets are removed from its strings alone, because a figure
+    that happens to equal a numeric secret is not that secret, and must stay a number."""
+    text = json.dumps(_without_secrets(value), indent=2)
+    print(text, file=unfiltered(terminal()), flush=True)
+
+
+def _without_secrets(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_secrets, value))
+    return redaction.without_known(value) if isinstance(value, str) else value
+
+
+def unfiltered(stream: TextIO) -> TextIO:
+    """The stream behind `guard_streams`, for text from which the secrets are already removed."""
+    return stream.inner if isinstance(stream, _Filtered) else stream
+
+
 def tell(message: str) -> None:
     """Show a line on standard error, which leaves `--json` output clean."""
     with contextlib.suppress(OSError):  # the terminal may have gone with the launcher
@@ -64,14 +85,14 @@ class _Filtered:
     """A text stream that passes all that is written to it through `change`."""
 
     def __init__(self, stream: TextIO, change: Callable[[str], str]) -> None:
-        self._stream, self._change = stream, change
+        self.inner, self._change = stream, change
 
     def write(self, text: str) -> int:
-        self._stream.write(self._change(text))
+        self.inner.write(self._change(text))
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+        return getattr(self.inner, name)

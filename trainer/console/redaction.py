@@ -27,9 +27,10 @@ _TOKEN = re.compile(
 )
 # These stand beside a password, and removing a user's name would spoil every path under /home.
 _PUBLIC = re.compile(r"user(?:_?name)?|login|name|host|port|url|type|method|region", re.IGNORECASE)
-_TOKEN_ID = re.compile(r"\d{1,6}")
+_PLAIN_NUMBER = re.compile(r"-?\d{1,6}(?:\.\d+)?(?:e[+-]?\d+)?")  # a token's id, or a rate
 _ANY_KEY = re.compile(r"(?:.*[_-])?key", re.IGNORECASE)  # most of these name a column
-_RANDOM = re.compile(r"(?=(?:.*\d){2})[\w+/=-]{16,}")
+# A generated key has a long run of letters and digits, which a path or a dated name lacks.
+_RANDOM = re.compile(r"(?=(?:.*\d){2})(?=.*[A-Za-z\d]{12})[\w+/=-]{16,}")
 # These say where a secret is kept, or that there is none.
 _NO_SECRET = re.compile(rf"\$[{{(A-Za-z_].*|--.*|{REDACTED}.*|true|false|null|none|", re.I | re.S)
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
@@ -58,7 +59,7 @@ def is_secret(name: str, value: str) -> bool:
     if _ALWAYS_SECRET.fullmatch(name):
         return True
     if _TOKEN.fullmatch(name):
-        return not _TOKEN_ID.fullmatch(value)
+        return not _PLAIN_NUMBER.fullmatch(value)
     return bool(_ANY_KEY.fullmatch(name) and _RANDOM.fullmatch(value))
 
 

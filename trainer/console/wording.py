@@ -14,6 +14,10 @@ def loss(value: float | None) -> str:
     return MISSING if value is None else f"{value:.4f}"
 
 
+def figure(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.4g}"
+
+
 def whole(value: float | None) -> str:
     return MISSING if value is None else f"{value:,.0f}"
 

@@ -1,21 +1,26 @@
 """The doctor's report for the terminal."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from trainer import console
 from trainer.doctor.preset import how_to_use
 from trainer.doctor.readings import listed
 
 _Json = dict[str, Any]
 
 
-def render(report: _Json, as_json: bool) -> str:
+def show(report: _Json, as_json: bool) -> None:
     """`report` is what `Report.to_json` gives, which may have come through a file."""
     if as_json:
-        return json.dumps(report, indent=2)
+        console.say_json(report)
+    else:
+        console.say(render(report))
+
+
+def render(report: _Json) -> str:
     sections = [
         _devices(report["ranks"]),
         _software(report["ranks"]),

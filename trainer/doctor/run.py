@@ -9,10 +9,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from trainer import console
 from trainer.config.schema import Config
 from trainer.doctor import orders, preset
-from trainer.doctor.display import render
+from trainer.doctor.display import show
 from trainer.doctor.examination import Examination
 from trainer.doctor.probe import Probe
 from trainer.doctor.task import HOSTS_VARIABLE, REPORT_FILE, DoctorTask
@@ -43,7 +42,7 @@ def run_doctor(config: Config, task: DoctorTask, doing: Callable[[str], None]) -
                 report.saved = task.save
             except OSError as error:
                 failure = f"Cannot write --save {task.save} on {hosts[0]}: {error.strerror}."
-    console.say(render(report.to_json(), task.as_json))
+    show(report.to_json(), task.as_json)
     write_json(Path(str(config.run.dir), REPORT_FILE), report.to_json())
     if failure:
         raise RunError(failure)  # which ends the ranks that are stuck

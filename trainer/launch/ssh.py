@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import IO, TextIO
 
+from trainer import console
 from trainer.config import stored
 from trainer.config.schema import Config
 from trainer.errors import InputError
@@ -101,7 +102,8 @@ class _Link:
         self.process = subprocess.Popen(
             command, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
         )
-        streams = ((self.process.stdout, sys.stdout), (self.process.stderr, sys.stderr))
+        shown = console.unfiltered(sys.stdout)  # the ranks have filtered it, and it may be JSON
+        streams = ((self.process.stdout, shown), (self.process.stderr, sys.stderr))
         self._readers = [threading.Thread(target=self._read, args=s, daemon=True) for s in streams]
         for reader in self._readers:
             reader.start()
