@@ -24,7 +24,8 @@ from trainer.launch import hosts, slurm
 from trainer.launch.input_files import InputFiles
 from trainer.launch.job import resuming
 from trainer.launch.start import start
-from trainer.report.sweep import Cell, write_sweep
+from trainer.report.ranking import Cell
+from trainer.report.sweep import write_sweep
 from trainer.runs.files import CONFIG
 from trainer.runs.ownership import protect_users_files
 from trainer.runs.run import read_summary
@@ -117,12 +118,12 @@ class _Job:
             if job is None:
                 return {"printed": True}
             if not self.waits:
-                return {"folder": config.run.dir, "queued": job}
+                return _started(config) | {"queued": job}
             slurm.wait([job])
             return _result(config)
         status = start(config)
         if status > 128:
-            return {"folder": config.run.dir, "status": "stopped", "last": status}
+            return _started(config) | {"status": "stopped", "last": status}
         summary = read_summary(Path(str(config.run.dir))) or {}
         # A refusal before the first step, such as no fit once the units are measured.
         if status == InputError.exit_status and not summary.get("steps"):
@@ -171,9 +172,13 @@ def _status(folder: Path) -> str:
     return (read_summary(folder) or {}).get("status", "failed")
 
 
+def _started(config: Config) -> Record:
+    return {"folder": config.run.dir, "metric": config.run.objective or ""}
+
+
 def _result(config: Config) -> Record:
     summary = read_summary(Path(str(config.run.dir))) or {}
-    record: Record = {"folder": config.run.dir}
+    record = _started(config)
     if summary.get("status") != "completed":
         return record
     name = config.run.objective or "train/tokens_per_s"
@@ -188,4 +193,6 @@ def _cell(record: Record) -> Cell:
     folder = Path(record["folder"]) if record.get("folder") else None
     status = record.get("status") or _status(Path(record["folder"]))
     started = folder if folder and (folder / CONFIG).exists() else None
-    return Cell(tuple(record["overrides"]), status, started, record.get("reason"))
+    return Cell(
+        tuple(record["overrides"]), status, started, record.get("reason"), record.get("metric")
+    )

@@ -1,7 +1,6 @@
 """`stagewise plan -m`: a sweep's jobs ranked by prediction, with none of them started."""
 
 import contextlib
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +11,7 @@ from trainer.config.sweeping import Grid, Record
 from trainer.console import wording
 from trainer.errors import InputError, RunError
 from trainer.launch import hosts
-from trainer.report.sweep import caveats
+from trainer.report.ranking import caveats
 from trainer.report.terminal import table
 from trainer.runs.files import FORMAT
 from trainer.training.preflight import plan_ahead
@@ -32,7 +31,7 @@ def plan_sweep(request: Request, as_json: bool) -> int:
     records.sort(key=lambda record: record.get("objective", float("inf")))
     jobs = [_job(rank, record) for rank, record in enumerate(records, 1)]
     if as_json:
-        print(json.dumps({"format": FORMAT, "jobs": jobs, "warnings": caveats(jobs)}, indent=2))
+        console.say_json({"format": FORMAT, "jobs": jobs, "warnings": caveats(jobs)})
     else:
         _show(jobs)
     if not any(job["plan"] for job in jobs):

@@ -1,19 +1,18 @@
-"""Ranks the jobs of a sweep, or any runs, as a table, a CSV file and a page."""
+"""Shows the ranked jobs of a sweep, or any runs, as a table, a CSV file and a page."""
 
 import csv
 import io
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from trainer import console
 from trainer.console import wording
 from trainer.errors import InputError
-from trainer.report.page import points, render
+from trainer.report.page import render
+from trainer.report.ranking import SPEED, Cell, caveats, highest_first, ranked_by, ranking
 from trainer.report.terminal import table
 from trainer.runs.files import REPORT, SWEEP, Json, read_json, write_json, write_text
-from trainer.runs.run import read_run
 
 TABLE = "sweep.csv"
 COLUMNS = {
@@ -24,17 +23,10 @@ COLUMNS = {
     "peak_memory_gib": ("peak memory", wording.memory),
     "train/loss": ("loss", wording.loss),
 }
-_CSV = ("rank", "job", "status", *COLUMNS, "global_batch_size", "emulated", "reason", "folder")
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One job of a sweep."""
-
-    overrides: tuple[str, ...]
-    status: str  # completed, failed, stopped or skipped
-    folder: Path | None = None
-    reason: str | None = None  # why it was skipped, or failed
+_CSV = (
+    *("rank", "job", "status", *COLUMNS, "global_batch_size", "emulated", "reason", "folder"),
+    *("objective", "objective_value", "diverged"),
+)
 
 
 def write_sweep(folder: Path, cells: Sequence[Cell]) -> None:
@@ -44,6 +36,7 @@ def write_sweep(folder: Path, cells: Sequence[Cell]) -> None:
             "status": cell.status,
             "folder": cell.folder and os.path.relpath(cell.folder, folder),
             "reason": cell.reason,
+            "objective": cell.objective,
         }
         for cell in cells
     ]
@@ -65,43 +58,46 @@ def read_cells(folder: Path) -> list[Cell]:
                 "opened. Delete that file to compare the runs that are in the folder."
             )
     return [
-        Cell(tuple(c["overrides"]), c["status"], c["folder"] and folder / c["folder"], c["reason"])
-        for c in stored["cells"]
+        Cell(
+            tuple(cell["overrides"]),
+            cell["status"],
+            cell["folder"] and folder / cell["folder"],
+            cell["reason"],
+            cell.get("objective"),
+        )
+        for cell in stored["cells"]
     ]
 
 
-def ranking(cells: Sequence[Cell]) -> list[Json]:
-    """The completed jobs, fastest first, and then the others without a rank."""
-    jobs = [_job(cell) for cell in cells]
-    ranked = [job for job in jobs if job["status"] == "completed" and job["train/tokens_per_s"]]
-    ranked.sort(key=lambda job: -job["train/tokens_per_s"])
-    for rank, job in enumerate(ranked, 1):
-        job["rank"] = rank
-    others = [job for job in jobs if not job["rank"]]
-    return ranked + sorted(others, key=lambda job: job["status"] == "skipped")
+def _columns(metric: str) -> dict[str, tuple[str, Callable[[float | None], str]]]:
+    """The objective comes first, unless it has a column anyway."""
+    if metric in COLUMNS:
+        return dict(COLUMNS)
+    put = wording.loss if metric.endswith("loss") else wording.figure
+    return {"objective_value": (metric, put), **COLUMNS}
 
 
-def caveats(jobs: Sequence[Json]) -> list[str]:
-    notes = []
-    if len(sizes := sorted({job["global_batch_size"] for job in jobs if job["rank"]})) > 1:
-        notes.append(
-            f"Warning: the jobs' global batches differ ({', '.join(map(str, sizes))}), so they do "
-            "not train alike and their losses do not compare. Set train.global_batch_size."
-        )
-    return notes
+def _order(metric: str) -> str:
+    if metric == SPEED:
+        return "Ranked by tokens per second"
+    return f"Ranked by {metric}, {'highest' if highest_first(metric) else 'lowest'} first"
 
 
 def show_ranking(jobs: Sequence[Json]) -> None:
+    metric = ranked_by(jobs)
+    columns = _columns(metric)
     rows = [
         (
             str(job["rank"] or ""),
             job["job"],
-            *(put(job[name]) for name, (_, put) in COLUMNS.items()),
-            job["status"] + (" (emulated)" if job["emulated"] else ""),
+            *(put(job[name]) for name, (_, put) in columns.items()),
+            job["status"] + "".join(f" ({mark})" for mark in ("diverged", "emulated") if job[mark]),
         )
         for job in jobs
     ]
-    header = ("#", "job", *(title for title, _ in COLUMNS.values()), "status")
+    header = ("#", "job", *(title for title, _ in columns.values()), "status")
+    if metric != SPEED:
+        console.say(f"\n{_order(metric)}:")
     console.say(f"\n{table(header, rows, left=('job', 'status'))}\n")
     for job in jobs:
         if job["reason"]:
@@ -118,33 +114,34 @@ def as_csv(home: Path, jobs: Sequence[Json]) -> str:
 
 
 def as_page(home: Path, title: str, jobs: Sequence[Json]) -> str:
-    jobs = _seen_from(home, jobs)
-    return render("comparison.html", title=title, jobs=jobs, columns=COLUMNS, caveats=caveats(jobs))
+    metric = ranked_by(jobs)
+    return render(
+        "comparison.html",
+        title=title,
+        jobs=_seen_from(home, jobs),
+        order=_order(metric),
+        by_speed=metric == SPEED,
+        columns=_columns(metric),
+        caveats=caveats(jobs),
+        charts=_charts(jobs),
+    )
+
+
+def _charts(jobs: Sequence[Json]) -> list[Json]:
+    """One chart for each loss, with a line for each job that has it."""
+    lines: dict[str, list[Json]] = {}
+    for job in jobs:
+        label = job["job"] + " (diverged)" * job["diverged"]
+        for name, points in job["losses"].items():
+            if points:
+                lines.setdefault(name, []).append({"label": label, "points": points})
+    return [{"title": name, "resumes": [], "lines": drawn} for name, drawn in lines.items()]
 
 
 def _seen_from(home: Path, jobs: Sequence[Json]) -> list[Json]:
     return [
         {**job, "folder": job["folder"] and os.path.relpath(job["folder"], home)} for job in jobs
     ]
-
-
-def _job(cell: Cell) -> Json:
-    run = read_run(cell.folder) if cell.folder and cell.status != "skipped" else None
-    summary, stages = (run.summary, run.stages) if run else ({}, [])
-    reason = cell.reason or summary.get("cause")
-    return {
-        "rank": None,
-        "job": " ".join(cell.overrides) or summary.get("name", ""),
-        "status": cell.status,
-        **{name: summary.get(name) for name in COLUMNS},
-        "peak_memory_gib": max((stage["peak_memory_gib"] for stage in stages), default=None),
-        "global_batch_size": run.plan["global_batch_size"] if run and run.plan else None,
-        "emulated": summary.get("emulated", False),
-        "reason": reason and console.safe(reason),
-        "folder": str(run.folder) if run else None,
-        "findings": summary.get("findings", []),
-        "losses": points(run.history.curves.get("train/loss"), 200) if run else [],
-    }
 
 
 def _as_text(value: object) -> object:
