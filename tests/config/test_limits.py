@@ -6,6 +6,7 @@ from trainer.cli import main
 from trainer.config import stored
 from trainer.config.batch import within_action_limit
 from trainer.config.compose import compose
+from trainer.config.presets import Presets
 from trainer.config.request import Request
 from trainer.config.sweeping import Grid
 from trainer.errors import InputError
@@ -74,3 +75,37 @@ def test_a_stored_config_past_a_limit_is_refused(text, told, tmp_path):
     (tmp_path / "resolved.yaml").write_text(f"format: {stored.FORMAT}\n{text}")
     with pytest.raises(InputError, match=told):
         compose([], earlier=tmp_path)
+
+
+def _repeated(opening, item, closing):
+    """Twelve levels, each of which repeats the one before it nine times."""
+    levels = (f"{opening}{', '.join([item.format(n)] * 9)}{closing}" for n in range(12))
+    return "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {v}\n" for n, v in enumerate(levels, 1))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [_repeated("[", "*a{}", "]"), _repeated("{<<: [", "*a{}", "]}"), "a: &a [*a]"],
+    ids=["lists", "merges", "cycle"],
+)
+@pytest.mark.parametrize(
+    ("file", "arguments"),
+    [
+        ("model/big.yaml", "model=big"),
+        ("experiment/big.yaml", "plan -m experiment=big"),
+        ("big.yaml", "--config-name big --cfg hydra"),
+    ],
+)
+def test_aliases_cannot_expand_a_preset_past_the_limit(text, file, arguments, tmp_path, capsys):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text(text)
+    assert main(["--config-dir", str(tmp_path), *arguments.split()]) == 2
+    assert "big.yaml holds more than 50,000 values" in capsys.readouterr().err
+
+
+def test_a_preset_may_use_aliases(tmp_path):
+    (tmp_path / "model").mkdir()
+    text = "kind: custom\n_target_: mine.build\nargs: {a: &sizes [1, 2], b: *sizes}\n"
+    (tmp_path / "model/mine.yaml").write_text(text)
+    (tmp_path / "model/unused.yaml").write_text("a: &a [*a]")
+    assert compose(["model=mine"], Presets(tmp_path)).model.args == {"a": [1, 2], "b": [1, 2]}

@@ -17,6 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.config import yaml_limits
 from trainer.config.keys import Values, either, flatten, suggest
 from trainer.config.overrides import GROUPS, Settings
 from trainer.config.shipped import SHIPPED
@@ -44,6 +45,7 @@ class Presets:
     def search_path(self) -> ConfigSearchPath:
         version.setbase("1.3")
         setup_globals()
+        yaml_limits.install()
         path = create_config_search_path(f"file://{SHIPPED}")
         if self.folder and self.folder.resolve() != SHIPPED:
             _check_folder(self.folder)
