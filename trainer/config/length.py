@@ -1,0 +1,77 @@
+"""The batch size of each step and the length of a run, worked out from its config."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from trainer.config.schema import Config, TrainConfig
+
+
+@dataclass(frozen=True)
+class RunLength:
+    steps: int  # the number of the last step
+    tokens: int  # trained on by the end of that step
+    steps_by_size: dict[int, int]  # how many of the steps that are left have each global batch size
+    limit: str  # the key of `train` that ends the run: steps, tokens or epochs
+
+
+def batch_size_at(train: TrainConfig, step: int) -> int:
+    """Return the global batch size of a step. Steps count from 1."""
+    return next(size for last_step, size in _phases(train) if step <= last_step)
+
+
+def last_sequence(train: TrainConfig, epoch_length: int | None) -> int | None:
+    """Return how many sequences `train.epochs` allows in all, if that is set and known."""
+    if train.epochs is None or epoch_length is None:
+        return None
+    return math.ceil(Fraction(str(train.epochs)) * epoch_length)
+
+
+def run_length(
+    config: Config,
+    epoch_length: int | None = None,
+    step: int = 0,
+    sequences: int = 0,
+    tokens: int = 0,
+) -> RunLength | None:
+    """Return where a run ends that has come as far as `step`, `sequences` and `tokens`.
+
+    The first of train.steps, train.tokens and train.epochs to be reached ends it. `epoch_length`
+    is in sequences, and without it train.epochs is left out. With no limit the result is None.
+    """
+    train, seq_len = config.train, config.data.seq_len
+    last_steps = {}
+    if train.steps is not None:
+        last_steps["steps"] = train.steps
+    if train.tokens is not None:
+        wanted = math.ceil(Fraction(train.tokens - tokens) / seq_len)
+        last_steps["tokens"] = _step_that_reaches(train, step, wanted)
+    if (end := last_sequence(train, epoch_length)) is not None:
+        last_steps["epochs"] = _step_that_reaches(train, step, end - sequences)
+    if not last_steps:
+        return None
+    limit = min(last_steps, key=last_steps.__getitem__)
+    steps_by_size: dict[int, int] = {}
+    for last_step, size in _phases(train):
+        if (count := int(min(last_step, last_steps[limit])) - step) > 0:
+            steps_by_size[size] = steps_by_size.get(size, 0) + count
+            step += count
+    read = sum(size * count for size, count in steps_by_size.items())
+    if end is not None:  # only train.epochs cuts its last batch short
+        read = min(read, max(0, end - sequences))
+    return RunLength(last_steps[limit], tokens + read * seq_len, steps_by_size, limit)
+
+
+def _phases(train: TrainConfig) -> list[tuple[float, int]]:
+    """Return the last step and the global batch size of each phase. The final one has no end."""
+    assert train.global_batch_size, "the batch is not resolved yet"
+    ramp = [(last_step, size) for last_step, size in train.batch_ramp or ()]
+    return [*ramp, (math.inf, train.global_batch_size)]
+
+
+def _step_that_reaches(train: TrainConfig, step: int, sequences: int) -> int:
+    """Return the step by which so many more sequences are read, counting from after `step`."""
+    for last_step, size in _phases(train):
+        count = int(max(0, min(last_step - step, math.ceil(Fraction(sequences, size)))))
+        step, sequences = step + count, sequences - count * size
+    return step
