@@ -4,7 +4,8 @@
 
 One job saves in the two ways alternately, so that both meet the same load. A stall is the time that
 the slowest rank spends in the call. Training goes on during a background save, and those steps are
-timed too, because the writer may take processor time from them.
+timed too, because the writer may take processor time from them. Both saves of a round are of the
+same state, so their files must have the same bits.
 """
 
 import argparse
@@ -19,6 +20,8 @@ from pathlib import Path
 
 from benchmarks.peers.workloads import WORKLOADS, configure
 from tests.pool import Ranks
+from trainer.checkpoint.folder import checkpoints_folder, steps
+from trainer.checkpoint.manifest import Position, open_checkpoint
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.parallel.world import World
@@ -26,7 +29,6 @@ from trainer.training.describe import describe
 
 
 def measure(world: World, config: Config, rounds: int) -> dict[str, list[float]]:
-    from trainer.checkpoint.manifest import Position
     from trainer.checkpoint.store import Checkpoints
     from trainer.training.session import Session, shared_plan
 
@@ -34,7 +36,7 @@ def measure(world: World, config: Config, rounds: int) -> dict[str, list[float]]
     checkpoints = Checkpoints(config, model, world, {})
     session = Session(config, model, shared_plan(config, model, world).layout, world)
     seconds: dict[str, list[float]] = defaultdict(list)
-    steps, saves = itertools.count(1), itertools.count(1)
+    numbers, saves = itertools.count(1), itertools.count(1)
 
     def timed(name: str, work: Callable[[], object]) -> None:
         world.barrier()
@@ -43,7 +45,7 @@ def measure(world: World, config: Config, rounds: int) -> dict[str, list[float]]
         seconds[name].append(max(world.all_gather(time.perf_counter() - began)))
 
     def step() -> None:
-        session.step(next(steps), config.optim.lr)
+        session.step(next(numbers), config.optim.lr)
 
     def save(background: bool) -> None:
         position = Position(next(saves), 0, 0)
@@ -51,10 +53,10 @@ def measure(world: World, config: Config, rounds: int) -> dict[str, list[float]]
 
     step()
     for _ in range(rounds):
+        timed("foreground stall", partial(save, False))
         timed("background stall", partial(save, True))
         timed("step during a save", step)
         checkpoints.wait()
-        timed("foreground stall", partial(save, False))
         timed("step", step)
     return seconds
 
@@ -74,8 +76,12 @@ if __name__ == "__main__":
             seconds = ranks.run(measure, config, arguments.rounds, deadline_s=3600)[0]
         finally:
             ranks.close()
+        # A manifest lists the checksum of each file.
+        saved = [open_checkpoint(path).manifest.files for path in steps(checkpoints_folder(config))]
+    same = saved[0::2] == saved[1::2] and all(a != b for a, b in itertools.pairwise(saved[::2]))
     medians = {name: statistics.median(values) for name, values in seconds.items()}
     for name, values in seconds.items():
         print(f"{name:19} median {medians[name]:6.2f} s of", *(f"{v:.2f}" for v in values))
     share = medians["background stall"] / medians["foreground stall"]
     print(f"A background save stalls training for {share:.0%} of what a foreground save does.")
+    print(f"Each background save has the bits of its own step: {'yes' if same else 'NO'}.")

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.report.test_sweep import logged
 from tests.tracking.runs import SimulatedRun
 from trainer.report.command import report
 from trainer.report.sweep import Cell, write_sweep
@@ -99,6 +100,61 @@ def test_markup_in_a_name_or_a_cause_stays_text(tmp_path, visit):
     assert page.locator("table").inner_text().count(MARKUP) == 3
     assert hover(page, page.locator("canvas"), 100, 100).startswith(MARKUP)
     assert page.title() != "ran"
+
+
+def legends(page):
+    """The entries of each chart's legend, by the chart's title."""
+    return {
+        card.locator("h2").inner_text(): card.locator(".legend span").all_inner_texts()
+        for card in page.locator(".card:has(canvas.chart)").all()
+    }
+
+
+def test_the_page_names_model_and_data_and_draws_the_rate_and_each_held_out_set(tmp_path, visit):
+    data = tmp_path / "<b>&amp;.jsonl"
+    data.write_text('{"text": "a"}')
+    sets = f"data.eval_path={{web:'{data}',code:'{data}'}}"
+    run = SimulatedRun(tmp_path / "run", "model=tiny", f"data.path={data}", sets)
+    run.train(1, 4)
+    with_more = []
+    for step, row in enumerate(run.rows(), 1):
+        more = {"train/lr": 1e-5 * step, "train/global_batch_size": 16 if step < 3 else 32}
+        more |= {"eval/loss": 5 / step, "eval/web/loss": 4 / step, "eval/code/loss": 8 / step}
+        more |= {"eval/start_loss": 7} if step == 1 else {}
+        with_more.append(json.dumps(more | row | more) + "\n")  # the stages' metrics stay last
+    (run.folder / "metrics.jsonl").write_text("".join(with_more))
+    report([run.folder], as_json=False)
+
+    page = visit(run.folder)
+    assert page.locator("#subject dd").all_inner_texts() == [
+        "llama, 4 layers, 492K parameters",
+        f"{data}, in sequences of 128 tokens",
+        f"web: {data}; code: {data}",
+    ]
+    assert page.locator("#held-out b").all_inner_texts() == ["1.2500", "1.0000", "2.0000"]
+    assert legends(page) == {
+        "Loss": ["training", "held out"],
+        "Loss of each held-out set": ["web", "code"],
+        "Learning rate": ["learning rate"],
+        "Global batch size": ["sequences"],
+        "Tokens per second": ["tokens/s"],
+        "Utilization": ["stage 0", "stage 1", "stage 2", "stage 3"],
+        "Gradient norm": ["before clipping"],
+    }
+    loss, by_set, rate = page.locator("canvas.chart").all()[:3]
+    assert hover(page, loss, 57, 15) == "held out\nstep 0: 7"
+    assert hover(page, by_set, 57, 15) == "code\nstep 1: 8"
+    assert hover(page, rate, 57, 170) == "learning rate\nstep 1: 1e-5"
+
+
+def test_a_sweep_marks_a_diverged_job_and_keeps_the_others_in_view(tmp_path, visit):
+    curves = {"sound": [5, 4, 3], "exploded": [5, 1e4, 1e9]}
+    write_sweep(tmp_path, [logged(tmp_path / name, "", losses) for name, losses in curves.items()])
+    page = visit(tmp_path)
+    assert "diverged" in page.locator("tr", has_text="exploded").inner_text()
+    assert list(legends(page).values()) == [["sound", "exploded (diverged)"]]
+    chart = page.locator("canvas.chart")
+    assert hover(page, chart, chart.bounding_box()["width"] - 24, 10) == "sound\nstep 3: 3"
 
 
 def test_a_run_that_failed_before_its_plan_has_a_page(tmp_path, visit):

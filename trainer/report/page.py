@@ -6,8 +6,9 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from trainer.console import wording
+from trainer.report.subject import subject
 from trainer.runs.files import CONFIG, TRACE, Json, read_json
-from trainer.runs.history import PARTS, Curve
+from trainer.runs.history import PARTS, Curve, held_out_sets
 from trainer.runs.run import Run
 from trainer.runs.trace import from_trace
 from trainer.schedule.timeline import Timeline
@@ -27,6 +28,8 @@ def run_page(run: Run, only: str | None = None) -> str:
         title=run.summary["name"],
         only=only,
         summary=run.summary,
+        subject={} if only else subject(run),
+        sets=held_out_sets(run.summary),
         plan=run.plan,
         stages=run.stages,
         parts=PARTS,
@@ -76,16 +79,27 @@ def _templates() -> "jinja2.Environment":
 
 
 def _charts(run: Run) -> list[Json]:
+    curves = run.history.curves
+
     def line(label: str, name: str, most: int = 500) -> Json:
-        return {"label": label, "points": points(run.history.curves.get(name), most)}
+        return {"label": label, "points": points(curves.get(name), most)}
+
+    def held_out(label: str, prefix: str) -> Json:
+        """The loss before training, where it was measured, is drawn at step 0."""
+        start = [[0, value] for _, value in points(curves.get(f"{prefix}start_loss"))[:1]]
+        return {"label": label, "points": start + points(curves.get(f"{prefix}loss"))}
 
     most = min(500, 6000 // max(1, len(run.stages)))
     stages = [line(f"stage {n}", f"stage/{n}/utilization", most) for n in range(len(run.stages))]
+    sizes = curves.get("train/global_batch_size", Curve()).values
     charts = {
-        "Loss": [line("training", "train/loss"), line("held out", "eval/loss")],
+        "Loss": [line("training", "train/loss"), held_out("held out", "eval/")],
+        "Loss of each held-out set": [held_out(n, f"eval/{n}/") for n in held_out_sets(curves)],
+        "Learning rate": [line("learning rate", "train/lr")],
+        "Global batch size": [line("sequences", "train/global_batch_size")] * (len(set(sizes)) > 1),
         "Tokens per second": [line("tokens/s", "train/tokens_per_s")],
         "Utilization": stages,
-        "Gradient norm": [line("norm", "train/grad_norm")],
+        "Gradient norm": [line("before clipping", "train/grad_norm")],
     }
     return [
         {

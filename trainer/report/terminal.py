@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from trainer import console
 from trainer.console import wording
 from trainer.runs.files import Json
-from trainer.runs.history import PARTS
+from trainer.runs.history import PARTS, held_out_sets
 from trainer.runs.run import Run
 
 _COLUMNS = ("stage", "utilization", "predicted", "work", "wait", "rest", "memory", "predicted")
@@ -26,6 +26,9 @@ def show_run(run: Run) -> None:
     losses = f"Loss {wording.loss(summary['train/loss'])}"
     if "eval/loss" in summary:
         losses += f", held out {wording.loss(summary['eval/loss'])}"
+    if sets := held_out_sets(summary):
+        each = (f"{name} {wording.loss(summary[f'eval/{name}/loss'])}" for name in sets)
+        losses += printable(f" ({', '.join(each)})")
     if skipped := summary.get("train/skipped_steps"):
         losses += f", {skipped:,} step{'s' * (skipped > 1)} skipped"
     console.say(

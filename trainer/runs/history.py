@@ -5,6 +5,7 @@ import re
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median, mode
@@ -27,6 +28,8 @@ _SAMPLED_ROWS = 1000
 _LARGEST_STEP = 2**62
 _LARGEST_VALUE = 1e100  # far above any fp32, and small enough to add up
 _STAGE_KEY = re.compile(r"stage/[0-9]{1,9}/[^/]+")
+_SET_LOSS = re.compile(r"eval/(.+)/loss")
+# The summary has the last value of these and of every eval/ metric, and the median of the rest.
 _LATEST = (
     "train/loss",
     "train/grad_norm",
@@ -34,7 +37,7 @@ _LATEST = (
     "train/tokens",
     "train/skipped_steps",
     "train/critical_batch_size",
-    "eval/loss",
+    "train/global_batch_size",
 )
 
 Row = dict[str, Any]
@@ -49,7 +52,7 @@ class Curve:
 @dataclass(frozen=True)
 class History:
     curves: dict[str, Curve]  # over all steps, except that the stages' curves are sampled
-    summary: Row  # the last losses, and medians over the latest start after its warm-up
+    summary: Row  # the last losses, and medians since the latest start or batch size
     last_step: int
     damaged_lines: tuple[int, ...] = ()  # the numbers of the lines that were left out
 
@@ -95,10 +98,12 @@ def read_history(folder: Path, starts: list[int]) -> History:
                 if line.strip() and line.endswith(b"\n"):  # or else it is still being written
                     damaged.append(number)
                 continue
+            size = row.get("train/global_batch_size")
+            resized = latest.get("train/global_batch_size", size) != size
             latest.update(row)
             step, last_line = row["step"], line
             _extend(curves, row, stages=False)
-            if step in starts:
+            if step in starts or resized:  # a median over two plans or sizes would mean nothing
                 earlier += sample
                 earlier = earlier[:: 1 + len(earlier) // _SAMPLED_ROWS]
                 start, seen, stride, sample = step, 0, 1, []
@@ -113,12 +118,25 @@ def read_history(folder: Path, starts: list[int]) -> History:
     last_step = latest.get("step", 0)
     since = min(start + WARMUP_STEPS, last_step)
     summary = {
-        name: latest[name] if name in _LATEST else _typical(name, curve, since)
+        name: latest[name] if _is_latest(name) else _typical(name, curve, since)
         for name, curve in curves.items()
         # A stage may be gone since a resume.
         if name in latest or (curve.steps and curve.steps[-1] >= start)
     }
+    for name in held_out_sets(summary):  # a set may be gone since a resume
+        own, overall = (curves[key].steps[-1:] for key in (f"eval/{name}/loss", "eval/loss"))
+        if own and own < overall and summary[f"eval/{name}/loss"] is not None:
+            del summary[f"eval/{name}/loss"]
     return History(dict(curves), summary, last_step, tuple(damaged))
+
+
+def held_out_sets(metrics: Iterable[str]) -> list[str]:
+    """Return the names of the held-out sets that have a loss among these metrics."""
+    return [found[1] for name in metrics if (found := _SET_LOSS.fullmatch(name))]
+
+
+def _is_latest(name: str) -> bool:
+    return name in _LATEST or name.startswith("eval/")
 
 
 def _extend(curves: dict[str, Curve], row: Row, stages: bool) -> None:

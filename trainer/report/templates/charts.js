@@ -8,7 +8,8 @@ function showCharts(charts) {
 
 function showChart(canvas, { lines, resumes, share }) {
   const [height, left, top, bottom] = [200, 56, 8, 178];
-  const say = share ? (x) => `${number(100 * x)}%` : number;
+  const short = (x) => (x && Math.abs(x) < 1e-3 ? Number(x.toPrecision(5)).toExponential() : number(x));
+  const say = share ? (x) => `${number(100 * x)}%` : short;
   const tint = (n) =>
     lines.length > NAMED_LINES ? `hsl(${220 - (200 * n) / lines.length} 65% 50%)` : LINE_COLORS[n];
   let [first, last, low, high] = [Infinity, 0, Infinity, -Infinity];
@@ -21,11 +22,14 @@ function showChart(canvas, { lines, resumes, share }) {
   const x = (step) => left + ((canvas.clientWidth - left - 24) * (step - first)) / (last - first || 1);
   const y = (value) => bottom - ((bottom - top) * (value - low)) / (high - low);
 
-  if (lines.length > 1 && lines.length <= NAMED_LINES) {
-    const legend = canvas.insertAdjacentElement("beforebegin", document.createElement("p"));
-    legend.className = "legend";
-    lines.forEach((line, n) => addLegend(legend, line.label, tint(n)));
-  }
+  const legend = canvas.insertAdjacentElement("beforebegin", document.createElement("p"));
+  legend.className = "legend";
+  // Many stages shade from the first to the last, so a few of them explain the rest.
+  const stride = share ? Math.ceil(lines.length / NAMED_LINES) : 1;
+  lines.forEach((line, n) => {
+    if (n % stride === 0 || n === lines.length - 1) addLegend(legend, line.label, tint(n));
+  });
+  if (resumes.some((step) => step >= first)) addLegend(legend, "resumed", color("warn")).className = "resume";
 
   keepDrawn(() => {
     const { pen, width } = surface(canvas, height);
@@ -71,6 +75,8 @@ function showChart(canvas, { lines, resumes, share }) {
 
 function addLegend(legend, text, style) {
   const entry = legend.appendChild(document.createElement("span"));
-  entry.appendChild(document.createElement("i")).style.background = style;
+  const swatch = entry.appendChild(document.createElement("i"));
+  swatch.style.background = style;
   entry.append(text);
+  return swatch;
 }
