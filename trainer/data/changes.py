@@ -51,7 +51,9 @@ def data_changes(
             if not is_same and stored.get("data.path") == then["data.path"]:
                 is_same = True
                 notices += _corrections(train_then, train, "Training goes on")
-            notices += _corrections(held_out_then, held_out, "eval/loss is from now on measured")
+            for name, corpora in held_out.items():
+                effect = "eval/loss is from now on measured"
+                notices += _corrections(held_out_then[name], corpora, effect)
     if stored.get("data.tokenizer") != now["data.tokenizer"] and "none" not in (
         stored.get("data.tokenizer"),
         now["data.tokenizer"],
@@ -124,9 +126,12 @@ def _file_changes(
     is_explained: bool,
 ) -> list[str]:
     """`is_explained` says that a changed key accounts for other tokens."""
-    moved = stored_keys["path"] != config.data.path
-    old_path, path = (value or "the sample" for value in (stored_keys["path"], config.data.path))
-    where = f"data.path was {old_path} and is now {path}, which" if moved else f"data.path={path}"
+    (old_key, old_path), (key, path) = _origin(stored_keys), _origin(vars(config.data))
+    moved, where = (old_key, old_path) != (key, path), f"{key}={path}"
+    if old_key != key:
+        where = f"the data was {old_key}={old_path} and is now {where}, which"
+    elif moved:
+        where = f"{key} was {old_path} and is now {path}, which"
     now = provenance.sources(train)
     if "sources" not in stored:
         size = counted(sum(source["tokens"] for source in now), "token")
@@ -150,6 +155,14 @@ def _file_changes(
                 f"{_edits(old, new)}. It had {old['tokens']:,} tokens and now has {new['tokens']:,}"
             )
     return lines
+
+
+def _origin(keys: dict[str, Any]) -> tuple[str, Any]:
+    """Return the key that names the training data, and its value."""
+    if not keys.get("dataset"):
+        return "data.path", keys["path"] or "the sample"
+    parts = (f" data.{name}={keys[name]}" for name in ("subset", "split") if keys.get(name))
+    return "data.dataset", keys["dataset"] + "".join(parts)
 
 
 def _edits(old: dict[str, Any], new: dict[str, Any]) -> str:

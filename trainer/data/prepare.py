@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 
 from trainer import console
@@ -11,16 +12,18 @@ from trainer.config.schema import Config, DataConfig
 from trainer.data import preview, provenance
 from trainer.data.corpus import Corpus, open_corpus, opens_quickly
 from trainer.data.sequences import Dataset, Sequences
-from trainer.data.sources import Source, find_sources
+from trainer.data.sources import Source, held_out_sources, training_sources
+from trainer.data.splits import is_on_disk
 from trainer.data.stream import Part, Stream
 from trainer.errors import InputError
 
 
-def prepare(config: Config, vocab: int | None, show: bool = False) -> None:
-    """Tokenize and check the data, and say what of it is left out."""
+def prepare(config: Config, vocab: int | None, show: bool = False, trains: bool = True) -> None:
+    """Download, tokenize and check the data, and say what of it is left out. Without `trains`,
+    only the held-out data is prepared."""
     seq_len, mask = config.data.seq_len, config.data.document_mask
-    train, held_out = open_corpora(config, vocab)
-    for corpora in (train, held_out):
+    train, sets = open_corpora(config, vocab, trains=trains)
+    for corpora in (train, *sets.values()):
         total = sum(corpus.source.weight for corpus in corpora)
         for corpus in corpora:
             if show:
@@ -29,59 +32,91 @@ def prepare(config: Config, vocab: int | None, show: bool = False) -> None:
                 console.say("\n".join(lines + preview.marked_sample(corpus, alone)))
             for notice in preview.notices(corpus, seq_len):
                 console.tell(notice)
-    if both := _files(c.source for c in train) & _files(c.source for c in held_out):
-        console.tell(
-            f"data.eval_path: {min(both)}{f' and {len(both) - 1:,} more' if len(both) > 1 else ''} "
-            "will be trained on too, so eval/loss shows what the model memorises."
-        )
+    key = "data.eval_split" if config.data.eval_split else "data.eval_path"
+    for name, corpora in sets.items():
+        if both := _files(c.source for c in train) & _files(c.source for c in corpora):
+            more = f" and {len(both) - 1:,} more" if len(both) > 1 else ""
+            metric = f"eval/{name}/loss" if name else "eval/loss"
+            console.tell(
+                f"{key}: {min(both)}{more} will be trained on too, so {metric} shows what the "
+                "model memorises."
+            )
 
 
 def open_data(config: Config, vocab: int | None) -> tuple[Dataset, Dataset | None]:
-    """Open the training data, and the held-out data if there is any. Prepare them if needed."""
-    train, held_out = open_corpora(config, vocab)
+    """Open the training data and each held-out set. Prepare them if needed."""
+    train, sets = open_corpora(config, vocab)
     parts = [Part(corpus.rows, corpus.source.weight) for corpus in train]
-    held = [Part(c.rows, c.source.weight, c.rows_by_file()) for c in held_out]
-    held += [Part(c.held_out, c.source.weight) for c in train if c.held_out is not None]
     stream = _stream(config, train, parts, config.data.shuffle)
+    held_out = _held_out(config, train, sets)
     return (
         replace(
             stream,
             provenance=stream.fingerprint | provenance.details(config, train),
             has_chats=any(corpus.is_chat for corpus in train),
-            summary=preview.usage(train, held_out, config.data.seq_len),
+            summary=[
+                *(preview.usage("Training on", c, c.rows, config.data.seq_len) for c in train),
+                *(line for held in held_out.values() for line in held.summary),
+            ],
         ),
-        _stream(config, held_out or train, held, False) if held else None,
+        next(iter(held_out.values()), None),
     )
+
+
+def open_held_out(config: Config, vocab: int | None) -> dict[str, Dataset]:
+    """Open each held-out set, by its name or under "". Only `data.eval_fraction` needs the
+    training data for that."""
+    return _held_out(config, *open_corpora(config, vocab, trains=False))
 
 
 def peek(config: Config, vocab: int | None, count: int) -> Sequences | None:
     """Return the first training sequences, if they can be had at once. Planning needs no
     data, so data that is large and not yet prepared, missing or wrong gives None."""
     with suppress(InputError, OSError):
-        data = replace(config.data, eval_path=None)
-        if all(opens_quickly(source, config) for source in find_sources("data.path", data.path)):
+        data = replace(config.data, eval_path=None, eval_split=None)
+        if is_on_disk(data) and all(opens_quickly(s, config) for s in training_sources(data)):
             return open_data(replace(config, data=data), vocab)[0].read(0, count)
     return None
 
 
 def open_corpora(
-    config: Config, vocab: int | None, corrected: bool = True
-) -> tuple[list[Corpus], list[Corpus]]:
-    """Open the sources of data.path and of data.eval_path. See `Reader` for `corrected`."""
-    data = config.data
+    config: Config, vocab: int | None, corrected: bool = True, trains: bool = True
+) -> tuple[list[Corpus], dict[str, list[Corpus]]]:
+    """Open the sources of training and of each held-out set. See `Reader` for `corrected`."""
+    data, fraction = config.data, config.data.eval_fraction
     _check(data, vocab)
     try:
-        train, held_out = find_sources("data.path", data.path, corrected), []
-        if data.eval_path is not None:
-            held_out = find_sources("data.eval_path", data.eval_path, corrected)
-        held, fraction = _files(held_out), data.eval_fraction
-        train = [_without(source, held) for source in train]
-        return (
-            [open_corpus(s, config, vocab, fraction, not data.shuffle, corrected) for s in train],
-            [open_corpus(s, config, vocab, 0, True, corrected) for s in held_out],
-        )
+        sources = training_sources(data, corrected) if trains or fraction else []
+        held_out = held_out_sources(data, corrected)
+        held = _files(chain(*held_out.values()))
+        train = [
+            open_corpus(
+                _without(source, held), config, vocab, fraction, not data.shuffle, corrected
+            )
+            for source in sources
+        ]
+        sets = {
+            name: [open_corpus(source, config, vocab, 0, True, corrected) for source in found]
+            for name, found in held_out.items()
+        }
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or 'the data'}: {error.strerror}.") from None
+    return train, sets
+
+
+def _held_out(
+    config: Config, train: list[Corpus], sets: dict[str, list[Corpus]]
+) -> dict[str, Dataset]:
+    seq_len, held_out = config.data.seq_len, dict[str, Dataset]()
+    for name, corpora in sets.items():
+        parts = [Part(c.rows, c.source.weight, c.rows_by_file()) for c in corpora]
+        summary = [preview.usage("Evaluating on", c, c.rows, seq_len) for c in corpora]
+        held_out[name] = replace(_stream(config, corpora, parts, False), summary=summary)
+    if shares := [(c, c.held_out) for c in train if c.held_out is not None]:
+        parts = [Part(rows, corpus.source.weight) for corpus, rows in shares]
+        summary = [preview.usage("Holding out of", c, rows, seq_len) for c, rows in shares]
+        held_out[""] = replace(_stream(config, train, parts, False), summary=summary)
+    return held_out
 
 
 def _check(data: DataConfig, vocab: int | None) -> None:

@@ -66,17 +66,11 @@ def names(files: Sequence[Path]) -> str:
     return (", ".join(file.name for file in files[:_NAMED_FILES]) + more).translate(_CONTROLS)
 
 
-def usage(train: list[Corpus], held_out: list[Corpus], seq_len: int) -> list[str]:
+def usage(verb: str, corpus: Corpus, rows: Windows | PackedChats, seq_len: int) -> str:
     """Say which files and how many tokens a run uses."""
-    uses = [("Training on", corpus, corpus.rows) for corpus in train]
-    uses += [("Holding out of", c, c.held_out) for c in train if c.held_out is not None]
-    uses += [("Evaluating on", corpus, corpus.rows) for corpus in held_out]
-    lines = []
-    for verb, corpus, rows in uses:
-        files = corpus.source.files
-        which = f"{counted(len(files), 'file')}: {names(files)}" if files else "built in"
-        lines.append(f"{verb} {corpus.source.name} ({which}): {_size(rows, seq_len)}.")
-    return [line.translate(_CONTROLS) for line in lines]
+    files = corpus.source.files
+    which = f"{counted(len(files), 'file')}: {names(files)}" if files else "built in"
+    return f"{verb} {corpus.source.name} ({which}): {_size(rows, seq_len)}.".translate(_CONTROLS)
 
 
 def summary(corpus: Corpus, seq_len: int, share: float) -> list[str]:

@@ -1,16 +1,19 @@
-"""Resolves `data.path` and `data.eval_path` to weighted lists of files."""
+"""Resolves `data.path`, `data.dataset` and the held-out sets to weighted lists of files."""
 
 import glob
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from trainer.data import folders
+from trainer.config.rules import named_sets
+from trainer.config.schema import DataConfig
+from trainer.data import folders, splits
 from trainer.errors import InputError
 
 KINDS = {
@@ -52,6 +55,68 @@ class Source:
 def suffix(file: Path) -> str:
     """Return the file's ending, whatever its case and compression."""
     return Path(file.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+
+
+def located(data: DataConfig) -> DataConfig:
+    """Make the paths of the training data and the held-out data absolute."""
+    dataset, sets = data.dataset, named_sets(data)
+    if dataset and not splits.is_on_hub(dataset):
+        dataset = os.path.abspath(os.path.expanduser(dataset))
+    held_out = {name: absolute(value) for name, value in sets.items()} or absolute(data.eval_path)
+    return replace(data, path=absolute(data.path), dataset=dataset, eval_path=held_out)
+
+
+def training_sources(data: DataConfig, corrected: bool = True) -> list[Source]:
+    if data.dataset:
+        return [_split(data, "data.split", data.split)]
+    return find_sources("data.path", data.path, corrected)
+
+
+def held_out_sources(data: DataConfig, corrected: bool = True) -> dict[str, list[Source]]:
+    """Return the sources of each held-out set. A set without a name is called ""."""
+    if data.eval_split:
+        return {"": [_split(data, "data.eval_split", data.eval_split)]}
+    if data.eval_path in (None, {}):
+        return {}
+    sets = named_sets(data) or {"": data.eval_path}
+    return {
+        name: find_sources(
+            f"data.eval_path.{name}".rstrip("."), "" if value is None else value, corrected
+        )
+        for name, value in sets.items()
+    }
+
+
+def local_files(data: DataConfig, trains: bool = True, missing_ok: bool = False) -> list[Path]:
+    """List the files that a job reads, except those of the hub, which is not asked."""
+    if data.dataset and splits.is_on_hub(data.dataset):
+        data = replace(data, dataset=None, eval_split=None)
+    found, ignored = [], [InputError] if missing_ok else []
+    with suppress(*ignored):
+        found += training_sources(data) if trains or data.eval_fraction else []
+    with suppress(*ignored):
+        found += [source for sources in held_out_sources(data).values() for source in sources]
+    files = []
+    for source in found:
+        files += [
+            *source.files,
+            *(f.with_suffix(".idx") for f in source.files if f.suffix == ".bin"),
+        ]
+    return files
+
+
+def _split(data: DataConfig, key: str, split: str | None) -> Source:
+    files = tuple(splits.files_of(data, key, split))
+    for file in files:
+        if suffix(file) != ".arrow" and KINDS.get(suffix(file), "tokens") == "tokens":
+            raise InputError(
+                f"data.dataset={data.dataset} holds {file.name}, which is not Parquet, Arrow, "
+                "JSON, CSV or text. Load it with the datasets library, call save_to_disk, and "
+                "give that folder."
+            )
+    chosen = {"data.dataset": data.dataset, "data.subset": data.subset, key: split}
+    name = " ".join(f"{key}={value}" for key, value in chosen.items() if value)
+    return Source(name, files, named=frozenset(files))
 
 
 def absolute(value: Any) -> Any:
@@ -166,23 +231,23 @@ def _is_of_a_run(path: Path) -> bool:
 
 def _in_folder(key: str, folder: Path, left_out: LeftOut) -> Iterator[Path]:
     """List a folder. If it has splits, data.path gets `train`, and data.eval_path another."""
-    splits: dict[Path, str | None] = {}
+    of_file: dict[Path, str | None] = {}
     is_run = folders.is_run_folder(folder)  # as with run.dir=. data.path=.
     for file in folders.files_in(folder, left_out.runs):
         relative = file.relative_to(folder)
         if file.stem.lower() in _NOT_DATA or (is_run and relative.parts[0] in _RUN_FILES):
             continue
         if suffix(file) in KINDS:
-            splits[file] = folders.split_of(relative)
+            of_file[file] = folders.split_of(relative)
         else:
             left_out.unknown.append(file)
-    present = set(splits.values())
+    present = set(of_file.values())
     wanted = present
     if "train" in present and present & {"validation", "test"}:
         held_out = "validation" if "validation" in present else "test"
         wanted = {"train", None} if key == "data.path" else {held_out}
-    left_out.splits += [file for file, split in splits.items() if split not in wanted]
-    yield from (file for file, split in splits.items() if split in wanted)
+    left_out.splits += [file for file, split in of_file.items() if split not in wanted]
+    yield from (file for file, split in of_file.items() if split in wanted)
 
 
 def _uncorrected(path: str) -> Iterator[Path]:

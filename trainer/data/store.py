@@ -141,15 +141,28 @@ def _checksums(files: Sequence[Path]) -> list[str]:
 
 def remembered(key: str, compute: Callable[[], Any]) -> Any:
     """Compute a small result once, and keep it if the cache can be written."""
-    memo = _memo(key)
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if _is_sealed(content := json.loads(memo.read_text())):
-            return content["value"]
-    value = compute()
-    with suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(json.dumps(_sealed({"value": value})))
+    if (content := _read_memo(key)) is not None:
+        return content["value"]
+    remember(key, value := compute())
     return value
+
+
+def remember(key: str, value: Any) -> None:
+    with suppress(OSError):
+        _memo(key).parent.mkdir(parents=True, exist_ok=True)
+        _memo(key).write_text(json.dumps(_sealed({"value": value})))
+
+
+def recalled(key: str) -> Any:
+    """Return what was remembered under `key`, or None."""
+    return (_read_memo(key) or {}).get("value")
+
+
+def _read_memo(key: str) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if _is_sealed(content := json.loads(_memo(key).read_text())):
+            return dict(content)
+    return None
 
 
 def _sealed(content: dict[str, Any]) -> dict[str, Any]:
