@@ -163,9 +163,23 @@ def test_new_weights_drop_what_was_chosen_for_the_old(earlier, tmp_path):
     assert (second.model.revision, second.checkpoint.resume) == (None, "auto")
 
 
+def test_ordinary_arguments_of_a_users_model_are_taken_over(tmp_path):
+    args = "model.args={ignore_token:-100,weights_key:encoder}"
+    (tmp_path / "resolved.yaml").write_text(stored.dump(compose(["model._target_=a.b", args])))
+    taken = compose([], earlier=tmp_path).model.args
+    assert taken == {"ignore_token": -100, "weights_key": "encoder"}
+
+
+def test_another_commit_of_a_data_set_keeps_its_subset(tmp_path):
+    config = compose(["data.dataset=owner/books@1a2b", "data.subset=en"])
+    (tmp_path / "resolved.yaml").write_text(stored.dump(config))
+    assert compose(["data.dataset=owner/books@main"], earlier=tmp_path).data.subset == "en"
+    assert compose(["data.dataset=owner/news"], earlier=tmp_path).data.subset is None
+
+
 def test_a_secret_that_was_not_stored_is_asked_for(tmp_path):
     config = compose(["model._target_=a.b", "model.args.api_key=hunter2"])
     (tmp_path / "resolved.yaml").write_text(stored.dump(config))
-    with pytest.raises(InputError, match="model.args held a secret"):
+    with pytest.raises(InputError, match=r"model\.args\.\w+ held a secret"):
         compose([], earlier=tmp_path)
     assert compose(["model.args.api_key=hunter2"], earlier=tmp_path).model == config.model

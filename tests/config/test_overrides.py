@@ -77,7 +77,7 @@ def test_a_deleted_key_has_its_default():
         ("schedule=zbv", "Did you mean schedule=zb_v?"),
         ("schedule.kind=gpipe", "Use schedule=OPTION"),
         ("hydra.run.dir=a", "Use run.dir"),
-        ("plna", "Did you mean stagewise plan?"),
+        ("mesh.pp", "key=value"),
         ("mesh.pp=2,4", "Add -m"),
         ("schedule=gpipe,1f1b", "Add -m"),
         ("run.name=${nowhere}", "run.name cannot be resolved"),

@@ -50,7 +50,7 @@ def test_the_summary_leaves_out_the_warm_up(run):
         ranks = tuple(replace(rank, step_s=step_s) for rank in run.ranks)
         tracker.log(run.record(step, ranks=ranks), evaluation_follows=step == 2)
         if step == 2:
-            tracker.log_evaluation(step, 2.5)
+            tracker.log_evaluation(step, {"eval/loss": 2.5})
     tracker.close("completed")
     summary = run.read("summary.json")
     assert (summary["train/step_s"], summary["eval/loss"]) == (3.0, 2.5)
@@ -59,7 +59,7 @@ def test_the_summary_leaves_out_the_warm_up(run):
 def test_a_non_finite_step_is_null(run):
     tracker = run.tracker()
     tracker.log(run.record(1, loss=math.nan, grad_norm=math.inf, skipped=True), True)
-    tracker.log_evaluation(1, math.nan)
+    tracker.log_evaluation(1, {"eval/loss": math.nan})
     tracker.close("failed", "The loss is not finite.")
     [row] = run.rows()
     assert row["train/loss"] is row["train/grad_norm"] is row["eval/loss"] is None
@@ -108,7 +108,7 @@ def test_a_kill_during_an_evaluation_keeps_the_row_of_that_step(run, evaluated):
     tracker._journal._file.close()
     tracker = run.tracker(4, 4)
     if evaluated:
-        tracker.log_evaluation(3, 1.5)
+        tracker.log_evaluation(3, {"eval/loss": 1.5})
     tracker.log(run.record(4))
     tracker.close("completed")
     assert steps(run) == [1, 2, 3, 4]

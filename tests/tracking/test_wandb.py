@@ -215,11 +215,12 @@ def test_a_renamed_folder_keeps_its_wandb_run_whole(tmp_path):
     until(lambda: (run.folder / "wandb/stagewise.json").exists())
     run.folder.rename(tmp_path / "new")
     tracker.log(run.record(4), evaluation_follows=True)
-    tracker.log_evaluation(4, 1.5)
+    tracker.log_evaluation(4, {"eval/loss": 1.5, "eval/web/loss": 1.25})
     tracker.close("completed")
     assert not run.folder.exists()
     history = [record["item"] for record in offline_records(tmp_path / "new")["history"]]
     assert [row["step"] for row in history] == [1, 2, 3, 4] and history[-1]["eval/loss"] == 1.5
+    assert history[-1]["eval/web/loss"] == 1.25
 
 
 def test_a_server_that_refuses_leaves_an_offline_run(tmp_path, server, capsys):

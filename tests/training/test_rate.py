@@ -25,6 +25,11 @@ def test_wsd_holds_the_rate_until_the_last_fifth():
     assert rates(20, lr_decay="wsd") == pytest.approx([1] * 17 + [0.75, 0.5, 0.25])
 
 
+def test_wsd_decays_over_the_fraction_that_is_given():
+    found = rates(10, lr_decay="wsd", decay_fraction=0.5, warmup_steps=2)
+    assert found == pytest.approx([0.5] + [1] * 6 + [0.75, 0.5, 0.25])
+
+
 def test_the_floor_holds_after_decay_steps():
     assert rates(4, lr_decay="linear", decay_steps=2, min_lr=0.2) == pytest.approx(
         [1, 0.6, 0.2, 0.2]

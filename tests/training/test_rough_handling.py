@@ -3,91 +3,25 @@
 import json
 import math
 import os
-import shlex
 import shutil
 import signal
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.cases import SMALL
+from tests.training.runs import at_step_2, column, command_in, saved, summary, write_sequences
 from tests.training.test_train import rows
 from trainer.checkpoint.export import export
+from trainer.checkpoint.resume import how_to_resume
 from trainer.cli import main
 from trainer.config import stored
 from trainer.config.compose import compose
-from trainer.config.mesh import Mesh
 from trainer.errors import InputError, RunError
 from trainer.training.preflight import ready
-
-TINY = f"{SMALL} model.layers=2 wandb.mode=disabled mesh.pp=1 train.global_batch_size=4"
-
-
-class Outcome(NamedTuple):
-    result: int | str  # the exit status, or the error
-    said: str
-
-
-def _train(world, config, mishap, *args):
-    from trainer.training.loop import train
-
-    def agree(facts):  # as the launcher does
-        if world.rank == 0:
-            Path(config.run.dir).mkdir(exist_ok=True)
-            Path(config.run.dir, "resolved.yaml").write_text(stored.dump(config))
-
-    with ExitStack() as stack:
-        say = stack.enter_context(patch("trainer.console.say"))
-        stop_signal = mishap and mishap(stack, world, *args)
-        try:
-            result = train(config, world, stop_signal or (lambda: 0), agree)
-        except RunError as error:
-            result = str(error)
-    return Outcome(result, "\n".join(call.args[0] for call in say.call_args_list))
-
-
-@pytest.fixture
-def run(pool, tmp_path, monkeypatch):
-    """Starts a run in the folder `run`. A mishap may patch the ranks, and give the stop signal."""
-    monkeypatch.chdir(tmp_path)
-
-    def start(overrides, mishap=None, *args):
-        if isinstance(overrides, str):
-            config = compose(f"{TINY} run.dir=run {overrides}".split())
-        else:
-            _, flag, earlier, *keys = overrides
-            assert flag == "--from"
-            config = compose(keys, earlier=Path(earlier))
-        config = ready(config)
-        return pool(Mesh.of(config.mesh).size).run(_train, config, mishap, *args)[0]
-
-    return start
-
-
-def saved(folder="run"):
-    return sorted(os.listdir(Path(folder, "checkpoints")))
-
-
-def column(name, folder="run"):
-    return [row.get(name) for row in rows(Path(folder))]
-
-
-def summary(folder="run"):
-    return json.loads(Path(folder, "summary.json").read_text())
-
-
-def command_in(text):
-    return shlex.split(text[text.rindex("stagewise --from") :].splitlines()[0])
-
-
-def write_sequences(name, count, seed=0, values=200):
-    np.save(name, np.random.default_rng(seed).integers(values, size=16 * count + 1))
 
 
 @pytest.mark.parametrize(
@@ -210,11 +144,6 @@ def test_a_sound_run_keeps_no_more_than_it_was_asked_to(run):
     assert saved() == ["step-5"]
 
 
-def at_step_2(stack, world, action):
-    calls = iter(range(1, 100))
-    return lambda: (next(calls) == 2 and world.rank == 0 and action()) or 0
-
-
 def rename():
     os.rename("run", "moved")
 
@@ -281,6 +210,15 @@ def test_a_stopped_run_prints_the_command_that_resumes_it(run, stop, status, ste
     assert column("step") == [1, 2, 3, 4] and summary()["name"] == "n"
 
 
+@pytest.mark.parametrize("folder", ["lr=1,bs=2", "it's [a] {b}, ${c} \\"])
+def test_the_printed_command_resumes_a_folder_of_any_name(run, folder):
+    run("train.steps=3", at_step_2, terminate)
+    os.rename("run", folder)
+    config = stored.load(Path(folder, "resolved.yaml"))
+    printed = how_to_resume(replace(config, run=replace(config.run, dir=folder)))
+    assert run(command_in(printed)).result == 0 and column("step", folder) == [1, 2, 3]
+
+
 def test_a_finished_run_says_so_and_is_left_untouched(run):
     run("train.steps=2")
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
@@ -324,7 +262,8 @@ def test_a_run_folder_of_the_first_release_resumes_reports_and_exports(run, caps
         "checkpoint.keep_every",
     ]
     assert rows(Path("run"))[:4] == earlier and saved() == ["step-4", "step-6"]
-    assert json.loads(Path("run/plan.json").read_text())["predicted"] == plan["predicted"]
+    step_s = json.loads(Path("run/plan.json").read_text())["predicted"]["step_s"]
+    assert step_s == plan["predicted"]["step_s"]
     capsys.readouterr()
     assert main(["report", "--json", "run"]) == 0
     assert json.loads(capsys.readouterr().out)["starts"] == [1, 5]

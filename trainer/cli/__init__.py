@@ -46,7 +46,7 @@ def main(words: Sequence[str]) -> int:
 def _dispatch(words: list[str]) -> int:
     options = arguments.parse(words)
     module = f"trainer.cli.{options.command}"
-    if "overrides" not in options:
+    if options.command in arguments.OWN_PARSERS:
         return import_module(module).execute(options)
 
     from trainer.config import inspection

@@ -1,13 +1,14 @@
 """The flags and arguments of every command."""
 
 import argparse
+import difflib
 from pathlib import Path
 from typing import NoReturn
 
 from trainer import __version__
 from trainer.errors import InputError
 
-COMMANDS = ("plan", "verify", "doctor", "prepare", "report", "export")  # without one, it trains
+COMMANDS = ("plan", "verify", "doctor", "prepare", "eval", "report", "export")
 _USAGE = """\
 stagewise [-m] [--from RUN] [key=value ...]   train
        stagewise plan [--json] [-m] [key=value ...]  show cuts, schedule, idle time and memory
@@ -15,8 +16,9 @@ stagewise [-m] [--from RUN] [key=value ...]   train
        stagewise doctor [--json] [--save FILE] [key=value ...]
                                                      check and measure the devices and links
        stagewise prepare [key=value ...]             tokenize and cache the data
+       stagewise eval [--json] RUN [key=value ...]   measure a checkpoint's loss on held-out data
        stagewise report [--json] DIR ...             explain a run, or compare several or a sweep
-       stagewise export [--merge] RUN OUT            write a Hugging Face model folder"""
+       stagewise export [--merge] [--best] RUN OUT   write a Hugging Face model folder"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,22 +27,44 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    """The result names its `command`, and has `overrides` if that command takes a config."""
-    own_parsers = {"report": _report_parser, "export": _export_parser}
-    if arguments and arguments[0] in own_parsers:
+    """The result names its `command`. Without one on the command line, that is `train`."""
+    if arguments and (own_parser := OWN_PARSERS.get(arguments[0])):
         options = argparse.Namespace(command=arguments[0])
-        return own_parsers[arguments[0]]().parse_intermixed_args(arguments[1:], options)
+        return own_parser().parse_intermixed_args(arguments[1:], options)
+    if arguments and arguments[0] not in COMMANDS:
+        _refuse_mistyped_command(arguments[:1])  # before its flags are called unknown
     parser = config_parser()
     options = parser.parse_intermixed_args(arguments)
     words = options.overrides
     options.command = command = words.pop(0) if words and words[0] in COMMANDS else "train"
-    if command in own_parsers:
+    if command in OWN_PARSERS:
         parser.error(f"{command} must come before its flags")
+    if command == "train":
+        _refuse_mistyped_command(words)
     if options.json and command not in ("plan", "verify", "doctor"):
-        parser.error("--json goes with plan, verify, doctor and report")
+        parser.error("--json goes with plan, verify, doctor, eval and report")
     if options.save and command != "doctor":
         parser.error("--save goes with doctor")
     return options
+
+
+def _refuse_mistyped_command(words: list[str]) -> None:
+    """Refuse the first word that is neither a flag nor an override."""
+    word = next((word for word in words if "=" not in word and word[:1] not in "-~"), None)
+    if word is None:
+        return
+    if word in COMMANDS:
+        raise InputError(f"The command {word} must come first: stagewise {word} key=value ...")
+    begun = [name for name in ("train", *COMMANDS) if word.lower().startswith(name)]
+    near = begun or difflib.get_close_matches(word.lower(), ("train", *COMMANDS), n=1)
+    hint = f" Did you mean stagewise {near[0]}?" if near else ""
+    if near == ["train"]:
+        hint = " Did you mean to train?"
+    raise InputError(
+        f"{word} is neither a command nor key=value.{hint}\nThe commands are "
+        f"{', '.join(COMMANDS[:-1])} and {COMMANDS[-1]}. To train, give no command: "
+        "stagewise key=value ..."
+    )
 
 
 def config_parser() -> argparse.ArgumentParser:
@@ -70,6 +94,16 @@ def config_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _eval_parser() -> argparse.ArgumentParser:
+    parser = _Parser("stagewise eval", description="Measure a checkpoint's loss on held-out data.")
+    add = parser.add_argument
+    add("source", type=_path, metavar="RUN_OR_CHECKPOINT")
+    add("overrides", nargs="*", default=[], metavar="key=value", help="a mesh, or other data")
+    add("--json", action="store_true", help="print JSON and nothing else")
+    add("-cd", "--config-dir", type=_path, metavar="DIR", help="find your own presets in DIR")
+    return parser
+
+
 def _report_parser() -> argparse.ArgumentParser:
     parser = _Parser("stagewise report", description="Explain a run, or compare runs or a sweep.")
     parser.add_argument("dirs", nargs="+", metavar="DIR", help="the folder of a run or a sweep")
@@ -82,8 +116,13 @@ def _export_parser() -> argparse.ArgumentParser:
     parser.add_argument("source", type=_path, metavar="RUN_OR_CHECKPOINT")
     parser.add_argument("out", type=_path, metavar="OUT")
     parser.add_argument("--merge", action="store_true", help="fold LoRA adapters into the model")
+    parser.add_argument("--best", action="store_true", help="take what checkpoint.keep_best kept")
     return parser
 
 
 def _path(text: str) -> Path:
     return Path(text).expanduser().absolute()
+
+
+# The other commands share `config_parser`, and are handed the request that it describes.
+OWN_PARSERS = {"eval": _eval_parser, "report": _report_parser, "export": _export_parser}

@@ -6,5 +6,5 @@ from trainer.checkpoint.export import export
 
 
 def execute(options: Namespace) -> int:
-    export(options.source, options.out, options.merge)
+    export(options.source, options.out, options.merge, options.best)
     return 0

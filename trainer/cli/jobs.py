@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainer.config.schema import Config
 from trainer.launch import hosts, place
+from trainer.training.eval_result import EVAL_TASKS
 
 
 def start(config: Config, task: str) -> int:
@@ -18,7 +19,7 @@ def start(config: Config, task: str) -> int:
         return outside.run(config, task)
     from trainer.training.preflight import launchable
 
-    config = launchable(config, hosts.devices(config))
+    config = launchable(config, hosts.devices(config), trains=task not in EVAL_TASKS)
 
     from trainer.launch.start import start as start_ranks
 

@@ -6,7 +6,8 @@ and a key cannot choose its option.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from trainer.config.batch import outdated_batch_keys
 from trainer.config.keys import DEFAULTS, SPECS, Values, build, flatten, nest, show, unknown_key
 from trainer.config.overrides import Settings, merge, read
 from trainer.config.presets import Presets
-from trainer.config.schema import Config, RunConfig
+from trainer.config.schema import CheckpointConfig, Config, RunConfig
 from trainer.console.redaction import REDACTED
 from trainer.errors import InputError
 
@@ -27,6 +28,13 @@ _LORA_LR_FACTOR = 10
 
 # Choosing an option of these groups discards all that was inherited for the group.
 _REPLACED_WHOLE = ("model", "mesh", "hardware")
+# An evaluation takes these from its checkpoint. The layout is chosen for the devices at hand.
+_OF_AN_EVALUATION = (
+    *("model.", "lora.", "data.", "optim.", "train.seed", "train.precision"),
+    *("train.eval_batches", "train.hang_timeout_s"),
+)
+# Without a global batch of its own, an evaluation fits every mesh.dp.
+_EVALUATION_BATCH = {"train.micro_batch_size": 1, "schedule.microbatches": 16}
 
 
 def compose(
@@ -34,11 +42,48 @@ def compose(
 ) -> Config:
     """`earlier` is the run folder of --from."""
     presets, command_line = presets or Presets(), read(list(overrides))
+    if not earlier:
+        return _compose(presets.values({}), command_line, presets)
+    before = stored.load(earlier / "resolved.yaml" if earlier.is_dir() else earlier)
+    config = _compose(_earlier_values(before, command_line), command_line, presets, earlier)
+    inherited.announce(config, before, earlier)
+    return config
+
+
+def compose_evaluation(
+    overrides: Sequence[str], presets: Presets, trained: Config, checkpoint: Path
+) -> Config:
+    """The config that evaluates `checkpoint`, which was trained with the config `trained`."""
+    command_line = read(list(overrides))
+    for key in command_line.values:
+        if key.startswith("checkpoint."):
+            raise InputError(
+                f"{key} does not apply to stagewise eval, which saves nothing and reads the "
+                "checkpoint that its first argument names. Leave it out."
+            )
+    taken = {k: v for k, v in keys.values_of(trained).items() if k.startswith(_OF_AN_EVALUATION)}
+    if any(key in command_line.values for key in rules.HELD_OUT_KEYS):
+        taken |= {key: DEFAULTS[key] for key in rules.HELD_OUT_KEYS}
+    taken |= {"checkpoint.init_from": str(checkpoint), "checkpoint.enabled": False}
+    taken |= {"train.steps": 1, **_EVALUATION_BATCH}  # epochs would open the training data
+    values = {k: v for k, v in presets.values({}).items() if not k.startswith(_OF_AN_EVALUATION)}
+    config = _compose(values | stored.map_text(taken, _literal), command_line, presets, checkpoint)
+    if not rules.holds_out(config.data):
+        raise InputError(
+            f"There is no held-out data to evaluate {checkpoint} on. Add data.eval_path=FILE"
+            f"{', or data.eval_split=SPLIT' if config.data.dataset else ''}."
+        )
+    read_data = trained.data if config.data.eval_fraction else replace(trained.data, path=None)
+    used = replace(trained, data=read_data, checkpoint=CheckpointConfig())
+    inherited.announce(config, used, checkpoint)
+    return config
+
+
+def _compose(
+    values: Values, command_line: Settings, presets: Presets, earlier: Path | None = None
+) -> Config:
+    """`values` are the defaults, or else those that were stored in `earlier`."""
     experiment = presets.experiment(command_line.options.pop("experiment", "none"))
-    values = presets.values({})
-    before = earlier and stored.load(earlier / "resolved.yaml" if earlier.is_dir() else earlier)
-    if before:
-        values = _earlier_values(before, command_line)
     for settings in (experiment, command_line):
         values = _lay_over(values, settings, presets)
     values = _interpolate(_with_suggestions(values))
@@ -48,12 +93,17 @@ def compose(
     lora_keys = [key for key in command_line.values if key.startswith("lora.")]
     if lora_keys and "lora.rank" not in lora_keys and not config.lora.rank:
         raise InputError(f"{lora_keys[0]} does nothing while LoRA is off. Add lora.rank=16.")
-    for key, value in values.items():
-        if REDACTED in show(value):
-            raise InputError(f"{key} held a secret, which {earlier} did not keep. Give it again.")
-    if before:
-        inherited.announce(config, before, earlier)
+    if lost := list(_redacted_keys(values)):
+        raise InputError(f"{lost[0]} held a secret, which {earlier} did not keep. Give it again.")
     return config
+
+
+def _redacted_keys(values: Values, prefix: str = "") -> Iterator[str]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _redacted_keys(value, f"{prefix}{name}.")
+        elif REDACTED in show(value):
+            yield f"{prefix}{name}"
 
 
 def run_settings(overrides: Sequence[str], presets: Presets) -> RunConfig:
@@ -83,12 +133,18 @@ def _lay_over(below: Values, settings: Settings, presets: Presets) -> Values:
     outdated |= {
         key
         for key, value in kept.items()
-        if any(below.get(cause) != after.get(cause) for cause in _chosen_for(key))
+        if any(_choice(below, cause) != _choice(after, cause) for cause in _chosen_for(key))
         or (key.split(".")[0] in options and rules.is_stray(key, value, after))
     }
     if "partition.cuts" in outdated and below["partition.cuts"]:
         outdated.add("partition.kind")
     return merge({key: value for key, value in kept.items() if key not in outdated}, given)
+
+
+def _choice(values: Values, key: str) -> object:
+    """A key's value, except that another commit of a data set is still the same choice."""
+    value = values.get(key)
+    return value.partition("@")[0] if key == "data.dataset" and isinstance(value, str) else value
 
 
 def _chosen_for(key: str) -> list[str]:

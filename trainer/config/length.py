@@ -20,6 +20,11 @@ def batch_size_at(train: TrainConfig, step: int) -> int:
     return next(size for last_step, size in _phases(train) if step <= last_step)
 
 
+def sequences_left(train: TrainConfig, step: int, last_step: int) -> int:
+    """Return how many sequences the steps after `step` hold, up to and including `last_step`."""
+    return sum(size * count for size, count in _steps_by_size(train, step, last_step).items())
+
+
 def last_sequence(train: TrainConfig, epoch_length: int | None) -> int | None:
     """Return how many sequences `train.epochs` allows in all, if that is set and known."""
     if train.epochs is None or epoch_length is None:
@@ -51,12 +56,8 @@ def run_length(
     if not last_steps:
         return None
     limit = min(last_steps, key=last_steps.__getitem__)
-    steps_by_size: dict[int, int] = {}
-    for last_step, size in _phases(train):
-        if (count := int(min(last_step, last_steps[limit])) - step) > 0:
-            steps_by_size[size] = steps_by_size.get(size, 0) + count
-            step += count
-    read = sum(size * count for size, count in steps_by_size.items())
+    steps_by_size = _steps_by_size(train, step, last_steps[limit])
+    read = sequences_left(train, step, last_steps[limit])
     if end is not None:  # only train.epochs cuts its last batch short
         read = min(read, max(0, end - sequences))
     return RunLength(last_steps[limit], tokens + read * seq_len, steps_by_size, limit)
@@ -67,6 +68,15 @@ def _phases(train: TrainConfig) -> list[tuple[float, int]]:
     assert train.global_batch_size, "the batch is not resolved yet"
     ramp = [(last_step, size) for last_step, size in train.batch_ramp or ()]
     return [*ramp, (math.inf, train.global_batch_size)]
+
+
+def _steps_by_size(train: TrainConfig, step: int, last_step: int) -> dict[int, int]:
+    counts: dict[int, int] = {}
+    for phase_end, size in _phases(train):
+        if (count := int(min(phase_end, last_step)) - step) > 0:
+            counts[size] = counts.get(size, 0) + count
+            step += count
+    return counts
 
 
 def _step_that_reaches(train: TrainConfig, step: int, sequences: int) -> int:

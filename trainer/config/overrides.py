@@ -14,7 +14,6 @@ from trainer.config.keys import (
     Values,
     holds_mapping,
     holds_text,
-    suggest,
     unknown_key,
 )
 from trainer.errors import InputError
@@ -63,10 +62,7 @@ def normalize(override: str) -> str:
         _check_key(key)
         return f"~{key}"
     if "=" not in override:
-        hint = suggest(
-            override, ("plan", "verify", "doctor", "prepare", "report", "export"), "stagewise "
-        )
-        raise InputError(f"{override} is neither a command nor key=value.{hint}")
+        raise InputError(f"{override} is not an override. Write it as key=value.")
     _check_key(key)
     text = override.partition("=")[2]
     if not _SWEEP_FUNCTION.fullmatch(text):

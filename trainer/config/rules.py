@@ -11,6 +11,7 @@ from trainer.errors import InputError
 
 _KINDS = {key: spec.only.split() for key, spec in SPECS.items() if spec.only}
 LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
+HELD_OUT_KEYS = ("data.eval_path", "data.eval_split", "data.eval_fraction")
 _SET_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _METRIC = re.compile(rf"(train|eval|pipeline|stage/\d+)/\w+|eval/(?P<set>{_SET_NAME.pattern})/loss")
 _MAX_TAG = 64

@@ -1,6 +1,5 @@
 """The local files that decide a job's result, so that a sweep notices when one was edited."""
 
-import contextlib
 import functools
 import hashlib
 import os
@@ -12,7 +11,6 @@ from pathlib import Path
 
 from trainer.config.schema import Config
 from trainer.data import sources
-from trainer.errors import InputError
 from trainer.runs.files import SUMMARY
 
 _HASHED_BYTES = 256 << 20  # larger inputs are known by their sizes and modification times
@@ -54,11 +52,7 @@ def _content(file: Path, *version: int) -> str:
 
 def _files(config: Config) -> Iterator[Path]:
     data, model, checkpoint = config.data, config.model, config.checkpoint
-    for key, value in (("data.path", data.path), ("data.eval_path", data.eval_path)):
-        with contextlib.suppress(InputError):
-            for source in sources.find_sources(key, value):
-                yield from source.files
-                yield from (f.with_suffix(".idx") for f in source.files if f.suffix == ".bin")
+    yield from sources.local_files(data, missing_ok=True)
     for name in filter(None, (data.tokenizer, data.chat_template, model.pretrained)):
         path = Path(os.path.expanduser(name))
         yield from sorted(path.glob("[!.]*")) if os.path.isdir(path) else [path]

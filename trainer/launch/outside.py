@@ -24,6 +24,7 @@ from trainer.launch.node import Node
 from trainer.launch.place import Place, detect
 from trainer.launch.rank import arrival_timeout_s
 from trainer.launch.supervisor import Peer
+from trainer.training.eval_result import EVAL_TASKS
 from trainer.training.preflight import preflight, ready
 
 
@@ -52,7 +53,7 @@ def serve(config: Config, task: str, place: Place, restarts: int) -> Ending:
             if DoctorTask.parse(task):  # it needs no data or weights, and checks the devices itself
                 config = preflight(config, place.size)[0]
             else:
-                config = ready(config, place.size)
+                config = ready(config, place.size, trains=task not in EVAL_TASKS)
             ending = run_job(config, task, [rendezvous.seat(place)], restarts, peers, address)
     except StagewiseError as error:
         ending = Ending(error.exit_status, str(error))

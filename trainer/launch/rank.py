@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from trainer.config.schema import Config
 from trainer.doctor.task import DoctorTask
 from trainer.errors import InputError
+from trainer.training.eval_result import EVAL_TASKS
 
 if TYPE_CHECKING:
     from trainer.parallel.world import World
@@ -92,13 +93,18 @@ class Rank:
 
         def agree(values: dict[str, str]) -> None:
             check_agreement(world.all_gather((world.host, values)))
-            self.training = True
-            on_training()
+            if self._task == "train":
+                self.training = True
+                on_training()
 
         if self._task == "train":
             from trainer.training.loop import train
 
             return train(self._config, world, self._stop_signal, agree)
+        if self._task in EVAL_TASKS:
+            from trainer.training.eval_checkpoint import evaluate_checkpoint
+
+            return evaluate_checkpoint(self._config, world, self._task == "eval-json", agree)
         from trainer.training.verify import verify
 
         return verify(self._config, world, self._task == "verify-json")

@@ -42,6 +42,7 @@ class Metrics:
             "train/grad_norm": finite(record.grad_norm),
             "train/lr": record.lr,
             "train/tokens": record.tokens,
+            "train/global_batch_size": self._plan.layout.global_batch_size,
             "train/skipped_steps": record.skipped_steps,
             "train/tokens_per_s": self._tokens / step_s,
             "train/step_s": step_s,

@@ -6,16 +6,20 @@ from collections import deque
 from statistics import median
 
 from trainer import console
+from trainer.config.length import sequences_left
+from trainer.config.schema import Config
 from trainer.console.wording import bar, duration, loss
-from trainer.runs.history import Row
+from trainer.runs.history import Row, held_out_sets
 
 _REDRAW_S = 0.1
 _LINES = 20
+_BATCH = "train/global_batch_size"
 _LONGEST_SILENCE_S = 60.0
 
 
 class Progress:
-    def __init__(self, first_step: int, last_step: int, emulated: bool) -> None:
+    def __init__(self, config: Config, first_step: int, last_step: int, emulated: bool) -> None:
+        self._config = config
         self._first_step, self._last_step = first_step, last_step
         self._label = "  (emulated)" if emulated else ""
         self._live = console.terminal().isatty()
@@ -24,6 +28,8 @@ class Progress:
         self._drawn_at = self._printed_at = time.monotonic()
 
     def update(self, row: Row) -> None:
+        if self._recent and self._recent[-1][_BATCH] != row[_BATCH]:
+            self._recent.clear()
         self._recent.append(row)
         step, now = row["step"], time.monotonic()
         at_an_end = step in (self._first_step, self._last_step)
@@ -35,8 +41,9 @@ class Progress:
             self._printed_at = now
             console.say(self._text(row))
 
-    def evaluated(self, step: int, eval_loss: float | None) -> None:
-        console.say(f"step {step}  eval loss {loss(eval_loss)}")
+    def evaluated(self, step: int, losses: dict[str, float | None]) -> None:
+        sets = [f"  {name} {loss(losses[f'eval/{name}/loss'])}" for name in held_out_sets(losses)]
+        console.say(f"step {step}  eval loss {loss(losses['eval/loss'])}{''.join(sets)}")
 
     def close(self) -> None:
         if self._live and self._recent:
@@ -44,9 +51,9 @@ class Progress:
             print(file=console.terminal(), flush=True)
 
     def _text(self, row: Row) -> str:
-        step_s = median(recent["train/step_s"] for recent in self._recent)
         rate = median(recent["train/tokens_per_s"] for recent in self._recent)
-        left = duration(step_s * (self._last_step - row["step"]))
+        sequences = sequences_left(self._config.train, row["step"], self._last_step)
+        left = duration(sequences * self._config.data.seq_len / rate)
         return (
             f"step {row['step']:>{len(str(self._last_step))}}/{self._last_step}  "
             f"loss {loss(row['train/loss'])}  {rate:,.0f} tokens/s  {left} left{self._label}"

@@ -6,6 +6,7 @@ import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from trainer import console
@@ -52,7 +53,7 @@ class Tracker:
         assert config.run.dir, "the run folder is not resolved yet"
         self._announced = folder = Path(config.run.dir)
         folder.mkdir(parents=True, exist_ok=True)
-        self._anchor, self._config = Anchor(folder), config
+        self._anchor, self._config, self._model = Anchor(folder), config, model
         earlier, earlier_plan, planned = {}, None, plan.to_json()
         self._planned = planned
         if first_step > 1:
@@ -60,7 +61,9 @@ class Tracker:
                 earlier, earlier_plan = read_state(folder), read_json(folder / PLAN)
         if earlier_plan != planned and (first_step <= last_step or not earlier_plan):
             write_json(folder / PLAN, planned)
-            earlier.update(findings=[], measured={})
+            # A longer run has another bill, and what was found about its layout still holds.
+            if not earlier_plan or earlier_plan.get("stages") != planned["stages"]:
+                earlier.update(findings=[], measured={})
         starts = [s for s in earlier.get("starts", ()) if s < first_step]
         self._state: Json = {
             "name": config.run.name or folder.name,
@@ -77,8 +80,9 @@ class Tracker:
         self._journal = Journal(folder, first_step)
         self._metrics = Metrics(config, model, plan)
         self._diagnosis = Diagnosis(config, model, plan)
-        self._progress = Progress(first_step, last_step, model.kind == "emulated")
+        self._progress = Progress(config, first_step, last_step, model.kind == "emulated")
         self._recent: deque[StepRecord] = deque(maxlen=5)
+        self._at_start: dict[str, float] = {}  # waits for step 1's row
         self._warned: set[str] = set()
         self._snapshot_due = 0.0
         self._wandb = WandbLink(config.wandb, folder, resumed=first_step > 1)
@@ -115,7 +119,16 @@ class Tracker:
             if not (folder / METRICS).exists():
                 self._journal.copy_to(folder)
 
+    def reschedule(self, plan: Plan) -> None:
+        """Judge the next steps by the plan for their batch size, and apart from earlier steps."""
+        self._metrics = Metrics(self._config, self._model, plan)
+        self._diagnosis = Diagnosis(self._config, self._model, plan)
+        self._recent.clear()
+        self._state["findings"] = []
+
     def log(self, record: StepRecord, evaluation_follows: bool = False) -> None:
+        if record.step == 1:
+            record = replace(record, metrics={**record.metrics, **self._at_start})
         row = self._metrics.row(record)
         if record.skipped:
             what = "gradient" if math.isfinite(record.loss) else "loss"
@@ -135,12 +148,18 @@ class Tracker:
                 cost_s = time.monotonic() - began
                 self._snapshot_due = began + max(_SHORTEST_PAUSE_S, _PAUSE_PER_COST * cost_s)
 
-    def log_evaluation(self, step: int, loss: float) -> None:
-        """Complete the row of `step`, which was logged first in case the evaluation failed."""
-        self._progress.evaluated(step, finite(loss))
-        if self.lacks_evaluation(step):
+    def log_evaluation(self, step: int, losses: dict[str, float]) -> None:
+        """Complete the row of `step`, which was logged first in case the evaluation failed.
+
+        Step 0 has no row, so its losses go into step 1's, each under the name `start_loss`.
+        """
+        metrics = {name: finite(loss) for name, loss in losses.items()}
+        self._progress.evaluated(step, metrics)
+        if step == 0:
+            self._at_start = {f"{k.removesuffix('loss')}start_loss": v for k, v in losses.items()}
+        elif self.lacks_evaluation(step):
             with self._surviving_the_disk():
-                self._journal.amend({"eval/loss": finite(loss)})
+                self._journal.amend(metrics)
 
     def close(self, status: str, cause: str | None = None) -> None:
         try:

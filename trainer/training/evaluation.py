@@ -1,54 +1,43 @@
-"""Measures the loss on held-out data."""
+"""Decides when a training run is evaluated, and records the losses."""
 
 from trainer.checkpoint.changes import evaluation_notices
-from trainer.data.sequences import Dataset
-from trainer.engine.engine import Engine
-from trainer.nn.batch import microbatches
+from trainer.training import held_out
 from trainer.training.run import TrainingRun, is_multiple
-from trainer.training.session import masked_after
-
-_SAMPLED_SEQUENCES = 128
-
-
-def summed_loss(engine: Engine, sample: Dataset) -> tuple[float, int]:
-    """Return the loss summed over one epoch of `sample`, and the number of tokens that count."""
-    layout, loss, supervised = engine.layout, 0.0, 0
-    count = layout.global_batch_size // layout.mesh.dp
-    offset = count * engine.place.dp
-    for first in range(offset, sample.epoch_length + offset, layout.global_batch_size):
-        # The last batch wraps around, and no sequence may count twice.
-        sequences = masked_after(sample.read(first, count), sample.epoch_length - first)
-        batches = microbatches(sequences, layout.micro_batch_size, engine.world.device)
-        more_loss, more = engine.eval_batch(batches)
-        loss, supervised = loss + more_loss, supervised + more
-    return loss, supervised
 
 
 class Evaluator:
-    """Evaluates a training run on a fixed sample of its held-out data."""
-
     def __init__(self, run: TrainingRun) -> None:
-        self._run, whole, earlier = run, run.session.held_out, run.checkpoints.earlier
-        batches = run.config.train.eval_batches
-        wanted = batches * run.plan.layout.global_batch_size if batches else _SAMPLED_SEQUENCES
-        self._sample = sample = whole.sample(wanted) if whole else None
-        if earlier and whole and sample:
-            for notice in evaluation_notices(earlier, sample.epoch_length, whole.epoch_length):
+        self._run, sets, earlier = run, run.held_out, run.checkpoints.earlier
+        self._samples = held_out.samples(sets, run.config, run.plan.layout.global_batch_size)
+        chooses_best = run.config.checkpoint.keep_best and run.world.rank == 0
+        self._digest = held_out.digest(self._samples) if chooses_best else ""
+        if earlier and sets:
+            sampled, whole = (
+                sum(each.epoch_length for each in some.values()) for some in (self._samples, sets)
+            )
+            for notice in evaluation_notices(earlier, sampled, whole):
                 run.say(notice)
 
     def is_due(self, step: int) -> bool:
         due = step == self._run.last_step or is_multiple(step, self._run.config.train.eval_every)
-        return due and self._sample is not None
+        return due and bool(self._samples)
 
     def evaluate(self, step: int) -> None:
-        assert self._sample
-        loss, supervised = summed_loss(self._run.session.engine, self._sample)
-        if self._run.tracker and supervised:
-            self._run.tracker.log_evaluation(step, loss / supervised)
+        """Evaluate the weights after `step`. Step 0 stands for those that the run starts from."""
+        run = self._run
+        losses = held_out.losses(run.session.engine, self._samples)
+        if step:
+            run.checkpoints.record_evaluation(step, losses.get("eval/loss"), self._digest)
+        if run.tracker and losses:
+            run.tracker.log_evaluation(step, losses)
+        run.session.engine.watch.laps()
 
-    def catch_up(self) -> None:
-        """Evaluate the resumed step if the last start ended between its save and its evaluation."""
+    def begin(self) -> None:
+        """Evaluate a new run if asked, and a resumed one that ended just before an evaluation."""
         run, step = self._run, self._run.resumed.step
         missing = run.tracker is not None and run.tracker.lacks_evaluation(step)
-        if step and self.is_due(step) and run.world.broadcast(missing):
+        if step == 0:
+            if run.config.train.eval_at_start:
+                self.evaluate(0)
+        elif self.is_due(step) and run.world.broadcast(missing):
             self.evaluate(step)

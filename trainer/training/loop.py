@@ -25,8 +25,10 @@ def train(
     try:
         run.start(agree)
         signal = _loop(run, stop_signal)
+        run.checkpoints.wait()
     except Exception as error:
         cause = stopping.explain(run, error)
+        stopping.finish_save(run)
         run.close("failed", str(cause))
         if cause is error:
             raise
@@ -41,8 +43,9 @@ def _loop(run: TrainingRun, stop_signal: Callable[[], int]) -> int:
     """Return the signal that stopped the run before its last step, or 0."""
     stepper, evaluator = Stepper(run), Evaluator(run)
     saver = Saver(run, stepper)
-    evaluator.catch_up()
+    evaluator.begin()
     for step in run.steps:
+        run.set_batch_size(step)
         record, last = stepper.take(step), step == run.last_step
         saver.observe(record)
         if saver.health.hopeless:
@@ -51,7 +54,7 @@ def _loop(run: TrainingRun, stop_signal: Callable[[], int]) -> int:
         signal, failure = stopping.reason_to_stop(run, stop_signal(), last)
         ends, evaluates = bool(last or signal), evaluator.is_due(step) and not failure
         # The step is saved before it is evaluated, so that a failed evaluation cannot lose it.
-        if saved := saver.is_due(step, ends):
+        if saved := saver.is_due(step, ends, evaluates):
             saver.save(record, ends, evaluates)
         else:
             run.log(record, evaluates)

@@ -28,7 +28,7 @@ _UNTRAINED_DISTANCE = 0.05
 
 def model_notices(config: Config, model: ModelSpec, data: Dataset) -> list[str]:
     if model.kind != "hf":
-        return []
+        return list(model.notices)
     notices = [
         dropout_notice(config.model),
         length_notice(config.model, config.data.seq_len),

@@ -6,7 +6,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from trainer.checkpoint.resume import check_resume, check_resumed_data, pin_revision
+from trainer.checkpoint.manifest import open_checkpoint
+from trainer.checkpoint.resume import (
+    check_resume,
+    check_resumed_data,
+    check_same_model,
+    pin_revision,
+)
 from trainer.config.batch import resolve_batch, with_default_batch
 from trainer.config.keys import show
 from trainer.config.mesh import Mesh
@@ -28,17 +34,21 @@ _MOST_CPU_RANKS = 256
 _OUTPUTS = Path("outputs")
 
 
-def preflight(config: Config, world_size: int | None = None) -> tuple[Config, ModelSpec]:
+def preflight(
+    config: Config, world_size: int | None = None, trains: bool = True
+) -> tuple[Config, ModelSpec]:
     """Fix the folder, devices, precision, mesh and batch. Reads neither weights nor data.
 
-    `world_size` is the number of ranks where a launcher has decided it.
+    `world_size` is the number of ranks where a launcher has decided it. Unless the job `trains`,
+    it only evaluates a checkpoint, and needs no room for gradients or the optimizer's state.
     """
     config = pin_revision(locate(config))
     config = with_default_batch(resolve_hardware(_with_devices(config, world_size)))
     if config.train.precision == "auto":
         config = replace(config, train=replace(config.train, precision=best_precision(config)))
     model = describe(config)
-    mesh = planner.choose_mesh(with_run_mesh(config), model)
+    planned = model if trains else model.frozen()
+    mesh = planner.choose_mesh(with_run_mesh(config), planned)
     if any(rank >= mesh.size for rank in config.model.slow_ranks or ()):
         raise InputError(
             f"model.slow_ranks={show(config.model.slow_ranks)} names a rank that the mesh lacks. "
@@ -49,11 +59,11 @@ def preflight(config: Config, world_size: int | None = None) -> tuple[Config, Mo
         mesh=MeshConfig(mesh.pp, mesh.tp, mesh.dp, mesh.sequence_parallel),
         hardware=replace(config.hardware, devices=mesh.size),
     )
-    planner.precheck(config, model)
+    planner.precheck(config, planned)
     return config, model
 
 
-def ready(config: Config, world_size: int | None = None) -> Config:
+def ready(config: Config, world_size: int | None = None, trains: bool = True) -> Config:
     """Run preflight on the host of rank 0, and then put the data and the weights on its disk."""
     from trainer.data.prepare import prepare
 
@@ -62,14 +72,21 @@ def ready(config: Config, world_size: int | None = None) -> Config:
             f"model.attention_dropout={rate:g} can be planned but not trained: Stagewise's "
             "attention has no dropout. Leave it out, or use `stagewise plan`."
         )
-    config, model = preflight(_with_own_folder(config), world_size)
+    config, model = preflight(_with_own_folder(config), world_size, trains)
     check_host(config, world_size)
-    check_resume(config, model)
-    prepare(config, model.vocab)
+    _check_checkpoint(config, model, trains)
+    prepare(config, model.vocab, trains=trains)
     check_resumed_data(config, model)
     if config.model.kind == "hf":
         fetch_weights(config.model)
     return config
+
+
+def _check_checkpoint(config: Config, model: ModelSpec, trains: bool) -> None:
+    if trains:
+        check_resume(config, model)
+    else:
+        check_same_model(config, model, open_checkpoint(Path(str(config.checkpoint.init_from))))
 
 
 def check_host(config: Config, world_size: int | None = None) -> None:
@@ -83,13 +100,13 @@ def check_host(config: Config, world_size: int | None = None) -> None:
         )
 
 
-def launchable(config: Config, world_size: int | None) -> Config:
+def launchable(config: Config, world_size: int | None, trains: bool = True) -> Config:
     """Return the config that `start` takes.
 
     On a cluster only rank 0 sees the devices, so it calls `ready` itself. This checks the rest.
     """
     if config.launcher.kind == "local":
-        return ready(config)
+        return ready(config, trains=trains)
     unnamed_job = config.launcher.kind == "slurm" and not (config.run.dir or config.run.name)
     located = locate(config if unnamed_job else _with_own_folder(config))
     if config.hardware.kind == "auto":
@@ -99,11 +116,10 @@ def launchable(config: Config, world_size: int | None) -> Config:
         model = describe(probe)
         possible_meshes(probe, model)
     else:
-        probe, model = preflight(located, world_size)
+        probe, model = preflight(located, world_size, trains)
     if not (config.launcher.dry_run or config.launcher.setup):  # the setup may fetch the data
-        sources.find_sources("data.path", located.data.path)
-        sources.find_sources("data.eval_path", located.data.eval_path)
-    check_resume(probe, model)
+        sources.local_files(located.data, trains=trains)
+    _check_checkpoint(probe, model, trains)
     if unnamed_job:
         return replace(located, run=config.run)  # the folder is named after the job
     return located
@@ -169,9 +185,7 @@ def locate(config: Config) -> Config:
         config,
         run=replace(config.run, dir=run_folder(config.run)),
         data=replace(
-            data,
-            path=sources.absolute(data.path),
-            eval_path=sources.absolute(data.eval_path),
+            sources.located(data),
             tokenizer=_absolute_if_on_disk(data.tokenizer),
             chat_template=_absolute_if_on_disk(data.chat_template),
         ),

@@ -5,8 +5,6 @@ from bisect import bisect_left
 
 from trainer.config.schema import OptimConfig
 
-_WSD_TAIL = 0.2  # the share of the steps after warm-up over which `wsd` decays
-
 
 def batch_factor(optim: OptimConfig, global_batch_size: int) -> float:
     power = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}[optim.lr_scaling]
@@ -24,7 +22,7 @@ def learning_rate(optim: OptimConfig, step: int, last_step: int, global_batch_si
         "constant": 1.0,
         "cosine": (1 + math.cos(math.pi * done)) / 2,
         "linear": 1 - done,
-        "wsd": min(1.0, (1 - done) / _WSD_TAIL),
+        "wsd": min(1.0, (1 - done) / optim.decay_fraction),
     }[optim.lr_decay]
     return factor * (optim.lr * left + optim.min_lr * (1 - left))
 

@@ -1,18 +1,20 @@
 """Sets up a training run on one rank: its data, checkpoints, plan, engine and records."""
 
 import hashlib
-import math
 from collections.abc import Callable
-from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 from trainer import console
+from trainer.checkpoint.collective_io import on_first
 from trainer.checkpoint.manifest import Position
 from trainer.checkpoint.store import Checkpoints
 from trainer.config.keys import show
+from trainer.config.length import batch_size_at, last_sequence, run_length
 from trainer.config.schema import Config
-from trainer.data.prepare import open_data
+from trainer.data.prepare import open_data, open_held_out
 from trainer.parallel.world import World
+from trainer.planning.planner import with_microbatches
 from trainer.report.plan import show_plan
 from trainer.runs.run import has_completed
 from trainer.schedule.records import StepRecord
@@ -29,25 +31,30 @@ def is_multiple(step: int, every: int) -> bool:
 
 
 class TrainingRun:
-    """What the parts of the loop share. Only rank 0 has a tracker, and only once it has started."""
+    """What the parts of the loop share. Only rank 0 has a tracker, and only once it has started.
+
+    `plan` is for the full global batch. During a ramp, `session.layout` has the present one.
+    """
 
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.world, self.model = config, world, describe(config)
         self.data = data = open_data(config, self.model.vocab)[0]
+        self.held_out = open_held_out(config, self.model.vocab)
         self.checkpoints = Checkpoints(config, self.model, world, data.provenance, data.has_chats)
         self.plan = shared_plan(config, self.model, world, self.checkpoints.stored_plan)
-        self.resumed = self.checkpoints.resumed or Position(0, 0, 0, {})
-        self.last_sequence = self._last_sequence()
-        self.last_step = self._last_step()
-        self.steps = range(self.resumed.step + 1, self.last_step + 1)
+        self.resumed = at = self.checkpoints.resumed or Position(0, 0, 0, {})
+        self.last_sequence = last_sequence(config.train, data.epoch_length)
+        length = run_length(config, data.epoch_length, at.step, at.sequences, at.tokens)
+        assert length, "every composed config gives a length"
+        self.last_step, self._limit = length.steps, length.limit
+        self.steps = range(at.step + 1, self.last_step + 1)
         self.tracker: Tracker | None = None
 
     def has_completed(self) -> bool:
         """Return whether no step is left and the records say so. Such a run is left untouched."""
         if self.steps:
             return False
-        train, step = self.config.train, self.resumed.step
-        key = "steps" if train.steps is not None and train.steps <= step else "epochs"
+        train, step, key = self.config.train, self.resumed.step, self._limit
         completed = self.world.broadcast(has_completed(Path(str(self.config.run.dir))))
         self.say(
             f"There is {'nothing to do' if completed else 'no step left'}: the run has reached "
@@ -74,6 +81,21 @@ class TrainingRun:
         self.world.barrier()
         self.session.engine.watch.laps()
 
+    def set_batch_size(self, step: int) -> None:
+        """Follow `train.batch_ramp`. Only the number of microbatches changes with the size."""
+        layout, size = self.session.layout, batch_size_at(self.config.train, step)
+        if size == layout.global_batch_size:
+            return
+        count = size // (layout.micro_batch_size * layout.mesh.dp)
+        self.world.doing("waiting for rank 0 to plan" if self.world.rank else "planning")
+        resized = partial(with_microbatches, self.config, self.model, self.plan, count)
+        plan = on_first(self.world, resized)
+        self.session.engine.reschedule(plan.layout)
+        if self.tracker:
+            self.tracker.reschedule(plan)
+        self.say(f"From step {step:,}, the global batch is {size:,} (train.batch_ramp).")
+        self.session.engine.watch.laps()
+
     def log(self, record: StepRecord, evaluation_follows: bool = False) -> None:
         if self.tracker:
             self.tracker.log(record, evaluation_follows)
@@ -85,16 +107,3 @@ class TrainingRun:
     def close(self, status: str, cause: str | None = None) -> None:
         if self.tracker:
             self.tracker.close(status, cause)
-
-    def _last_sequence(self) -> int | None:
-        """Return how many sequences `train.epochs` allows in all."""
-        if (epochs := self.config.train.epochs) is None:
-            return None
-        return math.ceil(Fraction(str(epochs)) * self.data.epoch_length)
-
-    def _last_step(self) -> int:
-        limits = [] if self.config.train.steps is None else [self.config.train.steps]
-        if self.last_sequence is not None:
-            left = max(0, self.last_sequence - self.resumed.sequences)
-            limits.append(self.resumed.step + math.ceil(left / self.plan.layout.global_batch_size))
-        return min(limits)

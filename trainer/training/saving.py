@@ -18,7 +18,7 @@ class Saver:
         self.health = Health(run.model.vocab, sound_step, stored.get("first_loss"))
 
     def observe(self, record: StepRecord) -> None:
-        """Act on what this step shows about the weights that earlier steps saved."""
+        """Act on what this step shows about earlier saves, and raise the failure of one."""
         checkpoints, health, had_diverged = self._run.checkpoints, self.health, self.health.diverged
         health.observe(record.step, record.loss, record.grad_norm)
         if health.diverged != had_diverged:
@@ -26,10 +26,12 @@ class Saver:
         # The last save kept one checkpoint too many, because its own was not yet known to be sound.
         if self._saved_step == record.step - 1 and self._rule.keep == 1:
             checkpoints.prune(health.sound_step)
+        checkpoints.poll()
 
-    def is_due(self, step: int, ends: bool) -> bool:
-        periodic = is_multiple(step, self._rule.every) or is_multiple(step, self._rule.keep_every)
-        return self._rule.enabled and (ends or periodic)
+    def is_due(self, step: int, ends: bool, evaluates: bool) -> bool:
+        rule = self._rule
+        periodic = is_multiple(step, rule.every) or is_multiple(step, rule.keep_every)
+        return rule.enabled and (ends or periodic or (evaluates and rule.keep_best))
 
     def save(self, record: StepRecord, ends: bool, evaluation_follows: bool) -> None:
         """Save the step, and log it before its checkpoint appears so that no resume skips a row."""
@@ -48,7 +50,8 @@ class Saver:
         # No step follows the last one to test its weights, so it is trusted unless it diverged.
         sound_step = record.step if ends and not health.diverged else health.sound_step
         position, engine = replace(self._stepper.position, extra=extra), run.session.engine
-        run.checkpoints.save(engine.store, position, run.plan.to_json(), log, sound_step)
+        plan = run.plan.to_json()
+        run.checkpoints.save(engine.store, position, plan, log, sound_step, background=not ends)
         self._saved_step = record.step
         if health.diverged:
             run.checkpoints.mark_diverged(health.sound_step)

@@ -18,23 +18,32 @@ from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch, microbatches
 from trainer.nn.state import WeightSource
 from trainer.parallel.world import World
+from trainer.planning.bill import with_bill
 from trainer.planning.plan import Layout, Plan
 from trainer.planning.planner import make_plan, needs_profile
 from trainer.training import profiler
 
 
 def shared_plan(
-    config: Config, model: ModelSpec, world: World, stored: dict[str, Any] | None = None
+    config: Config,
+    model: ModelSpec,
+    world: World,
+    stored: dict[str, Any] | None = None,
+    profiles: bool = True,
 ) -> Plan:
-    """Rank 0 measures and decides, so that all ranks run one plan or raise one error."""
+    """Rank 0 measures and decides, so that all ranks run one plan or raise one error.
+
+    A `stored` plan is used again. Without `profiles`, times come from the hardware's rates.
+    """
     outcome: Plan | StagewiseError | None = None
     world.doing("waiting for rank 0 to plan" if world.rank else "planning")
     if world.rank == 0:
         try:
             if stored is not None:
-                outcome = Plan.from_json(stored)
+                outcome = with_bill(config, model, Plan.from_json(stored))
             else:
-                measured = profiler.profiles(config, model) if needs_profile(config) else {}
+                profiles &= needs_profile(config)
+                measured = profiler.profiles(config, model) if profiles else {}
                 outcome = make_plan(config, model, measured)
         except StagewiseError as error:
             outcome = error
@@ -64,6 +73,7 @@ def masked_after(sequences: Sequences, count: int) -> Sequences:
 
 class _Prefetch(NamedTuple):
     first: int
+    count: int
     sequences: Future[Sequences]
 
 
@@ -85,14 +95,16 @@ class Session:
 
             return reporting
 
-        self.config, self.layout, self.world = config, layout, world
-        self.data, self.held_out = open_data(config, model.vocab)
+        self.config, self.world = config, world
+        self.data = open_data(config, model.vocab)[0]
         world.doing("building its stage")
         self.engine = Engine(config, model, layout, world, initial)
-        self._count = layout.micro_batch_size * layout.schedule.microbatches
-        self._offset = self._count * layout.mesh.place(world.rank).dp
         self._reader = ThreadPoolExecutor(1, "data")
         self._ahead: _Prefetch | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return self.engine.layout
 
     def batches(self, step: int, first: int, end: int | None = None) -> list[Batch]:
         """Return this pipeline's share of the global batch that starts at sequence `first`.
@@ -101,20 +113,20 @@ class Session:
         """
         self.world.doing("reading data")
         self.engine.watch.switch("data")
-        if self._ahead is not None and self._ahead.first == first:
-            sequences = self._ahead.sequences.result()
+        layout, ahead = self.layout, self._ahead
+        count = layout.global_batch_size // layout.mesh.dp
+        offset = count * self.engine.place.dp
+        if ahead and (ahead.first, ahead.count) == (first, count):
+            sequences = ahead.sequences.result()
         else:
-            sequences = self.data.read(first + self._offset, self._count)
+            sequences = self.data.read(first + offset, count)
         if end is not None:
-            sequences = masked_after(sequences, end - first - self._offset)
+            sequences = masked_after(sequences, end - first - offset)
         draw = self.config.train.seed, step
-        batches = microbatches(
-            sequences, self.layout.micro_batch_size, self.world.device, draw, self._offset
-        )
-        first += self.layout.global_batch_size
-        self._ahead = _Prefetch(
-            first, self._reader.submit(self.data.read, first + self._offset, self._count)
-        )
+        batches = microbatches(sequences, layout.micro_batch_size, self.world.device, draw, offset)
+        first += layout.global_batch_size
+        reading = self._reader.submit(self.data.read, first + offset, count)
+        self._ahead = _Prefetch(first, count, reading)
         return batches
 
     def reading_failure(self) -> str | None:

@@ -1,5 +1,6 @@
 """Why a run ends before its last step, and what the user is told to do next."""
 
+import traceback
 from dataclasses import replace
 from signal import SIGINT
 
@@ -29,6 +30,16 @@ def reason_to_stop(run: TrainingRun, signal: int, last: bool) -> tuple[int, str 
     if signal == _CANNOT_GO_ON:
         failure = next(filter(None, run.world.all_gather(failure)))
     return signal, failure
+
+
+def finish_save(run: TrainingRun) -> None:
+    """Let a failed run's save in flight end. If that fails too, the first failure still counts."""
+    try:
+        run.checkpoints.wait()
+    except RunError as error:
+        run.say(f"Warning: {error}")
+    except Exception:  # a rank that was killed takes its writer with it
+        traceback.print_exc()
 
 
 def divergence(run: TrainingRun, health: Health, step: int) -> RunError:

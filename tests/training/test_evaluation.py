@@ -1,0 +1,139 @@
+"""Named held-out sets, the evaluation at the start, and `stagewise eval`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from tests.launch.jobs import STAGEWISE
+from tests.training.runs import column, summary, write_sequences
+from trainer.cli import main
+from trainer.config.mesh import Mesh
+from trainer.runs.files import read_json
+
+SETS = "data.eval_path={web:web.npy,code:code.npy}"
+
+
+@pytest.fixture(autouse=True)
+def _sets(run):
+    write_sequences("train.npy", 30, values=3)
+    write_sequences("web.npy", 21, seed=1)
+    write_sequences("code.npy", 7, seed=2, values=3)
+
+
+def evaluate_on_rank(world, config):
+    from trainer.training.eval_checkpoint import evaluate_checkpoint
+
+    with patch("trainer.checkpoint.loading.CheckpointLoader.load", side_effect=AssertionError):
+        return evaluate_checkpoint(config, world, True, lambda facts: None)
+
+
+@pytest.fixture
+def evaluate(pool):
+    """Runs `stagewise eval` on the pool's ranks, and returns its JSON."""
+
+    def command(words):
+        def start(config, task):
+            status = pool(Mesh.of(config.mesh).size).run(evaluate_on_rank, config)[0]
+            results.append(read_json(Path(config.run.dir, "eval.json")))
+            return status
+
+        results = []
+        with patch("trainer.launch.start.start", start):
+            assert main(["eval", *words.split()]) == 0
+        return results[0]
+
+    return command
+
+
+def losses(record):
+    return {k: v for k, v in record.items() if k.startswith("eval/") and k.endswith("/loss")}
+
+
+def state(folder="run"):
+    paths = [Path(folder), *Path(folder).rglob("*")]
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in paths}
+
+
+def test_each_named_set_has_its_loss_and_all_their_tokens_have_one(run):
+    common = "data.path=train.npy train.steps=4 train.eval_every=3"
+    run(f"{common} {SETS} mesh.dp=2")
+    run(f"{common} data.eval_path=code.npy run.dir=alone")
+    assert column("eval/code/loss") == pytest.approx(column("eval/loss", "alone"), abs=1e-5)
+    web, code, whole = (summary()[f"eval/{name}loss"] for name in ("web/", "code/", ""))
+    assert web > code + 0.1 and whole == pytest.approx((21 * web + 7 * code) / 28)
+
+
+def test_the_start_loss_is_that_of_the_first_weights_and_outlasts_a_resume(run):
+    common = f"data.path=train.npy {SETS} model.dropout=0.1"
+    run(f"{common} train.steps=1 optim.lr=0 run.dir=still")
+    for steps in (1, 3):
+        run(f"{common} train.steps={steps} train.eval_at_start=true")
+    for prefix in ("eval/", "eval/web/", "eval/code/"):
+        wanted = summary("still")[f"{prefix}loss"]
+        assert column(f"{prefix}start_loss") == [wanted, None, None]
+        assert summary()[f"{prefix}start_loss"] == wanted != column(f"{prefix}loss")[0]
+    assert column("train/loss")[0] == column("train/loss", "still")[0]
+
+
+@pytest.mark.parametrize(
+    ("trained", "meshes"),
+    [
+        (f"{SETS} mesh.dp=2 model.tie_embeddings=true", ["", "mesh.pp=2 mesh.tp=2 schedule=zb_v"]),
+        (f"{SETS} train.eval_batches=2 train.batch_ramp=[[5,2]]", ["mesh.dp=4"]),
+        ("data.eval_fraction=0.2 lora.rank=2 model.dropout=0.1 optim.lr=0.05", ["mesh.tp=2"]),
+        (f"{SETS} model._target_=tests.users_models.awkward", ["mesh.pp=2 mesh.dp=2"]),
+    ],
+)
+def test_eval_repeats_the_runs_figures_on_another_mesh_and_changes_nothing(
+    run, evaluate, trained, meshes
+):
+    with patch("tests.training.conftest.TINY", "data.seq_len=16 partition=analytic mesh.pp=1"):
+        shape = "" if "_target_" in trained else "model.layers=2 model.hidden=32"
+        rest = "data.path=train.npy train.steps=3 train.global_batch_size=6 wandb.mode=disabled"
+        run(f"{shape} {rest} {trained}")
+    before = state()
+    for mesh in meshes:
+        found = evaluate(f"run {mesh}")
+        print("DIFF", trained, mesh, max(abs(found[k] - v) for k, v in losses(summary()).items()))
+        assert losses(found) == pytest.approx(losses(summary()), abs=1e-5) and found["step"] == 3
+    assert state() == before
+
+
+def test_eval_takes_other_data_and_needs_none_of_the_runs(run, evaluate, capsys):
+    common = "data.path=train.npy train.steps=2 checkpoint.every=1"
+    run(f"{common} {SETS} train.eval_every=1 run.dir=both")
+    run(f"{common} data.eval_fraction=0 run.dir=run")
+    os.remove("train.npy")
+    found = evaluate("run/checkpoints/step-1 data.eval_path={other:web.npy}")
+    wanted = pytest.approx(column("eval/web/loss", "both")[0], abs=1e-5)
+    assert losses(found) == {"eval/loss": wanted, "eval/other/loss": wanted}
+    refusals = {
+        "run": "Add data.eval_path=FILE",
+        "both model.layers=3": "model.layers was 2",
+        "both run.dir=both/logs": "does not change",
+        "both checkpoint.keep=1": "saves nothing",
+    }
+    for words, told in refusals.items():
+        assert main(["eval", *words.split()]) == 2 and told in capsys.readouterr().err
+
+
+def test_eval_plans_no_room_for_the_optimizer(run, evaluate, capsys):
+    run(f"data.path=train.npy {SETS} train.steps=1 model.hidden=256")
+    stage = read_json(Path("run/plan.json"))["stages"][0]
+    assert "eval/loss" in evaluate(f"run mesh.pp=1 memory.budget_gib={2 * stage['weights_gib']}")
+
+
+def test_eval_prints_only_json_under_torchrun(run):
+    run(f"data.path=train.npy {SETS} train.steps=2")
+    before = state()
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [*torchrun, *STAGEWISE[1:], "eval", "--json", "run", "mesh.pp=2"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=150)
+    assert result.returncode == 0, result.stderr
+    assert losses(json.loads(result.stdout)) == pytest.approx(losses(summary()), abs=1e-5)
+    assert state() == before

@@ -1,0 +1,59 @@
+"""What the ranks of `stagewise eval` do: load a checkpoint's weights alone, and evaluate them."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from trainer import console
+from trainer.checkpoint.changes import stored_config
+from trainer.checkpoint.loading import open_weights
+from trainer.config.schema import Config
+from trainer.data.prepare import open_held_out
+from trainer.engine.engine import Engine
+from trainer.errors import InputError
+from trainer.parallel.world import World
+from trainer.runs.files import FORMAT, write_json
+from trainer.tracking.metrics import finite
+from trainer.training import held_out
+from trainer.training.describe import describe
+from trainer.training.eval_result import RESULT_FILE, show_result
+from trainer.training.session import initial_weights, shared_plan
+
+
+def evaluate_checkpoint(
+    config: Config, world: World, as_json: bool, agree: Callable[[dict[str, str]], None]
+) -> int:
+    """Evaluate the checkpoint in `checkpoint.init_from`, and leave the result in `run.dir`."""
+    model = describe(config)
+    loader = open_weights(config, model, world, Path(str(config.checkpoint.init_from)))
+    assert loader.stored
+    manifest, sets = loader.stored.manifest, open_held_out(config, model.vocab)
+    run_batch_size = stored_config(manifest.config).train.global_batch_size
+    assert run_batch_size
+    samples = held_out.samples(sets, config, run_batch_size)
+    agree({"the held-out data": repr([sorted(s.fingerprint.items()) for s in sets.values()])})
+    layout = shared_plan(config, model.frozen(), world, profiles=False).layout
+    if world.rank == 0 and not as_json:
+        for line in (line for each in sets.values() for line in each.summary):
+            console.say(line)
+    world.doing("building its stage")
+    engine = Engine(
+        config,
+        model,
+        layout,
+        world,
+        lambda fresh: loader.weights(initial_weights(config, model, fresh)),
+        trains=False,
+    )
+    loader.check_frozen_weights()
+    if not (losses := held_out.losses(engine, samples)):
+        raise InputError("The held-out data has no token that counts. Give another data.eval_path.")
+    if world.rank == 0:
+        result = {
+            "format": FORMAT,
+            "checkpoint": str(loader.stored.folder),
+            "step": manifest.position.step,
+            **{name: finite(loss) for name, loss in losses.items()},
+        }
+        show_result(result, as_json)
+        write_json(Path(str(config.run.dir), RESULT_FILE), result)
+    return 0

@@ -1,0 +1,19 @@
+"""The result of `stagewise eval`, which the ranks and the command that waits for SLURM show."""
+
+from trainer import console
+from trainer.console.wording import loss
+from trainer.runs.files import Json
+
+RESULT_FILE = "eval.json"  # among the evaluation's logs, and never in the run
+EVAL_TASKS = ("eval", "eval-json")
+
+
+def show_result(result: Json, as_json: bool) -> None:
+    if as_json:
+        console.say_json(result)
+        return
+    metrics = {name: value for name, value in result.items() if name.startswith("eval/")}
+    width = max(map(len, metrics))
+    console.say(f"The loss of {result['checkpoint']}:")
+    for name, value in metrics.items():
+        console.say(f"  {name:<{width}}  {loss(value)}")

@@ -1,0 +1,51 @@
+"""Measures the loss on a fixed sample of each held-out set."""
+
+import hashlib
+from collections.abc import Mapping
+
+from trainer.config.schema import Config
+from trainer.data.sequences import Dataset
+from trainer.engine.engine import Engine
+from trainer.nn.batch import microbatches
+from trainer.training.session import masked_after
+
+_SAMPLED_SEQUENCES = 128
+
+
+def samples(sets: Mapping[str, Dataset], config: Config, run_batch_size: int) -> dict[str, Dataset]:
+    """Return the sample of each set. `train.eval_batches` counts batches of `run_batch_size`."""
+    batches = config.train.eval_batches
+    wanted = batches * run_batch_size if batches else _SAMPLED_SEQUENCES
+    return {name: whole.sample(wanted) for name, whole in sets.items()}
+
+
+def digest(sets: Mapping[str, Dataset]) -> str:
+    """Identify the sequences of these sets, whatever the sets are called and where they lie."""
+    sequences = (each.read(n, 1) for each in sets.values() for n in range(each.epoch_length))
+    hashes = (hashlib.sha256(b"".join(map(bytes, one))).digest() for one in sequences)
+    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()
+
+
+def losses(engine: Engine, sets: Mapping[str, Dataset]) -> dict[str, float]:
+    """Return `eval/loss` over all tokens, and the loss of each named set, by their metrics' names.
+
+    A loss over no tokens is left out.
+    """
+    sums = {name: summed_loss(engine, sample) for name, sample in sets.items()}
+    whole = sum(loss for loss, _ in sums.values()), sum(count for _, count in sums.values())
+    named = {f"eval/{name}/loss": each for name, each in sums.items() if name}
+    return {key: loss / n for key, (loss, n) in {"eval/loss": whole, **named}.items() if n}
+
+
+def summed_loss(engine: Engine, sample: Dataset) -> tuple[float, int]:
+    """Return the loss summed over one epoch of `sample`, and the number of tokens that count."""
+    layout, loss, supervised = engine.layout, 0.0, 0
+    count = layout.global_batch_size // layout.mesh.dp
+    offset = count * engine.place.dp
+    for first in range(offset, sample.epoch_length + offset, layout.global_batch_size):
+        # The last batch wraps around, and no sequence may count twice.
+        sequences = masked_after(sample.read(first, count), sample.epoch_length - first)
+        batches = microbatches(sequences, layout.micro_batch_size, engine.world.device)
+        more_loss, more = engine.eval_batch(batches)
+        loss, supervised = loss + more_loss, supervised + more
+    return loss, supervised
