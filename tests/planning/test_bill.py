@@ -41,7 +41,7 @@ def test_epochs_are_billed_where_the_data_is_at_hand_and_assumed_otherwise(tmp_p
     assert unknown.predicted.days is unknown.predicted.device_hours is None
     assert "This assumes 1,000 steps" in " ".join(unknown.bill)
     path.write_text(f"{json.dumps({'text': 'x' * 99})}\n" * 80)  # 160 sequences, or 10 steps
-    known = planned(overrides)
+    known = planned(f"{overrides} data.eval_path={tmp_path / 'absent.jsonl'}")
     assert known.predicted.days * 86_400 == pytest.approx(20 * known.predicted.step_s)
     assert "assumes" not in " ".join(known.bill)
 

@@ -1,6 +1,7 @@
 import io
 import json
 import pickle
+import re
 import shlex
 
 import pytest
@@ -116,13 +117,13 @@ def test_device_hours_come_with_their_steps(steps, shown):
     config, model = settled(
         "model=llama2_7b hardware=h100 mesh.pp=4 schedule=1f1b partition=analytic",
         train={"steps": steps, "epochs": None if steps else 1},
+        data={"path": "absent.jsonl"},
     )
     plan, out = planner.make_plan(config, model, {}), io.StringIO()
-    show_plan(plan, model, out, brief=True)
-    hours, _, rest = out.getvalue().partition(" device-hours ")
-    assert rest.startswith(f"for {shown:,} steps.")
-    expected = shown * plan.predicted.step_s * 8 / 3600
-    assert float(hours.split()[-1]) == pytest.approx(expected, rel=0.03)
+    show_plan(plan, model, out)
+    said = re.search(r"run of (\S+) steps .* and (\S+) device-hours", out.getvalue())
+    assert said[1] == f"{shown:,}"
+    assert float(said[2]) == pytest.approx(shown * plan.predicted.step_s * 8 / 3600, rel=0.03)
 
 
 def test_the_command_shows_the_smallest_plan_and_exits_2(capsys):

@@ -99,7 +99,7 @@ def test_published_cluster_steps(name, memory):
         memory={"kind": memory},
     )
     measured_s = full_s if memory == "recompute" else selective_s
-    assert plan.predicted.step_s == pytest.approx(measured_s, rel=0.08)
+    assert plan.predicted.step_s == pytest.approx(measured_s, rel=0.05)  # as the bill says
 
 
 S, B, H, A = 2048, 2, 6144, 64

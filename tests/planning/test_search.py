@@ -23,15 +23,16 @@ SCHEDULES += [("interleaved", chunks) for chunks in (2, 3, 4)]
 HEAVY_HEAD = "model.layers=12 model.hidden=256 model.mlp=704 model.vocab=16384 data.seq_len=256"
 
 
-def random_profiles(rng, sizes):
+def random_profiles(model, rng, sizes):
     scales = {"embedding": 0.1, "attention": 1, "mlp": 1, "head": rng.choice([0.5, 2, 6])}
-    times = {twin: [rng.uniform(3e-3, 9e-3) * x for _ in "FIW"] for twin, x in scales.items()}
+    times = {kind: [rng.uniform(3e-3, 9e-3) * x for _ in "FIW"] for kind, x in scales.items()}
     times["head"] = [sum(times["head"]), 0, 0]
     return {
         size: Profile(
             {
-                twin: UnitCost(*(time * size**0.85 for time in (f, i, w, f / 8)))
-                for twin, (f, i, w) in times.items()
+                unit.cost_key: UnitCost(*(time * size**0.85 for time in (f, i, w, f / 8)))
+                for unit in model.units
+                for f, i, w in [times[unit.kind]]
             },
             1e-9,
         )
@@ -78,7 +79,7 @@ def small_case(seed):
         mesh={"pp": rng.choice([2, 2, 3])},
         train={"global_batch_size": batch},
     )
-    profiles = random_profiles(rng, [size for size in (1, 2, 3, 4) if batch % size == 0])
+    profiles = random_profiles(model, rng, [size for size in (1, 2, 3, 4) if batch % size == 0])
     if seed % 2:  # a budget between the least that fits and what the fastest plan takes
         least = changed(config, memory={"kind": "recompute"}, schedule={"kind": "1f1b"})
         low, high = (
@@ -109,10 +110,10 @@ def test_never_worse_than_uniform_1f1b(seed):
 def test_recomputation_is_the_cheapest_that_fits(name):
     config, model = settled(model={"layers": 3}, memory={"kind": "auto"})
     mesh, span = Mesh.of(config.mesh), (0, 6)
-    profile = random_profiles(random.Random(name), [1])[1]
+    profile = random_profiles(model, random.Random(name), [1])[1]
     schedule = registry.build(name, 2, 4)
     work = Workload(config, model, mesh, 1, profile)
-    live_activations, state = Trial(work, schedule).live_activations[0], sum(work.state([span]))
+    live_activations, state = Trial(work, schedule).live[0], sum(work.state([span]))
     mixes = []
     for modes in product(work.modes, repeat=5):
         stash, modes = StashCost(), ("none", *modes)
@@ -138,7 +139,7 @@ def test_weighing_recomputation_uses_up_effort():
 
 def test_floors_are_below_the_simulated_step():
     config, model = settled(model={"layers": 3})
-    work = Workload(config, model, Mesh(2), 1, random_profiles(random.Random(0), [1])[1])
+    work = Workload(config, model, Mesh(2), 1, random_profiles(model, random.Random(0), [1])[1])
     for option, candidate in every_candidate(work, 6):
         floor = cut_floors_s(work, option, np.array([candidate.bounds]))[0]
         assert max(floor, floor_s(work, option)) <= candidate.step_s

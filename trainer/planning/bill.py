@@ -36,7 +36,9 @@ def _with_length(config: Config, model: ModelSpec, plan: Plan) -> Plan:
         from trainer.data.prepare import open_data, peek
 
         if peek(config, model.vocab, 1):
-            epoch_length = open_data(config, model.vocab)[0].epoch_length
+            # Only the training data is known to be at hand.
+            data = replace(config.data, eval_path=None, eval_split=None)
+            epoch_length = open_data(replace(config, data=data), model.vocab)[0].epoch_length
     known = run_length(config, epoch_length)
     length = known or run_length(replace(config, train=replace(train, steps=_ASSUMED_STEPS)))
     assert length
@@ -88,7 +90,7 @@ def _checked(config: Config, plan: Plan) -> list[str]:
         where = "on this machine" if plan.costs == "profiled" else "in an earlier run"
         links = " The links' rates come from the hardware file and were not measured for this plan."
         return [f"The units were timed {where}.{links * (plan.layout.mesh.size > 1)}"]
-    if hardware.device == "cpu":
+    if hardware.device == "cpu" and hardware.kind in ("auto", "cpu"):
         return ["A CPU's rates are rough guesses. partition=profile times the units instead."]
     a100 = shipped_hardware("a100_80g")
     if all(getattr(rates, key) == value for key, value in a100.items() if key.endswith(_RATES)):
