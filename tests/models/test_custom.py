@@ -103,7 +103,8 @@ def in_chunks(losses, counted):
         lambda losses, counted: losses.sum() / losses.numel(),
         lambda losses, counted: losses.sum() * (1 / counted.count_nonzero()),
         lambda losses, counted: (losses / counted.sum()).sum(),
-        lambda losses, counted: (losses.sum(1) / counted.sum(1)).sum(),
+        lambda losses, counted: losses.gather(1, counted.long()[:, :1]).mean(),
+        lambda losses, counted: losses.flatten()[counted.long().flatten()].sum() / counted.sum(),
         lambda losses, counted: losses.sum(1).mean(),
         lambda losses, counted: losses.mean().double() * 2,
     ],
@@ -129,7 +130,20 @@ def test_a_loss_that_is_no_sum_is_refused(reduce):
     ],
 )
 def test_a_sum_is_accepted_however_it_is_written(reduce):
-    assert spec("scored", reduce=reduce).vocab == 256
+    model = spec("scored", reduce=reduce)
+    assert model.vocab == 256 and not model.notices
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda losses, counted: losses[:, -1].sum(),
+        lambda losses, counted: (losses.sum(1) / counted.sum(1)).sum(),
+    ],
+)
+def test_one_term_for_each_sequence_is_accepted_with_a_warning(reduce):
+    (notice,) = spec("scored", reduce=reduce).notices
+    assert "does not grow with a sequence's length" in notice
 
 
 def rebind(unit, y):

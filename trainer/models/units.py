@@ -44,6 +44,7 @@ class ModelSpec:
     hidden: int
     vocab: int | None  # None where the model does not say
     architecture: Architecture | None = None  # None for custom and emulated models
+    notices: tuple[str, ...] = ()  # what the user is told about it before training
 
     @property
     def units_per_layer(self) -> int:

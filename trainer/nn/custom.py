@@ -23,7 +23,7 @@ from trainer.models.blocks.traced import TracedBlock
 from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec, UnitSpec
 from trainer.nn.batch import Batch, seed_of
-from trainer.nn.custom_checks import blank_batch, changing_buffer, loss_is_no_sum
+from trainer.nn.custom_checks import blank_batch, changing_buffer, loss_growth
 from trainer.nn.linear import Linear, Projections
 from trainer.nn.state import WeightSource
 from trainer.nn.unit import RankContext, Unit
@@ -140,13 +140,20 @@ def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
             kind, hidden, tuple(params), repr(module), flops / seq_len, kept / seq_len
         )
         units.append(UnitSpec.of(str(index), block, **{n: names[p] for n, p in own.items()}))
-    if loss_is_no_sum(modules[-1], seq_len, hidden):
+    with_count, with_length = loss_growth(modules[-1], seq_len, hidden)
+    if not with_count:
         raise InputError(
             f"The last unit of model._target_={model._target_} returns a mean, or another loss "
             "that does not grow in proportion to the tokens. Stagewise itself divides by their "
             'number. Return the sum, as with reduction="sum", and do not divide it by a count.'
         )
-    return ModelSpec("custom", tuple(units), hidden, min(vocabularies, default=None))
+    warning = (
+        f"Warning: the loss of model._target_={model._target_} does not grow with a sequence's "
+        "length. That is right if it scores one token of each sequence. If it is a mean over the "
+        "tokens, return their sum, because Stagewise itself divides by their number."
+    )
+    vocab, notices = min(vocabularies, default=None), () if with_length else (warning,)
+    return ModelSpec("custom", tuple(units), hidden, vocab, notices=notices)
 
 
 def _trace(index: int, module: nn.Module, x: Tensor, batch: Batch) -> tuple[Tensor, float, float]:

@@ -13,7 +13,10 @@ from torch.utils._pytree import tree_leaves
 from trainer.nn.batch import Batch
 
 _SUM_REDUCTION = 2  # how ATen's losses spell reduction="sum"
-_KEEP_SCALE = ("_to_copy", "clone", "neg", "abs", "mean", "clamp", "clamp_min", "masked_fill")
+_KEEP_SCALE = (
+    *("_to_copy", "clone", "neg", "abs", "mean", "clamp", "clamp_min", "masked_fill"),
+    *("gather", "index"),
+)
 
 
 def blank_batch(sequences: int, seq_len: int) -> Batch:
@@ -110,10 +113,10 @@ class _Scales(TorchDispatchMode):
         return max(map(self.of, inputs), key=lambda scale: (math.isnan(scale), scale))
 
 
-def loss_is_no_sum(head: nn.Module, seq_len: int, hidden: int) -> bool:
-    """Whether the loss fails to grow in proportion to the sequences, or to their length.
+def loss_growth(head: nn.Module, seq_len: int, hidden: int) -> tuple[bool, bool]:
+    """Whether the loss grows in proportion to the number of sequences, and to their length.
 
-    Where that cannot be told, the loss is taken to be a sum.
+    Where that cannot be told, it is taken to do so.
     """
 
     def per_token(sequences: int, length: int) -> float:
@@ -127,7 +130,8 @@ def loss_is_no_sum(head: nn.Module, seq_len: int, hidden: int) -> bool:
 
     # The sizes are large, so that constants such as the zero that starts a sum count for little.
     usual, more, longer = per_token(8, seq_len), per_token(32, seq_len), per_token(8, 4 * seq_len)
-    return any(other < usual / 2 or other > usual * 2 for other in (more, longer))
+    with_count, with_length = (not (n < usual / 2 or n > usual * 2) for n in (more, longer))
+    return with_count, with_length
 
 
 def _tensors(tree: Any) -> list[Tensor]:
