@@ -39,6 +39,13 @@ class ModelConfig:
     sliding_window: int | None = key(None, MODEL, only="builtin")
     pretrained: str | None = key(None, MODEL, only="hf", required="NAME_OR_FOLDER", action="reads")
     revision: str | None = key(None, MODEL, only="hf", chosen_for="model.pretrained")
+    backend: str = key(
+        "auto",
+        MODEL,
+        only="hf",
+        choices=("auto", "native", "transformers"),
+        chosen_for="model.pretrained",
+    )
     _target_: str | None = key(
         None, MODEL, only="custom", required="MODULE.FUNCTION", action="imports and calls"
     )

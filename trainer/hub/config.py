@@ -12,7 +12,7 @@ from trainer.models.settings import Settings
 def _read(model: ModelConfig) -> tuple[Family, Settings]:
     found = Settings(f"model.pretrained={model.pretrained}", read_json(config_file(model)))
     if found.get("model_type") not in family_names():
-        raise found.unsupported("model_type", f"Stagewise imports {', '.join(family_names())}.")
+        raise found.unsupported("model_type", f"The native ones are {', '.join(family_names())}.")
     family, values = family_of(found.get("model_type")), found.values
     aliased = {key: values[alias] for alias, key in family.aliases.items() if alias in values}
     return family, Settings(found.shown, family.defaults | values | aliased)
@@ -25,9 +25,9 @@ def pretrained_architecture(model: ModelConfig) -> Architecture:
     # The headless class is a language model too where its embedding is tied.
     known = (family.model_class.lower(), f"{settings.get('model_type')}model")
     if not isinstance(classes, list) or any(str(name).lower() not in known for name in classes):
-        raise settings.unsupported("architectures", f"Stagewise imports {family.model_class}.")
+        raise settings.unsupported("architectures", f"The native one is {family.model_class}.")
     if settings.get("quantization_config"):
-        raise settings.refusal("quantization_config", "Use the model's unquantized weights.")
+        raise settings.unsupported("quantization_config", "The native families read plain weights.")
     if "AutoModel" in str(settings.get("auto_map")):
         raise settings.unsupported("auto_map", "That asks for remote code, which never runs here.")
     settings.only("is_causal", True)

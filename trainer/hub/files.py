@@ -12,6 +12,7 @@ from trainer.hub.client import Repository
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 GENERATION = "generation_config.json"
+PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 JSON_LIMIT = 64 << 20
 
 

@@ -1,6 +1,6 @@
 """Shards of a Hugging Face model's weights, read straight from its safetensors files."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,17 +12,41 @@ from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.hub.files import GENERATION, config_file, optional_file, read_json, weight_files
 from trainer.hub.names import HEAD, hub_tensors, model_family
-from trainer.hub.tensor_files import DTYPES
+from trainer.hub.tensor_files import FLOATS, LazyTensor
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 
 _EMBEDDING = "embedding.weight"
 
 
-class _Header(NamedTuple):
-    file: Path
-    dtype: str
-    shape: tuple[int, ...]
+def published_tensors(source: ModelConfig) -> dict[str, LazyTensor]:
+    """A model's tensors by their names. Only the files' headers are read."""
+    tensors = {}
+    for path in weight_files(source):
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    header, read = file.get_slice(name), partial(_mapped, path, name)
+                    tensors[name] = LazyTensor(header.get_dtype(), (*header.get_shape(),), read)
+        except (SafetensorError, OSError) as error:
+            raise InputError(
+                f"{path} is not a whole safetensors file ({error}). Download or copy it "
+                "again; a clone made without Git LFS holds only pointers."
+            ) from None
+    return tensors
+
+
+def _mapped(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def published_settings(source: ModelConfig) -> dict[str, Any]:
+    generation = optional_file(source, GENERATION)
+    return {
+        "config": read_json(config_file(source)),
+        "generation_config": read_json(generation) if generation else None,
+    }
 
 
 class _Location(NamedTuple):
@@ -40,20 +64,8 @@ class PretrainedWeights:
         self._shown = f"model.pretrained={source.pretrained}"
 
     @cached_property
-    def _headers(self) -> dict[str, _Header]:
-        headers = {}
-        for path in weight_files(self._source):
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.offset_keys():
-                        tensor = file.get_slice(name)
-                        headers[name] = _Header(path, tensor.get_dtype(), (*tensor.get_shape(),))
-            except (SafetensorError, OSError) as error:
-                raise InputError(
-                    f"{path} is not a whole safetensors file ({error}). Download or copy it "
-                    "again; a clone made without Git LFS holds only pointers."
-                ) from None
-        return headers
+    def _headers(self) -> dict[str, LazyTensor]:
+        return published_tensors(self._source)
 
     @cached_property
     def _locations(self) -> dict[str, _Location]:
@@ -81,7 +93,7 @@ class PretrainedWeights:
                 f"{self._shown} has {name} of shape {list(header.shape)}, where its config.json "
                 f"implies {list(shape)}."
             )
-        if header.dtype not in DTYPES:
+        if header.dtype not in FLOATS:
             raise InputError(
                 f"{self._shown} has {name} of type {header.dtype}. Use its unquantized weights."
             )
@@ -95,10 +107,9 @@ class PretrainedWeights:
         rows, *others = shard.index(param.shape)
         start, stop, _ = rows.indices(param.shape[0])
         index = (slice(location.first_row + start, location.first_row + stop), *others)
-        with safe_open(self._headers[location.tensor].file, "pt") as file:
-            mapped = file.get_tensor(location.tensor)
-            part = (mapped.T if location.transposed else mapped)[index]
-            return torch.empty(part.shape, dtype=torch.float32).copy_(part)
+        mapped = self._headers[location.tensor].make()
+        part = (mapped.T if location.transposed else mapped)[index]
+        return torch.empty(part.shape, dtype=torch.float32).copy_(part)
 
     def __call__(self, param: ParamSpec, shard: Shard) -> Tensor:
         values = self._read(self._locations[param.name], param, shard)
@@ -113,12 +124,7 @@ class PretrainedWeights:
 
     def record(self) -> dict[str, Any]:
         """Return the settings and the tensors' names and types, which an export repeats."""
-        names = [location.tensor for location in self._locations.values()] + [
-            HEAD
-        ] * self._has_tied_copy
-        generation = optional_file(self._source, GENERATION)
-        return {
-            "config": read_json(config_file(self._source)),
-            "generation_config": read_json(generation) if generation else None,
-            "dtypes": {name: self._headers[name].dtype for name in names},
-        }
+        names = [location.tensor for location in self._locations.values()]
+        names += [HEAD] * self._has_tied_copy
+        dtypes = {name: self._headers[name].dtype for name in names}
+        return published_settings(self._source) | {"dtypes": dtypes}

@@ -35,6 +35,10 @@ def _check_lora(lora: LoraConfig, name: str, blocks: list[ResidualBlock]) -> Non
             f"lora.targets={show(lora.targets)} does not name projections of {name}. "
             f"Choose among lora.targets={show(known)}."
         )
+    check_also_train(lora)
+
+
+def check_also_train(lora: LoraConfig) -> None:
     if not set(lora.also_train) <= {"embedding", "head"}:
         raise InputError(
             f"lora.also_train={show(lora.also_train)} names something other than the token "

@@ -36,6 +36,7 @@ class ParamSpec:
     sees_all_features: bool = False  # replicated, and applied to the residual stream
     trainable: bool = True
     split_axis: str = "tp"
+    dtype: str | None = None  # of a constant that does not follow train.precision
 
     @property
     def numel(self) -> int:

@@ -10,6 +10,10 @@ from trainer.models.architecture import Architecture, RopeScaling
 _MOST_LAYERS = 10_000
 
 
+class NotNative(InputError):
+    """A model that may be sound, but that no native family computes exactly."""
+
+
 class Settings:
     """Typed access to a config.json, or to an object in it. A null counts as unset."""
 
@@ -23,7 +27,7 @@ class Settings:
         return InputError(f"{self.shown} has {key}={value} in config.json. {rule}")
 
     def unsupported(self, key: str, what: str) -> InputError:
-        return self.refusal(key, f"{what} Use another model, or write this one as model=custom.")
+        return NotNative(str(self.refusal(key, f"{what} Use model.backend=transformers.")))
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
@@ -55,7 +59,7 @@ class Settings:
     def only(self, key: str, *allowed: Any) -> None:
         if self.get(key, allowed[0]) not in allowed:
             choices = " or ".join(map(json.dumps, allowed))
-            raise self.unsupported(key, f"Stagewise computes only {key}={choices}.")
+            raise self.unsupported(key, f"The native family computes only {key}={choices}.")
 
     def layers(self, key: str) -> int:
         if self.count(key) > _MOST_LAYERS:
@@ -74,7 +78,7 @@ def read_rope(settings: Settings) -> tuple[float, RopeScaling | None]:
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     given = settings.get(key, {})
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
-        raise settings.unsupported(key, "Stagewise computes one kind of RoPE for all layers.")
+        raise settings.unsupported(key, "The native families compute one kind of RoPE for all layers.")
     outer = {name: settings.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     rope = Settings(settings.shown, {**outer, "rope_type": given.get("type"), **given})
     rope.only("rope_type", "default", "linear", "llama3", "yarn")

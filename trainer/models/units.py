@@ -7,6 +7,7 @@ from typing import Literal
 
 from trainer.models.architecture import Architecture
 from trainer.models.blocks.block import Block, UnitKind
+from trainer.models.blocks.library import LibraryModel
 from trainer.models.parameters import ParamSpec
 
 Recompute = Literal["none", "selective", "full"]
@@ -43,8 +44,9 @@ class ModelSpec:
     units: tuple[UnitSpec, ...]
     hidden: int
     vocab: int | None  # None where the model does not say
-    architecture: Architecture | None = None  # None for custom and emulated models
+    architecture: Architecture | None = None  # only for the native families
     notices: tuple[str, ...] = ()  # what the user is told about it before training
+    library: LibraryModel | None = None  # only where transformers computes it
 
     @property
     def units_per_layer(self) -> int:
@@ -62,6 +64,12 @@ class ModelSpec:
     def blocks(self) -> dict[str, Block]:
         """The blocks that differ, by their cost keys."""
         return {unit.cost_key: unit.block for unit in self.units}
+
+    @property
+    def tables(self) -> tuple[ParamSpec, ParamSpec]:
+        """The embedding's table and the head's, which are the same if they are tied."""
+        first, last = self.library.tables if self.library else ("embedding.weight", "head.weight")
+        return self.params[first], self.params.get(last, self.params[first])
 
     def frozen(self) -> "ModelSpec":
         """The same model with no parameter to train."""

@@ -85,6 +85,9 @@ def _band(window: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.where((ahead > 0) & (ahead <= window), 0, -torch.inf).to(dtype)
 
 
+forget_masks = _band.cache_clear
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     grouped = q.shape[2] != k.shape[2]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))

@@ -10,6 +10,7 @@ from trainer.nn.custom import users_units
 from trainer.nn.step import StepContext
 from trainer.nn.unit import DTYPES, RankContext
 from trainer.nn.weights import random_weights
+from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 
 
@@ -29,3 +30,9 @@ def rank_context(
     dtype, step = DTYPES[config.train.precision], StepContext(tp.watch)
     by_name = {model.units[index].name: module for index, module in modules.items()}
     return RankContext(device, dtype, config.data.seq_len, tp, step, rank, source, by_name)
+
+
+def lone_context(dtype: torch.dtype, seq_len: int) -> RankContext:
+    """The context of units that run on the CPU and outside any job, to be checked or traced."""
+    watch = Stopwatch(device := torch.device("cpu"))
+    return RankContext(device, dtype, seq_len, TensorParallel(watch), StepContext(watch))

@@ -19,7 +19,7 @@ class Embedding(StreamUnit):
         table, rows, padding = self.own["weight"], tokens.flatten(), self.block.padding_token
         tp, step = self.context.tp, self.context.step
         if tp.size == 1:
-            x = _LookUp.apply(table, step, rows, None, padding)
+            x = look_up(table, step, rows, padding)
         else:
             first = self.block.table.shard(tp.size, tp.rank).start
             inside = (rows - first).clamp(0, len(table) - 1)
@@ -27,8 +27,13 @@ class Embedding(StreamUnit):
             x = tp.leave(_LookUp.apply(table, step, inside, present[:, None], padding))
         if self.block.positions:
             positions = tp.own_tokens(batch.positions.flatten())
-            x = x + _LookUp.apply(self.own["positions"], step, positions, None, None)
+            x = x + look_up(self.own["positions"], step, positions)
         return self.dropout(x, batch)
+
+
+def look_up(table: Tensor, step: StepContext, rows: Tensor, padding: int | None = None) -> Tensor:
+    """`table[rows]`. Looking up the `padding` row gives it no gradient."""
+    return _LookUp.apply(table, step, rows, None, padding)
 
 
 class _LookUp(torch.autograd.Function):

@@ -29,7 +29,8 @@ def amd_instructions() -> str | None:
 
 def uses_onednn(x: Tensor, outputs: int, forward: bool = False) -> bool:
     """Whether the map of `x` to so many outputs goes to oneDNN. torch sends bf16 there itself."""
-    if not (x.is_cpu and x.dtype == torch.float32 and amd_instructions()):
+    real = type(x) is Tensor  # a trace on fake tensors must not depend on the host
+    if not (real and x.is_cpu and x.dtype == torch.float32 and amd_instructions()):
         return False
     large = x.numel() * outputs >= _FEWEST_MULTIPLICATIONS and min(*x.shape, outputs) >= _THINNEST
     return large and (amd_instructions() == "AVX512" or (forward and outputs >= _WIDE))

@@ -17,7 +17,7 @@ from trainer.parallel.tensor import TensorParallel
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-@dataclass
+@dataclass(eq=False)
 class RankContext:
     """What the units of one rank share."""
 
@@ -36,7 +36,8 @@ class RankContext:
         """This rank's shard. Units that ask for one name get one tensor."""
         if spec.name not in self.parameters:
             shard = spec.shard(self.tp.size, self.tp.rank)
-            values = torch.zeros(shard.shape(spec.shape), device=self.device, dtype=self.dtype)
+            dtype = getattr(torch, spec.dtype) if spec.dtype else self.dtype
+            values = torch.zeros(shard.shape(spec.shape), device=self.device, dtype=dtype)
             if self.source:
                 values.copy_(self.source(spec, shard))
             self.parameters[spec.name] = nn.Parameter(values, spec.trainable)

@@ -75,11 +75,8 @@ class Gpt2(Family):
             raise settings.refusal("n_head", f"It must divide n_embd={hidden}.")
         dropout = settings.probability("resid_pdrop")
         if model.dropout is None and settings.probability("embd_pdrop") != dropout:
-            raise settings.refusal(
-                "embd_pdrop",
-                f"That is not its resid_pdrop={dropout}, and Stagewise has one rate for both. "
-                f"Choose it, as in model.dropout={dropout}.",
-            )
+            rule = f"The native family has one rate, such as model.dropout={dropout}."
+            raise settings.unsupported("embd_pdrop", rule)
         return Architecture(
             family="gpt2",
             layers=settings.layers("n_layer"),

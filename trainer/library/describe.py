@@ -1,0 +1,183 @@
+"""Describes a model that the library computes, from its config.json alone."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import astuple, replace
+from typing import Any
+
+import torch
+import transformers
+
+from trainer import __version__
+from trainer.config.cache import cache_dir
+from trainer.config.schema import Config, ModelConfig
+from trainer.errors import InputError
+from trainer.hub.files import config_file, read_json
+from trainer.hub.quantized import check_quantization
+from trainer.library.check import Verdict, self_check
+from trainer.library.probe import outline
+from trainer.library.skeleton import Json, Refused, cleaned, full_settings, model_class, skeleton
+from trainer.library.structure import check_targets, unit_specs
+from trainer.library.tracing import trace
+from trainer.models.blocks.block import Footprint
+from trainer.models.blocks.library import LibraryBlock, LibraryModel, Work
+from trainer.models.blocks.residual import is_adapter
+from trainer.models.native import lora_scale
+from trainer.models.units import ModelSpec, UnitSpec
+from trainer.nn.batch import seed_of
+from trainer.planning.rates import value_bytes
+from trainer.runs.files import write_text
+
+_MOST = {"layers": 10_000, "experts": 100_000}
+
+
+def library_spec(config: Config) -> ModelSpec:
+    source = config.model
+    given = read_json(config_file(source))
+    shown = f"model.pretrained={source.pretrained}"
+    if config.memory.kind == "selective":
+        raise InputError(
+            f"memory=selective does not apply to {shown}, whose layers are those of transformers "
+            "and are recomputed whole. Use memory=auto or memory=recompute."
+        )
+    check_quantization(given, shown)
+    try:
+        _refuse_remote_code(given)
+        return _spec(config, _prepared(cleaned(given), source))
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        if not cause.startswith(("It ", "Its ")):
+            cause = f"In transformers it fails with {type(error).__name__}: {cause}"
+        raise InputError(
+            f"{shown}, of model_type={json.dumps(given.get('model_type'))}, cannot be trained. "
+            f"{cause}. Use another model, or write this one as model=custom."
+        ) from None
+
+
+def _refuse_remote_code(settings: Json) -> None:
+    """Many models still name their remote code after the library has taken it over."""
+    own, remote = model_class(settings).__name__, settings.get("auto_map")
+    for key, path in remote.items() if isinstance(remote, dict) else ():
+        if key.startswith("AutoModelForCausal") and not str(path).lower().endswith(own.lower()):
+            raise Refused(f"Its auto_map asks for the remote code {path}, which never runs here.")
+
+
+def _prepared(settings: Json, source: ModelConfig) -> Json:
+    """The settings with the user's rate of dropout. Sizes past the limits are refused."""
+    prepared = {}
+    for key, value in settings.items():
+        for what, most in _MOST.items():
+            if re.search(f"{what}?$", key) and type(value) is int and value > most:
+                raise Refused(f"It has {key}={value}, and the limit is {most:,} {what}.")
+        prepared[key] = _prepared(value, source) if isinstance(value, dict) else value
+    return prepared
+
+
+def _with_dropout(settings: Json, rate: float) -> Json:
+    def change(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _with_dropout(value, rate)
+        return rate if re.search("dropout|pdrop", key) and type(value) in (int, float) else value
+
+    return {key: change(key, value) for key, value in settings.items()}
+
+
+def _spec(config: Config, settings: Json) -> ModelSpec:
+    source, lora, seq_len = config.model, config.lora, config.data.seq_len
+    whole = skeleton(settings, "eager")
+    if source.dropout is not None:  # the defaults, which config.json may leave out, count too
+        settings = _with_dropout(full_settings(whole), source.dropout)
+        whole = skeleton(settings, "eager")
+    notices = _length_notices(whole, source, seq_len)
+    check_targets(whole, lora)
+    text, unfused = json.dumps(settings), source.attention == "unfused"
+    found = outline(LibraryModel(text))
+    verdict = Verdict(*_cached(lambda: self_check(whole, seq_len, unfused), text, seq_len, unfused))
+    how = {"attention": verdict.attention, "packs": verdict.packs, "lora_scale": lora_scale(lora)}
+    model = replace(found.model, **how)  # type: ignore[arg-type]
+    units = _with_costs(unit_specs(whole, found._replace(model=model), lora), config)
+    notices = [*_notices(whole, source, verdict, units), *notices]
+    vocab = min(model.vocab, len(whole.get_input_embeddings().weight))
+    return ModelSpec("hf", units, math.prod(model.state), vocab, None, tuple(notices), model)
+
+
+def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
+    """Trace one unit of each kind. What gets no gradient is frozen, and gets no adapter."""
+    dtype = torch.bfloat16 if value_bytes(config) == 2 else torch.float32
+    inputs, traces = (dtype, config.data.seq_len, config.data.document_mask), {}
+
+    def traced(unit: UnitSpec) -> list[Any]:
+        work, held, unreached = trace(unit, *inputs)
+        return [list(map(astuple, work)), held, unreached]
+
+    def costed(unit: UnitSpec) -> UnitSpec:
+        assert isinstance(unit.block, LibraryBlock)
+        if (key := unit.cost_key) not in traces:
+            traces[key] = _cached(lambda: traced(unit), key, *inputs)
+        work, held, unreached = traces[key]
+        pairs = [
+            [replace(p, trainable=p.trainable and local.name not in unreached) for p in (local, own)]
+            for local, own in zip(unit.block.params, unit.params, strict=True)
+            if not (is_adapter(local.name) and local.name in unreached)
+        ]
+        costs = {"work": tuple(Work(*each) for each in work), "held": Footprint(*held)}
+        block = replace(unit.block, own_params=tuple(p for p, _ in pairs), **costs)  # type: ignore[arg-type]
+        return UnitSpec(unit.name, block, tuple(p for _, p in pairs))
+
+    return tuple(map(costed, units))
+
+
+def _cached(compute: Callable[[], Any], *inputs: object) -> Any:
+    key = seed_of(__version__, torch.__version__, transformers.__version__, *inputs)
+    path = cache_dir() / "models" / f"{key:014x}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_text())
+    text = json.dumps(compute())
+    with suppress(OSError):  # a cache that cannot be written only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, text)
+    return json.loads(text)
+
+
+def _length_notices(whole: Any, source: ModelConfig, seq_len: int) -> list[str]:
+    text = whole.config.get_text_config(decoder=True)
+    keys = "max_position_embeddings", "max_seq_len", "max_target_positions"
+    for key, length in ((key, getattr(text, key, None)) for key in keys):
+        if type(length) is int and 0 < length < seq_len:
+            said = (
+                f"data.seq_len={seq_len} is more than the {key}={length} of "
+                f"model.pretrained={source.pretrained}."
+            )
+            if not getattr(text, "rope_parameters", None):
+                raise InputError(f"{said} Use data.seq_len={length} or less.")
+            return [f"{said} RoPE is not rescaled, so the loss at later positions may start high."]
+    return []
+
+
+def _notices(
+    whole: Any, source: ModelConfig, verdict: Verdict, units: tuple[UnitSpec, ...]
+) -> list[str]:
+    names = {param.name for unit in units for param in unit.params}
+    calls = "one call for each microbatch" if verdict.packs else "one call for each document"
+    notices = [
+        f"model.backend=transformers: the model is {type(whole).__name__} of transformers "
+        f"{transformers.__version__}, with {verdict.attention} attention and {calls}."
+    ]
+    if not verdict.checked:
+        notices.append(
+            "Warning: this model could not be shrunk for the self-check, so nothing has shown yet "
+            "that it can be split exactly. Run `stagewise verify` with the same overrides first."
+        )
+    if any("expert" in name or "moe" in name for name in names):
+        notices.append("Its experts run whole on their stage, and there is no router loss.")
+    if unused := sum(p.numel() for name, p in whole.named_parameters() if name not in names):
+        notices.append(
+            f"Text does not use {unused:,} of its parameters, such as a vision tower's. They are "
+            "not loaded, and an export holds them unchanged."
+        )
+    return notices

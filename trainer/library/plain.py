@@ -1,0 +1,97 @@
+"""The library's whole model on one document at a time: the oracle of the self-check and `verify`.
+
+It imports nothing from Stagewise. The weights stay on the host, and the batch's device holds those
+of one layer at a time.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+# Seeds the generators, given a batch, a sequence in it, a document's start and a unit's name.
+Seed = Callable[[Any, int, int, str], None]
+
+
+class WholeModel:
+    """`model` needs no weights of its own. Adapters are added to the weights that they adapt."""
+
+    def __init__(
+        self, model: Any, layers: nn.ModuleList, seed: Seed, lora_scale: float = 0.0
+    ) -> None:
+        self._model, self._seed, self._lora_scale = model.train(), seed, lora_scale
+        self._names: dict[Tensor, str] = {}
+        for path, tensor in model.state_dict(keep_vars=True).items():
+            self._names.setdefault(tensor, path)
+        self._slots = {
+            module: [(slots, k, self._names.get(t)) for slots in _stores(module) for k, t in slots.items()]
+            for module in model.modules()
+        }
+        self._outside = set(model.modules()) - set(layers.modules())
+        self._weights: Mapping[str, Tensor] = {}
+        self._place: tuple[Any, int, int]
+        self.recomputes = True
+        for index, layer in enumerate(layers):
+            vars(layer)["forward"] = partial(self._layer, index, layer, layer.forward)
+
+    def losses(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
+        """One term for each token."""
+        self._weights, terms = weights, []
+        self._install(self._outside, batch.tokens.device)
+        # The last document comes first, so that anything that a call leaves behind shows.
+        for sequence, positions in reversed(list(enumerate(batch.positions.tolist()))):
+            starts = [place for place, position in enumerate(positions) if not position]
+            for start, stop in reversed(list(pairwise([*starts, len(positions)]))):
+                self._place = batch, sequence, start
+                self._seed(*self._place, "embedding")
+                tokens, labels = (t[sequence, start:stop] for t in (batch.tokens, batch.labels))
+                logits = self._model(input_ids=tokens[None], use_cache=False).logits[0]
+                terms.append(F.cross_entropy(logits.float(), labels, reduction="none").cpu())
+        return torch.cat(terms[::-1])
+
+    def _layer(self, index: int, layer: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        place = self._place
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self._install(set(layer.modules()), place[0].tokens.device)
+            self._seed(*place, f"layers.{index}")
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self._install(set(layer.modules()), None)
+
+        if not self.recomputes:
+            return run(*args, **kwargs)
+        return checkpoint(partial(run, **kwargs), *args, use_reentrant=False)
+
+    def _install(self, modules: set[nn.Module], device: torch.device | None) -> None:
+        """Give the modules their weights on a device, or take them away again."""
+        moved: dict[str, Tensor] = {}
+        for module in modules:
+            for slots, key, name in self._slots[module]:
+                if name is None or name not in self._weights:
+                    if device and slots[key] is not None and not slots[key].is_meta:
+                        slots[key] = slots[key].to(device)
+                elif device is None:
+                    slots[key] = self._weights[name]
+                else:
+                    if name not in moved:
+                        moved[name] = self._adapted(name, module).to(device)
+                    slots[key] = moved[name]
+
+    def _adapted(self, name: str, module: nn.Module) -> Tensor:
+        weight, owner = self._weights[name], name.removesuffix(".weight")
+        if f"{owner}.lora_a" not in self._weights:
+            return weight
+        a, b = (self._weights[f"{owner}.lora_{letter}"].float() for letter in "ab")
+        update = b @ a if isinstance(module, nn.Linear) else (b @ a).T
+        return (weight + update * self._lora_scale).to(weight.dtype)
+
+
+def _stores(module: nn.Module) -> list[dict[str, Any]]:
+    return [module._parameters, module._buffers]

@@ -1,0 +1,169 @@
+"""Runs one part of the library's model at a time, through the model's own forward.
+
+The model's layers are replaced by stubs. A forward then gives the first hidden state and each
+layer's other arguments, such as masks and rotary tables. With stubs that return the last hidden
+state, it gives the logits. So whatever the model does outside its layers is kept.
+"""
+
+import inspect
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from trainer.library import attention
+from trainer.library.skeleton import layers_of, skeleton, stored_tensors
+from trainer.models.blocks.library import LibraryModel
+from trainer.nn.batch import Batch
+from trainer.nn.embedding import look_up
+from trainer.nn.linear import Linear, Projections
+from trainer.nn.unit import RankContext
+
+
+class Call(NamedTuple):
+    """A layer's arguments, apart from the hidden state."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+Stub = Callable[[int, Tensor, Call], Tensor]
+
+
+class _Enough(Exception):
+    """Ends a forward whose remainder is not needed."""
+
+
+class Products(TorchFunctionMode):
+    """Defers the weight gradients of linear maps and tables, and skips those of other ranks."""
+
+    def __init__(self, context: RankContext) -> None:
+        super().__init__()
+        self._context = context
+        self.absent: dict[int, str] = {}  # by the id of a stand-in, its global name
+        self.own: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.linear, F.embedding) and len(args) > 1:
+            x, weight, *rest = args
+            if id(weight) in self.absent:
+                width = weight.shape if func is F.embedding else weight.shape[:1]
+                rows = x.shape if func is F.embedding else x.shape[:-1]
+                return weight[0, 0].expand(*rows, width[-1]).clone()
+            if id(weight) in self.own and func is F.embedding and not kwargs.get("max_norm"):
+                found = look_up(weight, self._context.step, x.flatten(), kwargs.get("padding_idx"))
+                return found.view(*x.shape, -1)
+            bias = rest[0] if rest else kwargs.get("bias")
+            plain = id(weight) in self.own and (bias is None or id(bias) in self.own)
+            if plain and func is F.linear and weight.dim() == 2:
+                (y,) = Projections(self._context, [Linear(weight, bias)])(x.reshape(-1, x.shape[-1]))
+                return y.view(*x.shape[:-1], len(weight))
+        return func(*args, **kwargs)
+
+
+class Split:
+    """One rank's copy of the model. A weight is a stand-in of zeros until a unit brings it."""
+
+    def __init__(self, model: LibraryModel, context: RankContext) -> None:
+        self.model, self._device = model, context.device
+        self.module = skeleton(json.loads(model.settings), model.attention, context.dtype)
+        self.layers, self.products = layers_of(self.module), Products(context)
+        self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
+        self.stand_ins = []  # kept, so that their ids stay theirs
+        for path, name, tensor in list(stored_tensors(self.module)):
+            owner, _, leaf = path.rpartition(".")
+            module = self.module.get_submodule(owner)
+            slots = module._parameters if leaf in module._parameters else module._buffers
+            zero = torch.zeros((), dtype=tensor.dtype, device=self._device)
+            slots[leaf] = zero.expand(tensor.shape)
+            self._slots[name].append((slots, leaf))
+            self.stand_ins.append(slots[leaf])
+            self.products.absent[id(slots[leaf])] = name
+        inside = set(self.layers.modules())
+        self._move_buffers([module for module in self.module.modules() if module not in inside])
+        self._forwards = [layer.forward for layer in self.layers]
+        for index, layer in enumerate(self.layers):
+            first = next(iter(inspect.signature(layer.forward).parameters))
+            vars(layer)["forward"] = partial(self._called, index, first)
+        self._stub: Stub
+        self._recorded: tuple[Batch | None, list[list[Call]]] = None, []
+
+    def _move_buffers(self, modules: list[nn.Module]) -> None:
+        for module in modules:
+            for name, buffer in module._buffers.items():
+                module._buffers[name] = buffer if buffer is None else buffer.to(self._device)
+
+    def adopt(self, tensors: dict[str, Tensor], layer: int | None) -> None:
+        """Take over a unit's parameters and stored buffers, by their global names."""
+        if layer is not None:
+            self._move_buffers(list(self.layers[layer].modules()))
+        for name, tensor in tensors.items():
+            self.products.own.add(id(tensor))
+            for slots, leaf in self._slots[name]:
+                slots[leaf] = tensor
+
+    def _called(self, index: int, first: str, /, *args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if args else kwargs.pop(first)
+        result = self._stub(index, hidden, Call(args[1:], kwargs))
+        return (result, *[None] * (self.model.returns - 1)) if self.model.returns else result
+
+    def run(self, batch: Batch, stub: Stub) -> Tensor:
+        """The logits of the model's own forward, in which `stub` stands in for every layer."""
+        self.set_mode(batch)
+        positions = {"position_ids": batch.positions} if self.model.packs else {}
+        self._stub, token = stub, attention.CURRENT.set(batch)
+        try:
+            with self.products:
+                return self.module(input_ids=batch.tokens, use_cache=False, **positions).logits
+        finally:
+            del self._stub
+            attention.CURRENT.reset(token)
+
+    def set_mode(self, batch: Batch) -> None:
+        if self.module.training != (training := batch.draw is not None):
+            self.module.train(training)
+
+    def embed(self, batch: Batch) -> Tensor:
+        found = []
+
+        def first(index: int, hidden: Tensor, call: Call) -> Tensor:
+            found.append(hidden)
+            raise _Enough
+
+        with suppress(_Enough):
+            self.run(batch, first)
+        return found.pop()
+
+    def calls(self, batch: Batch, parts: list[Batch]) -> list[list[Call]]:
+        """For each part of the microbatch, every layer's arguments. The latest ones are kept."""
+        if self._recorded[0] is not batch:
+            self._recorded = None, []
+            self._recorded = batch, [self._record(part) for part in parts]
+        return self._recorded[1]
+
+    @torch.no_grad()
+    def _record(self, batch: Batch) -> list[Call]:
+        calls = []
+
+        def note(index: int, hidden: Tensor, call: Call) -> Tensor:
+            calls.append(call)
+            if index == len(self.layers) - 1:
+                raise _Enough
+            return hidden
+
+        with suppress(_Enough):
+            self.run(batch, note)
+        return calls
+
+    def layer(self, index: int, hidden: Tensor, call: Call) -> Tensor:
+        with self.products:
+            result = self._forwards[index](hidden, *call.args, **call.kwargs)
+        return result if isinstance(result, Tensor) else result[0]
