@@ -42,6 +42,14 @@ def test_columns_and_named_sets_stay_text():
     assert (data.fields, data.eval_path) == ({"prompt": "007"}, {"y2024": "2024"})
 
 
+@pytest.mark.parametrize("key", ["fields", "eval_path"])
+def test_a_whole_mapping_replaces_an_earlier_one_and_an_entry_joins_it(key):
+    data = compose(
+        [f"data.{key}={{text:a}}", f"data.{key}={{prompt:b}}", f"data.{key}.completion=c"]
+    ).data
+    assert getattr(data, key) == {"prompt": "b", "completion": "c"}
+
+
 def test_new_choices_displace_inherited_ones(tmp_path):
     first = compose(["data.path=a", SETS, "train.steps=5", "checkpoint.new_data=true"])
     (tmp_path / "resolved.yaml").write_text(stored.dump(first))

@@ -10,6 +10,8 @@ import pytest
 
 from tests.tracking.runs import SimulatedRun
 from trainer import console
+from trainer.console.wording import duration
+from trainer.planning.planner import with_microbatches
 from trainer.runs.run import read_run
 from trainer.tracking import tracker as tracker_module
 from trainer.tracking.ending import mark_ended
@@ -205,3 +207,22 @@ def test_the_trace_has_every_action_and_transfer(run):
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in zip(slices, slices[1:], strict=False))
     begun, ended = ({e["id"] for e in events if e["ph"] == phase} for phase in "be")
     assert begun == ended and len(begun) == 2 * 3 * 32
+
+
+def test_a_ramp_is_judged_and_timed_at_its_present_size(tmp_path, capsys):
+    small = SimulatedRun(tmp_path, "schedule.microbatches=4", slow_stage=2)
+    run = SimulatedRun(tmp_path, "train.batch_ramp=[[6,4]]")
+    tracker = run.tracker(1, 12)
+    tracker.reschedule(with_microbatches(run.config, run.model, run.plan, 4))
+    for step in range(1, 7):
+        tracker.log(small.record(step))
+    sequences_left = 5 * 4 + 6 * 32
+    left_s = sequences_left / 4 * run.rows()[0]["train/step_s"]
+    assert f"{duration(left_s)} left" in capsys.readouterr().out.splitlines()[0]
+    tracker.reschedule(run.plan)
+    for step in range(7, 13):
+        tracker.log(run.record(step))
+    tracker.close("completed")
+    summary = run.read("summary.json")
+    assert summary["findings"] == [] and summary["train/global_batch_size"] == 32
+    assert summary["train/step_s"] == run.rows()[-1]["train/step_s"]

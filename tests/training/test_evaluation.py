@@ -84,9 +84,12 @@ def test_the_start_loss_is_that_of_the_first_weights_and_outlasts_a_resume(run):
     ("trained", "meshes"),
     [
         (f"{SETS} mesh.dp=2 model.tie_embeddings=true", ["", "mesh.pp=2 mesh.tp=2 schedule=zb_v"]),
-        (f"{SETS} train.eval_batches=2 train.batch_ramp=[[5,2]]", ["mesh.dp=4"]),
-        ("data.eval_fraction=0.2 lora.rank=2 model.dropout=0.1 optim.lr=0.05", ["mesh.tp=2"]),
-        (f"{SETS} model._target_=tests.users_models.awkward", ["mesh.pp=2 mesh.dp=2"]),
+        (f"{SETS} train.eval_batches=2 train.batch_ramp=[[5,2]]", ["mesh.pp=1 mesh.dp=4"]),
+        (
+            "data.eval_fraction=0.2 lora.rank=2 model.dropout=0.1 optim.lr=0.05",
+            ["mesh.pp=1 mesh.tp=2"],
+        ),
+        (f"{SETS} model._target_=tests.users_models.awkward", ["mesh.pp=2"]),
     ],
 )
 def test_eval_repeats_the_runs_figures_on_another_mesh_and_changes_nothing(
@@ -99,7 +102,6 @@ def test_eval_repeats_the_runs_figures_on_another_mesh_and_changes_nothing(
     before = state()
     for mesh in meshes:
         found = evaluate(f"run {mesh}")
-        print("DIFF", trained, mesh, max(abs(found[k] - v) for k, v in losses(summary()).items()))
         assert losses(found) == pytest.approx(losses(summary()), abs=1e-5) and found["step"] == 3
     assert state() == before
 
@@ -122,7 +124,7 @@ def test_eval_takes_other_data_and_needs_none_of_the_runs(run, evaluate, capsys)
         assert main(["eval", *words.split()]) == 2 and told in capsys.readouterr().err
 
 
-def test_eval_plans_no_room_for_the_optimizer(run, evaluate, capsys):
+def test_eval_plans_no_room_for_the_optimizer(run, evaluate):
     run(f"data.path=train.npy {SETS} train.steps=1 model.hidden=256")
     stage = read_json(Path("run/plan.json"))["stages"][0]
     assert "eval/loss" in evaluate(f"run mesh.pp=1 memory.budget_gib={2 * stage['weights_gib']}")
@@ -136,4 +138,23 @@ def test_eval_prints_only_json_under_torchrun(run):
     result = subprocess.run(command, capture_output=True, text=True, timeout=150)
     assert result.returncode == 0, result.stderr
     assert losses(json.loads(result.stdout)) == pytest.approx(losses(summary()), abs=1e-5)
+    assert state() == before
+
+
+def test_eval_waits_for_its_slurm_job_and_shows_the_result(run, tmp_path, monkeypatch, capfd):
+    run(f"data.path=train.npy {SETS} train.steps=2")
+    step = {"JOB_ID": os.getpid(), "STEP_ID": 0, "STEP_NUM_TASKS": 1, "STEP_TASKS_PER_NODE": 1}
+    step |= {"STEP_NODELIST": "localhost", "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+    variables = " ".join(f"SLURM_{name}={value}" for name, value in step.items())
+    for name, body in {
+        "sbatch": "cat >job.sh; bash job.sh >slurm-42.out 2>&1; echo 42",
+        "srun": f'while [ "${{1#--}}" != "$1" ]; do shift; done; exec env {variables} "$@"',
+        "squeue": "",
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    before = state()
+    assert main(["eval", "run", "launcher.gpus_per_node=0"]) == 0, Path("slurm-42.out").read_text()
+    assert f"eval/code/loss  {summary()['eval/code/loss']:.4f}" in capfd.readouterr().out
     assert state() == before

@@ -138,7 +138,8 @@ def read(overrides: list[str]) -> Settings:
         section, name, *inner = key.split(".")
         for step in reversed(inner):
             value = {step: value}
-        settings.values = merge(settings.values, {f"{section}.{name}": value})
+        given = {f"{section}.{name}": value}
+        settings.values = merge(settings.values, given, entries=bool(inner))
     return settings
 
 
@@ -155,11 +156,15 @@ def _value(override: str) -> Any:
     return parsed.value()
 
 
-def merge(lower: Values, upper: Values) -> Values:
+def merge(lower: Values, upper: Values, entries: bool = False) -> Values:
+    """Merge mappings too, but let columns and named sets replace those below them.
+
+    Single `entries`, as in data.fields.prompt=question, are always added.
+    """
     merged = dict(lower)
     for key, value in upper.items():
         both = isinstance(value, dict) and isinstance(lower.get(key), dict)
-        if both and key == "data.eval_path":  # named sets replace what was there
+        if both and not entries and key in ("data.eval_path", "data.fields"):
             both = "path" in lower[key] and ("path" in value or set(value) == {"weight"})
         merged[key] = merge(lower[key], value) if both and value else value
     return merged
