@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
@@ -21,8 +22,19 @@ from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource
 from trainer.nn.weights import random_weights
 
+if TYPE_CHECKING:
+    from trainer.library.weights import LibraryWeights
+
 ShardSums = dict[tuple[str, Shard], int]
 _MODULUS = 1 << 64
+
+
+def imported_weights(source: ModelConfig, model: ModelSpec) -> "PretrainedWeights | LibraryWeights":
+    if not model.library:
+        return PretrainedWeights(source, model)
+    from trainer.library.weights import LibraryWeights
+
+    return LibraryWeights(source, model)
 
 
 def own_base(config: Config) -> Base:
@@ -59,7 +71,7 @@ def base_weights(
     last = own or random_weights(model, base.seed)
     if base.pretrained:
         source = ModelConfig("hf", pretrained=base.pretrained, revision=base.revision)
-        last = PretrainedWeights(source, model)
+        last = imported_weights(source, model)
 
     def weights(param: ParamSpec, shard: Shard) -> Tensor:
         holder = next((stored for stored in chain if stored.holds(param)), None)
@@ -112,11 +124,13 @@ def merged_weights(stored: Checkpoint, model: ModelSpec, weights: WeightSource) 
         values = weights(param, shard)
         module, _, leaf = param.name.rpartition(".")
         adapted = leaf == "weight" and f"{module}.lora_b" in manifest.pieces
-        if not (adapted and model.architecture and manifest.shapes[param.name] == [*param.shape]):
+        if not (adapted and manifest.shapes[param.name] == [*param.shape]):
             return values
-        unit, _, projection = module.rpartition(".")
-        shared = f"{unit}.{model_family(model).hub_name(projection)}.lora_a"
-        a = adapter(f"{module}.lora_a" if f"{module}.lora_a" in manifest.pieces else shared)
+        if f"{module}.lora_a" in manifest.pieces:
+            a = adapter(f"{module}.lora_a")
+        else:  # projections that the hub stores as one share their first matrix
+            unit, _, projection = module.rpartition(".")
+            a = adapter(f"{unit}.{model_family(model).hub_name(projection)}.lora_a")
         rows, columns = shard.index(param.shape)
         update = adapter(f"{module}.lora_b")[rows] @ a[:, columns]
         return values + update * lora_scale(stored_lora(manifest))

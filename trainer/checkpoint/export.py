@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -13,18 +13,22 @@ from trainer.checkpoint.architecture import read_architecture
 from trainer.checkpoint.best import best_candidates
 from trainer.checkpoint.draft import drafting
 from trainer.checkpoint.export_tokenizer import ExportedTokenizer
-from trainer.checkpoint.manifest import Checkpoint, open_checkpoint, verify_files
+from trainer.checkpoint.manifest import Checkpoint, Manifest, open_checkpoint, verify_files
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.keys import build, flatten
+from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
-from trainer.hub.exported_config import adapter_settings, as_trained, builtin_source
+from trainer.hub.exported_config import as_trained, builtin_source, with_length
 from trainer.hub.files import GENERATION
 from trainer.hub.tensor_files import LazyTensor
-from trainer.hub.writing import write_adapter, write_model, write_settings, write_shards
+from trainer.hub.writing import NativeExport, write_adapter, write_settings, write_shards
 from trainer.models.native import native_spec
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource
+
+if TYPE_CHECKING:
+    from trainer.library.export import LibraryExport
 
 
 def export(source: Path, out: Path, merge: bool = False, best: bool = False) -> None:
@@ -64,34 +68,47 @@ def _write(stored: Checkpoint, draft: Path, out: Path, merge: bool) -> str:
     config = build(flatten(manifest.config))
     tokenizer = ExportedTokenizer(manifest, config)
     tokenizer.write(draft)
-    if not manifest.architecture:
+    if not (manifest.architecture or manifest.source):
         _write_plain(stored, draft)
         return "plain safetensors"
-    architecture = read_architecture(manifest.architecture)
-    model = native_spec(config.model.kind, architecture, config.lora, config.data.seq_len)
-    source = manifest.source or builtin_source(model, config.data.seq_len)
-    trained = as_trained(source, architecture, config.data.seq_len, tokenizer.stop_tokens)
-    base = manifest.base
-    if not base:
-        write_model(draft, trained, model, partial(read_shard, stored))
+    writer, source, trained = _writer(manifest, config)
+    trained = as_trained(trained, tokenizer.stop_tokens, writer.vocab)
+    model, base, own = writer.model, manifest.base, partial(read_shard, stored)
+    if not (base and config.lora.rank):
+        writer.write_model(draft, trained, own)
         return "a Hugging Face model"
     weights = _checked_base(stored, model)
     if merge:
-        write_model(draft, trained, model, frozen.merged_weights(stored, model, weights))
+        writer.write_model(draft, trained, frozen.merged_weights(stored, model, weights))
         return "a Hugging Face model with the adapters merged"
     if base.pretrained and not base.checkpoints:
-        settings = adapter_settings(model, config.lora, base.pretrained, base.revision)
-        if not base.revision:
+        name, revision = base.pretrained, base.revision
+        if not revision:
             _warn_if_changed(model, weights)
         _add_what_the_base_lacks(source, trained, draft, out)
-    else:
-        # No Hugging Face model is this adapter's base yet.
-        settings = adapter_settings(model, config.lora, str(out / "base"), None)
+    else:  # no Hugging Face model is this adapter's base yet
+        name, revision = str(out / "base"), None
         (draft / "base").mkdir()
-        write_model(draft / "base")
-        tokenizer.write(draft / "base", trained, model, weights)
-    write_adapter(draft, settings, model, partial(read_shard, stored))
-    return f"a PEFT adapter for {settings['base_model_name_or_path']}"
+        writer.write_model(draft / "base", trained, weights)
+        tokenizer.write(draft / "base")
+    write_adapter(draft, *writer.adapter(config.lora, name, revision, own))
+    return f"a PEFT adapter for {name}"
+
+
+def _writer(
+    manifest: Manifest, config: Config
+) -> tuple["NativeExport | LibraryExport", dict[str, Any], dict[str, Any]]:
+    """The writer, the source's record, and that record with the length that was trained."""
+    source, seq_len = manifest.source or {}, config.data.seq_len
+    if not manifest.architecture:
+        from trainer.library.export import LibraryExport
+
+        return LibraryExport(source, config.model, manifest.shapes, manifest.pieces), source, source
+    architecture = read_architecture(manifest.architecture)
+    model = native_spec(config.model.kind, architecture, config.lora, seq_len)
+    source = source or builtin_source(model, seq_len)
+    longer = source | {"config": with_length(source["config"], architecture, seq_len)}
+    return NativeExport(model), source, longer
 
 
 def _add_what_the_base_lacks(

@@ -1,8 +1,9 @@
 """Finds the checkpoint that a run starts from, and checks that it fits, without torch."""
 
+import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,14 @@ from trainer.config.keys import affecting, affects, show
 from trainer.config.overrides import quote
 from trainer.config.schema import Config, LoraConfig
 from trainer.errors import InputError
-from trainer.hub.files import pinned
+from trainer.hub.files import config_file, pinned, read_json
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
 
 _MUST_MATCH_FOR_INIT = ("family", "hidden", "heads", "kv_heads", "head_dim")
 _SHOWN = 6
+_FREE_SETTINGS = re.compile("dropout|pdrop|_token_id|use_cache|dtype|_name_or_path|_version")
 
 
 @dataclass(frozen=True)
@@ -96,14 +98,18 @@ def how_to_resume(config: Config) -> str | None:
 
 
 def pin_revision(config: Config) -> Config:
-    """Fix a hub model to one commit: that of the checkpoint the run starts from, if any."""
+    """Fix a hub model to one commit. A checkpoint that the run starts from gives that commit,
+    and its backend."""
     model = config.model
     if model.kind != "hf":
         return config
-    if model.revision is None and config.run.dir and (origin := find_origin(config)):
-        earlier = first_sound(origin.folders)[0].manifest.config["model"]
-        if earlier["pretrained"] == model.pretrained:
-            model = replace(model, revision=earlier["revision"])
+    left_open = model.revision is None or model.backend == "auto"
+    if left_open and config.run.dir and (origin := find_origin(config)):
+        earlier = stored_config(first_sound(origin.folders)[0].manifest.config).model
+        if model.revision is None and earlier.pretrained == model.pretrained:
+            model = replace(model, revision=earlier.revision)
+        if model.backend == "auto" and earlier.backend == "transformers":
+            model = replace(model, backend=earlier.backend)
     return replace(config, model=pinned(model))
 
 
@@ -144,7 +150,24 @@ def _listed(lines: list[str]) -> str:
     return "".join(f"\n  {line}" for line in lines[:_SHOWN] + more)
 
 
+def _library_changes(manifest: Manifest, config: Config) -> list[str]:
+    """How the config.json of a model that transformers computes has been edited."""
+
+    def settings(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+        for key, value in tree.items():
+            if isinstance(value, dict):
+                yield from settings(value, f"{prefix}{key}.")
+            elif not _FREE_SETTINGS.search(key):
+                yield prefix + key, json.dumps(value)
+
+    then, now = (manifest.source or {}).get("config", {}), read_json(config_file(config.model))
+    return _differences(dict(settings(then)), dict(settings(now)), "config.json's ")
+
+
 def _architecture_changes(manifest: Manifest, model: ModelSpec, keys: tuple[str, ...]) -> list[str]:
+    if (manifest.config["model"].get("backend") == "transformers") != bool(model.library):
+        backends = ["native", "transformers"][:: 1 if model.library else -1]
+        return ["model.backend was {} and is now {}".format(*backends)]
     then, now = manifest.architecture, architecture_json(model)
     if not (then and now):
         return []
@@ -186,6 +209,8 @@ def _model_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list
     names = [name for name in architecture_json(model) or () if name != "padding_token"]
     keys = tuple(name for name in names if affects(f"model.{name}", Affects.MODEL))
     changes = _architecture_changes(manifest, model, keys) + _lora_changes(manifest, config, model)
+    if model.library and not changes:
+        changes = _library_changes(manifest, config)
     changes = changes or _param_changes(manifest, model)
     if config.model.revision and manifest.config["model"]["revision"]:  # a folder may just move
         hub = {"pretrained": config.model.pretrained, "revision": config.model.revision}

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer import __version__
 from trainer.checkpoint import folder, resume
+from trainer.checkpoint.base import imported_weights
 from trainer.checkpoint.changes import change_notice
 from trainer.checkpoint.collective_io import on_first, open_verified, say_once
 from trainer.checkpoint.loading import CheckpointLoader
@@ -19,7 +20,6 @@ from trainer.config.stored import to_dict
 from trainer.data.tokenizer import load_tokenizer
 from trainer.data.tokenizer_files import chat_templates
 from trainer.errors import InputError
-from trainer.hub.weights import PretrainedWeights
 from trainer.models.units import ModelSpec
 from trainer.nn.state import State
 from trainer.parallel.world import World
@@ -61,7 +61,7 @@ class Checkpoints:
         self._loader = CheckpointLoader(config, model, world, start, bool(self.resumed))
         self.weights, self.load = self._loader.weights, self._loader.load
         if config.model.kind == "hf" and not self._source:
-            self._source = on_first(world, PretrainedWeights(config.model, model).record)
+            self._source = on_first(world, imported_weights(config.model, model).record)
         self._templates = on_first(world, partial(_chat_templates, config))
 
     def _start_from(self, origin: resume.Origin) -> Checkpoint:

@@ -17,6 +17,8 @@ from trainer.nn.unit import RankContext
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 
+_ALIGNED_VALUES = 8
+
 
 class ParameterStore:
     """Gradients are those of the summed loss, until `step` divides them."""
@@ -52,8 +54,11 @@ class ParameterStore:
         self._tied = [(weight, group) for weight, group in tied if group.size() > 1]
         # A stage may have nothing to train, and an optimizer refuses that.
         stand_in = nn.Parameter(torch.zeros(1, device=context.device, dtype=context.dtype))
+        trained = list(self._names)
+        if model.library:  # the experts' kernel needs aligned weights, so odd sizes come last
+            trained.sort(key=lambda weight: weight.numel() % _ALIGNED_VALUES > 0)
         self.optimizer = FlatOptimizer(
-            list(self._names) or [stand_in],
+            trained or [stand_in],
             config.optim,
             self._dp_group if layout.zero else world.along(mesh, "dp", 1),
             config.deepspeed.reduce_bucket_size,

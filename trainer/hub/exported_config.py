@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainer.config.schema import LoraConfig
-from trainer.hub.names import hub_tensors, model_family, trained_tables
+from trainer.hub.names import hub_tensors
 from trainer.models.architecture import Architecture
 from trainer.models.family import family_of
 from trainer.models.native import lora_scale
@@ -36,12 +36,15 @@ def builtin_source(model: ModelSpec, seq_len: int) -> dict[str, Any]:
     }
 
 
-def as_trained(
-    source: dict[str, Any], architecture: Architecture, seq_len: int, stop_tokens: list[int]
-) -> dict[str, Any]:
-    """The source's settings, with the length and the stop tokens that the run has taught it."""
-    stop_tokens = [token for token in stop_tokens if token < architecture.vocab]
-    settings = with_stop_tokens(with_length(source["config"], architecture, seq_len), stop_tokens)
+def as_trained(source: dict[str, Any], stop_tokens: list[int], vocab: int) -> dict[str, Any]:
+    """The source's settings, with the stop tokens that the run has taught the model."""
+    stop_tokens, settings = [token for token in stop_tokens if token < vocab], source["config"]
+    if settings.get("eos_token_id") is None and isinstance(settings.get("text_config"), dict):
+        settings = settings | {
+            "text_config": with_stop_tokens(settings["text_config"], stop_tokens)
+        }
+    else:
+        settings = with_stop_tokens(settings, stop_tokens)
     generation = source["generation_config"]
     return source | {
         "config": settings,
@@ -75,14 +78,16 @@ def with_stop_tokens(settings: dict[str, Any], tokens: list[int]) -> dict[str, A
     return settings | {"eos_token_id": every if len(every) > 1 else every[0]}
 
 
-def adapter_settings(
-    model: ModelSpec, lora: LoraConfig, base: str, revision: str | None
+def peft_settings(
+    lora: LoraConfig,
+    base: str,
+    revision: str | None,
+    targets: list[str],
+    transposed: bool,
+    tables: list[str],
+    tied: bool,
 ) -> dict[str, Any]:
-    architecture = model.architecture
-    assert architecture
-    family = model_family(model)
-    adapted = (name.split(".")[-2] for name in model.params if name.endswith(".lora_b"))
-    tables = [name.split(".")[-2] for name in trained_tables(model)]
+    """adapter_config.json. `tables` names the tensors of the token tables that were trained."""
     alpha = lora_scale(lora) * lora.rank if lora.alpha is None else float(lora.alpha)
     return {
         "peft_type": "LORA",
@@ -92,10 +97,10 @@ def adapter_settings(
         "r": lora.rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
-        "target_modules": list(dict.fromkeys(map(family.hub_name, adapted))),
-        "fan_in_fan_out": family.transposed,
+        "target_modules": targets,
+        "fan_in_fan_out": transposed,
         "bias": "none",
         "inference_mode": True,
-        **({"modules_to_save": tables} if tables else {}),
-        **({"ensure_weight_tying": True} if tables and architecture.tie_embeddings else {}),
+        **({"modules_to_save": [name.split(".")[-2] for name in tables]} if tables else {}),
+        **({"ensure_weight_tying": True} if tables and tied else {}),
     }

@@ -21,6 +21,7 @@ from trainer.library.skeleton import (
     Refused,
     layer_kinds,
     layers_of,
+    model_class,
     size_of,
     skeleton,
     stored_tensors,
@@ -35,6 +36,7 @@ from trainer.nn.gradients import accumulator, attach_accumulator
 
 _LENGTH = 24
 _MOST_VALUES = 100_000_000  # in the layers and tables of a shrunken copy
+_SMALL_VALUES = 2**16
 _TOLERANCE = 1e-3  # of a gradient's norm. Rounding stays far below this, and a leak far above.
 
 
@@ -64,6 +66,15 @@ def self_check(model: Any, seq_len: int, unfused: bool) -> Verdict:
     return Verdict("eager", packs=False, checked=False)
 
 
+def oracle(model: LibraryModel, dtype: torch.dtype) -> WholeModel:
+    """The whole model, with the library's own attention."""
+    settings, kernel = json.loads(model.settings), model.attention
+    if kernel == attention.NAME:
+        kernel = "sdpa" if model_class(settings)._supports_sdpa else "eager"
+    whole = skeleton(settings, kernel, dtype)
+    return WholeModel(whole, layers_of(whole), seed_document, model.lora_scale)
+
+
 class _Trial:
     def __init__(self, settings: Json, length: int, kinds: set[Any]) -> None:
         self._settings, self._length = settings, length
@@ -75,7 +86,9 @@ class _Trial:
         self._outline = outline(LibraryModel(json.dumps(settings)))
         names = {p.name for unit in unit_specs(whole, self._outline) for p in unit.params}
         torch.manual_seed(0)
-        self._weights = {n: _random(t) for _, n, t in stored_tensors(whole) if n in names}
+        # The large weights that text does not use are left out. A small one may have been missed.
+        kept = (x for x in stored_tensors(whole) if x[1] in names or x[2].numel() <= _SMALL_VALUES)
+        self._weights = {name: _random(tensor) for _, name, tensor in kept}
         self._batch = _packed_batch(length, self._outline.model.vocab)
         self._eager = self._reference("eager")
         self._draws = self._examine()
@@ -105,10 +118,9 @@ class _Trial:
         raise Refused(f"It is not the same model once it is split into layers: {difference}.")
 
     def _oracle(self, kernel: str) -> WholeModel:
-        model = skeleton(self._settings, kernel)
-        oracle = WholeModel(model, layers_of(model), seed_document)
-        oracle.recomputes = False
-        return oracle
+        whole = oracle(replace(self._outline.model, attention=kernel), torch.float32)
+        whole.recomputes = False
+        return whole
 
     def _reference(self, kernel: str) -> _Result:
         weights = {n: w.clone().requires_grad_(w.requires_grad) for n, w in self._weights.items()}
@@ -125,11 +137,11 @@ class _Trial:
     @torch.no_grad()
     def _examine(self) -> bool:
         """Refuse a model that is not causal, and return whether it draws random numbers."""
-        oracle, tokens = self._oracle("eager"), self._batch.tokens[:1]
+        whole, tokens = self._oracle("eager"), self._batch.tokens[:1]
         half, positions = self._length // 2, torch.arange(self._length)[None]
         changed = torch.cat([tokens[:, :half], tokens[:, half:].flip(1)], 1)
         first, other_end, other_seed = (
-            oracle.losses(self._weights, Batch(each, tokens, positions, draw=(seed, 0)))
+            whole.losses(self._weights, Batch(each, tokens, positions, draw=(seed, 0)))
             for each, seed in ((tokens, 0), (changed, 0), (tokens, 1))
         )
         if not torch.allclose(first[:half], other_end[:half], rtol=1e-4, atol=1e-4):
@@ -146,7 +158,7 @@ class _Trial:
             return f"a shrunken copy's loss is {found.loss:.6g} in place of {wanted.loss:.6g}"
         for name, grad in wanted.gradients.items():
             room = _TOLERANCE * (grad.norm() + whole / 1000)
-            if not (found.gradients[name] - grad).norm() <= room:
+            if not (found.gradients.get(name, 0) - grad).norm() <= room:
                 return f"the gradient of {name} differs"
         return None
 
@@ -175,7 +187,10 @@ class _Trial:
     def _name_side_channel(self) -> None:
         """Refuse an argument of a layer that holds tensors only once earlier layers have run."""
         tokens, positions = self._batch.tokens[:1], torch.arange(self._length)[None]
-        batch, model = Batch(tokens, tokens, positions, draw=(0, 0)), skeleton(self._settings, "eager")
+        batch, model = (
+            Batch(tokens, tokens, positions, draw=(0, 0)),
+            skeleton(self._settings, "eager"),
+        )
         split = Split(self._outline.model, lone_context(torch.float32, self._length))
         calls = iter(split.calls(batch, [batch])[0])
 

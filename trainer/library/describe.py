@@ -121,7 +121,10 @@ def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
             traces[key] = _cached(lambda: traced(unit), key, *inputs)
         work, held, unreached = traces[key]
         pairs = [
-            [replace(p, trainable=p.trainable and local.name not in unreached) for p in (local, own)]
+            [
+                replace(p, trainable=p.trainable and local.name not in unreached)
+                for p in (local, own)
+            ]
             for local, own in zip(unit.block.params, unit.params, strict=True)
             if not (is_adapter(local.name) and local.name in unreached)
         ]

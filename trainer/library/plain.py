@@ -29,7 +29,11 @@ class WholeModel:
         for path, tensor in model.state_dict(keep_vars=True).items():
             self._names.setdefault(tensor, path)
         self._slots = {
-            module: [(slots, k, self._names.get(t)) for slots in _stores(module) for k, t in slots.items()]
+            module: [
+                (slots, k, self._names.get(t))
+                for slots in _stores(module)
+                for k, t in slots.items()
+            ]
             for module in model.modules()
         }
         self._outside = set(model.modules()) - set(layers.modules())
@@ -81,16 +85,15 @@ class WholeModel:
                     slots[key] = self._weights[name]
                 else:
                     if name not in moved:
-                        moved[name] = self._adapted(name, module).to(device)
+                        moved[name] = self._adapted(name).to(device)
                     slots[key] = moved[name]
 
-    def _adapted(self, name: str, module: nn.Module) -> Tensor:
+    def _adapted(self, name: str) -> Tensor:
         weight, owner = self._weights[name], name.removesuffix(".weight")
         if f"{owner}.lora_a" not in self._weights:
             return weight
         a, b = (self._weights[f"{owner}.lora_{letter}"].float() for letter in "ab")
-        update = b @ a if isinstance(module, nn.Linear) else (b @ a).T
-        return (weight + update * self._lora_scale).to(weight.dtype)
+        return (weight + b @ a * self._lora_scale).to(weight.dtype)
 
 
 def _stores(module: nn.Module) -> list[dict[str, Any]]:

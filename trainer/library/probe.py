@@ -91,7 +91,9 @@ def _follow(split: Split) -> Outline:
     ends = split.module.get_input_embeddings(), split.module.get_output_embeddings()
     tables = tuple(split.products.absent[id(module.weight)] for module in ends)
     state, vocab = tuple(given[0].shape[2:]), logits.shape[-1]
-    return Outline(replace(split.model, state=state, vocab=vocab, tables=tables), before, uses.take())
+    return Outline(
+        replace(split.model, state=state, vocab=vocab, tables=tables), before, uses.take()
+    )
 
 
 def side_channel(argument: int | str) -> Refused:

@@ -10,7 +10,7 @@ from trainer.library.skeleton import Json, full_settings, layer_kinds
 VOCAB = 128
 
 _LAYERS = re.compile(r"(num|n)_(hidden_)?(layers?|blocks)|decoder_layers|num_decoder_layers")
-_HEADS = re.compile(r"(^|_)(heads?|query_groups)(_per_layer)?$|^n_head|num_.*heads")
+_HEADS = re.compile(r"(^|_)(heads|query_groups)(_per_layer)?$|^n_head|num_.*heads")
 _WIDTH = re.compile(
     r"(attention_)?hidden_size|n_embd|n_embed|d_model|emb_dim|embed_dim|embedding_(dim|size)"
     r"|word_embed_proj_dim|lru_width|mamba_d_ssm"
@@ -64,7 +64,7 @@ def shrunken(model: Any, seq_len: int, length: int) -> Iterator[Json]:
 
 def _shallow(settings: Json, layers: int, kept: int) -> Json:
     def cut(key: str, value: Any) -> Any:
-        if isinstance(value, list | str) and len(value) == layers and "type" != key[-4:]:
+        if isinstance(value, list | str) and len(value) == layers and key[-4:] != "type":
             return value[:kept] if isinstance(value, list) or "pattern" in key else value
         if isinstance(value, list) and re.search(r"layers?(_ids|_indices|_idxs?)?$", key):
             return [n for n in value if type(n) is not int or n < kept]
@@ -81,7 +81,7 @@ def _thin(settings: Json) -> Json:
             ("vocab" in key, VOCAB),
             (_INNER.search(key) and value >= 64, 64),
             (_EXPERTS.search(key), 8),
-            (_CHOSEN.search(key) or key == "n_group", 2),
+            (_CHOSEN.search(key) or key in ("n_group", "num_expert_group"), 2),
             (key == "topk_group", 1),
         )
         return min(value, next((most for applies, most in rules if applies), value))
@@ -103,7 +103,8 @@ def _narrow(settings: Json) -> Json:
     common, least = math.gcd(*widths, *heads), min(heads, default=min(widths, default=0) // 32)
     # The experts' grouped product needs rows that are a multiple of 16 bytes.
     whole = (n for n in range(2, least // 2 + 1) if common % n == 0)
-    factor = max((n for n in whole if not any(width // n % 8 for width in widths)), default=1)
+    aligned = [n for n in whole if not any(width // n % 8 for width in widths)]
+    factor = max(aligned, default=least if least and common % least == 0 else 1)  # or a single head
     queries = max(heads, default=0) // factor
 
     def small(key: str, value: int) -> int:

@@ -52,20 +52,20 @@ class Products(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (F.linear, F.embedding) and len(args) > 1:
-            x, weight, *rest = args
+        if func is F.embedding and len(args) > 1:
+            rows, table = args[:2]
+            if id(table) in self.absent:
+                return table[0].expand(*rows.shape, -1).clone()
+            if id(table) in self.own and not kwargs.get("max_norm"):
+                found = look_up(table, self._context.step, rows.flatten(), kwargs.get("padding_idx"))
+                return found.view(*rows.shape, -1)
+        if func is F.linear and len(args) > 1 and args[1].dim() == 2:
+            x, weight, bias = (*args, kwargs.get("bias"))[:3]
             if id(weight) in self.absent:
-                width = weight.shape if func is F.embedding else weight.shape[:1]
-                rows = x.shape if func is F.embedding else x.shape[:-1]
-                return weight[0, 0].expand(*rows, width[-1]).clone()
-            if id(weight) in self.own and func is F.embedding and not kwargs.get("max_norm"):
-                found = look_up(weight, self._context.step, x.flatten(), kwargs.get("padding_idx"))
-                return found.view(*x.shape, -1)
-            bias = rest[0] if rest else kwargs.get("bias")
-            plain = id(weight) in self.own and (bias is None or id(bias) in self.own)
-            if plain and func is F.linear and weight.dim() == 2:
-                (y,) = Projections(self._context, [Linear(weight, bias)])(x.reshape(-1, x.shape[-1]))
-                return y.view(*x.shape[:-1], len(weight))
+                return x[..., :1] * weight[:, 0] + (0 if bias is None else bias)
+            if id(weight) in self.own and (bias is None or id(bias) in self.own):
+                projections = Projections(self._context, [Linear(weight, bias)])
+                return projections(x.reshape(-1, x.shape[-1]))[0].view(*x.shape[:-1], len(weight))
         return func(*args, **kwargs)
 
 

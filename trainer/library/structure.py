@@ -69,9 +69,11 @@ def _projections(layer: nn.Module) -> Iterator[tuple[str, Any]]:
 def _adapters(layer: nn.Module, prefix: str, lora: LoraConfig) -> Iterator[ParamSpec]:
     for path, module in _projections(layer) if lora.rank else ():
         if lora.targets is None or path.rpartition(".")[2] in lora.targets:
-            outputs, inputs = module.weight.shape[:: 1 if isinstance(module, nn.Linear) else -1]
-            yield ParamSpec(f"{prefix}.{path}.lora_a", (lora.rank, inputs), "uniform")
-            yield ParamSpec(f"{prefix}.{path}.lora_b", (outputs, lora.rank), "zeros")
+            # `lora_b @ lora_a` has the weight's shape, and a Conv1D stores its weight transposed.
+            (rows, columns), name = module.weight.shape, f"{prefix}.{path}"
+            plain = isinstance(module, nn.Linear)
+            yield ParamSpec(f"{name}.lora_a", (lora.rank, columns), "uniform" if plain else "zeros")
+            yield ParamSpec(f"{name}.lora_b", (rows, lora.rank), "zeros" if plain else "normal")
 
 
 def check_targets(model: Any, lora: LoraConfig) -> None:

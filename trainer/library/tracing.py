@@ -92,7 +92,9 @@ def _trace(spec: UnitSpec, dtype: torch.dtype, seq_len: int, length: int, packed
         trained = {name: param for name, param in unit.own.items() if param.requires_grad}
         for param in trained.values():
             attach_accumulator(param, torch.empty_like(param))
-        (batch,) = microbatches(Sequences(positions, positions, positions), 1, context.device, (0, 0))
+        (batch,) = microbatches(
+            Sequences(positions, positions, positions), 1, context.device, (0, 0)
+        )
         source = torch.empty(length, int(np.prod(block.model.state)), dtype=dtype)
         meter = _Meter([*unit.own.values(), *map(accumulator, trained.values())])
         vars(context.step)["defer"] = meter.weight_gradient

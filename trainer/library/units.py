@@ -57,7 +57,9 @@ class LibraryUnit(Unit):
         self, name: str, a: Tensor, b: Tensor, module: nn.Module, args: tuple[Tensor], y: Tensor
     ) -> Tensor:
         self._bypassed.discard(name)
-        return y + F.linear(F.linear(args[0].to(a.dtype), a) * self.block.model.lora_scale, b)
+        first, second = (a, b) if isinstance(module, nn.Linear) else (b.T, a.T)
+        narrow = F.linear(args[0].to(a.dtype), first)
+        return y + F.linear(narrow * self.block.model.lora_scale, second)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.block.kind == "head":

@@ -145,7 +145,11 @@ class LibraryWeights:
                         )
         built = conversions.module.state_dict(keep_vars=True)
         for name in self._model.params:
-            if name not in places and not is_adapter(name) and isinstance(built[name], nn.Parameter):
+            if (
+                name not in places
+                and not is_adapter(name)
+                and isinstance(built[name], nn.Parameter)
+            ):
                 raise InputError(f"{self._shown} has no tensor {name}, which config.json implies.")
         return places
 

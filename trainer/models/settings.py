@@ -78,7 +78,9 @@ def read_rope(settings: Settings) -> tuple[float, RopeScaling | None]:
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     given = settings.get(key, {})
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
-        raise settings.unsupported(key, "The native families compute one kind of RoPE for all layers.")
+        raise settings.unsupported(
+            key, "The native families compute one kind of RoPE for all layers."
+        )
     outer = {name: settings.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     rope = Settings(settings.shown, {**outer, "rope_type": given.get("type"), **given})
     rope.only("rope_type", "default", "linear", "llama3", "yarn")

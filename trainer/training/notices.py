@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint import folder
+from trainer.checkpoint.base import imported_weights
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config
 from trainer.data.sequences import Dataset
 from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import InputError
 from trainer.hub.config import dropout_notice, length_notice
-from trainer.hub.weights import PretrainedWeights
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 
@@ -27,13 +27,15 @@ _UNTRAINED_DISTANCE = 0.05
 
 
 def model_notices(config: Config, model: ModelSpec, data: Dataset) -> list[str]:
-    if model.kind != "hf":
-        return list(model.notices)
-    notices = [
-        dropout_notice(config.model),
-        length_notice(config.model, config.data.seq_len),
-        untrained_tokens_notice(config, model, data) if config.lora.rank else None,
-    ]
+    notices: list[str | None] = list(model.notices)
+    if model.kind == "hf" and model.architecture:
+        notices += [
+            f"model.backend=native: the model is Stagewise's own {model.architecture.family}.",
+            dropout_notice(config.model),
+            length_notice(config.model, config.data.seq_len),
+        ]
+    if model.kind == "hf" and config.lora.rank:
+        notices.append(untrained_tokens_notice(config, model, data))
     return [notice for notice in notices if notice]
 
 
@@ -46,10 +48,10 @@ def untrained_tokens_notice(config: Config, model: ModelSpec, data: Dataset) -> 
     sample = data.read(0, min(_SAMPLED_SEQUENCES, data.epoch_length))
     # A token after the last target of its sequence, such as padding, affects no loss.
     matters = np.logical_or.accumulate(sample.labels[:, ::-1] >= 0, axis=1)[:, ::-1]
-    embedding = model.params["embedding.weight"]
+    embedding, head = model.tables
     uses = {
         "embedding": (embedding, sample.tokens[matters]),
-        "head": (model.params.get("head.weight", embedding), sample.labels),
+        "head": (head, sample.labels),
     }
     untrained: set[int] = set()
     tables = []
@@ -84,7 +86,7 @@ def _reader(config: Config, model: ModelSpec, table: ParamSpec) -> Callable[[Sha
                 return partial(read_shard, stored, table)
         except InputError:  # a resumed run may no longer need that checkpoint
             pass
-    return partial(PretrainedWeights(config.model, model), table)
+    return partial(imported_weights(config.model, model), table)
 
 
 def _untrained_rows(read: Callable[[Shard], Tensor], rows: int, tokens: list[int]) -> list[int]:
@@ -95,9 +97,9 @@ def _untrained_rows(read: Callable[[Shard], Tensor], rows: int, tokens: list[int
 
     def blocks() -> Iterator[tuple[int, Tensor]]:
         for start in range(0, rows, _ROWS_AT_ONCE):
-            yield start, read(Shard(0, start, min(start + _ROWS_AT_ONCE, rows)))
+            yield start, read(Shard(0, start, min(start + _ROWS_AT_ONCE, rows))).float()
 
-    own = torch.cat([read(Shard(0, token, token + 1)) for token in tokens])
+    own = torch.cat([read(Shard(0, token, token + 1)) for token in tokens]).float()
     nearest, norms = own.norm(dim=1), []
     for start, block in blocks():
         distances = torch.cdist(own, block)

@@ -47,6 +47,8 @@ def preflight(
     if config.train.precision == "auto":
         config = replace(config, train=replace(config.train, precision=best_precision(config)))
     model = describe(config)
+    if model.library:  # a later version may have a native family for it
+        config = replace(config, model=replace(config.model, backend="transformers"))
     planned = model if trains else model.frozen()
     mesh = planner.choose_mesh(with_run_mesh(config), planned)
     if any(rank >= mesh.size for rank in config.model.slow_ranks or ()):

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from trainer.checkpoint.base import imported_weights
 from trainer.config.schema import Config
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED, Sequences
 from trainer.engine.engine import Engine, StepResult
 from trainer.errors import RunError, StagewiseError
-from trainer.hub.weights import PretrainedWeights
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
@@ -58,7 +58,7 @@ def initial_weights(config: Config, model: ModelSpec, fresh: WeightSource) -> We
     """An imported model brings its own weights. All others, and its adapters, are `fresh`."""
     if model.kind != "hf":
         return fresh
-    imported = PretrainedWeights(config.model, model)
+    imported = imported_weights(config.model, model)
     return lambda param, shard: (fresh if is_adapter(param.name) else imported)(param, shard)
 
 

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -24,6 +25,9 @@ from trainer.planning.plan import Layout
 from trainer.training import plain
 from trainer.training.describe import describe
 from trainer.training.session import Session, initial_weights, shared_plan
+
+if TYPE_CHECKING:
+    from trainer.library.plain import WholeModel
 
 STEPS = 3
 _FEW_VALUES = 32  # in fewer, two sound processes' rounding errors often differ twofold
@@ -100,9 +104,15 @@ def _sgd(lr: float, clip: float) -> OptimConfig:
     return OptimConfig("sgd", lr, [0.0, 0.0], weight_decay=0.0, clip=clip)
 
 
-def plain_model(config: Config, model: ModelSpec) -> tuple[plain.PlainModel, WeightSource]:
+def plain_model(
+    config: Config, model: ModelSpec, precision: str = "fp32"
+) -> tuple["plain.PlainModel | WholeModel", WeightSource]:
     """The oracle for this model, and its fresh weights."""
     fresh = random_weights(model, config.train.seed)
+    if model.library:
+        from trainer.library.check import oracle
+
+        return oracle(model.library, DTYPES[precision]), fresh
     units: list[plain.PlainUnit] = [partial(plain.emulated_unit, model.hidden)] * len(model.units)
     if model.architecture:
         numbers, scale = asdict(model.architecture), lora_scale(config.lora)
@@ -121,16 +131,21 @@ class _PlainProcess:
         self._config, self._model, self._layout, self._device = config, model, layout, world.device
         self._world = world
         self._data = open_data(config, model.vocab)[0]
-        self._plain, fresh = plain_model(config, model)
-        self._source = initial_weights(config, model, fresh)
 
     def run(self, precision: str, optim: OptimConfig, steps: int) -> list[_Step]:
         specs, size = self._model.params, self._layout.global_batch_size
-        masters = {n: self._source(p, p.shard()).float() for n, p in specs.items()}
+        oracle, fresh = plain_model(self._config, self._model, precision)
+        source = initial_weights(self._config, self._model, fresh)
+        dtypes = {n: getattr(torch, p.dtype) for n, p in specs.items() if p.dtype}
+        masters = {
+            n: source(p, p.shard()).to(dtypes.get(n, torch.float32)) for n, p in specs.items()
+        }
         trained, results = [name for name, spec in specs.items() if spec.trainable], []
         for step in range(steps):
             weights = {
-                n: w.detach().to(DTYPES[precision]).requires_grad_(specs[n].trainable)
+                n: w.detach()
+                .to(dtypes.get(n, DTYPES[precision]))
+                .requires_grad_(specs[n].trainable)
                 for n, w in masters.items()
             }
             totals = {name: torch.zeros_like(masters[name]) for name in trained}
@@ -138,7 +153,7 @@ class _PlainProcess:
             draw = self._config.train.seed, step + 1
             for batch in microbatches(sequences, self._layout.micro_batch_size, self._device, draw):
                 self._world.doing(f"running step {step + 1} of one plain process")
-                losses = self._plain.losses(weights, batch)
+                losses = oracle.losses(weights, batch)
                 grads = torch.autograd.grad(
                     losses.sum(), [weights[n] for n in trained], materialize_grads=True
                 )

@@ -1,0 +1,126 @@
+"""Tries every causal architecture of the installed `transformers`, as a tiny random model.
+
+Each is imported from its files, cut into two stages, and given packed documents. Its loss and every
+gradient are compared with the library's whole model on each document alone, and its export with
+its files. The documents, weights and reference are others than those of the self-check.
+
+python -m benchmarks.architectures [MODEL_TYPE ...]
+"""
+
+import argparse
+import os
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tests.checkpoint.references import tensors_in
+from tests.library import tiny
+from trainer.config.schema import Config, DataConfig, ModelConfig, TrainConfig
+from trainer.data.sequences import Sequences
+from trainer.errors import InputError
+from trainer.library.export import LibraryExport
+from trainer.library.weights import LibraryWeights
+from trainer.models.units import ModelSpec
+from trainer.nn.batch import microbatches
+from trainer.nn.build import lone_context
+from trainer.nn.chunk import Chunk
+from trainer.nn.gradients import accumulator, attach_accumulator
+from trainer.nn.unit import unit_class
+from trainer.training.describe import describe
+
+DOCUMENTS = [[9, 4, 7], [2, 18]]
+TOLERANCE = 1e-4  # of a gradient's norm, plus a hundredth of that share of the whole gradient's
+
+
+def on_two_stages(model: ModelSpec, weights: LibraryWeights, sequences: Sequences) -> tuple:
+    """The loss, and the gradients by name. The weight gradients are deferred."""
+    (batch,) = microbatches(sequences, len(DOCUMENTS), torch.device("cpu"), draw=(0, 1))
+    count, x, stages, gradients = len(model.units), batch.tokens, [], Counter()
+    for units in (range(count // 2), range(count // 2, count)):
+        context = lone_context(torch.float32, tiny.SEQ_LEN)
+        context.source = weights
+        modules = {n: unit_class(model.units[n])(model.units[n], context) for n in units}
+        trained = {name: p for name, p in context.parameters.items() if p.requires_grad}
+        for param in trained.values():
+            attach_accumulator(param, torch.zeros_like(param))
+        chunk = Chunk(model, ["none"] * count, modules, units, context.step)
+        x, stash = chunk.forward(x, batch)
+        stages.append((context, chunk, stash, trained))
+    grad = None
+    for context, chunk, stash, trained in reversed(stages):
+        with context.step.deferring() as jobs:
+            grad = chunk.backward(stash, grad, batch)
+        with torch.no_grad():
+            for job in jobs:
+                job()
+        for name, param in trained.items():
+            gradients[name] = gradients[name] + accumulator(param)
+    return x.item(), gradients
+
+
+def examine(folder: Path) -> tuple[str, str]:
+    source = ModelConfig("hf", pretrained=str(folder), backend="transformers", dropout=0.0)
+    train, data = TrainConfig(precision="fp32"), DataConfig(seq_len=tiny.SEQ_LEN)
+    try:
+        model = describe(Config(source, data=data, train=train))
+        record = (weights := LibraryWeights(source, model)).record()
+    except InputError as error:
+        return "refused", str(error).partition("cannot be trained. ")[2] or str(error)
+    tokens, labels = np.random.default_rng(1).integers(model.vocab, size=(2, 2, tiny.SEQ_LEN))
+    positions = np.array([np.concatenate([*map(np.arange, lengths)]) for lengths in DOCUMENTS])
+    sequences, whole = Sequences(tokens, labels, positions), tiny.load(folder)
+    (wanted := tiny.summed_loss(whole, sequences)).backward()
+    loss, found = on_two_stages(model, weights, sequences)
+    gradients = {name: p.grad for name, p in whole.named_parameters() if p.grad is not None}
+    norm = torch.stack([grad.norm() for grad in gradients.values()]).norm()
+    errors = {"the loss": 10 * abs(loss / wanted.item() - 1)}
+    for name in gradients.keys() | found.keys():
+        grad = gradients.get(name, torch.zeros(()))
+        errors[name] = ((found[name] - grad).norm() / (grad.norm() + norm / 100)).item()
+    if not errors[worst := max(errors, key=lambda n: np.nan_to_num(errors[n], nan=1))] <= TOLERANCE:
+        return "WRONG", f"{worst} differs by {errors[worst]:.1e}"
+    shapes = {name: list(param.shape) for name, param in model.params.items()}
+    (out := folder / "export").mkdir()
+    LibraryExport(record, source, shapes, shapes).write_model(out, record, weights)
+    ours, theirs = tensors_in(out), tensors_in(folder)
+    if ours.keys() != theirs.keys() or not all(ours[n].equal(t) for n, t in theirs.items()):
+        return "WRONG", "its export differs"
+    calls = "packed" if model.library.packs else "by document"
+    unchecked = ", not self-checked" * any("not be shrunk" in line for line in model.notices)
+    return "equal", f"{model.library.attention}, {calls}{unchecked}, {errors[worst]:.0e}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    counts = Counter()
+    for kind in parser.parse_args().kinds:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["STAGEWISE_CACHE"] = folder
+            try:
+                tiny.save_tiny(tiny.default_settings(kind), Path(folder))
+            except Exception as error:
+                outcome = "no tiny model", f"{type(error).__name__}: {error}"
+            else:
+                try:
+                    outcome = examine(Path(folder))
+                except Exception as error:
+                    os.environ.get("V") and __import__("traceback").print_exc(limit=-4)  # DEBUG
+                    outcome = "FAILED", f"{type(error).__name__}: {error}"
+        counts[outcome[0]] += 1
+        print(f"{kind:28}{outcome[0]:15}{' '.join(outcome[1].split())[:170]}", flush=True)
+    print(f"transformers {transformers.__version__}: {dict(counts)}")
+    raise SystemExit(bool(counts["WRONG"] or counts["FAILED"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Writes a model that the library computed, in the form in which it was published."""
+
+import json
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer import console
+from trainer.config.schema import LoraConfig, ModelConfig
+from trainer.errors import InputError
+from trainer.hub.exported_config import peft_settings
+from trainer.hub.tensor_files import LazyTensor
+from trainer.hub.writing import write_model_files, write_settings
+from trainer.library.skeleton import cleaned
+from trainer.library.weights import Conversions, LibraryWeights
+from trainer.models.blocks.library import LibraryBlock, LibraryModel
+from trainer.models.blocks.residual import is_adapter
+from trainer.models.parameters import ParamSpec
+from trainer.models.units import ModelSpec, UnitSpec
+from trainer.nn.state import WeightSource
+
+
+class LibraryExport:
+    """`source` is what `LibraryWeights.record` gave, and `origin` names the published model.
+
+    That is opened only for the tensors that training has not changed, such as a vision tower's.
+    """
+
+    def __init__(
+        self,
+        source: dict[str, Any],
+        origin: ModelConfig,
+        shapes: dict[str, list[int]],
+        trained: Collection[str],
+    ) -> None:
+        library = LibraryModel(json.dumps(cleaned(source["config"])))
+        params = (
+            ParamSpec(name, (*shape,), trainable=name in trained) for name, shape in shapes.items()
+        )
+        unit = UnitSpec("model", LibraryBlock("layer", library), tuple(params))
+        self.model = ModelSpec("hf", (unit,), 0, None, library=library)
+        self._origin, self._published = origin, LibraryWeights(origin, self.model)
+        self._tensors = {
+            name: LazyTensor(dtype, (*source["shapes"][name],), partial(self._unchanged, name))
+            for name, dtype in source["dtypes"].items()
+        }
+        self._conversions = Conversions(library.settings, self._tensors)
+        self.vocab = len(self._conversions.module.get_input_embeddings().weight)
+
+    def _unchanged(self, name: str) -> Tensor:
+        try:
+            tensor = self._published.tensors.get(name)
+            if tensor is None or tensor.shape != self._tensors[name].shape:
+                raise InputError("It no longer has that tensor.")
+        except InputError as error:
+            raise InputError(
+                f"The export takes {name}, which is not trained, from {self._origin.pretrained}. "
+                f"{error} Put the original model back there."
+            ) from None
+        return tensor.make()
+
+    def write_model(self, folder: Path, source: dict[str, Any], weights: WeightSource) -> None:
+        settings, params = dict(source["config"]), self.model.params
+        if settings.pop("quantization_config", None):
+            console.say("The published model was quantized. The export is not: it holds bf16.")
+        lora = any(map(is_adapter, params))
+        names = {name for name, param in params.items() if lora or param.trainable}
+
+        def read(name: str) -> Tensor:
+            return weights(params[name], params[name].shard())
+
+        tensors = self._conversions.replaced(names, read)
+        write_model_files(folder, source | {"config": settings}, tensors)
+        for name, content in source["files"].items():
+            write_settings(folder / Path(name).name, content)
+
+    def adapter(
+        self, lora: LoraConfig, base: str, revision: str | None, weights: WeightSource
+    ) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
+        """The settings and the tensors of a PEFT adapter."""
+        module, params = self._conversions.module, self.model.params
+
+        def lazy(name: str, transposed: bool = False) -> LazyTensor:
+            def make() -> Tensor:
+                values = weights(params[name], params[name].shard())
+                return values.T if transposed else values
+
+            return LazyTensor("F32", params[name].shape[:: -1 if transposed else 1], make)
+
+        targets = [name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a")]
+        tensors, transposed = {}, False
+        for target in targets:
+            transposed = not isinstance(module.get_submodule(target), nn.Linear)
+            for ours, theirs in zip("ab", "BA" if transposed else "AB", strict=True):
+                tensors[f"{target}.lora_{theirs}.weight"] = lazy(
+                    f"{target}.lora_{ours}", transposed
+                )
+        ends = module.get_input_embeddings(), module.get_output_embeddings()
+        paths = [f"{path}.weight" for path, each in module.named_modules() if each in ends]
+        names = {path: self._conversions.names[path] for path in paths}
+        tables = {path: lazy(name) for path, name in names.items() if params[name].trainable}
+        tied = len(set(names.values())) == 1
+        settings = peft_settings(lora, base, revision, targets, transposed, list(tables), tied)
+        return settings, {f"base_model.model.{n}": t for n, t in (tensors | tables).items()}
