@@ -25,9 +25,11 @@ from trainer.config.schema import Config, DataConfig, ModelConfig, TrainConfig
 from trainer.data.sequences import Sequences
 from trainer.errors import InputError
 from trainer.library.export import LibraryExport
+from trainer.library.skeleton import full_settings, layers_of, skeleton
+from trainer.library.units import seed_document
 from trainer.library.weights import LibraryWeights
 from trainer.models.units import ModelSpec
-from trainer.nn.batch import microbatches
+from trainer.nn.batch import Batch, microbatches
 from trainer.nn.build import lone_context
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import accumulator, attach_accumulator
@@ -38,9 +40,26 @@ DOCUMENTS = [[9, 4, 7], [2, 18]]
 TOLERANCE = 1e-4  # of a gradient's norm, plus a hundredth of that share of the whole gradient's
 
 
-def on_two_stages(model: ModelSpec, weights: LibraryWeights, sequences: Sequences) -> tuple:
+def as_a_whole(folder: Path, sequences: Sequences, batch: Batch) -> tuple:
+    """The library's loss and gradients in training mode, with the random numbers of our seeds."""
+    whole, place = tiny.load(folder).train(), []
+    units = {whole: "embedding"} | {m: f"layers.{n}" for n, m in enumerate(layers_of(whole))}
+    for module in units:
+        module.register_forward_pre_hook(lambda m, _: seed_document(batch, *place, units[m]))
+    loss = tiny.summed_loss(whole, sequences, place)
+    loss.backward()
+    # Loading thaws the parameters that a model's class freezes, such as fixed sinusoids.
+    built = skeleton(full_settings(whole), "eager")
+    found = {
+        name: whole.get_parameter(name).grad
+        for name, p in built.named_parameters()
+        if p.requires_grad
+    }
+    return loss.item(), {name: grad for name, grad in found.items() if grad is not None}
+
+
+def on_two_stages(model: ModelSpec, weights: LibraryWeights, batch: Batch) -> tuple:
     """The loss, and the gradients by name. The weight gradients are deferred."""
-    (batch,) = microbatches(sequences, len(DOCUMENTS), torch.device("cpu"), draw=(0, 1))
     count, x, stages, gradients = len(model.units), batch.tokens, [], Counter()
     for units in (range(count // 2), range(count // 2, count)):
         context = lone_context(torch.float32, tiny.SEQ_LEN)
@@ -65,30 +84,30 @@ def on_two_stages(model: ModelSpec, weights: LibraryWeights, sequences: Sequence
 
 
 def examine(folder: Path) -> tuple[str, str]:
-    source = ModelConfig("hf", pretrained=str(folder), backend="transformers", dropout=0.0)
+    source = ModelConfig("hf", pretrained=str(folder), backend="transformers")
     train, data = TrainConfig(precision="fp32"), DataConfig(seq_len=tiny.SEQ_LEN)
     try:
         model = describe(Config(source, data=data, train=train))
         record = (weights := LibraryWeights(source, model)).record()
     except InputError as error:
-        return "refused", str(error).partition("cannot be trained. ")[2] or str(error)
+        return "refused", str(error).split("cannot be trained. ")[-1].split(" Use another")[0]
     tokens, labels = np.random.default_rng(1).integers(model.vocab, size=(2, 2, tiny.SEQ_LEN))
     positions = np.array([np.concatenate([*map(np.arange, lengths)]) for lengths in DOCUMENTS])
-    sequences, whole = Sequences(tokens, labels, positions), tiny.load(folder)
-    (wanted := tiny.summed_loss(whole, sequences)).backward()
-    loss, found = on_two_stages(model, weights, sequences)
-    gradients = {name: p.grad for name, p in whole.named_parameters() if p.grad is not None}
+    sequences = Sequences(tokens, labels, positions)
+    (batch,) = microbatches(sequences, len(DOCUMENTS), torch.device("cpu"), draw=(0, 1))
+    wanted, gradients = as_a_whole(folder, sequences, batch)
+    loss, found = on_two_stages(model, weights, batch)
     norm = torch.stack([grad.norm() for grad in gradients.values()]).norm()
-    errors = {"the loss": 10 * abs(loss / wanted.item() - 1)}
+    errors = {"the loss": 10 * abs(loss / wanted - 1)}
     for name in gradients.keys() | found.keys():
         grad = gradients.get(name, torch.zeros(()))
         errors[name] = ((found[name] - grad).norm() / (grad.norm() + norm / 100)).item()
     if not errors[worst := max(errors, key=lambda n: np.nan_to_num(errors[n], nan=1))] <= TOLERANCE:
         return "WRONG", f"{worst} differs by {errors[worst]:.1e}"
     shapes = {name: list(param.shape) for name, param in model.params.items()}
-    (out := folder / "export").mkdir()
-    LibraryExport(record, source, shapes, shapes).write_model(out, record, weights)
-    ours, theirs = tensors_in(out), tensors_in(folder)
+    with tempfile.TemporaryDirectory() as out:
+        LibraryExport(record, source, shapes, shapes).write_model(Path(out), record, weights)
+        ours, theirs = tensors_in(Path(out)), tensors_in(folder)
     if ours.keys() != theirs.keys() or not all(ours[n].equal(t) for n, t in theirs.items()):
         return "WRONG", "its export differs"
     calls = "packed" if model.library.packs else "by document"
@@ -114,7 +133,6 @@ def main() -> None:
                 try:
                     outcome = examine(Path(folder))
                 except Exception as error:
-                    os.environ.get("V") and __import__("traceback").print_exc(limit=-4)  # DEBUG
                     outcome = "FAILED", f"{type(error).__name__}: {error}"
         counts[outcome[0]] += 1
         print(f"{kind:28}{outcome[0]:15}{' '.join(outcome[1].split())[:170]}", flush=True)

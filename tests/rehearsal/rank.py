@@ -45,7 +45,7 @@ def _batches(config, count, size, documents):
 def _stay_put(module, device):
     """`Module.to` cannot swap fake tensors that are watched, and parameters are there already."""
     for layer in module.modules():
-        layer._buffers.update({name: b.to(device) for name, b in layer._buffers.items()})
+        layer._buffers.update({name: b.to(device) for name, b in layer.named_buffers("", False)})
     return module
 
 

@@ -1,7 +1,10 @@
 """Whole steps of the real engine on fake CUDA tensors. docs/gpus.md says what that can show."""
 
+import json
+
 import pytest
 
+from tests.library.tiny import default_settings
 from tests.planning.plans import settled
 from tests.rehearsal import plants
 from tests.rehearsal.runner import Runner, build_shim
@@ -54,6 +57,26 @@ def rehearse(runner, overrides, stages=None, plant=None):
 @pytest.mark.parametrize("options", [f"schedule={n} {BY_SCHEDULE[n]}" for n in NAMES] + OTHERS)
 def test_a_step_stays_on_the_device_never_waits_and_fits_its_plan(runner, options):
     assert [faults for faults, _ in rehearse(runner, f"{SHORT} {options}")] == [[], [], []]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gemma3_text", "schedule=zb_v memory=none"),
+        ("gemma2", "schedule=1f1b memory=recompute lora.rank=16"),
+        ("qwen3_moe", "schedule=zb_h1 memory=none mesh.dp=2"),
+        ("bloom", "schedule=1f1b memory=none"),
+    ],
+)
+def test_a_model_of_transformers_stays_on_the_device_and_fits(runner, tmp_path, kind, options):
+    sizes = {"hidden_size": 1024, "n_head": 16, "n_layer": 3} if kind == "bloom" else {}
+    settings = default_settings(kind, **sizes or {"num_hidden_layers": 4})
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    job = f"model.pretrained={tmp_path} data.seq_len=4096 mesh.pp=3 mesh.dp=1 {options}"
+    found = list(rehearse(runner, f"{job} schedule.microbatches=4 train.micro_batch_size=1"))
+    print(kind, "The plan over the peak:", *(f"{ratio:.3f}" for _, ratio in found))
+    assert [faults for faults, _ in found] == [[], [], []]
+    assert max(ratio for _, ratio in found) < 1.1
 
 
 @pytest.mark.parametrize(

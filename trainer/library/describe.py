@@ -82,7 +82,8 @@ def _with_dropout(settings: Json, rate: float) -> Json:
     def change(key: str, value: Any) -> Any:
         if isinstance(value, dict):
             return _with_dropout(value, rate)
-        return rate if re.search("dropout|pdrop", key) and type(value) in (int, float) else value
+        is_rate = re.search("dropout|pdrop", key) and type(value) in (int, float)
+        return rate if is_rate and value != rate else value
 
     return {key: change(key, value) for key, value in settings.items()}
 

@@ -57,7 +57,9 @@ class Products(TorchFunctionMode):
             if id(table) in self.absent:
                 return table[0].expand(*rows.shape, -1).clone()
             if id(table) in self.own and not kwargs.get("max_norm"):
-                found = look_up(table, self._context.step, rows.flatten(), kwargs.get("padding_idx"))
+                found = look_up(
+                    table, self._context.step, rows.flatten(), kwargs.get("padding_idx")
+                )
                 return found.view(*rows.shape, -1)
         if func is F.linear and len(args) > 1 and args[1].dim() == 2:
             x, weight, bias = (*args, kwargs.get("bias"))[:3]

@@ -1,5 +1,6 @@
 """Works out a unit's costs by running it on fake tensors, which have shapes but no values."""
 
+import logging
 import weakref
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -28,6 +29,8 @@ from trainer.nn.step import Job
 
 _SHORT = 256  # tokens
 aten = torch.ops.aten
+
+logging.getLogger(FakeTensorMode.__module__).disabled = True  # it logs the failures that we handle
 
 
 class Trace(NamedTuple):
