@@ -1,9 +1,12 @@
 """Kills a job again and again, and compares its end with that of an undisturbed run.
 
-python -m benchmarks.soak [--kills 50] [--seed 0] [--saves]
+python -m benchmarks.soak [--kills 50] [--seed 0] [--saves | --full-disk]
 
 `--saves` kills only while a checkpoint is being written, with `checkpoint.keep_best` on. It forks
 its ranks and has no launcher, so that a start takes about a second.
+
+`--full-disk` fills the disk under that job in place of each kill. It mounts a small tmpfs, so run
+it under `unshare --map-root-user --mount`.
 """
 
 import argparse
@@ -11,10 +14,12 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -31,6 +36,7 @@ RANKS = 4
 JOB = [*SMALL, "mesh.pp=2", "mesh.dp=2", "model.dropout=0.1", "data.shuffle=true"]
 STEPS_PER_KILL = 8  # more than a start gets to take
 GONE_S = 15
+DISK_BYTES = 2**24
 
 
 def newest(folder: Path) -> int:
@@ -139,13 +145,48 @@ def kill_a_save(ranks: Ranks, config: Config, chance: random.Random) -> bool:
         for process in chance.sample(ranks.processes, chance.randint(1, ranks.size)):
             process.kill()
         assert job.exception(), "the job outlived its kill"
-    assert newest(folder) >= target - 1, "a whole checkpoint was lost"
-    for checkpoint in folder.glob("checkpoints/step-*"):
-        verify_files(open_checkpoint(checkpoint))
+    check_whole(folder, target - 1)
     return (folder / f"checkpoints/.partial-step-{newest(folder) + 1}").exists()
 
 
-def soak_saves(kills: int, seed: int, root: Path) -> bool:
+def fill_the_disk(ranks: Ranks, config: Config, chance: random.Random) -> bool:
+    """Keep the disk full from some step on, until the job has failed for it."""
+    folder = Path(str(config.run.dir))
+    target, ballast = newest(folder) + chance.randint(1, 3), folder.with_name("ballast")
+    with ThreadPoolExecutor(1) as thread, ballast.open("wb", buffering=0) as file:
+        job = thread.submit(ranks.run, train_rank, config)
+        wait_for(lambda: newest(folder) >= target or job.done())
+        time.sleep(chance.uniform(0, 0.05))
+        while not job.done():
+            with contextlib.suppress(OSError):
+                file.write(bytes(DISK_BYTES))
+            time.sleep(0.001)
+    ballast.unlink()
+    assert "The disk is full" in str(job.exception()), job.exception()
+    check_whole(folder, target)
+    return True
+
+
+def check_whole(folder: Path, at_least: int) -> None:
+    assert newest(folder) >= at_least, "a whole checkpoint was lost"
+    for checkpoint in folder.glob("checkpoints/step-*"):
+        verify_files(open_checkpoint(checkpoint))
+
+
+def soak_disk(kills: int, seed: int, root: Path) -> bool:
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK_BYTES}", "none", root], check=True)
+    try:
+        return soak_saves(kills, seed, root, fill_the_disk)
+    finally:
+        subprocess.run(["umount", "--lazy", root], check=True)
+
+
+def soak_saves(
+    kills: int,
+    seed: int,
+    root: Path,
+    disturb: Callable[[Ranks, Config, random.Random], bool] = kill_a_save,
+) -> bool:
     chance, ranks = random.Random(seed), Ranks(2)
     calm, folder = root / "calm", root / "soaked"
     job = [*SMALL, "mesh.pp=2", "model.dropout=0.1", "data.shuffle=true", "optim.lr=0.05"]
@@ -158,8 +199,10 @@ def soak_saves(kills: int, seed: int, root: Path) -> bool:
     config, made, cut_short = configured(folder, 100_000, "checkpoint.every=1"), 0, 0
     try:
         while cut_short < kills:
-            made, cut_short = made + 1, cut_short + kill_a_save(ranks, config, chance)
-            print(f"{made} kills, {cut_short} during a save; at step {newest(folder)}", flush=True)
+            made, cut_short = made + 1, cut_short + disturb(ranks, config, chance)
+            print(
+                f"{made} starts, {cut_short} saves cut short; at step {newest(folder)}", flush=True
+            )
         last = newest(folder) + 2
         ranks.run(train_rank, configured(folder, last, "checkpoint.every=1"))
         ranks.run(train_rank, configured(calm, last, "checkpoint.background=false"))
@@ -183,8 +226,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--saves", action="store_true")
+    parser.add_argument("--saves", dest="run", action="store_const", const=soak_saves, default=soak)
+    parser.add_argument("--full-disk", dest="run", action="store_const", const=soak_disk)
     arguments = parser.parse_args()
-    run = soak_saves if arguments.saves else soak
     with tempfile.TemporaryDirectory() as temporary:
-        sys.exit(not run(arguments.kills, arguments.seed, Path(temporary).resolve()))
+        sys.exit(not arguments.run(arguments.kills, arguments.seed, Path(temporary).resolve()))
