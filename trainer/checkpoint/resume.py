@@ -96,15 +96,19 @@ def how_to_resume(config: Config) -> str | None:
 
 
 def pin_revision(config: Config) -> Config:
-    """Fix a hub model to one commit: that of the checkpoint the run starts from, if any."""
-    model = config.model
-    if model.kind != "hf":
-        return config
-    if model.revision is None and config.run.dir and (origin := find_origin(config)):
-        earlier = first_sound(origin.folders)[0].manifest.config["model"]
-        if earlier["pretrained"] == model.pretrained:
-            model = replace(model, revision=earlier["revision"])
-    return replace(config, model=pinned(model))
+    """Fix a hub's model and data set to one commit each: the checkpoint's, if there is one."""
+    model, earlier_dataset = config.model, None
+    is_open = config.data.dataset or (model.kind == "hf" and model.revision is None)
+    if is_open and config.run.dir and (origin := find_origin(config)):
+        earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
+        if model.revision is None and earlier.model.pretrained == model.pretrained:
+            model = replace(model, revision=earlier.model.revision)
+        earlier_dataset = None if origin.weights_only else earlier.data.dataset
+    if config.data.dataset:
+        from trainer.data import splits
+
+        config = replace(config, data=splits.pinned(config.data, earlier_dataset))
+    return replace(config, model=pinned(model)) if model.kind == "hf" else config
 
 
 def check_resume(config: Config, model: ModelSpec) -> None:
