@@ -16,7 +16,7 @@ from trainer.report.terminal import table
 from trainer.runs.files import FORMAT
 from trainer.training.preflight import plan_ahead
 
-_HEADER = ("#", "job", "tokens/s", "step", "idle", "peak memory", "layout")
+_HEADER = ("#", "job", "tokens/s", "step", "idle", "peak memory", "days", "cost", "layout")
 
 
 def plan_sweep(request: Request, as_json: bool) -> int:
@@ -61,6 +61,10 @@ def _job(rank: int, record: Record) -> Record:
     }
 
 
+def _amount(value: float | None) -> str:
+    return wording.MISSING if value is None else f"{value:,.2f}"
+
+
 def _show(jobs: list[Record]) -> None:
     rows = [
         (
@@ -70,6 +74,7 @@ def _show(jobs: list[Record]) -> None:
             wording.seconds(plan["predicted"]["step_s"]),
             wording.percent(plan["predicted"]["idle_fraction"]),
             wording.memory(max(stage["memory_gib"] for stage in plan["stages"])),
+            *(_amount(plan["predicted"][name]) for name in ("days", "cost")),
             f"{wording.layout(plan)} ({plan['costs']})",
         )
         for job in jobs
