@@ -118,7 +118,7 @@ def test_the_page_names_model_and_data_and_draws_the_rate_and_each_held_out_set(
     run.train(1, 4)
     with_more = []
     for step, row in enumerate(run.rows(), 1):
-        more = {"train/lr": 1e-5 * step, "train/global_batch_size": 16 if step < 3 else 32}
+        more = {"train/lr": 1e-5 * step, "train/global_batch_size": 8 if step < 3 else 16}
         more |= {"eval/loss": 5 / step, "eval/web/loss": 4 / step, "eval/code/loss": 8 / step}
         more |= {"eval/start_loss": 7} if step == 1 else {}
         with_more.append(json.dumps(more | row | more) + "\n")  # the stages' metrics stay last
@@ -131,6 +131,8 @@ def test_the_page_names_model_and_data_and_draws_the_rate_and_each_held_out_set(
         f"{data}, in sequences of 128 tokens",
         f"web: {data}; code: {data}",
     ]
+    assert "reached a batch of 16" in page.locator("header").inner_text()
+    assert "for the final batch of 32" in page.locator("#timeline").inner_text()
     assert page.locator("#held-out b").all_inner_texts() == ["1.2500", "1.0000", "2.0000"]
     assert legends(page) == {
         "Loss": ["training", "held out"],

@@ -121,7 +121,10 @@ def _timelines(run: Run) -> list[Json]:
         step = trace["otherData"]["step"]
         timelines.append(_packed(f"Measured, step {step:,}", from_trace(trace)))
     if run.plan:
-        timelines.append(_packed("Predicted", Plan.from_json(run.plan).timeline()))
+        planned = run.plan["global_batch_size"]
+        ramping = run.summary.get("train/global_batch_size", planned) != planned
+        title = f"Predicted, for the final batch of {planned:,}" if ramping else "Predicted"
+        timelines.append(_packed(title, Plan.from_json(run.plan).timeline()))
     return timelines
 
 
