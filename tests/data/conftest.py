@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.data.hub import serving
 from tests.data.samples import write_tokenizer
 
 
@@ -22,3 +23,9 @@ def small(tmp_path_factory):
         encode=lambda text: backend.encode(text).ids,
         decode=lambda ids: backend.decode(ids, skip_special_tokens=False),
     )
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    with serving(tmp_path_factory.mktemp("hub"), monkeypatch) as server:
+        yield server

@@ -1,5 +1,6 @@
 """Small inputs, and ways to look at what is read from them."""
 
+import csv
 import json
 import struct
 
@@ -106,4 +107,12 @@ def parquet(file, records):
     """As `datasets` writes it: each object has the fields of all the others."""
     table = pyarrow.Table.from_struct_array(pyarrow.array(records))
     pyarrow.parquet.write_table(table, file)
+    return file
+
+
+def table(file, records, encoding="utf-8", **dialect):
+    with file.open("w", encoding=encoding, newline="") as stream:
+        writer = csv.DictWriter(stream, list(records[0]), **dialect)
+        writer.writeheader()
+        writer.writerows(records)
     return file

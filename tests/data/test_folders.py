@@ -36,7 +36,7 @@ def test_a_folder_gives_its_training_split(tmp_path, capsys, train, validation, 
     prepare(config_for(tmp_path), None)
     notice = capsys.readouterr().err
     assert "only one split" in notice and os.path.basename(test) in notice
-    held_out = open_data(config_for(tmp_path, eval_path=tmp_path), None)[1]
+    held_out = open_data(config_for(tmp_path, eval_path=tmp_path), None)[1][""]
     assert trained_runs(epoch(held_out)) == [validation[1:]]
 
 
@@ -47,6 +47,27 @@ def test_other_splits_are_read_where_they_are_asked_for(tmp_path, capsys):
     assert len(documents([folder, folder / "test.jsonl"])) == 3
     prepare(config_for(folder / "*.jsonl"), None)
     assert "reads test.jsonl together with the training split" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("training.md", "evaluation.md", "testing.rst"),
+        ("training.md", "dev/setup.txt", "tests/notes.txt"),
+        ("training/intro.md", "dev/intro.md"),
+        ("train.txt", "test_plan.txt", "dev/main.txt"),
+        ("how_to_train.jsonl", "unit_test.jsonl"),
+        ("docs/train.jsonl", "src/test.jsonl"),
+    ],
+)
+def test_ordinary_files_are_not_taken_for_splits(tmp_path, names):
+    assert len(documents(fill(tmp_path, *names))) == len(names)
+
+
+def test_splits_are_left_out_beside_ordinary_files(tmp_path):
+    shards = ("train-00000-of-00002-9f2a.jsonl", "test-00000-of-00001-c3.jsonl")
+    fill(tmp_path, *(f"{subset}/{name}" for subset in "ab" for name in shards), "dev/c.jsonl")
+    assert documents(tmp_path) == [f"a/{shards[0]}", f"b/{shards[0]}", "dev/c.jsonl"]
 
 
 def test_the_summary_names_files_and_tokens(tmp_path):
@@ -94,7 +115,7 @@ def test_the_sample_reaches_every_held_out_file(tmp_path, kind):
             record = {"text": letter * 20} if kind == "text" else chat("q", letter * 9)
             file = jsonl(tmp_path / f"{letter}.jsonl", [record] * count)
         files.append(file)
-    held_out = open_data(config_for(files[0], eval_path=files, seq_len=32), None)[1]
+    held_out = open_data(config_for(files[0], eval_path=files, seq_len=32), None)[1][""]
     sample = held_out.sample(17)
     rows = [set(labels.tolist()) for labels in epoch(sample).labels]
     a, b, c = (sum(ord(letter) in row for row in rows) for letter in "ABC")
@@ -107,7 +128,7 @@ def test_the_sample_follows_the_weights_and_repeats_no_row(tmp_path):
     for n, (rows, weight) in enumerate([(500, 3), (500, 1), (2, 50)]):
         np.save(tmp_path / f"{n}.npy", np.arange(rows + 1) + 1000 * n)
         mixture.append({"path": tmp_path / f"{n}.npy", "weight": weight})
-    held_out = open_data(config_for(None, eval_path=mixture, seq_len=1), None)[1]
+    held_out = open_data(config_for(None, eval_path=mixture, seq_len=1), None)[1][""]
     firsts = epoch(held_out.sample(42)).tokens[:, 0]
     assert np.bincount(firsts // 1000).tolist() == [30, 10, 2] and len(set(firsts)) == 42
     assert firsts[0] < 20 and firsts[29] > 480

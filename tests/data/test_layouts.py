@@ -94,7 +94,7 @@ def test_a_flag_keeps_a_turn_as_context(write, capsys, name, no, yes):
 
 
 @pytest.mark.parametrize(
-    ("name", "no", "yes"), [("label", False, True), ("label", 0, 1), ("kto_tag", "false", "true")]
+    ("name", "no", "yes"), [("label", False, True), ("kto_tag", "false", "true")]
 )
 def test_a_record_that_is_marked_as_bad_is_dropped_and_counted(write, capsys, name, no, yes):
     pairs = [{"prompt": "q", "completion": a, name: m} for a, m in (("bad", no), ("good", yes))]
@@ -107,6 +107,61 @@ def test_a_record_that_is_marked_as_bad_is_dropped_and_counted(write, capsys, na
 def test_the_label_of_a_text_or_a_topic_changes_nothing(write):
     assert documents(write({"text": "A dull film.", "label": 0})) == ["A dull film."]
     assert targets(write(chat("q", "a") | {"label": "geography"})) == ["a;"]
+
+
+@pytest.mark.parametrize("label", [0, 0.0, "0", "no", "false", "False"])
+def test_a_class_label_drops_nothing(write, capsys, label):
+    pair = {"prompt": "q", "completion": "pair", "label": label}
+    file = write(pair, chat("q", "chat") | {"label": label}, flagged(label=label))
+    assert targets(file) == ["pair;", "chat;", "a;"]
+    prepare(config_for(file), None)
+    assert "trained on 3 examples whose 'label' is 0" in capsys.readouterr().err
+
+
+def test_a_label_that_is_named_as_the_weight_drops_its_record(write):
+    file = write(*({"prompt": "q", "completion": f"a{n}", "label": n} for n in (0, 1)))
+    assert targets(file, fields={"weight": "label"}) == ["a1;"]
+
+
+@pytest.mark.parametrize(
+    ("record", "fields", "text"),
+    [
+        ({"prompt": "Add.", "input": "1 2", "completion": "3"}, None, "Add.\n\n1 23"),
+        ({"prompt": "Add.", "context": "1 2", "completion": "3"}, None, "Add.\n\n1 23"),
+        ({"prompt": "Add 1 2.", "input": "1 2", "completion": "3"}, None, "Add 1 2.3"),
+        ({"prompt": "Add.", "input": "", "completion": "3"}, None, "Add.3"),
+        ({"input": "1 2", "output": "3"}, {"prompt": "input", "completion": "output"}, "1 23"),
+        (
+            {"q": "Add.", "numbers": "1 2", "a": "3"},
+            {"prompt": "q", "input": "numbers", "completion": "a"},
+            "Add.\n\n1 23",
+        ),
+        (
+            {"instruction": "Add.", "input": "1", "context": "2", "output": "3"},
+            None,
+            "user: Add.\n\n1\n\n2\nassistant: 3\n",
+        ),
+    ],
+)
+def test_an_input_joins_its_question_once(write, capsys, record, fields, text):
+    assert documents(write(record), fields=fields) == [text]
+    prepare(config_for(write(record), fields=fields), None)
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("record", "fields"),
+    [
+        (chat("q", "a") | {"input": "more"}, None),
+        ({"prompt": "q", "completion": "a", "instruction": "more"}, None),
+        ({"prompt": "q", "completion": "a", "history": [["more", "b"]]}, None),
+        ({"prompt": chat("q")["messages"], "completion": "a", "input": "more"}, None),
+        ({"q": "q", "a": "a", "context": "more"}, {"prompt": "q", "completion": "a"}),
+    ],
+)
+def test_a_part_of_the_question_that_is_left_out_is_announced(write, capsys, record, fields):
+    prepare(config_for(write(record), fields=fields), None)
+    assert "'history' beside the prompt of 1 record" in capsys.readouterr().err
 
 
 def flagged(**flags):
@@ -123,7 +178,7 @@ def flagged(**flags):
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, "preference pair"),
         (chat("q") | {"chosen": "a", "rejected": "b"}, "preference pair"),
         ({"instruction": "q", "chosen": "a", "rejected": "b"}, "preference pair"),
-        ({"question": "q", "answer": "a"}, "rename the fields to 'prompt' and 'completion'"),
+        ({"question": "q", "answer": "a"}, "Its fields are: 'question', 'answer'"),
         ({"messages": [{"from": "function_call", "value": "sow("}]}, "'function_call' .* not JSON"),
     ],
 )

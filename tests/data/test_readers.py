@@ -145,7 +145,7 @@ BAD = [
     ("a.txt", "привет, мир".encode("cp1251"), "line 1: .* not valid UTF-8"),
     ("a.txt", b"\n\n", "has no token to train on"),
     ("a.zip", b"PK\x03\x04" + bytes(99), "is not text"),
-    ("a.csv", b"id,text\n1,x\n", "is a table"),
+    ("a.csv", b"id,text\n1,x,y\n", "line 2: the row has 3 cells"),
 ]
 
 

@@ -1,4 +1,7 @@
-"""Users' caches and checkpoints hold these names and bytes, so none of them may change."""
+"""Users' caches and checkpoints hold these names and bytes, so none of them may change.
+
+Only the keys of the cache and `reader` move, and only with `READER_VERSION`.
+"""
 
 import json
 import struct
@@ -9,7 +12,7 @@ from tests.data.samples import chat, jsonl, opened
 from trainer.data import stored
 from trainer.data.ledger import Issue, Tally
 
-CHATS, TEXT = "21cf1a45d2af3172eab2d32bf560a10d", "5424741dbcd0a5bd74f9a56527937ba6"
+CHATS, TEXT = "e4e823919c1c56bc6c5670f345947bdf", "95549091c9c770def2b4226120d317ff"
 PACKING = "edc34b300c951c9d7e5f3e3ecec2890b"
 
 
@@ -86,18 +89,18 @@ def test_what_a_checkpoint_stores(data):
         "data.document_mask": "true",
         "data.eval_fraction": "0.0",
         "train.seed": "0",
-        "reader": "2",
+        "reader": "3",
         "templates": "e10808d43975dc400731053386849f86",
     }
 
 
 def test_every_issue_has_a_stored_name_and_is_read_back():
     issues = {issue: Tally(n + 1, 0, "line 1") for n, issue in enumerate(Issue)}
-    facts = stored.SourceFacts(True, 2, 3, ["a note"], issues, ["a correction"], [4, 5])
+    facts = stored.SourceFacts(True, 2, 3, ["a note"], issues, ["a correction"], [4, 5], "an error")
     written = json.loads(json.dumps(stored.write_facts(facts)))
     assert stored.read_facts(written) == facts
     assert " ".join(written["events"]) == (
         "ANSWER REASONING CALLS ARGUMENTS EMPTIED SYSTEM TOOLS DOCUMENTS RESULTS RESULTS_TRAINED "
         "QUESTIONS EMPTY_TURN MARKED_RECORD MARKED_TURN MARKED_CONTEXT SECOND_SYSTEM "
-        "RAW_ARGUMENTS NO_QUESTION"
+        "RAW_ARGUMENTS NO_QUESTION FALSE_LABEL UNREAD ABSENT"
     )

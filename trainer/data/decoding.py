@@ -31,7 +31,7 @@ def text_blocks(file: Path, raw: BinaryIO, notes: list[str]) -> Iterator[str]:
     if encoding not in ("utf-8-sig", "utf-16", "utf-32"):
         if len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head)) > max(2, len(head) // 25):
             raise InputError(
-                f"{file} is not text. Give UTF-8 text, JSON or JSONL (also as .gz or .zst), "
+                f"{file} is not text. Give UTF-8 text, JSON, JSONL or CSV (also as .gz or .zst), "
                 "Parquet, or a token file (.bin, .npy)."
             )
         encoding = "cp1252" if _is_windows_1252(head) else "utf-8"

@@ -8,13 +8,24 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from trainer.config.schema import DataConfig
+from trainer.data import columns
 from trainer.data.chat import ChatTemplate, Span, trained_turns
+from trainer.data.columnar import columnar_records
 from trainer.data.decoding import BLOCK, text_blocks
-from trainer.data.fields import BadRecord, Chat, Pair, check_length, content_of, is_used
+from trainer.data.fields import (
+    BadRecord,
+    Chat,
+    MissingField,
+    Pair,
+    check_length,
+    content_of,
+    is_used,
+)
 from trainer.data.layouts import is_message, is_read, read_record
-from trainer.data.ledger import Correction, Ledger
-from trainer.data.records import json_records, parquet_records, unwrapped
+from trainer.data.ledger import Correction, Issue, Ledger
+from trainer.data.records import json_records, unwrapped
 from trainer.data.sources import KINDS, Source, suffix
+from trainer.data.tables import column_names, table_records
 from trainer.data.targets import render_targets
 from trainer.data.tokenizer import Bytes, Tokenizer
 from trainer.errors import InputError
@@ -59,6 +70,9 @@ class Reader:
         self.empty = 0  # records with no text, or no answer
         self.bytes_read = 0
         self.notes: list[str] = []
+        self.misfit: str | None = (
+            None  # why the first record does not fit data.fields, if none does
+        )
 
     def __iter__(self) -> Iterator[Example]:
         if not self._source.files:
@@ -75,39 +89,87 @@ class Reader:
 
     def _file(self, number: int, file: Path, raw: BinaryIO) -> Iterator[Example]:
         kind, data = KINDS.get(suffix(file)), self._data
-        is_content = partial(is_used, data=data)
-        if suffix(file) in (".csv", ".tsv") and data.format != "text":
-            raise InputError(
-                f"{file} is a table, which is not read by column. Convert it to JSONL or Parquet, "
-                "or set data.format=text to train on it as it stands."
-            )
-        if kind == "parquet":
-            records = parquet_records(file, raw, partial(is_read, data=data))
+        is_content, needed = partial(is_used, data=data), partial(is_read, data=data)
+        is_columnar = kind == "parquet" or (suffix(file) == ".arrow" and self._corrected)
+        records: Iterator[tuple[str, Any]]
+        if is_columnar:
+            records = columnar_records(file, raw, kind == "parquet", needed)
         else:
             blocks = text_blocks(file, raw, self.notes)
             head = next(blocks, "")
             blocks = chain([head], blocks)
-            may_be_json = kind is None or data.format == "chat" or data.field is not None
+            may_be_json = (
+                kind in (None, "table") or data.format == "chat" or data.field or data.fields
+            )
             like_json = may_be_json and re.match(r'[\s\[]*\{\s*"', head)
-            if kind != "json" and not like_json:
+            if kind == "json" or like_json:
+                gathers = self._corrected and data.field is None and data.format != "text"
+                records = json_records(
+                    file, blocks, is_content, lambda v: gathers and is_message(v)
+                )
+            elif kind == "table" and self._is_read_by_column(file, head):
+                records = table_records(file, blocks, needed)
+                self.ledger.corrections.add(Correction.TABLES)
+            elif kind == "table" and file in self._source.optional:
+                self.notes.append(f"skipped {file.name}, which has no column of text or chats.")
+                return
+            else:
                 try:
                     self._expect(is_chat=False)
                 except BadRecord as error:
                     raise InputError(f"{file}: {error}") from None
                 yield from self._document(number, None, _one_final_newline(blocks))
                 return
-            gathers = self._corrected and data.field is None and data.format != "text"
-            records = json_records(file, blocks, is_content, lambda v: gathers and is_message(v))
         for place, record in records:
             try:
                 for one in unwrapped(record, is_content):
-                    yield from self._record(number, place, one, padded=kind == "parquet")
+                    try:
+                        yield from self._record(number, place, one, is_columnar)
+                    except MissingField as error:
+                        raise InputError(self._missing(file, place, one, str(error))) from None
             except BadRecord as error:
                 raise InputError(f"{file}, {place}: {error}") from None
             except RecursionError:
                 raise InputError(
                     f"{file}, {place}: the record is nested too deeply. Mend or remove it."
                 ) from None
+
+    def _is_read_by_column(self, table: Path, head: str) -> bool:
+        """Say no where the first row names no column to read, and the file has another use."""
+        data = self._data
+        if not self._corrected:
+            return False
+        is_whole = data.format == "text" and not (data.field or data.fields)
+        if not (is_whole or table in self._source.optional):
+            return True
+        names = column_names(head)
+        if not is_whole:
+            return any(
+                is_used(name, data) or name == "instruction"
+                for name in names - {"", "system", "tools"}
+            )
+        if "text" not in names and table not in self._source.optional:
+            self.notes.append(f"{table.name} has no column 'text', and is read as it stands.")
+        return "text" in names
+
+    def _missing(self, file: Path, place: str, record: dict[str, Any], what: str) -> str:
+        if suffix(file) in (".parquet", ".arrow"):  # The proposal needs the other columns too.
+            with file.open("rb") as raw:
+                record = next(columnar_records(file, raw, suffix(file) == ".parquet", bool))[1]
+        hint = " The first row must name the columns." * (KINDS.get(suffix(file)) == "table")
+        return f"{file}, {place}: {columns.missing(record, self._data, what, hint)}"
+
+    def _renamed(self, number: int, place: str, record: Any) -> Any:
+        if not (self._data.fields and isinstance(record, dict)):
+            return record
+        if columns.absent(record, self._data):
+            self.ledger.count(Issue.ABSENT)
+        if (fitted := columns.renamed(record, self._data)) is not None:
+            self.misfit = ""
+            return fitted
+        if self.misfit is None:
+            self.misfit = self._missing(self._source.files[number], place, record, "")
+        return record
 
     def _expect(self, is_chat: bool) -> None:
         if not is_chat and self._data.format == "chat":
@@ -122,7 +184,9 @@ class Reader:
     def _record(self, number: int, place: str, record: Any, padded: bool) -> Iterator[Example]:
         self.ledger.place = number, place
         if self._corrected:
-            content = read_record(record, self._data, padded, self.ledger)
+            content = read_record(
+                self._renamed(number, place, record), self._data, padded, self.ledger
+            )
         else:
             content = content_of(record, self._data)
         self._expect(is_chat=not isinstance(content, str))
@@ -132,16 +196,16 @@ class Reader:
             yield from self._document(number, place, [_encodable(content)])
             return
         if isinstance(content, Pair) and not self._templates:
-            text, plain = content.prompt + content.completion, True
+            text, is_bare = content.prompt + content.completion, True
             spans = [(len(content.prompt), len(text))] if content.completion.strip() else []
         else:
             if isinstance(content, Pair):
                 turns = zip(("user", "assistant"), content, strict=True)
                 content = Chat([{"role": role, "content": said} for role, said in turns])
-            (text, spans), plain = self._render(content), False
+            (text, spans), is_bare = self._render(content), False
         if spans:
             check_length(utf8_bytes=len(_encodable(text).encode()))
-            yield Example(number, place, text, plain, plain, spans)
+            yield Example(number, place, text, is_bare, is_bare, spans)
         else:
             self.empty += 1
 

@@ -20,6 +20,10 @@ class BadRecord(Exception):
     """Says what is wrong with a record and how to mend it. The reader adds file and line."""
 
 
+class MissingField(BadRecord):
+    """Says what a record lacks, as in "no field 'text'". The reader adds what it has."""
+
+
 class Chat(NamedTuple):
     messages: list[Message]
     tools: Any = None
@@ -51,7 +55,7 @@ def role_of(name: str) -> str | None:
 
 def is_used(name: str, data: DataConfig) -> bool:
     names = (*CHAT_FIELDS, "prompt", "completion", "text", "system", "tools", data.field or "")
-    return plain(name) in map(plain, names)
+    return plain(name) in map(plain, (*names, *(data.fields or {}).values()))
 
 
 def content_of(record: Any, data: DataConfig) -> str | Chat | Pair:
@@ -63,7 +67,7 @@ def content_of(record: Any, data: DataConfig) -> str | Chat | Pair:
     if data.field is not None:
         name = data.field if data.field in fields else plain(data.field)
         if name not in fields:
-            raise _missing(record, f"no field {data.field!r}")
+            raise MissingField(f"no field {data.field!r}")
         if data.format == "chat" or (data.format == "auto" and isinstance(fields[name], list)):
             return _chat(fields, fields[name])
         return _text(name, fields[name])
@@ -79,7 +83,7 @@ def content_of(record: Any, data: DataConfig) -> str | Chat | Pair:
         return Chat([])
     chat = "'messages', 'conversations', 'prompt' with 'completion', or 'instruction' with 'output'"
     wanted = {"text": "'text'", "chat": chat}.get(data.format, f"'text', {chat}")
-    raise _missing(record, f"no field {wanted}")
+    raise MissingField(f"no field {wanted}")
 
 
 def leaves(value: Any) -> Iterator[str]:
@@ -105,19 +109,11 @@ def brief(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:59]}…"
 
 
-def _missing(record: dict[str, Any], what: str) -> BadRecord:
-    there = ", ".join(map(brief, list(record)[:20])) or "none"
-    return BadRecord(
-        f"the record has {what}. Its fields are: {there}. For plain text, name its field with "
-        "data.field. For questions and answers, rename the fields to 'prompt' and 'completion'."
-    )
-
-
 def _text(name: str, value: Any) -> str:
     if value is not None and not isinstance(value, str):
         raise BadRecord(
             f"the field {name!r} holds {brief(value)}, not a string. "
-            "Mend the record, or name another field with data.field."
+            "Mend the record, or name another field with data.fields."
         )
     return value or ""
 

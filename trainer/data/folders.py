@@ -11,6 +11,8 @@ _SPLITS = {
     "validation": ("validation", "valid", "val", "dev", "eval", "evaluation"),
     "test": ("test", "testing"),
 }
+_PAGES = {".md", ".rst"}
+_TEXT = {".txt", ".text"}
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -66,11 +68,35 @@ def _raise(error: OSError) -> None:
         raise error
 
 
-def split_of(relative: Path) -> str | None:
-    """Return the split that a path names, as in train-00000.parquet or test/a.jsonl."""
-    for part in relative.parts:
-        words = re.findall("[a-z]+", part.lower())
-        for split, names in _SPLITS.items():
-            if any(word in names for word in words):
-                return split
-    return None
+def splits_of(folder: Path, files: list[Path]) -> dict[Path, str | None]:
+    """Return the split of each file, or None. A word such as `dev` names a split only where the
+    same name with `train` in its place lies beside it, and the other way round."""
+    marks = {file: list(_marks(file.relative_to(folder))) for file in files}
+    found = {mark for own in marks.values() for mark in own}
+    trained = {place for place, split in found if split == "train"}
+    paired = {place for place, split in found if split != "train" and place in trained}
+    return {
+        file: next((split for place, split in own if place in paired), None)
+        for file, own in marks.items()
+    }
+
+
+def split_in_name(file: Path) -> str | None:
+    return next((split for _, split in _marks(Path(file.name))), None)
+
+
+def _marks(relative: Path) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yield each split that a path names, with the parts of the path that its siblings share."""
+    parts = [part.lower() for part in relative.parts]
+    endings = set(Path(parts[-1]).suffixes)
+    for depth, part in enumerate(parts):
+        is_file = depth == len(parts) - 1
+        for word in re.finditer("[a-z]+", part):
+            split = next((split for split, names in _SPLITS.items() if word[0] in names), None)
+            # Manuals have pages and chapters on training, evaluation and development.
+            if split is None or (endings & _PAGES and (is_file or word[0] not in _SPLITS)):
+                continue
+            # The shards of records differ after the split's name, by their count and a digest.
+            is_shard = is_file and not endings & _TEXT
+            rest = "" if is_shard else re.sub(r"\d+", "", part[word.end() :])
+            yield (*parts[:depth], part[: word.start()], rest), split

@@ -20,6 +20,7 @@ from trainer.data.fields import (
     check_length,
     content_of,
     is_used,
+    leaves,
     plain,
     role_of,
     with_plain_names,
@@ -31,12 +32,12 @@ _RESULTS = ("observation", "function_response", "tool_response")
 _ANSWERS = ("completion", "output", "response")
 _TRAIN_FLAGS = ("weight", "train", "training", "loss", "loss_mask", "loss_scale")
 _MASK_FLAGS = ("mask", "masked")
-_LABELS = ("label", "kto_tag")
+_INPUTS = ("input", "context")
 _PARTIAL_FLAGS = ("train_detail", "training_detail")
 _VARIABLES = ("chat_template_kwargs", "documents")
 _COLUMNS = {
     *("instruction", "input", "context", "history", "question", "chosen", "rejected"),
-    *("functions", "role", *_ANSWERS, *_TRAIN_FLAGS, *_LABELS, *_VARIABLES),
+    *("functions", "role", "label", "kto_tag", *_ANSWERS, *_TRAIN_FLAGS, *_VARIABLES),
 }
 _TRUTH = {"true": True, "yes": True, "1": True, "1.0": True}
 _TRUTH |= {"false": False, "no": False, "0": False, "0.0": False}
@@ -68,8 +69,11 @@ def read_record(
     fields |= _empty_halves(record, fields)
     chats = _chat_fields(fields, data, ledger)
     if chats is None:
-        return content_of(fields if "text" in fields and not data.field else record, data)
-    if _unwanted(fields, _TRAIN_FLAGS, ()):
+        if "text" in fields and not data.field:
+            return content_of(fields, data)
+        no_chats = {name: None for name in record if plain(name) in CHAT_FIELDS}
+        return content_of(record if data.field else record | no_chats, data)
+    if _unwanted(fields, (), ledger):
         ledger.count(Issue.MARKED_RECORD)
         ledger.corrections.add(Correction.FLAGS)
         return None
@@ -85,6 +89,8 @@ def read_record(
         if padded and name in fields:
             fields[name] = _unpadded(fields[name], ledger)
     content = content_of(fields, data)
+    if not isinstance(content, str) and _has_unread(fields, content):
+        ledger.count(Issue.UNREAD)
     if not isinstance(content, Chat):
         return content
     system = fields.get("system")
@@ -94,11 +100,12 @@ def read_record(
 
 
 def _filled(record: dict[str, Any]) -> dict[str, Any]:
-    """Drop the fields that a table left empty, as null or as pandas' NaN."""
+    """Drop the fields that a table left empty: null, pandas' NaN, or a cell with no chat."""
     return {
         name: value
         for name, value in with_plain_names(record).items()
         if value is not None and not (isinstance(value, float) and math.isnan(value))
+        if not (value == "" and plain(name) in CHAT_FIELDS)
     }
 
 
@@ -137,7 +144,7 @@ def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> di
                 ledger.corrections.add(Correction.FIELDS)
         return {name: turns}
     if "prompt" in fields and "completion" in fields:
-        return {name: fields[name] for name in ("prompt", "completion")}
+        return {"prompt": _prompt(fields, data, ledger), "completion": fields["completion"]}
     if "text" in fields and data.format != "chat":
         if "role" in fields and is_message(fields):
             raise BadRecord(
@@ -150,6 +157,24 @@ def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> di
     if "instruction" in fields:
         return {"messages": _alpaca(fields, answer)} if answer is not None else None
     return None
+
+
+def _prompt(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> Any:
+    """Join an input to the prompt, unless it is there already or `data.fields` passes it over."""
+    prompt, roles = fields["prompt"], data.fields or {}
+    for name in _INPUTS if "prompt" not in roles else roles.keys() & {"input"}:
+        more = fields.get(name)
+        if isinstance(prompt, str) and isinstance(more, str) and more.strip() not in prompt:
+            prompt = "\n\n".join(filter(str.strip, (prompt, more)))
+            ledger.corrections.add(Correction.FIELDS)
+    return prompt
+
+
+def _has_unread(fields: dict[str, Any], content: Chat | Pair) -> bool:
+    """Whether a field that belongs to the question holds text that the chat does not."""
+    texts = [next(leaves(fields.get(name)), "") for name in ("instruction", "history", *_INPUTS)]
+    said = content if isinstance(content, Pair) else [m["content"] for m in content.messages]
+    return any(all(text.strip() not in turn for turn in said) for text in texts if text)
 
 
 def _is_question(turn: Any) -> bool:
@@ -166,8 +191,8 @@ def _preference_pair() -> BadRecord:
 
 
 def _alpaca(fields: dict[str, Any], answer: Any) -> list[Message]:
-    asked = [fields["instruction"], fields.get("input") or fields.get("context") or ""]
-    history = fields.get("history") or []
+    asked = [fields["instruction"], *(fields.get(name) or "" for name in _INPUTS)]
+    history = _parsed(fields.get("history") or [], "history")
     if not all(isinstance(text, str) for text in (*asked, answer)):
         raise BadRecord("'instruction', 'input' and 'output' must be strings. Mend the record.")
     if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
@@ -181,12 +206,14 @@ def _alpaca(fields: dict[str, Any], answer: Any) -> list[Message]:
     ]
 
 
-def _unwanted(fields: dict[str, Any], trains: tuple[str, ...], masks: tuple[str, ...]) -> bool:
+def _unwanted(fields: dict[str, Any], masks: tuple[str, ...], ledger: Ledger) -> bool:
     """Whether a flag says that the record or turn is not to be learned."""
-    # A label that is neither true nor false is a topic or the like, and changes nothing.
-    unwanted = any(_truth(fields[name]) is False for name in _LABELS if name in fields)
-    for name in (*trains, *masks):
-        if name in fields:
+    # Any label but the boolean may be a class, as 0 and "no" often are.
+    unwanted = fields.get("label") is False or _truth(fields.get("kto_tag")) is False
+    if not unwanted and _truth(fields.get("label")) is False:
+        ledger.count(Issue.FALSE_LABEL)
+    for name in (*_TRAIN_FLAGS, *masks):
+        if fields.get(name, "") != "":  # as an empty cell is
             if (truth := _truth(fields[name])) is None:
                 raise BadRecord(
                     f"the field {name!r} holds {brief(fields[name])}, but a turn is either trained "
@@ -228,7 +255,7 @@ def _message(turn: Any, padded: bool, ledger: Ledger) -> Any:
             f"the field {partial!r} marks a part of a turn, but turns are trained whole. Remove it."
         )
     is_assistant = role in _CALLERS or role_of(role) == "assistant"
-    if _unwanted(message, _TRAIN_FLAGS, _MASK_FLAGS):
+    if _unwanted(message, _MASK_FLAGS, ledger):
         if is_assistant:
             ledger.count(Issue.MARKED_TURN)
             if message.get("weight") != 0:
@@ -269,6 +296,8 @@ def _variables(fields: dict[str, Any], ledger: Ledger) -> dict[str, Any] | None:
         )
     if fields.get("documents"):
         variables = variables | {"documents": fields["documents"]}
+        with suppress(BadRecord):
+            variables["documents"] = _parsed(fields["documents"], "documents")
     if variables:
         ledger.corrections.add(Correction.FIELDS)
     return variables or None

@@ -38,8 +38,19 @@ class Issue(Enum):
     NO_QUESTION = (
         "data.field leaves out the question of {}, so the model sees only answers",
         "record",
-        "To train on both, give them as 'prompt' and 'completion', and leave data.field out.",
+        "To train on both, replace data.field with 'data.fields={prompt:A,completion:B}'.",
     )
+    FALSE_LABEL = (
+        "trained on {} whose 'label' is 0, or text such as 'no' or 'false'",
+        "example",
+        "If that marks a record as rejected, add the entry weight:label to data.fields.",
+    )
+    UNREAD = (
+        "left out the 'instruction', 'input', 'context' or 'history' beside the prompt of {}",
+        "record",
+        "To train on it, write it into the question. Beside a prompt, data.fields takes an input.",
+    )
+    ABSENT = "a column that data.fields names is absent from {}", "record", ""
 
 
 class Correction(Enum):
@@ -50,6 +61,7 @@ class Correction(Enum):
     FLAGS = "records and turns that are marked as not to be learned are not trained on"
     MESSAGE_LIST = "a list of messages is a chat"
     FIELDS = "fields that were ignored are read"
+    TABLES = "CSV and TSV files are read by column"
     TOOL_TEMPLATE = "chats with tools get the template tool_use"
     EMPTIED = "a turn that the chat template leaves empty is not trained on"
 

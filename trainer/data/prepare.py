@@ -10,6 +10,7 @@ from pathlib import Path
 from trainer import console
 from trainer.config.schema import Config, DataConfig
 from trainer.data import preview, provenance
+from trainer.data.columns import check_roles
 from trainer.data.corpus import Corpus, open_corpus, opens_quickly
 from trainer.data.sequences import Dataset, Sequences
 from trainer.data.sources import Source, held_out_sources, training_sources
@@ -43,7 +44,7 @@ def prepare(config: Config, vocab: int | None, show: bool = False, trains: bool 
             )
 
 
-def open_data(config: Config, vocab: int | None) -> tuple[Dataset, Dataset | None]:
+def open_data(config: Config, vocab: int | None) -> tuple[Dataset, dict[str, Dataset]]:
     """Open the training data and each held-out set. Prepare them if needed."""
     train, sets = open_corpora(config, vocab)
     parts = [Part(corpus.rows, corpus.source.weight) for corpus in train]
@@ -59,7 +60,7 @@ def open_data(config: Config, vocab: int | None) -> tuple[Dataset, Dataset | Non
                 *(line for held in held_out.values() for line in held.summary),
             ],
         ),
-        next(iter(held_out.values()), None),
+        held_out,
     )
 
 
@@ -101,6 +102,10 @@ def open_corpora(
         }
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or 'the data'}: {error.strerror}.") from None
+    # Sources may differ in their columns, but names that fit none of them are a mistake.
+    misfits = [c.facts.misfit if c.facts else "" for c in chain(train, *sets.values())]
+    if trains and all(misfits):
+        raise InputError(misfits[0])
     return train, sets
 
 
@@ -120,6 +125,7 @@ def _held_out(
 
 
 def _check(data: DataConfig, vocab: int | None) -> None:
+    check_roles(data)
     if data.eval_fraction and data.eval_path is not None:
         raise InputError(
             f"data.eval_fraction={data.eval_fraction} and data.eval_path both give the held-out "

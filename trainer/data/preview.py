@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from trainer.data.corpus import Corpus
-from trainer.data.folders import split_of
+from trainer.data.folders import split_in_name
 from trainer.data.ledger import counted, sentences
 from trainer.data.packing import PackedChats
 from trainer.data.sequences import IGNORED, Dataset
@@ -54,10 +54,10 @@ def _file_notices(source: Source) -> list[str]:
         )
     if left_out.runs:
         lines.append(f"skipped {names(left_out.runs)}: what a run wrote is not data.")
-    splits = {file: split_of(Path(file.name)) for file in source.files if file not in source.named}
+    splits = {file: split_in_name(file) for file in source.files if file not in source.named}
     others = [file for file, split in splits.items() if split not in ("train", None)]
     if others and "train" in splits.values():
-        lines.append(f"reads {names(others)} together with the training split. Check the glob.")
+        lines.append(f"reads {names(others)} together with the training split. Check the files.")
     return [f"{source.name}: {line}" for line in lines]
 
 

@@ -1,18 +1,17 @@
-"""Reads the records of JSON, JSONL and Parquet files, one at a time."""
+"""Reads the records of JSON and JSONL files, one at a time."""
 
 import gc
 import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from trainer.data.fields import MESSAGE_LIMIT, leaves
+from trainer.data.fields import MESSAGE_LIMIT
 from trainer.errors import InputError
 
 RECORD_LIMIT = 1 << 26  # characters
 _WRAPPER_SIZE = 1 << 22  # a longer {"data": […]} is read record by record
-_BATCH_BYTES = 1 << 24
 _BETWEEN = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` keep their byte-order marks
 _COLON = re.compile(r"[\s:]*")
 _DECODER = json.JSONDecoder()
@@ -200,39 +199,3 @@ def _broken(file: Path, line: int, text: str, cause: str) -> InputError:
         f"{file}, line {line}: the record that starts {start!r} is not valid JSON ({cause}). "
         "Mend or remove it."
     )
-
-
-def parquet_records(
-    file: Path, raw: BinaryIO, needed: Callable[[str], bool]
-) -> Iterator[tuple[str, Any]]:
-    """Columns that are not `needed` are not read, and hold None."""
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        table = pyarrow.parquet.ParquetFile(
-            raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
-        blank = dict.fromkeys(table.schema_arrow.names)
-        columns = [name for name in blank if needed(name)] or list(blank)[:1]
-        n = 0
-        for group in range(table.num_row_groups):
-            # Not the sizes of its columns: pyarrow aborts the process where those are damaged.
-            sizes = table.metadata.row_group(group)
-            row_bytes = max(1, sizes.total_byte_size // max(1, sizes.num_rows))
-            if row_bytes > 4 * RECORD_LIMIT and len(columns) == len(blank):  # 4 bytes a character
-                raise too_long(file, f"from row {n + 1}")
-            rows = max(1, min(256, _BATCH_BYTES // row_bytes))
-            for batch in table.iter_batches(rows, [group], columns, use_threads=False):
-                is_large = batch.nbytes > RECORD_LIMIT
-                for record in batch.to_pylist():
-                    n += 1
-                    if is_large and sum(map(len, leaves(record))) > RECORD_LIMIT:
-                        raise too_long(file, f"row {n}")
-                    yield f"row {n}", blank | record
-        if n != table.metadata.num_rows:
-            raise ValueError(f"it gives {n:,} of its {table.metadata.num_rows:,} rows")
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise InputError(
-            f"{file} is cut off or is not Parquet ({error}). Copy or write it again."
-        ) from None

@@ -20,6 +20,7 @@ KINDS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".bin", ".idx", ".npy"), "tokens"),
+    **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
 }
 _NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"}
@@ -50,6 +51,7 @@ class Source:
     weight: Fraction = Fraction(1)
     left_out: LeftOut = field(default_factory=LeftOut)
     named: frozenset[Path] = frozenset()  # files that no folder or glob stands for
+    optional: frozenset[Path] = frozenset()  # tables that a folder holds beside other data
 
 
 def suffix(file: Path) -> str:
@@ -164,6 +166,7 @@ def _source(key: str, value: Any, weight: float, corrected: bool) -> Source:
     files: dict[Path, None] = {}
     left_out = LeftOut()
     named: set[Path] = set()
+    optional: set[Path] = set()
     for path in paths:
         pattern = os.path.expanduser(path)
         try:
@@ -185,6 +188,8 @@ def _source(key: str, value: Any, weight: float, corrected: bool) -> Source:
         files.update(dict.fromkeys(found))
         if os.path.isfile(_literal(pattern) or ""):
             named.update(found)
+        elif len(tables := set(filter(_is_table, found))) < len(found) and os.path.isdir(pattern):
+            optional |= tables
     for file in files:
         if not file.is_file():
             raise InputError(f"{key}: {file} is missing or is not a regular file.")
@@ -192,7 +197,13 @@ def _source(key: str, value: Any, weight: float, corrected: bool) -> Source:
     share = Fraction(str(weight))
     kept = _each_once(list(files), left_out) if corrected else tuple(files)
     left_out.splits = [file for file in left_out.splits if file not in files]
-    return Source(f"{key}={name}", kept, share, left_out, frozenset(named))
+    return Source(
+        f"{key}={name}", kept, share, left_out, frozenset(named), frozenset(optional - named)
+    )
+
+
+def _is_table(file: Path) -> bool:
+    return KINDS.get(suffix(file)) == "table"
 
 
 def _each_once(files: list[Path], left_out: LeftOut) -> tuple[Path, ...]:
@@ -231,19 +242,23 @@ def _is_of_a_run(path: Path) -> bool:
 
 def _in_folder(key: str, folder: Path, left_out: LeftOut) -> Iterator[Path]:
     """List a folder. If it has splits, data.path gets `train`, and data.eval_path another."""
-    of_file: dict[Path, str | None] = {}
+    if splits.is_saved(folder):
+        raise InputError(
+            f"{key} names {folder}, which save_to_disk wrote. Give it as data.dataset, or name "
+            f"its files, as in {key}='{folder}/**/data-*.arrow'."
+        )
     is_run = folders.is_run_folder(folder)  # as with run.dir=. data.path=.
+    files = []
     for file in folders.files_in(folder, left_out.runs):
-        relative = file.relative_to(folder)
-        if file.stem.lower() in _NOT_DATA or (is_run and relative.parts[0] in _RUN_FILES):
-            continue
-        if suffix(file) in KINDS:
-            of_file[file] = folders.split_of(relative)
-        else:
-            left_out.unknown.append(file)
-    present = set(of_file.values())
-    wanted = present
-    if "train" in present and present & {"validation", "test"}:
+        is_of_the_run = is_run and file.relative_to(folder).parts[0] in _RUN_FILES
+        if not (file.stem.lower() in _NOT_DATA or is_of_the_run):
+            (files if suffix(file) in KINDS else left_out.unknown).append(file)
+    if any(KINDS[suffix(file)] == "tokens" for file in files):
+        left_out.unknown += filter(_is_table, files)
+        files = [file for file in files if not _is_table(file)]
+    of_file = folders.splits_of(folder, files)
+    wanted = present = set(of_file.values())
+    if "train" in present:
         held_out = "validation" if "validation" in present else "test"
         wanted = {"train", None} if key == "data.path" else {held_out}
     left_out.splits += [file for file, split in of_file.items() if split not in wanted]
@@ -260,6 +275,7 @@ def _uncorrected(path: str) -> Iterator[Path]:
         if os.path.isdir(match):
             files = [Path(match, name) for name in listed("**", match)]
             files = [f for f in files if suffix(f) in KINDS and f.stem.lower() not in _NOT_DATA]
+            files = [file for file in files if not _is_table(file)]
         # Run folders came later than the start of the run, whose data they would have broken.
         yield from (f for f in files if not f.is_dir() and not _within_a_run(f))
 

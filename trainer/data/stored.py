@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from trainer.config.schema import DataConfig
 from trainer.data.ledger import Issue, Tally
 
-READER_VERSION = 2  # Raise it whenever the same files give other tokens than before.
+READER_VERSION = 3  # Raise it whenever the same files give other tokens than before.
 PACKING_COUNTS = ("chats", "tokens", "trained", "truncated", "dropped")
 _ISSUE_NAMES = {
     Issue.ANSWER: "ANSWER",
@@ -32,6 +32,9 @@ _ISSUE_NAMES = {
     Issue.SECOND_SYSTEM: "SECOND_SYSTEM",
     Issue.RAW_ARGUMENTS: "RAW_ARGUMENTS",
     Issue.NO_QUESTION: "NO_QUESTION",
+    Issue.FALSE_LABEL: "FALSE_LABEL",
+    Issue.UNREAD: "UNREAD",
+    Issue.ABSENT: "ABSENT",
 }
 
 
@@ -54,6 +57,7 @@ class SourceFacts:
     issues: dict[Issue, Tally]
     corrections: list[str]
     documents_per_file: list[int]
+    misfit: str = ""  # the error to give if `data.fields` fits no other source either
 
 
 def write_facts(facts: SourceFacts) -> dict[str, Any]:
@@ -68,6 +72,7 @@ def write_facts(facts: SourceFacts) -> dict[str, Any]:
         },
         "corrections": facts.corrections,
         "documents": facts.documents_per_file,
+        **({"misfit": facts.misfit} if facts.misfit else {}),
     }
 
 
@@ -86,6 +91,7 @@ def read_facts(stored: dict[str, Any]) -> SourceFacts:
         },
         corrections=stored.get("corrections", []),
         documents_per_file=stored.get("documents", []),
+        misfit=stored.get("misfit", ""),
     )
 
 
@@ -110,7 +116,7 @@ def source_keys(
     """Return the cache key of a tokenized source, and the key that version 0.1.0 gave it."""
     settings = (data.format, data.field, data.eos_id, templates.get("default"))
     first_key = digest_of(content, kinds, tokenizer, settings)
-    return digest_of(first_key, templates, READER_VERSION), first_key
+    return digest_of(first_key, templates, data.fields or None, READER_VERSION), first_key
 
 
 def packing_key(chats: str, seq_len: int, in_order: bool, low: int, high: int) -> str:

@@ -63,6 +63,7 @@ def tokenized(
             issues=reader.ledger.issues,
             corrections=sorted(correction.value for correction in reader.ledger.corrections),
             documents_per_file=reader.documents,
+            misfit=reader.misfit or "",
         )
         return stored.write_facts(facts)
 
@@ -118,7 +119,7 @@ def _nothing_to_train_on(source: Source, reader: Reader) -> InputError:
     lacks = "no record has an assistant's turn or a completion"
     return InputError(
         f"{start} {lacks if reader.is_chat else 'it holds no text'}. "
-        "Check the files, and data.field."
+        "Check the files, and data.fields."
     )
 
 

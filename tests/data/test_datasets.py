@@ -1,0 +1,253 @@
+"""Data sets by name and by folder, and the same tokens wherever the records live."""
+
+import json
+import sys
+from dataclasses import asdict, replace
+
+import datasets
+import numpy as np
+import pytest
+from huggingface_hub import constants
+
+from tests.data.hub import NAME
+from tests.data.samples import (
+    call,
+    chat,
+    config_for,
+    documents,
+    epoch,
+    jsonl,
+    opened,
+    parquet,
+    table,
+    trained_runs,
+)
+from trainer.config.compose import compose
+from trainer.data.changes import data_changes
+from trainer.data.prepare import open_data, open_held_out, peek, prepare
+from trainer.data.sources import local_files, located
+from trainer.data.splits import pinned
+from trainer.errors import InputError
+from trainer.training.preflight import ready
+
+RECORDS = [
+    {"id": "1", "The question": "Which agent?", "answer": "007"},
+    {"id": "2", "The question": 'Is "café", or; tea\tserved?', "answer": "NA"},
+    {"id": "3", "The question": "Two lines:\nwhy?", "answer": "One,\n\nand two. 😀"},
+    {"id": "4", "The question": " 1.50 ", "answer": "null"},
+]
+CARD = b"""---
+configs:
+- config_name: north
+  data_files: [{split: train, path: north/a*}, {split: check, path: north/b.jsonl}]
+- config_name: south
+  data_files: south/*.jsonl
+---
+"""
+
+
+def lines(*texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+
+
+SUBSETS = {
+    "README.md": CARD,
+    "north/a 1.jsonl": lines("north 1"),
+    "north/a 2.jsonl": lines("north 2"),
+    "north/b.jsonl": lines("check"),
+    "south/a.jsonl": lines("south"),
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "trained"),
+    [
+        ({"prompt": "The question", "completion": "answer"}, "007</s>NA</s>One,\n\nand two. 😀"),
+        ({"text": "answer"}, "007</s>NA</s>One,\n\nand two. 😀"),
+    ],
+    ids=["pairs", "text"],
+)
+def test_the_same_records_give_the_same_tokens_wherever_they_live(
+    tmp_path, hub, small, fields, trained
+):
+    files = [
+        jsonl(tmp_path / "a.jsonl", RECORDS),
+        parquet(tmp_path / "a.parquet", RECORDS),
+        table(tmp_path / "comma.csv", RECORDS),
+        table(tmp_path / "semicolon.csv", RECORDS, "utf-8-sig", delimiter=";"),
+        table(tmp_path / "tab.tsv", RECORDS, "utf-16", delimiter="\t"),
+    ]
+    saved = datasets.Dataset.from_list(RECORDS)
+    saved.save_to_disk(tmp_path / "one", num_shards=2)
+    datasets.DatasetDict(test=saved.take(1), train=saved).save_to_disk(tmp_path / "several")
+    places = [{"path": file} for file in files]
+    places += [{"dataset": tmp_path / name} for name in ("one", "several")]
+    for file in (*files[:4], tmp_path / "several/train/data-00000-of-00001.arrow"):
+        commit = hub.push({f"data/train-00000-of-00001{file.suffix}": file.read_bytes()})
+        places.append({"dataset": f"{NAME}@{commit}"})
+
+    keys = {"path": None, "fields": fields, "tokenizer": small.folder, "seq_len": 256}
+    first, *others = (opened(**keys | place) for place in places)
+    assert "".join(trained_runs(epoch(first), small.decode)).startswith(trained)
+    for data, place in zip(others, places[1:], strict=True):
+        assert np.array_equal(epoch(data), epoch(first)), place
+        assert data.fingerprint == first.fingerprint, place
+
+
+def test_a_saved_chat_keeps_the_fields_of_each_turn(tmp_path):
+    turns = [[*chat("q")["messages"], call("moor", {name: 4})] for name in ("berth", "pier")]
+    records = [{"messages": messages} for messages in turns]
+    keys = {"chat_template": "{% for m in messages %}{{ m.tool_calls or [] }};{% endfor %}"}
+    expected = documents(jsonl(tmp_path / "a.jsonl", records), **keys)
+    datasets.Dataset.from_list(records).save_to_disk(tmp_path / "padded")
+    assert documents(None, dataset=tmp_path / "padded", **keys) == expected
+    as_json = datasets.Features({"messages": datasets.List(datasets.Json())})
+    datasets.Dataset.from_list(records, features=as_json).save_to_disk(tmp_path / "json")
+    assert documents(None, dataset=tmp_path / "json", **keys) == expected
+
+
+@pytest.mark.parametrize("is_cloned", [False, True])
+def test_subsets_and_splits(hub, tmp_path, is_cloned):
+    hub.push(SUBSETS)
+    for path, content in SUBSETS.items():
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).write_bytes(content)
+    dataset = tmp_path if is_cloned else NAME
+    assert documents(None, dataset=dataset, subset="north") == ["north 1", "north 2"]
+    assert not [path for path in hub.requests if path.endswith(("b.jsonl", "south/a.jsonl"))]
+    assert documents(None, dataset=dataset, subset="south") == ["south"]
+    assert documents(None, dataset=dataset, subset="north", split="check") == ["check"]
+    config = config_for(None, dataset=dataset, subset="north", eval_split="check")
+    assert trained_runs(epoch(open_held_out(config, None)[""])) == ["heck"]
+    for keys, message in [
+        ({}, "has several subsets. Use data.subset=north or south"),
+        ({"subset": "west"}, "has no subset 'west'. Use data.subset=north or south"),
+        ({"subset": "north", "split": "val"}, "no split 'val'. Use data.split=train or check"),
+        ({"subset": "south", "eval_split": "test"}, "no split 'test'. Use data.eval_split=train"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            opened(None, dataset=dataset, **keys)
+
+
+def test_a_name_is_pinned_and_then_needs_neither_the_hub_nor_the_library(hub, monkeypatch, capsys):
+    old = hub.refs["v1"] = hub.push({"train.jsonl": lines("old")})
+    asked = config_for(None, dataset=NAME)
+    config = replace(asked, data=pinned(asked.data))
+    assert config.data.dataset == f"{NAME}@{old}"
+    new = hub.push({"train.jsonl": lines("new")})
+    assert peek(config, None, 1) is None and not local_files(config.data)
+    assert len(hub.requests) == 1
+    prepare(config, None)
+    assert pinned(replace(asked.data, dataset=f"{NAME}@v1")) == config.data
+    assert pinned(asked.data, "other/set@" + old).dataset == f"{NAME}@{new}"
+
+    hub.requests.clear()
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    assert pinned(asked.data, earlier=config.data.dataset) == pinned(config.data) == config.data
+    assert trained_runs(epoch(open_data(config, None)[0])) == ["ld"]
+    assert trained_runs(peek(config, None, 1)) == ["ld"] and not hub.requests
+    hub.failure = 503, None
+    assert pinned(asked.data).dataset == f"{NAME}@{new}"
+    assert f"the cached commit {new} is read" in capsys.readouterr().err
+
+
+def test_a_resumed_run_reads_its_own_commit(hub, tmp_path, pool):
+    overrides = [f"data.dataset={NAME}", f"run.dir={tmp_path}", "data.seq_len=8", "model.layers=1"]
+    overrides += ["hardware=cpu", "partition=analytic", "wandb.mode=disabled", "mesh.pp=1"]
+    old = hub.push({"train.jsonl": lines("the first version of the log")})
+    config = ready(compose([*overrides, "train.steps=1"]))
+    hub.requests.clear()
+    assert pool(1).run(_train_with, config, constants.HF_HUB_CACHE) == [0] and not hub.requests
+    new = hub.push({"train.jsonl": lines("the second version of the log")})
+    assert ready(compose([*overrides, "train.steps=2"])).data.dataset == f"{NAME}@{old}"
+    with pytest.raises(InputError, match=f"data.dataset was {NAME}@{old} and is now {NAME}@{new}"):
+        ready(compose([*overrides, "train.steps=2", f"data.dataset={NAME}@main"]))
+
+
+def _train_with(world, config, hub_cache):
+    from trainer.training.loop import train
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_CACHE", hub_cache)
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        return train(config, world, lambda: 0, lambda facts: None)
+
+
+def test_no_script_runs(hub, tmp_path):
+    hub.push({"log.py": f"open({str(tmp_path / 'ran')!r}, 'w')".encode(), "a.jsonl": lines("a")})
+    with pytest.raises(InputError, match="is made by a script, and Stagewise runs none"):
+        opened(None, dataset=NAME)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_card_cannot_name_files_outside_its_commit(hub, tmp_path):
+    private = jsonl(tmp_path / "private.jsonl", [{"text": "private"}])
+    card = f"---\nconfigs:\n- config_name: default\n  data_files: {private}\n---\n"
+    hub.push({"README.md": card.encode(), "a.jsonl": lines("a")})
+    with pytest.raises(InputError, match="outside its commit|cannot be read as a data set"):
+        opened(None, dataset=NAME)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "failure", "message"),
+    [
+        ("harbour/lgo", None, "is neither a folder nor a data set on the hub"),
+        ("not a name", None, "is neither a folder nor a data set on the hub"),
+        (f"{NAME}@v9", None, "names no branch, tag or commit"),
+        (f"{NAME}@{'0' * 40}", None, "names no branch, tag or commit"),
+        (NAME, (403, "GatedRepo"), "is gated"),
+        (NAME, (500, None), r"could not be fetched from the hub \(HTTP status 500\)"),
+        (NAME, "offline", "nor in the cache, and HF_HUB_OFFLINE is set"),
+        (NAME, None, "has no data files|cannot be read as a data set"),
+        ("./missing", None, "is not a folder"),
+    ],
+)
+def test_a_data_set_that_cannot_be_had_is_explained(hub, monkeypatch, dataset, failure, message):
+    hub.push({"README.md": b"Nothing yet."})
+    if failure == "offline":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    else:
+        hub.failure = failure
+    config = config_for(None, dataset=dataset)
+    config = replace(config, data=pinned(config.data))
+    assert peek(config, None, 1) is None
+    with pytest.raises(InputError, match=message):
+        prepare(config, None)
+
+
+def test_a_saved_folder_that_is_misnamed_or_damaged(tmp_path, monkeypatch):
+    saved = datasets.Dataset.from_dict({"text": [f"record {n}" for n in range(1500)]})
+    datasets.DatasetDict(a=saved, b=saved.take(1)).save_to_disk(tmp_path / "set")
+    monkeypatch.chdir(tmp_path)
+    assert located(config_for(None, dataset="set").data).dataset == str(tmp_path / "set")
+    assert documents(None, dataset="set/b") == documents("set/b/**/data-*.arrow") == ["record 0"]
+    for keys, message in [
+        ({"path": None, "dataset": "set"}, "has no split 'train'. Use data.split=a or b"),
+        ({"path": None, "dataset": "set", "subset": "a"}, "writes a single subset"),
+        ({"path": "set"}, "Give it as data.dataset"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            opened(**keys)
+    (file,) = (tmp_path / "set/a").glob("*.arrow")
+    for cut in (8, 100):  # between two batches, and within one
+        file.write_bytes(file.read_bytes()[:-cut])
+        with pytest.raises(InputError, match="is cut off or is not Arrow"):
+            opened(None, dataset="set", split="a")
+    (tmp_path / "set/a/state.json").unlink()
+    with pytest.raises(InputError, match="is not whole"):
+        opened(None, dataset="set", split="a")
+
+
+def test_a_run_resumes_on_the_same_records_in_another_place(tmp_path):
+    records = [{"text": "first"}, {"text": "second"}]
+    saved = datasets.Dataset.from_list(records)
+    datasets.DatasetDict(train=saved, test=saved.take(1)).save_to_disk(tmp_path / "set")
+    then = config_for(jsonl(tmp_path / "a.jsonl", records))
+    stored = open_data(then, None)[0].provenance
+
+    def refusals(**keys):
+        now = config_for(None, dataset=tmp_path / "set", **keys)
+        return data_changes(now, None, stored, asdict(then.data), None).refusals
+
+    assert not refusals()
+    assert "data.split=test, which holds other data" in refusals(split="test")[0]
