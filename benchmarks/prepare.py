@@ -1,10 +1,11 @@
-"""Preparing JSONL: speed against the tokenizer alone, peak memory, and starting far into a run.
+"""Preparing data: speed against the tokenizer alone, peak memory, and starting far into a run.
 
 Preparation runs in a fresh process, imports included. Every few seconds it is paused and the
 tokenizer has the machine to itself, on the same texts already in memory, so drift hits both alike.
 """
 
 import argparse
+import csv
 import json
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import cycle, islice
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -94,6 +96,46 @@ def race(config: Config, characters: int) -> str:
     )
 
 
+def write_csv(file: Path, megabytes: float) -> DataConfig:
+    with file.open("w", encoding="utf-8", newline="") as out:
+        writer = csv.writer(out)
+        writer.writerow(["id", "text"])
+        for number, text in enumerate(texts()):
+            if out.buffer.tell() >= megabytes * 1e6:
+                break
+            writer.writerow([number, text])
+    return DataConfig(path=str(file))
+
+
+def places(folder: Path, megabytes: float) -> Iterator[tuple[str, DataConfig]]:
+    """Yield the same records as CSV, as a saved data set, and laid out as on the hub."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    yield "CSV", write_csv(folder / "corpus.csv", megabytes)
+    records = datasets.Dataset.from_csv(str(folder / "corpus.csv"), cache_dir=str(folder))
+    records.save_to_disk(folder / "saved")
+    yield "save_to_disk", DataConfig(dataset=str(folder / "saved"))
+    records.to_parquet(folder / "repository" / "data" / "train-00000-of-00001.parquet")
+    yield "Parquet data set", DataConfig(dataset=str(folder / "repository"))
+
+
+def memory(megabytes: float, tokenizer: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["STAGEWISE_CACHE"] = folder
+        for name, data in places(Path(folder), megabytes):
+            config = Config(data=replace(data, tokenizer=tokenizer, seq_len=2048))
+            ours, theirs = multiprocessing.Pipe()
+            child = multiprocessing.get_context("spawn").Process(
+                target=prepare_and_report, args=(config, theirs)
+            )
+            child.start()
+            child.join()
+            if child.exitcode:
+                raise SystemExit("Preparation failed.")
+            print(f"{megabytes:g} MB, {name}: peak memory {ours.recv() / 1e6:.0f} MB", flush=True)
+
+
 def start_s(config: Config, step: int) -> float:
     start = time.perf_counter()
     open_data(config, None)[0].read((step - 1) * SEQUENCES, SEQUENCES)
@@ -140,13 +182,17 @@ def growth(tokenizer: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("megabytes", type=float, nargs="*", help="sizes of the JSONL file")
+    parser.add_argument("megabytes", type=float, nargs="*", help="sizes of the data")
+    parser.add_argument("--memory", action="store_true", help="only memory, of CSV and data sets")
     parser.add_argument("--growth", action="store_true", help="time ten times the turns or records")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
     if args.growth:
         growth(args.tokenizer)
     for megabytes in args.megabytes:
+        if args.memory:
+            memory(megabytes, args.tokenizer)
+            continue
         with tempfile.TemporaryDirectory() as folder:
             os.environ["STAGEWISE_CACHE"] = folder
             file = Path(folder, "corpus.jsonl")

@@ -53,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
             body = {"id": name, "sha": self.commit}
         if body is None:
             return self.answer(404, "EntryNotFound")
-        self.answer(200, None, body if isinstance(body, bytes) else json.dumps(body).encode())
+        return self.answer(200, None, body if action == "resolve" else json.dumps(body).encode())
 
     do_HEAD = do_POST = do_GET
 

@@ -184,7 +184,7 @@ def test_a_card_cannot_name_files_outside_its_commit(hub, tmp_path):
     private = jsonl(tmp_path / "private.jsonl", [{"text": "private"}])
     card = f"---\nconfigs:\n- config_name: default\n  data_files: {private}\n---\n"
     hub.push({"README.md": card.encode(), "a.jsonl": lines("a")})
-    with pytest.raises(InputError, match="outside its commit|cannot be read as a data set"):
+    with pytest.raises(InputError, match="from outside its commit|don.t belong to harbour/log"):
         opened(None, dataset=NAME)
 
 
@@ -198,7 +198,7 @@ def test_a_card_cannot_name_files_outside_its_commit(hub, tmp_path):
         (NAME, (403, "GatedRepo"), "is gated"),
         (NAME, (500, None), r"could not be fetched from the hub \(HTTP status 500\)"),
         (NAME, "offline", "nor in the cache, and HF_HUB_OFFLINE is set"),
-        (NAME, None, "has no data files|cannot be read as a data set"),
+        (NAME, None, "cannot be read as a data set"),
         ("./missing", None, "is not a folder"),
     ],
 )

@@ -73,18 +73,23 @@ def test_data_shorter_than_a_sequence_is_padded(tmp_path):
 
 def test_the_sample_is_text_in_bytes():
     data, held_out = open_data(config_for(None), 256)
-    assert held_out is None and data.epoch_length > 1000
+    assert held_out == {} and data.epoch_length > 1000
     assert "statement" in bytes(data.read(0, 1).tokens[0].tolist()).decode()
+
+
+def halves(config):
+    train, held_out = open_data(config, None)
+    return train, held_out[""]
 
 
 def test_a_held_out_fraction_is_whole_documents_in_a_fixed_order(tmp_path):
     texts = [f"-{n:03}-{'x' * (n % 7)}" for n in range(100)]
     file = jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])
-    train, held = open_data(config_for(file, eval_fraction=0.1, seq_len=1000), None)
+    train, held = halves(config_for(file, eval_fraction=0.1, seq_len=1000))
     kept, apart = trained_runs(epoch(train)), trained_runs(epoch(held))
     assert kept + apart == [text[1:] for text in texts] and 9 <= len(apart) <= 11
     one, two = (
-        open_data(config_for(file, seed, eval_fraction=0.1, seq_len=4, shuffle=True), None)[1]
+        open_data(config_for(file, seed, eval_fraction=0.1, seq_len=4, shuffle=True), None)[1][""]
         for seed in (1, 2)
     )
     assert np.array_equal(epoch(one).tokens, two.read(two.epoch_length, two.epoch_length).tokens)
@@ -92,10 +97,10 @@ def test_a_held_out_fraction_is_whole_documents_in_a_fixed_order(tmp_path):
 
 def test_held_out_tokens_and_chats_are_never_trained_on(tmp_path):
     file = counting(tmp_path / "a.npy", 1, 1000)
-    train, held = open_data(config_for(file, eval_fraction=0.2, seq_len=1), None)
+    train, held = halves(config_for(file, eval_fraction=0.2, seq_len=1))
     assert (epoch(train).labels.max(), epoch(held).tokens.min()) == (800, 801)
     file = jsonl(tmp_path / "a.jsonl", [chat("q", str(n)) for n in range(50)])
-    sets = open_data(config_for(file, eval_fraction=0.2, shuffle=True), None)
+    sets = halves(config_for(file, eval_fraction=0.2, shuffle=True))
     kept, apart = (list(map(int, trained_runs(epoch(data)))) for data in sets)
     assert sorted(kept + apart) == [*range(50)] and len(apart) == 10
 
@@ -103,7 +108,7 @@ def test_held_out_tokens_and_chats_are_never_trained_on(tmp_path):
 def test_a_held_out_file_is_left_out_of_its_folder(tmp_path, capsys):
     (tmp_path / "train.txt").write_text("-train")
     (tmp_path / "val.txt").write_text("-val")
-    sets = open_data(config_for(tmp_path, eval_path=tmp_path / "val.txt"), None)
+    sets = halves(config_for(tmp_path, eval_path=tmp_path / "val.txt"))
     assert [trained_runs(epoch(data)) for data in sets] == [["train\n"], ["val\n"]]
     prepare(config_for(tmp_path, eval_path=tmp_path / "val.txt"), None)
     assert not capsys.readouterr().err
@@ -126,7 +131,7 @@ def test_evaluating_on_the_training_data_is_allowed_with_a_notice(
     for name in "ab":
         (tmp_path / f"{name}.txt").write_text(f"-{name}")
     config = config_for(path, eval_path=eval_path)
-    texts = ["".join(trained_runs(epoch(data))) for data in open_data(config, None)]
+    texts = ["".join(trained_runs(epoch(data))) for data in halves(config)]
     assert [text.replace("\n", "") for text in texts] == [trained, held]
     prepare(config, None)
     notice = capsys.readouterr().err

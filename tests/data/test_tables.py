@@ -75,6 +75,8 @@ def test_cells_hold_chats_as_json_and_may_be_empty(tmp_path):
         ('id\ttext\n1\t"So" it is\n', "line 2: a quote in this row is closed before the cell"),
         ("text,Text\na,b\n", "line 1: two columns are called 'text'"),
         ("Who?,Me.\nWhy?,So.\n", "line 2: .* The first row must name the columns"),
+        ("Ferry log\n\nid;text\n1;ab\n", "line 3: the columns are named here. Remove the lines"),
+        ("Ferry log,\nid,text\n1,ab\n", "line 2: the columns are named here"),
         ("id,text\n", "has no token to train on"),
         ("", "has no token to train on"),
     ],
@@ -100,9 +102,9 @@ def test_a_folder_skips_the_tables_that_only_describe_its_data(tmp_path, capsys)
 
 
 def test_a_table_with_no_text_column_can_be_read_as_it_stands(tmp_path):
-    (file := tmp_path / "a.csv").write_text("a,b\n1,2\n")
-    assert documents(file, format="text") == ["a,b\n1,2\n"]
-    assert documents(file, format="text", field="b") == ["2"]
+    (file := tmp_path / "a.csv").write_text("a,b\n1,22\n")
+    assert documents(file, format="text") == ["a,b\n1,22\n"]
+    assert documents(file, format="text", field="b") == ["22"]
 
 
 def test_a_run_from_before_tables_were_read_resumes(tmp_path):

@@ -27,7 +27,7 @@ def text_blocks(file: Path, raw: BinaryIO, notes: list[str]) -> Iterator[str]:
     head = b""
     while len(head) < BLOCK and (block := next(blocks, b"")):
         head += block
-    encoding = json.detect_encoding(head)  # It reads the byte-order mark of any text.
+    encoding: str = json.detect_encoding(head)  # It reads the byte-order mark of any text.
     if encoding not in ("utf-8-sig", "utf-16", "utf-32"):
         if len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head)) > max(2, len(head) // 25):
             raise InputError(

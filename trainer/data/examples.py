@@ -25,7 +25,7 @@ from trainer.data.layouts import is_message, is_read, read_record
 from trainer.data.ledger import Correction, Issue, Ledger
 from trainer.data.records import json_records, unwrapped
 from trainer.data.sources import KINDS, Source, suffix
-from trainer.data.tables import column_names, table_records
+from trainer.data.tables import column_names, later_header, table_records
 from trainer.data.targets import render_targets
 from trainer.data.tokenizer import Bytes, Tokenizer
 from trainer.errors import InputError
@@ -156,7 +156,13 @@ class Reader:
         if suffix(file) in (".parquet", ".arrow"):  # The proposal needs the other columns too.
             with file.open("rb") as raw:
                 record = next(columnar_records(file, raw, suffix(file) == ".parquet", bool))[1]
-        hint = " The first row must name the columns." * (KINDS.get(suffix(file)) == "table")
+        hint = ""
+        if KINDS.get(suffix(file)) == "table":
+            hint = " The first row must name the columns."
+            with file.open("rb") as raw:
+                head = next(text_blocks(file, raw, []), "")
+            if line := later_header(head, partial(is_read, data=self._data)):
+                return f"{file}, line {line}: the columns are named here. Remove the lines above."
         return f"{file}, {place}: {columns.missing(record, self._data, what, hint)}"
 
     def _renamed(self, number: int, place: str, record: Any) -> Any:

@@ -133,6 +133,7 @@ def _listing(source: str, commit: str | None, subset: str | None) -> dict[str, l
     root = f"hf://datasets/{source}@{commit}/" if commit else f"{Path(source).resolve()}/"
     splits = {}
     for split, files in builder.config.data_files.items():
+        # Not every version of the library refuses this itself.
         if outside := [f for f in files if commit and (not f.startswith(root) or "/../" in f)]:
             raise InputError(
                 f"data.dataset={source} takes {outside[0]} from outside its commit, so that it "

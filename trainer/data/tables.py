@@ -15,6 +15,7 @@ from trainer.errors import InputError
 _SEPARATORS = "\t;,|"  # In a tie the first wins, as a comma is the likeliest within a name.
 _NO_SEPARATOR = "\x1f"  # With one column, spreadsheets differ in what they put in quotes.
 _NAMED_SEPARATOR = re.compile(r'"?sep=(.)"?\n?')  # a first line that Excel understands
+_TITLE_LINES = 20
 _QUOTING = "A cell with a separator, a line break or a quote goes in quotes, with its own doubled."
 
 
@@ -41,6 +42,16 @@ def column_names(head: str) -> set[str]:
     with suppress(InputError, StopIteration):
         return set(map(plain, next(_rows(Path(), iter([head])))[1]))
     return set()
+
+
+def later_header(head: str, is_content: Callable[[str], bool]) -> int | None:
+    """Return the line that names the columns, if a title or a note stands above it."""
+    first = column_names(head) - {""}
+    for number, line in enumerate(head.split("\n")[:_TITLE_LINES], 1):
+        names = column_names(line) - {""}
+        if len(names) > len(first) and any(map(is_content, names)):
+            return number
+    return None
 
 
 def _names(cells: list[str]) -> list[str]:
