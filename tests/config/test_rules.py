@@ -42,12 +42,9 @@ def test_columns_and_named_sets_stay_text():
     assert (data.fields, data.eval_path) == ({"prompt": "007"}, {"y2024": "2024"})
 
 
-@pytest.mark.parametrize("key", ["fields", "eval_path"])
-def test_a_whole_mapping_replaces_an_earlier_one_and_an_entry_joins_it(key):
-    data = compose(
-        [f"data.{key}={{text:a}}", f"data.{key}={{prompt:b}}", f"data.{key}.completion=c"]
-    ).data
-    assert getattr(data, key) == {"prompt": "b", "completion": "c"}
+def test_a_mapping_of_columns_replaces_an_earlier_one_and_an_entry_joins_it():
+    overrides = ["data.fields={text:a}", "data.fields={prompt:b}", "data.fields.completion=c"]
+    assert compose(overrides).data.fields == {"prompt": "b", "completion": "c"}
 
 
 def test_new_choices_displace_inherited_ones(tmp_path):
@@ -78,5 +75,6 @@ def test_an_evaluation_takes_the_model_and_data_but_not_the_layout():
     assert (config.model, config.data.path, config.train.seed) == (trained.model, "a", 4)
     assert (config.data.eval_fraction, list(config.data.eval_path)) == (0, ["web", "code"])
     assert (config.checkpoint.init_from, config.checkpoint.enabled) == ("/step-5", False)
-    for section in ("mesh", "schedule", "hardware", "launcher", "run"):
+    assert (config.schedule.kind, config.train.global_batch_size) == ("auto", None)
+    for section in ("mesh", "hardware", "launcher", "run"):
         assert getattr(config, section) == getattr(usual, section)

@@ -53,6 +53,7 @@ def evaluate_checkpoint(
             "checkpoint": str(loader.stored.folder),
             "step": manifest.position.step,
             **{name: finite(loss) for name, loss in losses.items()},
+            **({"emulated": True} if model.kind == "emulated" else {}),
         }
         show_result(result, as_json)
         write_json(Path(str(config.run.dir), RESULT_FILE), result)

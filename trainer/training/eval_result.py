@@ -14,6 +14,6 @@ def show_result(result: Json, as_json: bool) -> None:
         return
     metrics = {name: value for name, value in result.items() if name.startswith("eval/")}
     width = max(map(len, metrics))
-    console.say(f"The loss of {result['checkpoint']}:")
+    console.say(f"The loss of {result['checkpoint']}{' (emulated)' * ('emulated' in result)}:")
     for name, value in metrics.items():
         console.say(f"  {name:<{width}}  {loss(value)}")

@@ -73,7 +73,7 @@ def masked_after(sequences: Sequences, count: int) -> Sequences:
 
 class _Prefetch(NamedTuple):
     first: int
-    count: int
+    size: int
     sequences: Future[Sequences]
 
 
@@ -116,7 +116,7 @@ class Session:
         layout, ahead = self.layout, self._ahead
         count = layout.global_batch_size // layout.mesh.dp
         offset = count * self.engine.place.dp
-        if ahead and (ahead.first, ahead.count) == (first, count):
+        if ahead and (ahead.first, ahead.size) == (first, count):
             sequences = ahead.sequences.result()
         else:
             sequences = self.data.read(first + offset, count)
