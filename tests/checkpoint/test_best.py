@@ -119,6 +119,7 @@ def test_a_real_run_keeps_the_step_with_its_lowest_held_out_loss(train, tmp_path
     (tmp_path / "held.txt").write_text("the quick brown fox jumps over the dog " * 9)
     keys = [f"data.path={tmp_path}/train.txt", f"data.eval_path={tmp_path}/held.txt", "mesh.pp=2"]
     keys += ["train.eval_every=2", "checkpoint.keep=1", "checkpoint.keep_best=true"]
+    keys += ["model.tie_embeddings=false", "optim.lr=0.05"]
     train(tmp_path / "run", *RUN, *keys, "train.steps=4")
     train(tmp_path / "run", *RUN, *keys, "train.steps=8")
     rows = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())

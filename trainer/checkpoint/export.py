@@ -88,8 +88,8 @@ def _write(stored: Checkpoint, draft: Path, out: Path, merge: bool) -> str:
         # No Hugging Face model is this adapter's base yet.
         settings = adapter_settings(model, config.lora, str(out / "base"), None)
         (draft / "base").mkdir()
-        write_model(draft / "base")
-        tokenizer.write(draft / "base", trained, model, weights)
+        write_model(draft / "base", trained, model, weights)
+        tokenizer.write(draft / "base")
     write_adapter(draft, settings, model, partial(read_shard, stored))
     return f"a PEFT adapter for {settings['base_model_name_or_path']}"
 

@@ -71,7 +71,7 @@ def caveats(jobs: Sequence[Json]) -> list[str]:
             f"Warning: the jobs' global batches differ ({', '.join(map(str, sizes))}), so they do "
             "not train alike and their losses do not compare. Set train.global_batch_size."
         )
-    asked = {job.get("objective") for job in ranked} - {None, SPEED}
+    asked = {job.get("objective") or SPEED for job in ranked} - {SPEED}
     if asked and ranked_by(jobs) == SPEED:
         notes.append(
             f"Warning: the jobs are ranked by tokens per second, because they do not all have the "
