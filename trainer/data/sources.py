@@ -248,7 +248,7 @@ def _in_folder(key: str, folder: Path, left_out: LeftOut) -> Iterator[Path]:
             f"its files, as in {key}='{folder}/**/data-*.arrow'."
         )
     is_run = folders.is_run_folder(folder)  # as with run.dir=. data.path=.
-    files = []
+    files: list[Path] = []
     for file in folders.files_in(folder, left_out.runs):
         is_of_the_run = is_run and file.relative_to(folder).parts[0] in _RUN_FILES
         if not (file.stem.lower() in _NOT_DATA or is_of_the_run):

@@ -52,7 +52,7 @@ def is_on_disk(data: DataConfig) -> bool:
         return True
     name, _, commit = data.dataset.partition("@")
     splits = store.recalled(_listing_key(name, commit, data.subset)) or {}
-    paths = splits.get(data.split or "train")
+    paths = splits.get(data.split or "train", [])
     return bool(paths) and all(hub_sets.cached(name, commit, path) for path in paths)
 
 
