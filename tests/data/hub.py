@@ -28,9 +28,11 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
+        if not (route := _ROUTE.fullmatch(unquote(url.path))):  # the client's own, once a process
+            return self.send_error(404)
         hub.requests.append(url.path)
         form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
-        name, action, revision, path = _ROUTE.fullmatch(unquote(url.path)).groups()
+        name, action, revision, path = route.groups()
         self.commit = hub.refs.get(revision or "main", revision)
         if hub.failure:
             return self.answer(*hub.failure)
