@@ -20,7 +20,7 @@ UNLIKE = {
     "gemma2": "mesh.pp=2 schedule=zb_h1 memory=recompute",  # soft-capped
     "granite": f"mesh.pp=2 mesh.dp=2 schedule=1f1b {ONE_BY_ONE}",  # multipliers outside its layers
     "cohere": f"mesh.pp=4 schedule=gpipe {ONE_BY_ONE}",  # scaled logits
-    "gpt_neox": f"mesh.pp=2 schedule=interleaved schedule.chunks=2 {ONE_BY_ONE}",  # parallel residual
+    "gpt_neox": f"mesh.pp=2 schedule=interleaved schedule.chunks=2 {ONE_BY_ONE}",  # parallel halves
     "bloom": "mesh.pp=2 schedule=zb_h1 train.micro_batch_size=2",  # ALiBi
     "opt": "mesh.pp=1 mesh.dp=2 memory=recompute",  # learned positions
     "mamba": "mesh.pp=2 schedule=zb_v memory=recompute",  # state-space

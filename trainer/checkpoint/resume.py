@@ -98,19 +98,25 @@ def how_to_resume(config: Config) -> str | None:
 
 
 def pin_revision(config: Config) -> Config:
-    """Fix a hub model to one commit. A checkpoint that the run starts from gives that commit,
-    and its backend."""
-    model = config.model
-    if model.kind != "hf":
-        return config
+    """Fix a hub's model and data set to one commit each: the checkpoint's, if there is one.
+
+    The checkpoint also gives the model's backend.
+    """
+    model, earlier_dataset = config.model, None
     left_open = model.revision is None or model.backend == "auto"
-    if left_open and config.run.dir and (origin := find_origin(config)):
-        earlier = stored_config(first_sound(origin.folders)[0].manifest.config).model
-        if model.revision is None and earlier.pretrained == model.pretrained:
-            model = replace(model, revision=earlier.revision)
-        if model.backend == "auto" and earlier.backend == "transformers":
-            model = replace(model, backend=earlier.backend)
-    return replace(config, model=pinned(model))
+    is_open = config.data.dataset or (model.kind == "hf" and left_open)
+    if is_open and config.run.dir and (origin := find_origin(config)):
+        earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
+        if model.revision is None and earlier.model.pretrained == model.pretrained:
+            model = replace(model, revision=earlier.model.revision)
+        if model.kind == "hf" and (model.backend, earlier.model.backend) == ("auto", "transformers"):
+            model = replace(model, backend="transformers")
+        earlier_dataset = None if origin.weights_only else earlier.data.dataset
+    if config.data.dataset:
+        from trainer.data import splits
+
+        config = replace(config, data=splits.pinned(config.data, earlier_dataset))
+    return replace(config, model=pinned(model)) if model.kind == "hf" else config
 
 
 def check_resume(config: Config, model: ModelSpec) -> None:

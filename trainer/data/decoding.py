@@ -5,15 +5,23 @@ import gzip
 import io
 import json
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from trainer.errors import InputError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 BLOCK = 1 << 16
+_LONG_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long` writes
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": partial(zstd.open, options=_LONG_WINDOW)}
 
 
 def read_text(file: Path) -> str:
@@ -27,11 +35,11 @@ def text_blocks(file: Path, raw: BinaryIO, notes: list[str]) -> Iterator[str]:
     head = b""
     while len(head) < BLOCK and (block := next(blocks, b"")):
         head += block
-    encoding = json.detect_encoding(head)  # It reads the byte-order mark of any text.
+    encoding: str = json.detect_encoding(head)  # It reads the byte-order mark of any text.
     if encoding not in ("utf-8-sig", "utf-16", "utf-32"):
         if len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head)) > max(2, len(head) // 25):
             raise InputError(
-                f"{file} is not text. Give UTF-8 text, JSON or JSONL (also as .gz or .zst), "
+                f"{file} is not text. Give UTF-8 text, JSON, JSONL or CSV (also as .gz or .zst), "
                 "Parquet, or a token file (.bin, .npy)."
             )
         encoding = "cp1252" if _is_windows_1252(head) else "utf-8"
@@ -67,30 +75,10 @@ def _is_windows_1252(head: bytes) -> bool:
 
 
 def _decompressed(file: Path, raw: BinaryIO) -> Iterator[bytes]:
-    ending = file.suffix.lower()
-    stream = gzip.open(raw) if ending == ".gz" else raw  # noqa: SIM115 (the caller closes `raw`)
     try:
-        yield from _zstd(raw) if ending == ".zst" else iter(partial(stream.read, BLOCK), b"")
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        stream = _OPENERS[file.suffix.lower()](raw) if file.suffix.lower() in _OPENERS else raw
+        yield from iter(partial(stream.read, BLOCK), b"")
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
         raise InputError(
             f"{file} is cut off or damaged ({error}). Copy or compress it again."
         ) from None
-
-
-def _zstd(raw: BinaryIO) -> Iterator[bytes]:
-    """Read frame by frame: `zstandard.open` takes a cut-off file for a whole one, and pyarrow's
-    reader refuses the large windows of `zstd --long`."""
-    import zstandard
-
-    unpacker = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-    frame, packed = None, b""
-    while packed := packed or raw.read(4096):
-        frame = frame or unpacker.decompressobj()
-        try:
-            block = frame.decompress(packed)
-        except zstandard.ZstdError as error:
-            raise EOFError(error) from None
-        yield from (block[at : at + BLOCK] for at in range(0, len(block), BLOCK))
-        frame, packed = (None, frame.unused_data) if frame.eof else (frame, b"")
-    if frame:
-        raise EOFError("it ends within a frame")

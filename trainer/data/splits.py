@@ -52,7 +52,7 @@ def is_on_disk(data: DataConfig) -> bool:
         return True
     name, _, commit = data.dataset.partition("@")
     splits = store.recalled(_listing_key(name, commit, data.subset)) or {}
-    paths = splits.get(data.split or "train")
+    paths = splits.get(data.split or "train", [])
     return bool(paths) and all(hub_sets.cached(name, commit, path) for path in paths)
 
 
@@ -133,6 +133,7 @@ def _listing(source: str, commit: str | None, subset: str | None) -> dict[str, l
     root = f"hf://datasets/{source}@{commit}/" if commit else f"{Path(source).resolve()}/"
     splits = {}
     for split, files in builder.config.data_files.items():
+        # Not every version of the library refuses this itself.
         if outside := [f for f in files if commit and (not f.startswith(root) or "/../" in f)]:
             raise InputError(
                 f"data.dataset={source} takes {outside[0]} from outside its commit, so that it "

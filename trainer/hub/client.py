@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub, through its cache. Every request to the hub is made here.
+"""Files from the Hugging Face hub, through its cache. Every request for a model is made here.
 
 A file counts as absent only if the hub answers 404, or if the user has gone offline on purpose
 and the cache lacks it. Any other failure is an error.
