@@ -21,7 +21,7 @@ def wheel(folder, name, files, tag="py3-none-any"):
 
 
 def test_every_part_passes_on_the_cpu_without_the_optional_packages(tmp_path):
-    lacking = ("wandb", "hypothesis", "pyarrow", "zstandard")
+    lacking = ("wandb", "hypothesis", "datasets", "pyarrow", "backports")
     hide = f"import sys; sys.modules.update(dict.fromkeys({lacking}))"
     wheel(tmp_path, "hiding", {"sitecustomize.py": hide})
     done = subprocess.run(

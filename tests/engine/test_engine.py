@@ -290,12 +290,15 @@ def test_a_packed_batch_is_its_documents_run_one_by_one(pool, options):
 def _evaluated(world, overrides):
     import torch
 
+    from trainer.data.prepare import open_held_out
     from trainer.nn.batch import microbatches
     from trainer.nn.weights import random_weights
+    from trainer.training.held_out import losses
     from trainer.training.verify import plain_model
 
     session = cases.session(world, overrides)
-    model, held_out = describe(session.config), session.held_out
+    model = describe(session.config)
+    held_out = open_held_out(session.config, model.vocab)[""]
     assert held_out.epoch_length % session.layout.global_batch_size
     (batch,) = microbatches(held_out.read(0, held_out.epoch_length), 10**6, world.device)
     draw = random_weights(model, 0)
@@ -304,7 +307,9 @@ def _evaluated(world, overrides):
         loss = (
             plain_model(session.config, model)[0].losses(weights, replace(batch, draw=None)).sum()
         )
-    return session.evaluate(), (loss / (batch.labels >= 0).sum()).item()
+    return losses(session.engine, {"": held_out})["eval/loss"], (
+        loss / (batch.labels >= 0).sum()
+    ).item()
 
 
 @pytest.mark.parametrize("mesh", ["mesh.dp=2 schedule=zb_v", "mesh.tp=2 schedule=interleaved"])

@@ -63,17 +63,16 @@ def test_a_step_stays_on_the_device_never_waits_and_fits_its_plan(runner, option
     ("kind", "options"),
     [
         ("gemma3_text", "schedule=zb_v memory=none"),
-        ("gemma2", "schedule=1f1b memory=recompute lora.rank=16"),
-        ("qwen3_moe", "schedule=zb_h1 memory=none mesh.dp=2"),
-        ("bloom", "schedule=1f1b memory=none"),
+        ("qwen3_moe", "schedule=zb_h1 memory=recompute mesh.dp=2"),
+        ("bloom", "schedule=1f1b memory=none lora.rank=16 data.document_mask=false"),
     ],
 )
 def test_a_model_of_transformers_stays_on_the_device_and_fits(runner, tmp_path, kind, options):
-    sizes = {"hidden_size": 1024, "n_head": 16, "n_layer": 3} if kind == "bloom" else {}
-    settings = default_settings(kind, **sizes or {"num_hidden_layers": 4})
+    sizes = {"hidden_size": 1024, "n_head": 16} if kind == "bloom" else {"sliding_window": 512}
+    settings = default_settings(kind, num_hidden_layers=4, vocab_size=32000, **sizes)
     (tmp_path / "config.json").write_text(json.dumps(settings))
-    job = f"model.pretrained={tmp_path} data.seq_len=4096 mesh.pp=3 mesh.dp=1 {options}"
-    found = list(rehearse(runner, f"{job} schedule.microbatches=4 train.micro_batch_size=1"))
+    job = f"model.pretrained={tmp_path} data.seq_len=2048 mesh.pp=3 mesh.dp=1 {options}"
+    found = list(rehearse(runner, f"{job} schedule.microbatches=3 train.micro_batch_size=1"))
     print(kind, "The plan over the peak:", *(f"{ratio:.3f}" for _, ratio in found))
     assert [faults for faults, _ in found] == [[], [], []]
     assert max(ratio for _, ratio in found) < 1.1

@@ -109,7 +109,10 @@ def pin_revision(config: Config) -> Config:
         earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
         if model.revision is None and earlier.model.pretrained == model.pretrained:
             model = replace(model, revision=earlier.model.revision)
-        if model.kind == "hf" and (model.backend, earlier.model.backend) == ("auto", "transformers"):
+        if model.kind == "hf" and (model.backend, earlier.model.backend) == (
+            "auto",
+            "transformers",
+        ):
             model = replace(model, backend="transformers")
         earlier_dataset = None if origin.weights_only else earlier.data.dataset
     if config.data.dataset:

@@ -9,19 +9,13 @@ import sys
 import zlib
 from collections.abc import Iterator
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from trainer.errors import InputError
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 BLOCK = 1 << 16
-_LONG_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long` writes
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": partial(zstd.open, options=_LONG_WINDOW)}
 
 
 def read_text(file: Path) -> str:
@@ -75,10 +69,19 @@ def _is_windows_1252(head: bytes) -> bool:
 
 
 def _decompressed(file: Path, raw: BinaryIO) -> Iterator[bytes]:
+    stream: Any = raw
+    failures: tuple[type[Exception], ...] = (EOFError, gzip.BadGzipFile, zlib.error)
+    if file.suffix.lower() == ".gz":
+        stream = gzip.GzipFile(fileobj=raw)
+    elif file.suffix.lower() == ".zst":
+        zstd = import_module(
+            "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+        )
+        long_window = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long` writes
+        stream, failures = zstd.ZstdFile(raw, options=long_window), (EOFError, zstd.ZstdError)
     try:
-        stream = _OPENERS[file.suffix.lower()](raw) if file.suffix.lower() in _OPENERS else raw
         yield from iter(partial(stream.read, BLOCK), b"")
-    except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+    except failures as error:
         raise InputError(
             f"{file} is cut off or damaged ({error}). Copy or compress it again."
         ) from None

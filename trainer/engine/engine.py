@@ -85,7 +85,7 @@ class Engine(StagedEngine):
     def reschedule(self, layout: Layout) -> None:
         """Go on with a layout that differs only in its number or order of microbatches."""
         self.layout, self.memory.peak_bytes = layout, 0
-        vars(self).pop("_forward_program", None)
+        self.__dict__.pop("_forward_program", None)
 
     def train_batch(self, batches: Sequence[Batch], lr: float) -> StepResult:
         """Take a step on this pipeline's microbatches. It is timed from the last `watch.laps()`."""

@@ -82,6 +82,9 @@ def skeleton(settings: Json, attention: str, dtype: torch.dtype = torch.float32)
             config, dtype=dtype, attn_implementation=attention
         )
     for module in model.modules():
+        # Left to itself, the library would choose the experts' kernel anew for each call.
+        if getattr(getattr(module, "config", None), "_experts_implementation", None) == "auto":
+            module.config._experts_implementation = "grouped_mm"
         for name, buffer in module._buffers.items():
             if buffer is not None:
                 module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype)
