@@ -78,7 +78,9 @@ def notices(tmp_path, source, *overrides):
     given = [f"data.path={data}", f"data.chat_template={tmp_path}/turns.jinja", "data.seq_len=64"]
     config = pin_revision(compose([f"model.pretrained={source}", *given, *overrides]))
     model = describe(config)
-    return "\n".join(model_notices(config, model, open_data(config, model.vocab)[0]))
+    backend, *others = model_notices(config, model, open_data(config, model.vocab)[0])
+    assert backend.startswith("model.backend=")
+    return "\n".join(others)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,7 @@ def test_untrained_rows_are_found_in_the_weights(tmp_path, tensor, untrained, ta
     rewrite(source, lambda tensors: spoil(tensors, "<|im_end|>"))
     warning = notices(tmp_path, source, "lora.rank=2")
     assert "uses <|im_end|>, which" in warning and f"lora.also_train=[{table}]" in warning
+    assert notices(tmp_path, source, "lora.rank=2", "model.backend=transformers") == warning
     assert not notices(tmp_path, source, "lora.rank=2", f"lora.also_train=[{table}]")
     assert not notices(tmp_path, source)
 

@@ -29,7 +29,7 @@ def dequantized(
     tensors: Mapping[str, LazyTensor], settings: dict[str, Any]
 ) -> dict[str, LazyTensor]:
     """The same tensors, where each quantized one is joined with its scales. Those count as bf16."""
-    quantization, plain = settings.get("quantization_config"), dict(tensors)
+    quantization, plain = settings.get("quantization_config") or {}, dict(tensors)
     for name, tensor in tensors.items() if quantization else ():
         stem = name.removesuffix("_blocks")
         if tensor.dtype.startswith("F8") and f"{name}_scale_inv" in plain:

@@ -21,7 +21,7 @@ from trainer.library.check import Verdict, self_check
 from trainer.library.probe import outline
 from trainer.library.skeleton import Json, Refused, cleaned, full_settings, model_class, skeleton
 from trainer.library.structure import check_targets, unit_specs
-from trainer.library.tracing import trace
+from trainer.library.tracing import Tracer
 from trainer.models.blocks.block import Footprint
 from trainer.models.blocks.library import LibraryBlock, LibraryModel, Work
 from trainer.models.blocks.residual import is_adapter
@@ -101,19 +101,20 @@ def _spec(config: Config, settings: Json) -> ModelSpec:
     verdict = Verdict(*_cached(lambda: self_check(whole, seq_len, unfused), text, seq_len, unfused))
     how = {"attention": verdict.attention, "packs": verdict.packs, "lora_scale": lora_scale(lora)}
     model = replace(found.model, **how)  # type: ignore[arg-type]
-    units = _with_costs(unit_specs(whole, found._replace(model=model), lora), config)
+    units = _with_costs(unit_specs(whole, found._replace(model=model), lora), model, config)
     notices = [*_notices(whole, source, verdict, units), *notices]
     vocab = min(model.vocab, len(whole.get_input_embeddings().weight))
     return ModelSpec("hf", units, math.prod(model.state), vocab, None, tuple(notices), model)
 
 
-def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
+def _with_costs(units: list[UnitSpec], model: LibraryModel, config: Config) -> tuple[UnitSpec, ...]:
     """Trace one unit of each kind. What gets no gradient is frozen, and gets no adapter."""
     dtype = torch.bfloat16 if value_bytes(config) == 2 else torch.float32
     inputs, traces = (dtype, config.data.seq_len, config.data.document_mask), {}
+    tracer = Tracer(model, *inputs)
 
     def traced(unit: UnitSpec) -> list[Any]:
-        work, held, unreached = trace(unit, *inputs)
+        work, held, unreached = tracer.trace(unit)
         return [list(map(astuple, work)), held, unreached]
 
     def costed(unit: UnitSpec) -> UnitSpec:

@@ -96,7 +96,7 @@ def _follow(split: Split) -> Outline:
     )
 
 
-def side_channel(argument: int | str) -> Refused:
+def side_channel(argument: object) -> Refused:
     return Refused(
         f"It passes more than the hidden state to its layers, in their argument {argument}, and "
         "only the hidden state can cross from stage to stage."

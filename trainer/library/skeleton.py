@@ -65,7 +65,7 @@ def model_class(settings: Json) -> Any:
         )
     given = settings.get("architectures") or known[:1]
     # The headless class is a language model too where its embedding is tied.
-    headless = modeling_auto.MODEL_MAPPING_NAMES.get(kind)
+    headless = modeling_auto.MODEL_MAPPING_NAMES.get(str(kind))
     for name in given if isinstance(given, list) else [given]:
         for own in known:
             if name == headless or str(name).lower() == own.lower():

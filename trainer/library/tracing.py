@@ -1,9 +1,11 @@
 """Works out a unit's costs by running it on fake tensors, which have shapes but no values."""
 
 import logging
+import math
 import weakref
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ from trainer.data.sequences import Sequences
 from trainer.library.split import Split
 from trainer.library.units import LibraryUnit, head_piece
 from trainer.models.blocks.block import Footprint
-from trainer.models.blocks.library import LibraryBlock, Work
+from trainer.models.blocks.library import LibraryModel, Work
 from trainer.models.units import UnitSpec
 from trainer.nn.attention_kernels import forget_masks
 from trainer.nn.batch import microbatches
@@ -28,6 +30,7 @@ from trainer.nn.gradients import accumulator, attach_accumulator
 from trainer.nn.step import Job
 
 _SHORT = 256  # tokens
+_LOOP_CALLS = 16  # so many more operations for twice the tokens mean a loop over them
 aten = torch.ops.aten
 
 logging.getLogger(FakeTensorMode.__module__).disabled = True  # it logs the failures that we handle
@@ -39,37 +42,45 @@ class Trace(NamedTuple):
     unreached: tuple[str, ...] = ()  # the trainable parameters that get no gradient, by local name
 
 
-def trace(spec: UnitSpec, dtype: torch.dtype, seq_len: int, packed: bool) -> Trace:
-    """A layer that loops over its tokens is traced on short sequences, and extrapolated."""
-    block = spec.block
-    assert isinstance(block, LibraryBlock)
+class Tracer:
+    """Traces units of one model, on one copy of it."""
 
-    def at(length: int) -> Trace:
-        return _trace(spec, dtype, seq_len, length, packed)
+    def __init__(self, model: LibraryModel, dtype: torch.dtype, seq_len: int, packed: bool) -> None:
+        self._model, self._packed, self._context = model, packed, lone_context(dtype, seq_len)
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
 
-    try:
-        if block.kind == "head":
-            piece = head_piece(seq_len, block.model.vocab)
-            one = at(piece)
-            work, held = _scaled(one, seq_len / piece)[:2]
-            return Trace(work, held._replace(workspace=one.held.workspace), one.unreached)
-        if seq_len <= 2 * _SHORT or block.kind == "embedding":
+    def trace(self, spec: UnitSpec) -> Trace:
+        context = self._context
+        context.shared(Split, self._model, context)  # its buffers keep their values
+        try:
+            with self._fake, torch.enable_grad(), torch.random.fork_rng(devices=[]):
+                unit = LibraryUnit(spec, context)
+                for param in (param for param in unit.own.values() if param.requires_grad):
+                    attach_accumulator(param, torch.empty_like(param))
+                return self._whole_sequence(unit)
+        except Exception:  # shapes depend on values, as where tokens are picked for each expert
+            return _estimate(spec, context.dtype.itemsize, context.seq_len)
+        finally:
+            forget_masks()
+
+    def _whole_sequence(self, unit: LibraryUnit) -> Trace:
+        """A layer that loops over its tokens is traced on short sequences, and extrapolated."""
+        seq_len, at = self._context.seq_len, partial(_trace, unit, self._packed)
+        if unit.block.kind == "head":
+            one = at(piece := head_piece(seq_len, self._model.vocab))
+            work, held, unreached = _scaled(one, seq_len / piece)
+            return Trace(work, held._replace(workspace=one.held.workspace), unreached)
+        if seq_len <= 2 * _SHORT or unit.block.kind == "embedding":
             return at(seq_len)
         short, long = at(_SHORT), at(2 * _SHORT)
-        if long.work[0].calls < short.work[0].calls + 16:
-            return at(seq_len)
-        return _scaled(long, seq_len / (2 * _SHORT))
-    except Exception:  # shapes depend on values, as where tokens are picked for each expert
-        return _estimate(spec, dtype.itemsize, seq_len)
-    finally:
-        forget_masks()
+        loops = long.work[0].calls >= short.work[0].calls + _LOOP_CALLS
+        return _scaled(long, seq_len / (2 * _SHORT)) if loops else at(seq_len)
 
 
 def _scaled(found: Trace, factor: float) -> Trace:
     def scale(work: Work) -> Work:
-        sizes = work.flops, work.attention_flops, work.activation_bytes
-        calls = round(work.calls * factor)
-        return Work(work.phase, calls, *(size * factor for size in sizes), work.weight_bytes)
+        sizes = "calls", "flops", "attention_flops", "activation_bytes"
+        return replace(work, **{name: round(getattr(work, name) * factor) for name in sizes})
 
     held = Footprint(*(size * factor for size in found.held))
     return Trace(tuple(map(scale, found.work)), held, found.unreached)
@@ -85,31 +96,23 @@ def _estimate(spec: UnitSpec, value_bytes: int, seq_len: int) -> Trace:
     return Trace(tuple(work), Footprint(2 * ends, ends, ends))
 
 
-def _trace(spec: UnitSpec, dtype: torch.dtype, seq_len: int, length: int, packed: bool) -> Trace:
-    context, block = lone_context(dtype, seq_len), spec.block
-    assert isinstance(block, LibraryBlock)
-    context.shared(Split, block.model, context)  # its buffers keep their values
+def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
+    context, block = unit.context, unit.block
     positions = np.arange(length)[None] % max(1, length - packed)  # the costliest sequence
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
-        unit = LibraryUnit(spec, context)
-        trained = {name: param for name, param in unit.own.items() if param.requires_grad}
-        for param in trained.values():
-            attach_accumulator(param, torch.empty_like(param))
-        (batch,) = microbatches(
-            Sequences(positions, positions, positions), 1, context.device, (0, 0)
-        )
-        source = torch.empty(length, int(np.prod(block.model.state)), dtype=dtype)
-        meter = _Meter([*unit.own.values(), *map(accumulator, trained.values())])
-        vars(context.step)["defer"] = meter.weight_gradient
-        with meter:
-            x = batch.tokens if block.kind == "embedding" else source.requires_grad_().clone()
-            y = unit(x, batch)
-            outputs = context.step.collect().losses or [y] * y.requires_grad
-            roots, like = list(map(get_gradient_edge, outputs)), y.shape
-            del x, y, outputs
-            stash, meter.phase = meter.held, "I"
-            if roots:
-                torch.autograd.backward(roots, [torch.empty(like, dtype=dtype)])
+    (batch,) = microbatches(Sequences(positions, positions, positions), 1, context.device, (0, 0))
+    trained = {name: param for name, param in unit.own.items() if param.requires_grad}
+    source = torch.empty(length, math.prod(block.model.state), dtype=context.dtype)
+    meter = _Meter([*unit.own.values(), *map(accumulator, trained.values())])
+    vars(context.step)["defer"] = meter.weight_gradient
+    with meter:
+        x = batch.tokens if block.kind == "embedding" else source.requires_grad_().clone()
+        y = unit(x, batch)
+        outputs = context.step.collect().losses or [y] * y.requires_grad
+        roots, shape = list(map(get_gradient_edge, outputs)), y.shape
+        del x, y, outputs
+        stash, meter.phase = meter.held, "I"
+        if roots:
+            torch.autograd.backward(roots, [torch.empty(shape, dtype=context.dtype)])
     pending = 0 if block.kind == "head" else sum(meter.pending.values())
     unreached = (n for n, p in trained.items() if _key(accumulator(p)) not in meter.written)
     work = tuple(replace(Work(phase), **meter.work[phase]) for phase in "FIW")

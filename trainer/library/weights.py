@@ -59,7 +59,7 @@ class Conversions:
         members = self._groups[group]
         if members[0].pattern is None:
             return {group: read(self._tensors[members[0].published])}
-        converter = deepcopy(self._converters[members[0].pattern])
+        converter: Any = deepcopy(self._converters[members[0].pattern])
         for key, _, pattern in members:
             converter.add_tensor(group, key, pattern, partial(read, self._tensors[key]))
         found = converter.convert(group, model=self.module, config=self.module.config)

@@ -1,0 +1,161 @@
+"""What a model costs when `transformers` computes it.
+
+python -m benchmarks.library [speed] [loading] [memory] [planning]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.finetune import RECIPE, ROOT, WAYS
+from tests.pool import Ranks
+from trainer.config.compose import compose
+from trainer.parallel.world import World
+from trainer.training.preflight import preflight, ready
+
+_WIDE = {"hidden_size": 512, "vocab_size": 8192, "num_hidden_layers": 8}
+_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
+UNLIKE: dict[str, dict[str, Any]] = {
+    "gemma2": _WIDE | _HEADS | {"intermediate_size": 1536, "sliding_window": 128},
+    "qwen3_5_text": _WIDE
+    | _HEADS
+    | {"intermediate_size": 1536, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "mixtral": _WIDE | _HEADS | {"intermediate_size": 512},
+}
+_27B = {"num_key_value_heads": 16, "num_attention_heads": 32, "intermediate_size": 21504}
+LARGE = {
+    "gemma3": _27B | {"num_hidden_layers": 62, "hidden_size": 5376, "head_dim": 128},
+    "qwen3_5": {
+        "num_hidden_layers": 64,
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_attention_heads": 24,
+        "linear_num_value_heads": 48,
+    },
+}
+
+
+def _on_ranks(size: int, function: Any, *args: Any) -> list[Any]:
+    ranks = Ranks(size)
+    try:
+        return ranks.run(function, *args, deadline_s=1200)
+    finally:
+        ranks.close()
+
+
+def _session(world: World, overrides: list[str]) -> tuple[Any, Any]:
+    from trainer.training.session import Session, shared_plan
+
+    config, model = preflight(compose(overrides), world.size)
+    plan = shared_plan(config, model, world)
+    return Session(config, model, plan.layout, world), plan
+
+
+@contextmanager
+def _published(kind: str, **sizes: Any) -> Iterator[list[str]]:
+    """The overrides that train a model with random weights, on random tokens."""
+    import numpy as np
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        config = transformers.AutoConfig.for_model(kind, **UNLIKE[kind] | sizes)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        np.save(f"{folder}/tokens.npy", np.random.default_rng(0).integers(3, 8192, 10**5))
+        yield [f"model.pretrained={folder}", f"data.path={folder}/tokens.npy", "data.eos_id=2"]
+
+
+def _race(world: World, overrides: list[str]) -> dict[str, list[tuple[float, float]]]:
+    from trainer.training.rate import learning_rate
+
+    backends = "native", "transformers"
+    sessions = {
+        name: _session(world, [*overrides, f"model.backend={name}"])[0] for name in backends
+    }
+    steps: dict[str, list[tuple[float, float]]] = {name: [] for name in backends}
+    for step in range(1, 13):
+        for name in backends[:: (-1) ** step]:
+            world.barrier()
+            began, config = time.perf_counter(), sessions[name].config
+            loss = sessions[name].step(step, learning_rate(config.optim, step, 12, 2)).loss
+            steps[name].append((loss, max(world.all_gather(time.perf_counter() - began))))
+    return steps
+
+
+def speed() -> None:
+    """The manual's fine-tuning example with both backends, which take turns step by step."""
+    os.chdir(ROOT)
+    ready(compose(overrides := [*RECIPE, *WAYS["full"]]))
+    native, library = _on_ranks(2, _race, overrides)[0].values()
+    pairs = list(zip(native, library, strict=True))
+    ratios = sorted(ours[1] / theirs[1] for ours, theirs in pairs[1:])
+    print(f"The losses differ by at most {max(abs(a[0] - b[0]) for a, b in pairs):.1e}.")
+    print(f"Speed over the native one: {median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f}).")
+
+
+def _growth(world: World, overrides: list[str]) -> float:
+    def status(field: str) -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+    preflight(compose(overrides), world.size)  # the imports belong to the interpreter
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = status("VmRSS")
+    state = _session(world, overrides)[0].engine.memory.resident_bytes
+    return (status("VmHWM") - before) / state
+
+
+def loading() -> None:
+    """Each rank's peak growth in resident memory while it starts, over its own state."""
+    with _published("mixtral", num_hidden_layers=16, intermediate_size=2048) as model:
+        for options in ("fp32", "bf16", "bf16 lora.rank=8"):
+            run = f"mesh.pp=2 partition=analytic data.seq_len=16 train.precision={options}"
+            ratios = _on_ranks(2, _growth, [*model, *run.split()])
+            print(f"{options}:", *(f"{ratio:.2f}" for ratio in ratios), flush=True)
+
+
+def _peaks(world: World, overrides: list[str]) -> tuple[float, float]:
+    session, plan = _session(world, overrides)
+    session.step(1, 0.0)
+    memory = session.engine.memory
+    planned = plan.stages[session.engine.place.stage].memory_gib * 2**30
+    return planned / memory.peak_bytes, 1 - memory.resident_bytes / memory.peak_bytes
+
+
+def memory() -> None:
+    """Each stage's planned memory over its measured peak, with the activations' share of that."""
+    run = "mesh.pp=2 partition=analytic data.seq_len=1024 train.global_batch_size=3 optim=sgd"
+    for kind in UNLIKE:
+        with _published(kind, num_hidden_layers=4) as model:
+            for options in ("schedule=1f1b memory=none", "schedule=zb_h1 memory=recompute"):
+                found = _on_ranks(2, _peaks, [*model, *f"{run} {options}".split()])
+                stages = (f"{ratio:.3f} ({share:.0%})" for ratio, share in found)
+                print(f"{kind}, {options}:", *stages, flush=True)
+
+
+def planning() -> None:
+    """The whole command for a 27B model on 16 H100s: with an empty cache, and then again."""
+    for kind, sizes in LARGE.items():
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {"model_type": kind, "text_config": sizes}
+            Path(folder, "config.json").write_text(json.dumps(settings))
+            job = f"model.pretrained={folder} hardware=h100 hardware.devices=16 data.seq_len=8192"
+            command = [sys.executable, "-m", "trainer", "plan", "--json", *job.split()]
+            for cache in ("empty", "filled"):
+                began, environment = time.perf_counter(), os.environ | {"STAGEWISE_CACHE": folder}
+                mesh = json.loads(subprocess.check_output(command, env=environment))["mesh"]
+                print(f"{kind}, {cache} cache: {time.perf_counter() - began:.1f} s, {mesh}")
+
+
+if __name__ == "__main__":
+    from benchmarks import library  # the ranks must find these functions under an importable name
+
+    for name in sys.argv[1:] or ("speed", "loading", "memory", "planning"):
+        getattr(library, name)()
