@@ -140,6 +140,7 @@ def test_auto_is_native_only_where_a_family_is_exact(described):
         ({"model_type": "t5"}, "", "no causal language model"),
         ({"model_type": "bert", "num_hidden_layers": 2}, "", "not causal"),
         (GEMMA | {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "", "remote code mine"),
+        (GEMMA | {"auto_map": {"AutoModel": "mine.SparseGemmaModel"}}, "", "remote code mine"),
         (GEMMA | {"architectures": ["GemmaForTokenClassification"]}, "", "not GemmaForCausalLM"),
         (GEMMA | {"num_hidden_layers": 10**9}, "", "limit is 10,000"),
         (GEMMA | {"hidden_size": "wide"}, "", "hidden_size"),

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import AutoPeftModel, AutoPeftModelForCausalLM, PeftModel
 
 from tests import cases
 from tests.checkpoint.references import assert_match, tensors_in
@@ -48,6 +48,7 @@ def test_import_training_and_export_equal_plain_training(train, published, tmp_p
     ("kind", "options"),
     [
         ("gemma3", "schedule=zb_v lora.also_train=[head]"),
+        ("qwen3_5", "schedule=1f1b"),
         ("mamba", "schedule=1f1b memory=recompute"),
         ("mixtral", "schedule=zb_h1 lora.targets=[q_proj,o_proj] lora.alpha=3"),
         ("gpt2", "schedule=zb_h1"),
@@ -63,7 +64,8 @@ def test_lora_equals_peft(train, published, tmp_path, kind, options):
     losses = train(tmp_path / "run", *run, "train.steps=2")
     assert losses == pytest.approx(tiny.sgd(reference.eval(), tmp_path / "run", 2), abs=1e-5)
     export(tmp_path / "run", tmp_path / "adapter")
-    assert_match(PeftModel.from_pretrained(tiny.load(source), tmp_path / "adapter"), reference)
+    loader = AutoPeftModel if kind == "qwen3_5" else AutoPeftModelForCausalLM
+    assert_match(loader.from_pretrained(tmp_path / "adapter"), reference)
     export(tmp_path / "run", tmp_path / "merged", merge=True)
     assert_match(tiny.load(tmp_path / "merged"), reference.merge_and_unload())
 

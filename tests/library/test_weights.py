@@ -43,6 +43,8 @@ def in_fp8(name, tensor):
     scales = 2.0 ** torch.randint(-9, -5, [-(-size // BLOCK) for size in tensor.shape])
     each = torch.kron(scales, torch.ones(BLOCK, BLOCK))[: len(tensor), : tensor.shape[1]]
     codes = (tensor / each).to(torch.float8_e4m3fn)
+    if "o_proj" in name:  # the same powers of two, as exponents
+        scales = (scales.log2() + 127).to(torch.uint8)
     return {name: codes, f"{name}_scale_inv": scales}, (codes.float() * each).bfloat16()
 
 
@@ -103,9 +105,42 @@ NORM, EXPERT = "model.norm.weight", "model.layers.1.block_sparse_moe.experts.7.w
         (lambda t: {n: x for n, x in t.items() if n != EXPERT}, {}, "down_proj of shape .7,"),
         (lambda t: t | {EXPERT: t[EXPERT][1:]}, {}, "do not fit together"),
         (lambda t: t | {NORM: t[NORM].to(torch.float8_e4m3fn)}, {}, "with no scales"),
+        (lambda t: t | {"model.layers.0.inner_norm.weight": t[NORM] + 1}, {}, "have no place"),
         (dict, {"tie_word_embeddings": True}, "its head is not its embedding"),
     ],
 )
 def test_files_that_do_not_hold_the_model_are_refused(published, tmp_path, change, settings, told):
     with pytest.raises(InputError, match=told):
         loaded(rewritten(published("mixtral"), tmp_path / "source", change, **settings))
+
+
+def test_a_wrapper_that_does_not_say_so_is_tied_as_its_text_model(published, tmp_path):
+    source = rewritten(published("mistral3", tie_word_embeddings=False), tmp_path / "a", dict)
+    settings = json.loads((source / "config.json").read_text())
+    del settings["tie_word_embeddings"]
+    (source / "config.json").write_text(json.dumps(settings | {"gradient_checkpointing": True}))
+    assert loaded(source)["lm_head.weight"].equal(tiny.load(source).lm_head.weight)
+
+
+def test_tensors_without_a_place_and_absent_buffers_are_told(published, tmp_path):
+    def change(tensors):
+        kept = {name: t for name, t in tensors.items() if "correction_bias" not in name}
+        return kept | {"model.layers.61.enorm.weight": torch.ones(3)}
+
+    source = rewritten(published("deepseek_v3"), tmp_path / "source", change)
+    config = compose([f"model.pretrained={source}", "data.seq_len=20"])
+    unused, absent = LibraryWeights(config.model, describe(config)).notices()
+    assert "model.layers.61.enorm.weight" in unused and "e_score_correction_bias" in absent
+
+
+def test_an_export_refuses_a_source_whose_frozen_tensors_changed(train, published, tmp_path):
+    remote = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
+    source = rewritten(published("deepseek_v3"), tmp_path / "source", dict, auto_map=remote)
+    run = [f"model.pretrained={source}", *tiny.documents(tmp_path), "mesh.pp=2", "train.steps=1"]
+    train(tmp_path / "run", *run)
+    export(tmp_path / "run", tmp_path / "out")
+    assert "auto_map" not in (tmp_path / "out/config.json").read_text()
+    changed = {n: t + ("correction_bias" in n) for n, t in tensors_in(source).items()}
+    save_file(changed, source / "model.safetensors")
+    with pytest.raises(InputError, match="e_score_correction_bias has changed"):
+        export(tmp_path / "run", tmp_path / "again")

@@ -66,6 +66,9 @@ def save_tiny(settings, folder, dtype=torch.float32):
                     param.add_(torch.randn_like(param) * spread)
                     if "q_norm" in name:  # unscaled attention would be so sharp that it is chaotic
                         param.mul_(0.1)
+                for name, buffer in model.named_buffers():
+                    if name.endswith("bias") and buffer.is_floating_point() and buffer.dim() == 1:
+                        buffer.normal_(0, 0.1)  # a router's
             logits = model(torch.ones(1, 4, dtype=torch.long), use_cache=False).logits
             logits.square().sum().backward()
             model.generation_config = transformers.GenerationConfig()

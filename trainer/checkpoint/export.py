@@ -76,6 +76,8 @@ def _write(stored: Checkpoint, draft: Path, out: Path, merge: bool) -> str:
     model, base, own = writer.model, manifest.base, partial(read_shard, stored)
     if not (base and config.lora.rank):
         writer.write_model(draft, trained, own)
+        if base:  # what it has copied from the source must be what training used
+            _read_frozen(model, _checked_base(stored, model))
         return "a Hugging Face model"
     weights = _checked_base(stored, model)
     if merge:
@@ -150,12 +152,16 @@ def _checked_base(stored: Checkpoint, model: ModelSpec) -> WeightSource:
     return checked
 
 
+def _read_frozen(model: ModelSpec, weights: WeightSource) -> None:
+    for param in model.params.values():
+        if not param.trainable:
+            weights(param, param.shard())
+
+
 def _warn_if_changed(model: ModelSpec, weights: WeightSource) -> None:
     """A changed base does not stop the export, because the original may lie elsewhere."""
     try:
-        for param in model.params.values():
-            if not param.trainable:
-                weights(param, param.shard())
+        _read_frozen(model, weights)
     except InputError as error:
         console.say(f"Warning: this adapter's base is not as it was. {error}")
 

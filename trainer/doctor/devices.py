@@ -71,8 +71,10 @@ def identify(config: Config, device: torch.device) -> dict[str, Any]:
 
 def check_attention(config: Config, device: torch.device) -> str:
     """Check the kernel that training would use on the model's head size, and return its name."""
-    architecture, dtype = describe(config).architecture, DTYPES[config.train.precision]
-    if architecture is None:
+    model, dtype = describe(config), DTYPES[config.train.precision]
+    if model.library:
+        return f"{model.library.attention} attention in transformers (not checked here)"
+    if (architecture := model.architecture) is None:
         return "none" if config.model.kind == "emulated" else "the model's own"
     if architecture.attention == "unfused":
         return "plain products (model.attention=unfused)"

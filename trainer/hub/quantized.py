@@ -1,5 +1,6 @@
 """Reads the tensors of a model that was published in FP8 or MXFP4 as plain numbers."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -34,12 +35,13 @@ def dequantized(
         stem = name.removesuffix("_blocks")
         if tensor.dtype.startswith("F8") and f"{name}_scale_inv" in plain:
             scales, block = plain.pop(f"{name}_scale_inv"), quantization.get("weight_block_size")
+            _check_grid(name, tensor, scales, block)
             plain[name] = LazyTensor("BF16", tensor.shape, partial(_fp8, tensor, scales, block))
         elif stem != name and f"{stem}_scales" in plain:
             experts, outputs, groups, pairs = plain.pop(name).shape
             read = partial(_mxfp4, tensor, plain.pop(f"{stem}_scales"))
             plain[stem] = LazyTensor("BF16", (experts, 2 * groups * pairs, outputs), read)
-        elif name.endswith("activation_scale"):
+        elif name.endswith(("activation_scale", "input_scale", ".k_scale", ".v_scale")):
             del plain[name]
     return plain
 
@@ -47,12 +49,23 @@ def dequantized(
 def _fp8(tensor: LazyTensor, scales: LazyTensor, block: list[int] | None) -> Tensor:
     """Each block of the matrix has one scale. The last blocks may be cut short."""
     values, factors = tensor.make().float(), scales.make().float()
+    if scales.dtype == "U8":
+        factors = (factors - _EXPONENT_BIAS).exp2()
     if not block or factors.dim() < 2:
-        return values.mul_(factors)
+        return values.mul_(factors).bfloat16()
     factors = factors.repeat_interleave(block[1], -1)[..., : values.shape[-1]]
     for rows, row_factors in zip(values.split(block[0], -2), factors.split(1, -2), strict=True):
         rows.mul_(row_factors)
-    return values
+    return values.bfloat16()
+
+
+def _check_grid(name: str, tensor: LazyTensor, scales: LazyTensor, block: list[int] | None) -> None:
+    grid = [-(-size // step) for size, step in zip(tensor.shape[-2:], block or (), strict=False)]
+    if math.prod(scales.shape) > 1 and list(scales.shape[-2:]) != (grid or [tensor.shape[-2], 1]):
+        raise InputError(
+            f"The scales of {name} have shape {list(scales.shape)}, which does not suit "
+            f"weight_block_size={block} in config.json. Use the model's unquantized weights."
+        )
 
 
 def _mxfp4(blocks: LazyTensor, scales: LazyTensor) -> Tensor:

@@ -43,7 +43,7 @@ _TOLERANCE = 1e-3  # of a gradient's norm. Rounding stays far below this, and a 
 class Verdict(NamedTuple):
     attention: str
     packs: bool
-    checked: bool = True
+    unchecked: str = ""  # why no shrunken copy could be run, if none could
 
 
 class _Result(NamedTuple):
@@ -54,16 +54,18 @@ class _Result(NamedTuple):
 def self_check(model: Any, seq_len: int, unfused: bool) -> Verdict:
     """The fastest way to run this skeleton's model that gives the library's own results."""
     kinds, length = set(layer_kinds(model, sizes=False)), min(_LENGTH, seq_len)
+    failures = []
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         for settings in shrunken(model, seq_len, length):
             try:
                 trial = _Trial(settings, length, kinds)
             except Refused:
                 raise
-            except Exception:  # these sizes do not go together
+            except Exception as error:  # these sizes do not go together
+                failures.append(" ".join(str(error).split())[:200].rstrip(".") or repr(error))
                 continue
             return trial.verdict(unfused)
-    return Verdict("eager", packs=False, checked=False)
+    return Verdict("eager", packs=False, unchecked=failures[0])
 
 
 def oracle(model: LibraryModel, dtype: torch.dtype) -> WholeModel:
@@ -82,7 +84,7 @@ class _Trial:
         self._layers = layers_of(whole)
         size = size_of(self._layers) + size_of(whole.get_input_embeddings())
         if size > _MOST_VALUES or not kinds <= set(layer_kinds(whole, sizes=False)):
-            raise ValueError("The copy is too large, or lacks a kind of layer.")
+            raise ValueError("the copy is too large, or lacks a kind of layer")
         self._outline = outline(LibraryModel(json.dumps(settings)))
         names = {p.name for unit in unit_specs(whole, self._outline) for p in unit.params}
         torch.manual_seed(0)
@@ -128,7 +130,7 @@ class _Trial:
         loss = self._oracle(kernel).losses(weights, self._batch).sum()
         grads = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
         if not all(grad.isfinite().all() for grad in grads):
-            raise ValueError("The copy's gradients are not finite.")
+            raise ValueError("the copy's gradients are not finite")
         for name, weight in weights.items():
             if not torch.equal(weight, self._weights[name]):
                 raise Refused(f"It changes {name} as it runs, which replicas would not share.")

@@ -19,7 +19,15 @@ from trainer.hub.files import config_file, read_json
 from trainer.hub.quantized import check_quantization
 from trainer.library.check import Verdict, self_check
 from trainer.library.probe import outline
-from trainer.library.skeleton import Json, Refused, cleaned, full_settings, model_class, skeleton
+from trainer.library.skeleton import (
+    Json,
+    Refused,
+    class_names,
+    cleaned,
+    full_settings,
+    model_class,
+    skeleton,
+)
 from trainer.library.structure import check_targets, unit_specs
 from trainer.library.tracing import Tracer
 from trainer.models.blocks.block import Footprint
@@ -46,7 +54,8 @@ def library_spec(config: Config) -> ModelSpec:
     check_quantization(given, shown)
     try:
         _refuse_remote_code(given)
-        return _spec(config, _prepared(cleaned(given), source))
+        _check_limits(given)
+        return _spec(config, cleaned(given))
     except InputError:
         raise
     except Exception as error:
@@ -61,21 +70,21 @@ def library_spec(config: Config) -> ModelSpec:
 
 def _refuse_remote_code(settings: Json) -> None:
     """Many models still name their remote code after the library has taken it over."""
-    own, remote = model_class(settings).__name__, settings.get("auto_map")
+    model_class(settings)
+    own, remote = {str(name).lower() for name in class_names(settings)}, settings.get("auto_map")
     for key, path in remote.items() if isinstance(remote, dict) else ():
-        if key.startswith("AutoModelForCausal") and not str(path).lower().endswith(own.lower()):
+        names_the_model = re.fullmatch("AutoModel(ForCausalLM|ForImageTextToText)?", key)
+        if names_the_model and str(path).rpartition(".")[2].lower() not in own:
             raise Refused(f"Its auto_map asks for the remote code {path}, which never runs here.")
 
 
-def _prepared(settings: Json, source: ModelConfig) -> Json:
-    """The settings with the user's rate of dropout. Sizes past the limits are refused."""
-    prepared = {}
+def _check_limits(settings: Json) -> None:
     for key, value in settings.items():
+        if isinstance(value, dict):
+            _check_limits(value)
         for what, most in _MOST.items():
             if re.search(f"{what}?$", key) and type(value) is int and value > most:
                 raise Refused(f"It has {key}={value}, and the limit is {most:,} {what}.")
-        prepared[key] = _prepared(value, source) if isinstance(value, dict) else value
-    return prepared
 
 
 def _with_dropout(settings: Json, rate: float) -> Json:
@@ -173,10 +182,11 @@ def _notices(
         f"model.backend=transformers: the model is {type(whole).__name__} of transformers "
         f"{transformers.__version__}, with {verdict.attention} attention and {calls}."
     ]
-    if not verdict.checked:
+    if verdict.unchecked:
         notices.append(
-            "Warning: this model could not be shrunk for the self-check, so nothing has shown yet "
-            "that it can be split exactly. Run `stagewise verify` with the same overrides first."
+            f"Warning: this model could not be shrunk for the self-check ({verdict.unchecked}), so "
+            "nothing has shown yet that it can be split exactly. Run `stagewise verify` with the "
+            "same overrides first."
         )
     if any("expert" in name or "moe" in name for name in names):
         notices.append("Its experts run whole on their stage, and there is no router loss.")

@@ -14,7 +14,7 @@ from trainer.errors import InputError
 from trainer.hub.exported_config import peft_settings
 from trainer.hub.tensor_files import LazyTensor
 from trainer.hub.writing import write_model_files, write_settings
-from trainer.library.skeleton import cleaned
+from trainer.library.skeleton import class_names, cleaned
 from trainer.library.weights import Conversions, LibraryWeights
 from trainer.models.blocks.library import LibraryBlock, LibraryModel
 from trainer.models.blocks.residual import is_adapter
@@ -36,7 +36,8 @@ class LibraryExport:
         shapes: dict[str, list[int]],
         trained: Collection[str],
     ) -> None:
-        library = LibraryModel(json.dumps(cleaned(source["config"])))
+        self._settings = cleaned(source["config"])
+        library = LibraryModel(json.dumps(self._settings))
         params = (
             ParamSpec(name, (*shape,), trainable=name in trained) for name, shape in shapes.items()
         )
@@ -64,6 +65,7 @@ class LibraryExport:
 
     def write_model(self, folder: Path, source: dict[str, Any], weights: WeightSource) -> None:
         settings, params = dict(source["config"]), self.model.params
+        settings.pop("auto_map", None)  # the export holds no code
         if settings.pop("quantization_config", None):
             console.say("The published model was quantized. The export is not: it holds bf16.")
         lora = any(map(is_adapter, params))
@@ -104,4 +106,8 @@ class LibraryExport:
         tables = {path: lazy(name) for path, name in names.items() if params[name].trainable}
         tied = len(set(names.values())) == 1
         settings = peft_settings(lora, base, revision, targets, transposed, list(tables), tied)
+        if class_names(self._settings)[1] != (own := type(module)).__name__:
+            # For CAUSAL_LM, peft would load a class in which the modules have other names.
+            mapping = {"base_model_class": own.__name__, "parent_library": own.__module__}
+            settings |= {"task_type": None, "auto_mapping": mapping}
         return settings, {f"base_model.model.{n}": t for n, t in (tensors | tables).items()}

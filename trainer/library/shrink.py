@@ -50,6 +50,8 @@ def shrunken(model: Any, seq_len: int, length: int) -> Iterator[Json]:
         """A limit that training would reach must be reached by the test too."""
         if "softcap" in key and value:
             return 1.0
+        if key.endswith("chunk_size") and "attention" not in key and value:
+            return min(value, max(2, length // 3))  # of a scan, which would pad the test to it
         reached = _LENGTH.search(key) and type(value) is int and 1 < value < seq_len
         return min(value, max(2, length // 3)) if reached and "layers" not in key else value
 
@@ -64,7 +66,7 @@ def shrunken(model: Any, seq_len: int, length: int) -> Iterator[Json]:
 
 def _shallow(settings: Json, layers: int, kept: int) -> Json:
     def cut(key: str, value: Any) -> Any:
-        if isinstance(value, list | str) and len(value) == layers and key[-4:] != "type":
+        if isinstance(value, list | str) and len(value) == layers and "token" not in key:
             return value[:kept] if isinstance(value, list) or "pattern" in key else value
         if isinstance(value, list) and re.search(r"layers?(_ids|_indices|_idxs?)?$", key):
             return [n for n in value if type(n) is not int or n < kept]

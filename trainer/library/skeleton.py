@@ -20,6 +20,7 @@ Json = dict[str, Any]
 _IGNORED = re.compile(
     r"_?(attn|experts)_implementation.*|auto_map|(quantization|fusion)_config|return_dict"
     r"|output_(hidden_states|attentions|router_logits)|_name_or_path|transformers_version"
+    r"|gradient_checkpointing"
 )
 _INDEX = re.compile(r"idx|index$|(^|_)id$|layer_n|number|depth")
 
@@ -50,14 +51,20 @@ def full_settings(model: Any) -> Json:
     return cleaned(settings) | {"architectures": [type(model).__name__]}
 
 
+def class_names(settings: Json) -> tuple[str | None, str | None, str | None]:
+    """The library's classes for a `model_type`: with images, for text alone, and with no head."""
+    kind = str(settings.get("model_type"))
+    return (
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind),
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind),
+        modeling_auto.MODEL_MAPPING_NAMES.get(kind),
+    )
+
+
 def model_class(settings: Json) -> Any:
     """The language model that the settings name. Only the library's own classes are considered."""
-    kind = settings.get("model_type")
-    tables = (
-        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    )
-    known = [table[kind] for table in tables if isinstance(kind, str) and kind in table]
+    *with_heads, headless = class_names(settings)
+    known = list(dict.fromkeys(filter(None, with_heads)))
     if not known:
         raise Refused(
             f"It is no causal language model that transformers {transformers.__version__} knows, "
@@ -65,7 +72,6 @@ def model_class(settings: Json) -> Any:
         )
     given = settings.get("architectures") or known[:1]
     # The headless class is a language model too where its embedding is tied.
-    headless = modeling_auto.MODEL_MAPPING_NAMES.get(str(kind))
     for name in given if isinstance(given, list) else [given]:
         for own in known:
             if name == headless or str(name).lower() == own.lower():
@@ -77,6 +83,11 @@ def skeleton(settings: Json, attention: str, dtype: torch.dtype = torch.float32)
     """The model with its parameters on the meta device, and its buffers' values on the CPU."""
     transformers.logging.set_verbosity_error()
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(deepcopy(settings))
+    # A wrapper's default may be to tie, although its text model and its published files do not.
+    if "tie_word_embeddings" not in settings:
+        text = config.get_text_config(decoder=True)
+        if hasattr(text, "tie_word_embeddings"):
+            config.tie_word_embeddings = text.tie_word_embeddings
     with torch.device("meta"):
         model = model_class(settings)._from_config(
             config, dtype=dtype, attn_implementation=attention
@@ -123,7 +134,11 @@ def layer_kinds(model: Any, sizes: bool = True) -> list[Hashable]:
     """For each layer, a value that is the same for layers that compute alike."""
     layers = layers_of(model)
     text = model.config.get_text_config(decoder=True).to_dict()
-    lists = [v for v in text.values() if isinstance(v, list) and len(v) == len(layers)]
+    lists = [
+        value
+        for key, value in text.items()
+        if isinstance(value, list) and len(value) == len(layers) and "token" not in key
+    ]
 
     def plain(value: object) -> object:
         if isinstance(value, bool | str | None) or (sizes and isinstance(value, int)):

@@ -1,6 +1,7 @@
 """Converts between a model's published tensors and the library's parameters, a group at a time."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
@@ -18,10 +19,13 @@ from trainer.hub.files import PROCESSORS, config_file, optional_file, read_json
 from trainer.hub.quantized import dequantized
 from trainer.hub.tensor_files import DTYPES, LazyTensor
 from trainer.hub.weights import published_settings, published_tensors
-from trainer.library.skeleton import skeleton, stored_tensors
+from trainer.library.skeleton import layers_of, skeleton, stored_tensors
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
+
+_UNUSED_KEYS = "_keys_to_ignore_on_load_unexpected"
+_OLD_BUFFERS = re.compile(r"((attn|attention)\.(masked_)?bias|inv_freq|mask|position_ids)$")
 
 
 class _Member(NamedTuple):
@@ -44,6 +48,7 @@ class Conversions:
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         self._converters = {p: rule for rule in converters for p in rule.source_patterns}
         self._groups: dict[str, list[_Member]] = defaultdict(list)
+        self._unmatched: dict[str, str] = {}  # by published name, the path that it would have
         known = self.module.base_model_prefix, self.names
         for key in sorted(tensors, key=loading.dot_natural_key):
             path, pattern = loading.rename_source_key(key, renamings, converters, *known)
@@ -52,7 +57,26 @@ class Conversions:
             if path in self.names:
                 renamed = loading.rename_source_key(key, renamings, [])[0] if pattern else key
                 self._groups[path].append(_Member(key, renamed, pattern))
+            else:
+                self._unmatched[key] = path
         self.outlines = {group: self.convert(group, _outline) for group in self._groups}
+
+    def strangers(self) -> tuple[list[str], list[str]]:
+        """The published tensors that the model has no place for: in its layers, and elsewhere."""
+        layers, prefix = layers_of(self.module), f"{self.module.base_model_prefix}."
+        owner = next(path for path, module in self.module.named_modules() if module is layers)
+        starts = tuple(f"{owner.removeprefix(prefix)}.{n}." for n in range(len(layers)))
+        models = [m for m in self.module.modules() if hasattr(m, _UNUSED_KEYS)]
+        unused = [pattern for model in models for pattern in getattr(model, _UNUSED_KEYS) or ()]
+        inside, outside = [], []
+        for key, path in self._unmatched.items():
+            if _OLD_BUFFERS.search(key):
+                continue
+            if not path.removeprefix(prefix).startswith(starts):
+                outside.append(key)
+            elif not any(re.search(pattern, path) for pattern in unused):
+                inside.append(key)
+        return inside, outside
 
     def convert(self, group: str, read: Callable[[LazyTensor], Tensor]) -> dict[str, Tensor]:
         """A group's parameters, by their paths."""
@@ -143,6 +167,12 @@ class LibraryWeights:
                             f"{self._shown} has {path} of shape {list(outline.shape)}, where its "
                             f"config.json implies {list(param.shape)}."
                         )
+        if inside := conversions.strangers()[0]:
+            raise InputError(
+                f"{self._shown} has {inside[0]}, for which the layers of "
+                f"{type(conversions.module).__name__} have no place, so it is another model than "
+                "its config.json describes. Use another model, or write it as model=custom."
+            )
         built = conversions.module.state_dict(keep_vars=True)
         for name in self._model.params:
             if (
@@ -167,6 +197,21 @@ class LibraryWeights:
                 "its embedding. Set it to false there."
             )
         return values[shard.index(param.shape)]
+
+    def notices(self) -> list[str]:
+        """Tell of published tensors that are not loaded, and of buffers that are not published."""
+        notices, outside = [], self._conversions.strangers()[1]
+        if outside:
+            notices.append(
+                f"The library's model does not use {len(outside):,} of the published tensors, such "
+                f"as {outside[0]}. They are not trained, and an export holds them unchanged."
+            )
+        if absent := [n for n in self._model.params if not (self._places[n] or is_adapter(n))]:
+            notices.append(
+                f"Warning: {self._shown} lacks {len(absent):,} of the model's buffers, such as "
+                f"{absent[0]}. They have the library's initial values."
+            )
+        return notices
 
     def record(self) -> dict[str, Any]:
         """What an export repeats. A model that could not be exported is refused here."""

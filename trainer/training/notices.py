@@ -34,6 +34,10 @@ def model_notices(config: Config, model: ModelSpec, data: Dataset) -> list[str]:
             dropout_notice(config.model),
             length_notice(config.model, config.data.seq_len),
         ]
+    if model.library:
+        from trainer.library.weights import LibraryWeights
+
+        notices += LibraryWeights(config.model, model).notices()
     if model.kind == "hf" and config.lora.rank:
         notices.append(untrained_tokens_notice(config, model, data))
     return [notice for notice in notices if notice]
