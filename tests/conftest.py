@@ -30,7 +30,25 @@ NEEDS = {
 }
 
 
+# The edit loop's subset: each package's core, with few fresh processes.
+QUICK = (
+    *("config/", "schedule/", "hub/", "planning/test_planner", "planning/test_partition"),
+    *("models/test_blocks", "engine/test_engine", "engine/test_executor", "library/test_check"),
+    *("data/test_chat", "data/test_layouts", "data/test_stream", "checkpoint/test_format"),
+    *("checkpoint/test_export.", "training/test_train", "training/test_verify"),
+    *("tracking/test_metrics", "report/test_command", "report/test_formats"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(QUICK):
+            item.add_marker("quick")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: the subset for the edit loop")
     for marker in (*NEEDS, "cuda"):
         config.addinivalue_line("markers", f"{marker}: skipped where the machine lacks it")
 

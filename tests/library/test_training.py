@@ -84,7 +84,7 @@ def _checks(world, overrides):
     ("kind", "options"),
     [
         ("opt", "model.dropout=0.2 memory=recompute schedule=zb_h1 train.micro_batch_size=2"),
-        ("gemma3_text", "train.precision=bf16 lora.rank=4 partition=analytic"),
+        ("gemma", "train.precision=bf16 lora.rank=4 partition=analytic"),
         ("deepseek_v3", "mesh.pp=1 mesh.dp=2 partition=analytic"),
         ("mamba", "train.precision=bf16 partition=analytic"),
     ],

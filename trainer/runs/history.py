@@ -99,7 +99,7 @@ def read_history(folder: Path, starts: list[int]) -> History:
                     damaged.append(number)
                 continue
             size = row.get("train/global_batch_size")
-            resized = latest.get("train/global_batch_size", size) != size
+            resized = size is not None and latest.get("train/global_batch_size", size) != size
             latest.update(row)
             step, last_line = row["step"], line
             _extend(curves, row, stages=False)
