@@ -119,3 +119,40 @@ def test_sources_may_differ_in_their_columns(tmp_path, capsys):
 def test_roles_that_cannot_work_are_refused(keys, message):
     with pytest.raises(InputError, match=message):
         opened(None, **keys)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "texts"),
+    [
+        ("System", "Windows 11", [f"system: Windows 11\n{CHAT}", "rb"]),
+        ("Loss", "0", ["rb"]),
+        ("Weight", "2.5 kg", None),
+        ("Tools", "Jira", None),
+    ],
+)
+def test_a_column_that_was_not_named_is_announced_and_can_be_left_out(
+    write, capsys, column, cell, texts
+):
+    file = write({"Q": "q", "A": "a", column: cell}, {"Q": "r", "A": "b", column: ""})
+    overrides = ["data.fields={prompt:Q,completion:A}"]
+    config = compose([f"data.path={file}", *overrides])
+    if texts:
+        prepare(config, None)
+        said = capsys.readouterr().err
+        assert documents(file, fields=config.data.fields) == texts
+    else:
+        with pytest.raises(InputError) as error:
+            prepare(config, None)
+        said = str(error.value)
+    (advice,) = re.findall(f"'{column}' is read as .* add: (.*)", said)
+    assert follow(advice, file, overrides) == ["qa", "rb"]
+
+
+def test_a_role_is_switched_off_without_naming_any_column(tmp_path, capsys):
+    row = {"messages": json.dumps(TURNS), "System": "Windows 11", "Label": "urgent"}
+    file = table(tmp_path / "a.csv", [row])
+    for overrides in ([], ["data.field=messages"]):
+        prepare(compose([f"data.path={file}", *overrides]), None)
+        (advice,) = re.findall("add: (.*)", capsys.readouterr().err)
+        assert advice == "'data.fields={system:null}'"
+        assert follow(advice, file, overrides) == [CHAT]

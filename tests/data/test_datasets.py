@@ -22,6 +22,7 @@ from tests.data.samples import (
     table,
     trained_runs,
 )
+from trainer.checkpoint.resume import pin_revision
 from trainer.config.compose import compose
 from trainer.data.changes import data_changes
 from trainer.data.prepare import open_data, open_held_out, peek, prepare
@@ -161,7 +162,10 @@ def test_a_resumed_run_reads_its_own_commit(hub, tmp_path, pool):
     new = hub.push({"train.jsonl": lines("the second version of the log")})
     assert ready(compose([*overrides, "train.steps=2"])).data.dataset == f"{NAME}@{old}"
     with pytest.raises(InputError, match=f"data.dataset was {NAME}@{old} and is now {NAME}@{new}"):
-        ready(compose([*overrides, "train.steps=2", f"data.dataset={NAME}@main"]))
+        ready(compose([*overrides, "train.steps=2", f"data.dataset={NAME}@{new}"]))
+    for given, commit in {"": old, "@main": old, f"@{old}": old, f"@{new}": new}.items():
+        restarted = pin_revision(compose([*overrides, f"data.dataset={NAME}{given}"]))
+        assert restarted.data.dataset == f"{NAME}@{commit}"
 
 
 def _train_with(world, config, hub_cache):

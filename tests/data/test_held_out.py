@@ -1,5 +1,7 @@
 """Named held-out sets, and held-out data without the training data."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.data.samples import chat, config_for, epoch, jsonl, trained_runs
@@ -26,7 +28,7 @@ def test_each_named_set_stands_alone_and_is_left_out_of_training(capsys):
     train, sets = open_data(config, None)
     assert trained_runs(epoch(train)) == ["a"]
     assert list(texts(sets).items()) == [("web", ["b", "c"]), ("talk", ["yes\n"])]
-    assert train.summary[-1].startswith("Evaluating on data.eval_path.talk=chat.ndjson")
+    assert train.summary[-1].startswith("Evaluating on 1 of 1 sequence from data.eval_path.talk=")
     prepare(config, None, show=True)
     assert "data.eval_path.talk=chat.ndjson (1 file" in capsys.readouterr().out
     prepare(config_for("b.jsonl", eval_path={"web": mixture}), None)
@@ -55,3 +57,16 @@ def test_a_share_of_the_training_data_has_no_name():
 def test_an_error_names_the_set(value, message):
     with pytest.raises(InputError, match=f"data.eval_path.code=.* {message}"):
         prepare(config_for("a.jsonl", eval_path={"web": "b.jsonl", "code": value}), None)
+
+
+@pytest.mark.parametrize(
+    ("batches", "run_batch_size", "count"), [(None, None, 128), (3, None, 12), (3, 500, 1300)]
+)
+def test_the_summary_counts_the_sample(tmp_path, batches, run_batch_size, count):
+    jsonl(tmp_path / "long.jsonl", [{"text": "x" * 2601}])
+    config = config_for("a.jsonl", eval_path="long.jsonl", seq_len=2)
+    config = replace(config, train=replace(config.train, eval_batches=batches, global_batch_size=4))
+    (line,) = open_held_out(config, None, run_batch_size)[""].summary
+    assert line.startswith(f"Evaluating on {count:,} of 1,300 sequences from data.eval_path=")
+    assert ("train.eval_batches" in line) == (count < 1300)
+    assert run_batch_size or open_data(config, None)[0].summary[-1] == line

@@ -12,7 +12,7 @@ from tests.data.samples import chat, jsonl, opened
 from trainer.data import stored
 from trainer.data.ledger import Issue, Tally
 
-CHATS, TEXT = "e4e823919c1c56bc6c5670f345947bdf", "95549091c9c770def2b4226120d317ff"
+CHATS, TEXT = "39e08a953469e5ee7a9fe5f524125019", "509c7cbb2ed6517a15a6694616c50ee3"
 PACKING = "edc34b300c951c9d7e5f3e3ecec2890b"
 
 
@@ -89,7 +89,7 @@ def test_what_a_checkpoint_stores(data):
         "data.document_mask": "true",
         "data.eval_fraction": "0.0",
         "train.seed": "0",
-        "reader": "3",
+        "reader": "4",
         "templates": "e10808d43975dc400731053386849f86",
     }
 

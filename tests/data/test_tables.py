@@ -6,7 +6,16 @@ import json
 import numpy as np
 import pytest
 
-from tests.data.samples import chat, config_for, documents, jsonl, opened, table
+from tests.data.samples import (
+    chat,
+    config_for,
+    documents,
+    epoch,
+    jsonl,
+    opened,
+    table,
+    trained_runs,
+)
 from trainer.data import provenance, records
 from trainer.data.changes import data_changes
 from trainer.data.prepare import open_corpora, prepare
@@ -114,3 +123,54 @@ def test_a_run_from_before_tables_were_read_resumes(tmp_path):
     then = provenance.fingerprint(config, open_corpora(config, None, corrected=False)[0], False)
     refusals, (notice,) = data_changes(config, None, then, vars(config.data), None)
     assert not refusals and "read by column. That gave 5 tokens and now gives 11" in notice
+
+
+@pytest.mark.parametrize(
+    ("columns", "keys"),
+    [
+        (("Prompt", "completion"), {}),
+        (("q", "a"), {"fields": {"prompt": "q", "completion": "a"}}),
+        (("dialog",), {"field": "dialog"}),
+        (("dialog",), {"field": "dialog", "format": "chat"}),
+    ],
+)
+def test_messages_in_any_cell_are_a_chat(tmp_path, columns, keys):
+    turns = chat("q", "a")["messages"]
+    cells = dict(zip(columns, [turns[:1], turns[1:]] if columns[1:] else [turns], strict=True))
+    rows = [{"n": 1} | {name: json.dumps(cell) for name, cell in cells.items()}, {"n": 2}]
+    file = table(tmp_path / "a.csv", rows)
+    assert documents(file, **keys) == ["user: q\nassistant: a\n"]
+    assert trained_runs(epoch(opened(file, **keys))) == ["a\n"]
+    with pytest.raises(InputError, match="line 2: the field .* not JSON"):
+        opened(table(file, [cells]), **keys)  # as pandas writes lists
+
+
+def test_other_json_in_a_cell_stays_text(tmp_path):
+    flights, turns = '[{"from": "Oban", "to": "Mull"}]', json.dumps(chat("q", "a")["messages"])
+    file = table(tmp_path / "a.csv", [{"prompt": "q", "completion": flights, "log": turns}])
+    assert documents(file) == [f"q{flights}"]
+    assert documents(file, field="log", format="text") == [turns]
+
+
+@pytest.mark.parametrize("pattern", ["set", "s*"])
+@pytest.mark.parametrize(
+    ("side", "cause"),
+    [
+        ("id,prompt,score\n1,hi,3\n", "has no column of text"),
+        ("instruction,grade\nhi,3\n", "has no column of text"),
+        ("prompt,completion\nq,a\n", "chats and plain text meet"),
+        ("id,text\n1,fine\n2,b,c\n", "line 3: the row has 3 cells"),
+    ],
+)
+def test_a_side_table_never_stops_a_run_from_before(tmp_path, capsys, pattern, side, cause):
+    (folder := tmp_path / "set").mkdir()
+    files = [folder / "ratings.csv", jsonl(folder / "train.jsonl", [{"text": "first"}])]
+    files[0].write_text(side)
+    config = config_for(tmp_path / pattern)
+    then = provenance.fingerprint(config, open_corpora(config, None, corrected=False)[0], False)
+    assert data_changes(config, None, then, vars(config.data), None) == ([], [])
+    prepare(config, None)
+    said = capsys.readouterr().err
+    assert "skipped ratings.csv" in said and cause in said and "data.fields" not in said
+    with pytest.raises(InputError):
+        opened(files)  # A table that is named is never skipped.

@@ -138,7 +138,7 @@ def _bare(key: str) -> Any:
 
 
 def holds_text(key: str) -> bool:
-    return _bare(key) in (Any, str, list[str], dict[str, str])
+    return _bare(key) in (Any, str, list[str], dict[str, str | None])
 
 
 def holds_mapping(key: str) -> bool:
@@ -170,8 +170,8 @@ def _typed(key: str, wanted: Any, value: Any) -> Any:
     if get_origin(wanted) is list:
         items = value if isinstance(value, list) else [] if value is None else [value]
         return [_typed(key, get_args(wanted)[0], item) for item in items]
-    if wanted == dict[str, str] and isinstance(value, dict):
-        return {str(name): _scalar(key, str, item) for name, item in value.items()}
+    if wanted == dict[str, str | None] and isinstance(value, dict):
+        return {str(k): None if v is None else _scalar(key, str, v) for k, v in value.items()}
     return _scalar(key, get_origin(wanted) or wanted, value)
 
 

@@ -100,7 +100,7 @@ class DataConfig:
     eval_split: str | None = key(
         None, RESULT, chosen_for="data.path data.eval_path data.eval_fraction"
     )
-    fields: dict[str, str] | None = key(None, TOKENS)  # the column of each role
+    fields: dict[str, str | None] | None = key(None, TOKENS)  # the column of each role, or none
     format: str = key("auto", TOKENS, choices=("auto", "text", "chat", "tokens"))
     field: str | None = key(None, TOKENS, auto=True)
     tokenizer: str | None = key(None, RESULT, auto=True, action="reads")

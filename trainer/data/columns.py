@@ -3,16 +3,27 @@
 import difflib
 import re
 import shlex
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainer.config.keys import either, show
 from trainer.config.overrides import quote
 from trainer.config.schema import DataConfig
-from trainer.data.fields import CHAT_FIELDS, brief, plain, with_plain_names
+from trainer.data.fields import (
+    CHAT_FIELDS,
+    BadRecord,
+    MissingField,
+    brief,
+    named_columns,
+    plain,
+    with_plain_names,
+)
+from trainer.data.layouts import OPTIONAL_ROLES, looks_like_a_chat, read_record
+from trainer.data.ledger import Ledger
 from trainer.errors import InputError
 
 _CONTENT = ("text", "messages", "prompt", "completion", "instruction", "output")
-_OPTIONAL = ("input", "system", "history", "tools", "documents", "weight")
+_USUAL = {role: (role,) for role in _CONTENT} | {"messages": CHAT_FIELDS} | OPTIONAL_ROLES
 # The fields that would be read in place of a role, had the record them too.
 _RIVALS = {
     "messages": (*CHAT_FIELDS, "prompt", "text"),
@@ -31,45 +42,73 @@ _NEEDS_NO_QUOTES = re.compile(r"(?!(null|none|true|false|inf|nan)$)[a-z_]\w*", r
 def check_roles(data: DataConfig) -> None:
     if not data.fields:
         return
-    shown, roles = f"data.fields={show(data.fields)}", set(data.fields)
-    if unknown := sorted(roles - {*_CONTENT, *_OPTIONAL}):
+    shown, roles = f"data.fields={show(data.fields)}", named_columns(data)
+    if unknown := sorted(data.fields.keys() - _USUAL.keys()):
         raise InputError(
             f"{shown} has the unknown role {unknown[0]}. Write each entry as role:column, with "
-            f"the role {either([*_CONTENT, *_OPTIONAL])}."
+            f"the role {either(_USUAL)}."
         )
-    if data.field is not None:
+    if roles and data.field is not None:
         raise InputError(f"{shown} and data.field={data.field} both name fields. Leave one out.")
     if "text" in roles and len(roles) > 1:
         raise InputError(
             f"{shown} names both plain text and parts of a chat. Give text alone, or leave it out."
         )
-    if data.format not in ("auto", "text" if "text" in roles else "chat"):
+    if roles and data.format not in ("auto", "text" if "text" in roles else "chat"):
         raise InputError(f"{shown} does not go with data.format={data.format}. Leave that out.")
 
 
 def absent(record: dict[str, Any], data: DataConfig) -> dict[str, str]:
     """Return the entries of `data.fields` whose column the record lacks."""
     names = set(map(plain, record))
-    return {role: name for role, name in (data.fields or {}).items() if plain(name) not in names}
+    return {role: name for role, name in named_columns(data).items() if plain(name) not in names}
 
 
 def renamed(record: dict[str, Any], data: DataConfig) -> dict[str, Any] | None:
     """Return the record with each column under its role, or None if it lacks the content that
     `data.fields` names. Then it may be of another source, with the usual names."""
-    lacking = absent(record, data)
-    if not data.fields or lacking.keys() & set(_CONTENT):
+    named, lacking = named_columns(data), absent(record, data)
+    if lacking.keys() & set(_CONTENT):
         return None
     fields = with_plain_names(record)
     roles = {
         role: fields[name if name in fields else plain(name)]
-        for role, name in data.fields.items()
+        for role, name in named.items()
         if role not in lacking
     }
     if "text" in roles:
         return roles
-    hidden = {*map(plain, data.fields.values()), *roles}
-    hidden.update(rival for role in roles for rival in _RIVALS.get(role, ()))
+    hidden = set(map(plain, named.values()))
+    hidden.update(rival for role in roles for rival in (*_USUAL[role], *_RIVALS.get(role, ())))
     return {name: value for name, value in record.items() if plain(name) not in hidden} | roles
+
+
+def without(record: dict[str, Any], roles: Iterable[str]) -> dict[str, Any]:
+    """Return the record without the fields that usually fill these roles."""
+    hidden = {name for role in roles for name in _USUAL[role]}
+    return {name: value for name, value in record.items() if plain(name) not in hidden}
+
+
+def unnamed(
+    record: Any, data: DataConfig, padded: bool, roles: Iterable[str]
+) -> Iterator[tuple[str, str]]:
+    """Yield each of these roles that changes how the record is read, though `data.fields` leaves
+    it out, with a sentence that says how to switch it off."""
+
+    def outcome(fields: dict[str, Any]) -> Any:
+        try:
+            return read_record(fields, data, padded, Ledger())
+        except BadRecord as error:
+            return MissingField if isinstance(error, MissingField) else error.args
+
+    fields = dict(data.fields or {})
+    for role in roles if isinstance(record, dict) else ():
+        found = [n for n in record if plain(n) in _USUAL[role] and record[n] not in (None, "")]
+        if role in fields or not found:
+            continue
+        if outcome(without(record, [role])) not in (outcome(record), MissingField):
+            what = f"{' or '.join(map(brief, found))} is read as the role {role}"
+            yield role, f"{what}. To leave it out, add: {_override(fields | {role: None}, data)}"
 
 
 def missing(record: dict[str, Any], data: DataConfig, what: str, hint: str) -> str:
@@ -86,7 +125,7 @@ def _proposals(record: dict[str, Any], data: DataConfig) -> list[tuple[str, str]
     if mended := _respelled(record, data):
         return [("To correct the name", _override(mended, data))]
     record = {name: value for name, value in record.items() if _can_be_typed(name)}
-    chats = [name for name, value in record.items() if _looks_like_a_chat(value)]
+    chats = [name for name, value in record.items() if looks_like_a_chat(value)]
     texts = [name for name, value in record.items() if isinstance(value, str)]
     texts = [name for name in texts if name not in chats and not _IDS.fullmatch(plain(name))]
     found = [("For chats", {"messages": name}) for name in chats[:1]]
@@ -100,13 +139,15 @@ def _proposals(record: dict[str, Any], data: DataConfig) -> list[tuple[str, str]
         found.append(("For questions and answers", {"prompt": prompt, "completion": completion}))
     if texts:
         found.append(("For plain text", {"text": max(texts, key=lambda n: len(record[n]))}))
-    return [(purpose, _override(fields, data)) for purpose, fields in found]
+    off = {role: None for role, name in (data.fields or {}).items() if name is None}
+    return [(purpose, _override(off | fields, data)) for purpose, fields in found]
 
 
-def _respelled(record: dict[str, Any], data: DataConfig) -> dict[str, str] | None:
+def _respelled(record: dict[str, Any], data: DataConfig) -> dict[str, str | None] | None:
     """Return `data.fields` with the nearest name for each absent one, if each has a near one."""
     fields, lacking = dict(data.fields or {}), absent(record, data)
-    free = {plain(name): name for name in record if plain(name) not in map(plain, fields.values())}
+    taken = set(map(plain, named_columns(data).values()))
+    free = {plain(name): name for name in record if plain(name) not in taken}
     for role, name in lacking.items():
         if not (near := difflib.get_close_matches(plain(name), free, n=1, cutoff=0.7)):
             return None
@@ -118,21 +159,14 @@ def _can_be_typed(name: str) -> bool:
     return name.isprintable() and 0 < len(name) <= _LONGEST_NAME
 
 
-def _looks_like_a_chat(value: Any) -> bool:
-    is_json = isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"', value)
-    has_objects = isinstance(value, list) and value and isinstance(value[0], dict)
-    return bool(
-        (is_json or has_objects) and re.search(r"""['"](role|from)['"]""", str(value), re.I)
-    )
-
-
-def _override(fields: dict[str, str], data: DataConfig) -> str:
+def _override(fields: dict[str, str | None], data: DataConfig) -> str:
     """Return the words to add to the command, as a shell needs them."""
-    entries = (f"{role}:{_quoted(name)}" for role, name in fields.items())
+    entries = (f"{role}:{_quoted(name) if name else 'null'}" for role, name in fields.items())
     words = [f"data.fields={{{','.join(entries)}}}"]
-    if data.field is not None:
+    names_any = any(fields.values())
+    if names_any and data.field is not None:
         words.append("data.field=null")
-    if data.format not in ("auto", "text" if "text" in fields else "chat"):
+    if names_any and data.format not in ("auto", "text" if fields.get("text") else "chat"):
         words.append("data.format=auto")
     return " ".join(map(_for_a_shell, words))
 

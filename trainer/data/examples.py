@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -20,14 +21,16 @@ from trainer.data.fields import (
     check_length,
     content_of,
     is_used,
+    named_columns,
 )
-from trainer.data.layouts import is_message, is_read, read_record
+from trainer.data.layouts import OPTIONAL_ROLES, is_message, is_read, read_record, with_chats
 from trainer.data.ledger import Correction, Issue, Ledger
 from trainer.data.records import json_records, unwrapped
 from trainer.data.sources import KINDS, Source, suffix
 from trainer.data.tables import column_names, later_header, table_records
 from trainer.data.targets import render_targets
 from trainer.data.tokenizer import Bytes, Tokenizer
+from trainer.data.tokenizer_files import PROCESSOR_TEMPLATE
 from trainer.errors import InputError
 
 _TEMPLATE_FOR_BYTES = (
@@ -48,6 +51,10 @@ class Example(NamedTuple):
     trained: list[Span] | None = None  # None for a document, all of which is trained on
 
 
+class _NoContent(InputError):
+    """A record has no field with text or a chat."""
+
+
 class Reader:
     """Reads one source. With `corrected` off, it reads as version 0.1.0 did, only to show
     whether prepared data or a run of that version came from the same files."""
@@ -63,7 +70,11 @@ class Reader:
         self._source, self._data, self._tokenizer = source, data, tokenizer
         self._corrected = corrected
         self._templates = {n: t for n, t in templates.items() if corrected or n == "default"}
+        self._is_processors = data.chat_template is None and PROCESSOR_TEMPLATE in tokenizer.files
+        if self._is_processors and not corrected:
+            self._templates = {}
         self._compiled: dict[str, ChatTemplate] = {}
+        self._announced: set[str] = set()  # roles that a column fills unasked
         self.ledger = Ledger()
         self.documents: list[int] = []  # the number of documents or chats in each file
         self.is_chat: bool | None = None
@@ -77,30 +88,57 @@ class Reader:
     def __iter__(self) -> Iterator[Example]:
         if not self._source.files:
             yield from (Example(0, name, text, True, True) for name, text in sample().items())
+        others = tuple(file for file in self._source.files if file not in self._source.optional)
+        if has_side_tables := 0 < len(others) < len(self._source.files):
+            next(iter(first := self._reader_of(others)), None)
+            self.is_chat = first.is_chat
         for number, file in enumerate(self._source.files):
             done = self.bytes_read
             self.documents.append(0)
-            with file.open("rb") as raw:
-                for example in self._file(number, file, raw):
-                    self.bytes_read = done + raw.tell()
-                    self.documents[-1] += example.closes or example.trained is not None
-                    yield example
+            if has_side_tables and file in self._source.optional and (why := self._unfit(file)):
+                self.notes.append(f"skipped {file.name}, which {why}")
+            else:
+                with file.open("rb") as raw:
+                    for example in self._file(number, file, raw):
+                        self.bytes_read = done + raw.tell()
+                        self.documents[-1] += example.closes or example.trained is not None
+                        yield example
             self.bytes_read = done + file.stat().st_size
+
+    def _reader_of(self, files: tuple[Path, ...]) -> "Reader":
+        source = replace(self._source, files=files)
+        reader = Reader(source, self._data, self._tokenizer, self._templates)
+        reader.is_chat = self.is_chat
+        return reader
+
+    def _unfit(self, table: Path) -> str | None:
+        """Say why a table cannot join the other data of its folder. It must not stop the job,
+        because version 0.1.0 passed over such tables."""
+        try:
+            for _ in self._reader_of((table,)):
+                pass
+        except _NoContent:
+            return "has no column of text or chats, and no question with its answer."
+        except InputError as error:
+            if named_columns(self._data):  # That version had no data.fields.
+                raise
+            return f"cannot be read with the folder's other data: {error}"
+        return None
 
     def _file(self, number: int, file: Path, raw: BinaryIO) -> Iterator[Example]:
         kind, data = KINDS.get(suffix(file)), self._data
         is_content, needed = partial(is_used, data=data), partial(is_read, data=data)
         is_columnar = kind == "parquet" or (suffix(file) == ".arrow" and self._corrected)
         records: Iterator[tuple[str, Any]]
+        is_table = False
         if is_columnar:
             records = columnar_records(file, raw, kind == "parquet", needed)
         else:
             blocks = text_blocks(file, raw, self.notes)
             head = next(blocks, "")
             blocks = chain([head], blocks)
-            may_be_json = (
-                kind in (None, "table") or data.format == "chat" or data.field or data.fields
-            )
+            has_names = data.field or named_columns(data)
+            may_be_json = kind in (None, "table") or data.format == "chat" or has_names
             like_json = may_be_json and re.match(r'[\s\[]*\{\s*"', head)
             if kind == "json" or like_json:
                 gathers = self._corrected and data.field is None and data.format != "text"
@@ -108,11 +146,8 @@ class Reader:
                     file, blocks, is_content, lambda v: gathers and is_message(v)
                 )
             elif kind == "table" and self._is_read_by_column(file, head):
-                records = table_records(file, blocks, needed)
+                records, is_table = table_records(file, blocks, needed), True
                 self.ledger.corrections.add(Correction.TABLES)
-            elif kind == "table" and file in self._source.optional:
-                self.notes.append(f"skipped {file.name}, which has no column of text or chats.")
-                return
             else:
                 try:
                     self._expect(is_chat=False)
@@ -124,9 +159,9 @@ class Reader:
             try:
                 for one in unwrapped(record, is_content):
                     try:
-                        yield from self._record(number, place, one, is_columnar)
+                        yield from self._record(number, place, one, is_columnar, is_table)
                     except MissingField as error:
-                        raise InputError(self._missing(file, place, one, str(error))) from None
+                        raise _NoContent(self._missing(file, place, one, str(error))) from None
             except BadRecord as error:
                 raise InputError(f"{file}, {place}: {error}") from None
             except RecursionError:
@@ -135,22 +170,15 @@ class Reader:
                 ) from None
 
     def _is_read_by_column(self, table: Path, head: str) -> bool:
-        """Say no where the first row names no column to read, and the file has another use."""
+        """Say no where `data.format=text` asks for a table with no column `text` as it stands."""
         data = self._data
         if not self._corrected:
             return False
-        is_whole = data.format == "text" and not (data.field or data.fields)
-        if not (is_whole or table in self._source.optional):
+        is_whole = data.format == "text" and not (data.field or named_columns(data))
+        if not is_whole or table in self._source.optional or "text" in column_names(head):
             return True
-        names = column_names(head)
-        if not is_whole:
-            return any(
-                is_used(name, data) or name == "instruction"
-                for name in names - {"", "system", "tools"}
-            )
-        if "text" not in names and table not in self._source.optional:
-            self.notes.append(f"{table.name} has no column 'text', and is read as it stands.")
-        return "text" in names
+        self.notes.append(f"{table.name} has no column 'text', and is read as it stands.")
+        return False
 
     def _missing(self, file: Path, place: str, record: dict[str, Any], what: str) -> str:
         if suffix(file) in (".parquet", ".arrow"):  # The proposal needs the other columns too.
@@ -171,11 +199,31 @@ class Reader:
         if columns.absent(record, self._data):
             self.ledger.count(Issue.ABSENT)
         if (fitted := columns.renamed(record, self._data)) is not None:
-            self.misfit = ""
-            return fitted
-        if self.misfit is None:
+            self.misfit, record = "", fitted
+        elif self.misfit is None:
             self.misfit = self._missing(self._source.files[number], place, record, "")
-        return record
+        return columns.without(record, self._data.fields.keys() - named_columns(self._data).keys())
+
+    def _content(
+        self, number: int, place: str, record: Any, padded: bool, is_table: bool
+    ) -> str | Chat | Pair | None:
+        """Read a record, and name the columns that take part without being asked for."""
+        data, record = self._data, self._renamed(number, place, record)
+        record = with_chats(record, data) if is_table else record
+        try:
+            content = read_record(record, data, padded, self.ledger)
+        except MissingField:
+            raise
+        except BadRecord as error:
+            ways = (way for _, way in columns.unnamed(record, data, padded, OPTIONAL_ROLES))
+            raise BadRecord("\n  ".join([str(error), *ways])) from None
+        if (data.fields or is_table) and not isinstance(content, str):
+            quiet = self._announced if data.fields else self._announced | {"input", "output"}
+            roles = [role for role in OPTIONAL_ROLES if role not in quiet]
+            for role, way in columns.unnamed(record, data, padded, roles):
+                self._announced.add(role)
+                self.notes.insert(0, f"{self._source.files[number].name}, {place}: {way}")
+        return content
 
     def _expect(self, is_chat: bool) -> None:
         if not is_chat and self._data.format == "chat":
@@ -187,15 +235,16 @@ class Reader:
             )
         self.is_chat = is_chat
 
-    def _record(self, number: int, place: str, record: Any, padded: bool) -> Iterator[Example]:
+    def _record(
+        self, number: int, place: str, record: Any, padded: bool, is_table: bool
+    ) -> Iterator[Example]:
         self.ledger.place = number, place
         if self._corrected:
-            content = read_record(
-                self._renamed(number, place, record), self._data, padded, self.ledger
-            )
+            content = self._content(number, place, record, padded, is_table)
         else:
             content = content_of(record, self._data)
-        self._expect(is_chat=not isinstance(content, str))
+        if content != "":  # An empty cell may stand among chats too.
+            self._expect(is_chat=not isinstance(content, str))
         if content is None:
             return
         if isinstance(content, str):
@@ -217,6 +266,8 @@ class Reader:
 
     def _render(self, chat: Chat) -> tuple[str, list[Span]]:
         name = "default"
+        if self._is_processors:
+            self.ledger.corrections.add(Correction.PROCESSOR_TEMPLATE)
         if chat.tools and "tool_use" in self._templates:
             name = "tool_use"
             self.ledger.corrections.add(Correction.TOOL_TEMPLATE)

@@ -53,9 +53,14 @@ def role_of(name: str) -> str | None:
     return role if role in _KNOWN_ROLES else None
 
 
+def named_columns(data: DataConfig) -> dict[str, str]:
+    """Return the entries of `data.fields`, except those that switch a role off with null."""
+    return {role: name for role, name in (data.fields or {}).items() if name is not None}
+
+
 def is_used(name: str, data: DataConfig) -> bool:
     names = (*CHAT_FIELDS, "prompt", "completion", "text", "system", "tools", data.field or "")
-    return plain(name) in map(plain, (*names, *(data.fields or {}).values()))
+    return plain(name) in map(plain, (*names, *named_columns(data).values()))
 
 
 def content_of(record: Any, data: DataConfig) -> str | Chat | Pair:

@@ -13,7 +13,7 @@ from trainer.data import store
 from trainer.data.stored import digest_of
 from trainer.errors import InputError
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_S = 30
 
 
@@ -21,7 +21,7 @@ def commit_of(dataset: str, refresh: bool = False) -> str:
     """Return the commit that NAME or NAME@REVISION stands for. `refresh` asks where a branch or
     a tag points now, and takes the last answer only if the hub gives none."""
     name, _, revision = dataset.partition("@")
-    if _COMMIT.fullmatch(revision):
+    if COMMIT.fullmatch(revision):
         return revision
     key = digest_of("commit", name, revision or "main")
     if (known := store.recalled(key)) and not refresh:

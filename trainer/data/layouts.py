@@ -5,6 +5,7 @@ A field that changes the meaning of a chat is honoured or refused here.
 
 import json
 import math
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +22,7 @@ from trainer.data.fields import (
     content_of,
     is_used,
     leaves,
+    named_columns,
     plain,
     role_of,
     with_plain_names,
@@ -41,6 +43,14 @@ _COLUMNS = {
 }
 _TRUTH = {"true": True, "yes": True, "1": True, "1.0": True}
 _TRUTH |= {"false": False, "no": False, "0": False, "0.0": False}
+# The roles that a chat can do without, and the fields that fill each unless `data.fields` names it.
+OPTIONAL_ROLES = {
+    "input": _INPUTS,
+    "output": ("output", "response"),
+    "tools": ("tools", "functions"),
+    "weight": (*_TRAIN_FLAGS, "label", "kto_tag"),
+    **{name: (name,) for name in ("system", "history", *_VARIABLES)},
+}
 
 
 def is_read(column: str, data: DataConfig) -> bool:
@@ -54,6 +64,26 @@ def is_message(value: Any) -> bool:
     role = fields.get("role") or fields.get("from")
     known = isinstance(role, str) and (role_of(role) or plain(role) in _CALLERS + _RESULTS)
     return bool(known) and not any(name in fields for name in (*CHAT_FIELDS, *_ANSWERS))
+
+
+def looks_like_a_chat(value: Any) -> bool:
+    is_json = isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*['"]""", value)
+    has_objects = isinstance(value, list) and value and isinstance(value[0], dict)
+    return bool(is_json or has_objects) and all(
+        re.search(rf"""['"]({names})['"]\s*:""", str(value), re.I)
+        for names in ("role|from", "content|value|text|tool_calls|function_call")
+    )
+
+
+def with_chats(row: dict[str, Any], data: DataConfig) -> dict[str, Any]:
+    """Parse the cells of a table's row that may hold either text or messages."""
+    either = (plain(data.field),) if data.field else ("prompt", "completion")
+    return row | {
+        name: _parsed(cell, name) if cell else None
+        for name, cell in row.items()
+        if plain(name) in either and data.format != "text"
+        if looks_like_a_chat(cell) or (data.field and not cell)
+    }
 
 
 def read_record(
@@ -161,7 +191,7 @@ def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> di
 
 def _prompt(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> Any:
     """Join an input to the prompt, unless it is there already or `data.fields` passes it over."""
-    prompt, roles = fields["prompt"], data.fields or {}
+    prompt, roles = fields["prompt"], named_columns(data)
     for name in _INPUTS if "prompt" not in roles else roles.keys() & {"input"}:
         more = fields.get(name)
         if isinstance(prompt, str) and isinstance(more, str) and more.strip() not in prompt:

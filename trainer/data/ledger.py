@@ -63,6 +63,7 @@ class Correction(Enum):
     FIELDS = "fields that were ignored are read"
     TABLES = "CSV and TSV files are read by column"
     TOOL_TEMPLATE = "chats with tools get the template tool_use"
+    PROCESSOR_TEMPLATE = "the template in chat_template.json is used"
     EMPTIED = "a turn that the chat template leaves empty is not trained on"
 
 

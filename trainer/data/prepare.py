@@ -12,6 +12,7 @@ from trainer.config.schema import Config, DataConfig
 from trainer.data import preview, provenance
 from trainer.data.columns import check_roles
 from trainer.data.corpus import Corpus, open_corpus, opens_quickly
+from trainer.data.sampling import quotas, sample_size
 from trainer.data.sequences import Dataset, Sequences
 from trainer.data.sources import Source, held_out_sources, training_sources
 from trainer.data.splits import is_on_disk
@@ -56,7 +57,7 @@ def open_data(config: Config, vocab: int | None) -> tuple[Dataset, dict[str, Dat
             provenance=stream.fingerprint | provenance.details(config, train),
             has_chats=any(corpus.is_chat for corpus in train),
             summary=[
-                *(preview.usage("Training on", c, c.rows, config.data.seq_len) for c in train),
+                *(preview.usage(c, config.data.seq_len) for c in train),
                 *(line for held in held_out.values() for line in held.summary),
             ],
         ),
@@ -64,10 +65,12 @@ def open_data(config: Config, vocab: int | None) -> tuple[Dataset, dict[str, Dat
     )
 
 
-def open_held_out(config: Config, vocab: int | None) -> dict[str, Dataset]:
+def open_held_out(
+    config: Config, vocab: int | None, run_batch_size: int | None = None
+) -> dict[str, Dataset]:
     """Open each held-out set, by its name or under "". Only `data.eval_fraction` needs the
-    training data for that."""
-    return _held_out(config, *open_corpora(config, vocab, trains=False))
+    training data for that. `run_batch_size` is for a config that is not the run's own."""
+    return _held_out(config, *open_corpora(config, vocab, trains=False), run_batch_size)
 
 
 def peek(config: Config, vocab: int | None, count: int) -> Sequences | None:
@@ -110,17 +113,27 @@ def open_corpora(
 
 
 def _held_out(
-    config: Config, train: list[Corpus], sets: dict[str, list[Corpus]]
+    config: Config,
+    train: list[Corpus],
+    sets: dict[str, list[Corpus]],
+    run_batch_size: int | None = None,
 ) -> dict[str, Dataset]:
-    seq_len, held_out = config.data.seq_len, dict[str, Dataset]()
-    for name, corpora in sets.items():
-        parts = [Part(c.rows, c.source.weight, c.rows_by_file()) for c in corpora]
-        summary = [preview.usage("Evaluating on", c, c.rows, seq_len) for c in corpora]
-        held_out[name] = replace(_stream(config, corpora, parts, False), summary=summary)
-    if shares := [(c, c.held_out) for c in train if c.held_out is not None]:
-        parts = [Part(rows, corpus.source.weight) for corpus, rows in shares]
-        summary = [preview.usage("Holding out of", c, rows, seq_len) for c, rows in shares]
-        held_out[""] = replace(_stream(config, train, parts, False), summary=summary)
+    size = sample_size(config.train.eval_batches, run_batch_size or config.train.global_batch_size)
+
+    def opened(corpora: list[Corpus], parts: list[Part]) -> Dataset:
+        shares = quotas([(len(part.rows), part.weight) for part in parts], size)
+        summary = [
+            preview.evaluation(c, c.held_out or c.rows, config.data.seq_len, share)
+            for c, share in zip(corpora, shares, strict=True)
+        ]
+        return replace(_stream(config, corpora, parts, False), summary=summary)
+
+    held_out = {
+        name: opened(corpora, [Part(c.rows, c.source.weight, c.rows_by_file()) for c in corpora])
+        for name, corpora in sets.items()
+    }
+    if parts := [Part(c.held_out, c.source.weight) for c in train if c.held_out is not None]:
+        held_out[""] = opened(train, parts)
     return held_out
 
 

@@ -66,11 +66,26 @@ def names(files: Sequence[Path]) -> str:
     return (", ".join(file.name for file in files[:_NAMED_FILES]) + more).translate(_CONTROLS)
 
 
-def usage(verb: str, corpus: Corpus, rows: Windows | PackedChats, seq_len: int) -> str:
-    """Say which files and how many tokens a run uses."""
-    files = corpus.source.files
+def usage(corpus: Corpus, seq_len: int) -> str:
+    """Say which files and how many tokens a run trains on."""
+    return f"Training on {_origin(corpus.source)}: {_size(corpus.rows, seq_len)}."
+
+
+def evaluation(corpus: Corpus, rows: Windows | PackedChats, seq_len: int, sampled: int) -> str:
+    """Say how many of a source's held-out rows the sample takes."""
+    return (
+        f"Evaluating on {sampled:,} of {counted(len(rows), 'sequence')} "
+        f"{'held out of' if rows is corpus.held_out else 'from'} {_origin(corpus.source)}. "
+        f"In all: {_size(rows, seq_len)}."
+        + " To evaluate more, raise train.eval_batches."
+        * (sampled < len(rows))
+    )
+
+
+def _origin(source: Source) -> str:
+    files = source.files
     which = f"{counted(len(files), 'file')}: {names(files)}" if files else "built in"
-    return f"{verb} {corpus.source.name} ({which}): {_size(rows, seq_len)}.".translate(_CONTROLS)
+    return f"{source.name} ({which})".translate(_CONTROLS)
 
 
 def summary(corpus: Corpus, seq_len: int, share: float) -> list[str]:

@@ -4,6 +4,12 @@ import heapq
 from collections.abc import Sequence
 from fractions import Fraction
 
+_SAMPLED_SEQUENCES = 128
+
+
+def sample_size(eval_batches: int | None, batch_size: int | None) -> int:
+    return eval_batches * batch_size if eval_batches and batch_size else _SAMPLED_SEQUENCES
+
 
 def quotas(sources: list[tuple[int, Fraction]], count: int) -> list[int]:
     """Shares `count` rows among sources of (size, weight): one each first, then by weight."""

@@ -168,9 +168,11 @@ def _source(key: str, value: Any, weight: float, corrected: bool) -> Source:
     named: set[Path] = set()
     optional: set[Path] = set()
     for path in paths:
-        pattern = os.path.expanduser(path)
+        pattern, inside = os.path.expanduser(path), set[Path]()
         try:
-            listed = list(_expand(key, pattern, left_out) if corrected else _uncorrected(pattern))
+            listed = list(
+                _expand(key, pattern, left_out, inside) if corrected else _uncorrected(pattern)
+            )
         except OSError as error:
             raise InputError(
                 f"{key}={path}: {error.filename} cannot be read ({error.strerror}). "
@@ -188,8 +190,8 @@ def _source(key: str, value: Any, weight: float, corrected: bool) -> Source:
         files.update(dict.fromkeys(found))
         if os.path.isfile(_literal(pattern) or ""):
             named.update(found)
-        elif len(tables := set(filter(_is_table, found))) < len(found) and os.path.isdir(pattern):
-            optional |= tables
+        elif not all(map(_is_table, found)):
+            optional.update(filter(_is_table, inside))
     for file in files:
         if not file.is_file():
             raise InputError(f"{key}: {file} is missing or is not a regular file.")
@@ -223,13 +225,15 @@ def _literal(path: str) -> str | None:
     return next((name for name in (path, f"{path}.bin") if os.path.exists(name)), None)
 
 
-def _expand(key: str, path: str, left_out: LeftOut) -> Iterator[Path]:
+def _expand(key: str, path: str, left_out: LeftOut, inside: set[Path]) -> Iterator[Path]:
+    """Files that only their folder stands for are also added to `inside`."""
     literal = _literal(path)
     for match in [Path(literal)] if literal else folders.matches(path, left_out.runs):
         if not literal and _is_of_a_run(match):
             left_out.runs.append(match)
         elif match.is_dir():
-            yield from _in_folder(key, match, left_out)
+            inside.update(files := list(_in_folder(key, match, left_out)))
+            yield from files
         else:
             yield match
 

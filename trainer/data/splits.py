@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from trainer import console
 from trainer.config.keys import either
 from trainer.config.schema import DataConfig
 from trainer.data import hub_sets, store
@@ -33,14 +34,22 @@ def is_saved(folder: Path) -> bool:
 
 
 def pinned(data: DataConfig, earlier: str | None = None) -> DataConfig:
-    """Name a hub's data set with its commit, which is that of a resumed run's `earlier` value.
+    """Name a hub's data set with its commit, which is that of a resumed run's `earlier` value
+    unless the config gives a commit itself.
 
     Planning needs no data, so a failure is reported only when the data is prepared.
     """
     if not data.dataset or not is_on_hub(data.dataset):
         return data
-    name = data.dataset.partition("@")[0]
-    dataset = earlier if earlier and earlier.startswith(f"{data.dataset}@") else data.dataset
+    dataset = data.dataset
+    name, _, revision = dataset.partition("@")
+    if earlier and earlier.startswith(f"{name}@") and not hub_sets.COMMIT.fullmatch(revision):
+        if revision:
+            console.tell(
+                f"data.dataset={dataset}: a resumed run keeps its commit, and reads {earlier}. "
+                "To read another, give its full hash and checkpoint.new_data=true."
+            )
+        dataset = earlier
     with suppress(InputError):
         data = replace(data, dataset=f"{name}@{hub_sets.commit_of(dataset, refresh=True)}")
     return data

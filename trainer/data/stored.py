@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from trainer.config.schema import DataConfig
 from trainer.data.ledger import Issue, Tally
 
-READER_VERSION = 3  # Raise it whenever the same files give other tokens than before.
+READER_VERSION = 4  # Raise it whenever the same files give other tokens than before.
 PACKING_COUNTS = ("chats", "tokens", "trained", "truncated", "dropped")
 _ISSUE_NAMES = {
     Issue.ANSWER: "ANSWER",

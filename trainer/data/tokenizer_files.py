@@ -15,6 +15,8 @@ SLOW = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _TEMPLATE = "chat_template.jinja"
 _NAMED = "additional_chat_templates"
+_WRAPPED = {"text_config", "vision_config", "audio_config"}
+PROCESSOR_TEMPLATE = "chat_template.json"
 DEFAULT = "default"
 
 
@@ -47,10 +49,17 @@ def find_files(
         snapshot = next(iter(vocabulary.values())).parent
         repository = replace(repository, revision=snapshot.name)  # all files are of one commit
     files = vocabulary | found(*_SETTINGS, _TEMPLATE, *(SLOW if everything else ()))
-    if not repository:
-        return files | _in_folder(folder)
-    named = [name for name in repository.names_in(_NAMED, snapshot) if name.endswith(".jinja")]
-    return files | found(*named)
+    if repository:
+        files |= found(*(n for n in repository.names_in(_NAMED, snapshot) if n.endswith(".jinja")))
+    else:
+        files |= _in_folder(folder)
+    has_jinja = any(name.endswith(".jinja") for name in files)
+    if has_jinja or settings(files, "tokenizer_config.json").get("chat_template"):
+        return files
+    # Only a wrapper has a processor, so other models that are cached need no further request.
+    if repository and not _WRAPPED & settings(files, "config.json").keys():
+        return files
+    return files | found(PROCESSOR_TEMPLATE)
 
 
 def settings(files: dict[str, Path], name: str) -> dict[str, Any]:
@@ -79,7 +88,7 @@ def chat_templates(given: str | None, files: dict[str, Path]) -> dict[str, str]:
         return {DEFAULT: given}
     path = Path(given).expanduser()
     if path.is_dir():
-        templates = _own_templates(_in_folder(path))
+        templates = _own_templates(find_files("data.chat_template", given, None) | _in_folder(path))
     else:
         templates = _templates_in(path) if path.is_file() else {}
     if not templates:
@@ -105,7 +114,8 @@ def _own_templates(files: dict[str, Path]) -> dict[str, str]:
     named = {Path(name).stem: files[name] for name in sorted(files) if name.startswith(_NAMED)}
     if jinja := ({DEFAULT: files[_TEMPLATE]} if _TEMPLATE in files else {}) | named:
         return {name: text for name, file in jinja.items() if (text := _jinja_in(file))}
-    return _templates_in(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    file = files.get(PROCESSOR_TEMPLATE) or files.get("tokenizer_config.json")
+    return _templates_in(file) if file else {}
 
 
 def _jinja_in(file: Path) -> str:

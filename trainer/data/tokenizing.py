@@ -30,6 +30,7 @@ def _keys(source: Source, data: DataConfig, tokenizer: Tokenizer) -> tuple[str, 
     templates = chat_templates(data.chat_template, tokenizer.files)
     content = store.content_digest(source.files) if source.files else stored.digest_of(sample())
     kinds = [KINDS.get(suffix(file), suffix(file)) for file in source.files]
+    kinds += [f"optional {n}" for n, file in enumerate(source.files) if file in source.optional]
     return stored.source_keys(content, kinds, tokenizer.digest, data, templates)
 
 
