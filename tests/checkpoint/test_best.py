@@ -61,6 +61,21 @@ def test_other_held_out_data_is_judged_anew(run, tmp_path):
     assert run({3: 5.0, 4: 6.0}, "second") == [3, 4]
     assert run.said.count("The held-out data has changed") == 1
     assert exported_step(tmp_path) == 3
+    assert "renamed to earlier-best-step-1" in run.said
+    export(tmp_path / "run/checkpoints/earlier-best-step-1", tmp_path / "earlier")
+
+
+def evaluating_after_a_resume(world, config):
+    rank = Rank(world, config)
+    rank.checkpoints.record_evaluation(3, 2.0, "first")
+    rank.checkpoints.wait()
+
+
+def test_an_evaluation_that_is_made_up_leaves_the_last_sound_checkpoint(run, pool, tmp_path):
+    assert run({1: 1.0, 2: 2.0, 3: None}, keep=3) == [1, 2, 3]
+    config = config_for(tmp_path / "run", keep=1, keep_best=True)
+    pool(2).run(evaluating_after_a_resume, config)
+    assert sorted(whole(config)) == ["step-1", "step-2", "step-3"]
 
 
 def killed_before_the_save_ends(world, config, copy):

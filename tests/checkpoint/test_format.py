@@ -54,7 +54,7 @@ def test_every_name_that_a_new_checkpoint_stores(train, tmp_path):
         (stored, "format version position updates config plan data architecture shapes base source "
          "chat_template values files pieces chat_templates chats sha256"),
         (stored["position"], "step sequences tokens extra"),
-        (stored["position"]["extra"], "noise skipped_steps sound_step first_loss"),
+        (stored["position"]["extra"], "noise skipped_steps sound_step first_loss data_from_step"),
         (stored["architecture"], "family layers hidden heads kv_heads head_dim mlp vocab "
          "tie_embeddings dropout rope_theta norm_eps init_std attention sliding_window positions "
          "qkv_bias out_bias mlp_bias padding_token rope_scaling"),

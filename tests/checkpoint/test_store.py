@@ -17,7 +17,7 @@ from tests.checkpoint.stand_in import MODEL, changed, config_for, job, truth
 from trainer.checkpoint import collective_io
 from trainer.checkpoint.export import export
 from trainer.checkpoint.loading import open_weights
-from trainer.checkpoint.manifest import Damaged, Position, open_checkpoint
+from trainer.checkpoint.manifest import Damaged, Position, open_checkpoint, verify_files
 from trainer.checkpoint.resume import check_resume
 from trainer.checkpoint.tensors import tensor_key
 from trainer.config.mesh import Mesh
@@ -386,7 +386,7 @@ def weights_alone(world, config, path):
     """Gives each parameter's weights, and the names of the stored tensors that were read."""
     model = describe(config)
     try:
-        loader = open_weights(config, model, world, path)
+        loader, _ = open_weights(config, model, world, path)
     except InputError as error:
         return {"error": str(error)}
     with mock.patch("trainer.checkpoint.tensors.tensor_key", wraps=tensor_key) as keys:
@@ -410,3 +410,28 @@ def test_weights_are_opened_alone_with_their_base_and_nothing_is_written(run, tm
             assert outcome["built"][name] == base[name]
     other = changed(config, "model", layers=3)
     assert "model.layers was 2" in run(other, tmp_path, function=weights_alone)["error"]
+
+
+def pruned_while_checked(world, config, path):
+    """The run publishes step 3 and deletes step 2 just as that is being checked."""
+
+    def verify(stored, *args):
+        if stored.folder.name == "step-2":
+            world.barrier()
+            if world.rank == 0:
+                (path / "step-3").rename(path / "checkpoints/step-3")
+                shutil.rmtree(stored.folder)
+            world.barrier()
+        verify_files(stored, *args)
+
+    with mock.patch("trainer.checkpoint.collective_io.verify_files", verify):
+        loader, notices = open_weights(config, describe(config), world, path)
+    return {"chosen": loader.stored.folder.name, "notices": notices}
+
+
+def test_weights_that_a_live_run_deletes_are_chosen_again(run, tmp_path):
+    config = config_for(tmp_path, keep=3)
+    run(config, [1, 2, 3])
+    (tmp_path / "checkpoints/step-3").rename(tmp_path / "step-3")
+    outcome = run(config, tmp_path, function=pruned_while_checked)
+    assert (outcome["chosen"], outcome["notices"]) == ("step-3", [])

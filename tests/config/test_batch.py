@@ -46,3 +46,14 @@ def test_any_two_give_the_third(given, expected):
 def test_numbers_that_disagree_are_refused(given, told):
     with pytest.raises(InputError, match=told):
         resolved(*given, dp=2)
+
+
+@pytest.mark.parametrize(("count", "left"), [(None, 16), (4, 8)])
+def test_a_ramp_above_a_global_batch_that_was_left_open_is_refused(count, left):
+    def resolve(total):
+        train = TrainConfig(global_batch_size=total, batch_ramp=[[100, 32], [300, 64]])
+        return resolve_batch(Config(train=train, schedule=ScheduleConfig(microbatches=count)), 2)
+
+    with pytest.raises(InputError, match=rf"step 300 .* be {left},.*global_batch_size=64 or more"):
+        resolve(None)
+    assert resolve(16).train.global_batch_size == 16

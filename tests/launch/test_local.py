@@ -156,11 +156,13 @@ def test_a_restart_resumes_even_under_resume_never(train, folder, capfd):
     assert [step["step"] for step in steps(folder)] == list(range(1, 41))
 
 
-def test_a_refusal_is_not_restarted_and_leaves_the_earlier_run_as_it_was(train, folder, tmp_path):
+def test_a_refusal_is_not_restarted_and_leaves_the_earlier_run_as_it_was(train, folder, capfd):
     assert train("train.steps=2") == 0
     before = losses(folder)
-    (tmp_path / "other.txt").write_text("Another text altogether. " * 100)
-    assert train("train.steps=4", f"data.path={tmp_path}/other.txt", "launcher.max_restarts=2") == 2
+    weights = folder / "checkpoints/step-2/rank-00000.safetensors"
+    weights.write_bytes(weights.read_bytes()[::-1])  # only the ranks read checksums
+    assert train("train.steps=4", "launcher.max_restarts=2") == 2
+    assert "does not match its checksum" in capfd.readouterr().err
     assert len(rank_pids(folder, 0)) == 2
     assert stored.load(folder / "resolved.yaml").train.steps == 2
     assert summary(folder)["status"] == "completed"

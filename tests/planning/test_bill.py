@@ -32,6 +32,7 @@ def test_tokens_and_a_ramp_are_billed_at_the_step_of_each_size():
     small_s = planned(GPT2, train={"global_batch_size": 4}).predicted.step_s
     assert plan.predicted.days * 86_400 == pytest.approx(100 * small_s + 38 * plan.predicted.step_s)
     assert plan.bill[0].startswith("The run of 138 steps and 1.01M tokens takes")
+    assert plan.bill[0].endswith("Its global batch is 4 through step 100, and then 16.")
 
 
 def test_epochs_are_billed_where_the_data_is_at_hand_and_assumed_otherwise(tmp_path):

@@ -2,18 +2,28 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
+from tests.checkpoint.test_format import FIXTURE
+from tests.checkpoint.test_store import flip
 from tests.launch.jobs import STAGEWISE
 from tests.training.runs import column, summary, write_sequences
+from trainer.checkpoint.changes import stored_config
+from trainer.checkpoint.manifest import open_checkpoint
 from trainer.cli import main
 from trainer.config.mesh import Mesh
+from trainer.data.prepare import open_held_out
+from trainer.errors import InputError, RunError
 from trainer.runs.files import read_json
+from trainer.training.eval_checks import check_held_out
 
 SETS = "data.eval_path={web:web.npy,code:code.npy}"
 
@@ -118,10 +128,72 @@ def test_eval_takes_other_data_and_needs_none_of_the_runs(run, evaluate, capsys)
         "run": "Add data.eval_path=FILE",
         "both model.layers=3": "model.layers was 2",
         "both run.dir=both/logs": "does not change",
+        "both data.path=web.npy": "use data.eval_path=FILE",
+        "both data.dataset=folder": "use data.eval_path=FILE",
         "both checkpoint.keep=1": "saves nothing",
     }
     for words, told in refusals.items():
         assert main(["eval", *words.split()]) == 2 and told in capsys.readouterr().err
+
+
+def test_eval_falls_back_from_a_damaged_checkpoint_and_says_so(run, evaluate):
+    run(f"data.path=train.npy {SETS} train.steps=2 checkpoint.every=1")
+    flip(Path("run/checkpoints/step-2/rank-00000.safetensors"))
+    found = evaluate("run mesh.pp=1 data.eval_path=train.npy")
+    damage, warning = found["notices"]
+    assert found["step"] == 1 and "step-2 is damaged" in damage
+    assert "was trained on train.npy" in warning
+
+
+def deleted_while_read(world, config):
+    from trainer.engine.engine import Engine
+
+    def engine(*args, **options):
+        shutil.rmtree(Path(config.checkpoint.init_from, "checkpoints/step-1"))
+        return Engine(*args, **options)
+
+    with patch("trainer.training.eval_checkpoint.Engine", engine):
+        with pytest.raises(RunError, match=r"step-1 was deleted while it was being read"):
+            evaluate_on_rank(world, config)
+        return 0
+
+
+def test_eval_says_when_the_weights_vanish_as_they_are_read(run, pool):
+    run(f"data.path=train.npy {SETS} train.steps=1")
+    with patch("trainer.launch.start.start", lambda c, _: pool(1).run(deleted_while_read, c)[0]):
+        assert main(["eval", "run", "mesh.pp=1"]) == 0
+
+
+def notices(manifest, **data):
+    config = stored_config(manifest.config)
+    config = replace(config, data=replace(config.data, **data))
+    return " ".join(check_held_out(config, manifest, open_held_out(config, 512), 5))
+
+
+def test_eval_warns_of_trained_data_and_refuses_another_tokenizer(run):
+    Path("texts").mkdir()
+    for name in "ab":
+        Path(f"texts/{name}.txt").write_text(f"port {name} starboard " * 60)
+    run("data.path=texts/a.txt data.eval_fraction=0.1 train.steps=1")
+    share = open_checkpoint(Path("run/checkpoints/step-1")).manifest
+    assert notices(share) == notices(share, eval_fraction=0.05) == ""
+    assert "the run held out 10%" in notices(share, eval_fraction=0.2)
+    assert "other data than the run's" in notices(share, path="texts/b.txt")
+    run("data.path=texts data.eval_path=texts/b.txt train.steps=1 run.dir=folder")
+    step = open_checkpoint(Path("folder/checkpoints/step-1")).manifest
+    assert notices(step) == "" and "trained on a.txt," in notices(step, eval_path="texts")
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "port": 1}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save("other.json")
+    with pytest.raises(InputError, match=r"Leave data\.tokenizer out"):
+        notices(step, tokenizer="other.json", eos_id=0)
+
+
+def test_eval_says_that_a_released_run_measured_other_sequences():
+    manifest = open_checkpoint(FIXTURE / "full/checkpoints/step-2").manifest
+    manifest.config["data"]["eval_path"] = "web.npy"
+    assert "The evaluation has changed" in notices(manifest)
+    assert notices(manifest, eval_path="code.npy") == ""
 
 
 def test_eval_plans_no_room_for_the_optimizer(run, evaluate):

@@ -12,9 +12,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.training.runs import column, saved, summary, write_sequences
+from tests.training.runs import column, command_in, saved, summary, write_sequences
 from trainer.cli import main
-from trainer.errors import RunError
+from trainer.errors import InputError, RunError
+from trainer.report.ranking import Cell, ranking
+from trainer.report.subject import subject
+from trainer.runs.run import read_run
 
 
 def slow_disk(stack, world, until_step, fails=False):
@@ -92,7 +95,7 @@ def test_the_best_checkpoint_is_kept_across_a_resume_and_exported(run):
 
     write_sequences("wide.npy", 8, seed=1, values=6)
     assert "chooses anew from step 18" in run(f"{common} train.steps=18").said
-    assert saved() == ["best.json", "step-18"]
+    assert saved() == ["best.json", "earlier-best-step-4", "step-18"]
 
 
 def test_new_data_is_read_from_its_start_with_the_step_and_the_tokens_kept(run):
@@ -105,3 +108,30 @@ def test_new_data_is_read_from_its_start_with_the_step_and_the_tokens_kept(run):
         assert run(f"{second} train.epochs={epochs} checkpoint.new_data=true").result == 0
     assert column("train/tokens") == [64, 128, 192, 256, 320]
     assert column("train/loss")[2:] == pytest.approx(column("train/loss", "anew"), abs=1e-6)
+
+
+def test_the_way_out_works_when_new_data_was_never_saved_and_the_report_dates_the_data(run):
+    write_sequences("first.npy", 40)
+    write_sequences("second.npy", 40, seed=1)
+    run("data.path=first.npy train.steps=2 checkpoint.new_data=true")
+    assert "Data" in subject(read_run(Path("run")))
+    anneal = "data.path=second.npy train.steps=4 checkpoint.new_data=true train.eval_every=2"
+    failed = run(anneal, slow_disk, 1, True)
+    assert failed.result == "The step failed." and "eval_every=2 does nothing" in failed.said
+    again = ["stagewise", "--from", "run", "run.dir=run"]
+    with pytest.raises(InputError, match=r"add checkpoint\.new_data=true\.$"):
+        run(again)
+    with pytest.raises(InputError, match="own settings") as refusal:
+        run([*again, "model.layers=3"])
+    assert run(command_in(str(refusal.value))).result == 0
+    run([*again, "train.steps=5"])
+    assert "second.npy" in subject(read_run(Path("run")))["Data from step 3"]
+
+
+def test_a_sweep_takes_the_runs_own_verdict_on_divergence(run):
+    for name, lr in (("wild", 0.8), ("calm", 0.003)):
+        run(f"train.steps=4 optim.lr={lr} optim.lr_decay=constant run.dir={name}")
+    with patch("trainer.report.ranking._UNTRAINED_LOSS", 1e9):  # for runs without a verdict
+        jobs = ranking([Cell((name,), "completed", Path(name)) for name in ("wild", "calm")])
+    found = [(job["job"], job["rank"], job["diverged"]) for job in jobs]
+    assert found == [("calm", 1, False), ("wild", None, True)]

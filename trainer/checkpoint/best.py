@@ -36,12 +36,14 @@ def _existing(root: Path, losses: dict[str, float]) -> dict[str, float]:
     return {name: loss for name, loss in losses.items() if (root / name).is_dir()}
 
 
-def record(root: Path, step: int, loss: float, held_out: str) -> bool:
-    """Add a loss. Return whether the earlier ones were dropped, for being on other data."""
+def record(root: Path, step: int, loss: float, held_out: str) -> Path | None:
+    """Add a loss. Earlier ones on other data are dropped, and their best is marked and returned."""
     earlier, losses = _read(root)
     changed = earlier not in (None, held_out)
+    if former := next(iter(ranked(root)), None) if changed else None:
+        (former / folder.EARLIER_BEST).touch()
     _write(root, held_out, ({} if changed else _existing(root, losses)) | {f"step-{step}": loss})
-    return changed
+    return former
 
 
 def forget_missing(root: Path) -> None:

@@ -24,15 +24,21 @@ def stored_config(tree: dict[str, Any]) -> Config:
     return Config(**{name: replace(keys, **known[name]) for name, keys in vars(Config()).items()})
 
 
+def last_start(config: Config) -> Config | None:
+    """The config that is stored in `run.dir`, which `--from` would take."""
+    with suppress(InputError):  # a crash may have emptied the file
+        return stored.load(Path(str(config.run.dir), CONFIG))
+    return None
+
+
 def change_notice(tree: dict[str, Any], config: Config, own_folder: bool) -> str:
     """Lines that list each key that differs from the checkpoint's config or from the last start.
 
     The two differ if the last start ended before it saved a checkpoint.
     """
     earlier = [stored_config(tree)]
-    if own_folder:
-        with suppress(InputError):  # a crash may have emptied the file
-            earlier.insert(0, stored.load(Path(str(config.run.dir), CONFIG)))
+    if own_folder and (last := last_start(config)):
+        earlier.insert(0, last)
     now = _values(config)
     changes = {
         key: f"\n  {key} was {show(value)} and is now {show(now[key])}"

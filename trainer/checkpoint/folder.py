@@ -16,6 +16,7 @@ from trainer.errors import InputError, StagewiseError
 _STEP = re.compile(r"step-(\d+)")
 _SCRATCH = ".partial-"
 _DIVERGED = "diverged"  # an empty file in a checkpoint whose weights are not to be trusted
+EARLIER_BEST = "earlier-best"  # an empty file in one that was the best on other held-out data
 
 
 def checkpoints_folder(config: Config) -> Path:
@@ -141,7 +142,7 @@ def publish(partial: Path, final: Path) -> None:
 
 
 def set_aside(folder: Path, reason: str = "damaged") -> Path:
-    """Keep an unsound checkpoint under a name that frees its step for the next save."""
+    """Keep a checkpoint under a name that nothing prunes or resumes, and that frees its step."""
     names = (f"{reason}-{folder.name}{f'.{n}' if n else ''}" for n in itertools.count())
     return folder.rename(next(p for name in names if not (p := folder.with_name(name)).exists()))
 
@@ -150,7 +151,7 @@ def prune(root: Path, rule: CheckpointConfig, sound_step: int, ranked: list[Path
     """Delete all but the last `keep`, the milestones, the best, and the newest up to `sound_step`.
 
     `ranked` lists the evaluated checkpoints, with the best first. A checkpoint that does not open
-    is left, and is not counted.
+    is left, and is not counted. An earlier best is set aside.
     """
     opened = {}
     for folder in steps(root):
@@ -165,5 +166,9 @@ def prune(root: Path, rule: CheckpointConfig, sound_step: int, ranked: list[Path
     for place, (folder, interval) in enumerate(opened.items()):
         intervals.add(interval)  # what an earlier start kept as a milestone stays one
         milestone = any(every and step_of(folder) % every == 0 for every in intervals)
-        if place >= rule.keep and not milestone and folder not in needed:
+        if place < rule.keep or milestone or folder in needed:
+            continue
+        if (folder / EARLIER_BEST).exists():
+            set_aside(folder, EARLIER_BEST)
+        else:
             shutil.rmtree(folder.rename(scratch(root, folder.name)))

@@ -7,17 +7,30 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trainer import console
 from trainer.checkpoint import base as frozen
 from trainer.checkpoint import folder, resume
 from trainer.checkpoint.collective_io import on_first, open_verified, say_once
 from trainer.checkpoint.manifest import Base, Checkpoint
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config
+from trainer.errors import InputError, RunError
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 from trainer.nn.state import State, WeightSource
 from trainer.parallel.world import World
+
+_CHOICES = 3  # how often a checkpoint is chosen, if each is deleted before it has been checked
+
+
+class Deleted(RunError):
+    """A checkpoint that was there when it was chosen. The argument is its folder."""
+
+    def __str__(self) -> str:
+        return (
+            f"The checkpoint {self.args[0]} was deleted while it was being read, as a live run "
+            "does once it has saved newer ones. Try again, or name a checkpoint that stays, such "
+            "as one of checkpoint.keep_every."
+        )
 
 
 class CheckpointLoader:
@@ -109,11 +122,32 @@ class CheckpointLoader:
         state.refresh_weights()
 
 
-def open_weights(config: Config, model: ModelSpec, world: World, path: Path) -> CheckpointLoader:
-    """Open the last sound checkpoint at `path` for its weights alone. Nothing is written."""
-    folders, _ = on_first(world, partial(folder.undiverged, path, str(path)))
-    stored, damaged = folder.first_sound(folders, partial(open_verified, world))
-    for damage in damaged if world.rank == 0 else ():
-        console.tell(str(damage))
+def open_weights(
+    config: Config, model: ModelSpec, world: World, path: Path
+) -> tuple[CheckpointLoader, list[str]]:
+    """Open the last sound checkpoint at `path` for its weights alone. Nothing is written.
+
+    The notices name the checkpoints that were passed over.
+    """
+    stored, notices = _last_sound(world, path, _CHOICES)
     resume.check_same_model(config, model, stored)
-    return CheckpointLoader(config, model, world, stored, resumes=False)
+    return CheckpointLoader(config, model, world, stored, resumes=False), notices
+
+
+def _last_sound(world: World, path: Path, choices: int) -> tuple[Checkpoint, list[str]]:
+    def read(candidate: Path) -> Checkpoint:
+        try:
+            return open_verified(world, candidate)
+        except InputError:
+            if on_first(world, candidate.exists):
+                raise
+            raise Deleted(candidate) from None
+
+    folders, notices = on_first(world, partial(folder.undiverged, path, str(path)))
+    try:
+        stored, damaged = folder.first_sound(folders, read)
+    except Deleted:  # a live run has saved a newer one
+        if choices == 1:
+            raise
+        return _last_sound(world, path, choices - 1)
+    return stored, [*notices, *map(str, damaged)]

@@ -37,6 +37,16 @@ class Position:
     tokens: int
     extra: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def sound_step(self) -> int:
+        """The last step whose weights were known to be sound."""
+        return self.extra.get("sound_step", self.step - 1)
+
+    @property
+    def data_from_step(self) -> int:
+        """The first step that read the present data."""
+        return self.extra.get("data_from_step", 1)
+
 
 @dataclass(frozen=True)
 class Piece:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint.architecture import read_architecture, write_architecture
-from trainer.checkpoint.changes import change_notice, stored_config
+from trainer.checkpoint.changes import change_notice, last_start, stored_config
 from trainer.checkpoint.folder import (
     checkpoints_folder,
     divergence_notice,
@@ -83,6 +83,8 @@ def resume_command(config: Config) -> str:
         words.append(_override("run.name", config.run.name))
     if config.checkpoint.resume == "never":
         words.append("checkpoint.resume=auto")
+    if (last_start(config) or config).checkpoint.new_data:  # no checkpoint may know that data yet
+        words.append("checkpoint.new_data=true")
     return shlex.join(words)
 
 
@@ -269,11 +271,17 @@ def check_same_data(config: Config, model: ModelSpec, stored: Checkpoint) -> tup
     else:
         news = "As checkpoint.new_data=true, the run reads its new data from the start:"
         return [news + _listed(found.refusals)], True
-    raise _refusal(config, stored, found.refusals, f"\n{advice}")
+    last = last_start(config) or stored_config(manifest.config)
+    same_keys = (last.data, last.train.seed) == (config.data, config.train.seed)
+    raise _refusal(config, stored, found.refusals, f"\n{advice}", own_settings_help=not same_keys)
 
 
 def _refusal(
-    config: Config, stored: Checkpoint, changes: list[str], advice: str = ""
+    config: Config,
+    stored: Checkpoint,
+    changes: list[str],
+    advice: str = "",
+    own_settings_help: bool = True,
 ) -> InputError:
     message = (
         f"This run cannot resume {stored.folder}:{_listed(changes)}\n"
@@ -281,7 +289,7 @@ def _refusal(
         f"checkpoint.init_from={stored.folder} starts a new run from these weights.{advice}"
     )
     own = stored.folder.parent == checkpoints_folder(config)
-    if own and change_notice(stored.manifest.config, config, own):
+    if own and own_settings_help and change_notice(stored.manifest.config, config, own):
         message += f"\nTo go on with the run's own settings: {resume_command(config)}"
     return InputError(message)
 

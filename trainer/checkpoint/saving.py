@@ -98,15 +98,19 @@ class CheckpointWriter:
         self._world.barrier()
 
     def record_loss(self, step: int, loss: float, held_out: str) -> None:
-        if self._on_first(lambda root: best.record(root, step, loss, held_out), best.BEST):
+        former = self._on_first(lambda root: best.record(root, step, loss, held_out), best.BEST)
+        if former:
             say_once(
                 self._world,
                 "The held-out data has changed, so checkpoint.keep_best chooses anew from step "
-                f"{step} on. The earlier best checkpoint is no longer kept.",
+                f"{step} on. The earlier best, {former}, is never deleted: when checkpoint.keep "
+                f"lets it go, it is renamed to {folder.EARLIER_BEST}-{former.name}.",
             )
         self.prune(self._sound_step)
 
-    def forget_lost_losses(self) -> None:
+    def begin(self, sound_step: int) -> None:
+        """Call this once the checkpoint to start from is chosen, with what it knew to be sound."""
+        self._sound_step = sound_step
         self._on_first(best.forget_missing, best.BEST)
 
     def _copy(self, fragments: list[Fragment]) -> list[Fragment] | None:

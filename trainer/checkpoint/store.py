@@ -57,7 +57,7 @@ class Checkpoints:
         self._writer = CheckpointWriter(config, world) if config.checkpoint.enabled else None
         start = self._start_from(origin) if origin else None
         if self._writer:
-            self._writer.forget_lost_losses()
+            self._writer.begin(self.resumed.sound_step if self.resumed else 0)
         self._loader = CheckpointLoader(config, model, world, start, bool(self.resumed))
         self.weights, self.load = self._loader.weights, self._loader.load
         if config.model.kind == "hf" and not self._source:
@@ -78,7 +78,8 @@ class Checkpoints:
                 data_notices, is_new = on_first(self._world, check)
                 notices += data_notices
                 if is_new:
-                    position = replace(position, sequences=0)
+                    extra = position.extra | {"data_from_step": position.step + 1}
+                    position = replace(position, sequences=0, extra=extra)
             news = f"Resuming from {stored.folder}."
             named = self._config.model.pretrained
             if named and named != manifest.config["model"]["pretrained"] and not manifest.base:

@@ -20,13 +20,13 @@ from trainer.training.preflight import launchable, run_folder
 
 
 def execute(options: Namespace) -> int:
-    checkpoint, notices = offered(options.source)
+    checkpoint, _ = offered(options.source)
     outside = place.detect()
     leads = not (outside and outside.rank)
-    for notice in notices if leads else ():
-        console.tell(notice)
     trained, presets = stored_config(checkpoint.manifest.config), Presets(options.config_dir)
-    config = compose_evaluation(options.overrides, presets, trained, checkpoint.folder)
+    # The ranks choose the checkpoint, since a live run may have deleted this one by then.
+    source = options.source.expanduser().absolute()
+    config = compose_evaluation(options.overrides, presets, trained, source)
     task = "eval-json" if options.json else "eval"
     queued = config.launcher.kind == "slurm" and not outside
     if not (queued or config.run.dir or config.run.name):

@@ -40,10 +40,23 @@ def with_default_batch(config: Config) -> Config:
     """Fill in the batch sizes that can be settled before dp is known."""
     train = config.train
     if config.schedule.microbatches is None:
+        _check_ramp_ends(config, DEFAULT_GLOBAL_BATCH)
         train = replace(train, global_batch_size=train.global_batch_size or DEFAULT_GLOBAL_BATCH)
     elif train.global_batch_size is None:
         train = replace(train, micro_batch_size=train.micro_batch_size or 1)
     return replace(config, train=train)
+
+
+def _check_ramp_ends(config: Config, total: int) -> None:
+    """Refuse a ramp that rises above `total`, where nobody chose that as the global batch."""
+    ramp = config.train.batch_ramp
+    top = max((size for _, size in ramp), default=0)
+    if config.train.global_batch_size is None and top > total:
+        instead = f", in place of {_COUNT}" if config.schedule.microbatches else ""
+        raise InputError(
+            f"train.batch_ramp rises to {top}, but after step {ramp[-1][0]:,} the global batch "
+            f"would be {total}, because {_TOTAL} is not set. Give {_TOTAL}={top} or more{instead}."
+        )
 
 
 def within_action_limit(counts: dict[int, int], stages: int, each: int) -> dict[int, int]:
@@ -69,6 +82,7 @@ def resolve_batch(config: Config, dp: int) -> Config:
     product = (size or 1) * (count or 1) * dp
     factors = " × ".join(f"{key}={n}" for key, n in known.items())
     total = config.train.global_batch_size or product
+    _check_ramp_ends(config, total)
     if size and count and total != product:
         raise InputError(
             f"{_TOTAL}={total} is not {factors} = {product}. "

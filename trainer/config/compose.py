@@ -19,7 +19,7 @@ from trainer.config.batch import outdated_batch_keys
 from trainer.config.keys import DEFAULTS, SPECS, Values, build, flatten, nest, show, unknown_key
 from trainer.config.overrides import Settings, merge, read
 from trainer.config.presets import Presets
-from trainer.config.schema import CheckpointConfig, Config, RunConfig
+from trainer.config.schema import CheckpointConfig, Config, DataConfig, RunConfig
 from trainer.console.redaction import REDACTED
 from trainer.errors import InputError
 
@@ -53,7 +53,7 @@ def compose(
 def compose_evaluation(
     overrides: Sequence[str], presets: Presets, trained: Config, checkpoint: Path
 ) -> Config:
-    """The config that evaluates `checkpoint`, which was trained with the config `trained`."""
+    """The config that evaluates `checkpoint`, or a run's last, which was trained with `trained`."""
     command_line = read(list(overrides))
     for key in command_line.values:
         if key.startswith("checkpoint."):
@@ -68,6 +68,7 @@ def compose_evaluation(
     taken |= {"train.steps": 1, **_EVALUATION_BATCH}  # epochs would open the training data
     values = {k: v for k, v in presets.values({}).items() if not k.startswith(_OF_AN_EVALUATION)}
     config = _compose(values | stored.map_text(taken, _literal), command_line, presets, checkpoint)
+    _refuse_unread_data(config.data, command_line)
     if not rules.holds_out(config.data):
         raise InputError(
             f"There is no held-out data to evaluate {checkpoint} on. Add data.eval_path=FILE"
@@ -77,6 +78,18 @@ def compose_evaluation(
     used = replace(trained, data=read_data, checkpoint=CheckpointConfig())
     inherited.announce(config, used, checkpoint)
     return config
+
+
+def _refuse_unread_data(data: DataConfig, command_line: Settings) -> None:
+    """An evaluation reads the training data only to take a share or a split out of it."""
+    unread = ["data.path", "data.split"] + ["data.dataset", "data.subset"] * (not data.eval_split)
+    given = [key for key in unread if command_line.values.get(key)]
+    if given and not data.eval_fraction:
+        raise InputError(
+            f"{given[0]} names the training data, which this evaluation does not read. To evaluate "
+            f"on other data, use data.eval_path=FILE"
+            f"{', or data.eval_split=SPLIT' if data.dataset else ''}."
+        )
 
 
 def _compose(

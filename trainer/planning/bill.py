@@ -55,6 +55,10 @@ def _with_length(config: Config, model: ModelSpec, plan: Plan) -> Plan:
         f"The run of {steps} and {count(length.tokens)} tokens takes {_duration(total_s)} "
         f"and {_amount(hours)} device-hours, without start-up, evaluations and saves."
     ]
+    if sizes := [f"{batch:,} through step {last:,}" for last, batch in train.batch_ramp]:
+        bill[0] += (
+            f" Its global batch is {', '.join(sizes)}, and then {layout.global_batch_size:,}."
+        )
     if cost is not None:
         bill.append(f"At {price:g} a device-hour, it costs {cost:,.2f}.")
     elif config.hardware.device == "cuda":

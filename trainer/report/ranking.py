@@ -117,7 +117,9 @@ def _objective(cell: Cell) -> str:
 
 
 def _has_diverged(run: Run) -> bool:
-    """Version 0.1.0 let a run complete with an exploded loss, so the last loss is judged too."""
+    """A run of version 0.1.0 stored no verdict, so its cause and its last loss are judged."""
+    if "diverged" in run.summary:
+        return run.summary["diverged"]
     if any(words in (run.summary["cause"] or "") for words in _DIVERGENCE):
         return True
     curve = run.history.curves.get("train/loss")

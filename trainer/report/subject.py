@@ -19,7 +19,8 @@ def subject(run: Run) -> dict[str, str]:
     with suppress(InputError):
         config = stored.load(run.folder / CONFIG)
         # After checkpoint.new_data, the config no longer says what the earlier steps read.
-        label = "Latest data" if config.checkpoint.new_data else "Data"
+        first = run.summary.get("data_from_step", 1)
+        label = f"Data from step {first:,}" if first > 1 else "Data"
         texts = {
             "Model": _model(config, run),
             label: _training_data(config.data),

@@ -7,7 +7,10 @@ from trainer.errors import InputError
 from trainer.runs.files import FORMAT, PLAN, RUNNING, SUMMARY, Json, read_json
 from trainer.runs.history import History, read_history
 
-_STATE = ("name", "status", "cause", "emulated", "planned_steps", "starts", "findings", "measured")
+_STATE = (
+    *("name", "status", "cause", "diverged", "emulated", "planned_steps", "starts"),
+    *("data_from_step", "findings", "measured"),
+)
 
 
 @dataclass(frozen=True)

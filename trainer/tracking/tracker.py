@@ -74,6 +74,8 @@ class Tracker:
             "findings": earlier.get("findings", []),
             "measured": earlier.get("measured", {}),
         }
+        if "diverged" in earlier:  # it holds until a step of this start is judged
+            self._state["diverged"] = earlier["diverged"]
         write_json(folder / RUNNING, self._state)
         for stale in (SUMMARY, REPORT) if first_step > 1 else (SUMMARY, REPORT, TRACE):
             (folder / stale).unlink(missing_ok=True)
@@ -104,6 +106,13 @@ class Tracker:
         """Whether somebody has pressed "Stop run" in W&B."""
         self._wandb.relay()
         return self._wandb.stop_requested
+
+    def note(self, **facts: object) -> None:
+        """Give the summary what the metrics do not show."""
+        if not facts.items() <= self._state.items():
+            self._state.update(facts)
+            with self._surviving_the_disk():
+                write_json(self.folder / RUNNING, self._state)
 
     def lacks_evaluation(self, step: int) -> bool:
         row = self._journal.last_row

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from trainer import console
 from trainer.checkpoint.changes import stored_config
-from trainer.checkpoint.loading import open_weights
+from trainer.checkpoint.collective_io import on_first
+from trainer.checkpoint.loading import Deleted, open_weights
 from trainer.config.schema import Config
 from trainer.data.prepare import open_held_out
 from trainer.engine.engine import Engine
@@ -15,6 +16,7 @@ from trainer.runs.files import FORMAT, write_json
 from trainer.tracking.metrics import finite
 from trainer.training import held_out
 from trainer.training.describe import describe
+from trainer.training.eval_checks import check_held_out
 from trainer.training.eval_result import RESULT_FILE, show_result
 from trainer.training.session import initial_weights, shared_plan
 
@@ -22,28 +24,35 @@ from trainer.training.session import initial_weights, shared_plan
 def evaluate_checkpoint(
     config: Config, world: World, as_json: bool, agree: Callable[[dict[str, str]], None]
 ) -> int:
-    """Evaluate the checkpoint in `checkpoint.init_from`, and leave the result in `run.dir`."""
+    """Evaluate the last sound checkpoint at `checkpoint.init_from`, with `run.dir` for logs."""
     model = describe(config)
-    loader = open_weights(config, model, world, Path(str(config.checkpoint.init_from)))
+    loader, notices = open_weights(config, model, world, Path(str(config.checkpoint.init_from)))
     assert loader.stored
     manifest, sets = loader.stored.manifest, open_held_out(config, model.vocab)
     run_batch_size = stored_config(manifest.config).train.global_batch_size
     assert run_batch_size
     samples = held_out.samples(sets, config, run_batch_size)
     agree({"the held-out data": repr([sorted(s.fingerprint.items()) for s in sets.values()])})
+    sampled = sum(sample.epoch_length for sample in samples.values())
+    notices += on_first(world, lambda: check_held_out(config, manifest, sets, sampled))
     layout = shared_plan(config, model.frozen(), world, profiles=False).layout
     if world.rank == 0 and not as_json:
         for line in (line for each in sets.values() for line in each.summary):
             console.say(line)
     world.doing("building its stage")
-    engine = Engine(
-        config,
-        model,
-        layout,
-        world,
-        lambda fresh: loader.weights(initial_weights(config, model, fresh)),
-        trains=False,
-    )
+    try:
+        engine = Engine(
+            config,
+            model,
+            layout,
+            world,
+            lambda fresh: loader.weights(initial_weights(config, model, fresh)),
+            trains=False,
+        )
+    except (OSError, RuntimeError):
+        if loader.stored.folder.exists():
+            raise
+        raise Deleted(loader.stored.folder) from None
     loader.check_frozen_weights()
     if not (losses := held_out.losses(engine, samples)):
         raise InputError("The held-out data has no token that counts. Give another data.eval_path.")
@@ -54,6 +63,7 @@ def evaluate_checkpoint(
             "step": manifest.position.step,
             **{name: finite(loss) for name, loss in losses.items()},
             **({"emulated": True} if model.kind == "emulated" else {}),
+            **({"notices": notices} if notices else {}),
         }
         show_result(result, as_json)
         write_json(Path(str(config.run.dir), RESULT_FILE), result)

@@ -12,6 +12,8 @@ def show_result(result: Json, as_json: bool) -> None:
     if as_json:
         console.say_json(result)
         return
+    for notice in result.get("notices", ()):
+        console.say(notice)
     metrics = {name: value for name, value in result.items() if name.startswith("eval/")}
     width = max(map(len, metrics))
     console.say(f"The loss of {result['checkpoint']}{' (emulated)' * ('emulated' in result)}:")

@@ -11,6 +11,11 @@ class Evaluator:
         self._samples = held_out.samples(sets, run.config, run.plan.layout.global_batch_size)
         chooses_best = run.config.checkpoint.keep_best and run.world.rank == 0
         self._digest = held_out.digest(self._samples) if chooses_best else ""
+        if (every := run.config.train.eval_every) and not sets:
+            run.say(
+                f"Warning: train.eval_every={every} does nothing, because no data is held out. "
+                "Add data.eval_path=FILE."
+            )
         if earlier and sets:
             sampled, whole = (
                 sum(each.epoch_length for each in some.values()) for some in (self._samples, sets)

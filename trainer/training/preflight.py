@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from trainer.checkpoint.manifest import open_checkpoint
+from trainer.checkpoint.folder import offered
 from trainer.checkpoint.resume import (
     check_resume,
     check_resumed_data,
@@ -88,7 +88,7 @@ def _check_checkpoint(config: Config, model: ModelSpec, trains: bool) -> None:
     if trains:
         check_resume(config, model)
     else:
-        check_same_model(config, model, open_checkpoint(Path(str(config.checkpoint.init_from))))
+        check_same_model(config, model, offered(Path(str(config.checkpoint.init_from)))[0])
 
 
 def check_host(config: Config, world_size: int | None = None) -> None:

@@ -78,6 +78,7 @@ class TrainingRun:
         agree({"plan": digest, "data": repr(sorted(self.data.fingerprint.items()))})
         if self.world.rank == 0:
             self.tracker = Tracker(config, self.model, self.plan, self.steps.start, self.last_step)
+            self.tracker.note(data_from_step=self.resumed.data_from_step)
         self.world.barrier()
         self.session.engine.watch.laps()
 

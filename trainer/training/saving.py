@@ -13,14 +13,15 @@ class Saver:
     def __init__(self, run: TrainingRun, stepper: Stepper) -> None:
         self._run, self._stepper, self._rule = run, stepper, run.config.checkpoint
         self._saved_step: int | None = None
-        stored = run.resumed.extra
-        sound_step = stored.get("sound_step", run.resumed.step - 1)
-        self.health = Health(run.model.vocab, sound_step, stored.get("first_loss"))
+        at = run.resumed
+        self.health = Health(run.model.vocab, at.sound_step, at.extra.get("first_loss"))
 
     def observe(self, record: StepRecord) -> None:
         """Act on what this step shows about earlier saves, and raise the failure of one."""
         checkpoints, health, had_diverged = self._run.checkpoints, self.health, self.health.diverged
         health.observe(record.step, record.loss, record.grad_norm)
+        if tracker := self._run.tracker:
+            tracker.note(diverged=health.diverged)
         if health.diverged != had_diverged:
             checkpoints.mark_diverged(health.sound_step)
         # The last save kept one checkpoint too many, because its own was not yet known to be sound.
@@ -46,6 +47,7 @@ class Saver:
             "skipped_steps": self._stepper.skipped_steps,
             "sound_step": health.sound_step,
             "first_loss": health.first_loss,
+            "data_from_step": run.resumed.data_from_step,
         }
         # No step follows the last one to test its weights, so it is trusted unless it diverged.
         sound_step = record.step if ends and not health.diverged else health.sound_step
