@@ -61,14 +61,14 @@ def _session(world: World, overrides: list[str]) -> tuple[Any, Any]:
 
 @contextmanager
 def _published(kind: str, **sizes: Any) -> Iterator[list[str]]:
-    """The overrides that train a model with random weights, on random tokens."""
+    """The overrides that train a model with random weights in bf16, on random tokens."""
     import numpy as np
     import transformers
 
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         config = transformers.AutoConfig.for_model(kind, **UNLIKE[kind] | sizes)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
         np.save(f"{folder}/tokens.npy", np.random.default_rng(0).integers(3, 8192, 10**5))
         yield [f"model.pretrained={folder}", f"data.path={folder}/tokens.npy", "data.eos_id=2"]
 

@@ -1,6 +1,8 @@
 """No secret and no escape code reaches any output."""
 
+import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -168,3 +170,12 @@ def test_escape_codes_do_not_reach_the_terminal(code, capsys):
     shown = "".join(capsys.readouterr())
     assert shown.count("été?") == 3
     assert shown.replace("\n", "").isprintable()
+
+
+def test_a_rank_goes_on_when_the_reader_of_its_terminal_has_gone(monkeypatch, capsys):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with contextlib.suppress(BrokenPipeError), open(writing, "w") as terminal:
+        monkeypatch.setattr(console, "_terminal", terminal)
+        console.say("step 1")
+    assert capsys.readouterr().out == "step 1\n"

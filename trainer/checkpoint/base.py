@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trainer.checkpoint.manifest import Base, Checkpoint, Manifest
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 ShardSums = dict[tuple[str, Shard], int]
 _MODULUS = 1 << 64
+_PARTS = 8
 
 
 def imported_weights(source: ModelConfig, model: ModelSpec) -> "PretrainedWeights | LibraryWeights":
@@ -82,10 +84,13 @@ def base_weights(
 
 def shard_sum(values: Tensor, shard: Shard) -> int:
     """A checksum of the fp32 bits that adds up over shards, so that any mesh finds the same."""
-    bits = np.atleast_1d(values.detach().float().numpy().view(np.uint32))
-    others = tuple(d for d in range(bits.ndim) if d != shard.dim)
-    odd = np.arange(shard.start, shard.stop, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
-    return int((bits.sum(others, dtype=np.uint64) * odd).sum())
+    values, total, start = torch.atleast_1d(values.detach()), 0, shard.start
+    others = tuple(d for d in range(values.dim()) if d != shard.dim)
+    for part in values.chunk(_PARTS, shard.dim):  # so that the copy in fp32 stays small
+        bits, stop = part.float().numpy().view(np.uint32), start + part.shape[shard.dim]
+        odd = np.arange(start, stop, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+        total, start = total + int((bits.sum(others, dtype=np.uint64) * odd).sum()), stop
+    return total % _MODULUS
 
 
 def whole_sums(model: ModelSpec, parts: Iterable[ShardSums]) -> dict[str, int]:

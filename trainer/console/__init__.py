@@ -33,7 +33,9 @@ def terminal() -> TextIO:
 def say(message: str) -> None:
     """Show a line to the user, and keep it in this process's own output too."""
     message = re.sub(_CONTROL, "?", redaction.without_known(message))
-    print(_CLEAR_LINE * terminal().isatty() + message, file=terminal(), flush=True)
+    # A rank trains on when the reader of the job's output, such as `tee`, has gone.
+    with contextlib.suppress(*[BrokenPipeError] * (_terminal is not None)):
+        print(_CLEAR_LINE * terminal().isatty() + message, file=terminal(), flush=True)
     if _terminal is not None and _terminal is not sys.stderr:
         print(message, flush=True)
 

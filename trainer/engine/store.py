@@ -18,6 +18,7 @@ from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 
 _ALIGNED_VALUES = 8
+_LARGE_VALUES = 2**22
 
 
 class ParameterStore:
@@ -99,6 +100,9 @@ class ParameterStore:
             if name in masters and weight.dtype != torch.float32:
                 master, offset = masters[name].values["weight"], masters[name].offset
                 master.copy_(values.reshape(-1)[offset : offset + len(master)])
+            del values
+            if spec.numel >= _LARGE_VALUES:  # or its temporary copies would fragment the heap
+                release_freed_memory()
         release_freed_memory()
 
     def clear_gradients(self) -> None:

@@ -51,7 +51,7 @@ def full_settings(model: Any) -> Json:
     return cleaned(settings) | {"architectures": [type(model).__name__]}
 
 
-def class_names(settings: Json) -> tuple[str | None, str | None, str | None]:
+def class_names(settings: Json) -> tuple[Any, Any, Any]:
     """The library's classes for a `model_type`: with images, for text alone, and with no head."""
     kind = str(settings.get("model_type"))
     return (

@@ -28,9 +28,10 @@ def evaluate_checkpoint(
     model = describe(config)
     loader, notices = open_weights(config, model, world, Path(str(config.checkpoint.init_from)))
     assert loader.stored
-    manifest, sets = loader.stored.manifest, open_held_out(config, model.vocab)
+    manifest = loader.stored.manifest
     run_batch_size = stored_config(manifest.config).train.global_batch_size
     assert run_batch_size
+    sets = open_held_out(config, model.vocab, run_batch_size)
     samples = held_out.samples(sets, config, run_batch_size)
     agree({"the held-out data": repr([sorted(s.fingerprint.items()) for s in sets.values()])})
     sampled = sum(sample.epoch_length for sample in samples.values())

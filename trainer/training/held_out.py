@@ -4,18 +4,16 @@ import hashlib
 from collections.abc import Mapping
 
 from trainer.config.schema import Config
+from trainer.data.sampling import sample_size
 from trainer.data.sequences import Dataset
 from trainer.engine.engine import Engine
 from trainer.nn.batch import microbatches
 from trainer.training.session import masked_after
 
-_SAMPLED_SEQUENCES = 128
-
 
 def samples(sets: Mapping[str, Dataset], config: Config, run_batch_size: int) -> dict[str, Dataset]:
     """Return the sample of each set. `train.eval_batches` counts batches of `run_batch_size`."""
-    batches = config.train.eval_batches
-    wanted = batches * run_batch_size if batches else _SAMPLED_SEQUENCES
+    wanted = sample_size(config.train.eval_batches, run_batch_size)
     return {name: whole.sample(wanted) for name, whole in sets.items()}
 
 
