@@ -23,6 +23,7 @@ TINY = "model=tiny model.layers=2 model.hidden=32 model.vocab=400"
 def follow(tmp_path, monkeypatch, capfd):
     """Runs a section's commands, each with its own further words, and returns their outputs."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")  # the width of the page's samples
 
     def follow(title, *appended):
         blocks = re.findall(r"```sh\n(.*?)```", SECTIONS[title], re.DOTALL)
