@@ -11,6 +11,7 @@ _FIELDS = {
         *("family", "layers", "hidden", "heads", "kv_heads", "head_dim", "mlp", "vocab"),
         *("tie_embeddings", "dropout", "rope_theta", "norm_eps", "init_std", "attention"),
         *("sliding_window", "positions", "qkv_bias", "out_bias", "mlp_bias", "padding_token"),
+        *("experts", "experts_per_token", "expert_mlp", "normalize_choices", "router_loss"),
     )
 }
 _SCALING_FIELDS = {
@@ -27,7 +28,8 @@ _SCALING_FIELDS = {
 def write_architecture(architecture: Architecture) -> dict[str, Any]:
     scaling = architecture.rope_scaling
     return {name: getattr(architecture, field) for name, field in _FIELDS.items()} | {
-        "rope_scaling": scaling and {n: getattr(scaling, f) for n, f in _SCALING_FIELDS.items()}
+        "rope_scaling": scaling and {n: getattr(scaling, f) for n, f in _SCALING_FIELDS.items()},
+        "dense_layers": list(architecture.dense_layers),
     }
 
 
@@ -37,4 +39,4 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
     if scaling := stored["rope_scaling"]:
         scaling = {"rope_type": "llama3"} | scaling
         values["rope_scaling"] = RopeScaling(**{_SCALING_FIELDS[n]: v for n, v in scaling.items()})
-    return Architecture(**values)
+    return Architecture(**values, dense_layers=tuple(stored.get("dense_layers", ())))

@@ -33,6 +33,7 @@ _OF_AN_EVALUATION = (
     *("model.", "lora.", "data.", "optim.", "train.seed", "train.precision"),
     *("train.eval_batches", "train.hang_timeout_s"),
 )
+_SPLITTING = {"mesh.pp", "mesh.tp", "mesh.cp"}
 # Without a global batch of its own, an evaluation fits every mesh.dp.
 _EVALUATION_BATCH = {"train.micro_batch_size": 1, "schedule.microbatches": 16}
 
@@ -171,10 +172,11 @@ def _earlier_values(config: Config, command_line: Settings) -> Values:
     values["checkpoint.new_data"] = False  # it allowed one change of the data, and not every one
     if config.hardware.kind == "auto":
         values = {k: v for k, v in values.items() if not k.startswith("hardware.")} | {
+            "hardware.stages": config.hardware.stages,
             "hardware.p2p_latency_ms": config.hardware.p2p_latency_ms,
             "hardware.price_per_hour": config.hardware.price_per_hour,
         }
-    if config.hardware.device == "cuda" and {"mesh.pp", "mesh.tp"} & set(command_line.values):
+    if config.hardware.device == "cuda" and _SPLITTING & set(command_line.values):
         values["mesh.dp"] = None
     if config.model.kind != "hf" and command_line.values.get("model.pretrained"):
         del values["optim.lr"]  # a rate for random weights would wreck pretrained ones

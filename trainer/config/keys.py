@@ -159,6 +159,8 @@ def _checked(key: str, value: Any) -> Any:
             if str(choice) == str(value).lower():
                 return choice
         raise InputError(f"{key}={show(value)} is unknown. Use {key}={either(spec.choices)}.")
+    if isinstance(value, list) and list[float] in get_args(TYPES[key]):
+        wanted = list[float]
     try:
         return _typed(key, wanted, value)
     except ValueError as rule:

@@ -95,10 +95,20 @@ def check(config: Config) -> None:
             f"lora.also_train={show(config.lora.also_train)} applies only to LoRA, and with "
             "lora.rank=0 all weights are trained. Leave it out, or add lora.rank=16."
         )
+    if config.lora.quantize != "none" and not config.lora.rank:
+        raise InputError(
+            f"lora.quantize={config.lora.quantize} applies only to LoRA's frozen base, and with "
+            "lora.rank=0 all weights are trained. Leave it out, or add lora.rank=16."
+        )
+    if (steps := config.model.slow_steps) is not None and (len(steps) != 2 or steps[0] > steps[1]):
+        raise InputError(
+            f"model.slow_steps={show(steps)} is not a first and a last step. Write it as in "
+            "'model.slow_steps=[30,60]'."
+        )
     if name and not config.run.dir and (name.startswith("/") or ".." in name.split("/")):
         raise InputError(f"run.name={name} leads out of outputs/. Use run.dir for a path.")
     _check_objective(config)
-    _check_ranks(config, "mesh.pp", "mesh.tp", "mesh.dp")
+    _check_ranks(config, "mesh.pp", "mesh.tp", "mesh.cp", "mesh.dp")
     _check_ranks(config, "launcher.nodes", "launcher.gpus_per_node")
     _check_wandb(config.wandb)
 

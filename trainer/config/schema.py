@@ -27,7 +27,12 @@ class ModelConfig:
     hidden: int | None = key(None, MODEL, only="builtin", most=2**20)
     heads: int | None = key(None, MODEL, only="builtin", most=2**20)
     kv_heads: int | None = key(None, MODEL, only="builtin", most=2**20)  # default: heads
+    head_dim: int | None = key(None, MODEL, only="builtin", most=2**20)  # default: hidden / heads
     mlp: int | None = key(None, MODEL, only="builtin", most=2**24)  # default: the family's
+    experts: int | None = key(None, MODEL, only="builtin", most=4096)
+    experts_per_token: int | None = key(None, MODEL, only="builtin", most=4096)
+    expert_mlp: int | None = key(None, MODEL, only="builtin", most=2**24)  # default: mlp
+    router_loss: float | None = key(None, RESULT, only="builtin hf", zero=True)
     vocab: int | None = key(None, MODEL, only="builtin", most=2**24)
     tie_embeddings: bool | None = key(None, MODEL, only="builtin")
     dropout: float | None = key(None, PLAN, only="builtin hf", zero=True, below_one=True)
@@ -37,6 +42,7 @@ class ModelConfig:
     init_std: float | None = key(None, PLAN, only="builtin")
     attention: str = key("fused", PLAN, only="builtin hf", choices=("fused", "unfused"))
     sliding_window: int | None = key(None, MODEL, only="builtin")
+    compile: bool | None = key(None, PLAN, auto=True)  # default: on GPUs that can build it
     pretrained: str | None = key(None, MODEL, only="hf", required="NAME_OR_FOLDER", action="reads")
     revision: str | None = key(None, MODEL, only="hf", chosen_for="model.pretrained")
     backend: str = key(
@@ -56,6 +62,7 @@ class ModelConfig:
     layer_factors: list[float] | None = key(None, PLAN, only="emulated")
     slow_ranks: list[int] | None = key(None, PLAN, only="emulated", zero=True)
     slow_factor: float | None = key(None, PLAN, only="emulated")
+    slow_steps: list[int] | None = key(None, RESULT, only="emulated")  # the first and the last
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,9 @@ class MeshConfig:
     tp: int | None = key(None, PLAN, most=1024)
     dp: int | None = key(None, PLAN, most=65_536)
     sequence_parallel: bool | None = key(None, PLAN, chosen_for="mesh.tp")
+    cp: int | None = key(None, PLAN, most=1024)
+    ep: int | None = key(None, PLAN, most=4096, chosen_for="mesh.pp mesh.tp mesh.cp mesh.dp")
+    tp_overlap: bool = key(True, PLAN)
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ class ScheduleConfig:
     kind: str = key("auto", PLAN)
     microbatches: int | None = key(None, PLAN, most=MAX_MICROBATCHES)
     chunks: int | None = key(None, PLAN, most=1024, chosen_for="schedule.kind")
+    balance: bool = key(True, RESULT)
 
 
 @dataclass(frozen=True)
@@ -80,13 +91,15 @@ class PartitionConfig:
         None, PLAN, only="manual", required="[CUT,…]", zero=True, chosen_for="mesh.pp model.layers"
     )
     from_run: str | None = key(None, PLAN, only="profile", action="reads")
+    rebalance: bool = key(False, RESULT)
 
 
 @dataclass(frozen=True)
 class MemoryConfig:
     kind: str = key("auto", PLAN, choices=("auto", "none", "selective", "recompute"))
-    budget_gib: float | None = key(None, PLAN)
+    budget_gib: float | list[float] | None = key(None, PLAN)  # a list has one for each stage
     zero: int | str = key("auto", PLAN, choices=("auto", 0, 1))
+    offload: str = key("none", PLAN, choices=("none", "optimizer"))
 
 
 @dataclass(frozen=True)
@@ -137,6 +150,7 @@ class HardwareConfig:
     kind: str = key("auto", PLAN)
     device: str | None = key(None, COSTS, choices=("cpu", "cuda"), auto=True)
     devices: int | None = key(None, PLAN, most=MAX_RANKS)
+    stages: list[str] | None = key(None, PLAN)  # a hardware option for each stage
     p2p_latency_ms: float | None = key(None, PLAN, zero=True)
     gpu_name: str | None = key(None, PLAN)  # a part of the name that nvidia-smi gives this GPU
     memory_gib: float | None = key(None, PLAN)  # of one GPU, or of the host that CPU ranks share
@@ -217,6 +231,7 @@ class LoraConfig:
     alpha: float | None = key(None, MODEL)  # default: 2 x rank
     targets: list[str] | None = key(None, MODEL)  # default: every projection in the layers
     also_train: list[str] = key([], MODEL)  # any of embedding and head
+    quantize: str = key("none", MODEL | COSTS, choices=("none", "nf4"))
 
 
 @dataclass(frozen=True)

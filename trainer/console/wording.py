@@ -52,7 +52,7 @@ def bar(share: float, width: int, encoding: str | None) -> str:
 
 
 def layout(plan: dict[str, Any]) -> str:
-    mesh = " x ".join(f"{axis}{plan['mesh'][axis]}" for axis in ("pp", "tp", "dp"))
+    mesh = " x ".join(f"{axis}{size}" for axis, size in plan["mesh"].items())
     chunks = f" with {plan['chunks']} chunks per stage" if plan["chunks"] > 1 else ""
     batch = f"{plan['microbatches']} microbatches of {plan['micro_batch_size']}"
     return f"{mesh}, {plan['schedule']}{chunks}, {batch}"

@@ -44,7 +44,7 @@ class ParameterStore:
             pair
             for p in model.params.values()
             if p.trainable
-            for pair in p.summed_over(mesh).items()
+            for pair in [("tp", p.tp_copies(mesh))]
         }
         self._copy_groups = {
             (axis, size): world.along(mesh, axis, size)
@@ -70,7 +70,7 @@ class ParameterStore:
 
     def _is_first_copy(self, name: str) -> bool:
         """Whether this rank is the one of its pipeline that counts and saves these values."""
-        copies = self._specs[name].summed_over(self._mesh)
+        copies = {"tp": self._specs[name].tp_copies(self._mesh)}
         places = (
             self._mesh.position(self._world.rank, a) % n for a, n in copies.items() if a != "dp"
         )
@@ -129,7 +129,7 @@ class ParameterStore:
         for (axis, size), group in self._copy_groups.items():
             totals = []
             for weight, name in self._names.items():
-                if self._specs[name].summed_over(self._mesh)[axis] == size:
+                if self._specs[name].tp_copies(self._mesh) == size:
                     totals.append(accumulator(weight).view(-1))
                     whole = self._specs[name].sees_all_features and not self._sequence_parallel
                     if axis == "tp" and whole and group.rank():

@@ -78,7 +78,7 @@ def ranks_per_node(config: Config) -> int:
     if launcher.gpus_per_node != 0:
         return launcher.gpus_per_node or 1
     nodes = launcher.nodes or 1
-    ranks = (mesh.pp or 2) * (mesh.tp or 1) * (mesh.dp or 1)
+    ranks = (mesh.pp or 2) * (mesh.tp or 1) * (mesh.cp or 1) * (mesh.dp or 1)
     if mesh.dp and ranks % nodes:
         raise InputError(
             f"launcher.nodes={nodes} does not divide the mesh's {ranks} ranks. "

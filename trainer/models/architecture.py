@@ -42,3 +42,9 @@ class Architecture:
     out_bias: bool = False
     mlp_bias: bool = False
     padding_token: int | None = None  # looking it up gives its row no gradient
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_mlp: int = 0
+    dense_layers: tuple[int, ...] = ()  # those of a mixture that have a plain MLP
+    normalize_choices: bool = True  # whether the weights of a token's experts add up to 1
+    router_loss: float = 0.0  # its weight

@@ -18,6 +18,7 @@ class EmulatedBlock(TracedBlock):
     seconds: tuple[float, ...] = (0.0, 0.0, 0.0)  # F, I and W of one microbatch
     slow_ranks: tuple[int, ...] = ()
     slow_factor: float = 1.0
+    slow_steps: tuple[int, ...] = ()  # the first and the last, unless all are slow
 
 
 def emulated_spec(model: ModelConfig) -> ModelSpec:
@@ -41,6 +42,7 @@ def emulated_spec(model: ModelConfig) -> ModelSpec:
             seconds=tuple(time * factor for time in usual),
             slow_ranks=tuple(model.slow_ranks or ()),
             slow_factor=model.slow_factor or 1.0,
+            slow_steps=tuple(model.slow_steps or ()),
         )
         units.append(UnitSpec.of(f"layers.{layer}", block))
     units.append(UnitSpec.of("head", EmulatedBlock("head", HIDDEN)))

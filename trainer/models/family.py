@@ -3,6 +3,7 @@
 import importlib
 import math
 import pkgutil
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from trainer.config.keys import either
@@ -11,6 +12,7 @@ from trainer.errors import InputError
 from trainer.models import families
 from trainer.models.architecture import Architecture
 from trainer.models.blocks.attention import AttentionBlock
+from trainer.models.blocks.experts import ExpertsBlock
 from trainer.models.blocks.mlp import MlpBlock
 from trainer.models.blocks.residual import Adapters, ResidualBlock, ResidualStream
 from trainer.models.settings import Settings
@@ -28,6 +30,8 @@ class Family:
     transposed: ClassVar[bool] = False  # whether the hub stores projections as (inputs, outputs)
     norm: ClassVar[Literal["rms", "layer"]]
     activation: ClassVar[Literal["swiglu", "gelu"]]
+    # For a mixture: its module on the hub, and an expert's gate, up and down projections there.
+    mixture_names: ClassVar[tuple[str, ...]] = ()
 
     def configured(self, given: Architecture, model: ModelConfig, seq_len: int) -> Architecture:
         """Complete the architecture that the `model` keys give, or refuse it."""
@@ -50,7 +54,10 @@ class Family:
         self, architecture: Architecture, stream: ResidualStream
     ) -> list[list[ResidualBlock]]:
         mlp = MlpBlock(stream, Adapters(), architecture.mlp, architecture.mlp_bias, self.activation)
-        return [[self.attention(architecture, stream), mlp]] * architecture.layers
+        a, attention = architecture, self.attention(architecture, stream)
+        sizes = a.experts, a.experts_per_token, a.expert_mlp, a.normalize_choices
+        sparse = ExpertsBlock(stream, Adapters(), *sizes) if a.experts else mlp
+        return [[attention, mlp if n in a.dense_layers else sparse] for n in range(a.layers)]
 
     def hub_name(self, name: str) -> str:
         """The name by which the hub, PEFT and `lora.targets` know a part of the model."""
@@ -79,7 +86,7 @@ def configured_architecture(model: ModelConfig, seq_len: int) -> Architecture:
         hidden=model.hidden,
         heads=model.heads,
         kv_heads=model.kv_heads or model.heads,
-        head_dim=model.hidden // model.heads,
+        head_dim=model.head_dim or model.hidden // model.heads,
         mlp=model.mlp or 0,
         vocab=model.vocab,
         tie_embeddings=bool(model.tie_embeddings),
@@ -96,7 +103,31 @@ def configured_architecture(model: ModelConfig, seq_len: int) -> Architecture:
             f"model.sliding_window={model.sliding_window} does not apply to {given.family}, whose "
             "attention has no window. Leave it out, or use model.family=mistral."
         )
+    for name in () if architecture.experts else ("experts", "experts_per_token", "expert_mlp"):
+        if value := getattr(model, name):
+            raise InputError(
+                f"model.{name}={value} does not apply to {given.family}, which has no experts. "
+                "Leave it out, or use model.family=qwen3_moe or mixtral."
+            )
     return architecture
+
+
+def with_experts(given: Architecture, model: ModelConfig, defaults: dict[str, Any]) -> Architecture:
+    """Give a built-in model the experts that its keys ask for, or else its family's."""
+    experts = model.experts or defaults["num_local_experts"]
+    chosen = model.experts_per_token or min(experts, defaults["num_experts_per_tok"])
+    if chosen > experts:
+        raise InputError(
+            f"model.experts_per_token={chosen} is more than model.experts={experts}. "
+            f"Use model.experts_per_token={experts} or fewer."
+        )
+    return replace(
+        given,
+        experts=experts,
+        experts_per_token=chosen,
+        expert_mlp=model.expert_mlp or given.mlp,
+        router_loss=defaults["router_aux_loss_coef"],
+    )
 
 
 def require_whole_heads(given: Architecture, step: int, sizes: str) -> None:

@@ -54,7 +54,8 @@ def native_spec(kind: str, architecture: Architecture, lora: LoraConfig, seq_len
             f"positions. Use data.seq_len={a.positions} or less."
         )
     fused, frozen = a.attention == "fused", lora.rank > 0
-    stream = ResidualStream(a.hidden, family.norm, a.norm_eps, a.dropout, fused, frozen)
+    quantized = lora.quantize != "none"
+    stream = ResidualStream(a.hidden, family.norm, a.norm_eps, a.dropout, fused, frozen, quantized)
     layers = family.layers(a, stream)
     blocks = {block: block for layer in layers for block in layer}
     if frozen:
@@ -77,4 +78,6 @@ def native_spec(kind: str, architecture: Architecture, lora: LoraConfig, seq_len
         ),
         UnitSpec.of("head", HeadBlock(stream, a.vocab, trains("head")), **tied),
     )
-    return ModelSpec(kind, units, a.hidden, a.vocab, a)
+    return ModelSpec(
+        kind, units, a.hidden, a.vocab, a, router_loss=a.router_loss if a.experts else None
+    )

@@ -7,6 +7,8 @@ from typing import Literal
 
 from trainer.config.mesh import Mesh
 
+NF4_BLOCK = 64  # values that share one fp32 scale
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -37,6 +39,16 @@ class ParamSpec:
     trainable: bool = True
     split_axis: str = "tp"
     dtype: str | None = None  # of a constant that does not follow train.precision
+    quantized: bool = False  # whether it is frozen and held in 4 bits
+
+    @property
+    def is_expert(self) -> bool:
+        return self.split_axis == "ep"
+
+    @property
+    def replica_axis(self) -> str:
+        """The axis over which the gradient is summed, and ZeRO-1 divides the optimizer's state."""
+        return "expert_replicas" if self.is_expert else "replicas"
 
     @property
     def numel(self) -> int:
@@ -48,10 +60,9 @@ class ParamSpec:
             return ranks
         return max(1, ranks // (self.shape[self.split_dim] // self.split_step))
 
-    def summed_over(self, mesh: Mesh) -> dict[str, int]:
-        """For each axis within a stage, how many neighbours sum this parameter's gradient."""
-        sizes = {axis: size for axis, size in mesh.axes.items() if axis != "pp"}
-        return sizes | {self.split_axis: self.copies(sizes[self.split_axis])}
+    def tp_copies(self, mesh: Mesh) -> int:
+        """How many tp neighbours also sum this parameter's gradient."""
+        return 1 if self.is_expert else self.copies(mesh.tp)
 
     def shard(self, ranks: int = 1, position: int = 0) -> Shard:
         """The part of the rank at this position, among so many along the split axis."""
@@ -67,3 +78,19 @@ class ParamSpec:
 
     def largest_shard(self, ranks: int) -> tuple[int, ...]:
         return self.shard(ranks, ranks - 1).shape(self.shape)
+
+    def cuts_between_blocks(self, ranks: int) -> bool:
+        """Whether every shard is made of whole blocks of 4-bit values, which run along the rows.
+
+        If not, each rank holds all of the quantized values, so that they suit every mesh.
+        """
+        inner = math.prod(self.shape[(self.split_dim or 0) + 1 :])
+        edges = {self.shard(ranks, position).stop for position in range(ranks)}
+        return len(edges) == 1 or not any(edge * inner % NF4_BLOCK for edge in edges)
+
+    def held_bytes(self, ranks: int, value_bytes: int) -> float:
+        """The most that one of so many ranks along the split axis holds of the weight."""
+        values = math.prod(self.largest_shard(ranks))
+        if not self.quantized:
+            return values * value_bytes
+        return (values if self.cuts_between_blocks(ranks) else self.numel) * (0.5 + 4 / NF4_BLOCK)

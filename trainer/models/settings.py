@@ -8,6 +8,7 @@ from trainer.errors import InputError
 from trainer.models.architecture import Architecture, RopeScaling
 
 _MOST_LAYERS = 10_000
+_MOST_EXPERTS = 4096
 
 
 class NotNative(InputError):
@@ -71,6 +72,26 @@ class Settings:
         kinds = self.get(key, [])
         if not isinstance(kinds, list) or any(each != kind for each in kinds):
             raise self.unsupported(key, otherwise)
+
+
+def read_experts(settings: Settings, width_key: str) -> dict[str, Any]:
+    """The fields of an Architecture that every mixture of experts has."""
+    experts, chosen = settings.count("num_local_experts"), settings.count("num_experts_per_tok")
+    if experts > _MOST_EXPERTS:
+        raise settings.refusal("num_local_experts", f"The limit is {_MOST_EXPERTS:,} experts.")
+    if chosen > experts:
+        raise settings.refusal("num_experts_per_tok", f"The model has only {experts} experts.")
+    weight = settings.get("router_aux_loss_coef", 0) and settings.number("router_aux_loss_coef")
+    sizes = {"experts": experts, "experts_per_token": chosen}
+    return sizes | {"expert_mlp": settings.count(width_key), "router_loss": float(weight)}
+
+
+def write_experts(architecture: Architecture, width_key: str) -> dict[str, Any]:
+    return {
+        "num_experts_per_tok": architecture.experts_per_token,
+        "router_aux_loss_coef": architecture.router_loss,
+        width_key: architecture.expert_mlp,
+    }
 
 
 def read_rope(settings: Settings) -> tuple[float, RopeScaling | None]:

@@ -1,5 +1,6 @@
 """A model as a list of units, which planning reads and the engine builds."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -47,6 +48,26 @@ class ModelSpec:
     architecture: Architecture | None = None  # only for the native families
     notices: tuple[str, ...] = ()  # what the user is told about it before training
     library: LibraryModel | None = None  # only where transformers computes it
+    router_loss: float | None = None  # its weight, or None where there is no such loss
+
+    @cached_property
+    def experts(self) -> int:
+        """The greatest number that divides every layer's experts, or 0 for a dense model."""
+        return math.gcd(*(block.expert_count for block in self.blocks.values()))
+
+    @cached_property
+    def sparse_layers(self) -> int:
+        return sum(bool(unit.block.expert_count) for unit in self.units)
+
+    @cached_property
+    def active_params(self) -> int:
+        """The number of parameters, counting only the experts that one token goes through."""
+        sizes = {
+            param.name: param.numel * (unit.block.active_share if param.is_expert else 1)
+            for unit in self.units
+            for param in unit.params
+        }
+        return round(sum(sizes.values()))
 
     @property
     def units_per_layer(self) -> int:

@@ -31,7 +31,7 @@ class EmulatedUnit(Unit):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.block.kind == "layer":
-            return _Scale.apply(x, self.own["weight"], self)
+            return _Scale.apply(x, self.own["weight"], self, self._slowness(batch))
         if self.block.kind == "embedding":
             return (
                 (x.reshape(-1, 1) % 256 / 256).to(self.context.dtype).repeat(1, self.block.hidden)
@@ -39,33 +39,38 @@ class EmulatedUnit(Unit):
         labels = batch.labels.flatten()
         return ((x.float().mean(1) - labels % 256 / 256).square() * (labels != IGNORED)).sum()
 
-    def wait(self, began: float, phase: str) -> None:
-        factor = self.block.slow_factor if self.context.rank in self.block.slow_ranks else 1.0
+    def _slowness(self, batch: Batch) -> float:
+        block, step = self.block, batch.draw[1] if batch.draw else 0
+        first, last = block.slow_steps or (step, step)
+        slow = self.context.rank in block.slow_ranks and first <= step <= last
+        return block.slow_factor if slow else 1.0
+
+    def wait(self, began: float, phase: str, factor: float) -> None:
         self.context.shared(_Pace).wait(began, self.block.seconds["FIW".index(phase)] * factor)
 
 
 class _Scale(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, unit: EmulatedUnit) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, unit: EmulatedUnit, factor: float) -> Tensor:
         began = time.perf_counter()
         ctx.save_for_backward(x)
-        ctx.call = weight, unit
+        ctx.call = weight, unit, factor
         y = torch.addcmul(x, x, weight)
-        unit.wait(began, "F")
+        unit.wait(began, "F", factor)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         began = time.perf_counter()
-        weight, unit = ctx.call
+        weight, unit, factor = ctx.call
         x = ctx.saved_tensors[0].detach()
         grad_x = torch.addcmul(grad, grad, weight)
-        unit.wait(began, "I")
+        unit.wait(began, "I", factor)
 
         def weight_gradient() -> None:
             began = time.perf_counter()
             accumulator(weight).add_((grad.float() * x).sum(0))
-            unit.wait(began, "W")
+            unit.wait(began, "W", factor)
 
         unit.context.step.defer(weight_gradient)
-        return grad_x, None, None
+        return grad_x, None, None, None

@@ -29,6 +29,7 @@ class Layout:
     recompute: tuple[Recompute, ...]  # per unit
     micro_batch_size: int
     zero: int
+    compiled: bool = False
 
     @property
     def global_batch_size(self) -> int:

@@ -8,7 +8,7 @@ from trainer.schedule.timeline import Timeline
 
 @dataclass(frozen=True)
 class RankStep:
-    """One rank's step. The times from `forward_s` to `optimizer_s` do not overlap."""
+    """One rank's step. The times from `forward_s` to `optimizer_s`, `cp_s` and `ep_s` are apart."""
 
     rank: int
     stage: int
@@ -23,12 +23,19 @@ class RankStep:
     data_s: float
     reduce_s: float
     optimizer_s: float
-    work_s: dict[tuple[ActionKind, int], float]  # by kind and chunk; with recomputation, without tp
+    work_s: dict[
+        tuple[ActionKind, int], float
+    ]  # by kind and chunk; with recomputation, without collectives
     sent_bytes: int
     peak_bytes: int
     peak_stash: float
     reserved_bytes: int = 0  # the most that CUDA's allocator held, in use or not; 0 on a CPU
     metrics: dict[str, float] = field(default_factory=dict)  # what its units recorded
+    cp_s: float = 0.0  # this and the next: in exchanges, waiting for the peers included
+    ep_s: float = 0.0
+    experts_s: float = 0.0  # the part of `busy_s` that went into its experts, with recomputation
+    # For each of its layers with experts: the rows that each of its own experts got in the step.
+    expert_rows: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def busy_s(self) -> float:

@@ -1,6 +1,9 @@
 """From a config to the description of its model."""
 
+from dataclasses import replace
+
 from trainer.config.schema import Config, ModelConfig
+from trainer.errors import InputError
 from trainer.models.architecture import Architecture
 from trainer.models.emulated import emulated_spec
 from trainer.models.family import configured_architecture
@@ -11,6 +14,23 @@ from trainer.models.units import ModelSpec
 
 def describe(config: Config) -> ModelSpec:
     """It reads no weights, and imports no torch for a native family."""
+    spec, model = _described(config), config.model
+    if model.router_loss and spec.router_loss is None:
+        lack = "routers that allow no such loss" if spec.experts else "no experts"
+        raise InputError(
+            f"model.router_loss={model.router_loss:g} does not apply to this model, which has "
+            f"{lack}. Leave it out."
+        )
+    if model.compile and not spec.architecture:
+        raise InputError(
+            "model.compile=true applies only to Stagewise's native families. Leave it out."
+        )
+    if model.router_loss is None or spec.router_loss is None:
+        return spec
+    return replace(spec, router_loss=model.router_loss)
+
+
+def _described(config: Config) -> ModelSpec:
     model, seq_len = config.model, config.data.seq_len
     if model.kind == "emulated":
         return emulated_spec(model)

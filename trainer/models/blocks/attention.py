@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainer.models.architecture import RopeScaling
-from trainer.models.blocks.block import Footprint, Kernel, Microbatch, elementwise
+from trainer.models.blocks.block import Exchange, Footprint, Kernel, Microbatch, elementwise
 from trainer.models.blocks.residual import Projection, ResidualBlock
 from trainer.models.parameters import ParamSpec
 
@@ -54,16 +54,33 @@ class AttentionBlock(ResidualBlock):
             return f"neither divides nor is a multiple of model.kv_heads={self.kv_heads}"
         return None
 
+    def against_cp(self, cp: int, tp: int) -> str | None:
+        """Each cp rank attends with some of its tp rank's heads, over the whole sequence."""
+        each = f", of which each of mesh.tp={tp} has" * (tp > 1)
+        if (heads := self.heads // tp) % cp:
+            return f"does not divide model.heads={self.heads}" + f"{each} {heads}" * (tp > 1)
+        if (keys := max(1, self.kv_heads // tp)) % cp and cp % keys:
+            said = f"neither divides nor is a multiple of model.kv_heads={self.kv_heads}"
+            return said + f"{each} {keys}" * (tp > 1)
+        return None
+
+    def exchanges(self, batch: Microbatch) -> list[Exchange]:
+        queries, keys, _ = self._sizes(batch)
+        return [Exchange("cp", queries + 2 * keys), Exchange("cp", queries)] * (batch.cp > 1)
+
     def _span(self, seq_len: int) -> float:
         """Twice the keys that a query sees on average. Without a window that is `seq_len`."""
         window = min(self.window or seq_len, seq_len)
         return window * (2 - window / seq_len)
 
     def _sizes(self, batch: Microbatch) -> tuple[int, int, int]:
-        """One rank's bytes of queries and of keys, and its number of scores."""
+        """One rank's bytes of queries and of keys, and its number of scores.
+
+        Keys are repeated until each cp rank gets a head.
+        """
         head, heads = batch.tokens * self.head_dim * batch.value_bytes, self.heads // batch.tp
         scores = heads * batch.tokens * batch.seq_len
-        return head * heads, head * max(1, self.kv_heads // batch.tp), scores
+        return head * heads, head * max(batch.cp, self.kv_heads // batch.tp), scores
 
     def flops(self, seq_len: int) -> float:
         return super().flops(seq_len) + 4 * self._span(seq_len) * self.heads * self.head_dim
@@ -74,8 +91,10 @@ class AttentionBlock(ResidualBlock):
         flops = 2 * scores * self.head_dim  # of one product over all pairs
         turns = 2 * (bool(self.rope) + self.qk_norm)
         yield from elementwise(queries + keys, turns, turns)
+        for exchange in self.exchanges(batch):  # heads are laid out for it
+            yield from elementwise(exchange.size_bytes, 2, 2)
         if self.stream.fused:  # the visible half of two products forward, and of five backward
-            visible = flops * self._span(batch.seq_len) / batch.seq_len
+            visible = flops * min(self._span(batch.seq_len) / batch.seq_len, batch.pair_share)
             yield Kernel("F", 0, visible, flash=True)
             yield Kernel("I", 0, 2.5 * visible, flash=True)
             yield from elementwise(queries + keys, 2, 4)
@@ -91,6 +110,8 @@ class AttentionBlock(ResidualBlock):
         wide, fused = queries + 2 * keys, self.stream.fused
         stash, pending, workspace = self._around(batch, wide, queries, selective and fused)
         stash += wide + queries + (queries + keys) * self.qk_norm
+        if batch.cp > 1:  # the result is kept before its exchange and after it
+            stash, workspace = stash + queries * self.trains(column=False), workspace + wide
         per_token = self.heads // batch.tp * (1 + 2 * self.qk_norm)
         stash += self.stream.statistics_bytes(batch, per_token)
         if not fused:  # dropout would also keep the scores' mask and their dropped copy

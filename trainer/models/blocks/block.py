@@ -1,6 +1,7 @@
 """What every block states, and the terms in which it does so."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,10 +22,19 @@ class Microbatch:
     tp: int = 1
     sequence_parallel: bool = False
     cuda: bool = False
+    cp: int = 1
+    ep: int = 1
+    compiled: bool = False
+    pair_share: float = 1.0  # of attention's work on whole sequences, which documents leave
 
     @property
     def tokens(self) -> int:
-        return self.sequences * self.seq_len
+        """The tokens that one group of tp ranks works on."""
+        return self.sequences * self.seq_len // self.cp
+
+    def ranks(self, param: ParamSpec) -> int:
+        """The number of ranks along the parameter's split axis."""
+        return self.ep if param.is_expert else self.tp
 
     @property
     def local_tokens(self) -> int:
@@ -46,6 +56,13 @@ class Kernel(NamedTuple):
     flash: bool = False  # whether it is fused attention, which has a rate of its own
 
 
+class Exchange(NamedTuple):
+    """An all-to-all in F, which I repeats in the other direction."""
+
+    axis: str  # cp or ep
+    size_bytes: float  # of one rank's buffer, with the part that it keeps
+
+
 class Footprint(NamedTuple):
     """The activation bytes of one microbatch on one rank."""
 
@@ -59,6 +76,7 @@ class Block:
 
     module: ClassVar[str]  # the dotted name of the class that computes it
     kind: UnitKind
+    gathers_over_tp: ClassVar[bool] = True  # whether tp's collectives surround it
 
     @cached_property
     def cost_key(self) -> str:
@@ -87,6 +105,26 @@ class Block:
         """Why so many tp ranks cannot share the block, as the words that follow `mesh.tp=N`."""
         return None
 
+    def against_cp(self, cp: int, tp: int) -> str | None:
+        """The same for `mesh.cp=N`."""
+        return None if cp == 1 else "applies only to Stagewise's native families"
+
+    def exchanges(self, batch: Microbatch) -> list[Exchange]:
+        return []
+
+    def replayed_bytes(self, batch: Microbatch) -> float:
+        """What the block keeps beside its input when it is recomputed."""
+        return 0.0
+
+    @property
+    def expert_count(self) -> int:
+        return next((param.shape[0] for param in self.params if param.is_expert), 0)
+
+    @property
+    def active_share(self) -> float:
+        """The share of its experts that a token goes through."""
+        return 1.0
+
 
 def elementwise(
     size: float, forward: float, backward: float, selective: bool = False
@@ -105,3 +143,20 @@ def products(params: tuple[ParamSpec, ...], batch: Microbatch) -> Iterator[Kerne
             yield Kernel(phase, ends + rows * columns * batch.value_bytes, flops)
         if param.trainable:  # its gradient is added to an fp32 accumulator, read and written
             yield Kernel("W", ends + rows * columns * 8, flops)
+
+
+def dequantizing(params: tuple[ParamSpec, ...], batch: Microbatch) -> Iterator[Kernel]:
+    """A 4-bit weight is written out in full for its product, in F and again in I."""
+    for param in (param for param in params if param.quantized):
+        moved = param.held_bytes(batch.ranks(param), 0) + dequantized_bytes((param,), batch)
+        yield from elementwise(moved, 1, 1)
+
+
+def dequantized_bytes(params: tuple[ParamSpec, ...], batch: Microbatch) -> int:
+    """The workspace for the largest 4-bit weight, since one is written out at a time."""
+
+    def values(param: ParamSpec) -> int:
+        ranks = batch.ranks(param)
+        return math.prod(param.largest_shard(ranks if param.cuts_between_blocks(ranks) else 1))
+
+    return batch.value_bytes * max((values(p) for p in params if p.quantized), default=0)

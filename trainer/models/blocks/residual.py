@@ -1,10 +1,19 @@
 """What the blocks of a transformer have in common."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from trainer.models.blocks.block import Block, Footprint, Kernel, Microbatch, elementwise, products
+from trainer.models.blocks.block import (
+    Block,
+    Footprint,
+    Kernel,
+    Microbatch,
+    dequantized_bytes,
+    dequantizing,
+    elementwise,
+    products,
+)
 from trainer.models.parameters import ParamSpec
 
 
@@ -17,6 +26,7 @@ class ResidualStream(NamedTuple):
     dropout: float
     fused: bool  # False where attention stores its scores, and selective rebuilds only those
     frozen: bool  # under LoRA
+    quantized: bool = False  # whether the frozen projections are held in 4 bits
 
     def norm_params(self) -> Iterator[ParamSpec]:
         inits: dict[str, Literal["ones", "zeros"]] = {"weight": "ones", "bias": "zeros"}
@@ -79,7 +89,8 @@ class ResidualBlock(Block):
         for name, inputs, outputs, column, step, bias in self.projections:
             out_dim, in_dim = (0, None) if column else (None, 1)
             size, dim = (outputs, inputs), 0 if column else 1
-            yield ParamSpec(f"{name}.weight", size, "normal", dim, step, trainable=trained)
+            weight = ParamSpec(f"{name}.weight", size, "normal", dim, step, trainable=trained)
+            yield replace(weight, quantized=self.stream.quantized)
             if bias:
                 yield ParamSpec(
                     f"{name}.bias", size[:1], "zeros", out_dim, step, not column, trained
@@ -94,8 +105,12 @@ class ResidualBlock(Block):
     def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
         yield from self.stream.norm_kernels(batch)
         yield from products(self.params, batch)
+        yield from dequantizing(self.params, batch)
         dropped, size = bool(self.stream.dropout), batch.boundary_bytes(self.stream.hidden)
         yield from elementwise(size, 3 + 0.5 * dropped, 3 + 2.5 * dropped)
+
+    def against_cp(self, cp: int, tp: int) -> str | None:
+        return None
 
     def trains(self, column: bool) -> bool:
         """Whether a projection of this kind has a weight gradient, and so stashes its input."""
@@ -113,7 +128,7 @@ class ResidualBlock(Block):
         stash = batch.boundary_bytes(hidden) + self.stream.mask_bytes(batch) + narrow
         pending = (normed + wide) * self.trains(column=True) + 2 * narrow
         pending += (inner + feature * hidden) * self.trains(column=False)
-        workspace = 2 * feature * hidden + wide
+        workspace = 2 * feature * hidden + wide + dequantized_bytes(self.params, batch)
         return Footprint(stash + normed * (not rebuilt), pending, workspace + normed * rebuilt)
 
 

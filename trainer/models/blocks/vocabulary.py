@@ -25,6 +25,9 @@ class _VocabularyBlock(Block):
     def against_tp(self, tp: int) -> str | None:
         return f"is more than model.vocab={self.vocab}" if tp > self.vocab else None
 
+    def against_cp(self, cp: int, tp: int) -> str | None:
+        return None
+
 
 @dataclass(frozen=True)
 class EmbeddingBlock(_VocabularyBlock):

@@ -52,6 +52,11 @@ class Gpt2(Family):
 
     def configured(self, given: Architecture, model: ModelConfig, seq_len: int) -> Architecture:
         require_whole_heads(given, given.heads, "equal")
+        if given.head_dim * given.heads != given.hidden:
+            raise InputError(
+                f"model.head_dim={given.head_dim} does not apply to gpt2, whose heads divide "
+                "model.hidden among them. Leave it out."
+            )
         if given.kv_heads != given.heads:
             raise InputError(
                 f"model.kv_heads={given.kv_heads} differs from model.heads={given.heads}, and gpt2 "

@@ -37,7 +37,13 @@ class Llama(Family):
     norm, activation = "rms", "swiglu"
 
     def configured(self, given: Architecture, model: ModelConfig, seq_len: int) -> Architecture:
-        require_whole_heads(given, 2 * given.heads, "equal, even")
+        if not model.head_dim:
+            require_whole_heads(given, 2 * given.heads, "equal, even")
+        elif model.head_dim % 2:
+            raise InputError(
+                f"model.head_dim={model.head_dim} is odd, and RoPE turns features in pairs. "
+                f"Use model.head_dim={model.head_dim + 1}."
+            )
         if given.heads % given.kv_heads:
             raise InputError(
                 f"model.kv_heads={given.kv_heads} does not divide model.heads={given.heads}. "
