@@ -3,6 +3,7 @@
 from trainer.config.keys import show
 from trainer.planning.hardware import GIB
 from trainer.planning.memory import zero_stage
+from trainer.planning.options import mesh_overrides
 from trainer.planning.plan import Layout, Plan, Prediction, StagePlan
 from trainer.planning.trial import Candidate
 from trainer.schedule.checker import check
@@ -23,6 +24,7 @@ def assemble(candidate: Candidate) -> Plan:
         tuple(mode for stash in stashes for mode in stash.recompute),
         work.batch.sequences,
         zero_stage(work.config, work.mesh),
+        work.batch.compiled,
     )
     cuts = tuple(map(work.model.cut, candidate.bounds[1:-1]))
     stages = _stages(candidate, layout)
@@ -89,7 +91,7 @@ def _prediction(candidate: Candidate, layout: Layout, stages: tuple[StagePlan, .
 
 def _pins(candidate: Candidate, layout: Layout, cuts: tuple[float, ...]) -> tuple[str, ...]:
     mesh, schedule, memory = layout.mesh, layout.schedule, candidate.trial.workload.config.memory
-    pins = list(mesh.overrides())
+    pins = list(mesh_overrides(mesh, candidate.trial.workload.model))
     pins += [f"schedule={schedule.name}", f"schedule.chunks={schedule.chunks}"]
     pins += [f"schedule.microbatches={schedule.microbatches}"]
     pins += [f"train.micro_batch_size={layout.micro_batch_size}"]

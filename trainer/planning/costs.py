@@ -31,3 +31,6 @@ class Profile:
 
     units: dict[str, UnitCost]  # by UnitSpec.cost_key
     optimizer_s_per_param: float
+    # Where the stages' devices are unlike: each stage's times over those above, and its budget.
+    slowness: tuple[float, ...] = ()
+    budgets_gib: tuple[float, ...] = ()

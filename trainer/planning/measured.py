@@ -17,6 +17,8 @@ from trainer.planning.plan import Layout, Plan
 from trainer.runs.files import RUNNING, SUMMARY, Json, read_json
 
 MOSTLY = 0.8  # units with this share of a time stand for all of it
+_SHARING = ("tp", "cp", "ep")  # the axes on which a unit's time depends
+_UNSTORED = {"cp": 1, "ep": 1}
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Measured:
     def to_json(self, config: Config, model: ModelSpec, layout: Layout) -> Json:
         return {
             "workload": _workload(config, model),
-            "mesh": {"pp": layout.mesh.pp, "tp": self.tp, "dp": layout.mesh.dp},
+            "mesh": layout.mesh.named() | {"tp": self.tp},
             "micro_batch_size": self.micro_batch_size,
             "slowness": list(self.slowness),
             "units_s": [[float(f"{time:.6g}") for time in u.to_json()] for u in self.units],
@@ -57,28 +59,31 @@ def _workload(config: Config, model: ModelSpec) -> Json:
 
 
 def with_run_mesh(config: Config) -> Config:
-    """Fill the open mesh keys from `partition.from_run`, or only tp if the mesh differs."""
+    """Fill the open mesh keys from `partition.from_run`, or only tp, cp and ep if it differs."""
     if not config.partition.from_run:
         return config
     record, ours = _record(config)[1], config.mesh
     try:
-        pp, tp, dp = (max(1, int(record["mesh"][name])) for name in ("pp", "tp", "dp"))
+        sizes = _UNSTORED | record["mesh"]
+        pp, tp, dp, cp, ep = (max(1, int(sizes[name])) for name in ("pp", "tp", "dp", "cp", "ep"))
     except (KeyError, TypeError, ValueError):
         return config  # `from_run` refuses it
-    fills = config.hardware.devices in (None, pp * tp * dp)
+    fills = config.hardware.devices in (None, pp * tp * cp * dp)
     if fills and ours.pp in (None, pp) and ours.dp in (None, dp):
         ours = replace(ours, pp=pp, dp=dp)
-    return replace(config, mesh=replace(ours, tp=ours.tp or tp))
+    ours = replace(ours, tp=ours.tp or tp, cp=ours.cp or cp, ep=ours.ep or ep)
+    return replace(config, mesh=ours)
 
 
 def from_run(config: Config, model: ModelSpec) -> Measured:
     """The times in `partition.from_run`. Devices keep their slowness only on the same mesh."""
     key, record = _record(config)
     try:
-        mesh, ours = record["mesh"], config.mesh
+        mesh, ours = _UNSTORED | record["mesh"], config.mesh
         # A key that an earlier release did not have, and so did not store, had its default.
-        theirs = DEFAULTS | {**record["workload"], "mesh.tp": mesh["tp"]}
-        for name, value in {**_workload(config, model), "mesh.tp": ours.tp or mesh["tp"]}.items():
+        theirs = DEFAULTS | record["workload"] | {f"mesh.{axis}": mesh[axis] for axis in _SHARING}
+        sharing = {f"mesh.{axis}": getattr(ours, axis) or mesh[axis] for axis in _SHARING}
+        for name, value in (_workload(config, model) | sharing).items():
             if theirs[name] != value:
                 raise InputError(
                     f"{key} was measured with {name}={theirs[name]}, and this run has {value}. "

@@ -25,7 +25,9 @@ class StateBytes(NamedTuple):
 
 
 def zero_stage(config: Config, mesh: Mesh) -> int:
-    return int(mesh.dp > 1) if config.memory.zero == "auto" else int(config.memory.zero)
+    return (
+        int(mesh.axes["replicas"] > 1) if config.memory.zero == "auto" else int(config.memory.zero)
+    )
 
 
 def moments(config: Config) -> int:

@@ -1,4 +1,4 @@
-"""How the devices are split into pp × tp × dp."""
+"""How the devices are split into pp × tp × cp × dp, and the experts among them."""
 
 import math
 from collections.abc import Iterator
@@ -35,12 +35,11 @@ def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
     if reason := _against_tp(config, model, mesh.tp):
         allowed = [str(tp) for tp in range(1, 65) if not _against_tp(config, model, tp)]
         raise InputError(f"mesh.tp={mesh.tp} {reason}. Use mesh.tp={either(allowed)}.")
-    if mesh.sequence_parallel and config.data.seq_len % mesh.tp:
-        raise InputError(
-            f"mesh.tp={mesh.tp} does not divide data.seq_len={config.data.seq_len}, as sequence "
-            f"parallelism needs. Use data.seq_len={-(-config.data.seq_len // mesh.tp) * mesh.tp} "
-            "or mesh.sequence_parallel=false."
-        )
+    if reason := _against_cp(model, mesh.cp, mesh.tp):
+        allowed = [str(cp) for cp in range(1, 65) if not _against_cp(model, cp, mesh.tp)]
+        raise InputError(f"mesh.cp={mesh.cp} {reason}. Use mesh.cp={either(allowed)}.")
+    _check_tokens(config.data.seq_len, mesh, model)
+    _check_experts(model, mesh)
     batch_shapes(config, model, mesh)
     fixed_bounds(config, model, range(schedules(config, model, mesh)[0][1] * mesh.pp))
 
@@ -51,8 +50,63 @@ def _against_tp(config: Config, model: ModelSpec, tp: int) -> str | None:
     return next(filter(None, (block.against_tp(tp) for block in model.blocks.values())), None)
 
 
-def make_mesh(config: Config, pp: int, tp: int, dp: int) -> Mesh:
-    return Mesh(pp, tp, dp, tp > 1 and config.mesh.sequence_parallel is not False)
+def _against_cp(model: ModelSpec, cp: int, tp: int) -> str | None:
+    return next(filter(None, (block.against_cp(cp, tp) for block in model.blocks.values())), None)
+
+
+def _check_tokens(seq_len: int, mesh: Mesh, model: ModelSpec) -> None:
+    parts = {"tp": mesh.tp if mesh.sequence_parallel else 1, "cp": mesh.cp}
+    if seq_len % (count := math.prod(parts.values())) == 0:
+        return
+    factors = [f"mesh.{axis}={n}" for axis, n in parts.items() if n > 1]
+    needs = "context parallelism" if seq_len % mesh.cp else "sequence parallelism"
+    can_gather = not (seq_len % mesh.cp or model.experts)
+    raise InputError(
+        f"{' × '.join(factors)} does not divide data.seq_len={seq_len}, as {needs} needs. "
+        f"Use data.seq_len={math.ceil(seq_len / count) * count}"
+        f"{' or mesh.sequence_parallel=false' * can_gather}."
+    )
+
+
+def _check_experts(model: ModelSpec, mesh: Mesh) -> None:
+    if not model.experts:
+        if mesh.ep > 1:
+            raise InputError(
+                f"mesh.ep={mesh.ep} divides a layer's experts, and this model has none that can "
+                "be divided. Leave mesh.ep out."
+            )
+        return
+    if mesh.tp > 1 and not mesh.sequence_parallel:
+        raise InputError(
+            f"mesh.sequence_parallel=false does not go with mesh.tp={mesh.tp} in a mixture of "
+            "experts, where each rank routes its own tokens. Leave it out, or use mesh.tp=1."
+        )
+    if mesh.ep not in (allowed := _expert_splits(model, mesh.stage_size)):
+        what = f"the model's {model.experts} experts"
+        if model.experts % mesh.ep == 0:
+            what = f"the ranks of a stage, of which tp × cp × dp gives {mesh.stage_size}"
+        raise InputError(
+            f"mesh.ep={mesh.ep} does not divide {what}. Use mesh.ep={either(map(str, allowed))}."
+        )
+
+
+def _expert_splits(model: ModelSpec, stage_size: int) -> list[int]:
+    return divisors(math.gcd(model.experts or 1, stage_size))
+
+
+def make_mesh(config: Config, pp: int, tp: int, dp: int, cp: int = 1, ep: int = 1) -> Mesh:
+    return Mesh(pp, tp, dp, tp > 1 and config.mesh.sequence_parallel is not False, cp, ep)
+
+
+def given_axes(config: Config) -> dict[str, int]:
+    """The sizes that the config gives, of the axes whose product is the number of ranks."""
+    return {key: n for key in ("pp", "tp", "cp", "dp") if (n := getattr(config.mesh, key))}
+
+
+def product_words(given: dict[str, int]) -> tuple[str, str]:
+    """The given axes as a product, and the product that the number of ranks must equal."""
+    whole = "pp × tp × cp × dp" if "cp" in given else "pp × tp × dp"
+    return " × ".join(f"mesh.{key}={n}" for key, n in given.items()), whole
 
 
 def _devices(config: Config) -> int | None:
@@ -60,7 +114,7 @@ def _devices(config: Config) -> int | None:
     hardware, asked = config.hardware, config.mesh
     if hardware.devices or hardware.device == "cpu":
         return hardware.devices
-    named = (asked.pp or 1) * (asked.tp or 1) * (asked.dp or 1)
+    named = math.prod(given_axes(config).values())
     if hardware.kind == "auto" and config.launcher.kind == "local":
         require_gpus(named)
         return None if asked.pp and asked.dp else len(visible_gpus())
@@ -72,12 +126,11 @@ def possible_meshes(config: Config, model: ModelSpec) -> list[Mesh]:
     """Return the meshes that agree with the config. If none works, raise the first one's error."""
     meshes = list(_splits(config, model))
     if not meshes:
-        asked = {key: n for key in ("pp", "tp", "dp") if (n := getattr(config.mesh, key))}
-        devices, named = _devices(config), math.prod(asked.values())
+        devices, named = _devices(config), math.prod(given_axes(config).values())
+        factors, whole = product_words(given_axes(config))
         raise InputError(
-            f"{' × '.join(f'mesh.{key}={n}' for key, n in asked.items())} does not fill "
-            f"hardware.devices={devices}: pp × tp × dp must equal it. Use {named} devices, or "
-            f"factors of {devices} and leave mesh.dp out."
+            f"{factors} does not fill hardware.devices={devices}: {whole} must equal it. "
+            f"Use {named} devices, or factors of {devices} and leave mesh.dp out."
         )
     possible = []
     for mesh in meshes:
@@ -90,23 +143,28 @@ def possible_meshes(config: Config, model: ModelSpec) -> list[Mesh]:
 
 
 def _splits(config: Config, model: ModelSpec) -> Iterator[Mesh]:
+    for pp, tp, dp, cp in _factors(config, model):
+        yield make_mesh(config, pp, tp, dp, cp, config.mesh.ep or 1)
+
+
+def _factors(config: Config, model: ModelSpec) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each pp, tp, dp and cp that the config allows."""
     asked, devices = config.mesh, _devices(config)
-    cpu = config.hardware.device == "cpu"
+    cpu, cp = config.hardware.device == "cpu", asked.cp or 1
     if devices is None:
-        pp = asked.pp or (_CPU_STAGES if cpu else 1)
-        yield make_mesh(config, pp, asked.tp or 1, asked.dp or 1)
+        yield asked.pp or (_CPU_STAGES if cpu else 1), asked.tp or 1, asked.dp or 1, cp
         return
     node = with_rates(config).devices_per_node or 1
-    weigh_tp = not (asked.pp or cpu) and model.architecture
-    tps = [tp for tp in divisors(devices) if node % tp == 0] if weigh_tp else [1]
+    weigh = not (asked.pp or cpu) and model.architecture
+    tps = [tp for tp in divisors(devices) if node % tp == 0] if weigh else [1]
     if asked.pp and asked.dp:
-        tps = [max(1, devices // (asked.pp * asked.dp))]
+        tps = [max(1, devices // (asked.pp * asked.dp * cp))]
     for tp in [asked.tp] if asked.tp else tps:
         stages = [asked.pp] if asked.pp else divisors(devices)
         for pp in sorted(stages, key=lambda pp: pp < _CPU_STAGES):
-            dp, left = divmod(devices, pp * tp)
+            dp, left = divmod(devices, pp * tp * cp)
             if dp and not left and asked.dp in (None, dp):
-                yield make_mesh(config, pp, tp, dp)
+                yield pp, tp, dp, cp
 
 
 def rank_meshes(

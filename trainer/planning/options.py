@@ -50,6 +50,11 @@ def _outline(name: str, stages: int, chunks: int) -> Outline:
     return Outline(schedule.placement, any(a.kind == "W" for a in schedule.actions[0]))
 
 
+def mesh_overrides(mesh: Mesh, model: ModelSpec) -> tuple[str, ...]:
+    """The overrides that give this mesh. A mixture's open mesh.ep would be searched again."""
+    return (*mesh.overrides(), *["mesh.ep=1"] * (mesh.ep == 1 and model.experts > 0))
+
+
 def divisors(number: int) -> list[int]:
     low = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
     return sorted({*low, *(number // n for n in low)})

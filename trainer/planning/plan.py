@@ -179,6 +179,12 @@ class Plan:
     warnings: tuple[str, ...] = ()
     runners_up: tuple[Alternative, ...] = ()
     meshes: tuple[Alternative, ...] = ()  # best first, where the mesh was searched for
+    # For each stage, the slowness that its kind of device explains. It is all ones if left out.
+    rated: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.rated:
+            object.__setattr__(self, "rated", (1.0,) * len(self.stages))
 
     @property
     def fits(self) -> bool:
@@ -195,7 +201,7 @@ class Plan:
         ]
         return {
             "format": FORMAT,
-            "mesh": {"pp": mesh.pp, "tp": mesh.tp, "dp": mesh.dp},
+            "mesh": mesh.named(),
             "sequence_parallel": mesh.sequence_parallel,
             "schedule": schedule.name,
             "chunks": schedule.chunks,
@@ -224,6 +230,8 @@ class Plan:
                 ],
                 "transfer_s": list(self.transfer_s),
                 "bill": list(self.bill),
+                "compiled": layout.compiled,
+                "rated": list(self.rated),
             },
         }
 
@@ -248,7 +256,8 @@ def _action(word: str) -> Action:
 def _read(stored: Json) -> Plan:
     detail = stored["detail"]
     pp, tp, dp = (stored["mesh"][axis] for axis in ("pp", "tp", "dp"))
-    mesh = Mesh(pp=pp, tp=tp, dp=dp, sequence_parallel=stored["sequence_parallel"])
+    cp, ep = (stored["mesh"].get(axis, 1) for axis in ("cp", "ep"))
+    mesh = Mesh(pp=pp, tp=tp, dp=dp, sequence_parallel=stored["sequence_parallel"], cp=cp, ep=ep)
     schedule = registry.build(stored["schedule"], mesh.pp, stored["microbatches"], stored["chunks"])
     if order := tuple(tuple(map(_action, line.split())) for line in detail["order"]):
         schedule = Schedule(schedule.name, schedule.microbatches, schedule.placement, order)
@@ -267,6 +276,7 @@ def _read(stored: Json) -> Plan:
             tuple(detail["recompute"]),
             stored["micro_batch_size"],
             stored["zero"],
+            detail.get("compiled", False),
         ),
         cuts=tuple(stored["cuts"]),
         costs=stored["costs"],
@@ -283,4 +293,5 @@ def _read(stored: Json) -> Plan:
         warnings=tuple(stored["warnings"]),
         runners_up=tuple(map(Alternative.from_json, stored["runners_up"])),
         meshes=tuple(map(Alternative.from_json, stored["meshes"])),
+        rated=tuple(detail.get("rated", ())),
     )

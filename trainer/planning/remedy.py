@@ -45,7 +45,7 @@ def _workload(config: Config, model: ModelSpec, mesh: Mesh, change: Overrides) -
         section, name = key.split(".")
         config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
     pp, tp, dp = (change.get(f"mesh.{key}", getattr(mesh, key)) for key in ("pp", "tp", "dp"))
-    mesh = make_mesh(config, pp, tp, dp)
+    mesh = make_mesh(config, pp, tp, dp, mesh.cp, mesh.ep)
     check_layout(config, model, mesh)
     return Workload(config, model, mesh, min(batch_shapes(config, model, mesh)))
 

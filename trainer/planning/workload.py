@@ -31,6 +31,22 @@ _MODES: dict[str, tuple[Recompute, ...]] = {
 }
 
 
+def microbatch(config: Config, model: ModelSpec, mesh: Mesh, sequences: int) -> Microbatch:
+    """Describe a microbatch of so many sequences, as the blocks price it."""
+    cuda, asked = config.hardware.device == "cuda", config.model.compile
+    return Microbatch(
+        sequences,
+        config.data.seq_len,
+        value_bytes(config),
+        mesh.tp,
+        mesh.sequence_parallel,
+        cuda,
+        mesh.cp,
+        mesh.ep,
+        compiled=cuda and model.architecture is not None if asked is None else asked,
+    )
+
+
 class Workload:
     """Unit times come from `units`, else from `profile`, else from the hardware's rates."""
 
@@ -45,14 +61,7 @@ class Workload:
         slowness: Sequence[float] = (),
     ) -> None:
         self.config, self.model, self.mesh = config, model, mesh
-        self.batch = Microbatch(
-            micro_batch_size,
-            config.data.seq_len,
-            value_bytes(config),
-            mesh.tp,
-            mesh.sequence_parallel,
-            config.hardware.device == "cuda",
-        )
+        self.batch = microbatch(config, model, mesh, micro_batch_size)
         self.emulated = model.kind == "emulated"
         self.source = "measured" if units else "profiled" if profile else "analytic"
         profile = profile or analytic_profile(config, model, self.batch)

@@ -69,7 +69,7 @@ def _heading(plan: Plan, model: ModelSpec) -> Iterator[str]:
     features = ["sequence parallel"] * mesh.sequence_parallel + ["ZeRO-1"] * layout.zero
     yield (
         f"{model.layers} {'emulated ' * (plan.costs == 'emulated')}layers, {count(params)} "
-        f"parameters, on pp{mesh.pp} x tp{mesh.tp} x dp{mesh.dp}"
+        f"parameters, on {mesh}"
         f"{''.join(f', {feature}' for feature in features)}"
     )
     chunks = f" with {schedule.chunks} chunks per stage" * (schedule.chunks > 1)

@@ -1,5 +1,6 @@
 """Settles and checks all that can be settled and checked before a rank starts."""
 
+import math
 import os
 import secrets
 import time
@@ -24,7 +25,7 @@ from trainer.models.units import ModelSpec
 from trainer.planning import planner
 from trainer.planning.hardware import best_precision, require_present, resolve_hardware
 from trainer.planning.measured import with_run_mesh
-from trainer.planning.meshes import possible_meshes
+from trainer.planning.meshes import given_axes, possible_meshes, product_words
 from trainer.planning.plan import Plan
 from trainer.runs import allocation
 from trainer.runs.ownership import protect_users_files
@@ -58,11 +59,24 @@ def preflight(
         )
     config = replace(
         resolve_batch(config, mesh.dp),
-        mesh=MeshConfig(mesh.pp, mesh.tp, mesh.dp, mesh.sequence_parallel),
+        mesh=_resolved(config.mesh, mesh, model),
         hardware=replace(config.hardware, devices=mesh.size),
     )
     planner.precheck(config, planned)
     return config, model
+
+
+def _resolved(asked: MeshConfig, mesh: Mesh, model: ModelSpec) -> MeshConfig:
+    """cp and ep stay unset where they do not apply, as in the runs of releases without them."""
+    return replace(
+        asked,
+        pp=mesh.pp,
+        tp=mesh.tp,
+        dp=mesh.dp,
+        sequence_parallel=mesh.sequence_parallel,
+        cp=mesh.cp if mesh.cp > 1 else None,
+        ep=mesh.ep if model.experts else None,
+    )
 
 
 def ready(config: Config, world_size: int | None = None, trains: bool = True) -> Config:
@@ -147,13 +161,13 @@ def _with_devices(config: Config, world_size: int | None) -> Config:
             f"hardware.devices={config.hardware.devices}, but the launcher gives a world size of "
             f"{world_size}. Leave hardware.devices out."
         )
-    mesh = config.mesh
-    named = (mesh.pp or 1) * (mesh.tp or 1) * (mesh.dp or 1)
-    if world_size % named or (mesh.pp and mesh.tp and mesh.dp and named != world_size):
-        given = {key: n for key in ("pp", "tp", "dp") if (n := getattr(mesh, key))}
+    given = given_axes(config)
+    named = math.prod(given.values())
+    if world_size % named or (given.keys() >= {"pp", "tp", "dp"} and named != world_size):
+        factors, whole = product_words(given)
         raise InputError(
-            f"{' × '.join(f'mesh.{key}={n}' for key, n in given.items())} does not match the "
-            f"launcher's world size of {world_size}: pp × tp × dp must equal it. "
+            f"{factors} does not match the launcher's world size of {world_size}: "
+            f"{whole} must equal it. "
             f"Start {named} ranks, or use factors of {world_size} and leave mesh.dp out."
         )
     return replace(config, hardware=replace(config.hardware, devices=world_size))
