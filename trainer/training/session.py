@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from trainer.checkpoint.base import imported_weights
@@ -22,6 +24,7 @@ from trainer.planning.bill import with_bill
 from trainer.planning.plan import Layout, Plan
 from trainer.planning.planner import make_plan, needs_profile
 from trainer.training import profiler
+from trainer.training.dealing import Dealer, Share
 
 
 def shared_plan(
@@ -74,10 +77,17 @@ def masked_after(sequences: Sequences, count: int) -> Sequences:
 class _Prefetch(NamedTuple):
     first: int
     size: int
-    sequences: Future[Sequences]
+    share: Future[Share]
 
 
 class Session:
+    """`engine` may be replaced by another on the same mesh, as a live re-cut does.
+
+    `microbatch_costs` has the modelled cost of each of this replica's latest microbatches, in the
+    order in which they run. 1 is the mean of the data's first sequences. It is empty where
+    documents make no difference.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -99,6 +109,8 @@ class Session:
         self.data = open_data(config, model.vocab)[0]
         world.doing("building its stage")
         self.engine = Engine(config, model, layout, world, initial)
+        self.microbatch_costs: tuple[float, ...] = ()
+        self._dealer = Dealer(config, model, self.data)
         self._reader = ThreadPoolExecutor(1, "data")
         self._ahead: _Prefetch | None = None
 
@@ -113,27 +125,39 @@ class Session:
         """
         self.world.doing("reading data")
         self.engine.watch.switch("data")
-        layout, ahead = self.layout, self._ahead
-        count = layout.global_batch_size // layout.mesh.dp
-        offset = count * self.engine.place.dp
-        if ahead and (ahead.first, ahead.size) == (first, count):
-            sequences = ahead.sequences.result()
-        else:
-            sequences = self.data.read(first + offset, count)
-        if end is not None:
-            sequences = masked_after(sequences, end - first - offset)
-        draw = self.config.train.seed, step
-        batches = microbatches(sequences, layout.micro_batch_size, self.world.device, draw, offset)
-        first += layout.global_batch_size
-        reading = self._reader.submit(self.data.read, first + offset, count)
-        self._ahead = _Prefetch(first, count, reading)
+        layout, ahead, size = self.layout, self._ahead, self.layout.global_batch_size
+        read = partial(self._dealer.share, layout, self.engine.place.dp)
+        is_read = ahead and (ahead.first, ahead.size) == (first, size)
+        share = ahead.share.result() if ahead and is_read else read(first)
+        sequences, places, self.microbatch_costs = share
+        if end is not None and end < first + size:
+            labels = np.where(places[:, None] < end - first, sequences.labels, IGNORED)
+            sequences = sequences._replace(labels=labels)
+        batches = self._microbatches(sequences, step, places.tolist())
+        self._ahead = _Prefetch(first + size, size, self._reader.submit(read, first + size))
         return batches
+
+    def probe_batch(self, step: int, first: int) -> Batch:
+        """Return this replica's first microbatch before dealing, which is a fair sample."""
+        layout = self.layout
+        start = layout.global_batch_size // layout.mesh.dp * self.engine.place.dp
+        places = list(range(start, start + layout.micro_batch_size))
+        reading = self._reader.submit(self.data.read, first + start, len(places))
+        return self._microbatches(reading.result(), step, places)[0]
+
+    def dealing_gain(self, plan: Plan, first: int = 0) -> float:
+        """Simulate the share of a step that `schedule.balance` saves, from sequence `first` on."""
+        return self._reader.submit(self._dealer.gain, plan, first).result()
+
+    def _microbatches(self, sequences: Sequences, step: int, places: list[int]) -> list[Batch]:
+        size, draw = self.layout.micro_batch_size, (self.config.train.seed, step)
+        return microbatches(sequences, size, self.world.device, draw, places[0])
 
     def reading_failure(self) -> str | None:
         """Return why the next batch cannot be read, if that is known already."""
-        if self._ahead is None or not self._ahead.sequences.done():
+        if self._ahead is None or not self._ahead.share.done():
             return None
-        error = self._ahead.sequences.exception()
+        error = self._ahead.share.exception()
         return str(error) if isinstance(error, RunError) else None
 
     def step(self, step: int, lr: float) -> StepResult:
