@@ -31,6 +31,12 @@ FAMILIES = {
     "qwen3": _GATED | {"head_dim": 12, "num_key_value_heads": 1},
     "gpt2": {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_inner": 40, "n_positions": 24},
 }
+_SPARSE = _GATED | {"num_local_experts": 4, "num_experts_per_tok": 2}
+MIXTURES = {
+    "mixtral": _SPARSE,
+    "qwen3_moe": _SPARSE
+    | {"num_hidden_layers": 3, "mlp_only_layers": [1], "moe_intermediate_size": 24},
+}
 
 
 def save_tiny(family, folder, dtype=torch.float32, shard_size="1GB", **settings):
@@ -38,7 +44,7 @@ def save_tiny(family, folder, dtype=torch.float32, shard_size="1GB", **settings)
     torch.manual_seed(0)
     tokens = {"vocab_size": VOCAB, "bos_token_id": None, "eos_token_id": None}
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **tokens | FAMILIES[family] | settings)
+        AutoConfig.for_model(family, **tokens | (FAMILIES | MIXTURES)[family] | settings)
     )
     with torch.no_grad():
         for param in model.parameters():

@@ -57,7 +57,8 @@ def test_every_name_that_a_new_checkpoint_stores(train, tmp_path):
         (stored["position"]["extra"], "noise skipped_steps sound_step first_loss data_from_step"),
         (stored["architecture"], "family layers hidden heads kv_heads head_dim mlp vocab "
          "tie_embeddings dropout rope_theta norm_eps init_std attention sliding_window positions "
-         "qkv_bias out_bias mlp_bias padding_token rope_scaling"),
+         "qkv_bias out_bias mlp_bias padding_token experts experts_per_token expert_mlp "
+         "normalize_choices router_loss rope_scaling dense_layers"),
         (stored["base"], "checkpoints pretrained revision seed sums"),
         (stored["values"], "weight exp_avg exp_avg_sq"),
         (stored["files"], "rank-00000.safetensors"),

@@ -119,18 +119,21 @@ def merged_weights(stored: Checkpoint, model: ModelSpec, weights: WeightSource) 
     """Merge a LoRA checkpoint's adapters, and any token tables it trained, into `weights`."""
     manifest = stored.manifest
 
-    def adapter(name: str) -> Tensor:
+    def adapter(name: str, shard: Shard | None = None) -> Tensor:
         param = ParamSpec(name, tuple(manifest.shapes[name]))
-        return read_shard(stored, param, param.shard())
+        return read_shard(stored, param, shard or param.shard())
 
     def merged(param: ParamSpec, shard: Shard) -> Tensor:
         if stored.holds(param):
             return read_shard(stored, param, shard)
         values = weights(param, shard)
-        module, _, leaf = param.name.rpartition(".")
-        adapted = leaf == "weight" and f"{module}.lora_b" in manifest.pieces
+        module, scale = param.name.removesuffix(".weight"), lora_scale(stored_lora(manifest))
+        adapted = f"{module}.lora_b" in manifest.pieces
         if not (adapted and manifest.shapes[param.name] == [*param.shape]):
             return values
+        if len(param.shape) == 3:  # the shard is a run of experts, which have an adapter each
+            a, b = (adapter(f"{module}.lora_{letter}", shard) for letter in "ab")
+            return (b @ a).mul_(scale).add_(values)
         if f"{module}.lora_a" in manifest.pieces:
             a = adapter(f"{module}.lora_a")
         else:  # projections that the hub stores as one share their first matrix
@@ -138,6 +141,6 @@ def merged_weights(stored: Checkpoint, model: ModelSpec, weights: WeightSource) 
             a = adapter(f"{unit}.{model_family(model).hub_name(projection)}.lora_a")
         rows, columns = shard.index(param.shape)
         update = adapter(f"{module}.lora_b")[rows] @ a[:, columns]
-        return values + update * lora_scale(stored_lora(manifest))
+        return values + update * scale
 
     return merged

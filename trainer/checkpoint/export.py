@@ -1,5 +1,6 @@
 """Exports a checkpoint of any mesh as a Hugging Face folder, in one process."""
 
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -142,11 +143,12 @@ def _checked_base(stored: Checkpoint, model: ModelSpec) -> WeightSource:
     if origins := [*base.checkpoints, *filter(None, [base.pretrained])]:
         console.say(f"The checkpoint names its frozen weights as those of {', '.join(origins)}.")
     weights = frozen.base_weights(base, model, _verified)
+    sums: dict[str, frozen.ShardSums] = defaultdict(dict)  # experts are read one by one
 
     def checked(param: ParamSpec, shard: Shard) -> Tensor:
         values = weights(param, shard)
-        part = {(param.name, shard): frozen.shard_sum(values, shard)}
-        frozen.check_sums(base, frozen.whole_sums(model, [part]))
+        sums[param.name][param.name, shard] = frozen.shard_sum(values, shard)
+        frozen.check_sums(base, frozen.whole_sums(model, [sums[param.name]]))
         return values
 
     return checked

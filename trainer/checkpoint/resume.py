@@ -220,6 +220,9 @@ def _model_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list
     names = [name for name in architecture_json(model) or () if name != "padding_token"]
     keys = tuple(name for name in names if affects(f"model.{name}", Affects.MODEL))
     changes = _architecture_changes(manifest, model, keys) + _lora_changes(manifest, config, model)
+    if config.lora.rank and not changes:
+        then, now = stored_lora(manifest).quantize, config.lora.quantize
+        changes = _differences({"quantize": then}, {"quantize": now}, "lora.")
     if model.library and not changes:
         changes = _library_changes(manifest, config)
     changes = changes or _param_changes(manifest, model)

@@ -1,6 +1,7 @@
 """Where each parameter lies among the tensors of a Hugging Face model or a PEFT adapter."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from trainer.models.blocks.residual import is_adapter
@@ -9,6 +10,7 @@ from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec
 
 HEAD = "lm_head.weight"
+PEFT_PREFIX = "base_model.model."
 _ADAPTER_LEAVES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
 
 
@@ -17,9 +19,13 @@ class HubTensor(NamedTuple):
 
     params: tuple[ParamSpec, ...]
     transposed: bool
+    expert: int | None = None  # set where it is only these rows of one expert's matrix
+    rows: range = range(0)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.expert is not None:
+            return len(self.rows), self.params[0].shape[-1]
         stacked = (sum(param.shape[0] for param in self.params), *self.params[0].shape[1:])
         return stacked[::-1] if self.transposed else stacked
 
@@ -50,19 +56,53 @@ def trained_tables(model: ModelSpec) -> dict[str, HubTensor]:
     return {name: HubTensor((table,), False) for name, table in tables.items() if table.trainable}
 
 
-def hub_tensors(model: ModelSpec, adapters: bool = False) -> dict[str, HubTensor]:
-    """The model's own tensors, or else those of its PEFT adapter, under their names there."""
+def stacks_experts(names: Iterable[str]) -> bool:
+    """Whether files hold the experts as `transformers` does in memory, and not one by one."""
+    return any(name.endswith(".experts.down_proj") for name in names)
+
+
+def stack_name(model: ModelSpec, param: ParamSpec) -> str:
+    """The name in `transformers` of the stacked experts that a parameter is, or adapts."""
+    _, layer, _, projection, _ = param.name.split(".")
+    return f"{model_family(model).body_prefix}layers.{layer}.mlp.experts.{projection}"
+
+
+def _one_by_one(model: ModelSpec, param: ParamSpec) -> dict[str, HubTensor]:
+    module, gate, up, down = model_family(model).mixture_names
+    layer, _, projection = stack_name(model, param).partition(".mlp.experts.")
+    parts = [down] if projection == "down_proj" else [gate, up]
+    rows = param.shape[1] // len(parts)
+    return {
+        f"{layer}.{module}.experts.{expert}.{part}.weight": HubTensor(
+            (param,), False, expert, range(n * rows, (n + 1) * rows)
+        )
+        for expert in range(param.shape[0])
+        for n, part in enumerate(parts)
+    }
+
+
+def hub_tensors(
+    model: ModelSpec, adapters: bool = False, stacked: bool = False
+) -> dict[str, HubTensor]:
+    """The model's own tensors, or else those of its PEFT adapter, under their names there.
+
+    The adapters of experts are left out, since PEFT lays those out in a way of its own.
+    """
     family = model_family(model)
     groups: dict[str, list[ParamSpec]] = defaultdict(list)
     for param in model.params.values():  # q, k and v come in the order of GPT-2's c_attn
-        if is_adapter(param.name) == adapters:
+        if is_adapter(param.name) == adapters and not (adapters and param.is_expert):
             groups[_hub_name(family, param.name)].append(param)
-    tensors = {
-        name: HubTensor(
-            tuple(params), family.transposed and params[0].name.endswith("_proj.weight")
-        )
-        for name, params in groups.items()
-    }
+    tensors = {}
+    for name, params in groups.items():
+        first = params[0]
+        tensor = HubTensor(tuple(params), family.transposed and first.name.endswith("_proj.weight"))
+        if first.is_expert:
+            tensors |= {stack_name(model, first): tensor} if stacked else _one_by_one(model, first)
+        elif name.endswith(".mlp.gate.weight") and not stacked:
+            tensors[name.replace(".mlp.", f".{family.mixture_names[0]}.")] = tensor
+        else:
+            tensors[name] = tensor
     if adapters:
-        return {f"base_model.model.{n}": t for n, t in (tensors | trained_tables(model)).items()}
+        return {PEFT_PREFIX + n: t for n, t in (tensors | trained_tables(model)).items()}
     return tensors

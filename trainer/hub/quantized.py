@@ -40,7 +40,7 @@ def dequantized(
         elif stem != name and f"{stem}_scales" in plain:
             experts, outputs, groups, pairs = plain.pop(name).shape
             read = partial(_mxfp4, tensor, plain.pop(f"{stem}_scales"))
-            plain[stem] = LazyTensor("BF16", (experts, 2 * groups * pairs, outputs), read)
+            plain[stem] = LazyTensor("BF16", (experts, 2 * groups * pairs, outputs), read, read)
         elif name.endswith(("activation_scale", "input_scale", ".k_scale", ".v_scale")):
             del plain[name]
     return plain
@@ -68,12 +68,12 @@ def _check_grid(name: str, tensor: LazyTensor, scales: LazyTensor, block: list[i
         )
 
 
-def _mxfp4(blocks: LazyTensor, scales: LazyTensor) -> Tensor:
+def _mxfp4(blocks: LazyTensor, scales: LazyTensor, own: slice = slice(None)) -> Tensor:
     """A byte holds two values, the low half first, and each group of them has a power of two."""
-    table, packed = torch.tensor([*_E2M1, *(-value for value in _E2M1)]), blocks.make()
+    table, packed = torch.tensor([*_E2M1, *(-value for value in _E2M1)]), blocks.part(own)
     experts, outputs, groups, pairs = packed.shape
     values = torch.empty(experts, 2 * groups * pairs, outputs, dtype=torch.bfloat16)
-    for expert, codes, exponents in zip(values, packed, scales.make(), strict=True):
+    for expert, codes, exponents in zip(values, packed, scales.part(own), strict=True):
         numbers = table[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()]
         numbers *= (exponents.float() - _EXPONENT_BIAS).exp2()[..., None]
         expert.copy_(numbers.flatten(1).T)

@@ -21,6 +21,11 @@ class LazyTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     make: Callable[[], Tensor]
+    make_part: Callable[[slice], Tensor] | None = None  # where that is less work than all of it
+
+    def part(self, rows: slice) -> Tensor:
+        """A range along the first dimension."""
+        return self.make_part(rows) if self.make_part else self.make()[rows]
 
     @property
     def size(self) -> int:

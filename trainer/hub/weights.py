@@ -1,5 +1,6 @@
 """Shards of a Hugging Face model's weights, read straight from its safetensors files."""
 
+from collections import defaultdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.hub.files import GENERATION, config_file, optional_file, read_json, weight_files
-from trainer.hub.names import HEAD, hub_tensors, model_family
+from trainer.hub.names import HEAD, hub_tensors, model_family, stacks_experts
 from trainer.hub.tensor_files import FLOATS, LazyTensor
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
@@ -53,6 +54,7 @@ class _Location(NamedTuple):
     tensor: str
     first_row: int = 0
     transposed: bool = False
+    expert: int | None = None  # set where the tensor is a part of one expert's matrix
 
 
 class PretrainedWeights:
@@ -68,11 +70,11 @@ class PretrainedWeights:
         return published_tensors(self._source)
 
     @cached_property
-    def _locations(self) -> dict[str, _Location]:
+    def _locations(self) -> dict[str, list[_Location]]:
         architecture = self._model.architecture
         assert architecture
-        locations = {}
-        for name, wanted in hub_tensors(self._model).items():
+        locations = defaultdict(list)
+        for name, wanted in hub_tensors(self._model, stacked=stacks_experts(self._headers)).items():
             spellings = [name, name.removeprefix(model_family(self._model).body_prefix)]
             if architecture.tie_embeddings and wanted.params[0].name == _EMBEDDING:
                 spellings.append(HEAD)
@@ -82,9 +84,11 @@ class PretrainedWeights:
             self._check(found, wanted.shape)
             row = 0
             for param in wanted.params:
-                locations[param.name] = _Location(found, row, wanted.transposed)
+                locations[param.name].append(
+                    _Location(found, row, wanted.transposed, wanted.expert)
+                )
                 row += param.shape[0]
-        return locations
+        return dict(locations)
 
     def _check(self, name: str, shape: tuple[int, ...]) -> None:
         header = self._headers[name]
@@ -101,7 +105,7 @@ class PretrainedWeights:
     @property
     def _has_tied_copy(self) -> bool:
         tied = "head.weight" not in self._locations
-        return tied and HEAD in self._headers and self._locations[_EMBEDDING].tensor != HEAD
+        return tied and HEAD in self._headers and self._locations[_EMBEDDING][0].tensor != HEAD
 
     def _read(self, location: _Location, param: ParamSpec, shard: Shard) -> Tensor:
         rows, *others = shard.index(param.shape)
@@ -111,8 +115,21 @@ class PretrainedWeights:
         part = (mapped.T if location.transposed else mapped)[index]
         return torch.empty(part.shape, dtype=torch.float32).copy_(part)
 
+    def _read_experts(self, param: ParamSpec, shard: Shard) -> Tensor:
+        """Stack the shard's experts. The tensors of the others are not opened."""
+        values, row = torch.empty(shard.shape(param.shape)), 0
+        for location in self._locations[param.name]:
+            if location.expert in range(shard.start, shard.stop):
+                part = self._headers[location.tensor].make()
+                values.flatten(0, 1)[row : row + len(part)] = part
+                row += len(part)
+        return values
+
     def __call__(self, param: ParamSpec, shard: Shard) -> Tensor:
-        values = self._read(self._locations[param.name], param, shard)
+        location = self._locations[param.name][0]
+        if location.expert is not None:
+            return self._read_experts(param, shard)
+        values = self._read(location, param, shard)
         if param.name == _EMBEDDING and self._has_tied_copy:
             self._check(HEAD, param.shape)
             if not torch.equal(values, self._read(_Location(HEAD), param, shard)):
@@ -124,7 +141,7 @@ class PretrainedWeights:
 
     def record(self) -> dict[str, Any]:
         """Return the settings and the tensors' names and types, which an export repeats."""
-        names = [location.tensor for location in self._locations.values()]
+        names = [each.tensor for locations in self._locations.values() for each in locations]
         names += [HEAD] * self._has_tied_copy
         dtypes = {name: self._headers[name].dtype for name in names}
         return published_settings(self._source) | {"dtypes": dtypes}

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +11,29 @@ from torch import Tensor
 from trainer.config.schema import LoraConfig
 from trainer.hub.exported_config import peft_settings
 from trainer.hub.files import GENERATION, INDEX, WEIGHTS
-from trainer.hub.names import HEAD, HubTensor, hub_tensors, model_family, trained_tables
+from trainer.hub.names import (
+    HEAD,
+    PEFT_PREFIX,
+    HubTensor,
+    hub_tensors,
+    model_family,
+    stack_name,
+    stacks_experts,
+    trained_tables,
+)
 from trainer.hub.tensor_files import LazyTensor, write_tensors
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 
 SHARD_BYTES = 5 * 10**9
 _Weights = Callable[[ParamSpec, Shard], Tensor]
+
+
+class StackAdapter(NamedTuple):
+    """LoRA on one projection of all of a layer's experts."""
+
+    first: LazyTensor  # (experts, rank, inputs)
+    second: LazyTensor  # (experts, outputs, rank)
 
 
 class NativeExport:
@@ -29,7 +45,8 @@ class NativeExport:
 
     def write_model(self, folder: Path, source: dict[str, Any], weights: _Weights) -> None:
         """`source` gives the settings and the tensors' names and types, as `record` does."""
-        dtypes, tensors = source["dtypes"], hub_tensors(self.model)
+        dtypes = source["dtypes"]
+        tensors = hub_tensors(self.model, stacked=stacks_experts(dtypes))
         # A source may leave the prefix out, and may hold a tied embedding under the head's name.
         prefix = model_family(self.model).body_prefix
         spelled = {HEAD: next(iter(tensors.values())), **tensors}
@@ -46,8 +63,50 @@ class NativeExport:
         targets, tables = list(dict.fromkeys(map(family.hub_name, adapted))), trained_tables(model)
         tied = "head.weight" not in model.params
         settings = peft_settings(lora, base, revision, targets, family.transposed, [*tables], tied)
-        tensors = hub_tensors(model, adapters=True)
-        return settings, {name: _lazy(tensor, "F32", weights) for name, tensor in tensors.items()}
+        tensors = {
+            n: _lazy(t, "F32", weights) for n, t in hub_tensors(model, adapters=True).items()
+        }
+        if not model.experts:
+            return settings, tensors
+        # PEFT would take a short name, such as down_proj, for the experts' projection too.
+        paths = (name.removeprefix(PEFT_PREFIX).partition(".lora_B") for name in tensors)
+        settings["target_modules"] = [path for path, found, _ in paths if found]
+
+        def lazy(name: str) -> LazyTensor:
+            return _lazy(HubTensor((model.params[name],), False), "F32", weights)
+
+        stacks = {
+            stack_name(model, param): StackAdapter(lazy(name), lazy(name[:-1] + "b"))
+            for name, param in model.params.items()
+            if param.is_expert and name.endswith(".lora_a")
+        }
+        return with_stack_adapters(settings, tensors, stacks)
+
+
+def with_stack_adapters(
+    settings: dict[str, Any], tensors: dict[str, LazyTensor], stacks: dict[str, StackAdapter]
+) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
+    """Add the experts' adapters to a PEFT adapter. `stacks` must be in the model's order.
+
+    PEFT wraps a module once for each of its adapted parameters, so the first lies innermost.
+    """
+    tensors, modules = dict(tensors), [path.rpartition(".")[0] for path in stacks]
+    for n, (module, stack) in enumerate(zip(modules, stacks.values(), strict=True)):
+        wrapper = PEFT_PREFIX + module + ".base_layer" * modules[n + 1 :].count(module)
+        tensors[f"{wrapper}.lora_A.weight"], tensors[f"{wrapper}.lora_B.weight"] = _matrices(stack)
+    return settings | ({"target_parameters": list(stacks)} if stacks else {}), tensors
+
+
+def _matrices(stack: StackAdapter) -> tuple[LazyTensor, LazyTensor]:
+    """PEFT's first matrix goes expert by expert, and its second has the experts innermost."""
+    first, second = stack
+    (experts, rank, inputs), outputs = first.shape, second.shape[1]
+    return (
+        LazyTensor("F32", (experts * rank, inputs), lambda: first.make().flatten(0, 1)),
+        LazyTensor(
+            "F32", (outputs, rank * experts), lambda: second.make().permute(1, 2, 0).flatten(1)
+        ),
+    )
 
 
 def write_model_files(folder: Path, source: dict[str, Any], tensors: dict[str, LazyTensor]) -> None:
@@ -64,6 +123,9 @@ def write_adapter(folder: Path, settings: dict[str, Any], tensors: dict[str, Laz
 
 def _lazy(tensor: HubTensor, dtype: str, weights: _Weights) -> LazyTensor:
     def make() -> Tensor:
+        if tensor.expert is not None:
+            matrix = weights(tensor.params[0], Shard(0, tensor.expert, tensor.expert + 1))[0]
+            return matrix[tensor.rows.start : tensor.rows.stop]
         parts = [weights(param, param.shard()) for param in tensor.params]
         whole = torch.cat(parts) if len(parts) > 1 else parts[0]
         return whole.T if tensor.transposed else whole

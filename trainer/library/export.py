@@ -12,8 +12,9 @@ from trainer import console
 from trainer.config.schema import LoraConfig, ModelConfig
 from trainer.errors import InputError
 from trainer.hub.exported_config import peft_settings
+from trainer.hub.names import PEFT_PREFIX
 from trainer.hub.tensor_files import LazyTensor
-from trainer.hub.writing import write_model_files, write_settings
+from trainer.hub.writing import StackAdapter, with_stack_adapters, write_model_files, write_settings
 from trainer.library.skeleton import class_names, cleaned
 from trainer.library.weights import Conversions, LibraryWeights
 from trainer.models.blocks.library import LibraryBlock, LibraryModel
@@ -88,11 +89,19 @@ class LibraryExport:
         def lazy(name: str, transposed: bool = False) -> LazyTensor:
             def make() -> Tensor:
                 values = weights(params[name], params[name].shard())
-                return values.T if transposed else values
+                return values.mT if transposed else values
 
-            return LazyTensor("F32", params[name].shape[:: -1 if transposed else 1], make)
+            shape = params[name].shape
+            return LazyTensor("F32", (*shape[:-2], *shape[-2:][:: -1 if transposed else 1]), make)
 
-        targets = [name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a")]
+        stacks = {}
+        for path, _ in module.named_parameters():
+            if f"{path}.lora_a" in params:
+                flipped = module.get_submodule(path.rpartition(".")[0]).is_transposed
+                matrices = (lazy(f"{path}.lora_{m}", flipped) for m in ("ba" if flipped else "ab"))
+                stacks[path] = StackAdapter(*matrices)
+        adapted = (name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a"))
+        targets = [path for path in adapted if path not in stacks]
         tensors, transposed = {}, False
         for target in targets:
             transposed = not isinstance(module.get_submodule(target), nn.Linear)
@@ -110,4 +119,5 @@ class LibraryExport:
             # For CAUSAL_LM, peft would load a class in which the modules have other names.
             mapping = {"base_model_class": own.__name__, "parent_library": own.__module__}
             settings |= {"task_type": None, "auto_mapping": mapping}
-        return settings, {f"base_model.model.{n}": t for n, t in (tensors | tables).items()}
+        named = {PEFT_PREFIX + name: tensor for name, tensor in (tensors | tables).items()}
+        return with_stack_adapters(settings, named, stacks)

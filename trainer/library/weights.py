@@ -78,9 +78,22 @@ class Conversions:
                 inside.append(key)
         return inside, outside
 
-    def convert(self, group: str, read: Callable[[LazyTensor], Tensor]) -> dict[str, Tensor]:
+    def experts(self, group: str, path: str, own: slice) -> Tensor:
+        """A run of a parameter's experts. In the usual forms, the others are not read."""
+        members, count = self._groups[group], len(self.outlines[group][path])
+        if members[0].pattern is None:
+            return self._tensors[members[0].published].part(own)
+        rule = self._converters[members[0].pattern]
+        lists = [[m for m in members if m.pattern == each] for each in rule.source_patterns]
+        if all(len(each) == count for each in lists) and all(map(_keeps_experts, rule.operations)):
+            return self.convert(group, _values, [m for each in lists for m in each[own]])[path]
+        return self.convert(group, _values)[path][own]
+
+    def convert(
+        self, group: str, read: Callable[[LazyTensor], Tensor], members: list[_Member] | None = None
+    ) -> dict[str, Tensor]:
         """A group's parameters, by their paths."""
-        members = self._groups[group]
+        members = members or self._groups[group]
         if members[0].pattern is None:
             return {group: read(self._tensors[members[0].published])}
         converter: Any = deepcopy(self._converters[members[0].pattern])
@@ -119,6 +132,17 @@ class Conversions:
             for key, _, _ in self._groups[group]
         }
         return changed | {key: t for key, t in self._tensors.items() if key not in changed}
+
+
+def _keeps_experts(operation: Any) -> bool:
+    """Whether a step of a conversion stacks the experts, or joins matrices within each."""
+    if isinstance(operation, loading.MergeModulelist):
+        return operation.dim == 0
+    return isinstance(operation, loading.Concatenate) and operation.dim > 0
+
+
+def _values(tensor: LazyTensor) -> Tensor:
+    return tensor.make()
 
 
 def _outline(tensor: LazyTensor) -> Tensor:
@@ -185,10 +209,10 @@ class LibraryWeights:
 
     def __call__(self, param: ParamSpec, shard: Shard) -> Tensor:
         """The values keep their published type, since a copy in fp32 would double their size."""
-        copies = (
-            self._conversions.convert(group, lambda tensor: tensor.make())[path]
-            for group, path in self._places[param.name]
-        )
+        places = self._places[param.name]
+        if param.is_expert:
+            return self._conversions.experts(*places[0], slice(shard.start, shard.stop))
+        copies = (self._conversions.convert(group, _values)[path] for group, path in places)
         if (values := next(copies, None)) is None:  # a buffer that the library rebuilds
             values = self._conversions.module.get_buffer(param.name)
         if not all(torch.equal(values, other) for other in copies):
