@@ -57,7 +57,7 @@ class Dealer:
         return Share(sequences, group.start * count + own, tuple(costs))
 
     def gain(self, plan: Plan, first: int) -> float:
-        """Simulate the share of their time that dealing saves in the steps from sequence `first`."""
+        """Simulate the share of a step that dealing saves, from sequence `first` on."""
         if not self._costs.vary:
             return 0.0
         size = plan.layout.global_batch_size

@@ -146,9 +146,9 @@ def plan_ahead(asked: Config, world_size: int | None = None) -> tuple[Plan, Mode
     config, model = preflight(asked, world_size)
     profiles = {}
     if planner.needs_profile(config):
-        from trainer.training import profiler
+        from trainer.training.profiles import local_profiles
 
-        profiles = profiler.profiles(config, model)
+        profiles = local_profiles(config, model)
     ranked = None if config.partition.from_run else asked  # meshes are ranked without its times
     return planner.make_plan(config, model, profiles, ranked), model
 

@@ -1,32 +1,22 @@
 """Measures one unit of each kind, without building the model."""
 
 import gc
-import json
-import os
-import platform
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import astuple
-from pathlib import Path
 from statistics import median
 
 import numpy as np
 import torch
 
-from trainer import __version__
-from trainer.config.cache import cache_dir
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
-from trainer.data.prepare import peek
 from trainer.data.sequences import Sequences
-from trainer.engine.devices import is_out_of_memory, require_precision, usable_gpu
+from trainer.engine.devices import is_out_of_memory
 from trainer.engine.optimizer import basic_optimizer
-from trainer.engine.startup import tune_process
 from trainer.errors import RunError
 from trainer.models.units import ModelSpec, Recompute
-from trainer.nn.batch import Batch, microbatches, seed_of
+from trainer.nn.batch import Batch, microbatches
 from trainer.nn.build import rank_context
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import attach_accumulator
@@ -34,46 +24,14 @@ from trainer.nn.unit import RankContext, unit_class
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.planning.costs import Profile, UnitCost
-from trainer.planning.planner import micro_batch_sizes
-from trainer.runs.files import write_text
 from trainer.schedule.actions import Action
 
 _CACHE_BYTES = 2**25
-_SAMPLED_SEQUENCES = 32
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_S = 2, 24, 1.0
+_EXCHANGES = ("cp", "ep")  # only stood in for here; planning prices them by the links' rates
 
 
-def profiles(config: Config, model: ModelSpec) -> dict[int, Profile]:
-    """By microbatch size, from the cache where it has them."""
-    device = torch.device("cpu")
-    if config.hardware.device == "cuda":
-        device = usable_gpu(int(os.environ.get("LOCAL_RANK", "0")))
-        require_precision(device, config.train.precision)
-    if not torch.distributed.is_initialized():  # work with the threads that a rank will get
-        tune_process(Mesh.of(config.mesh).size)
-    sizes, positions = micro_batch_sizes(config, model), typical_positions(config, model)
-    paths = {size: _cache_path(config, model, size, positions, device) for size in sizes}
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return {size: _load(path, model) for size, path in paths.items()}
-    measured = _measure_those_that_fit(config, model, sizes, positions, device)
-    with suppress(OSError):  # a cache that cannot be written only costs time
-        for size, profile in measured.items():
-            _store(paths[size], profile)
-    return measured
-
-
-def typical_positions(config: Config, model: ModelSpec) -> np.ndarray:
-    """The positions of a sequence whose documents cost attention what the data's do on average."""
-    seq_len = config.data.seq_len
-    if not (config.data.document_mask and (model.architecture or model.library)):
-        return np.arange(seq_len)
-    if (sample := peek(config, model.vocab, _SAMPLED_SEQUENCES)) is None:
-        return np.arange(seq_len) % max(1, seq_len - 1)  # the costliest packed sequence
-    pairs = sample.positions.sum(axis=1)  # of a query and an earlier key that it sees
-    return sample.positions[np.abs(pairs - pairs.mean()).argmin()]
-
-
-def _measure_those_that_fit(
+def measure_those_that_fit(
     config: Config, model: ModelSpec, sizes: list[int], positions: np.ndarray, device: torch.device
 ) -> dict[int, Profile]:
     """The sizes are measured together, since they will be compared. The largest give way."""
@@ -91,39 +49,6 @@ def _measure_those_that_fit(
         f"of {sizes[0]}. Use partition=analytic, which plans from the hardware's rates and "
         "profiles nothing. If another program holds some of the memory, end it first."
     )
-
-
-def _cache_path(
-    config: Config, model: ModelSpec, size: int, positions: np.ndarray, device: torch.device
-) -> Path:
-    mesh, cuda = Mesh.of(config.mesh), device.type == "cuda"
-    key = seed_of(
-        (__version__, torch.__version__, torch.get_num_threads()),
-        torch.cuda.get_device_name(device) if cuda else _processor(),
-        (size, config.data.seq_len, config.train.precision, config.optim.kind),
-        (mesh.tp, mesh.sequence_parallel, list(model.blocks)),
-        np.flatnonzero(positions == 0).tolist(),
-    )
-    return cache_dir() / "profiles" / f"{key:014x}.json"
-
-
-def _load(path: Path, model: ModelSpec) -> Profile:
-    units, optimizer_s = json.loads(path.read_text())
-    return Profile({key: UnitCost(*units[key]) for key in model.blocks}, float(optimizer_s))
-
-
-def _store(path: Path, profile: Profile) -> None:
-    table = {key: astuple(cost) for key, cost in profile.units.items()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, json.dumps([table, profile.optimizer_s_per_param]))
-
-
-def _processor() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    return next((line for line in lines if line.startswith("model name")), platform.machine())
 
 
 def measure(
@@ -228,7 +153,7 @@ def _round(
                 deferred.pop()()
     seconds: dict[tuple[int, str], float] = defaultdict(float)
     for use, action, start_s, end_s in watch.laps():
-        if action is not None:
+        if action is not None and use not in _EXCHANGES:
             seconds[action.chunk, use if use == "recompute" else action.kind] += end_s - start_s
     return seconds
 
@@ -242,4 +167,4 @@ def _optimizer_s_per_param(config: Config, watch: Stopwatch, device: torch.devic
         watch.switch("optimizer")
         torch.dot(grad.fill_(1), grad)
         optimizer.step()
-    return min(lap.end_s - lap.start_s for lap in watch.laps()[-3:]) / len(weights)
+    return median(lap.end_s - lap.start_s for lap in watch.laps()[-3:]) / len(weights)

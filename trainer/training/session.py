@@ -23,8 +23,8 @@ from trainer.parallel.world import World
 from trainer.planning.bill import with_bill
 from trainer.planning.plan import Layout, Plan
 from trainer.planning.planner import make_plan, needs_profile
-from trainer.training import profiler
 from trainer.training.dealing import Dealer, Share
+from trainer.training.profiles import shared_profiles
 
 
 def shared_plan(
@@ -34,19 +34,19 @@ def shared_plan(
     stored: dict[str, Any] | None = None,
     profiles: bool = True,
 ) -> Plan:
-    """Rank 0 measures and decides, so that all ranks run one plan or raise one error.
+    """The ranks measure and rank 0 decides, so that all run one plan or raise one error.
 
     A `stored` plan is used again. Without `profiles`, times come from the hardware's rates.
     """
     outcome: Plan | StagewiseError | None = None
+    profiles = world.broadcast(profiles and not world.rank and not stored and needs_profile(config))
+    measured = shared_profiles(config, model, world) if profiles else {}
     world.doing("waiting for rank 0 to plan" if world.rank else "planning")
     if world.rank == 0:
         try:
             if stored is not None:
                 outcome = with_bill(config, model, Plan.from_json(stored))
             else:
-                profiles &= needs_profile(config)
-                measured = profiler.profiles(config, model) if profiles else {}
                 outcome = make_plan(config, model, measured)
         except StagewiseError as error:
             outcome = error

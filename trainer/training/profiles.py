@@ -1,0 +1,250 @@
+"""Decides which ranks profile and under what load, and joins their results by kind of device."""
+
+import json
+import os
+import platform
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, replace
+from pathlib import Path
+from statistics import fmean, median_high
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from trainer import __version__
+from trainer.config.cache import cache_dir
+from trainer.config.mesh import Mesh
+from trainer.config.schema import Config
+from trainer.data.prepare import peek
+from trainer.engine.devices import require_precision, usable_gpu
+from trainer.engine.startup import tune_process
+from trainer.errors import StagewiseError
+from trainer.models.units import ModelSpec
+from trainer.nn.batch import seed_of
+from trainer.parallel.world import World
+from trainer.planning.costs import Profile, UnitCost
+from trainer.planning.documents import SAMPLED_SEQUENCES, visible_pairs
+from trainer.planning.hardware import GIB, budget_bytes
+from trainer.planning.planner import micro_batch_sizes
+from trainer.runs.files import write_text
+from trainer.training import profiler
+
+_MOST_ON_A_HOST = 4  # CPU ranks that profile, since each holds an embedding and a head meanwhile
+
+Profiles = dict[int, Profile]  # by microbatch size
+
+
+class Device(NamedTuple):
+    kind: str  # the GPU's or the processor's name
+    name: str  # the GPU's UUID or the host's name, which ranks that share it have in common
+    memory_gib: float | None = None  # of a GPU
+    busy: int = 1  # the ranks that can compute on it at one time
+
+
+class _Task(NamedTuple):
+    sizes: list[int]
+    positions: np.ndarray
+
+
+def local_profiles(config: Config, model: ModelSpec) -> Profiles:
+    """Profile in this process, for a job that would run on this host."""
+    size, places = Mesh.of(config.mesh).size, [torch.device("cpu")]
+    if not torch.distributed.is_initialized():  # work with the threads that a rank will get
+        tune_process(size)
+    if config.hardware.device == "cuda":
+        usable_gpu(0)
+        is_here = config.hardware.kind == "auto" and size <= torch.cuda.device_count()
+        places = [torch.device("cuda", index) for index in range(size if is_here else 1)]
+    devices, task = [describe_device(place, size) for place in places], _task(config, model)
+    kinds: dict[str, Profiles] = {}
+    for place, device in zip(places, devices, strict=True):
+        if device.kind not in kinds:
+            if place.type == "cuda":
+                require_precision(usable_gpu(place.index), config.train.precision)
+            if not (found := _cached(config, model, task, device)):
+                found = _measure(config, model, task, place, device.busy - 1)
+                _store(config, model, task, device, found)
+            kinds[device.kind] = found
+    return by_stage(config, model, kinds, devices * (size // len(devices)))
+
+
+def shared_profiles(config: Config, model: ModelSpec, world: World) -> Profiles:
+    """Profile on the ranks at the same time, as they will compute. Only rank 0 gets the result."""
+    world.doing("profiling")
+    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    own = describe_device(world.device, on_host)
+    devices = world.all_gather(own)
+    outcome: tuple[_Task, dict[str, Profiles]] | StagewiseError | None = None
+    if world.rank == 0:
+        try:
+            task, firsts = _task(config, model), {d.kind: d for d in reversed(devices)}
+            outcome = task, {kind: _cached(config, model, task, d) for kind, d in firsts.items()}
+        except StagewiseError as error:
+            outcome = error
+    if isinstance(outcome := world.broadcast(outcome), StagewiseError):
+        raise outcome
+    assert outcome
+    task, kinds = outcome
+    if not all(kinds.values()):  # kinds are compared, so all are measured again together
+        results = _measure_together(config, model, task, world, devices)
+        for kind in kinds if world.rank == 0 else ():
+            alike = [n for n, device in enumerate(devices) if device.kind == kind and results[n]]
+            kinds[kind] = joined(model, [results[n] for n in alike])
+            _store(config, model, task, devices[alike[0]], kinds[kind])
+    return by_stage(config, model, kinds, devices) if world.rank == 0 else {}
+
+
+def _measure_together(
+    config: Config, model: ModelSpec, task: _Task, world: World, devices: list[Device]
+) -> list[Profiles]:
+    """Return every rank's measurements on rank 0. They are empty for the ranks that only wait."""
+    own, result = devices[world.rank], Profiles()
+    turn, measuring = devices[: world.rank].count(own), min(own.busy, _MOST_ON_A_HOST)
+    failure: StagewiseError | None = None
+    try:
+        require_precision(world.device, config.train.precision)
+        if turn < measuring:
+            stand_ins = 0 if turn else own.busy - measuring
+            result = _measure(config, model, task, world.device, stand_ins)
+    except StagewiseError as error:
+        failure = error
+    world.doing("waiting for the other ranks to profile")
+    if failure := next(filter(None, world.all_gather(failure)), None):
+        raise failure
+    return world.gather(result)
+
+
+def describe_device(place: torch.device, ranks_on_host: int) -> Device:
+    if place.type == "cuda":
+        gpu = torch.cuda.get_device_properties(place)
+        return Device(gpu.name, str(gpu.uuid), gpu.total_memory / GIB)
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    kind = next((line for line in lines if line.startswith("model name")), platform.machine())
+    room = max(1, len(os.sched_getaffinity(0)) // (threads := torch.get_num_threads()))
+    return Device(f"{kind}, {threads} threads", platform.node(), busy=min(ranks_on_host, room))
+
+
+def _task(config: Config, model: ModelSpec) -> _Task:
+    return _Task(micro_batch_sizes(config, model), typical_positions(config, model))
+
+
+def typical_positions(config: Config, model: ModelSpec) -> np.ndarray:
+    """The positions of a sequence whose documents cost attention what the data's do on average."""
+    seq_len = config.data.seq_len
+    if not (config.data.document_mask and (model.architecture or model.library)):
+        return np.arange(seq_len)
+    if (sample := peek(config, model.vocab, SAMPLED_SEQUENCES)) is None:
+        return np.arange(seq_len) % max(1, seq_len - 1)  # the costliest packed sequence
+    pairs = visible_pairs(sample.positions)
+    return sample.positions[np.abs(pairs - pairs.mean()).argmin()]
+
+
+def _measure(
+    config: Config, model: ModelSpec, task: _Task, place: torch.device, stand_ins: int
+) -> Profiles:
+    with _load_of(stand_ins):
+        return profiler.measure_those_that_fit(config, model, task.sizes, task.positions, place)
+
+
+@contextmanager
+def _load_of(ranks: int) -> Iterator[None]:
+    """Keep so many other ranks' cores busy, since cores share caches, memory and power."""
+    done = threading.Event()
+
+    def multiply() -> None:  # a long product leaves Python's lock to the profiler
+        x, weight, result = torch.ones(2048, 1024), torch.ones(1024, 1024), torch.ones(2048, 1024)
+        while not done.is_set():
+            torch.mm(x, weight, out=result)
+
+    threads = [threading.Thread(target=multiply, name="load") for _ in range(ranks)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+
+
+def _total_s(model: ModelSpec, profile: Profile) -> float:
+    return sum(sum(astuple(profile.units[unit.cost_key])[:3]) for unit in model.units)
+
+
+def joined(model: ModelSpec, ranks: Sequence[Profiles]) -> Profiles:
+    """Join the measurements of one kind of device.
+
+    The units' proportions are the mean over the ranks. Their scale is that of the slower of the
+    middle ranks: a pipeline waits for its slower stage, but no faulty device may set the plan.
+    """
+    result = {}
+    for size in sorted(set.intersection(*map(set, ranks))):
+        each = [rank[size] for rank in ranks]
+        totals = [_total_s(model, profile) for profile in each]
+        scale = median_high(totals) / fmean(totals)
+        means = {key: np.mean([astuple(p.units[key]) for p in each], 0) for key in model.blocks}
+        units = {key: UnitCost(*(scale * mean).tolist()) for key, mean in means.items()}
+        result[size] = Profile(units, median_high(p.optimizer_s_per_param for p in each))
+    return result
+
+
+def by_stage(
+    config: Config, model: ModelSpec, kinds: dict[str, Profiles], devices: Sequence[Device]
+) -> Profiles:
+    """Return the fastest kind's profiles, with each stage's slowness and memory where they differ.
+
+    `devices` has an entry for each rank. A stage is as slow and as small as its weakest device.
+    """
+    mesh, result = Mesh.of(config.mesh), {}
+    stages = [[devices[rank] for rank in mesh.stage_ranks(stage)] for stage in range(mesh.pp)]
+    memories = [min(device.memory_gib or 0.0 for device in stage) for stage in stages]
+    budgets: tuple[float, ...] = ()
+    if config.hardware.kind == "auto" and len(set(memories)) > 1:
+        own = (replace(config, hardware=replace(config.hardware, memory_gib=m)) for m in memories)
+        budgets = tuple(budget_bytes(each, mesh, n) / GIB for n, each in enumerate(own))
+    for size in sorted(set.intersection(*map(set, kinds.values()))):
+        totals = {kind: _total_s(model, found[size]) for kind, found in kinds.items()}
+        fastest = min(totals, key=totals.__getitem__)
+        slowness = tuple(max(totals[d.kind] for d in stage) / totals[fastest] for stage in stages)
+        result[size] = replace(
+            kinds[fastest][size], slowness=slowness * (len(kinds) > 1), budgets_gib=budgets
+        )
+    return result
+
+
+def _cache_path(config: Config, model: ModelSpec, task: _Task, device: Device, size: int) -> Path:
+    mesh = Mesh.of(config.mesh)
+    key = seed_of(
+        (__version__, torch.__version__, device.kind, device.busy),
+        (size, config.data.seq_len, config.train.precision, config.optim.kind),
+        (mesh.tp, mesh.sequence_parallel, mesh.cp, mesh.ep, config.model.compile is True),
+        list(model.blocks),  # their keys cover adapters and 4-bit weights
+        np.flatnonzero(task.positions == 0).tolist(),
+    )
+    return cache_dir() / "profiles" / f"{key:014x}.json"
+
+
+def _cached(config: Config, model: ModelSpec, task: _Task, device: Device) -> Profiles:
+    """Return all the task's sizes or none, since they were measured in turns to be compared."""
+    found = {}
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        for size in task.sizes:
+            units, update_s = json.loads(_cache_path(config, model, task, device, size).read_text())
+            found[size] = Profile({k: UnitCost(*units[k]) for k in model.blocks}, float(update_s))
+        return found
+    return {}
+
+
+def _store(config: Config, model: ModelSpec, task: _Task, device: Device, found: Profiles) -> None:
+    with suppress(OSError):  # a cache that cannot be written only costs time
+        for size, profile in found.items():
+            path = _cache_path(config, model, task, device, size)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            table = {key: astuple(cost) for key, cost in profile.units.items()}
+            write_text(path, json.dumps([table, profile.optimizer_s_per_param]))
