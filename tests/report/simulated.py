@@ -47,6 +47,8 @@ class Cluster:
     data_s: dict = field(default_factory=dict)  # step: seconds, on the last rank
     peak_share: float = 1.0  # of the predicted memory
     critical_batch_size: float | None = None
+    core_waits: dict = field(default_factory=dict)  # rank: share of the step
+    optimizer_s: float = 0.0
     noise: float = 0.03
     seed: int = 0
 
@@ -57,7 +59,11 @@ class Cluster:
         # The first step warms up, and in the third something else takes one rank's core.
         upset = {rng.randrange(mesh.size): 3.0} if self.noise and step in (1, 3) else {}
         pace = [
-            drift * rng.gauss(1, self.noise) * self.slow_ranks.get(r, 1) * upset.get(r, 1)
+            drift
+            * rng.gauss(1, self.noise)
+            * self.slow_ranks.get(r, 1)
+            * upset.get(r, 1)
+            * plan.rated[mesh.place(r).stage]
             for r in range(mesh.size)
         ]
         costs = []
@@ -73,7 +79,7 @@ class Cluster:
             costs.append(cost)
         timelines, paces = [], []
         for dp in range(mesh.dp):
-            peers = [[mesh.rank(s, dp, tp) for tp in range(mesh.tp)] for s in range(mesh.pp)]
+            peers = [[mesh.rank(s, dp, tp=tp) for tp in range(mesh.tp)] for s in range(mesh.pp)]
             paces.append([max(pace[rank] for rank in ranks) for ranks in peers])
             scaled = [
                 ChunkCost(*(time * paces[dp][stage] for time in cost))
@@ -85,10 +91,10 @@ class Cluster:
                 simulate(schedule, scaled, delays if self.slow_links else plan.transfer_s)
             )
         data_s = self.data_s.get(step, 0.0)
-        step_s = max(timeline.span_s for timeline in timelines) + data_s
+        step_s = max(timeline.span_s for timeline in timelines) + data_s + self.optimizer_s
         ranks = []
         for rank in range(mesh.size):
-            stage, dp, _ = mesh.place(rank)
+            stage, dp, _, _ = mesh.place(rank)
             events, work_s = timelines[dp].stages[stage], Counter()
             for action, start, end in events:
                 work_s[action.kind, action.chunk] += (end - start) * pace[rank] / paces[dp][stage]
@@ -98,8 +104,9 @@ class Cluster:
                 RankStep(
                     rank, stage, f"node{rank // mesh.tp}", step_s, events[-1].end_s,
                     forward_s, work_s.total() - forward_s, 0.0, busy_s - work_s.total(),
-                    step_s - busy_s, data_s * (rank == mesh.size - 1), 0.0, 0.0, dict(work_s), 0,
-                    int(plan.stages[stage].memory_gib * 2**30 * self.peak_share), 0.0,
+                    step_s - busy_s, data_s * (rank == mesh.size - 1), 0.0, self.optimizer_s,
+                    dict(work_s), 0, int(plan.stages[stage].memory_gib * 2**30 * self.peak_share), 0.0,
+                    core_wait_s=self.core_waits.get(rank, 0.0) * step_s,
                 )
             )  # fmt: skip
         return StepRecord(

@@ -21,6 +21,7 @@ DEFAULTS = (
     "partition=uniform",
     "wandb.mode=disabled",
 )
+MIXTURE = ("model=tiny_moe", "model.experts=4", "mesh.pp=2", "mesh.dp=2", "mesh.ep=2")
 OPTIMIZER_S = 0.002
 OTHER_S = 0.001
 

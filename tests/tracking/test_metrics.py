@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.tracking.runs import OTHER_S, SimulatedRun
+from tests.tracking.runs import MIXTURE, OTHER_S, SimulatedRun
+from trainer.diagnosis.uneven import expert_load
 from trainer.runs.history import PARTS
 from trainer.tracking.metrics import Metrics
 
@@ -43,8 +44,9 @@ def test_a_stage_is_the_mean_of_its_ranks_over_the_longest_span(tmp_path):
 
 def test_the_parts_add_up_to_the_step(tmp_path):
     row = row_of(SimulatedRun(tmp_path, slow_stage=1))
+    assert not [name for name in row if name.endswith(("/cp_s", "/ep_s", "/expert_imbalance"))]
     for n in range(4):
-        total_s = sum(row[f"stage/{n}/{part}"] for part in PARTS)
+        total_s = sum(row.get(f"stage/{n}/{part}", 0) for part in PARTS)
         assert total_s == pytest.approx(row["train/step_s"], abs=1e-12)
         assert row[f"stage/{n}/other_s"] == pytest.approx(OTHER_S, abs=1e-6)
 
@@ -67,3 +69,18 @@ def test_reserved_memory_is_logged_only_where_the_device_reserves_any(tmp_path):
     ranks = tuple(replace(rank, reserved_bytes=(rank.rank + 1) * 2**30) for rank in run.ranks)
     row = row_of(run, ranks=ranks)
     assert [row[f"stage/{n}/reserved_memory_gib"] for n in range(2)] == [2, 4]
+
+
+def test_exchanges_experts_and_documents(tmp_path):
+    run = SimulatedRun(tmp_path, *MIXTURE, "mesh.cp=2", "mesh.dp=1")
+    rows = [{0: (5, 1), 1: (10, 10)}, {0: (1, 1), 1: (20, 20)}] * 2
+    ranks = tuple(
+        replace(rank, cp_s=0.25, ep_s=0.5, expert_rows=own, microbatch_costs=(1.0, 3.0))
+        for rank, own in zip(run.ranks, rows, strict=True)
+    )
+    row = row_of(run, ranks=ranks)
+    assert (row["stage/1/cp_s"], row["stage/1/ep_s"]) == (0.25, 0.5)
+    assert sum(row[f"stage/1/{part}"] for part in PARTS) == pytest.approx(row["train/step_s"])
+    assert row["stage/1/expert_imbalance"] == pytest.approx((6 + 40) / (4 + 30) - 1)
+    assert row["pipeline/microbatch_imbalance"] == 0.5
+    assert expert_load(ranks[:2], run.plan.layout.mesh)[0] == [2.5, 0.5, 0.5, 0.5]

@@ -80,6 +80,10 @@ class CheckpointWriter:
         if copied is None:
             self.wait()
 
+    def drop_snapshot(self) -> None:
+        self.wait()
+        self._snapshot, self._may_copy = None, self._config.checkpoint.background
+
     def prune(self, sound_step: int) -> None:
         """This happens after the save in flight, and not at all if that fails."""
         self._sound_step, rule = sound_step, self._config.checkpoint
@@ -116,7 +120,8 @@ class CheckpointWriter:
     def _copy(self, fragments: list[Fragment]) -> list[Fragment] | None:
         """Copy the state to the host, or return None on all ranks if they cannot all do so."""
         if self._may_copy and not self._snapshot:
-            if lack := lack_of_room(self._world, fragments, self._config.hardware.host_memory_gib):
+            size = sum(tensor.nbytes for f in fragments for tensor in f.values.values())
+            if lack := lack_of_room(self._world, size, self._config.hardware.host_memory_gib):
                 self._may_copy = False
                 say_once(
                     self._world,

@@ -28,7 +28,7 @@ _CGROUPS = {
 class _MemoryUse(NamedTuple):
     """One rank's figures, in bytes."""
 
-    copy: int
+    asked: int
     resident: int
     peak: int
     free_on_host: int
@@ -48,10 +48,10 @@ def free_host_bytes() -> int:
     return free
 
 
-def lack_of_room(world: World, fragments: list[Fragment], limit_gib: float | None) -> str | None:
-    """Describe a host that has no room for its ranks' copies. All ranks get the same answer."""
+def lack_of_room(world: World, size_bytes: int, limit_gib: float | None) -> str | None:
+    """Describe a host that has no room for what its ranks ask. All ranks get the same answer."""
     own = _MemoryUse(
-        sum(tensor.nbytes for tensor in _tensors(fragments)),
+        size_bytes,
         psutil.Process().memory_info().rss,
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         free_host_bytes(),
@@ -64,7 +64,7 @@ def lack_of_room(world: World, fragments: list[Fragment], limit_gib: float | Non
         free = min(r.free_on_host for r in ranks) - sum(r.peak - r.resident for r in ranks)
         if limit_gib is not None:
             free = min(free, int(limit_gib * _GIB) - sum(r.peak for r in ranks))
-        needed, room = sum(r.copy for r in ranks), max(0, free * _USABLE)
+        needed, room = sum(r.asked for r in ranks), max(0, free * _USABLE)
         if needed > room:
             return f"{host} has room for {room / _GIB:.3g} GiB of the {needed / _GIB:.3g} GiB"
     return None

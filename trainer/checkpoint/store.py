@@ -133,6 +133,11 @@ class Checkpoints:
         if self._writer:
             self._writer.wait()
 
+    def drop_snapshot(self) -> None:
+        """Wait for the save in flight and free its buffer, before the ranks' shares change."""
+        if self._writer:
+            self._writer.drop_snapshot()
+
     def prune(self, sound_step: int) -> None:
         """Have the checkpoints deleted that are no longer needed, but never the last sound one."""
         if self._writer:

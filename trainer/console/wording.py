@@ -69,6 +69,24 @@ def outcome(summary: dict[str, Any]) -> str:
     return f"{ended} after step {steps:,}" + (f" of {planned:,}" if planned else "")
 
 
+def cuts(values: list[float]) -> str:
+    return f"[{','.join(f'{cut:g}' for cut in values)}]"
+
+
+def recut(made: dict[str, Any]) -> str:
+    """Describe one of a summary's re-cuts."""
+    text = (
+        f"Cut again for step {made['step']:,}, from {cuts(made['old_cuts'])} to "
+        f"{cuts(made['cuts'])}"
+    )
+    if made["stall_s"] is not None:
+        text += f", in {seconds(made['stall_s'])}"
+    text += f". That promised {made['promised_gain']:.0%} of the step"
+    if (gain := made["measured_gain"]) is not None:
+        text += f", and {'won' if gain >= 0 else 'lost'} {abs(gain):.0%}"
+    return f"{text}."
+
+
 def topic(finding: dict[str, Any]) -> str:
     """Findings with the same topic raise one warning. Each rank at fault is a topic of its own."""
     kind = finding["kind"].replace("_", " ").capitalize()

@@ -1,7 +1,6 @@
 """What to do about each symptom: which changes are tried, and which of them is offered."""
 
 import math
-from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
@@ -12,10 +11,12 @@ from trainer.config.schema import Config
 from trainer.diagnosis.evidence import Evidence, StagePair, link, steady_excess
 from trainer.diagnosis.remedies import Change, Remedies, Remedy
 from trainer.planning.options import divisors
+from trainer.planning.plan import Plan
 from trainer.schedule.graph import Graph
 
 LEAST_GAIN = 0.02
 UNEVEN = 0.05  # the busiest stage over the mean
+CLEARLY_SLOW = 0.095  # the busiest stage over the others, which is always reported from 10% on
 NEAR_LIMIT = 0.95  # of a rank's memory
 _LEAST_INCURABLE = 0.10  # an imbalance that costs this share is reported even without a remedy
 
@@ -30,14 +31,18 @@ def _best(*remedies: Remedy | None) -> Remedy | None:
     return max(useful, key=lambda remedy: remedy.gain, default=None)
 
 
+def _fullness(plan: Plan) -> float:
+    return max(stage.memory_gib / stage.budget_gib for stage in plan.stages)
+
+
 class Adviser:
     def __init__(self, config: Config, evidence: Evidence) -> None:
         self.evidence, self.plan = evidence, evidence.plan
         self.remedies = Remedies(config, evidence)
 
-    def on_imbalance(self, stage: int, cost: float, planned: np.ndarray) -> Advice | None:
-        """`planned` is each stage's predicted work."""
-        stage_s = self.evidence.stage_s
+    def on_imbalance(self, stage: int, cost: float, clearly: bool) -> Advice | None:
+        stage_s = self.evidence.stage_s * self.evidence.allowed
+        planned = np.array([max(s.work_s, 1e-12) for s in self.plan.stages])
         # Searched cuts can be improved only if the stage is slower than the search assumed.
         shares = stage_s[:, stage] / stage_s.sum(axis=1)
         excess = steady_excess(shares * planned.sum() / planned[stage], UNEVEN)
@@ -45,13 +50,28 @@ class Adviser:
             remedy = _best(self.remedies.attempt(Change(recut=True)))
             if remedy:
                 return Advice(remedy)
-        note = "No other cuts that fit do better: try fewer stages."
-        return Advice(None, note) if cost >= _LEAST_INCURABLE else None
+        note = "No cut helps, since no other cuts that fit do better. Try fewer stages."
+        return Advice(None, note) if clearly or cost >= _LEAST_INCURABLE else None
 
-    def on_slow_device(self) -> Advice:
+    def on_slow_device(self, relieved: bool) -> Advice:
         if remedy := _best(self.remedies.attempt(Change(recut=True))):
             return Advice(remedy, "Replace the device, or give its stage less work.")
-        return Advice(None, "Other cuts cannot make up for it: replace the device.")
+        if relieved:
+            return Advice(None, "The cuts already give its stage less work. Replace the device.")
+        return Advice(None, "No cut helps, so replace the device.")
+
+    def on_crowding(self) -> Advice:
+        note = "Start fewer ranks on each host, or stop the other work there."
+        if self.evidence.crowded.all():
+            return Advice(None, note)
+        return Advice(_best(self.remedies.attempt(Change(recut=True))), note)
+
+    def on_documents(self, dealing_gain: float) -> Advice:
+        if remedy := _best(Remedy(self.plan, ("schedule.balance=true",), dealing_gain)):
+            return Advice(remedy)
+        return Advice(
+            None, "Dealing cannot even them out further. More sequences in a microbatch would."
+        )
 
     def on_bubble(self, ideal_idle: float, critical: float | None) -> Advice:
         layout, attempt = self.plan.layout, self.remedies.attempt
@@ -80,10 +100,7 @@ class Adviser:
             same_batch, "" if same_batch else "No other schedule helps: try fewer stages."
         )
 
-    def on_slow_link(
-        self, slow: dict[StagePair, float], span_s: Callable[[np.ndarray, Sequence[float]], float]
-    ) -> Advice:
-        """`span_s` simulates the run's own schedule, given its chunks' times and the delays."""
+    def on_slow_link(self, slow: dict[StagePair, float]) -> Advice:
         note = "Check the network between the two."
         latency_ms = float(f"{max(slow.values()) * 1e3:.2g}")
         remedy = self.remedies.attempt(Change(schedule="auto", latency_ms=latency_ms))
@@ -95,13 +112,14 @@ class Adviser:
             [delays.get(link(*pair), usual) for pair in pairwise(plan.layout.schedule.placement)]
             for plan in (self.plan, remedy.plan)
         )
-        old_s = span_s(self.evidence.chunks_s(self.evidence.slowness), old)
+        slowness = self.evidence.rated * self.evidence.slowness
+        old_s = self.evidence.span_s(self.evidence.chunks_s(slowness), old)
         new_s = Graph(remedy.plan.layout.schedule).span_s(remedy.plan.chunk_costs, new)
         return Advice(_best(remedy._replace(gain=(old_s - new_s) / self.evidence.step_s)), note)
 
     def on_memory(self, share: float) -> Advice:
         """`share` is how much of its limit the fullest rank takes."""
-        now_gib = max(s.memory_gib for s in self.plan.stages)
+        now = _fullness(self.plan)
         size, count = self.plan.layout.micro_batch_size, self.plan.layout.schedule.microbatches
         changes = [
             Change(memory="selective"),
@@ -117,8 +135,7 @@ class Adviser:
         roomy = [
             remedy
             for remedy in map(self.remedies.attempt, changes)
-            if remedy
-            and share * max(s.memory_gib for s in remedy.plan.stages) / now_gib < NEAR_LIMIT
+            if remedy and share * _fullness(remedy.plan) / now < NEAR_LIMIT
         ]
         best = max(roomy, key=lambda remedy: remedy.gain, default=None)
         return Advice(best, "" if best else "Try a larger mesh, or a shorter data.seq_len.")

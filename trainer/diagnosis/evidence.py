@@ -4,14 +4,19 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
 
+from trainer.config.mesh import Mesh
+from trainer.diagnosis.uneven import expert_imbalance
 from trainer.models.units import ModelSpec
 from trainer.planning.measured import MOSTLY, Measured, attribute, comparable_units, predicted_s
 from trainer.planning.plan import Layout, Plan
+from trainer.schedule.actions import ChunkCost
+from trainer.schedule.graph import Graph
 from trainer.schedule.records import StepRecord
 from trainer.schedule.timeline import Timeline
 
@@ -20,7 +25,13 @@ StagePair = tuple[int, int]  # two stages, the lower first
 _COLUMN = {"F": 0, "I": 1, "B": 1, "W": 2}
 _SLOW_BESIDE_PEERS = 0.10
 _SLOW_BESIDE_PLAN = 0.12  # more, since this comparison rests on predicted costs
+_SLOW_BESIDE_PROFILE = 0.25  # more again, for units that no other stage runs
+_CROWDED = 0.10  # the share of a step that a rank may wait for a core
 _MOST_TRANSFERS = 4096  # read per step
+_TIMES = (
+    *("step_s", "span_s", "busy_s", "tp_s", "cp_s", "ep_s", "data_s", "reduce_s", "optimizer_s"),
+    *("experts_s", "core_wait_s"),
+)
 
 
 def link(source: int, target: int) -> StagePair:
@@ -40,23 +51,41 @@ class Sample(NamedTuple):
     """One step, cut down to what findings need."""
 
     work_s: np.ndarray  # by rank, chunk of its stage, and F, I or W; per microbatch
-    step_s: np.ndarray  # this and the next three: by rank
-    span_s: np.ndarray
-    tp_s: np.ndarray
-    data_s: np.ndarray
+    ranks: np.ndarray  # by rank, with a field for each of _TIMES
     delays_s: dict[StagePair, float]
+    microbatch_costs: np.ndarray  # by replica and microbatch, over their mean; may be empty
+    expert_imbalance: np.ndarray  # by stage
+
+    @property
+    def step_s(self) -> float:
+        return float(self.ranks["step_s"].max())
 
     @classmethod
     def of(cls, record: StepRecord, layout: Layout) -> "Sample":
-        work_s = np.zeros((layout.mesh.size, layout.schedule.chunks, 3))
-        totals = np.zeros((4, layout.mesh.size))
-        for rank in record.ranks:
-            totals[:, rank.rank] = rank.step_s, rank.span_s, rank.tp_s, rank.data_s
+        mesh, ranks = layout.mesh, sorted(record.ranks, key=lambda rank: rank.rank)
+        work_s = np.zeros((mesh.size, layout.schedule.chunks, 3))
+        for rank in ranks:
             for (kind, chunk), time_s in rank.work_s.items():
                 work_s[rank.rank, layout.schedule.local_indices[chunk], _COLUMN[kind]] += time_s
-        step_s, span_s, tp_s, data_s = totals
-        work_s /= layout.schedule.microbatches
-        return cls(work_s, step_s, span_s, tp_s, data_s, _delays_s(record.timeline))
+        times = np.array(list(map(attrgetter(*_TIMES), ranks)), [(name, float) for name in _TIMES])
+        costs = np.array([ranks[mesh.rank(0, dp)].microbatch_costs for dp in range(mesh.dp)])
+        costs = costs / costs.mean() if costs.size else costs
+        work_s *= _evening(mesh, times, costs)[:, None, None] / layout.schedule.microbatches
+        stages = (ranks[mesh.rank(stage) : mesh.rank(stage + 1)] for stage in range(mesh.pp))
+        experts = np.array([expert_imbalance(own) for own in stages])
+        return cls(work_s, times, _delays_s(record.timeline), costs, experts)
+
+
+def _evening(mesh: Mesh, times: np.ndarray, microbatch_costs: np.ndarray) -> np.ndarray:
+    """Return the factor that takes out of each rank's work what is not its device's doing: that
+    it was given longer documents than its peers, or busier experts."""
+    busy_s = np.maximum(times["busy_s"], 1e-12).reshape(mesh.pp, -1)
+    # A device's pace is read from its work outside the experts, which routing does not change.
+    pace = np.maximum(busy_s - times["experts_s"].reshape(mesh.pp, -1) * (mesh.ep > 1), 1e-12)
+    if microbatch_costs.size:
+        pace /= np.repeat(microbatch_costs.mean(axis=1), mesh.cp * mesh.tp)
+    even_s = pace * (busy_s.sum(axis=1) / pace.sum(axis=1))[:, None]
+    return (even_s / busy_s).ravel()
 
 
 def _delays_s(timeline: Timeline) -> dict[StagePair, float]:
@@ -77,15 +106,24 @@ def _delays_s(timeline: Timeline) -> dict[StagePair, float]:
 
 
 class Evidence:
+    """A healthy device is one of the kind that the plan's unit costs are for, at its usual pace."""
+
     def __init__(
-        self, model: ModelSpec, plan: Plan, samples: Sequence[Sample], hosts: Sequence[str]
+        self,
+        model: ModelSpec,
+        plan: Plan,
+        graph: Graph,
+        samples: Sequence[Sample],
+        hosts: Sequence[str],
     ) -> None:
         self.model, self.plan, self.samples, self.hosts = model, plan, samples, hosts
         self.mesh, self.placement = plan.layout.mesh, list(plan.layout.schedule.placement)
-        self.step_s = float(np.median([sample.step_s.max() for sample in samples]))
+        self.graph, self.rated = graph, np.array(plan.rated or [1.0] * self.mesh.pp)
+        self.step_s = float(np.median([sample.step_s for sample in samples]))
         work_s = np.stack([sample.work_s for sample in samples])
         # By step, stage, rank of that stage, chunk of that stage, and F, I or W.
         self._work_s = work_s.reshape(len(samples), self.mesh.pp, -1, *work_s.shape[2:])
+        self._work_s /= self.rated[:, None, None, None]
         totals = np.maximum(self._work_s.sum(axis=(3, 4)), 1e-12)
         self.fastest_s = np.median(totals, axis=0).min(axis=1)  # by stage
         # The lower median of a stage's ranks stands for a healthy one. The fastest does where it
@@ -104,12 +142,50 @@ class Evidence:
         one_host = [len(self.stage_hosts(stage)) == 1 for stage in range(self.mesh.pp)]
         self.whole_stage = np.where(self.speed_known & one_host, factors, 1.0)
         self.slow = beside_peers * self.whole_stage[:, None]  # by stage and rank of that stage
-        self.slowness = self.slow.max(axis=1)
+        self.slowness = self.slow.max(axis=1)  # beyond what the kind of device explains
         # By step and stage: a healthy device's work on one microbatch.
         self.stage_s = self._usual_s.sum(axis=(2, 3)) / self.whole_stage
 
     def stage_hosts(self, stage: int) -> list[str]:
         return list(dict.fromkeys(self.hosts[rank] for rank in self.mesh.stage_ranks(stage)))
+
+    def times_s(self, name: str) -> np.ndarray:
+        """Return the median of one of a RankStep's times, by stage and rank of that stage."""
+        return np.median([s.ranks[name] for s in self.samples], axis=0).reshape(self.mesh.pp, -1)
+
+    @cached_property
+    def crowded(self) -> np.ndarray:
+        """Whether each rank waits for a core so long that its times say little about its device."""
+        return self.times_s("core_wait_s").ravel() >= _CROWDED * self.step_s
+
+    @cached_property
+    def planned_s(self) -> np.ndarray:
+        """Each stage's work on one microbatch, as its units' costs predict it."""
+        owner = np.repeat(self.placement, np.diff(self.plan.layout.bounds))
+        units_s = predicted_s(self.plan).sum(axis=1)
+        return np.maximum(np.bincount(owner, units_s, self.mesh.pp), 1e-12)
+
+    @cached_property
+    def allowed(self) -> np.ndarray:
+        """How much of each stage's slowness is no news: what its kind of device explains, and what
+        the cuts make up for by giving it less work than the others."""
+        usual = np.maximum(np.median(self.stage_s, axis=0) * self.rated, 1e-12)
+        allowed = self.rated.copy()
+        for stage in np.flatnonzero(self.slowness > 1) if self.mesh.pp > 1 else ():
+            relief = np.median(np.delete(usual, stage)) / usual[stage]
+            allowed[stage] *= np.clip(relief, 1, self.slowness[stage])
+        return allowed
+
+    def span_s(self, chunks_s: np.ndarray, transfer_s: Sequence[float] = ()) -> float:
+        """Simulate the run's own schedule with these times."""
+        costs = [ChunkCost(*times) for times in chunks_s.tolist()]
+        return self.graph.span_s(costs, transfer_s or self.plan.transfer_s)
+
+    def even_span_s(self, factors: np.ndarray) -> float:
+        """Simulate devices that are this slow, with work shared so that all take equally long."""
+        work_s = np.maximum(np.median(self.stage_s, axis=0), 1e-12)
+        even = self.chunks_s(work_s.sum() / (1 / factors).sum() / work_s)
+        return min(map(self.span_s, (even, np.broadcast_to(even.mean(axis=0), even.shape))))
 
     def _beside_plan(self, usual_s: np.ndarray) -> np.ndarray:
         """How much slower all of a stage's devices are than the other stages', given what its
@@ -143,28 +219,29 @@ class Evidence:
         return self._by_chunk(np.median(level, axis=0) / self.whole_stage[:, None, None])
 
     @cached_property
-    def _with_tp(self) -> np.ndarray:
-        """The factor by which tp's collectives lengthen each stage's actions. It is taken from the
+    def with_exchanges(self) -> np.ndarray:
+        """The factor by which tp, cp and ep lengthen each stage's actions. It is taken from the
         rank that spends least time in them, since the others also wait for that rank."""
-        tp_s = np.median([sample.tp_s for sample in self.samples], axis=0)
+        exchanges_s = np.sum([self.times_s(name) for name in ("tp_s", "cp_s", "ep_s")], axis=0)
         work_s = np.median(self.stage_s, axis=0) * self.plan.layout.schedule.microbatches
-        return 1 + tp_s.reshape(self.mesh.pp, -1).min(axis=1) / np.maximum(work_s, 1e-12)
+        return 1 + exchanges_s.min(axis=1) / np.maximum(work_s * self.rated, 1e-12)
 
     def chunks_s(self, factors: np.ndarray | float = 1.0) -> np.ndarray:
         """Each chunk's F, I and W on a healthy device, times its stage's factor."""
-        return self._healthy_s * (self._with_tp * factors)[self.placement, None]
+        return self._healthy_s * (self.with_exchanges * factors)[self.placement, None]
 
     def replica_chunks_s(self, replica: int) -> np.ndarray:
         """Each chunk's F, I and W as one replica ran them."""
-        peers = self._work_s[:, :, replica * self.mesh.tp : (replica + 1) * self.mesh.tp]
+        size = self.mesh.cp * self.mesh.tp
+        peers = self._work_s[:, :, replica * size : (replica + 1) * size]
         slowest = np.median(peers.max(axis=2), axis=0)
-        return self._by_chunk(slowest * self._with_tp[:, None, None])
+        return self._by_chunk(slowest * (self.with_exchanges * self.rated)[:, None, None])
 
     @cached_property
     def replica_spans_s(self) -> np.ndarray:
         """The length of the pipeline's span, by step and replica."""
-        spans = np.stack([sample.span_s for sample in self.samples])
-        return spans.reshape(-1, self.mesh.pp, self.mesh.dp, self.mesh.tp).max(axis=(1, 3))
+        spans = np.stack([sample.ranks["span_s"] for sample in self.samples])
+        return spans.reshape(len(spans), self.mesh.pp, self.mesh.dp, -1).max(axis=(1, 3))
 
     @cached_property
     def delays_s(self) -> dict[StagePair, float]:
@@ -176,7 +253,22 @@ class Evidence:
         }
 
     @cached_property
+    def _presumed(self) -> np.ndarray:
+        """The slowness of stages whose speed cannot be told, where they are far behind a profile.
+
+        No finding blames a device for this. But new cuts come out right only if the layers that
+        move there are taken to be slow too.
+        """
+        if self.plan.costs not in ("profiled", "measured"):
+            return np.ones(self.mesh.pp)
+        pace = np.maximum(self.stage_s, 1e-12) / self.planned_s
+        usual = np.argsort(np.median(pace, axis=0))[(self.mesh.pp - 1) // 2]
+        excess = steady_excess(pace / pace[:, [usual]], _SLOW_BESIDE_PROFILE)
+        return np.where(self.speed_known, 1.0, excess)
+
+    @cached_property
     def measured(self) -> Measured:
-        units = attribute(self.model, self.plan, self._healthy_s)
+        healthy_s = self._healthy_s / self._presumed[self.placement, None]
+        slowness = tuple((self.rated * self.slowness * self._presumed).tolist())
         size = self.plan.layout.micro_batch_size
-        return Measured(units, tuple(self.slowness.tolist()), size, self.mesh.tp)
+        return Measured(attribute(self.model, self.plan, healthy_s), slowness, size, self.mesh.tp)

@@ -58,14 +58,16 @@ class _Advised(NamedTuple):
 class Diagnosis:
     """Keeps the recent steps of a run, and judges them when asked."""
 
-    def __init__(self, config: Config, model: ModelSpec, plan: Plan) -> None:
+    def __init__(self, config: Config, model: ModelSpec, plan: Plan, steps: int = 0) -> None:
+        """`steps` is how many are kept. By default that depends on the size of the mesh."""
         self._config, self._model, self._plan = config, model, plan
         layout = plan.layout
         window = _WINDOW_CHUNKS // (layout.mesh.size * layout.schedule.chunks)
-        self._samples: deque[Sample] = deque(maxlen=int(np.clip(window, *_WINDOW_STEPS)))
+        self._samples: deque[Sample] = deque(maxlen=steps or int(np.clip(window, *_WINDOW_STEPS)))
         self._hosts: list[str] = []
         self._peak_bytes = [0] * layout.mesh.size
         self._critical_batch_size: float | None = None
+        self._dealing_gain = 0.0
         self._evidence: Evidence | None = None
         self._advised: dict[tuple[str, int | None, int | None], _Advised] = {}
 
@@ -74,6 +76,7 @@ class Diagnosis:
             self._peak_bytes[rank.rank] = max(self._peak_bytes[rank.rank], rank.peak_bytes)
         if 0 < (record.critical_batch_size or 0) < math.inf:
             self._critical_batch_size = record.critical_batch_size
+        self._dealing_gain = record.dealing_gain
         if self._hosts:
             self._samples.append(Sample.of(record, self._plan.layout))
             self._evidence = None
@@ -82,21 +85,21 @@ class Diagnosis:
 
     def measured(self) -> Json:
         """Return what `partition.from_run` reads, which is empty for the first few steps."""
-        if evidence := self._current_evidence():
+        if evidence := self.evidence():
             return evidence.measured.to_json(self._config, self._model, self._plan.layout)
         return {}
 
     def findings(self) -> list[Finding]:
         """Return the findings, the costliest first. There are none for the first few steps."""
-        if not (evidence := self._current_evidence()):
+        if not (evidence := self.evidence()):
             return []
         rules = Rules(
             self._config,
             evidence,
-            self._graph,
             self._ideal_idle,
             self._peak_bytes,
             self._critical_batch_size,
+            self._dealing_gain,
         )
         found = [
             self._finding(symptom, advice)
@@ -105,9 +108,11 @@ class Diagnosis:
         ]
         return sorted(found, key=lambda finding: -finding.cost)
 
-    def _current_evidence(self) -> Evidence | None:
+    def evidence(self) -> Evidence | None:
+        """Return None for the first few steps."""
         if self._evidence is None and len(self._samples) >= _FEWEST_STEPS:
-            self._evidence = Evidence(self._model, self._plan, list(self._samples), self._hosts)
+            samples = list(self._samples)
+            self._evidence = Evidence(self._model, self._plan, self._graph, samples, self._hosts)
         return self._evidence
 
     @cached_property
@@ -140,12 +145,13 @@ class Diagnosis:
         devices = self._plan.layout.mesh.size
         emulated = "emulated " if self._model.kind == "emulated" else ""
         where = f"on {devices} {emulated}device{'s' if devices > 1 else ''}"
-        cost = f"{symptom.cost:.0%} of every step" if symptom.cost else "no time yet"
+        cost = f"{symptom.cost:.0%} of every step" if symptom.cost >= 0.005 else "no time yet"
         message = f"{symptom.cause}\nThat costs {cost} {where}. {advice.note}".rstrip()
         overrides, gain = [], 0.0
         if advice.remedy:
-            overrides, gain = list(advice.remedy.overrides), advice.remedy.gain
-            if gain >= LEAST_GAIN:
+            # A remedy may mend other things too, but a finding takes credit only for its own.
+            overrides, gain = list(advice.remedy.overrides), min(advice.remedy.gain, symptom.cost)
+            if symptom.kind != "memory_pressure":
                 offer = f"Win back {gain:.0%}"
             else:
                 offer = "Make room" + (

@@ -124,7 +124,7 @@ class Remedies:
             schedule.append(f"schedule.chunks={chunks}")
         (kept if same else changed).extend(schedule)
         moved = plan.cuts != self._plan.cuts
-        if plan.cuts and (moved or self.searched):
+        if plan.cuts and (moved or self.searched or config.partition.rebalance):
             cuts = ",".join(f"{cut:g}" for cut in plan.cuts)
             partition = ["partition=manual", f"partition.cuts=[{cuts}]"]
             if config.partition.from_run:

@@ -1,29 +1,38 @@
-"""The six things that can be wrong with a run: how each is recognized, and what it costs."""
+"""The things that can be wrong with a run: how each is recognized, and what it costs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
 from trainer.config.schema import Config
 from trainer.console.wording import memory, seconds
-from trainer.diagnosis.advice import NEAR_LIMIT, UNEVEN, Advice, Adviser
+from trainer.diagnosis.advice import CLEARLY_SLOW, NEAR_LIMIT, UNEVEN, Advice, Adviser
 from trainer.diagnosis.evidence import Evidence, link, steady_excess
+from trainer.diagnosis.overrun import against_plan, most_grown
+from trainer.diagnosis.uneven import imbalance
+from trainer.planning.documents import uneven_span_s
 from trainer.planning.hardware import GIB
-from trainer.schedule.actions import ChunkCost
-from trainer.schedule.graph import Graph
 
 # Shares of the step, below which a run counts as healthy.
 _LEAST_COST = 0.03
-_LEAST_WAIT = 0.05  # for data or a link
+_LEAST_WAIT = 0.05  # for data, a link, long documents or busy experts
 _LEAST_BUBBLE = 0.20  # 1F1B with four microbatches per stage stays under it
 
 _SLOW_LINK_FACTOR = 3
 _SLOW_LINK_S = 0.002  # less than this is how long a busy host takes to wake a rank
 _MOST_DEVICES_NAMED = 4
+_BEYOND_COMPARISON = 100  # times the others' work, when they have next to none
+_SIMULATED_STEPS = 8
+
+# Times the planned step.
+_FAR_SLOWER = 1.5
+_SLOWER_WHEN_CROWDED = 1.25
+_LEAST_OVERRUN_S = 0.02  # a plan leaves out a few milliseconds of every step
 
 
 class Symptom(NamedTuple):
@@ -37,70 +46,83 @@ class Symptom(NamedTuple):
     rank: int | None = None
 
 
+def _some(names: Sequence[object]) -> str:
+    distinct = [str(name) for name in dict.fromkeys(names)]
+    return ", ".join(distinct[:_MOST_DEVICES_NAMED]) + ", …" * (len(distinct) > _MOST_DEVICES_NAMED)
+
+
 @dataclass
 class Rules:
     config: Config
     evidence: Evidence
-    graph: Graph
     ideal_idle: float
     peak_bytes: Sequence[int]  # by rank
     critical_batch_size: float | None
+    dealing_gain: float
 
     def __post_init__(self) -> None:
         self.plan, self.mesh = self.evidence.plan, self.evidence.mesh
         self.adviser = Adviser(self.config, self.evidence)
-        self.healthy_s = self._span_s(self.evidence.chunks_s())
+        self.usual_chunks_s = self.evidence.chunks_s(self.evidence.allowed)
+        self.usual_s = self.evidence.span_s(self.usual_chunks_s)
 
     def symptoms(self) -> Iterator[Symptom]:
-        yield from self._imbalanced_stage()
-        yield from self._slow_devices()
-        yield from self._bubble()
-        yield from self._slow_link()
-        yield from self._slow_replica()
+        timed = [*self._imbalanced_stage(), *self._slow_devices(), *self._slow_link()]
+        timed += self._slow_replica()
+        counted = [*self._uneven_microbatches(), *self._uneven_experts()]
+        yield from counted
         yield from self._data_starved()
+        if self.evidence.crowded.any():
+            yield from self._crowding(hides=bool(timed))
+        else:
+            yield from timed
+            yield from self._slower_than_planned(sum(each.cost for each in timed + counted))
+        yield from self._bubble()
         yield from self._memory_pressure()
 
-    def _span_s(self, chunks_s: np.ndarray, transfer_s: Sequence[float] = ()) -> float:
-        costs = [ChunkCost(*times) for times in chunks_s.tolist()]
-        return self.graph.span_s(costs, transfer_s or self.plan.transfer_s)
+    def _lost(self, factors: np.ndarray) -> float:
+        """Return the share of the step that is lost if the stages are this much slower."""
+        evidence = self.evidence
+        span_s = evidence.span_s(evidence.chunks_s(evidence.allowed * factors))
+        return (span_s - self.usual_s) / evidence.step_s
 
     def _imbalanced_stage(self) -> Iterator[Symptom]:
-        stage_s = self.evidence.stage_s
-        usual = np.maximum(np.median(stage_s, axis=0), 1e-12)
+        evidence = self.evidence
+        stage_s = np.maximum(evidence.stage_s * evidence.allowed, 1e-12)
+        usual = np.median(stage_s, axis=0)
         stage = int(usual.argmax())
-        if steady_excess(stage_s[:, stage] / stage_s.mean(axis=1), UNEVEN) == 1:
+        if self.mesh.pp == 1:
             return
-        even = self.evidence.chunks_s(usual.mean() / usual)
-        even_s = min(map(self._span_s, (even, np.broadcast_to(even.mean(axis=0), even.shape))))
-        if (cost := (self.healthy_s - even_s) / self.evidence.step_s) < _LEAST_COST:
+        beside_others = stage_s[:, stage] / np.median(np.delete(stage_s, stage, axis=1), axis=1)
+        clearly = bool(steady_excess(beside_others, CLEARLY_SLOW) > 1)
+        if not clearly and steady_excess(stage_s[:, stage] / stage_s.mean(axis=1), UNEVEN) == 1:
             return
-        others = float(np.median(np.delete(usual, stage)))
-        if usual[stage] > 10 * others or usual[stage] < (1 + UNEVEN) * others:
-            excess = f"{usual[stage] / usual.mean() - 1:.0%} longer than the average stage"
+        cost = max(0.0, self.usual_s - evidence.even_span_s(evidence.allowed)) / evidence.step_s
+        if not clearly and cost < _LEAST_COST:
+            return
+        if UNEVEN <= (more := np.median(beside_others) - 1) <= _BEYOND_COMPARISON:
+            excess = f"{more:.0%} longer than the others"
         else:
-            excess = f"{usual[stage] / others - 1:.0%} longer than the others"
-        planned = np.array([max(s.work_s, 1e-12) for s in self.plan.stages])
-        if self.mesh.dp == 1 and not self.evidence.speed_known[stage]:
-            reason = (
+            excess = f"{usual[stage] / usual.mean() - 1:.0%} longer than the average stage"
+        cause = f"Stage {stage} works {excess}{self._reason_for_imbalance(stage, usual)}"
+        if evidence.slowness.max() > 1:
+            cause += " Unlike the summary's imbalance, this leaves out the slow devices."
+        advise = partial(self.adviser.on_imbalance, stage, cost, clearly)
+        yield Symptom("imbalanced_stage", cause, cost, advise, stage)
+
+    def _reason_for_imbalance(self, stage: int, usual: np.ndarray) -> str:
+        evidence = self.evidence
+        planned = evidence.planned_s * evidence.allowed
+        if self.mesh.dp == 1 and not evidence.speed_known[stage]:
+            return (
                 ". With one replica, and no other stage running the same units, it cannot be told "
                 "whether the cuts or the device are at fault."
             )
-        elif planned[stage] / planned.mean() - 1 < (usual[stage] / usual.mean() - 1) / 2:
-            hosts = self.evidence.stage_hosts(stage)
-            named = ", ".join(hosts[:_MOST_DEVICES_NAMED]) + ", …" * (
-                len(hosts) > _MOST_DEVICES_NAMED
-            )
-            reason = f", more than its units' costs predict, on {named}."
-        elif self.mesh.dp > 1 and self.evidence.fastest_s[stage] > usual.mean():
-            reason = f", on all {self.mesh.dp} replicas, so the cuts are at fault."
-        else:
-            reason = ", as its units' costs predict, so the cuts are at fault."
-
-        cause = f"Stage {stage} works {excess}{reason}"
-        if self.evidence.whole_stage.max() > 1:
-            cause += " The figure allows for the devices' different speeds."
-        advise = partial(self.adviser.on_imbalance, stage, cost, planned)
-        yield Symptom("imbalanced_stage", cause, cost, advise, stage)
+        if planned[stage] / planned.mean() - 1 < (usual[stage] / usual.mean() - 1) / 2:
+            return f", more than its units' costs predict, on {_some(evidence.stage_hosts(stage))}."
+        if self.mesh.dp > 1 and evidence.fastest_s[stage] * evidence.rated[stage] > usual.mean():
+            return f", on all {self.mesh.dp} replicas, so the cuts are at fault."
+        return ", as its units' costs predict, so the cuts are at fault."
 
     def _slow_devices(self) -> Iterator[Symptom]:
         evidence = self.evidence
@@ -108,8 +130,12 @@ class Rules:
             factor, ranks = evidence.slowness[stage], self.mesh.stage_ranks(stage)
             if factor == 1:
                 return
-            alone = np.where(np.arange(self.mesh.pp) == stage, factor, 1.0)
-            cost = (self._span_s(evidence.chunks_s(alone)) - self.healthy_s) / evidence.step_s
+            own, relief = np.arange(self.mesh.pp) == stage, evidence.allowed / evidence.rated
+            cost = self._lost(np.where(own, factor / relief, 1.0))
+            if relief[stage] > 1:  # the other stages do the work that it was spared
+                healthy = np.where(own, evidence.rated, evidence.allowed)
+                with_it_s, without_s = map(evidence.even_span_s, (evidence.allowed, healthy))
+                cost += (with_it_s - without_s) / evidence.step_s
             rank = ranks[int(evidence.slow[stage].argmax())]
             whole = evidence.whole_stage[stage] > 1
             than = "its units' costs predict" if whole else "the other ranks of that stage"
@@ -119,15 +145,93 @@ class Rules:
             )
             if more := int((evidence.slow[stage] > 1).sum()) - 1:
                 cause += f" The same goes for {more} more of that stage's ranks."
-            if cost >= _LEAST_COST:
-                yield Symptom("slow_device", cause, cost, self.adviser.on_slow_device, stage, rank)
+            busy_s = np.median(evidence.stage_s, axis=0) * evidence.rated * evidence.slowness
+            clearly = busy_s.argmax() == stage and imbalance(busy_s.tolist()) >= CLEARLY_SLOW
+            if clearly or cost >= _LEAST_COST:
+                advise = partial(self.adviser.on_slow_device, relief[stage] > 1 + UNEVEN)
+                yield Symptom("slow_device", cause, cost, advise, stage, rank)
+
+    @cached_property
+    def _documents_cost(self) -> float:
+        """Simulate the latest steps with their microbatches' costs, and with even ones."""
+        evidence = self.evidence
+        if not evidence.samples[-1].microbatch_costs.size:
+            return 0.0
+        span_s = partial(uneven_span_s, evidence.graph, self.plan)
+        spans_s = []
+        for costs in (sample.microbatch_costs for sample in evidence.samples[-_SIMULATED_STEPS:]):
+            suspects = {costs.sum(axis=1).argmax(), costs.max(axis=1).argmax()}
+            spans_s.append(max(span_s(costs[replica].tolist()) for replica in suspects))
+        even_s = span_s([1.0] * evidence.graph.schedule.microbatches)
+        measured_s = float(np.median(evidence.replica_spans_s.max(axis=1)))
+        return max(0.0, 1 - even_s / fmean(spans_s)) * measured_s / evidence.step_s
+
+    def _uneven_microbatches(self) -> Iterator[Symptom]:
+        if (cost := self._documents_cost) >= _LEAST_WAIT:
+            excess = np.median([each.microbatch_costs.max() for each in self.evidence.samples]) - 1
+            cause = (
+                f"The costliest microbatch of a step takes {excess:.0%} longer than the mean one, "
+                "because its documents are longer."
+            )
+            advise = partial(self.adviser.on_documents, self.dealing_gain)
+            yield Symptom("uneven_microbatches", cause, cost, advise)
+
+    def _uneven_experts(self) -> Iterator[Symptom]:
+        evidence = self.evidence
+        excess = np.median([sample.expert_imbalance for sample in evidence.samples], axis=0)
+        if self.mesh.ep == 1 or not excess.any():
+            return
+        # Every rank of a group waits for the busiest one, in each layer.
+        late_s = excess * evidence.times_s("experts_s").mean(axis=1)
+        whole_s = evidence.times_s("busy_s").mean(axis=1) * evidence.with_exchanges
+        if (cost := self._lost(1 + late_s / np.maximum(whole_s, 1e-12))) >= _LEAST_WAIT:
+            stage = int(late_s.argmax())
+            cause = (
+                f"In stage {stage}, the rank with the busiest experts gets {excess[stage]:.0%} "
+                "more tokens than the mean, and the others wait for it."
+            )
+            note = (
+                f"A smaller mesh.ep than {self.mesh.ep} evens the ranks out, and a larger "
+                "model.router_loss teaches the router to, where the model has that loss."
+            )
+            yield Symptom("uneven_experts", cause, cost, partial(Advice, None, note), stage)
+
+    def _crowding(self, hides: bool) -> Iterator[Symptom]:
+        """`hides` says that a stage, a device or a link would otherwise have been blamed."""
+        evidence, planned_s = self.evidence, self.plan.predicted.step_s
+        if not hides and evidence.step_s < _SLOWER_WHEN_CROWDED * planned_s:
+            return
+        ranks = np.flatnonzero(evidence.crowded).tolist()
+        wait_s = float(evidence.times_s("core_wait_s").max())
+        who = f"Ranks {_some(ranks)} wait" if len(ranks) > 1 else f"Rank {ranks[0]} waits"
+        cause = (
+            f"{against_plan(evidence)} {who} for a core on "
+            f"{_some([evidence.hosts[rank] for rank in ranks])}, for up to {seconds(wait_s)} of "
+            "each step, so no stage, device or link is blamed."
+        )
+        cost = wait_s / evidence.step_s
+        yield Symptom("slower_than_planned", cause, cost, self.adviser.on_crowding)
+
+    def _slower_than_planned(self, explained: float) -> Iterator[Symptom]:
+        """`explained` is the share of the step that other findings account for, except data's."""
+        evidence, planned_s = self.evidence, self.plan.predicted.step_s
+        steps_s = [each.step_s - each.ranks["data_s"].max() for each in evidence.samples]
+        rest_s = float(np.median(steps_s)) - explained * evidence.step_s
+        if rest_s >= max(_FAR_SLOWER * planned_s, planned_s + _LEAST_OVERRUN_S):
+            part = most_grown(evidence)
+            cause = (
+                f"{against_plan(evidence)} What grew most is {part.name}, from "
+                f"{seconds(part.planned_s)} to {seconds(part.measured_s)}."
+            )
+            cost = (rest_s - planned_s) / evidence.step_s
+            yield Symptom("slower_than_planned", cause, cost, partial(Advice, None, part.advice))
 
     def _bubble(self) -> Iterator[Symptom]:
-        schedule = self.graph.schedule
+        schedule = self.plan.layout.schedule
         if self.plan.layout.global_batch_size != self.config.train.global_batch_size:
             return  # a ramp keeps the batch small on purpose
-        work_s = self.evidence.chunks_s().sum() * schedule.microbatches / self.mesh.pp
-        idle_s = min(work_s * self.ideal_idle / (1 - self.ideal_idle), self.healthy_s - work_s)
+        work_s = self.usual_chunks_s.sum() * schedule.microbatches / self.mesh.pp
+        idle_s = min(work_s * self.ideal_idle / (1 - self.ideal_idle), self.usual_s - work_s)
         if (cost := idle_s / self.evidence.step_s) > _LEAST_BUBBLE:
             cause = (
                 f"schedule.microbatches={schedule.microbatches} is too few to keep {self.mesh.pp} "
@@ -147,8 +251,8 @@ class Rules:
         }
         if not slow:
             return
-        span_s = self._span_s(self.evidence.chunks_s(), [slow.get(k, planned[k]) for k in links])
-        if (cost := (span_s - self.healthy_s) / self.evidence.step_s) < _LEAST_WAIT:
+        span_s = self.evidence.span_s(self.usual_chunks_s, [slow.get(k, planned[k]) for k in links])
+        if (cost := (span_s - self.usual_s) / self.evidence.step_s) < _LEAST_WAIT:
             return
         worst = max(slow, key=slow.__getitem__)
         a, b = (f"stage {s} (host {self.evidence.hosts[self.mesh.rank(s)]})" for s in worst)
@@ -158,7 +262,7 @@ class Rules:
         )
         if len(slow) > 1:
             cause += f" The same goes for {len(slow) - 1} more of the {len(delays)} links."
-        advise = partial(self.adviser.on_slow_link, slow, self._span_s)
+        advise = partial(self.adviser.on_slow_link, slow)
         yield Symptom("slow_link", cause, cost, advise, worst[0])
 
     def _slow_replica(self) -> Iterator[Symptom]:
@@ -168,8 +272,9 @@ class Rules:
         replica = int(np.median(spans, axis=0).argmax())
         if not replica:
             return
-        own, first = (self._span_s(evidence.replica_chunks_s(n)) for n in (replica, 0))
+        own, first = (evidence.span_s(evidence.replica_chunks_s(n)) for n in (replica, 0))
         lost = (spans[:, replica] - own - (spans[:, 0] - first)) / evidence.step_s
+        lost -= 2 * self._documents_cost  # one replica's gain is the other's loss
         if cost := float(steady_excess(1 + lost, _LEAST_WAIT)) - 1:
             ranks = [self.mesh.rank(stage, replica) for stage in range(self.mesh.pp)]
             hosts = list(dict.fromkeys(evidence.hosts[rank] for rank in ranks))
@@ -182,11 +287,11 @@ class Rules:
                 yield Symptom("slow_link", cause, cost, lambda: advice, rank=ranks[0])
 
     def _data_starved(self) -> Iterator[Symptom]:
-        data_s = np.stack([sample.data_s for sample in self.evidence.samples])
+        data_s = np.stack([sample.ranks["data_s"] for sample in self.evidence.samples])
         # Storage stalls in bursts, which a median would miss. One stall alone is forgiven.
         steps = np.argsort(data_s.max(axis=1))[:-1]
         wait_s = data_s[steps].max(axis=1).mean()
-        cost = wait_s / np.mean([self.evidence.samples[n].step_s.max() for n in steps])
+        cost = wait_s / np.mean([self.evidence.samples[n].step_s for n in steps])
         if cost >= _LEAST_WAIT:
             rank = int(data_s[steps].sum(axis=0).argmax())
             cause = (
@@ -199,12 +304,17 @@ class Rules:
 
     def _memory_pressure(self) -> Iterator[Symptom]:
         asked, hardware = self.config.memory, self.config.hardware
-        device_gib = hardware.memory_gib if hardware.device == "cuda" else None
-        limit_gib = asked.budget_gib or device_gib or self.plan.budget_gib
-        rank = int(np.argmax(self.peak_bytes))
-        share, stage = self.peak_bytes[rank] / GIB / limit_gib, self.mesh.place(rank).stage
+        # Without a budget of the user's, a GPU's limit is its whole memory.
+        is_device = hardware.device == "cuda" and hardware.memory_gib and not asked.budget_gib
+        limits_gib = np.array([stage.budget_gib for stage in self.plan.stages])
+        if is_device:
+            limits_gib *= (hardware.memory_gib or 0.0) / self.plan.budget_gib
+        shares = np.array(self.peak_bytes) / GIB / np.repeat(limits_gib, self.mesh.stage_size)
+        rank = int(shares.argmax())
+        share, stage = float(shares[rank]), self.mesh.place(rank).stage
+        limit_gib = limits_gib[stage]
         # The planner recomputes as little as it can, and so fills a budget on purpose.
-        if share < NEAR_LIMIT or (asked.kind == "auto" and share <= 1 and limit_gib != device_gib):
+        if share < NEAR_LIMIT or (asked.kind == "auto" and share <= 1 and not is_device):
             return
 
         cause = (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from trainer.console import wording
 from trainer.report.subject import subject
 from trainer.runs.files import CONFIG, TRACE, Json, read_json
-from trainer.runs.history import PARTS, Curve, held_out_sets
+from trainer.runs.history import Curve, held_out_sets, parts_of
 from trainer.runs.run import Run
 from trainer.runs.trace import from_trace
 from trainer.schedule.timeline import Timeline
@@ -32,7 +32,7 @@ def run_page(run: Run, only: str | None = None) -> str:
         sets=held_out_sets(run.summary),
         plan=run.plan,
         stages=run.stages,
-        parts=PARTS,
+        parts=parts_of(run.stages[0] if run.stages else ()),
         timelines=_timelines(run) if only != "stages" else [],
         charts=[] if only else _charts(run),
         config=stored.read_text("utf-8", "replace") if stored.exists() else None,
@@ -95,6 +95,7 @@ def _charts(run: Run) -> list[Json]:
     charts = {
         "Loss": [line("training", "train/loss"), held_out("held out", "eval/")],
         "Loss of each held-out set": [held_out(n, f"eval/{n}/") for n in held_out_sets(curves)],
+        "Router's loss": [line("load balancing", "train/router_loss")],
         "Learning rate": [line("learning rate", "train/lr")],
         "Global batch size": [line("sequences", "train/global_batch_size")] * (len(set(sizes)) > 1),
         "Tokens per second": [line("tokens/s", "train/tokens_per_s")],
@@ -107,6 +108,7 @@ def _charts(run: Run) -> list[Json]:
             "lines": drawn,
             "share": title == "Utilization",
             "resumes": run.summary["starts"][1:],
+            "recuts": [recut["step"] for recut in run.summary.get("recuts", ())],
         }
         for title, lines in charts.items()
         if (drawn := [line for line in lines if line["points"]])

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from trainer import console
 from trainer.console import wording
 from trainer.runs.files import Json
-from trainer.runs.history import PARTS, held_out_sets
+from trainer.runs.history import held_out_sets, parts_of
 from trainer.runs.run import Run
 
+_MOST_RECUTS = 5  # the report has them all
 _COLUMNS = ("stage", "utilization", "predicted", "work", "wait", "rest", "memory", "predicted")
 
 
@@ -39,6 +40,8 @@ def show_run(run: Run) -> None:
         f"(ideal {wording.percent(summary['pipeline/ideal_idle_fraction'])}), "
         f"imbalance {wording.percent(summary['pipeline/imbalance'])}."
     )
+    for recut in summary.get("recuts", ())[-_MOST_RECUTS:]:
+        console.say(wording.recut(recut))
     for finding in summary["findings"]:
         console.say(printable(f"\n{finding['message']}"))
     console.say("")
@@ -66,7 +69,7 @@ def printable(text: str) -> str:
 
 def _stage_cells(stage: Json) -> list[str]:
     work_s = stage["forward_s"] + stage["backward_s"] + stage["recompute_s"]
-    rest_s = sum(stage[part] for part in PARTS) - work_s - stage["wait_s"]
+    rest_s = sum(stage[part] for part in parts_of(stage)) - work_s - stage["wait_s"]
     bar = wording.bar(stage["utilization"], 20, console.terminal().encoding)
     return [
         f"{bar} {wording.percent(stage['utilization']):>6}",

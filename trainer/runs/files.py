@@ -13,6 +13,7 @@ PLAN = "plan.json"
 RUNNING = "running.json"  # stands in for the summary until the run ends
 SUMMARY = "summary.json"
 TRACE = "trace.json"
+RECUTS = "recuts.json"
 REPORT = "report.html"
 SWEEP = "sweep.json"
 

@@ -5,7 +5,7 @@ import re
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median, mode
@@ -17,6 +17,8 @@ PARTS = (
     "backward_s",
     "recompute_s",
     "tp_s",
+    "cp_s",
+    "ep_s",
     "wait_s",
     "data_s",
     "reduce_s",
@@ -24,6 +26,8 @@ PARTS = (
     "other_s",
 )
 WARMUP_STEPS = 2
+_OPTIONAL_PARTS = ("cp_s", "ep_s")  # a row has them only where the mesh has those axes
+NEW_PLAN = ("train/global_batch_size", "pipeline/recuts")  # when one of these changes
 _SAMPLED_ROWS = 1000
 _LARGEST_STEP = 2**62
 _LARGEST_VALUE = 1e100  # far above any fp32, and small enough to add up
@@ -38,6 +42,8 @@ _LATEST = (
     "train/skipped_steps",
     "train/critical_batch_size",
     "train/global_batch_size",
+    "train/router_loss",
+    "pipeline/recuts",
 )
 
 Row = dict[str, Any]
@@ -52,7 +58,7 @@ class Curve:
 @dataclass(frozen=True)
 class History:
     curves: dict[str, Curve]  # over all steps, except that the stages' curves are sampled
-    summary: Row  # the last losses, and medians since the latest start or batch size
+    summary: Row  # the last losses, and medians since the latest start, batch size or re-cut
     last_step: int
     damaged_lines: tuple[int, ...] = ()  # the numbers of the lines that were left out
 
@@ -98,12 +104,11 @@ def read_history(folder: Path, starts: list[int]) -> History:
                 if line.strip() and line.endswith(b"\n"):  # or else it is still being written
                     damaged.append(number)
                 continue
-            size = row.get("train/global_batch_size")
-            resized = size is not None and latest.get("train/global_batch_size", size) != size
+            replanned = any(row[k] != latest[k] for k in NEW_PLAN if k in row and k in latest)
             latest.update(row)
             step, last_line = row["step"], line
             _extend(curves, row, stages=False)
-            if step in starts or resized:  # a median over two plans or sizes would mean nothing
+            if step in starts or replanned:  # a median over two plans would mean nothing
                 earlier += sample
                 earlier = earlier[:: 1 + len(earlier) // _SAMPLED_ROWS]
                 start, seen, stride, sample = step, 0, 1, []
@@ -128,6 +133,11 @@ def read_history(folder: Path, starts: list[int]) -> History:
         if own and own < overall and summary[f"eval/{name}/loss"] is not None:
             del summary[f"eval/{name}/loss"]
     return History(dict(curves), summary, last_step, tuple(damaged))
+
+
+def parts_of(stage: Container[str]) -> list[str]:
+    """Return the parts of the step, given the names of a stage's metrics."""
+    return [part for part in PARTS if part in stage or part not in _OPTIONAL_PARTS]
 
 
 def held_out_sets(metrics: Iterable[str]) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainer import console
 from trainer.errors import InputError
-from trainer.runs.files import CONFIG, PLAN, REPORT, RUNNING, SUMMARY, SWEEP, TRACE
+from trainer.runs.files import CONFIG, PLAN, RECUTS, REPORT, RUNNING, SUMMARY, SWEEP, TRACE
 from trainer.runs.history import METRICS
 from trainer.runs.rundir import LOCK_FILE
 
@@ -22,13 +22,14 @@ _SIGNATURES = {
     SUMMARY: _STATE,
     RUNNING: _STATE,
     TRACE: _STATE,
+    RECUTS: (rb'"format": ?\d', rb'"promised_gain"'),
     REPORT: _PAGE,
     LOCK_FILE: (rb'^\{"host": ',),
     SWEEP: (rb'"format": ?\d', rb'"cells"'),
     "sweep.csv": (rb"rank,job,status,",),
     "comparison.html": _PAGE,
 }
-_RUN_FILES = (CONFIG, PLAN, METRICS, SUMMARY, RUNNING, TRACE, REPORT, LOCK_FILE)
+_RUN_FILES = (CONFIG, PLAN, METRICS, SUMMARY, RUNNING, TRACE, RECUTS, REPORT, LOCK_FILE)
 _SWEEP_FILES = (SWEEP, "sweep.csv", REPORT)
 
 

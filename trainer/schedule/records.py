@@ -36,6 +36,9 @@ class RankStep:
     experts_s: float = 0.0  # the part of `busy_s` that went into its experts, with recomputation
     # For each of its layers with experts: the rows that each of its own experts got in the step.
     expert_rows: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    core_wait_s: float = 0.0  # how long it was ready to run while others had the host's cores
+    # What each of its microbatches should cost, given their documents. Empty if all cost the same.
+    microbatch_costs: tuple[float, ...] = ()
 
     @property
     def busy_s(self) -> float:
@@ -56,4 +59,5 @@ class StepRecord:
     timeline: Timeline  # of the pipeline that holds rank 0
     skipped_steps: int = 0  # since the start of training
     critical_batch_size: float | None = None
+    dealing_gain: float = 0.0  # the share of a step that schedule.balance would save, if it is off
     metrics: dict[str, float] = field(default_factory=dict)  # further values for the row, by name

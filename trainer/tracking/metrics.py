@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, median
+from statistics import fmean
 
 from trainer.config.schema import Config
+from trainer.diagnosis.uneven import expert_imbalance, imbalance, microbatch_imbalance
 from trainer.models.units import ModelSpec
 from trainer.planning.plan import Plan
-from trainer.runs.history import PARTS, Row
+from trainer.runs.history import Row, parts_of
 from trainer.schedule.records import RankStep, StepRecord
 from trainer.schedule.simulator import ideal_idle_fraction
 
@@ -18,12 +19,13 @@ class Metrics:
     def __init__(self, config: Config, model: ModelSpec, plan: Plan) -> None:
         layout, predicted = plan.layout, plan.predicted
         self._plan = plan
+        self._parts = parts_of([f"{axis}_s" for axis in layout.mesh.named()])
         self._emulated = model.kind == "emulated"
         self._tokens = layout.global_batch_size * config.data.seq_len
         self._ideal_idle = round(ideal_idle_fraction(layout.schedule, plan.chunk_costs), _DIGITS)
         self._step_at_peak_s = predicted.mfu and predicted.mfu * predicted.step_s
 
-    def row(self, record: StepRecord) -> Row:
+    def row(self, record: StepRecord, recuts: int = 0) -> Row:
         """The stages come last, so that a reader of long runs can stop before them."""
         stages: list[list[RankStep]] = [[] for _ in self._plan.stages]
         for rank in record.ranks:
@@ -50,7 +52,9 @@ class Metrics:
             **{name: finite(value) for name, value in occasional.items() if value is not None},
             "pipeline/idle_fraction": round(1 - sum(busy_s) / len(busy_s) / span_s, _DIGITS),
             "pipeline/ideal_idle_fraction": self._ideal_idle,
-            "pipeline/imbalance": round(_imbalance(busy_s), _DIGITS),
+            "pipeline/imbalance": round(imbalance(busy_s), _DIGITS),
+            "pipeline/microbatch_imbalance": round(microbatch_imbalance(record.ranks), _DIGITS),
+            "pipeline/recuts": recuts,
             "pipeline/slowest_stage": busy_s.index(max(busy_s)),
             "pipeline/slowest_rank": max(record.ranks, key=lambda rank: rank.busy_s).rank,
             **({"emulated": True} if self._emulated else {}),
@@ -60,9 +64,11 @@ class Metrics:
                 "utilization": busy_s[n] / span_s,
                 "utilization_max": max(rank.busy_s for rank in ranks) / span_s,
                 "predicted_utilization": planned.utilization,
-                **_parts(ranks, step_s),
+                **_parts(self._parts, ranks, step_s),
                 "peak_stash": max(rank.peak_stash for rank in ranks),
             }
+            if ranks[0].expert_rows:
+                values["expert_imbalance"] = expert_imbalance(ranks)
             row.update({f"stage/{n}/{name}": round(x, _DIGITS) for name, x in values.items()})
             row[f"stage/{n}/sent_gib"] = sum(rank.sent_bytes for rank in ranks) / len(ranks) / 2**30
             row[f"stage/{n}/peak_memory_gib"] = max(rank.peak_bytes for rank in ranks) / 2**30
@@ -74,18 +80,12 @@ class Metrics:
         return row
 
 
-def _parts(ranks: Sequence[RankStep], step_s: float) -> dict[str, float]:
+def _parts(names: Sequence[str], ranks: Sequence[RankStep], step_s: float) -> dict[str, float]:
     parts = {
         part: round(sum(getattr(rank, part) for rank in ranks) / len(ranks), _DIGITS)
-        for part in PARTS[:-1]
+        for part in names[:-1]
     }
     return {**parts, "other_s": step_s - sum(parts.values())}
-
-
-def _imbalance(busy_s: Sequence[float]) -> float:
-    *others, busiest = sorted(busy_s)
-    typical = median(others) if others else 0.0
-    return busiest / typical - 1 if typical else 0.0
 
 
 def finite(value: float) -> float | None:

@@ -9,11 +9,10 @@ from trainer import console
 from trainer.config.length import sequences_left
 from trainer.config.schema import Config
 from trainer.console.wording import bar, duration, loss
-from trainer.runs.history import Row, held_out_sets
+from trainer.runs.history import NEW_PLAN, Row, held_out_sets
 
 _REDRAW_S = 0.1
 _LINES = 20
-_BATCH = "train/global_batch_size"
 _LONGEST_SILENCE_S = 60.0
 
 
@@ -28,7 +27,7 @@ class Progress:
         self._drawn_at = self._printed_at = time.monotonic()
 
     def update(self, row: Row) -> None:
-        if self._recent and self._recent[-1][_BATCH] != row[_BATCH]:
+        if self._recent and any(self._recent[-1][name] != row[name] for name in NEW_PLAN):
             self._recent.clear()
         self._recent.append(row)
         step, now = row["step"], time.monotonic()

@@ -14,6 +14,7 @@ from trainer.config import stored
 from trainer.config.schema import Config
 from trainer.console.wording import topic
 from trainer.diagnosis.findings import Diagnosis
+from trainer.diagnosis.uneven import expert_load
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning.plan import Plan
@@ -55,7 +56,7 @@ class Tracker:
         folder.mkdir(parents=True, exist_ok=True)
         self._anchor, self._config, self._model = Anchor(folder), config, model
         earlier, earlier_plan, planned = {}, None, plan.to_json()
-        self._planned = planned
+        self._planned, self._mesh = planned, plan.layout.mesh
         if first_step > 1:
             with suppress(InputError):  # a host's crash can empty these, and must not bar a resume
                 earlier, earlier_plan = read_state(folder), read_json(folder / PLAN)
@@ -74,8 +75,9 @@ class Tracker:
             "findings": earlier.get("findings", []),
             "measured": earlier.get("measured", {}),
         }
-        if "diverged" in earlier:  # it holds until a step of this start is judged
-            self._state["diverged"] = earlier["diverged"]
+        for key in ("diverged", "expert_load"):  # these hold until a step of this start is judged
+            if key in earlier:
+                self._state[key] = earlier[key]
         write_json(folder / RUNNING, self._state)
         for stale in (SUMMARY, REPORT) if first_step > 1 else (SUMMARY, REPORT, TRACE):
             (folder / stale).unlink(missing_ok=True)
@@ -135,10 +137,16 @@ class Tracker:
         self._recent.clear()
         self._state["findings"] = []
 
+    def replace_plan(self, plan: Plan) -> None:
+        """Store the plan of a re-cut. Follow this with `reschedule`."""
+        self._planned = plan.to_json()
+        with self._surviving_the_disk():
+            write_json(self.folder / PLAN, self._planned)
+
     def log(self, record: StepRecord, evaluation_follows: bool = False) -> None:
         if record.step == 1:
             record = replace(record, metrics={**record.metrics, **self._at_start})
-        row = self._metrics.row(record)
+        row = self._metrics.row(record, len(self._state.get("recuts", ())))
         if record.skipped:
             what = "gradient" if math.isfinite(record.loss) else "loss"
             console.say(
@@ -190,6 +198,8 @@ class Tracker:
         typical = by_span[(len(by_span) - 1) // 2]
         trace = to_trace(typical.timeline, typical.step, self._state["emulated"])
         write_json(self.folder / TRACE, trace, indent=None)
+        if load := expert_load((r for step in self._recent for r in step.ranks), self._mesh):
+            self._state["expert_load"] = {str(layer): shares for layer, shares in load.items()}
         try:
             findings = [finding.to_json() for finding in self._diagnosis.findings()]
             measured = self._diagnosis.measured()

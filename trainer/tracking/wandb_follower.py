@@ -21,7 +21,7 @@ from typing import Any
 import yaml
 
 from trainer import console
-from trainer.console.wording import topic
+from trainer.console.wording import recut, topic
 from trainer.errors import InputError
 from trainer.runs.files import CONFIG, PLAN, Json, read_json, write_json
 from trainer.runs.history import METRICS, parse_head, parse_row
@@ -147,10 +147,15 @@ class Follower:
             self._run.log({k: v for k, v in row.items() if v is not None}, step=self._step)
 
     def _alert(self) -> None:
-        for finding in read_state(self._folder)["findings"]:
-            if (title := topic(finding)) not in self._ledger["alerted"]:
+        state = read_state(self._folder)
+        alerts = [(topic(finding), finding["message"], "WARN") for finding in state["findings"]]
+        for number, each in enumerate(state.get("recuts", ()), 1):
+            if each["measured_gain"] is not None:
+                alerts.append((f"Re-cut {number}", recut(each), "INFO"))
+        for title, text, level in alerts:
+            if title not in self._ledger["alerted"]:
                 self._ledger["alerted"].append(title)
-                self._run.alert(title, finding["message"], "WARN")
+                self._run.alert(title, text, level)
 
     def _send_panels(self) -> Json:
         from trainer.tracking.wandb_panels import panels

@@ -7,6 +7,7 @@ from trainer.errors import RunError
 from trainer.parallel.world import World
 from trainer.training import stopping
 from trainer.training.evaluation import Evaluator
+from trainer.training.garbage import collect_garbage, collection_by_hand
 from trainer.training.run import TrainingRun
 from trainer.training.saving import Saver
 from trainer.training.stepping import Stepper
@@ -24,7 +25,8 @@ def train(
         return 0
     try:
         run.start(agree)
-        signal = _loop(run, stop_signal)
+        with collection_by_hand():
+            signal = _loop(run, stop_signal)
         run.checkpoints.wait()
     except Exception as error:
         cause = stopping.explain(run, error)
@@ -66,4 +68,6 @@ def _loop(run: TrainingRun, stop_signal: Callable[[], int]) -> int:
             run.say(f"Warning: {stopping.divergence(run, saver.health, step)}")
         if signal and not last:
             return signal
+        run.rebalance(record)
+        collect_garbage(step)
     return 0

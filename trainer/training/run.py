@@ -1,27 +1,37 @@
 """Sets up a training run on one rank: its data, checkpoints, plan, engine and records."""
 
 import hashlib
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from trainer import console
 from trainer.checkpoint.collective_io import on_first
 from trainer.checkpoint.manifest import Position
+from trainer.checkpoint.resume import plan_inputs
 from trainer.checkpoint.store import Checkpoints
 from trainer.config.keys import show
-from trainer.config.length import batch_size_at, last_sequence, run_length
+from trainer.config.length import batch_size_at, last_sequence, run_length, sequences_left
 from trainer.config.schema import Config
+from trainer.config.stored import to_dict
+from trainer.console import wording
 from trainer.data.prepare import open_data, open_held_out
 from trainer.parallel.world import World
+from trainer.planning.plan import Plan
 from trainer.planning.planner import with_microbatches
 from trainer.report.plan import show_plan
+from trainer.runs.files import RECUTS
+from trainer.runs.recuts import Recut, StoredRecuts, read_recuts, write_recuts
 from trainer.runs.run import has_completed
 from trainer.schedule.records import StepRecord
 from trainer.tracking.tracker import Tracker
 from trainer.training.describe import describe
 from trainer.training.notices import model_notices
 from trainer.training.rate import rate_notices
+from trainer.training.rebalance import Rebalancer
 from trainer.training.session import Session, shared_plan
 
 
@@ -33,7 +43,7 @@ def is_multiple(step: int, every: int) -> bool:
 class TrainingRun:
     """What the parts of the loop share. Only rank 0 has a tracker, and only once it has started.
 
-    `plan` is for the full global batch. During a ramp, `session.layout` has the present one.
+    `plan` is the newest for the full batch. During a ramp, `session.layout` has the present one.
     """
 
     def __init__(self, config: Config, world: World) -> None:
@@ -41,7 +51,10 @@ class TrainingRun:
         self.data = data = open_data(config, self.model.vocab)[0]
         self.held_out = open_held_out(config, self.model.vocab)
         self.checkpoints = Checkpoints(config, self.model, world, data.provenance, data.has_chats)
-        self.plan = shared_plan(config, self.model, world, self.checkpoints.stored_plan)
+        self._plan_inputs = json.loads(json.dumps(plan_inputs(to_dict(config))))
+        self._stored = on_first(world, self._earlier_recuts)
+        stored_plan = self._stored.plan or self.checkpoints.stored_plan
+        self.plan = shared_plan(config, self.model, world, stored_plan)
         self.resumed = at = self.checkpoints.resumed or Position(0, 0, 0, {})
         self.last_sequence = last_sequence(config.train, data.epoch_length)
         length = run_length(config, data.epoch_length, at.step, at.sequences, at.tokens)
@@ -49,6 +62,16 @@ class TrainingRun:
         self.last_step, self._limit = length.steps, length.limit
         self.steps = range(at.step + 1, self.last_step + 1)
         self.tracker: Tracker | None = None
+
+    def _earlier_recuts(self) -> StoredRecuts:
+        """Return the re-cuts of earlier starts, unless this start begins the run anew."""
+        folder, resumed = Path(str(self.config.run.dir)), self.checkpoints.resumed
+        if not resumed and (has_completed(folder) or not self.config.partition.rebalance):
+            return StoredRecuts()
+        recuts, plan = read_recuts(folder, self._plan_inputs)
+        # Steps that were lost are taken again on the newest cuts.
+        first = resumed.step + 1 if resumed else 1
+        return StoredRecuts(tuple(replace(r, step=min(r.step, first)) for r in recuts), plan)
 
     def has_completed(self) -> bool:
         """Return whether no step is left and the records say so. Such a run is left untouched."""
@@ -76,9 +99,16 @@ class TrainingRun:
         self.checkpoints.load(self.session.engine.store)
         digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
         agree({"plan": digest, "data": repr(sorted(self.data.fingerprint.items()))})
+        recuts, make_room = self._stored.recuts, self.checkpoints.drop_snapshot
+        self.rebalancer = Rebalancer(
+            self.session, self.model, self.plan, recuts, make_room, self._store_recuts
+        )
         if self.world.rank == 0:
+            if not recuts:
+                Path(str(config.run.dir), RECUTS).unlink(missing_ok=True)
             self.tracker = Tracker(config, self.model, self.plan, self.steps.start, self.last_step)
-            self.tracker.note(data_from_step=self.resumed.data_from_step)
+            listed = [recut.to_json() for recut in recuts]
+            self.tracker.note(data_from_step=self.resumed.data_from_step, recuts=listed)
         self.world.barrier()
         self.session.engine.watch.laps()
 
@@ -92,10 +122,37 @@ class TrainingRun:
         resized = partial(with_microbatches, self.config, self.model, self.plan, count)
         plan = on_first(self.world, resized)
         self.session.engine.reschedule(plan.layout)
+        self.rebalancer.reschedule(plan)
         if self.tracker:
             self.tracker.reschedule(plan)
         self.say(f"From step {step:,}, the global batch is {size:,} (train.batch_ramp).")
         self.session.engine.watch.laps()
+
+    def rebalance(self, record: StepRecord) -> None:
+        """Under `partition.rebalance`, cut again after this step if that pays."""
+        if not self.config.partition.rebalance:
+            return
+        left = sequences_left(self.config.train, record.step, self.last_step)
+        if self.rebalancer.after(record, left / self.session.layout.global_batch_size):
+            self.plan = self.rebalancer.plan
+            if self.tracker:
+                self.tracker.replace_plan(self.plan)
+                self.tracker.reschedule(self.rebalancer.present)
+        self._show_recuts()
+
+    def _store_recuts(self, recuts: Sequence[Recut], plan: Plan) -> None:
+        assert self.tracker
+        write_recuts(self.tracker.folder, recuts, plan.to_json(), self._plan_inputs)
+
+    def _show_recuts(self) -> None:
+        """Record a re-cut when it is made, and again when its gain has been measured."""
+        recuts = tuple(self.rebalancer.recuts)
+        if self.tracker and recuts != self._stored.recuts:
+            self._stored = StoredRecuts(recuts)
+            self.say(wording.recut(recuts[-1].to_json()))
+            self.tracker.note(recuts=[recut.to_json() for recut in recuts])
+            with suppress(OSError):  # the plan is there already
+                self._store_recuts(recuts, self.plan)
 
     def log(self, record: StepRecord, evaluation_follows: bool = False) -> None:
         if self.tracker:
@@ -107,4 +164,7 @@ class TrainingRun:
 
     def close(self, status: str, cause: str | None = None) -> None:
         if self.tracker:
+            if status != "failed":  # a failure may have come in the middle of a move
+                self.rebalancer.policy.end_measuring()
+                self._show_recuts()
             self.tracker.close(status, cause)

@@ -1,11 +1,27 @@
 """Takes one training step after another, and keeps the run's place in its data."""
 
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
 from trainer.checkpoint.manifest import Position
 from trainer.engine.timings import timeline
+from trainer.errors import RunError
 from trainer.schedule.records import StepRecord
 from trainer.training.noise import NoiseScale
 from trainer.training.rate import learning_rate
 from trainer.training.run import TrainingRun, is_multiple
+
+_SCHEDULER_COUNTS = Path("/proc/thread-self/schedstat")
+
+
+def core_wait_s() -> float:
+    """Return how long this thread has waited for a core so far, or 0 if Linux does not say."""
+    try:
+        return int(_SCHEDULER_COUNTS.read_bytes().split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return 0.0
 
 
 class Stepper:
@@ -27,8 +43,15 @@ class Stepper:
         probed = (
             is_multiple(step, run.config.train.noise_scale_every) and micro_size < size == count
         )
-        small = session.engine.microbatch_squared_norm(batches[0]) if probed else 0.0
-        result = session.engine.train_batch(batches, lr)
+        engine = session.engine
+        small = engine.microbatch_squared_norm(session.probe_batch(step, first)) if probed else 0.0
+        waited_s = core_wait_s()
+        result = engine.train_batch(batches, lr)
+        totals = replace(
+            result.timings.totals,
+            core_wait_s=core_wait_s() - waited_s,
+            microbatch_costs=session.microbatch_costs,
+        )
         if probed and result.supervised and not result.skipped:
             # The gradient is a sum, so it is divided by the tokens of an average microbatch.
             small /= (result.supervised * micro_size / size) ** 2
@@ -37,7 +60,7 @@ class Stepper:
         tokens = self.position.tokens + count * run.config.data.seq_len
         self.position = Position(step, first + count, tokens)
         run.world.doing("waiting for the other ranks' measurements")
-        timings = run.world.gather(result.timings)
+        timings = run.world.gather(result.timings._replace(totals=totals))
         return StepRecord(
             step,
             result.loss,
@@ -49,4 +72,13 @@ class Stepper:
             timeline(timings),
             skipped_steps=self.skipped_steps,
             critical_batch_size=self.noise.critical_batch_size if probed else None,
+            dealing_gain=self._dealing_gain,
         )
+
+    @cached_property
+    def _dealing_gain(self) -> float:
+        run = self._run
+        if run.world.rank == 0 and run.session.microbatch_costs and not run.config.schedule.balance:
+            with suppress(RunError):  # the step that needs the damaged data will report it
+                return run.session.dealing_gain(run.plan, self.position.sequences)
+        return 0.0

@@ -6,7 +6,7 @@ function showCharts(charts) {
   document.querySelectorAll("canvas.chart").forEach((canvas, n) => showChart(canvas, charts[n]));
 }
 
-function showChart(canvas, { lines, resumes, share }) {
+function showChart(canvas, { lines, resumes, recuts = [], share }) {
   const [height, left, top, bottom] = [200, 56, 8, 178];
   const short = (x) => (x && Math.abs(x) < 1e-3 ? Number(x.toPrecision(5)).toExponential() : number(x));
   const say = share ? (x) => `${number(100 * x)}%` : short;
@@ -29,7 +29,10 @@ function showChart(canvas, { lines, resumes, share }) {
   lines.forEach((line, n) => {
     if (n % stride === 0 || n === lines.length - 1) addLegend(legend, line.label, tint(n));
   });
-  if (resumes.some((step) => step >= first)) addLegend(legend, "resumed", color("warn")).className = "resume";
+  const marks = [["resumed", "warn", resumes], ["cut again", "good", recuts]];
+  for (const [text, tone, steps] of marks) {
+    if (steps.some((step) => step >= first)) addLegend(legend, text, color(tone)).className = "resume";
+  }
 
   keepDrawn(() => {
     const { pen, width } = surface(canvas, height);
@@ -41,8 +44,10 @@ function showChart(canvas, { lines, resumes, share }) {
     for (const step of ticks(first, last, Math.min(width / 80, last - first))) {
       label(pen, step.toLocaleString("en"), x(step), bottom + 14, "center");
     }
-    pen.fillStyle = color("warn");
-    for (const step of resumes) if (step >= first) pen.fillRect(Math.round(x(step)), top, 1, bottom - top);
+    for (const [, tone, steps] of marks) {
+      pen.fillStyle = color(tone);
+      for (const step of steps) if (step >= first) pen.fillRect(Math.round(x(step)), top, 1, bottom - top);
+    }
     lines.forEach(({ points }, n) => {
       pen.strokeStyle = pen.fillStyle = tint(n);
       if (points[0].length > 2 && lines.length <= NAMED_LINES) {

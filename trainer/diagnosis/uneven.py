@@ -1,0 +1,42 @@
+"""How unevenly a step's work fell on stages, microbatches and experts.
+
+The metrics and the findings both take their figures from here.
+"""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean, median
+
+import numpy as np
+
+from trainer.config.mesh import Mesh
+from trainer.schedule.records import RankStep
+
+
+def imbalance(busy_s: Sequence[float]) -> float:
+    """Return how much longer the busiest stage works than the median of the others."""
+    *others, busiest = sorted(busy_s)
+    typical = median(others) if others else 0.0
+    return busiest / typical - 1 if typical else 0.0
+
+
+def microbatch_imbalance(ranks: Iterable[RankStep]) -> float:
+    """Return how much more the costliest microbatch of any replica costs than the mean one."""
+    costs = [cost for rank in ranks if rank.stage == 0 for cost in rank.microbatch_costs]
+    return max(0.0, max(costs) / fmean(costs) - 1) if costs else 0.0
+
+
+def expert_imbalance(ranks: Sequence[RankStep]) -> float:
+    """Return how many more rows each layer's busiest rank got than the mean rank of its stage."""
+    rows = [[sum(rank.expert_rows[layer]) for rank in ranks] for layer in ranks[0].expert_rows]
+    mean = sum(map(fmean, rows))
+    return sum(map(max, rows)) / mean - 1 if mean else 0.0
+
+
+def expert_load(ranks: Iterable[RankStep], mesh: Mesh) -> dict[int, list[float]]:
+    """Return, by layer, each expert's rows over the mean. `ranks` may come from several steps."""
+    rows: dict[int, np.ndarray] = {}
+    for rank in ranks:
+        for layer, own in rank.expert_rows.items():
+            by_holder = rows.setdefault(layer, np.zeros((mesh.ep, len(own))))
+            by_holder[mesh.position(rank.rank, "ep")] += own
+    return {n: (rows[n].ravel() / (rows[n].mean() or 1)).round(2).tolist() for n in sorted(rows)}

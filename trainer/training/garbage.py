@@ -1,0 +1,26 @@
+"""Collects Python's garbage at fixed steps.
+
+Left to itself, each rank would pause at another moment, and the whole job would wait for each.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_FULL_EVERY = 100
+
+
+@contextmanager
+def collection_by_hand() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def collect_garbage(step: int) -> None:
+    """A step's own garbage goes at once, since it may hold tensors and is quick to find."""
+    gc.collect(0 if step % _FULL_EVERY else 2)

@@ -1,0 +1,123 @@
+"""Cuts the pipeline again while it runs. Every rank makes every call, in the same order."""
+
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from trainer.checkpoint.collective_io import on_all, on_first, say_once
+from trainer.checkpoint.snapshot import lack_of_room
+from trainer.diagnosis.recutting import Proposal, RecutPolicy
+from trainer.engine.engine import Engine
+from trainer.engine.moving import Parked, release_engine, state_bytes
+from trainer.engine.timings import RankTimings, timeline
+from trainer.models.units import ModelSpec
+from trainer.planning.hardware import GIB
+from trainer.planning.plan import Plan
+from trainer.planning.planner import with_microbatches
+from trainer.runs.recuts import Recut
+from trainer.schedule.records import StepRecord
+from trainer.training.session import Session
+
+
+class Rebalancer:
+    """`plan` is the newest one for the full global batch, and `present` the one that is running.
+
+    Before any state moves, all ranks call `make_room`, and rank 0 gives `store` the re-cuts and
+    the new plan.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        model: ModelSpec,
+        plan: Plan,
+        recuts: Sequence[Recut] = (),
+        make_room: Callable[[], None] = lambda: None,
+        store: Callable[[Sequence[Recut], Plan], None] = lambda recuts, plan: None,
+    ) -> None:
+        self._session, self._model, self._world = session, model, session.world
+        self._make_room, self._store, self._gave_up = make_room, store, False
+        self.plan = self.present = plan
+        self.policy = RecutPolicy(session.config, model, plan, recuts)
+
+    @property
+    def recuts(self) -> list[Recut]:
+        """Only rank 0 knows their measured gains."""
+        return self.policy.recuts
+
+    def reschedule(self, present: Plan) -> None:
+        self.present = present
+        self.policy.end_measuring()
+        self.policy.reschedule(present)
+
+    def after_step(self, step: int, timings: RankTimings, steps_left: float) -> bool:
+        """Do what `after` does, for a loop that keeps no records of its own."""
+        gathered = self._world.gather(timings)
+        ranks = tuple(each.totals for each in gathered)
+        record = StepRecord(step, 0.0, 0.0, 0.0, 0, False, ranks, timeline(gathered))
+        return self.after(record, steps_left)
+
+    def after(self, record: StepRecord, steps_left: float) -> bool:
+        """Cut again if that pays over the steps that are left, and return whether it did."""
+        if self._gave_up:
+            return False
+        self._world.doing("waiting for rank 0 to plan" if self._world.rank else "planning")
+        proposal = self._propose(record, steps_left) if self._world.rank == 0 else None
+        proposal = self._world.broadcast(proposal)
+        return proposal is not None and self.move(record.step, proposal)
+
+    def _propose(self, record: StepRecord, steps_left: float) -> Proposal | None:
+        try:
+            self.policy.observe(record)
+            return self.policy.propose(steps_left)
+        except Exception:  # a fault in the advice must not end the run
+            traceback.print_exc()
+            return None
+
+    def move(self, step: int, proposal: Proposal) -> bool:
+        """Go on after `step` with the proposal's plan. Return False if there is no room to."""
+        session, world, model, began = self._session, self._world, self._model, time.perf_counter()
+        count, recut = session.layout.schedule.microbatches, self.policy.recut(step, proposal)
+        resized = partial(with_microbatches, session.config, model, proposal.plan, count)
+        present = on_first(world, resized)
+        self._make_room()
+        in_memory, parked = self._has_room(proposal.plan), list[Parked]()
+        try:
+            on_all(world, lambda: parked.append(Parked(session.engine, model, in_memory)))
+            on_first(world, partial(self._store, [*self.recuts, recut], proposal.plan))
+        except OSError as error:
+            self._gave_up = True
+            say_once(
+                world,
+                f"Warning: partition.rebalance=true could not write what a re-cut needs: "
+                f"{error.strerror}. The run keeps its cuts until it is resumed. Make room in "
+                f"run.dir and in {tempfile.gettempdir()}, or set TMPDIR to a larger disk.",
+            )
+            return False
+        world.doing("building its stage")
+        del session.engine
+        release_engine()
+        session.engine = Engine(session.config, model, present.layout, world, weights=None)
+        parked.pop().restore(session.engine)
+        world.barrier()
+        self.plan, self.present = proposal.plan, present
+        stall_s = round(time.perf_counter() - began, 3)
+        self.policy.moved(replace(recut, stall_s=stall_s), self.plan, present)
+        session.engine.watch.laps()
+        return True
+
+    def _has_room(self, new: Plan) -> bool:
+        """Return whether this rank's state may wait in host memory."""
+        engine, config = self._session.engine, self._session.config
+        size = state_bytes(engine, self._model)
+        stages = [plan.stages[engine.place.stage] for plan in (self.plan, new)]
+        old_gib, new_gib = (s.weights_gib + s.gradients_gib + s.optimizer_gib for s in stages)
+        growth_gib, fits = stages[1].host_memory_gib - stages[0].host_memory_gib, True
+        if self._world.device.type == "cpu":  # there the budget is one of host memory
+            fits = max(old_gib, new_gib) + size / GIB <= stages[1].budget_gib
+            growth_gib += new_gib - old_gib
+        needed = size * fits + int(max(0.0, growth_gib) * GIB)
+        return not lack_of_room(self._world, needed, config.hardware.host_memory_gib) and fits
