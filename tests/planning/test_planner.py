@@ -94,7 +94,7 @@ def test_a_layout_that_cannot_work_is_refused(overrides, message):
 def test_when_nothing_fits_the_remedy_does(overrides, remedy):
     with pytest.raises(planner.DoesNotFit, match=r"stage \d+ needs .* too much") as refusal:
         settled(overrides)
-    change = str(refusal.value).partition("that fits: ")[2]
+    change = str(refusal.value).partition("that fits: ")[2].splitlines()[0]
     assert change.startswith(remedy) or remedy in change
     config, _ = settled(f"{overrides} {change}")
     assert config.train.global_batch_size == refusal.value.plan.layout.global_batch_size

@@ -31,7 +31,7 @@ CLUSTERS = {
 }
 GPT = (
     "model=gpt3_175b model.vocab=51200 model.attention=unfused model.attention_dropout=0.1 "
-    "hardware=a100_80g partition=uniform"
+    "hardware=a100_80g partition=uniform model.compile=false mesh.tp_overlap=false"
 )
 
 

@@ -18,7 +18,7 @@ from trainer.planning.trial import Trial
 from trainer.planning.workload import Workload
 from trainer.schedule import registry
 
-SCHEDULES = [("gpipe", 1), ("1f1b", 1), ("zb_h1", 1), ("zb_v", 2)]
+SCHEDULES = [("gpipe", 1), ("1f1b", 1), ("zb_h1", 1), ("zb_v", 2), ("v_half", 2)]
 SCHEDULES += [("interleaved", chunks) for chunks in (2, 3, 4)]
 HEAVY_HEAD = "model.layers=12 model.hidden=256 model.mlp=704 model.vocab=16384 data.seq_len=256"
 
@@ -113,7 +113,8 @@ def test_recomputation_is_the_cheapest_that_fits(name):
     profile = random_profiles(model, random.Random(name), [1])[1]
     schedule = registry.build(name, 2, 4)
     work = Workload(config, model, mesh, 1, profile)
-    live_activations, state = Trial(work, schedule).live[0], sum(work.state([span]))
+    live_activations = Trial(work, schedule).live[0]
+    state = sum(work.state.device_bytes(work.state.held([span])))
     mixes = []
     for modes in product(work.modes, repeat=5):
         stash, modes = StashCost(), ("none", *modes)
@@ -121,10 +122,11 @@ def test_recomputation_is_the_cheapest_that_fits(name):
             stash = stash.then(work.stashes.segment(segment, modes[segment.start]))
         mixes.append((stash.extra_s, state + live_activations.peak([stash])))
     sizes = [size for _, size in mixes]
-    for work.budget in np.linspace(min(sizes), max(sizes), 12):
+    for budget in np.linspace(min(sizes), max(sizes), 12):
+        work.budgets = (budget, budget)
         load = Trial(work, schedule).load(0, span)
-        cheapest_s = min(extra_s for extra_s, size in mixes if size <= work.budget)
-        assert load.peak_bytes <= work.budget
+        cheapest_s = min(extra_s for extra_s, size in mixes if size <= budget)
+        assert load.peak_bytes <= budget
         assert load.stashes[0].extra_s == pytest.approx(cheapest_s)
 
 

@@ -1,5 +1,6 @@
 """The activation bytes of a chunk, for each way of recomputing it that is worth having."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from itertools import compress, product
@@ -52,7 +53,7 @@ class StashTable:
     ) -> None:
         self._model, self._batch, self._extra_s, self._span_key = model, batch, extra_s, span_key
         self._known: dict[tuple[int, tuple[Recompute, ...]], list[StashCost]] = {}
-        self.segment = cache(self._measure_segment)
+        self.segment, self.all_layers = cache(self._measure_segment), cache(self._all_layers)
 
     def choices(self, start: int, stop: int, modes: tuple[Recompute, ...]) -> list[StashCost]:
         """Return the ways to recompute these units, from the fastest to the smallest."""
@@ -78,6 +79,18 @@ class StashTable:
         segments = self._model.segments(units, recompute)
         return _joined([self.segment(s, recompute[s.start]) for s in segments])
 
+    def _all_layers(self, modes: tuple[Recompute, ...]) -> list[StashCost]:
+        """The time, stash and pending bytes of all layers, where equal ones recompute alike."""
+        each, kinds = self._model.units_per_layer, defaultdict(list)
+        for start in range(1, len(self._model.units) - 1, each):
+            kinds[self._span_key(start, start + each)].append(start)
+        found = [StashCost()]
+        for starts in kinds.values():
+            choices = self.choices(starts[0], starts[0] + each, modes)
+            sizes = [len(starts) * np.array(choice[:3]) for choice in choices]
+            found = _frontier([StashCost(*(own + so_far[:3])) for so_far in found for own in sizes])
+        return found
+
     def _layer(self, start: int, stop: int, modes: tuple[Recompute, ...]) -> list[StashCost]:
         if self._model.units[start].kind in ("embedding", "head"):
             modes = ("none",)
@@ -90,9 +103,10 @@ class StashTable:
         boundary = self._batch.boundary_bytes(self._model.hidden)
         if mode == "full":
             plain = _joined([self.segment(range(u, u + 1), "none") for u in segment])
+            blocks = (self._model.units[u].block for u in segment)
             return plain._replace(
                 extra_s=sum(self._extra_s(u, mode) for u in segment),
-                kept=boundary,
+                kept=boundary + sum(block.replayed_bytes(self._batch) for block in blocks),
                 recompute=(mode,) * len(segment),
             )
         size = unit.block.footprint(self._batch, selective=mode == "selective")

@@ -13,7 +13,7 @@ _UPDATE_VALUES = {"adamw": 4 + 7, "sgd": 4 + 3}
 
 
 def analytic_profile(config: Config, model: ModelSpec, batch: Microbatch) -> Profile:
-    """Estimate what the profiler would measure, which leaves out tp's collectives."""
+    """Estimate what the profiler would measure, which leaves out collectives and exchanges."""
     rates = Rates.of(config)
     values = _UPDATE_VALUES[config.optim.kind] + 1.5 * (batch.value_bytes == 2)
     units = {key: _cost(block, batch, rates) for key, block in model.blocks.items()}
@@ -24,9 +24,11 @@ def _cost(block: Block, batch: Microbatch, rates: Rates) -> UnitCost:
     if isinstance(block, EmulatedBlock):
         return UnitCost(*block.seconds)
     seconds, selective_s = dict.fromkeys("FIW", 0.0), 0.0
+    windowed = (getattr(block, "window", None) or batch.seq_len) < batch.seq_len
+    attention_flops = rates.window_flops if windowed else rates.attention_flops
     for kernel in block.kernels(batch):
         if kernel.flash:
-            taken_s = kernel.flops / rates.attention_flops
+            taken_s = kernel.flops / attention_flops
         else:
             taken_s = kernel.calls * rates.kernel(kernel.moved_bytes, kernel.flops)
         seconds[kernel.phase] += taken_s

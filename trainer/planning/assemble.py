@@ -1,9 +1,10 @@
 """Turns the winner of the search into a checked Plan."""
 
+from statistics import fmean
+
 from trainer.config.keys import show
-from trainer.planning.hardware import GIB
-from trainer.planning.memory import zero_stage
-from trainer.planning.options import mesh_overrides
+from trainer.planning.hardware import GIB, unlike_stages
+from trainer.planning.options import budget_override, mesh_overrides
 from trainer.planning.plan import Layout, Plan, Prediction, StagePlan
 from trainer.planning.trial import Candidate
 from trainer.schedule.checker import check
@@ -23,7 +24,7 @@ def assemble(candidate: Candidate) -> Plan:
         candidate.bounds,
         tuple(mode for stash in stashes for mode in stash.recompute),
         work.batch.sequences,
-        zero_stage(work.config, work.mesh),
+        work.state.zero,
         work.batch.compiled,
     )
     cuts = tuple(map(work.model.cut, candidate.bounds[1:-1]))
@@ -36,18 +37,19 @@ def assemble(candidate: Candidate) -> Plan:
         chunk_costs=candidate.costs,
         transfer_s=trial.transfer_s,
         fitted=trial.fitted,
-        budget_gib=work.budget / GIB,
+        budget_gib=min(work.budgets) / GIB,
         stages=stages,
         predicted=_prediction(candidate, layout, stages),
         pins=_pins(candidate, layout, cuts),
+        rated=work.rated,
     )
 
 
 def _stages(candidate: Candidate, layout: Layout) -> tuple[StagePlan, ...]:
     units, span_s = candidate.trial.workload.model.units, max(candidate.ends_s)
-    stages = []
-    for load, chunks, stash in zip(
-        candidate.loads, candidate.trial.chunks, peak_stash(layout.schedule), strict=True
+    stages, budgets = [], candidate.trial.workload.budgets
+    for load, chunks, stash, budget in zip(
+        candidate.loads, candidate.trial.chunks, peak_stash(layout.schedule), budgets, strict=True
     ):
         params = {p.name: p.numel for c in chunks for n in layout.units(c) for p in units[n].params}
         busy_s = load.work_s * layout.schedule.microbatches
@@ -65,7 +67,7 @@ def _stages(candidate: Candidate, layout: Layout) -> tuple[StagePlan, ...]:
                 recompute_s=sum(own.extra_s for own in load.stashes),
                 reduce_s=load.reduce_s,
                 optimizer_s=load.optimizer_s,
-                budget_gib=candidate.trial.workload.budget / GIB,
+                budget_gib=budget / GIB,
             )
         )
     return tuple(stages)
@@ -79,6 +81,8 @@ def _prediction(candidate: Candidate, layout: Layout, stages: tuple[StagePlan, .
     flops = sum(unit.block.flops(config.data.seq_len) for unit in model.units)
     tflops = passes * flops * tokens_per_s / devices / 1e12
     peak = config.hardware.peak_tflops
+    if config.hardware.stages:
+        peak = fmean(own.hardware.peak_tflops or 0 for own in unlike_stages(config, layout.mesh))
     return Prediction(
         step_s=step_s,
         span_s=max(candidate.ends_s),
@@ -99,5 +103,5 @@ def _pins(candidate: Candidate, layout: Layout, cuts: tuple[float, ...]) -> tupl
         pins += ["partition=manual", f"partition.cuts={show(list(cuts))}"]
     if set(layout.recompute) == {"none"}:
         return (*pins, "memory=none")
-    budget = f"memory.budget_gib={candidate.trial.workload.budget / GIB:.10g}"
+    budget = budget_override([size / GIB for size in candidate.trial.workload.budgets], 10)
     return (*pins, f"memory={memory.kind}", *([budget] if memory.kind == "auto" else []))

@@ -1,4 +1,4 @@
-"""What a whole run takes: its days, its cost, and the hosts' memory for background saves.
+"""What a whole run takes: its days, its cost, and its hosts' memory.
 
 None of this affects the layout, so a plan that is reused on resuming is billed again.
 """
@@ -10,15 +10,14 @@ from trainer.config.schema import Config
 from trainer.config.shipped import shipped_hardware
 from trainer.console import wording
 from trainer.models.units import ModelSpec
-from trainer.planning.explain import count, size
-from trainer.planning.hardware import GIB, host_memory_gib, resolve_hardware, with_rates
-from trainer.planning.memory import moments
+from trainer.planning.explain import count
+from trainer.planning.hardware import resolve_hardware, with_rates
+from trainer.planning.hosts import with_host_memory
 from trainer.planning.plan import Plan
 from trainer.planning.ramp import with_microbatches
 from trainer.planning.rates import value_bytes
 
 _ASSUMED_STEPS = 1000
-_NO_ROOM = "A host has no room for background saves"
 _RATES = ("_tflops", "_node_gb_per_s", "memory_gb_per_s", "_efficiency", "_us")  # their keys' ends
 
 
@@ -27,7 +26,8 @@ def with_bill(config: Config, model: ModelSpec, plan: Plan) -> Plan:
     train = replace(config.train, global_batch_size=plan.layout.global_batch_size)
     config = resolve_hardware(replace(config, train=train))
     plan = _with_length(config, model, plan)
-    return _with_saves(config, replace(plan, bill=(*plan.bill, *_checked(config, plan))))
+    plan = replace(plan, bill=(*plan.bill, *_checked(config, plan)))
+    return with_host_memory(config, model, plan)
 
 
 def _with_length(config: Config, model: ModelSpec, plan: Plan) -> Plan:
@@ -96,6 +96,8 @@ def _checked(config: Config, plan: Plan) -> list[str]:
         return [f"The units were timed {where}.{links * (plan.layout.mesh.size > 1)}"]
     if hardware.device == "cpu" and hardware.kind in ("auto", "cpu"):
         return ["A CPU's rates are rough guesses. partition=profile times the units instead."]
+    if hardware.stages:
+        return ["The rates of hardware.stages have not been checked against measured steps."]
     a100 = shipped_hardware("a100_80g")
     if all(getattr(rates, key) == value for key, value in a100.items() if key.endswith(_RATES)):
         if not hardware.peak_tflops:
@@ -109,41 +111,3 @@ def _checked(config: Config, plan: Plan) -> list[str]:
         f"The rates of hardware={hardware.kind} in {config.train.precision} have not been checked "
         "against measured training steps."
     ]
-
-
-def _with_saves(config: Config, plan: Plan) -> Plan:
-    """A background save keeps an fp32 copy of a rank's trainable weights and optimizer state."""
-    layout, rates = plan.layout, with_rates(config)
-    assert rates.devices_per_node and rates.host_gb_per_s
-    copies = (1 + moments(config)) / (layout.mesh.dp if layout.zero else 1)
-    if not (config.checkpoint.enabled and config.checkpoint.background):
-        copies = 0
-    # A stage's gradients are one fp32 value for each trainable one.
-    stages = tuple(replace(s, host_memory_gib=copies * s.gradients_gib) for s in plan.stages)
-    warnings = tuple(text for text in plan.warnings if not text.startswith(_NO_ROOM))
-    plan = replace(plan, stages=stages, warnings=warnings)
-    if not (largest_gib := max(stage.host_memory_gib for stage in stages)):
-        return plan
-    stall_s = largest_gib * GIB / (rates.host_gb_per_s * 1e9)
-    save = (
-        f"A save stops training for about {wording.seconds(stall_s)}, to copy up to "
-        f"{size(largest_gib)} a rank to its host's memory."
-    )
-    needed_gib = _fullest_host_gib(plan, rates.devices_per_node, rates.device == "cpu")
-    if (room_gib := host_memory_gib(config)) and needed_gib > room_gib:
-        warning = (
-            f"{_NO_ROOM}: its ranks would need {size(needed_gib)} of its {size(room_gib)}. "
-            "Training will wait for each save, as under checkpoint.background=false."
-        )
-        return replace(plan, warnings=(*warnings, warning))
-    return replace(plan, bill=(*plan.bill, save))
-
-
-def _fullest_host_gib(plan: Plan, ranks_per_host: int, on_cpu: bool) -> float:
-    mesh, hosts = plan.layout.mesh, [0.0] * (plan.layout.mesh.size // ranks_per_host + 1)
-    for rank in range(mesh.size):
-        place = mesh.place(rank)
-        stage = plan.stages[place.stage]
-        saves = plan.layout.zero or place.dp == 0  # without ZeRO, the first replica writes it all
-        hosts[rank // ranks_per_host] += saves * stage.host_memory_gib + on_cpu * stage.memory_gib
-    return max(hosts)

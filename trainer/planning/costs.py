@@ -16,6 +16,10 @@ class UnitCost:
     weight_grad_s: float
     selective_s: float = 0.0  # what selective recomputation adds to I
 
+    @property
+    def whole_s(self) -> float:
+        return self.forward_s + self.input_grad_s + self.weight_grad_s
+
     def to_json(self) -> list[float]:
         return [self.forward_s, self.input_grad_s, self.weight_grad_s, self.selective_s]
 
@@ -27,7 +31,7 @@ class UnitCost:
 
 @dataclass(frozen=True)
 class Profile:
-    """The units' times at one microbatch size, on one tp rank and without tp's collectives."""
+    """The units' times at one microbatch size, on one rank and without its collectives."""
 
     units: dict[str, UnitCost]  # by UnitSpec.cost_key
     optimizer_s_per_param: float

@@ -11,7 +11,7 @@ from trainer.planning import partition
 from trainer.planning.floors import cut_floors_s
 from trainer.planning.options import Option, fixed_bounds
 from trainer.planning.partition import Bounds
-from trainer.planning.trial import Candidate, Trial
+from trainer.planning.trial import Candidate, StageLoad, Trial
 from trainer.planning.workload import Workload
 from trainer.schedule import registry
 from trainer.schedule.actions import SENDS_IN_FLIGHT
@@ -99,8 +99,7 @@ class Cutting:
     def _confirm(self, candidate: Candidate) -> Candidate:
         """Count a small layout's transfer buffers, if they could decide what fits."""
         most = (self.option.microbatches + SENDS_IN_FLIGHT) * 2 * self.option.chunks
-        room = self.work.budget - candidate.peak_bytes
-        close = 0 <= room < most * self.work.boundary_bytes
+        close = 0 <= min(candidate.rooms_bytes) < most * self.work.boundary_bytes
         return candidate.with_buffers() if close and self.trial.size <= FEW_ACTIONS else candidate
 
     def balance(self) -> None:
@@ -113,15 +112,21 @@ class Cutting:
 
     def _find_min_max(self) -> Candidate:
         """Make the slowest stage as fast as possible, and then the fullest one as small."""
-        trial, budget = self.trial, self.work.budget
+        trial, budgets, split = self.trial, self.work.budgets, self.trial.schedule.split
+        largest = max(budgets)
+
+        def level(stage: int, load: StageLoad) -> float:
+            """The stage's peak, with the bytes by which its budget is below the largest."""
+            return load.peak_bytes + (largest - budgets[stage])
 
         def time(stage: int, start: int, stop: int) -> float:
             load = trial.load(stage, (start, stop))
-            return load.work_s if load.peak_bytes <= budget else _TOO_LARGE + load.peak_bytes
+            fits = load.peak_bytes <= budgets[stage]
+            return load.work_s if fits else _TOO_LARGE + level(stage, load)
 
         start = min(self._seen.values(), key=lambda c: (c.excess_bytes, c.slowest_s))
-        cap = _TOO_LARGE + start.peak_bytes if start.excess_bytes else start.slowest_s
-        earliest = self.work.earliest_bounds(cap)
+        cap = _TOO_LARGE + largest + start.excess_bytes if start.excess_bytes else start.slowest_s
+        earliest = self.work.earliest_bounds(cap, split)
         fastest = trial.candidate(partition.min_max(start.bounds, time, earliest))
         if fastest.excess_bytes:
             return fastest
@@ -129,9 +134,9 @@ class Cutting:
         def size(stage: int, start: int, stop: int) -> float:
             if time(stage, start, stop) > fastest.slowest_s * _ROUNDING:
                 return math.inf
-            return trial.load(stage, (start, stop)).peak_bytes
+            return level(stage, trial.load(stage, (start, stop)))
 
-        earliest = self.work.earliest_bounds(fastest.slowest_s)
+        earliest = self.work.earliest_bounds(fastest.slowest_s, split)
         return trial.candidate(partition.min_max(fastest.bounds, size, earliest))
 
     def improve(self, effort: Effort, fit_orders: bool = False) -> None:

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from trainer.planning.floors import least_budget_bytes
 from trainer.planning.hardware import GIB
-from trainer.planning.options import Option
+from trainer.planning.options import Option, budget_override
 from trainer.planning.plan import Alternative, Plan
 from trainer.planning.search import SearchResult
 from trainer.planning.trial import Candidate
@@ -36,16 +36,22 @@ def step_parts(candidate: Candidate) -> dict[str, float]:
     microbatches, span_s = candidate.trial.schedule.microbatches, max(candidate.ends_s)
     busy_s = microbatches * fmean(load.work_s for load in loads)
     recompute_s = microbatches * fmean(sum(s.extra_s for s in load.stashes) for load in loads)
-    talk_s = microbatches * work.collectives_s / len(loads)
+    share, split = microbatches / len(loads), candidate.trial.schedule.split
+    tp_s = share * sum(sum(own.tp) - (0 if split else sum(own.hidden)) for own in work.collectives)
+    cp_s = share * 2 * sum(own.cp_s for own in work.collectives)
+    ep_s = share * 2 * sum(own.ep_s for own in work.collectives)
+    offloaded = work.config.memory.offload == "optimizer"
     update_s = max(load.optimizer_s for load in loads)
     return {
-        "arithmetic": busy_s - recompute_s - talk_s,
+        "arithmetic": busy_s - recompute_s - tp_s - cp_s - ep_s,
         "the bubble": span_s - microbatches * candidate.slowest_s,
         "uneven stages": microbatches * candidate.slowest_s - busy_s,
         "recomputation": recompute_s,
-        "tensor-parallel collectives": talk_s,
+        "tensor-parallel collectives": tp_s,
+        "context-parallel exchanges": cp_s,
+        "the experts' exchanges": ep_s,
         "gradient reduction": candidate.step_s - span_s - update_s,
-        "the optimizer": update_s,
+        "the offloaded optimizer" if offloaded else "the optimizer": update_s,
     }
 
 
@@ -93,16 +99,15 @@ def _of_budget(needed_bytes: float, budget_bytes: float) -> str:
 
 
 def _shortfall(candidate: Candidate) -> str:
-    stage = max(range(len(candidate.loads)), key=lambda s: candidate.loads[s].peak_bytes)
-    return (
-        f"stage {stage} needs {_of_budget(candidate.peak_bytes, candidate.trial.workload.budget)}"
-    )
+    stage = candidate.rooms_bytes.index(min(candidate.rooms_bytes))
+    budget = candidate.trial.workload.budgets[stage]
+    return f"stage {stage} needs {_of_budget(candidate.loads[stage].peak_bytes, budget)}"
 
 
 def _not_simulated(work: Workload, option: Option, behind: float) -> str:
     """`behind` is how much longer than the winner's step the option's lower bound is."""
     if behind == math.inf:
-        return f"needs {_of_budget(least_budget_bytes(work, option), work.budget)}"
+        return f"needs {_of_budget(least_budget_bytes(work, option), fmean(work.budgets))}"
     if behind >= 0.0005:
         return f"at least {behind:.1%} slower"
     return f"not simulated; at most {max(0.0, -behind):.1%} faster"
@@ -152,11 +157,12 @@ def crossing(tp: int, node: int) -> str:
 
 
 def no_fit(plan: Plan, remedy: str) -> str:
-    number, stage = max(enumerate(plan.stages), key=lambda pair: pair[1].memory_gib)
+    number, stage = plan.fullest, plan.stages[plan.fullest]
+    budget = budget_override([own.budget_gib for own in plan.stages], 4)
     state = stage.memory_gib - stage.activations_gib
     return (
-        f"Nothing fits in memory.budget_gib={plan.budget_gib:.4g}. At best, stage {number} needs "
+        f"Nothing fits in {budget}. At best, stage {number} needs "
         f"{size(stage.memory_gib)} ({size(state)} for weights, gradients and optimizer state), "
-        f"which is {size(stage.memory_gib - plan.budget_gib)} too much. "
+        f"which is {size(stage.memory_gib - stage.budget_gib)} too much. "
         f"The smallest change that fits: {remedy}"
     )

@@ -6,7 +6,6 @@ from statistics import fmean, harmonic_mean
 
 import numpy as np
 
-from trainer.planning.activations import StashCost
 from trainer.planning.options import Option
 from trainer.planning.workload import Workload
 
@@ -27,30 +26,33 @@ def estimate_s(work: Workload, option: Option) -> float:
 
 
 def _step_s(work: Workload, option: Option, share: float, extra_s: float) -> float:
-    stages, units = work.mesh.pp, len(work.units)
-    forward, input_grad, weight_grad = work.times(np.array([0, units]))[0]
+    stages, units, split = work.mesh.pp, len(work.units), option.outline(work.mesh.pp).split
+    forward, input_grad, weight_grad = work.times(np.array([0, units]), split)[0]
     backward = input_grad + weight_grad + extra_s
     busy_s = option.microbatches * (forward + backward) / sum(1 / slow for slow in work.slowness)
-    ramp_s = forward + (0 if option.outline(stages).split else input_grad + weight_grad)
+    ramp_s = forward + (0 if split else input_grad + weight_grad)
     ramp_s *= (stages - 1) / stages / option.chunks
-    trainable = work.values([(0, units)])[1] // stages
+    held = work.state.whole.over(stages)
     span_s = max(
         busy_s + share * ramp_s, forward + input_grad, option.microbatches * work.heaviest_s
     )
-    return span_s + share * work.reduce_s(trainable) + work.optimizer_s(trainable)
+    closing_s = (weight_grad if split else backward / option.chunks) / stages
+    return span_s + share * work.reduce_s(held, closing_s) + work.optimizer_s(held)
 
 
 def recompute_s(work: Workload, option: Option) -> float:
     """What the budget adds per microbatch, if layers could be recomputed or moved in fractions."""
-    model, stages = work.model, work.mesh.pp
-    room = stages * work.budget - sum(work.state([(0, len(model.units))]))
-    if room <= 0:
+    model = work.model
+    if work.room_bytes <= 0:
         return math.inf
-    if model.architecture is None:  # its layers may differ, so the first says nothing of the rest
+    if model.architecture is None:  # it may have as many kinds of layer as it has layers
         return 0.0
-    times = model.layers * np.array([stash.extra_s for stash in _layer_choices(work)])
+    times = np.array([stash.extra_s for stash in work.stashes.all_layers(work.modes)])
     extra_s, shares = [], []
-    for needs in _needs(work, option):
+    spare = work.mesh.pp * (np.array(work.budgets) - fmean(work.budgets))
+    stages = _needs(work, option)
+    for needs, own in zip(stages, np.array_split(spare, len(stages)), strict=True):
+        room = max(1.0, work.room_bytes + float(own.mean()))
         shares.append(room / max(needs.min(), 1))
         if needs[0] <= room or shares[-1] < 1:
             extra_s.append(times[0 if needs[0] <= room else needs.argmin()])
@@ -61,25 +63,21 @@ def recompute_s(work: Workload, option: Option) -> float:
     if fmean(shares) < 1:
         return math.inf
     # The layers that a stage has no room for make the others slower.
-    total_s = work.times(np.array([0, len(model.units)])).sum() + fmean(extra_s)
+    total_s = work.times(np.array([0, len(model.units)]), False).sum() + fmean(extra_s)
     return fmean(extra_s) + total_s * (1 / fmean(min(1, share) for share in shares) - 1)
 
 
 def least_budget_bytes(work: Workload, option: Option) -> float:
-    """About the smallest budget under which the option fits, with the best cuts for memory."""
-    total = sum(work.state([(0, len(work.units))]))
+    """About the smallest mean budget under which the option fits, with the best cuts for memory."""
+    total = sum(work.state.device_bytes(work.state.whole))
     if work.model.architecture:
         total += harmonic_mean([max(float(needs.min()), 1) for needs in _needs(work, option)])
     return total / work.mesh.pp
 
 
-def _layer_choices(work: Workload) -> list[StashCost]:
-    return work.stashes.choices(1, 1 + work.model.units_per_layer, work.modes)
-
-
 def _needs(work: Workload, option: Option) -> list[np.ndarray]:
     """For each stage and each way to recompute, the bytes it would stash if it held all layers."""
-    sizes = work.model.layers * np.array([(s.kept, s.pending) for s in _layer_choices(work)])
+    sizes = np.array([(s.kept, s.pending) for s in work.stashes.all_layers(work.modes)])
     stages = _held(option._replace(micro_batch_size=1), work.mesh.pp)
     return [(held @ sizes.T).max(axis=0) for held in stages]
 
@@ -104,11 +102,10 @@ def cut_floors_s(work: Workload, option: Option, rows: np.ndarray) -> np.ndarray
     """For each row of bounds: a stage waits for its first input, does all its work, and under
     an undivided backward the stages before it must then pass its last gradient on."""
     placement, split = option.outline(work.mesh.pp)
-    times = work.times(rows) * np.array(work.slowness)[list(placement), None]
+    times = work.times(rows, split) * np.array(work.slowness)[list(placement), None]
     totals = times.sum(axis=2)
     ramps = times[..., 0] if split else totals
     firsts = [placement.index(stage) for stage in range(work.mesh.pp)]
     waits = (ramps.cumsum(axis=1) - ramps)[:, firsts]
     busy = option.microbatches * totals @ np.eye(work.mesh.pp)[list(placement)]
-    trainable = work.values([(0, len(work.units))])[1] // work.mesh.pp
-    return (waits + busy).max(axis=1) + work.optimizer_s(trainable)
+    return (waits + busy).max(axis=1) + work.optimizer_s(work.state.whole.over(work.mesh.pp))

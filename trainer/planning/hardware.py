@@ -8,13 +8,15 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from trainer.config.keys import either, show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config, HardwareConfig
 from trainer.config.shipped import shipped_hardware
 from trainer.errors import InputError
 
 GIB = 2**30
-_GPU_FILES = ("a100_80g", "h100")
+_GPU_FILES = ("a100_80g", "a100_40g", "h100", "h200", "l40s", "rtx3090", "rtx4090")
+_SHARED = ("devices_per_node", "intra_node_gb_per_s", "inter_node_gb_per_s", "host_memory_gib")
 _REQUIRED = ("memory_gib", "peak_tflops", "memory_gb_per_s")
 BF16_CAPABILITY = 8  # the first compute capability with bf16 arithmetic
 _MOST_USED = {"cuda": 0.9, "cpu": 0.8}
@@ -62,7 +64,7 @@ def _nvidia_smi(*columns: str) -> list[list[str]]:
 def _installed_gpus() -> dict[tuple[str, str], Gpu]:
     # A GPU that shares the host's memory reports no size of its own.
     return {
-        (index, uuid): Gpu(name, int(mib) / 1024 if mib.isdigit() else _own_memory_gib())
+        (index, uuid): Gpu(name, int(mib) / 1024 if mib.isdigit() else own_memory_gib())
         for index, uuid, name, mib in _nvidia_smi("index", "uuid", "name", "memory.total")
     }
 
@@ -71,7 +73,7 @@ def driver_version() -> str | None:
     return next((version for (version,) in _nvidia_smi("driver_version")), None)
 
 
-def _own_memory_gib() -> float:
+def own_memory_gib() -> float:
     size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -84,7 +86,9 @@ def host_memory_gib(config: Config) -> float | None:
     hardware = config.hardware
     if hardware.host_memory_gib or hardware.device == "cpu":
         return hardware.host_memory_gib or hardware.memory_gib
-    return _own_memory_gib() if hardware.kind == "auto" else None
+    if hardware.stages:
+        return with_rates(config).host_memory_gib
+    return own_memory_gib() if hardware.kind == "auto" else None
 
 
 @cache
@@ -96,14 +100,17 @@ def _is(hardware: HardwareConfig, gpu: Gpu) -> bool:
     return hardware.gpu_name is not None and hardware.gpu_name.lower() in gpu.name.lower()
 
 
-def _closest_file(hardware: HardwareConfig) -> HardwareConfig | None:
-    """The shipped file of the visible GPU's model."""
-    gpus = visible_gpus() if hardware.kind == "auto" else ()
-    return next((f for f in map(_shipped, _GPU_FILES) if gpus and _is(f, gpus[0])), None)
+def _file_of(gpu: Gpu) -> HardwareConfig | None:
+    """The shipped file of this GPU's model."""
+    return next((file for file in map(_shipped, _GPU_FILES) if _is(file, gpu)), None)
 
 
 def resolve_hardware(config: Config) -> Config:
-    """Fill in the device, its memory and its peak, as far as this host can tell."""
+    """Fill in the device, its memory and its peak, as far as this host can tell.
+
+    The memory and the peak stay open where they differ between the devices.
+    """
+    config = _with_stages(config)
     hardware = config.hardware
     gpus = visible_gpus() if hardware.device != "cpu" else ()
     named = hardware.kind not in ("auto", "cpu")
@@ -114,15 +121,15 @@ def resolve_hardware(config: Config) -> Config:
         device = "cpu"
     hardware = replace(hardware, device=device)
     if device == "cpu":
-        hardware = replace(hardware, memory_gib=hardware.memory_gib or _own_memory_gib())
+        hardware = replace(hardware, memory_gib=hardware.memory_gib or own_memory_gib())
     elif named:
         if missing := [f"hardware.{key}" for key in _REQUIRED if not getattr(hardware, key)]:
             raise InputError(
                 f"hardware={hardware.kind} lacks rates that planning needs. "
                 f"Set {', '.join(missing)} in its file."
             )
-    elif gpus:
-        known = _closest_file(hardware)
+    elif gpus and not hardware.stages and _are_alike(gpus):
+        known = _file_of(gpus[0])
         hardware = replace(
             hardware,
             memory_gib=hardware.memory_gib or min(gpu.memory_gib for gpu in gpus),
@@ -131,18 +138,68 @@ def resolve_hardware(config: Config) -> Config:
     return replace(config, hardware=hardware)
 
 
-def with_rates(config: Config) -> HardwareConfig:
-    """The hardware, with every rate that is not set taken from the nearest shipped file."""
+def _are_alike(gpus: tuple[Gpu, ...]) -> bool:
+    return len({(gpu.name, round(gpu.memory_gib)) for gpu in gpus}) <= 1
+
+
+def _with_stages(config: Config) -> Config:
+    """Check `hardware.stages`, and fill in the device and the mesh.pp that it implies."""
+    hardware, names = config.hardware, config.hardware.stages
+    if not names:
+        return config
+    given = f"hardware.stages={show(names)}"
+    if unknown := [name for name in names if name not in _GPU_FILES]:
+        raise InputError(
+            f"{given} names {unknown[0]}, which is not a GPU that Stagewise has a file for. "
+            f"Use {either(sorted(_GPU_FILES))}."
+        )
+    if config.model.kind == "emulated":
+        raise InputError(
+            f"{given} does not apply to model=emulated, which runs on CPUs. Leave it out, and use "
+            "model.slow_ranks for a slower stage."
+        )
+    if hardware.kind != "auto" or hardware.device == "cpu":
+        other = "hardware.device=cpu" if hardware.kind == "auto" else f"hardware={hardware.kind}"
+        raise InputError(f"{given} and {other} both choose the devices. Leave one out.")
+    if config.mesh.pp not in (None, len(names)):
+        raise InputError(
+            f"{given} needs one name for each stage of mesh.pp={config.mesh.pp}. "
+            f"Use mesh.pp={len(names)}, or list {config.mesh.pp}."
+        )
+    return replace(
+        config, hardware=replace(hardware, device="cuda"), mesh=replace(config.mesh, pp=len(names))
+    )
+
+
+def with_rates(config: Config, mesh: Mesh | None = None, stage: int = 0) -> HardwareConfig:
+    """The hardware of a stage, with every rate that is not set taken from the nearest shipped file.
+
+    Where the stages' files differ in their links or hosts, the least counts for all.
+    """
     hardware = config.hardware
     base = _shipped("cpu" if hardware.device == "cpu" else _GPU_FILES[0])
-    if hardware.device == "cuda":
-        base = _closest_file(hardware) or base
+    gpus = visible_gpus() if (hardware.kind, hardware.device) == ("auto", "cuda") else ()
+    if hardware.stages:
+        files, gpus = [_shipped(name) for name in hardware.stages], ()
+        least = {key: min(getattr(file, key) for file in files) for key in _SHARED}
+        base = replace(files[stage], **least)
+    elif gpus:
+        own = [gpus[rank % len(gpus)] for rank in mesh.stage_ranks(stage)] if mesh else gpus
+        smallest = min(own, key=lambda gpu: gpu.memory_gib)
+        base = replace(_file_of(smallest) or base, memory_gib=smallest.memory_gib)
     # A rank that sees one GPU may have been shown only its own.
-    seen = len(visible_gpus()) if (hardware.kind, hardware.device) == ("auto", "cuda") else 0
-    if node := config.launcher.gpus_per_node or (seen if seen > 1 else 0):
+    if node := config.launcher.gpus_per_node or (len(gpus) if len(gpus) > 1 else 0):
         base = replace(base, devices_per_node=node)
     unset = [field.name for field in fields(hardware) if getattr(hardware, field.name) is None]
     return replace(hardware, **{key: getattr(base, key) for key in unset})
+
+
+def unlike_stages(config: Config, mesh: Mesh) -> list[Config]:
+    """A config with each stage's own rates, or none where all the devices are alike."""
+    hardware = config.hardware
+    mixed = (hardware.kind, hardware.device) == ("auto", "cuda") and not _are_alike(visible_gpus())
+    stages = range(mesh.pp if hardware.stages or mixed else 0)
+    return [replace(config, hardware=with_rates(config, mesh, stage)) for stage in stages]
 
 
 def is_present(config: Config) -> bool:
@@ -150,6 +207,8 @@ def is_present(config: Config) -> bool:
     hardware = config.hardware
     if hardware.device == "cpu":
         return True
+    if hardware.stages:  # they are planned from their files
+        return False
     return any(hardware.kind == "auto" or _is(hardware, gpu) for gpu in visible_gpus()[:1])
 
 
@@ -158,6 +217,8 @@ def best_precision(config: Config) -> str:
     hardware = config.hardware
     if hardware.device != "cuda":
         return "fp32"
+    if hardware.stages:
+        return "bf16"
     used = {gpu.name for gpu in visible_gpus() if not hardware.gpu_name or _is(hardware, gpu)}
     for name, capability in _nvidia_smi("name", "compute_cap") if used else ():
         major = capability.partition(".")[0]
@@ -170,11 +231,12 @@ def require_present(config: Config, on_this_host: bool = False) -> None:
     """Refuse a GPU job on a host without GPUs, or with too few if all ranks are `on_this_host`."""
     hardware = config.hardware
     if hardware.device == "cuda" and not visible_gpus():
+        key = f".stages={show(hardware.stages)}" if hardware.stages else f"={hardware.kind}"
         raise InputError(
-            f"hardware={hardware.kind} needs GPUs, and none is visible on this host. Use "
+            f"hardware{key} needs GPUs, and none is visible on this host. Use "
             "`stagewise plan` to plan for it, or hardware=cpu to train here."
         )
-    if hardware.device == "cuda" and hardware.kind != "auto" and on_this_host:
+    if hardware.device == "cuda" and (hardware.kind != "auto" or hardware.stages) and on_this_host:
         require_gpus(Mesh.of(config.mesh).size)
 
 
@@ -186,23 +248,32 @@ def require_gpus(ranks: int) -> None:
         )
 
 
-def communicators(mesh: Mesh) -> int:
+def communicators(mesh: Mesh, experts: bool = False) -> int:
     """The most groups that one rank of this mesh uses on its device."""
     links, tied_weights = min(mesh.pp - 1, 2), mesh.pp > 1
-    tp, shared_heads = mesh.tp > 1, mesh.tp > 2
-    deepspeeds_own = 1
-    return links + tied_weights + tp + shared_heads + (mesh.dp > 1) + deepspeeds_own
+    shared_heads, deepspeeds_own = mesh.tp > 2, 1
+    axes = ["tp", "cp", "replicas", *(["ep", "expert_replicas"] if experts or mesh.ep > 1 else [])]
+    # Axes that join the same ranks share one group.
+    groups = {(mesh.axes[axis], mesh.strides[axis]) for axis in axes if mesh.axes[axis] > 1}
+    return links + tied_weights + shared_heads + len(groups) + deepspeeds_own
 
 
-def budget_bytes(config: Config, mesh: Mesh) -> float:
-    """What one rank's tensors may take."""
-    if config.memory.budget_gib:
-        return config.memory.budget_gib * GIB
-    hardware = with_rates(config)
+def budget_bytes(config: Config, mesh: Mesh, stage: int = 0) -> float:
+    """What the tensors of one of a stage's ranks may take."""
+    if given := config.memory.budget_gib:
+        return (given[stage] if isinstance(given, list) else given) * GIB
+    hardware = with_rates(config, mesh, stage)
     assert hardware.device and hardware.memory_gib and hardware.devices_per_node
     most_gib = hardware.memory_gib * _MOST_USED[hardware.device]
     if hardware.device == "cpu":
         return most_gib * GIB / min(mesh.size, hardware.devices_per_node)
-    reserve_gib = _CONTEXT_GIB + _COMMUNICATOR_GIB * communicators(mesh)
-    left_gib = hardware.memory_gib * (1 - _FRAGMENTED) - reserve_gib
+    groups = communicators(mesh, bool(config.mesh.ep or config.model.experts))
+    left_gib = hardware.memory_gib * (1 - _FRAGMENTED) - _CONTEXT_GIB - _COMMUNICATOR_GIB * groups
     return max(0.0, min(most_gib, left_gib)) * GIB
+
+
+def budgets_bytes(config: Config, mesh: Mesh) -> tuple[float, ...]:
+    """The budget of each stage."""
+    if isinstance(config.memory.budget_gib, list) or unlike_stages(config, mesh):
+        return tuple(budget_bytes(config, mesh, stage) for stage in range(mesh.pp))
+    return (budget_bytes(config, mesh),) * mesh.pp

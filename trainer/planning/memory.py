@@ -1,46 +1,17 @@
-"""A stage's peak memory: its parameters' state, and what its list of actions holds at once."""
+"""A stage's peak of activations: the most that its list of actions holds at once."""
 
 from collections.abc import Iterable, Sequence
 from copy import copy
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
-from trainer.config.mesh import Mesh
-from trainer.config.schema import Config
 from trainer.planning.activations import StashCost
-from trainer.planning.rates import value_bytes
 from trainer.schedule.actions import SENDS_IN_FLIGHT, Action, Receive, Send
 
 _SIZES = 5  # of a StashCost: all its fields but the first and the last
 _AT_HAND = 2  # boundary tensors that the executor holds while an action runs: its input and output
 _MOST_PARTIAL = 48
-
-
-class StateBytes(NamedTuple):
-    weights: float
-    gradients: float
-    optimizer: float  # master weights and moments
-
-
-def zero_stage(config: Config, mesh: Mesh) -> int:
-    return (
-        int(mesh.axes["replicas"] > 1) if config.memory.zero == "auto" else int(config.memory.zero)
-    )
-
-
-def moments(config: Config) -> int:
-    """The number of fp32 values that the optimizer keeps for each trainable one."""
-    return 2 if config.optim.kind == "adamw" else int(config.optim.betas[0] > 0)
-
-
-def state_bytes(config: Config, mesh: Mesh, values: int, trainable: int) -> StateBytes:
-    """The state of a rank that holds `values` parameter values, of which `trainable` train."""
-    size = value_bytes(config)
-    sharing = mesh.dp if zero_stage(config, mesh) else 1
-    optimizer = 4 * (moments(config) + (size == 2)) * trainable / sharing
-    return StateBytes(size * values, 4 * trainable, optimizer)
 
 
 class LiveActivations:

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby, product
 
 from trainer.config.batch import resolve_batch
-from trainer.config.keys import either
+from trainer.config.keys import either, show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning import explain
 from trainer.planning.hardware import GIB, require_gpus, visible_gpus, with_rates
-from trainer.planning.options import batch_shapes, divisors, fixed_bounds, schedules
+from trainer.planning.options import batch_shapes, divisors, fixed_bounds, mesh_overrides, schedules
 from trainer.planning.plan import Alternative
 from trainer.planning.search import can_beat, estimate_s, search
 from trainer.planning.trial import Candidate
@@ -21,6 +23,8 @@ from trainer.planning.workload import Workload
 _CPU_STAGES = 2
 _RANKED = 6
 _MOST_SIZES = 8
+_LEAST_CP_TOKENS = 4096  # of a sequence on each rank, where the search may divide it
+_MOST_EXPERT_SPLITS = 2  # that are searched with one pp, tp, cp and dp
 
 
 def analytic_workloads(config: Config, model: ModelSpec, mesh: Mesh) -> list[Workload]:
@@ -40,6 +44,7 @@ def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
         raise InputError(f"mesh.cp={mesh.cp} {reason}. Use mesh.cp={either(allowed)}.")
     _check_tokens(config.data.seq_len, mesh, model)
     _check_experts(model, mesh)
+    _check_stage_lists(config, mesh)
     batch_shapes(config, model, mesh)
     fixed_bounds(config, model, range(schedules(config, model, mesh)[0][1] * mesh.pp))
 
@@ -82,12 +87,26 @@ def _check_experts(model: ModelSpec, mesh: Mesh) -> None:
             "experts, where each rank routes its own tokens. Leave it out, or use mesh.tp=1."
         )
     if mesh.ep not in (allowed := _expert_splits(model, mesh.stage_size)):
-        what = f"the model's {model.experts} experts"
+        what, more = f"the model's {model.experts} experts", ""
         if model.experts % mesh.ep == 0:
+            more = f", or mesh.dp={math.lcm(mesh.stage_size, mesh.ep) // (mesh.tp * mesh.cp)}"
             what = f"the ranks of a stage, of which tp × cp × dp gives {mesh.stage_size}"
         raise InputError(
-            f"mesh.ep={mesh.ep} does not divide {what}. Use mesh.ep={either(map(str, allowed))}."
+            f"mesh.ep={mesh.ep} does not divide {what}. Use mesh.ep={either(allowed)}{more}."
         )
+
+
+def _check_stage_lists(config: Config, mesh: Mesh) -> None:
+    lists = {
+        "memory.budget_gib": config.memory.budget_gib,
+        "hardware.stages": config.hardware.stages,
+    }
+    for key, values in lists.items():
+        if values and isinstance(values, list) and len(values) != mesh.pp:
+            raise InputError(
+                f"{key}={show(values)} needs one value for each stage of mesh.pp={mesh.pp}. "
+                f"Use mesh.pp={len(values)}, or list {mesh.pp}."
+            )
 
 
 def _expert_splits(model: ModelSpec, stage_size: int) -> list[int]:
@@ -112,7 +131,7 @@ def product_words(given: dict[str, int]) -> tuple[str, str]:
 def _devices(config: Config) -> int | None:
     """The number of devices that the mesh must fill, or None if its own keys decide."""
     hardware, asked = config.hardware, config.mesh
-    if hardware.devices or hardware.device == "cpu":
+    if hardware.devices or hardware.device == "cpu" or hardware.stages:
         return hardware.devices
     named = math.prod(given_axes(config).values())
     if hardware.kind == "auto" and config.launcher.kind == "local":
@@ -144,7 +163,9 @@ def possible_meshes(config: Config, model: ModelSpec) -> list[Mesh]:
 
 def _splits(config: Config, model: ModelSpec) -> Iterator[Mesh]:
     for pp, tp, dp, cp in _factors(config, model):
-        yield make_mesh(config, pp, tp, dp, cp, config.mesh.ep or 1)
+        eps = [1] if config.hardware.device == "cpu" else _expert_splits(model, tp * cp * dp)
+        for ep in [config.mesh.ep] if config.mesh.ep else eps:
+            yield make_mesh(config, pp, tp, dp, cp, ep)
 
 
 def _factors(config: Config, model: ModelSpec) -> Iterator[tuple[int, int, int, int]]:
@@ -159,7 +180,9 @@ def _factors(config: Config, model: ModelSpec) -> Iterator[tuple[int, int, int, 
     tps = [tp for tp in divisors(devices) if node % tp == 0] if weigh else [1]
     if asked.pp and asked.dp:
         tps = [max(1, devices // (asked.pp * asked.dp * cp))]
-    for tp in [asked.tp] if asked.tp else tps:
+    longest = max(1, config.data.seq_len // _LEAST_CP_TOKENS) if weigh else 1
+    cps = [cp] if asked.cp else [n for n in divisors(devices) if n <= longest]
+    for cp, tp in product(cps, [asked.tp] if asked.tp else tps):
         stages = [asked.pp] if asked.pp else divisors(devices)
         for pp in sorted(stages, key=lambda pp: pp < _CPU_STAGES):
             dp, left = divmod(devices, pp * tp * cp)
@@ -167,25 +190,41 @@ def _factors(config: Config, model: ModelSpec) -> Iterator[tuple[int, int, int, 
                 yield pp, tp, dp, cp
 
 
+def _promising(config: Config, model: ModelSpec, meshes: list[Mesh]) -> list[Mesh]:
+    """Of meshes that differ only in ep, keep the few that are estimated to be fastest."""
+
+    def step_s(mesh: Mesh) -> float:
+        return estimate_s([Workload(config, model, mesh, min(batch_shapes(config, model, mesh)))])
+
+    kept = []
+    for _, group in groupby(meshes, key=lambda mesh: replace(mesh, ep=1)):
+        alike = list(group)[::-1]  # where none seems to fit, the largest ep needs least memory
+        if len(alike) > _MOST_EXPERT_SPLITS:
+            alike.sort(key=step_s)
+        kept += alike[:_MOST_EXPERT_SPLITS][::-1]
+    return kept
+
+
 def rank_meshes(
-    config: Config, model: ModelSpec, meshes: list[Mesh]
+    config: Config, model: ModelSpec, meshes: list[Mesh], count: int = _RANKED
 ) -> list[tuple[Mesh, Alternative]]:
     """Return the best few meshes that fit, ranked by their analytic time per sequence."""
+    meshes = _promising(config, model, meshes)
     workloads = {mesh: analytic_workloads(config, model, mesh) for mesh in meshes}
     batches = {mesh: resolve_batch(config, mesh.dp).train.global_batch_size or 1 for mesh in meshes}
     best: dict[Mesh, Candidate] = {}
     for mesh in sorted(meshes, key=lambda mesh: estimate_s(workloads[mesh]) / batches[mesh]):
         times = sorted(found.step_s / batches[other] for other, found in best.items())
-        last_s = times[_RANKED - 1] * batches[mesh] if len(times) >= _RANKED else math.inf
+        last_s = times[count - 1] * batches[mesh] if len(times) >= count else math.inf
         if not can_beat(workloads[mesh], last_s):
             continue
         if not (found := search(workloads[mesh], rough=True).winner).excess_bytes:
             best[mesh] = found
-    ranked = sorted(best, key=lambda mesh: best[mesh].step_s / batches[mesh])[:_RANKED]
+    ranked = sorted(best, key=lambda mesh: best[mesh].step_s / batches[mesh])[:count]
     rows = []
     for mesh in ranked:
         found, ratio = best[mesh], batches[ranked[0]] / batches[mesh]
         verdict = "chosen" if mesh == ranked[0] else explain.lost_by(found, best[ranked[0]], ratio)
-        overrides = (*mesh.overrides(), f"schedule={found.trial.schedule.name}")
+        overrides = (*mesh_overrides(mesh, model), f"schedule={found.trial.schedule.name}")
         rows.append((mesh, Alternative(overrides, found.step_s, found.peak_bytes / GIB, verdict)))
     return rows

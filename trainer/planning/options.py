@@ -47,12 +47,18 @@ class Outline(NamedTuple):
 @cache
 def _outline(name: str, stages: int, chunks: int) -> Outline:
     schedule = registry.build(name, stages, 1, chunks)
-    return Outline(schedule.placement, any(a.kind == "W" for a in schedule.actions[0]))
+    return Outline(schedule.placement, schedule.split)
 
 
 def mesh_overrides(mesh: Mesh, model: ModelSpec) -> tuple[str, ...]:
     """The overrides that give this mesh. A mixture's open mesh.ep would be searched again."""
     return (*mesh.overrides(), *["mesh.ep=1"] * (mesh.ep == 1 and model.experts > 0))
+
+
+def budget_override(budgets_gib: Sequence[float], digits: int) -> str:
+    """The override that gives each stage its budget, with one number where they are equal."""
+    each = [f"{size:.{digits}g}" for size in budgets_gib]
+    return "memory.budget_gib=" + (each[0] if len(set(each)) == 1 else f"[{','.join(each)}]")
 
 
 def divisors(number: int) -> list[int]:

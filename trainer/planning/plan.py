@@ -56,7 +56,7 @@ class StagePlan:
     reduce_s: float
     optimizer_s: float
     budget_gib: float
-    host_memory_gib: float = 0.0  # for the copy that a background save keeps
+    host_memory_gib: float = 0.0  # for an offloaded optimizer, and a background save's copy
 
     def to_json(self) -> Json:
         return {
@@ -166,11 +166,11 @@ class Plan:
     layout: Layout
     cuts: tuple[float, ...]
     costs: str  # where the times come from: profiled, measured, analytic or emulated
-    unit_costs: tuple[UnitCost, ...]  # without tp's collectives
+    unit_costs: tuple[UnitCost, ...]  # without collectives, on the fastest kind of device
     chunk_costs: tuple[ChunkCost, ...]  # with them, and with recomputation
     transfer_s: tuple[float, ...]  # per chunk boundary
     fitted: bool  # whether the schedule's order was changed to suit the costs
-    budget_gib: float
+    budget_gib: float  # the smallest of the stages'
     stages: tuple[StagePlan, ...]
     predicted: Prediction
     pins: tuple[str, ...]  # the overrides that give this layout again
@@ -189,6 +189,12 @@ class Plan:
     @property
     def fits(self) -> bool:
         return all(stage.memory_gib <= stage.budget_gib for stage in self.stages)
+
+    @property
+    def fullest(self) -> int:
+        """The stage that has least of its budget left."""
+        rooms = [stage.budget_gib - stage.memory_gib for stage in self.stages]
+        return rooms.index(min(rooms))
 
     def timeline(self) -> Timeline:
         return simulate(self.layout.schedule, self.chunk_costs, self.transfer_s)

@@ -3,8 +3,8 @@
 import gc
 import math
 import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, replace
 from itertools import takewhile
 
@@ -19,7 +19,8 @@ from trainer.planning import explain
 from trainer.planning.assemble import assemble
 from trainer.planning.bill import with_bill
 from trainer.planning.costs import Profile, UnitCost
-from trainer.planning.hardware import is_present, resolve_hardware
+from trainer.planning.hardware import host_memory_gib, is_present, resolve_hardware
+from trainer.planning.hosts import check_offload
 from trainer.planning.measured import from_run
 from trainer.planning.meshes import (
     analytic_workloads,
@@ -27,11 +28,11 @@ from trainer.planning.meshes import (
     possible_meshes,
     rank_meshes,
 )
-from trainer.planning.options import batch_shapes
+from trainer.planning.options import batch_shapes, budget_override, mesh_overrides
 from trainer.planning.plan import Alternative, Plan
 from trainer.planning.ramp import with_microbatches as with_microbatches
 from trainer.planning.rates import value_bytes
-from trainer.planning.remedy import smallest_change
+from trainer.planning.remedy import Remedy, changed, other_changes, smallest_change, words
 from trainer.planning.search import estimate_s, fits, search
 from trainer.planning.workload import Workload
 
@@ -43,9 +44,12 @@ _last_ranking: dict[str, list[tuple[Mesh, Alternative]]] = {}
 
 
 class DoesNotFit(InputError):
-    def __init__(self, message: str, plan: Plan | None = None) -> None:
+    def __init__(
+        self, message: str, plan: Plan | None = None, remedy: Remedy | None = None
+    ) -> None:
         super().__init__(message)
         self.plan = plan  # the smallest layout
+        self.remedy = remedy
 
 
 @contextmanager
@@ -78,9 +82,12 @@ def choose_mesh(config: Config, model: ModelSpec) -> Mesh:
     config = with_default_batch(resolve_hardware(config))
     if ranking := _ranking(config, model):
         return ranking[0][0]
-    meshes = possible_meshes(config, model)
-    # If none fits, `precheck` says so of the one that divides the model most.
-    most_divided = max(meshes, key=lambda mesh: (mesh.pp * mesh.tp, mesh.tp))
+    return _fallback(config, possible_meshes(config, model))
+
+
+def _fallback(config: Config, meshes: list[Mesh]) -> Mesh:
+    """If no mesh fits, `precheck` says so of the one that divides the model most."""
+    most_divided = max(meshes, key=lambda mesh: (mesh.pp * mesh.tp, mesh.tp, mesh.ep, mesh.cp))
     return meshes[0] if config.hardware.device == "cpu" else most_divided
 
 
@@ -89,10 +96,39 @@ def precheck(config: Config, model: ModelSpec) -> None:
     """Refuse a layout that cannot work or fit."""
     config, mesh = resolve_hardware(config), Mesh.of(config.mesh)
     check_layout(config, model, mesh)
+    check_offload(config, model, mesh, host_memory_gib(config))
     if config.partition.from_run:
         _workloads(config, model, {})
     if not fits(Workload(config, model, mesh, min(batch_shapes(config, model, mesh)))):
         make_plan(config, model, {})
+
+
+@_uncollected()
+def with_other_ways(
+    refusal: DoesNotFit, asked: Config, describe: Callable[[Config], ModelSpec]
+) -> DoesNotFit:
+    """Where no layout on these devices fits, add what else would, and how fast it would be.
+
+    `asked` is the config before its mesh was chosen, and `describe` gives a config's model.
+    """
+    if refusal.remedy and not refusal.remedy.adds_devices:
+        return refusal
+    ways = {"more devices": refusal.remedy} if refusal.remedy else {}
+    for name, change in other_changes(asked):
+        with suppress(InputError):
+            model = describe(config := changed(asked, change))
+            meshes = possible_meshes(config, model)
+            best = rank_meshes(config, model, meshes, 1) if config.hardware.device != "cpu" else []
+            mesh = best[0][0] if best else _fallback(config, meshes)
+            check_offload(config, model, mesh, host_memory_gib(config))
+            if found := smallest_change(config, model, mesh, may_grow=False):
+                ways[name] = found._replace(overrides=(*words(change), *found.overrides))
+    lines = [
+        f"\n  {name}, at about {way.tokens_per_s:,.0f} tokens/s: {shlex.join(way.overrides)}"
+        for name, way in ways.items()
+    ]
+    said = "\nEach of these would fit:" * bool(lines) + "".join(lines)
+    return DoesNotFit(f"{refusal}{said}", refusal.plan, refusal.remedy)
 
 
 def needs_profile(config: Config) -> bool:
@@ -128,12 +164,13 @@ def _best_plan(workloads: list[Workload]) -> Plan:
     winner = result.winner.with_buffers()
     if winner.excess_bytes and not result.winner.excess_bytes:
         # The search counts no transfer buffers in large layouts, so leave room for them.
-        reserve = winner.peak_bytes - result.winner.peak_bytes
+        reserve = winner.excess_bytes + min(result.winner.rooms_bytes)
+        budgets = workloads[0].budgets
         for work in workloads:
-            work.budget -= reserve
+            work.budgets = tuple(budget - reserve for budget in budgets)
         result = search(workloads)
         for work in workloads:
-            work.budget += reserve
+            work.budgets = budgets
         winner = result.winner.with_buffers()
     return replace(
         assemble(winner),
@@ -153,17 +190,19 @@ def make_plan(
     config = resolve_hardware(config)
     plan = with_bill(config, model, _best_plan(_workloads(config, model, profiles)))
     if not plan.fits:
-        raise DoesNotFit(explain.no_fit(plan, _way_out(config, model, plan)), plan)
+        remedy = smallest_change(config, model, plan.layout.mesh)
+        way_out = " ".join(remedy.overrides) if remedy else ""
+        raise DoesNotFit(explain.no_fit(plan, way_out or _larger(config, plan)), plan, remedy)
     if asked:
         asked = with_default_batch(replace(asked, hardware=config.hardware))
         if rows := [row for _, row in _ranking(asked, model)]:
-            return _with_meshes(plan, rows)
+            return _with_meshes(plan, rows, model)
     return plan
 
 
-def _with_meshes(plan: Plan, rows: list[Alternative]) -> Plan:
+def _with_meshes(plan: Plan, rows: list[Alternative], model: ModelSpec) -> Plan:
     """Runners-up name the mesh too, or else their overrides would rank the meshes anew."""
-    mesh = plan.layout.mesh.overrides()
+    mesh = mesh_overrides(plan.layout.mesh, model)
     chosen = Alternative(
         (*mesh, f"schedule={plan.layout.schedule.name}"),
         plan.predicted.step_s,
@@ -174,12 +213,10 @@ def _with_meshes(plan: Plan, rows: list[Alternative]) -> Plan:
     return replace(plan, meshes=(chosen, *rows[1:]), runners_up=others)
 
 
-def _way_out(config: Config, model: ModelSpec, plan: Plan) -> str:
+def _larger(config: Config, plan: Plan) -> str:
     needed = max(stage.memory_gib for stage in plan.stages)
     digits = 2 - math.floor(math.log10(needed))
     larger = f"memory.budget_gib={math.ceil(needed * 10**digits) / 10**digits:g}"
-    if change := smallest_change(config, model, plan.layout.mesh):
-        return " ".join(change)
     gpus = " To plan for GPUs, use hardware=h100." * (config.hardware.device == "cpu")
     return f"{larger}, on devices that have that much.{gpus}"
 
@@ -192,26 +229,23 @@ def replan(
     slowness: Sequence[float] = (),
 ) -> Plan:
     """Search what `config` leaves open at the plan's mesh and microbatch size, with other times.
-    The result may not fit."""
-    layout = plan.layout
-    work = Workload(
-        resolve_hardware(config),
-        model,
-        layout.mesh,
-        layout.micro_batch_size,
-        units=units or plan.unit_costs,
-        slowness=slowness,
-    )
-    return _best_plan([work])
+
+    `slowness` is all that each stage is slower by, its kind of device included. The result keeps
+    the plan's budgets, and may not fit them.
+    """
+    return _best_plan([Workload.of_plan(config, model, plan, units, slowness)])
 
 
 def memory_remedy(config: Config, model: ModelSpec, plan: Plan, stage: int) -> str:
     """A sentence with the overrides under which `stage`, which ran out, needs clearly less."""
-    budget_gib = float(f"{plan.stages[stage].memory_gib * _AFTER_RUNNING_OUT:.3g}")
-    config = resolve_hardware(config)
-    config = replace(config, memory=replace(config.memory, budget_gib=budget_gib))
-    change = smallest_change(config, model, plan.layout.mesh)
-    if change is None:
+    less_gib = float(f"{plan.stages[stage].memory_gib * _AFTER_RUNNING_OUT:.3g}")
+    # Stages with the same budget have the same kind of device, and would run out as well.
+    ran_out = plan.stages[stage].budget_gib
+    budgets = [less_gib if own.budget_gib == ran_out else own.budget_gib for own in plan.stages]
+    budget = budgets if len(set(budgets)) > 1 else less_gib
+    config = changed(resolve_hardware(config), {"memory.budget_gib": budget})
+    remedy = smallest_change(config, model, plan.layout.mesh)
+    if remedy is None:
         return "No layout of this model needs much less. Shorten data.seq_len, or add hosts."
-    overrides = shlex.join([*change, f"memory.budget_gib={budget_gib:g}"])
+    overrides = shlex.join([*remedy.overrides, budget_override(budgets, 6)])
     return f"These overrides need less memory: {overrides}"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from trainer.config.schema import Config
 from trainer.models.units import ModelSpec
 from trainer.planning.assemble import assemble
-from trainer.planning.hardware import GIB, resolve_hardware
+from trainer.planning.hardware import GIB
 from trainer.planning.plan import Plan
 from trainer.planning.trial import Candidate, StageLoad, Trial
 from trainer.planning.workload import Workload
@@ -19,12 +19,11 @@ def with_microbatches(config: Config, model: ModelSpec, plan: Plan, count: int) 
 
     If `count` belongs to a size of the ramp that `plan` was made for, no stage needs more memory.
     """
-    layout, old = plan.layout, plan.layout.schedule
+    old = plan.layout.schedule
     if count == old.microbatches:
         return plan
-    config = resolve_hardware(replace(config, train=replace(config.train, batch_ramp=[])))
-    work = Workload(config, model, layout.mesh, layout.micro_batch_size, units=plan.unit_costs)
-    work.budget = plan.budget_gib * GIB
+    config = replace(config, train=replace(config.train, batch_ramp=[]))
+    work = Workload.of_plan(config, model, plan)
     shape = old.name, old.stages, count, old.chunks
     plain = registry.build(*shape)
     fitted = registry.build(*shape, plan.chunk_costs, plan.transfer_s) if plan.fitted else plain
@@ -46,7 +45,7 @@ def _candidate(plan: Plan, trial: Trial) -> Candidate:
     for stage, chunks, live in zip(plan.stages, trial.chunks, trial.live, strict=True):
         units = [layout.units(chunk) for chunk in chunks]
         stashes = tuple(work.stashes.chosen(own, layout.recompute) for own in units)
-        state = work.state([(own.start, own.stop) for own in units])
+        state = work.state.device_bytes(work.state.held([(own.start, own.stop) for own in units]))
         costs = tuple(plan.chunk_costs[chunk] for chunk in chunks)
         peak = sum(state) + live.peak(stashes)
         loads.append(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.config.batch import resolve_batch
 from trainer.config.keys import show
@@ -13,22 +13,33 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning.hardware import with_rates
-from trainer.planning.meshes import check_layout, make_mesh
+from trainer.planning.meshes import analytic_workloads, check_layout, make_mesh
 from trainer.planning.options import batch_shapes, divisors
 from trainer.planning.rates import value_bytes
-from trainer.planning.search import estimate_s, fits
+from trainer.planning.search import estimate_s, fits, search
 from trainer.planning.workload import Workload
 
 Overrides = dict[str, Any]  # by config key
 
 _TP = (2, 4, 8)
 _MOST_GROWTH = 1024
+_LORA_RANK = 16
 
 
-def smallest_change(config: Config, model: ModelSpec, mesh: Mesh) -> list[str] | None:
-    """Overrides to append to the command, if any help. The global batch is never changed."""
+class Remedy(NamedTuple):
+    overrides: tuple[str, ...]  # to append to the command
+    adds_devices: bool
+    tokens_per_s: float  # by a rough search with analytic times
+
+
+def smallest_change(
+    config: Config, model: ModelSpec, mesh: Mesh, may_grow: bool = True
+) -> Remedy | None:
+    """Return overrides under which the job fits, if any help. They never change its result."""
     config = resolve_batch(config, mesh.dp)
     for change in _changes(config, model, mesh):
+        if "hardware.devices" in change and not may_grow:
+            break
         with suppress(InputError):
             if fits(_workload(config, model, mesh, change)):
                 for key in _loosenings(config, mesh):  # keep only those that are needed
@@ -36,16 +47,46 @@ def smallest_change(config: Config, model: ModelSpec, mesh: Mesh) -> list[str] |
                     with suppress(InputError):
                         if fewer != change and fits(_workload(config, model, mesh, fewer)):
                             change = fewer
-                return [f"{k.removesuffix('.kind')}={show(v)}" for k, v in change.items()]
+                speed = _tokens_per_s(_workload(config, model, mesh, change))
+                return Remedy(words(change), "hardware.devices" in change, speed)
     return None
 
 
-def _workload(config: Config, model: ModelSpec, mesh: Mesh, change: Overrides) -> Workload:
+def words(change: Overrides) -> tuple[str, ...]:
+    return tuple(f"{key.removesuffix('.kind')}={show(value)}" for key, value in change.items())
+
+
+def changed(config: Config, change: Overrides) -> Config:
     for key, value in change.items():
         section, name = key.split(".")
         config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
-    pp, tp, dp = (change.get(f"mesh.{key}", getattr(mesh, key)) for key in ("pp", "tp", "dp"))
-    mesh = make_mesh(config, pp, tp, dp, mesh.cp, mesh.ep)
+    return config
+
+
+def other_changes(config: Config) -> Iterator[tuple[str, Overrides]]:
+    """The ways to need less memory on the same devices, which only the user may choose."""
+    lora = config.lora
+    if config.hardware.device == "cuda" and config.memory.offload == "none":
+        yield "offloading", {"memory.offload": "optimizer"}
+    if config.model.kind in ("builtin", "hf"):
+        adapters = {} if lora.rank else {"lora.rank": _LORA_RANK}
+        if adapters:
+            yield "LoRA, which trains only adapters", adapters
+        if lora.quantize == "none":
+            yield "LoRA on a base rounded to 4 bits", adapters | {"lora.quantize": "nf4"}
+
+
+def _tokens_per_s(work: Workload) -> float:
+    config = work.config
+    best = search(analytic_workloads(config, work.model, work.mesh), rough=True).winner
+    tokens = (config.train.global_batch_size or 0) * config.data.seq_len
+    return tokens / best.step_s if best.step_s else 0.0
+
+
+def _workload(config: Config, model: ModelSpec, mesh: Mesh, change: Overrides) -> Workload:
+    config = changed(config, change)
+    axes = (change.get(f"mesh.{key}", getattr(mesh, key)) for key in ("pp", "tp", "dp", "cp", "ep"))
+    mesh = make_mesh(config, *axes)
     check_layout(config, model, mesh)
     return Workload(config, model, mesh, min(batch_shapes(config, model, mesh)))
 
@@ -54,7 +95,7 @@ def _loosenings(config: Config, mesh: Mesh) -> list[Overrides]:
     """What the user fixed and the planner could choose, the least intrusive first."""
     train, schedule = config.train, config.schedule
     found: list[Overrides] = []
-    if config.memory.zero == 0 and mesh.dp > 1:
+    if config.memory.zero == 0 and mesh.axes["replicas"] > 1:
         found.append({"memory.zero": 1})
     if config.memory.kind != "auto":
         found.append({"memory.kind": "auto"})
@@ -90,20 +131,25 @@ def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Overrides
         return  # more ranks would share the same memory
     if value_bytes(config) == 4 and config.hardware.device == "cuda":
         yield loose | {"train.precision": "bf16"}
+    if mesh.ep < (most := math.gcd(model.experts or 1, mesh.stage_size)):
+        yield loose | {"mesh.ep": most}
     total = config.train.global_batch_size or 1
     for devices in _device_counts(mesh.size, with_rates(config).devices_per_node or 1):
         grown, hopeful = devices > mesh.size, []
         splits = [
-            (devices // (tp * dp), tp, dp)
+            (devices // (tp * mesh.cp * dp), tp, dp)
             for dp in reversed(divisors(mesh.dp))
             for tp in sorted({mesh.tp, *(_TP if model.architecture else ())})
-            if tp >= mesh.tp and devices % (tp * dp) == 0 and (grown or dp < mesh.dp)
+            if tp >= mesh.tp and devices % (tp * mesh.cp * dp) == 0 and (grown or dp < mesh.dp)
         ]
         for pp, tp, dp in splits:
             change = {"mesh.pp": pp, "mesh.tp": tp, "mesh.dp": dp}
+            change |= {"mesh.cp": mesh.cp} if mesh.cp > 1 else {}
+            if model.experts:
+                change["mesh.ep"] = math.gcd(model.experts, tp * mesh.cp * dp)
             change |= {"hardware.devices": devices} if grown else {}
             if tp > mesh.tp == 1:
-                change["mesh.sequence_parallel"] = config.data.seq_len % tp == 0
+                change["mesh.sequence_parallel"] = config.data.seq_len % (tp * mesh.cp) == 0
             if dp != mesh.dp and config.train.micro_batch_size:
                 change |= {"train.global_batch_size": total} | _smallest_microbatches(config, dp)
             with suppress(InputError):

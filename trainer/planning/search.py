@@ -51,7 +51,7 @@ def can_beat(workloads: Sequence[Workload], step_s: float) -> bool:
 
 def fits(work: Workload) -> bool:
     """Whether a first try at any schedule fits, which is quicker to tell than which is best."""
-    if sum(work.state([(0, len(work.units))])) > work.budget * work.mesh.pp:
+    if work.room_bytes < 0:
         return False
     options = [option for _, option in _options([work])]
     few = len(work.units) <= _FEW_UNITS and options[0].actions(work.mesh.pp) <= FEW_ACTIONS

@@ -11,9 +11,10 @@ import numpy as np
 
 from trainer.models.units import Recompute
 from trainer.planning.activations import StashCost
-from trainer.planning.memory import LiveActivations, StateBytes
+from trainer.planning.memory import LiveActivations
 from trainer.planning.partition import Bounds
-from trainer.planning.workload import Span, Workload
+from trainer.planning.state import Span, StateBytes
+from trainer.planning.workload import Workload
 from trainer.schedule import registry, transfers
 from trainer.schedule.actions import ChunkCost, Program, Schedule
 from trainer.schedule.graph import Graph
@@ -45,8 +46,14 @@ class Candidate:
         return max(load.peak_bytes for load in self.loads)
 
     @property
+    def rooms_bytes(self) -> list[float]:
+        """What each stage leaves of its budget, which is negative where it does not fit."""
+        budgets = self.trial.workload.budgets
+        return [budget - load.peak_bytes for budget, load in zip(budgets, self.loads, strict=True)]
+
+    @property
     def excess_bytes(self) -> float:
-        return max(0.0, self.peak_bytes - self.trial.workload.budget)
+        return max(0.0, -min(self.rooms_bytes))
 
     @property
     def slowest_s(self) -> float:
@@ -101,6 +108,11 @@ class Trial:
         self.chunks = [schedule.chunks_of(stage) for stage in range(schedule.stages)]
         self.slots = list(zip(placement, schedule.local_indices, strict=True))
         self.live = [LiveActivations(chunks, workload.boundary_bytes) for chunks in self.chunks]
+        # For each stage and chunk, the kind of its last action after the stage's last transfer.
+        self._closing = [
+            {action.chunk: action.kind for action in schedule.after_last_transfer(stage)}
+            for stage in range(schedule.stages)
+        ]
         self._loads: dict[tuple[int, ...], StageLoad] = {}
         self.programs: tuple[Program, ...] | None = None
         # Every batch size of a ramp must fit, and fewer microbatches can stash more: interleaving
@@ -150,8 +162,9 @@ class Trial:
 
     def _load(self, stage: int, spans: tuple[Span, ...]) -> StageLoad:
         work, live = self.workload, self.live[stage]
-        state = work.state(spans)
-        room = work.budget - sum(state)
+        held = work.state.held(spans)
+        state = work.state.device_bytes(held)
+        room = work.budgets[stage] - sum(state)
 
         def all_in(mode: Recompute) -> tuple[StashCost, ...]:
             return tuple(work.stashes.choices(*span, (mode,))[0] for span in spans)
@@ -164,18 +177,23 @@ class Trial:
                 stashes = live.fastest(choices, room)
                 work.mixed += sum(map(len, choices))
             peak = live.peak(stashes)
-        slow, times = work.slowness[stage], work.times(np.array(spans))[:, 0].tolist()
+        slow = work.slowness[stage]
+        times = work.times(np.array(spans), self.schedule.split)[:, 0].tolist()
         costs = tuple(
             ChunkCost(slow * f, slow * (i + stash.extra_s), slow * w)
             for (f, i, w), stash in zip(times, stashes, strict=True)
         )
-        trainable = work.values(spans)[1]
+        closing_s = sum(
+            cost.weight_grad_s + cost.input_grad_s * (kind == "B")
+            for chunk, cost in zip(self.chunks[stage], costs, strict=True)
+            if (kind := self._closing[stage].get(chunk))
+        )
         return StageLoad(
             stashes,
             costs,
             sum(map(sum, costs)),
             state,
             sum(state) + peak,
-            work.reduce_s(trainable),
-            work.optimizer_s(trainable),
+            work.reduce_s(held, closing_s),
+            work.optimizer_s(held, work.rated[stage]),
         )

@@ -10,6 +10,7 @@ from typing import TextIO
 from rich.console import Console
 
 from trainer.console import wording
+from trainer.models.blocks.experts import routing_room
 from trainer.models.units import ModelSpec
 from trainer.planning.explain import count, crossing, size
 from trainer.planning.plan import Alternative, Plan
@@ -67,9 +68,10 @@ def _heading(plan: Plan, model: ModelSpec) -> Iterator[str]:
     layout, mesh, schedule = plan.layout, plan.layout.mesh, plan.layout.schedule
     params = sum(param.numel for param in model.params.values())
     features = ["sequence parallel"] * mesh.sequence_parallel + ["ZeRO-1"] * layout.zero
+    active = f" ({count(model.active_params)} active)" * (model.experts > 0)
     yield (
         f"{model.layers} {'emulated ' * (plan.costs == 'emulated')}layers, {count(params)} "
-        f"parameters, on {mesh}"
+        f"parameters{active}, on {mesh}"
         f"{''.join(f', {feature}' for feature in features)}"
     )
     chunks = f" with {schedule.chunks} chunks per stage" * (schedule.chunks > 1)
@@ -103,6 +105,8 @@ def _host_names(hosts: Sequence[str]) -> str:
 
 def _stages(plan: Plan, model: ModelSpec, hosts: Sequence[str] | None) -> str:
     layout, rows = plan.layout, []
+    unlike = len({stage.budget_gib for stage in plan.stages}) > 1
+    offloaded = any(stage.host_memory_gib and not stage.optimizer_gib for stage in plan.stages)
     for number, stage in enumerate(plan.stages):
         ranks = layout.mesh.stage_ranks(number)
         chunks = [layout.units(chunk) for chunk in layout.schedule.chunks_of(number)]
@@ -119,6 +123,8 @@ def _stages(plan: Plan, model: ModelSpec, hosts: Sequence[str] | None) -> str:
                 "recomputed": _recomputed(plan, model, [n for units in chunks for n in units]),
                 "activations": size(stage.activations_gib),
                 "memory": size(stage.memory_gib),
+                "budget": size(stage.budget_gib) if unlike else "",
+                "on the host": size(stage.host_memory_gib) if offloaded else "",
             }
         )
     header = [key for key in rows[0] if any(row[key] not in ("", wording.MISSING) for row in rows)]
@@ -140,8 +146,16 @@ def _prediction(plan: Plan, brief: bool) -> Iterator[str]:
         yield from plan.bill[:1] if predicted.days is not None else ()
     else:
         yield plan.limit
-        fullest = max(stage.memory_gib for stage in plan.stages)
-        yield f"The fullest rank takes {size(fullest)} of a budget of {size(plan.budget_gib)}."
+        stage = plan.stages[plan.fullest]
+        yield (
+            f"The fullest rank takes {size(stage.memory_gib)} of a budget of "
+            f"{size(stage.budget_gib)}."
+        )
+        if (ep := plan.layout.mesh.ep) > 1:
+            yield (
+                f"That leaves room for a rank's experts to get {routing_room(ep):g} times their "
+                "even share of the tokens. The time assumes even routing."
+            )
 
 
 def _warnings(plan: Plan, hosts: Sequence[str] | None) -> Sequence[str]:

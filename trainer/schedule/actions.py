@@ -41,6 +41,27 @@ class Schedule:
         """Each chunk's position among the chunks of its stage."""
         return tuple(self.placement[:n].count(stage) for n, stage in enumerate(self.placement))
 
+    @cached_property
+    def split(self) -> bool:
+        """Whether the backward is run as I and W."""
+        return any(action.kind == "W" for action in self.actions[0])
+
+    def after_last_transfer(self, stage: int) -> tuple[Action, ...]:
+        """The actions that a stage still runs once it has sent and received all that it does."""
+        order = self.actions[stage]
+
+        def is_remote(chunk: int) -> bool:
+            return 0 <= chunk < len(self.placement) and self.placement[chunk] != stage
+
+        for n in reversed(range(len(order))):
+            kind, chunk, _ = order[n]
+            onward = 1 if kind == "F" else -1
+            if kind != "W" and is_remote(chunk + onward):
+                return order[n + 1 :]
+            if kind != "W" and is_remote(chunk - onward):
+                return order[n:]
+        return order
+
     def chunks_of(self, stage: int) -> list[int]:
         return [chunk for chunk, holder in enumerate(self.placement) if holder == stage]
 

@@ -9,6 +9,7 @@ from trainer.schedule.fitting import fit
 from trainer.schedule.orders.gpipe import gpipe
 from trainer.schedule.orders.interleaved import interleaved
 from trainer.schedule.orders.one_f_one_b import one_f_one_b
+from trainer.schedule.orders.v_half import v_half
 from trainer.schedule.orders.zb_h1 import zb_h1
 from trainer.schedule.orders.zb_v import zb_v
 
@@ -25,6 +26,7 @@ KINDS = {
     "interleaved": Kind(interleaved, chunks=None),
     "zb_h1": Kind(zb_h1, chunks=1, fitted=True),
     "zb_v": Kind(zb_v, chunks=2, fitted=True),
+    "v_half": Kind(v_half, chunks=2, fitted=True),
 }
 NAMES = tuple(KINDS)
 

@@ -23,7 +23,13 @@ from trainer.errors import InputError
 from trainer.hub.files import fetch_weights
 from trainer.models.units import ModelSpec
 from trainer.planning import planner
-from trainer.planning.hardware import best_precision, require_present, resolve_hardware
+from trainer.planning.hardware import (
+    best_precision,
+    own_memory_gib,
+    require_present,
+    resolve_hardware,
+)
+from trainer.planning.hosts import check_offload
 from trainer.planning.measured import with_run_mesh
 from trainer.planning.meshes import given_axes, possible_meshes, product_words
 from trainer.planning.plan import Plan
@@ -57,12 +63,16 @@ def preflight(
             f"model.slow_ranks={show(config.model.slow_ranks)} names a rank that the mesh lacks. "
             f"Use ranks from 0 to {mesh.size - 1}."
         )
+    asked = config
     config = replace(
         resolve_batch(config, mesh.dp),
         mesh=_resolved(config.mesh, mesh, model),
         hardware=replace(config.hardware, devices=mesh.size),
     )
-    planner.precheck(config, planned)
+    try:
+        planner.precheck(config, planned)
+    except planner.DoesNotFit as refusal:
+        raise (planner.with_other_ways(refusal, asked, describe) if trains else refusal) from None
     return config, model
 
 
@@ -90,6 +100,8 @@ def ready(config: Config, world_size: int | None = None, trains: bool = True) ->
         )
     config, model = preflight(_with_own_folder(config), world_size, trains)
     check_host(config, world_size)
+    if trains:  # whatever a hardware file says of its hosts, this one is at hand
+        check_offload(config, model, Mesh.of(config.mesh), own_memory_gib())
     _check_checkpoint(config, model, trains)
     prepare(config, model.vocab, trains=trains)
     check_resumed_data(config, model)
@@ -125,7 +137,7 @@ def launchable(config: Config, world_size: int | None, trains: bool = True) -> C
         return ready(config, trains=trains)
     unnamed_job = config.launcher.kind == "slurm" and not (config.run.dir or config.run.name)
     located = locate(config if unnamed_job else _with_own_folder(config))
-    if config.hardware.kind == "auto":
+    if config.hardware.kind == "auto" and not config.hardware.stages:
         # The hosts may well have GPUs, which allow every mesh that CPUs do.
         unknown = replace(config.hardware, device=config.hardware.device or "cuda")
         probe = _with_devices(replace(pin_revision(located), hardware=unknown), world_size)
