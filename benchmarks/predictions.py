@@ -3,13 +3,15 @@
     python -m benchmarks.predictions [--rounds N] [--quick]
 
 The contenders of one shape live side by side in the same two ranks and take turns, step by step.
-The machine drifts, so the profiler takes a turn in each round too, and every step is set against
-the time that its round's profile predicts for the same layout.
+The machine drifts, so the ranks profile each layout anew just before each of its steps, as they do
+when training starts, and the step is set against the time that this profile predicts.
 """
 
 import argparse
 import os
+import shutil
 import tempfile
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -50,8 +52,8 @@ class Result(NamedTuple):
     budget_gib: float
 
 
-def race(world: World, contenders: list[str], rounds: int) -> list[Result]:
-    from trainer.training.profiler import measure
+def race(world: World, contenders: list[str], rounds: int, cache: str) -> list[Result]:
+    from trainer.training.profiles import shared_profiles
     from trainer.training.session import Session, shared_plan
 
     plans, sessions, pinned = [], [], []
@@ -61,16 +63,16 @@ def race(world: World, contenders: list[str], rounds: int) -> list[Result]:
         sessions.append(Session(config, model, plans[-1].layout, world))
         pinned.append(preflight(compose([*overrides.split(), *plans[-1].pins]), world.size)[0])
     steps, predictions = [[] for _ in contenders], [[] for _ in contenders]
-    sizes = sorted({plan.layout.micro_batch_size for plan in plans})
     for step in range(1, WARMUP_ROUNDS + rounds + 1):
-        if world.rank == 0 and step > WARMUP_ROUNDS:
-            profiles = measure(config, model, sizes, world.device)
-            for own, layout in zip(predictions, pinned, strict=True):
-                own.append(make_plan(layout, model, profiles).predicted.step_s)
-        for session, own in list(zip(sessions, steps, strict=True))[:: 1 if step % 2 else -1]:
+        for n in range(len(sessions))[:: 1 if step % 2 else -1]:
+            if step > WARMUP_ROUNDS:
+                if world.rank == 0:
+                    shutil.rmtree(Path(cache, "profiles"))
+                if profiles := shared_profiles(pinned[n], model, world):
+                    predictions[n].append(make_plan(pinned[n], model, profiles).predicted.step_s)
             world.barrier()
-            session.engine.watch.laps()
-            own.append(session.step(step, 1e-4).timings.totals)
+            sessions[n].engine.watch.laps()
+            steps[n].append(sessions[n].step(step, 1e-4).timings.totals)
     return [
         Result(
             f"{plan.layout.schedule.name} {plan.layout.schedule.microbatches}x"
@@ -90,9 +92,9 @@ def speed(one: Result, other: Result) -> float:
     return median(b / a for a, b in zip(one.steps_s, other.steps_s, strict=True))
 
 
-def main() -> None:
+def main(cache: str) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--quick", action="store_true", help="only the two under a budget")
     arguments = parser.parse_args()
     races = {} if arguments.quick else {name: (shape, CONTENDERS) for name, shape in SHAPES.items()}
@@ -101,7 +103,7 @@ def main() -> None:
     try:
         for name, (shape, contenders) in races.items():
             commands = [f"{COMMON} {shape} {contender}" for contender in contenders]
-            stages = ranks.run(race, commands, arguments.rounds)
+            stages = ranks.run(race, commands, arguments.rounds, cache)
             for contender, *both in zip(contenders, *stages, strict=True):
                 step_s = median(map(max, both[0].steps_s, both[1].steps_s))
                 pairs = zip(both[0].predicted_s, both[0].steps_s, strict=True)
@@ -118,11 +120,12 @@ def main() -> None:
         ranks.close()
     header = ("shape", "asked", "layout", "step s", "time", "memory 0", "memory 1")
     print(table(header, rows, left=header[:3]), "", *notes, sep="\n")
-    print(f"Time: median error {median(map(abs, time_errors)):.1%} over {len(rows)} configs")
+    error, bias = median(map(abs, time_errors)), median(time_errors)
+    print(f"Time: median error {error:.1%} over {len(rows)} configs, and {bias:+.1%} with its sign")
     print(f"Memory: largest error {max(memory_errors, key=abs):+.1%}")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as cache:  # a stale profile would be judged otherwise
+    with tempfile.TemporaryDirectory() as cache:  # the user's own profiles are left alone
         os.environ.update(STAGEWISE_CACHE=cache, DS_ACCELERATOR="cpu")
-        main()
+        main(cache)

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.peers.workloads import WORKLOADS, configure
+from benchmarks.peers.workloads import SLOWDOWNS, WORKLOADS, configure
 from tests.pool import Ranks
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
@@ -34,6 +34,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--workload", choices=WORKLOADS, default="llama")
     add("--rounds", type=int, default=5, help="timed steps of each contender (default: 5)")
     add("--peer", choices=PEERS, action="append", help="only this contender; may be repeated")
+    add("--compiled", action="store_true", help="also time Stagewise with model.compile=true")
     add("--table", choices=TABLES, action="append", help="only this table; may be repeated")
     add("--search-again", action="store_true", help="ignore the peers' cached best setups")
     options = parser.parse_intermixed_args(argv)
@@ -47,12 +48,14 @@ def compare(world: Any, config: Config, options: argparse.Namespace) -> dict[str
     from benchmarks.peers import contest, meters  # torch and DeepSpeed, which the parent can spare
 
     job, emulated = contest.open_job(config, world), config.model.kind == "emulated"
+    job, slowdown = contest.with_fastest_kernels(job), SLOWDOWNS.get(options.workload, 1.0)
     report: dict[str, Any] = {
         "workload": " ".join([options.workload, *options.overrides]),
         "hardware": f"{world.size} {world.device.type} ranks",
         "precision": config.train.precision,
         "emulated": emulated,
         "budget_gib": config.memory.budget_gib,
+        "peer_kernels": job.kernels,
     }
     for name in ["speed"] if emulated else options.table or TABLES:
         meters.say(world, f"{TABLES[name]}:")
@@ -60,8 +63,11 @@ def compare(world: Any, config: Config, options: argparse.Namespace) -> dict[str
             report[name] = contest.memory(job)
             continue
         peers = [peer for peer in options.peer or PEERS if name == "speed" or peer != "limit"]
+        peers += [contest.COMPILED] * (options.compiled and name == "speed")
         our_layers = emulated or name == "our_layers"
-        report[name] = contest.speed(job, peers, our_layers, options.rounds, options.search_again)
+        report[name] = contest.speed(
+            job, peers, our_layers, options.rounds, options.search_again, slowdown
+        )
     rows = report.get("speed", {})
     if emulated:
         work_s = sum(sum(unit.block.seconds) for unit in job.model.units) / config.mesh.pp
@@ -116,6 +122,9 @@ def main(argv: list[str]) -> int:
             config = configure(options.workload, options.overrides, Path(folder))
         except InputError as error:
             print(error)
+            return 2
+        if options.workload in SLOWDOWNS and config.hardware.device != "cpu":
+            print(f"--workload {options.workload} slows a CPU core down. Use hardware=cpu.")
             return 2
         ranks = Ranks(Mesh.of(config.mesh).size, config.hardware.device)
         try:

@@ -1,22 +1,26 @@
 """The comparisons, as every rank runs them."""
 
 import gc
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
 
+from benchmarks.peers.estimates import fastest_kernels
 from benchmarks.peers.job import Contender, Job, Result, Setup
 from benchmarks.peers.meters import first_step, say, timed_step
 from benchmarks.peers.ours import Limit, Stagewise
 from benchmarks.peers.search import Search
+from benchmarks.peers.straggling import slowed
 from benchmarks.peers.with_deepspeed import WithDeepSpeed
 from trainer.config.schema import Config, MemoryConfig, PartitionConfig, ScheduleConfig
 from trainer.parallel.world import World
+from trainer.planning.plan import Layout
 from trainer.training.describe import describe
 from trainer.training.session import shared_plan
 
-OURS = "stagewise"
+OURS, COMPILED = "stagewise", "stagewise_compiled"
 _COMPARED_STEPS = 4  # rounding differences grow with every update
 
 
@@ -25,30 +29,57 @@ def open_job(config: Config, world: World) -> Job:
     return Job(config, model, shared_plan(config, model, world), world)
 
 
-def speed(
-    job: Job, names: list[str], our_layers: bool, rounds: int, search_again: bool
-) -> dict[str, dict[str, Any]]:
-    """A row for Stagewise, and one for each of `names` that fits the memory budget."""
+def with_fastest_kernels(job: Job) -> Job:
+    return job if job.model.kind == "emulated" else replace(job, kernels=fastest_kernels(job))
+
+
+def _contenders(
+    job: Job, names: list[str], our_layers: bool, search_again: bool
+) -> tuple[dict[str, Contender], dict[str, Setup | None]]:
     while gc.collect():  # the last table's contenders, whose finalizers free more
         pass
     search = Search(job, our_layers, search_again)
-    setups = {name: search.best(name) for name in names if name != "limit"}
+    setups = {name: search.best(name) for name in names if name not in ("limit", COMPILED)}
     gc.collect()
     contenders: dict[str, Contender] = {OURS: Stagewise(job)}
     contenders |= {name: search.build(name, setup) for name, setup in setups.items() if setup}
+    if COMPILED in names:
+        config = replace(job.config, model=replace(job.config.model, compile=True))
+        contenders[COMPILED] = Stagewise(open_job(config, job.world))
     if "limit" in names:
         contenders["limit"] = Limit(job)
+    return contenders, setups
+
+
+def speed(
+    job: Job, names: list[str], our_layers: bool, rounds: int, search_again: bool, slowdown: float
+) -> dict[str, dict[str, Any]]:
+    """A row for Stagewise, and one for each of `names` that fits the memory budget.
+
+    With a `slowdown`, the last rank turns so many times slower once the contenders have warmed up.
+    """
+    contenders, setups = _contenders(job, names, our_layers, search_again)
+    ours = {name: each for name, each in contenders.items() if isinstance(each, Stagewise)}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     results: dict[str, list[Any]] = {name: [] for name in contenders}
-    order = list(contenders)
-    for number in range(1, rounds + 2):
+    order, world = list(contenders), job.world
+
+    def take_turns(number: int) -> None:
         for name in order if number % 2 else reversed(order):
-            step_s, result = timed_step(job.world, contenders[name], number)
+            step_s, result = timed_step(world, contenders[name], number)
             results[name].append(result)
             times[name].append(step_s)
         line = "  ".join(f"{name} {times[name][-1]:.3f}" for name in order)
-        say(job.world, f"  {f'round {number - 1}' if number > 1 else 'warm-up'}: {line}")
-    setups[OURS] = _our_setup(job)
+        say(world, f"  {f'round {number - 1}' if number > 1 else 'warm-up'}: {line}")
+
+    take_turns(1)
+    with slowed(slowdown) if slowdown > 1 and world.rank == world.size - 1 else nullcontext():
+        for name, each in ours.items() if slowdown > 1 else ():
+            say(world, f"  {name} settles: {each.settle()}")
+        for number in range(2, rounds + 2):
+            take_turns(number)
+    compared = 1 if slowdown > 1 else _COMPARED_STEPS  # ours has trained on while it settled
+    setups |= {name: _our_setup(each.session.layout) for name, each in ours.items()}
     rows = {}
     for name in order:
         ratios = [a / b for a, b in zip(times[name][1:], times[OURS][1:], strict=True)]
@@ -61,20 +92,19 @@ def speed(
             rows[name] |= {
                 "setup": setup.describe(job.model),
                 "losses": [result.loss for result in results[name]],
-                "difference": _difference(results[name], results[OURS]),
+                "difference": _difference(results[name][:compared], results[OURS][:compared]),
             }
     return rows
 
 
-def _our_setup(job: Job) -> Setup:
-    layout = job.plan.layout
+def _our_setup(layout: Layout) -> Setup:
     recomputed = tuple(n for n, mode in enumerate(layout.recompute) if mode != "none")
     return Setup(layout.schedule.name, layout.bounds, recomputed)
 
 
 def _difference(theirs: list[Result], ours: list[Result]) -> dict[str, float]:
     """The largest relative one."""
-    pairs = list(zip(theirs, ours, strict=True))[:_COMPARED_STEPS]
+    pairs = list(zip(theirs, ours, strict=True))
     return {
         key: max((abs(a[n] / b[n] - 1) for a, b in pairs), key=lambda x: (x != x, x))
         for n, key in enumerate(Result._fields)
@@ -92,15 +122,18 @@ def memory(job: Job) -> dict[str, dict[str, Any]]:
     )
     if layout.schedule.chunks > 1 and config.partition.cuts:
         config = replace(config, partition=PartitionConfig())
-    alike = open_job(config, job.world)
+    alike = replace(open_job(config, job.world), kernels=job.kernels)
     entries = {
         OURS: (job, partial(Stagewise, job)),
         f"{OURS}_1f1b": (alike, partial(Stagewise, alike)),
-        "deepspeed_1f1b": (alike, partial(WithDeepSpeed, alike, _our_setup(alike), False)),
+        "deepspeed_1f1b": (
+            alike,
+            partial(WithDeepSpeed, alike, _our_setup(alike.plan.layout), False),
+        ),
     }
     return {
         name: {
-            "setup": _our_setup(each).describe(job.model),
+            "setup": _our_setup(each.plan.layout).describe(job.model),
             "peak_gib": [peak / 2**30 for peak in first_step(each, build)[1]],
         }
         for name, (each, build) in entries.items()

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import combinations, pairwise, product
+from itertools import chain, combinations, pairwise, product
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -12,13 +12,15 @@ from torch import Tensor
 
 from benchmarks.peers.job import Job, Setup
 from benchmarks.peers.kit import Kit
-from benchmarks.peers.meters import clock
+from benchmarks.peers.meters import clock, say
 from trainer.engine.memory import distinct_bytes
 from trainer.nn.gradients import attach_accumulator
 from trainer.schedule.actions import ChunkCost, Schedule
 from trainer.schedule.graph import Graph
 
 _TURNS = 7
+_KERNEL_TURNS, _KERNEL_BATCHES = 4, 3
+_HOPELESS = 5  # times as long as the fastest kernel
 _OVERHEAD_S = 3e-4  # per action and per transfer, so that more chunks are not free
 _STASHED = {"F": 1, "I": 0, "W": -1, "B": -1}
 
@@ -68,6 +70,35 @@ def measure_units(job: Job, our_layers: bool) -> list[Measured]:
         f, i, b = (median(samples[key, kind]) for kind in "FIB")
         table[key] = Measured(f, min(i, b), max(0, b - i), hidden.nbytes, stash_bytes[key])
     return job.world.broadcast([table[unit.cost_key] for unit in units])
+
+
+def fastest_kernels(job: Job) -> dict[str, str]:
+    """Time the choices that plain PyTorch offers for packed documents and for experts."""
+    kit, chosen = Kit(job, our_layers=False), {}
+    device, dtype = job.world.device, kit.context.dtype
+    hidden = torch.randn(kit.hidden_shape, dtype=dtype, device=device, requires_grad=True)
+    kit.read(1)
+    for n in {unit.cost_key: n for n, unit in enumerate(job.model.units)}.values():
+        unit, seconds = kit.unit(n), defaultdict(list)
+        if unit.block.kind == "attention" and not job.config.data.document_mask:
+            continue
+        for _, kernel in product(range(_KERNEL_TURNS), unit.KERNELS):
+            if kernel in seconds and min(seconds[kernel]) > _HOPELESS * min(
+                chain(*seconds.values())
+            ):
+                continue
+            unit.kernel, began = kernel, clock(device)
+            try:
+                for batch in kit.batches[:_KERNEL_BATCHES]:
+                    kit.run(unit, hidden, batch).backward(hidden.detach())
+                seconds[kernel].append(clock(device) - began)
+            except (NotImplementedError, RuntimeError):  # not on this device, or in this precision
+                seconds[kernel].append(math.inf)
+        if seconds:
+            chosen[type(unit).__name__] = min(seconds, key=lambda kernel: min(seconds[kernel]))
+            times = ", ".join(f"{k} {min(each) * 1e3:.0f} ms" for k, each in seconds.items())
+            say(job.world, f"  the peers' {type(unit).__name__.lower()}: {times}")
+    return job.world.broadcast(chosen)
 
 
 class Estimate(NamedTuple):

@@ -1,6 +1,7 @@
 """What all contenders share, and what a peer's user chooses."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from trainer.config.schema import Config
@@ -17,6 +18,7 @@ class Job:
     model: ModelSpec
     plan: Plan
     world: World
+    kernels: Mapping[str, str] = field(default_factory=dict)  # the plain layers' choices, by class
 
     @property
     def pipeline_tokens(self) -> int:

@@ -1,7 +1,9 @@
 """The layers, data and gradient norm that either peer is given."""
 
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -10,11 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.peers import plain
 from benchmarks.peers.job import Job
 from trainer.data.prepare import open_data
-from trainer.nn.batch import Batch
+from trainer.data.sequences import IGNORED, Sequences
+from trainer.nn.batch import Batch, microbatches
 from trainer.nn.build import rank_context
 from trainer.nn.unit import unit_class
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
+from trainer.training.profiles import typical_positions
 
 
 class Kit:
@@ -26,16 +30,22 @@ class Kit:
         alone = TensorParallel(Stopwatch(device), 1, 0, False)
         self.context = rank_context(config, model, (), alone, device, job.world.rank)
         shape = job.plan.layout.micro_batch_size, config.data.seq_len
-        positions = torch.arange(shape[1], device=device).expand(shape)
-        tokens = positions % (model.vocab or 256)
-        self.batch = Batch(tokens, tokens, positions)
-        self.hidden_shape = (*([positions.numel()] if our_layers else shape), model.hidden)
+        self.hidden_shape = (*([shape[0] * shape[1]] if our_layers else shape), model.hidden)
         self._data = open_data(config, model.vocab)[0]
         self._head: nn.Module | None = None
+        positions = np.tile(typical_positions(config, model), (shape[0], 1))
+        sample = self._data.read(0, shape[0])._replace(positions=positions)
+        self.batch = microbatches(sample, shape[0], device)[0]
+        self.batches = [self.batch]  # those of the running step
+        self.supervised = float(job.pipeline_tokens)  # its tokens in the mean pipeline
 
     def unit(self, index: int) -> nn.Module:
-        spec = self.job.model.units[index]
-        unit = (unit_class(spec) if self.our_layers else plain.UNITS[spec.kind])(spec, self.context)
+        model = self.job.model
+        spec = model.units[index]
+        unit = (unit_class if self.our_layers else plain.unit_class)(spec)(spec, self.context)
+        if not self.our_layers:
+            unit.kernel = self.job.kernels.get(type(unit).__name__, "")
+            unit.router_weight = (model.router_loss or 0.0) / max(1, model.sparse_layers)
         if spec.kind == "head":
             self._head = unit
         return unit
@@ -46,19 +56,24 @@ class Kit:
         return self.run(self._head, x, replace(self.batch, labels=labels))
 
     def run(self, unit: nn.Module, x: Tensor, batch: Batch) -> Tensor:
-        """Stagewise's head hands its loss to the step, from where the peers take it."""
+        """Units hand their losses to the step, from where the peers take them."""
         y = unit(x, batch)
-        return next(iter(self.context.step.collect().losses), y)
+        losses = self.context.step.collect().losses
+        if unit is self._head:
+            return next(iter(losses), y)
+        return _WithLosses.apply(y, *losses) if losses else y
 
     def read(self, step: int) -> tuple[Tensor, Tensor]:
-        """This pipeline's tokens and labels."""
+        """This pipeline's tokens and labels. Every stage reads them, for the documents' edges."""
         layout, world = self.job.plan.layout, self.job.world
-        count = layout.global_batch_size // layout.mesh.dp
-        first = (step - 1) * layout.global_batch_size + count * layout.mesh.place(world.rank).dp
-        tokens, labels, _ = (torch.from_numpy(array) for array in self._data.read(first, count))
-        return tokens.to(world.device), labels.to(world.device)
+        size, count = layout.global_batch_size, layout.global_batch_size // layout.mesh.dp
+        whole, first = self._data.read((step - 1) * size, size), layout.mesh.place(world.rank).dp
+        own = Sequences(*(array[first * count :][:count] for array in whole))
+        self.supervised = int((whole.labels != IGNORED).sum()) / layout.mesh.dp
+        self.batches = microbatches(own, layout.micro_batch_size, world.device)
+        return tuple(torch.from_numpy(array).to(world.device) for array in own[:2])
 
-    def clip(self, optimizer: torch.optim.Optimizer, grads: list[Tensor], tokens: int) -> float:
+    def clip(self, optimizer: torch.optim.Optimizer, grads: list[Tensor], tokens: float) -> float:
         """Make the next step clip by the norm over all stages, at no cost, and return that norm."""
         world, limit = self.job.world, self.job.config.optim.clip
         squares = torch.nn.utils.get_total_norm(grads).square().to(world.device)
@@ -69,20 +84,33 @@ class Kit:
         return norm
 
 
+class _WithLosses(torch.autograd.Function):
+    """Neither peer takes a loss from an inner layer, so it rides on that layer's backward."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, *losses: Tensor) -> Tensor:
+        ctx.ones = [torch.ones_like(loss) for loss in losses]
+        return y.view_as(y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad, *ctx.ones
+
+
 class Layer(nn.Module):
-    """A unit as a module of one argument."""
+    """A unit as a module of one argument. All schedules bring it the microbatches in order."""
 
     def __init__(self, kit: Kit, index: int) -> None:
         super().__init__()
-        self.unit, self.batch = kit.unit(index), kit.batch
+        self.unit, self.kit, self.calls = kit.unit(index), kit, 0
         self.is_head = kit.job.model.units[index].kind == "head"
         self.recomputed = index in kit.recomputed
 
     def forward(self, x: Tensor) -> Tensor:
         if self.is_head:
             return x.view_as(x)
+        inputs = self.unit, x, self.kit.batches[self.calls % len(self.kit.batches)]
+        self.calls += 1
         if self.recomputed:
-            return checkpoint(
-                self.unit, x, self.batch, use_reentrant=False, preserve_rng_state=False
-            )
-        return self.unit(x, self.batch)
+            return checkpoint(self.kit.run, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return self.kit.run(*inputs)

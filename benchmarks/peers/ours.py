@@ -3,27 +3,42 @@
 import torch
 
 from benchmarks.peers.job import Job, Result
+from trainer.data.prepare import open_data
 from trainer.engine.engine import Engine
 from trainer.engine.timings import timeline
-from trainer.nn.batch import Batch
+from trainer.nn.batch import microbatches
 from trainer.schedule.records import StepRecord
 from trainer.tracking.tracker import Tracker
 from trainer.training.session import Session
 
 _PLANNED_STEPS = 10_000
+_SETTLING_STEPS = 12
 
 
 class Stagewise:
     """All that the training loop does in a step: data, the engine, gathering and logging."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.tracker = job, None
+        self.job, self.tracker, self.steps = job, None, 0
         self.session = Session(job.config, job.model, job.plan.layout, job.world)
+        self.rebalancer = None
+        if job.config.partition.rebalance:
+            from trainer.training.rebalance import Rebalancer
+
+            self.rebalancer = Rebalancer(self.session, job.model, job.plan)
         if job.world.rank == 0:
             self.tracker = Tracker(job.config, job.model, job.plan, 1, _PLANNED_STEPS)
 
+    def settle(self) -> str:
+        """Train for as long as a re-cut may take, and describe the outcome."""
+        for _ in range(_SETTLING_STEPS if self.rebalancer else 0):
+            self.step(self.steps + 1)
+        recuts = self.rebalancer.recuts if self.rebalancer else ()
+        return "; ".join(f"cuts {list(r.cuts)} at step {r.step}" for r in recuts) or "no re-cut"
+
     def step(self, number: int) -> Result:
         world, lr = self.job.world, self.job.config.optim.lr
+        number = self.steps = self.steps + 1  # it is ahead of the others once it has settled
         self.session.engine.watch.laps()
         trained = self.session.step(number, lr)
         accounts = world.gather(trained.timings)
@@ -34,26 +49,30 @@ class Stagewise:
             self.tracker.log(
                 StepRecord(number, trained.loss, trained.grad_norm, lr, tokens, False, *measured)
             )
+        left = _PLANNED_STEPS - number
+        moved = self.rebalancer and self.rebalancer.after_step(number, trained.timings, left)
+        if moved and self.tracker:
+            self.tracker.reschedule(self.rebalancer.plan)
         return Result(trained.loss, trained.grad_norm)
 
 
 class Limit:
-    """Each rank does its part of a step's arithmetic alone, on made-up inputs, each backward right
-    after its forward. The mean of the ranks' times is that arithmetic shared equally."""
+    """Each rank does its part of a step's arithmetic alone, on made-up hidden states, each
+    backward right after its forward. The mean of the ranks' times is that work shared equally."""
 
     def __init__(self, job: Job) -> None:
         config, layout, device = job.config, job.plan.layout, job.world.device
         self.job, self.engine = job, Engine(config, job.model, layout, job.world)
-        shape = layout.micro_batch_size, config.data.seq_len
-        tokens = torch.randint(job.model.vocab or 256, shape, device=device)
-        self.batch = Batch(tokens, tokens, torch.arange(shape[1], device=device).expand(shape))
-        size = tokens.numel(), job.model.hidden
+        self.data = open_data(config, job.model.vocab)[0]
+        size = layout.micro_batch_size * config.data.seq_len, job.model.hidden
         self.hidden = torch.randn(size, dtype=self.engine.context.dtype, device=device)
 
     def step(self, number: int) -> None:
-        engine, batch, schedule = self.engine, self.batch, self.job.plan.layout.schedule
+        engine, layout, schedule = self.engine, self.engine.layout, self.engine.layout.schedule
+        size, count = layout.global_batch_size, layout.global_batch_size // layout.mesh.dp
+        sequences = self.data.read((number - 1) * size + count * engine.place.dp, count)
         engine.store.clear_gradients()
-        for _ in range(schedule.microbatches):
+        for batch in microbatches(sequences, layout.micro_batch_size, self.job.world.device):
             for index, chunk in engine.module.chunks.items():
                 _, stash = chunk.forward(self.hidden if index else batch.tokens, batch)
                 last = index == len(schedule.placement) - 1

@@ -1,16 +1,26 @@
 """The layers as the peers' users write them: PyTorch's own operators, and its autograd."""
 
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 
 from trainer.models.blocks.attention import Rope
+from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch
 from trainer.nn.rope import rope_frequencies
-from trainer.nn.unit import Unit
+from trainer.nn.unit import RankContext, Unit
 
 
 class _Plain(Unit):
+    """Where a user has a choice among `KERNELS`, the benchmark times them and sets `kernel`."""
+
+    KERNELS: tuple[str, ...] = ()
+    kernel = ""
+    router_weight = 0.0  # of one layer's balancing loss
+
     def norm(self, x: Tensor, name: str = "norm") -> Tensor:
         weight, eps = self.own[f"{name}.weight"], self.block.stream.norm_eps
         if self.block.stream.norm == "rms":
@@ -30,6 +40,9 @@ class Embedding(_Plain):
 
 
 class Attention(_Plain):
+    # For packed documents. Flex attention has no backward on a CPU, and varlen_attn needs CUDA.
+    KERNELS = ("a call per document", "a mask", "varlen_attn")
+
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         normed, heads = self.norm(x), (-1, self.block.head_dim)
         q, k, v = (self.linear(normed, f"{name}_proj").unflatten(-1, heads) for name in "qkv")
@@ -38,10 +51,40 @@ class Attention(_Plain):
         if self.block.rope:
             sizes = self.block.head_dim, self.context.seq_len
             cos, sin = self.context.shared(_rope_tables, self.block.rope, *sizes, x.device, x.dtype)
+            if batch.documents:
+                cos, sin = cos[batch.positions], sin[batch.positions]
             q, k = (t * cos + t.roll(self.block.head_dim // 2, -1) * sin for t in (q, k))
-        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape != k.shape)
-        return x + self.linear(y.transpose(1, 2).flatten(2), "o_proj")
+        return x + self.linear(self._attend(q, k, v, batch).reshape(*x.shape[:2], -1), "o_proj")
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        if not batch.documents:
+            return _causal(q, k, v)
+        if self.kernel == "a mask":
+            return _causal(q, k, v, _document_mask(batch.positions, q.dtype))
+        lengths, edges = batch.documents.lengths, batch.documents.edges
+        flat = [t.flatten(0, 1) for t in (q, k, v)]
+        if self.kernel == "varlen_attn":
+            sizes, grouped = (edges, edges, max(lengths), max(lengths)), q.shape != k.shape
+            return varlen_attn(*flat, *sizes, window_size=(-1, 0), enable_gqa=grouped)
+        documents = zip(*(t.unsqueeze(0).split(lengths, 1) for t in flat), strict=True)
+        return torch.cat([_causal(*document) for document in documents], 1)
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    heads_first, grouped = (t.transpose(1, 2) for t in (q, k, v)), q.shape != k.shape
+    y = F.scaled_dot_product_attention(
+        *heads_first, mask, is_causal=mask is None, enable_gqa=grouped
+    )
+    return y.transpose(1, 2)
+
+
+@lru_cache(maxsize=64)
+def _document_mask(positions: Tensor, dtype: torch.dtype) -> Tensor:
+    """All layers share a microbatch's mask."""
+    index = torch.arange(positions.shape[1], device=positions.device)
+    back = index[:, None] - index
+    seen = (back >= 0) & (back <= positions[:, :, None])
+    return torch.where(seen, 0, -torch.inf).to(dtype).unsqueeze(1)
 
 
 class Mlp(_Plain):
@@ -53,6 +96,38 @@ class Mlp(_Plain):
         return x + self.linear(F.gelu(up, approximate="tanh"), "down_proj")
 
 
+class Experts(_Plain):
+    """The expert layer of `transformers`, behind a router with Stagewise's balancing loss."""
+
+    KERNELS = ("grouped_mm", "eager", "batched_mm")
+
+    def __init__(self, spec: UnitSpec, context: RankContext) -> None:
+        from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
+
+        super().__init__(spec, context)
+        sizes = {"hidden_size": self.block.stream.hidden, "intermediate_size": self.block.width}
+        with torch.device("meta"):
+            self.experts = MixtralExperts(
+                MixtralConfig(num_local_experts=self.block.experts, **sizes)
+            )
+        for name in ("gate_up_proj", "down_proj"):
+            setattr(self.experts, name, self.own[f"{name}.weight"])
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        block, normed = self.block, self.norm(x)
+        probs = self.linear(normed, "gate").float().softmax(-1)
+        weights, chosen = probs.topk(block.per_token)
+        if block.normalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        if weight := self.router_weight:
+            shares = F.one_hot(chosen, block.experts).sum(2).float().mean(1)
+            balance = block.experts * (shares * probs.mean(1)).sum()
+            self.context.step.add_loss(balance * (weight * x.shape[1]))
+        self.experts.config._experts_implementation = self.kernel
+        routed = (t.flatten(0, 1) for t in (normed, chosen, weights.to(x.dtype)))
+        return x + self.experts(*routed).view_as(x)
+
+
 class Head(_Plain):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         logits = F.linear(self.norm(x), self.own["weight"])
@@ -61,7 +136,9 @@ class Head(_Plain):
         )
 
 
-UNITS = {"embedding": Embedding, "attention": Attention, "mlp": Mlp, "head": Head}
+def unit_class(spec: UnitSpec) -> type[_Plain]:
+    kinds = {"embedding": Embedding, "attention": Attention, "mlp": Mlp, "head": Head}
+    return Experts if spec.block.expert_count else kinds[spec.kind]
 
 
 def _rope_tables(

@@ -44,10 +44,11 @@ class Search:
         """None where nothing fits the memory budget."""
         config, world, layout = self.job.config, self.job.world, self.job.plan.layout
         key = seed_of(
-            (peer, self.our_layers, config.model, config.data.seq_len, config.memory.budget_gib),
+            (peer, self.our_layers, list(self.job.model.blocks), len(self.job.model.units)),
+            (len(self.job.model.params), config.data.seq_len, config.memory.budget_gib),
             (layout.mesh, layout.micro_batch_size, layout.schedule.microbatches),
             (config.train.precision, config.hardware, torch.get_num_threads()),
-            (torch.__version__, deepspeed.__version__),
+            (torch.__version__, deepspeed.__version__, config.data.document_mask),
         )
         path = cache_dir() / "bench" / f"{key:014x}.json"
         stored = world.broadcast(path.read_text() if path.exists() and not self.again else None)

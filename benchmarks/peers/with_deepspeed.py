@@ -98,12 +98,8 @@ class WithDeepSpeed:
         create_state(self.optimizer)
         # Its fp32 norm counts only the first stage. That of its bf16 optimizer is right.
         self.engine.clip_fp32_gradients = self._clip
-        self.optimizer.grad_scale = torch.tensor(
-            float(job.pipeline_tokens), device=kit.context.device
-        )
-        if (
-            tuned and layout.mesh.dp == 1
-        ):  # or it copies all gradients, to reduce them over one rank
+        # It would otherwise copy all gradients, to reduce them over one rank.
+        if tuned and layout.mesh.dp == 1:
             self.engine.pipeline_enable_backward_allreduce = False
         if self.mixed:  # it would clear the bf16 gradients after the head's backward; see _loss
             self.engine.optimizer.backward_prologue = lambda: None
@@ -129,7 +125,7 @@ class WithDeepSpeed:
 
     def _clip(self) -> None:
         grads = [p.grad for p in self.params if p.grad is not None and not p.ds_pipe_replicated]
-        self.norm = self.kit.clip(self.optimizer, grads, self.kit.job.pipeline_tokens)
+        self.norm = self.kit.clip(self.optimizer, grads, self.kit.supervised)
 
     def step(self, number: int) -> Result:
         if self.kit.our_layers and self.mixed:
@@ -139,10 +135,13 @@ class WithDeepSpeed:
             for param in self.params:
                 param.grad = accumulator(param).zero_()
         tokens, labels = (tensor.chunk(self.microbatches) for tensor in self.kit.read(number))
+        count = self.kit.supervised
+        if self.mixed:
+            self.engine.optimizer.clip_grad = (self.kit.job.config.optim.clip or 1e20) * count
+            self.optimizer.grad_scale = torch.tensor(count, device=self.kit.context.device)
         loss = self.engine.train_batch(zip(tokens, labels, strict=True))
         # DualPipeV's last graph has hooks that hold the engine, which would never be freed.
         self.engine.loss = self.engine.loss.detach()
-        count = self.kit.job.pipeline_tokens
         norm = float(self.engine.get_global_grad_norm()) / count if self.mixed else self.norm
         return Result(float(loss) / count, norm)
 

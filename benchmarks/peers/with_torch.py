@@ -110,7 +110,7 @@ class WithTorch:
             losses=losses,
             return_outputs=False,
         )
-        count = job.pipeline_tokens * self.mesh.dp
+        count = self.kit.supervised * self.mesh.dp
         norm = self.kit.clip(self.optimizer, self._reduce(), count)
         self.optimizer.step()
         for param, master in zip(self.params, self.masters, strict=True):

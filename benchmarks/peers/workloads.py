@@ -6,14 +6,23 @@ from pathlib import Path
 import numpy as np
 
 from trainer.config.compose import compose
+from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.training.describe import describe
 from trainer.training.preflight import ready
 
+_LLAMA = (
+    "model.vocab=16384 model.hidden=256 model.heads=4 model.mlp=704 model.layers=12 "
+    "data.seq_len=256"
+)
 WORKLOADS = {
-    "llama": "model.vocab=16384 model.hidden=256 model.heads=4 model.mlp=704 model.layers=12 "
-    "data.seq_len=256",
+    "llama": _LLAMA,
+    "packed": "model.vocab=4096 model.hidden=192 model.heads=3 model.mlp=512 model.layers=8 "
+    "data.seq_len=512 data.document_mask=true data.eos_id=0",
+    "moe": "model=tiny_moe model.vocab=8192 model.hidden=256 model.heads=4 model.layers=6 "
+    "model.experts=8 model.experts_per_token=2 model.expert_mlp=352 data.seq_len=256",
+    "straggler": f"{_LLAMA} partition.rebalance=true",
     "deep": "model.vocab=512 model.hidden=128 model.heads=4 model.mlp=352 model.layers=48 "
     "data.seq_len=128",
     "smollm2": "model.vocab=49152 model.hidden=576 model.heads=9 model.kv_heads=3 model.mlp=1536 "
@@ -26,12 +35,30 @@ WORKLOADS = {
     "emulated8": "model=emulated model.layers=16 model.forward_ms=30 model.input_grad_ms=30 "
     "model.weight_grad_ms=30 mesh.pp=8 schedule.microbatches=16",
 }
-# The peers' attention knows no document boundaries, and W&B's processes would slow everybody.
+SLOWDOWNS = {"straggler": 1.6}  # of the last rank, once every contender is tuned
+# W&B's processes would slow everybody.
 _COMMON = (
-    "mesh.pp=2 mesh.tp=1 train.micro_batch_size=1 schedule.microbatches=8 optim.lr=3e-4 "
-    "data.document_mask=false wandb.mode=disabled"
+    "mesh.pp=2 mesh.tp=1 mesh.ep=1 train.micro_batch_size=1 schedule.microbatches=8 "
+    "optim.lr=3e-4 data.document_mask=false wandb.mode=disabled"
 )
 _TOKENS = 2**20
+_DOCUMENT_SPREAD = 1.0  # the standard deviation of the logarithm of a document's length
+
+
+def write_tokens(path: Path, vocab: int, eos_id: int | None, median_length: float) -> None:
+    """As in text, some tokens are frequent. The loss then falls fast, and shows a wrong update.
+
+    With an `eos_id`, that token ends documents of log-normal length and stands nowhere else.
+    """
+    rng, weights = np.random.default_rng(0), 1 / np.arange(1, vocab + 1)
+    if eos_id is not None:
+        weights[eos_id] = 0
+    tokens = rng.choice(vocab, _TOKENS, p=weights / sum(weights))
+    if eos_id is not None:
+        lengths = rng.lognormal(np.log(median_length), _DOCUMENT_SPREAD, _TOKENS // 2)
+        ends = np.cumsum(np.maximum(2, lengths.astype(int)))
+        tokens[ends[ends < _TOKENS]] = eos_id
+    np.save(path, tokens)
 
 
 def configure(workload: str, overrides: Sequence[str], folder: Path) -> Config:
@@ -42,14 +69,12 @@ def configure(workload: str, overrides: Sequence[str], folder: Path) -> Config:
     model = describe(config)
     if model.kind == "custom" or config.lora.rank or config.model.dropout:
         raise InputError("The peers' layers have no model=custom, lora.rank or model.dropout.")
-    # As in text, some tokens are frequent. The loss then falls fast, and shows a wrong update.
-    weights = 1 / np.arange(1, (model.vocab or 256) + 1)
-    np.save(
-        tokens, np.random.default_rng(0).choice(len(weights), _TOKENS, p=weights / sum(weights))
-    )
+    write_tokens(tokens, model.vocab or 256, config.data.eos_id, config.data.seq_len / 4)
     config = ready(config, None)
-    if config.mesh.pp == 1 or config.mesh.tp != 1:
+    mesh = Mesh.of(config.mesh)
+    if mesh.pp == 1 or (mesh.tp, mesh.cp, mesh.ep) != (1, 1, 1):
         raise InputError(
-            "The peers are pipelines without tp. Use mesh.pp=2 or more, and mesh.tp=1."
+            "The peers are plain pipelines. Use mesh.pp=2 or more, mesh.tp=1, mesh.cp=1 and "
+            "mesh.ep=1."
         )
     return config
