@@ -1,4 +1,7 @@
 import json
+import threading
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,7 +9,9 @@ import torch
 
 from trainer.config.compose import compose
 from trainer.errors import RunError
-from trainer.training import profiler
+from trainer.planning.costs import Profile, UnitCost
+from trainer.planning.planner import make_plan
+from trainer.training import profiler, profiles
 from trainer.training.describe import describe
 from trainer.training.preflight import plan_ahead, ready
 
@@ -17,7 +22,7 @@ TINY = "hardware=cpu mesh.pp=2 model.layers=2 data.seq_len=16 train.global_batch
 def rounds(monkeypatch, tmp_path):
     """The microbatch size of each round, on a machine that is slower in every round."""
     monkeypatch.setenv("STAGEWISE_CACHE", str(tmp_path))
-    monkeypatch.setattr(profiler, "tune_process", lambda ranks: None)
+    monkeypatch.setattr(profiles, "tune_process", lambda ranks: None)
     sizes = []
 
     def drifting(context, chunks, batch, ballast):
@@ -41,24 +46,24 @@ def test_drift_favours_no_microbatch_size(rounds):
 
 
 def test_sizes_are_cached_and_measured_again_together(rounds, tmp_path):
-    profiler.profiles(*job("train.micro_batch_size=1"))
+    profiles.local_profiles(*job("train.micro_batch_size=1"))
     assert set(rounds) == {1}
     rounds.clear()
-    first = profiler.profiles(*job())
+    first = profiles.local_profiles(*job())
     assert set(rounds) == set(first) == {1, 2, 4}
     rounds.clear()
-    assert profiler.profiles(*job()) == first
+    assert profiles.local_profiles(*job()) == first
     assert not rounds
 
     next((tmp_path / "profiles").iterdir()).write_text("[")
-    assert set(profiler.profiles(*job())) == set(rounds) == {1, 2, 4}
+    assert set(profiles.local_profiles(*job())) == set(rounds) == {1, 2, 4}
 
 
 @pytest.fixture
 def timed_documents(monkeypatch, tmp_path):
     """The lengths of the documents in each microbatch of one sequence that is timed."""
     monkeypatch.setenv("STAGEWISE_CACHE", str(tmp_path))
-    monkeypatch.setattr(profiler, "tune_process", lambda ranks: None)
+    monkeypatch.setattr(profiles, "tune_process", lambda ranks: None)
     seen = []
 
     def noting(context, chunks, batch, ballast):
@@ -74,7 +79,7 @@ def test_attention_is_timed_on_the_documents_that_training_will_see(timed_docume
         path = tmp_path / f"{letters}.jsonl"
         path.write_text((json.dumps({"text": "x" * letters}) + "\n") * 200)
         timed_documents.clear()
-        profiler.profiles(*job(f"data.path={path} data.eos_id=0 train.micro_batch_size=1"))
+        profiles.local_profiles(*job(f"data.path={path} data.eos_id=0 train.micro_batch_size=1"))
         assert {tuple(lengths or ()) for lengths in timed_documents} == {
             (longest,) * (16 // longest)
         }
@@ -98,8 +103,93 @@ def test_running_out_of_memory_drops_sizes_and_at_last_names_a_way_out(rounds, m
         return timed(context, chunks, batch, ballast)
 
     monkeypatch.setattr(profiler, "_round", tight)
-    assert set(profiler.profiles(*job())) == {1, 2}
+    assert set(profiles.local_profiles(*job())) == {1, 2}
     most[0] = 0
     with pytest.raises(RunError, match="Use partition=analytic"):
         plan_ahead(compose(f"{TINY} model.hidden=32".split()))
     assert plan_ahead(compose(f"{TINY} model.hidden=32 partition=analytic".split()))[0].fits
+
+
+def even_profile(model, seconds):
+    return Profile(dict.fromkeys(model.blocks, UnitCost(seconds, seconds, seconds)), seconds / 1e6)
+
+
+def test_a_plan_is_profiled_beside_the_other_ranks_load_and_cached_by_it(rounds, monkeypatch):
+    timed, loads = profiler._round, set()
+
+    def counting(*args):
+        loads.add(sum(thread.name == "load" for thread in threading.enumerate()))
+        return timed(*args)
+
+    monkeypatch.setattr(profiler, "_round", counting)
+    monkeypatch.setattr(profiles.os, "sched_getaffinity", lambda _: range(3))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    for stages, others in ((1, 0), (2, 1), (4, 2)):
+        loads.clear()
+        profiles.local_profiles(*job(f"mesh.pp={stages} train.micro_batch_size=1"))
+        assert loads == {others}
+    assert not any(thread.name == "load" for thread in threading.enumerate())
+
+
+def test_the_slower_of_two_ranks_counts_but_not_one_faulty_device_among_many():
+    model = job()[1]
+    for ranks, expected in (((1, 2), 2), ((1, 1, 1, 9), 1)):
+        found = profiles.joined(model, [{1: even_profile(model, seconds)} for seconds in ranks])
+        assert [cost.forward_s for cost in found[1].units.values()] == pytest.approx([expected] * 4)
+
+
+def on_unlike_hosts(world, overrides, failing=None):
+    """Rank 1 stands for a host of another kind, which takes twice as long."""
+    from trainer.training.session import shared_plan
+
+    config, model = job(overrides)
+    measured = []
+
+    def measure(config, model, sizes, positions, device):
+        measured.append(sizes)
+        if world.rank == failing:
+            raise RunError("The device ran out of memory.")
+        return {size: even_profile(model, 1e-3 * size * (1 + world.rank)) for size in sizes}
+
+    with pytest.MonkeyPatch.context() as patch:
+        device = profiles.Device(f"kind {world.rank}", f"host {world.rank}")
+        patch.setattr(profiles, "describe_device", lambda *_: device)
+        patch.setattr(profiler, "measure_those_that_fit", measure)
+        try:
+            return shared_plan(config, model, world), len(measured)
+        except RunError as error:
+            return str(error)
+
+
+def test_each_kind_of_device_is_profiled_once_on_a_rank_of_its_own(pool, monkeypatch, tmp_path):
+    monkeypatch.setenv("STAGEWISE_CACHE", str(tmp_path))
+    given = "model.layers=8 schedule=1f1b train.global_batch_size=16"
+    assert pool(2).run(on_unlike_hosts, given, 1) == ["The device ran out of memory."] * 2
+    for times in (1, 0):  # the second plan comes from the cache
+        (plan, first), (same, second) = pool(2).run(on_unlike_hosts, given)
+        assert (first, second) == (times, times)
+        assert plan == same and plan.rated == pytest.approx((1, 2)) and plan.cuts[0] > 5
+
+
+def test_under_hardware_auto_each_gpu_has_its_own_times_and_memory(monkeypatch, tmp_path):
+    cards = [
+        SimpleNamespace(name=name, uuid=name, total_memory=gib * 2**30)
+        for name, gib in (("slow and small", 24), ("fast and large", 40))
+    ]
+    config, model = job("model.layers=8 schedule=1f1b train.global_batch_size=16")
+    hardware = replace(config.hardware, kind="auto", device="cuda", memory_gib=24)
+    config = replace(config, hardware=hardware)
+
+    def measure(config, model, sizes, positions, device):
+        return {size: even_profile(model, 1e-3 * size * (2 - device.index)) for size in sizes}
+
+    monkeypatch.setenv("STAGEWISE_CACHE", str(tmp_path))
+    monkeypatch.setattr(profiles, "tune_process", lambda ranks: None)
+    monkeypatch.setattr(profiles, "usable_gpu", lambda index: torch.device("cuda", index))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda place: cards[place.index])
+    monkeypatch.setattr(profiler, "measure_those_that_fit", measure)
+    plan = make_plan(config, model, profiles.local_profiles(config, model))
+    assert plan.rated == pytest.approx((2, 1)) and plan.cuts[0] < 3
+    small, large = (stage.budget_gib for stage in plan.stages)
+    assert 18 < small < 24 < large < 40
