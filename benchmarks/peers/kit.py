@@ -37,15 +37,19 @@ class Kit:
         sample = self._data.read(0, shape[0])._replace(positions=positions)
         self.batch = microbatches(sample, shape[0], device)[0]
         self.batches = [self.batch]  # those of the running step
-        self.supervised = float(job.pipeline_tokens)  # its tokens in the mean pipeline
+        self._count_targets(job.pipeline_tokens)
+
+    def _count_targets(self, supervised: float) -> None:
+        """Take the running step's number of supervised tokens, in the mean pipeline."""
+        model, layout, self.supervised = self.job.model, self.job.plan.layout, supervised
+        terms = layout.global_batch_size // layout.mesh.dp * max(1, model.sparse_layers)
+        self.context.step.router_scale = (model.router_loss or 0.0) * supervised / terms
 
     def unit(self, index: int) -> nn.Module:
-        model = self.job.model
-        spec = model.units[index]
+        spec = self.job.model.units[index]
         unit = (unit_class if self.our_layers else plain.unit_class)(spec)(spec, self.context)
         if not self.our_layers:
             unit.kernel = self.job.kernels.get(type(unit).__name__, "")
-            unit.router_weight = (model.router_loss or 0.0) / max(1, model.sparse_layers)
         if spec.kind == "head":
             self._head = unit
         return unit
@@ -69,7 +73,7 @@ class Kit:
         size, count = layout.global_batch_size, layout.global_batch_size // layout.mesh.dp
         whole, first = self._data.read((step - 1) * size, size), layout.mesh.place(world.rank).dp
         own = Sequences(*(array[first * count :][:count] for array in whole))
-        self.supervised = int((whole.labels != IGNORED).sum()) / layout.mesh.dp
+        self._count_targets(int((whole.labels != IGNORED).sum()) / layout.mesh.dp)
         self.batches = microbatches(own, layout.micro_batch_size, world.device)
         return tuple(torch.from_numpy(array).to(world.device) for array in own[:2])
 

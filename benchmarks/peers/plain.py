@@ -19,7 +19,6 @@ class _Plain(Unit):
 
     KERNELS: tuple[str, ...] = ()
     kernel = ""
-    router_weight = 0.0  # of one layer's balancing loss
 
     def norm(self, x: Tensor, name: str = "norm") -> Tensor:
         weight, eps = self.own[f"{name}.weight"], self.block.stream.norm_eps
@@ -119,10 +118,10 @@ class Experts(_Plain):
         weights, chosen = probs.topk(block.per_token)
         if block.normalize:
             weights = weights / weights.sum(-1, keepdim=True)
-        if weight := self.router_weight:
+        if scale := self.context.step.router_scale:
             shares = F.one_hot(chosen, block.experts).sum(2).float().mean(1)
             balance = block.experts * (shares * probs.mean(1)).sum()
-            self.context.step.add_loss(balance * (weight * x.shape[1]))
+            self.context.step.add_loss(balance * scale)
         self.experts.config._experts_implementation = self.kernel
         routed = (t.flatten(0, 1) for t in (normed, chosen, weights.to(x.dtype)))
         return x + self.experts(*routed).view_as(x)

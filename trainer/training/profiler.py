@@ -21,14 +21,13 @@ from trainer.nn.build import rank_context
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import attach_accumulator
 from trainer.nn.unit import RankContext, unit_class
-from trainer.parallel.stopwatch import Stopwatch
+from trainer.parallel.stopwatch import COLLECTIVES, Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.planning.costs import Profile, UnitCost
 from trainer.schedule.actions import Action
 
 _CACHE_BYTES = 2**25
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_S = 2, 24, 1.0
-_EXCHANGES = ("cp", "ep")  # only stood in for here; planning prices them by the links' rates
 
 
 def measure_those_that_fit(
@@ -67,7 +66,9 @@ def measure(
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     watch = Stopwatch(device, clock)
     tp = TensorParallel(watch, mesh.tp, mesh.tp - 1, mesh.sequence_parallel)
-    context = rank_context(config, model, chosen, tp, device)
+    compiled = bool(config.model.compile and model.architecture)
+    context = rank_context(config, model, chosen, tp, device, mesh=mesh, compiled=compiled)
+    context.step.router_scale = model.router_loss or 0.0
     variants = []
     modes: tuple[Recompute, ...] = ("none", "selective") if model.architecture else ("none",)
     for mode in modes:
@@ -76,10 +77,16 @@ def measure(
         variants.append(
             [Chunk(model, recompute, modules, range(n, n + 1), context.step) for n in chosen]
         )
+    for unit in (model.units[n] for n in chosen):
+        own = [context.parameters[param.name] for param in unit.params if param.trainable]
+        if compiled and unit.kind in ("attention", "mlp") and own:
+            _lay_end_to_end(sorted(own, key=torch.Tensor.dim))
     for param in context.parameters.values():
-        if param.requires_grad:
+        if param.requires_grad and "accumulator" not in vars(param):
             attach_accumulator(param, torch.zeros_like(param, dtype=torch.float32))
-    batches = {size: _random_batch(model, size, positions, device) for size in sizes}
+    batches = {
+        size: _random_batch(model, size, positions, device).part(mesh.cp, 0) for size in sizes
+    }
 
     state_bytes = 16 * sum(param.numel for param in model.params.values()) // (mesh.pp * mesh.tp)
     ballast = torch.zeros(0 if device.type == "cuda" else min(state_bytes, _CACHE_BYTES) // 4)
@@ -112,6 +119,15 @@ def measure(
         size: Profile({u.cost_key: cost(size, n, u.kind) for n, u in enumerate(units)}, optimizer_s)
         for size in sizes
     }
+
+
+def _lay_end_to_end(params: Sequence[torch.Tensor]) -> None:
+    """Hold them as the store does, which lets compiled units join their projections."""
+    flat, sizes = torch.cat([p.detach().flatten() for p in params]), [p.numel() for p in params]
+    totals = torch.zeros_like(flat, dtype=torch.float32)
+    for param, values, total in zip(params, flat.split(sizes), totals.split(sizes), strict=True):
+        param.data = values.view_as(param)
+        attach_accumulator(param, total.view_as(param))
 
 
 def _random_batch(
@@ -153,7 +169,7 @@ def _round(
                 deferred.pop()()
     seconds: dict[tuple[int, str], float] = defaultdict(float)
     for use, action, start_s, end_s in watch.laps():
-        if action is not None and use not in _EXCHANGES:
+        if action is not None and use not in COLLECTIVES:  # planning prices those by the links
             seconds[action.chunk, use if use == "recompute" else action.kind] += end_s - start_s
     return seconds
 

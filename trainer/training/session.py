@@ -9,11 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from trainer.checkpoint.base import imported_weights
+from trainer.checkpoint.collective_io import on_first
 from trainer.config.schema import Config
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED, Sequences
 from trainer.engine.engine import Engine, StepResult
-from trainer.errors import RunError, StagewiseError
+from trainer.errors import RunError
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
@@ -23,6 +24,7 @@ from trainer.parallel.world import World
 from trainer.planning.bill import with_bill
 from trainer.planning.plan import Layout, Plan
 from trainer.planning.planner import make_plan, needs_profile
+from trainer.training import compiling
 from trainer.training.dealing import Dealer, Share
 from trainer.training.profiles import shared_profiles
 
@@ -36,25 +38,23 @@ def shared_plan(
 ) -> Plan:
     """The ranks measure and rank 0 decides, so that all run one plan or raise one error.
 
-    A `stored` plan is used again. Without `profiles`, times come from the hardware's rates.
+    A `stored` plan is used again, unless its kernels were compiled and no longer can be. Without
+    `profiles`, times come from the hardware's rates.
     """
-    outcome: Plan | StagewiseError | None = None
-    profiles = world.broadcast(profiles and not world.rank and not stored and needs_profile(config))
+
+    def read() -> Plan | None:
+        return None if stored is None else with_bill(config, model, Plan.from_json(stored))
+
+    earlier = on_first(world, read)
+    if earlier and not earlier.layout.compiled:
+        return earlier
+    config = compiling.settle(config, model, world)
+    if earlier and config.model.compile:
+        return earlier
+    profiles = profiles and on_first(world, partial(needs_profile, config))
     measured = shared_profiles(config, model, world) if profiles else {}
     world.doing("waiting for rank 0 to plan" if world.rank else "planning")
-    if world.rank == 0:
-        try:
-            if stored is not None:
-                outcome = with_bill(config, model, Plan.from_json(stored))
-            else:
-                outcome = make_plan(config, model, measured)
-        except StagewiseError as error:
-            outcome = error
-    outcome = world.broadcast(outcome)
-    if isinstance(outcome, StagewiseError):
-        raise outcome
-    assert outcome is not None
-    return outcome
+    return on_first(world, partial(make_plan, config, model, measured))
 
 
 def initial_weights(config: Config, model: ModelSpec, fresh: WeightSource) -> WeightSource:
@@ -151,7 +151,7 @@ class Session:
 
     def _microbatches(self, sequences: Sequences, step: int, places: list[int]) -> list[Batch]:
         size, draw = self.layout.micro_batch_size, (self.config.train.seed, step)
-        return microbatches(sequences, size, self.world.device, draw, places[0])
+        return microbatches(sequences, size, self.world.device, draw, places)
 
     def reading_failure(self) -> str | None:
         """Return why the next batch cannot be read, if that is known already."""
