@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -21,6 +21,7 @@ from trainer.engine.transport import Links
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch
 from trainer.nn.build import rank_context
+from trainer.nn.mixture import ROUTER_LOSS
 from trainer.nn.state import WeightSource
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
@@ -38,6 +39,7 @@ class StepResult:
     grad_norm: float
     supervised: int
     timings: RankTimings
+    router_loss: float | None = None  # without its weight
 
     @property
     def skipped(self) -> bool:
@@ -47,6 +49,7 @@ class StepResult:
 class Engine(StagedEngine):
     """`weights` is given the source of fresh weights, and returns the one to start from.
 
+    Without it nothing is loaded, and the caller fills the store.
     Unless it `trains`, the engine can only evaluate, and holds no gradients or optimizer state.
     """
 
@@ -56,16 +59,19 @@ class Engine(StagedEngine):
         model: ModelSpec,
         layout: Layout,
         world: World,
-        weights: Callable[[WeightSource], WeightSource] = lambda fresh: fresh,
+        weights: Callable[[WeightSource], WeightSource] | None = lambda fresh: fresh,
         trains: bool = True,
     ) -> None:
         model = model if trains else model.frozen()
         require_precision(world.device, config.train.precision)
         mesh, place, watch = layout.mesh, layout.mesh.place(world.rank), Stopwatch(world.device)
         tp_group = world.along(mesh, "tp") if mesh.tp > 1 else None
-        tp = TensorParallel(watch, mesh.tp, place.tp, mesh.sequence_parallel, tp_group)
+        sharded, overlap = mesh.sequence_parallel, config.mesh.tp_overlap
+        tp = TensorParallel(watch, mesh.tp, place.tp, sharded, tp_group, overlap)
         units = [n for chunk in layout.schedule.chunks_of(place.stage) for n in layout.units(chunk)]
-        context = rank_context(config, model, units, tp, world.device, world.rank)
+        context = rank_context(
+            config, model, units, tp, world.device, world.rank, mesh, world, layout.compiled
+        )
         # The values come last, when the masters exist and the groups have their memory.
         fresh, context.source = context.source, None
         module = StagedModule(model, layout, context, world)
@@ -73,10 +79,11 @@ class Engine(StagedEngine):
         super().__init__(config, layout, module, store.optimizer)
         self.context, self.store, self.layout, self.world = context, store, layout, world
         self.watch, self.place, self._clip = watch, place, config.optim.clip
+        self._model = model
         links = Links(layout, world, _boundary_shape(config, model, layout), context.dtype)
-        world.connect([tp_group, *store.groups()])
-        assert fresh
-        store.load(weights(fresh))
+        world.connect([tp_group, context.cp.group, context.ep.group, *store.groups()])
+        if weights and fresh:
+            store.load(weights(fresh))
         self._executor = Executor(layout, context, module.chunks, links, world.doing)
         self.memory = MemoryMeter(
             world.device, distinct_bytes([*store.tensors(), *module.buffers()])
@@ -95,14 +102,17 @@ class Engine(StagedEngine):
             store.clear_gradients()
             self.world.doing("waiting for the other ranks to open the step")
             watch.switch("wait")
-            self.world.barrier()
+            terms = self._open(batches)
             opening = watch.switch("other")
-            execution = self._executor.run(self.layout.programs[self.place.stage], batches)
-            store.reduce(self.sum_over_dp)
+            batches, reduction = self._own(batches), store.reduction()
+            program = self.layout.programs[self.place.stage]
+            execution = self._executor.run(program, batches, reduction)
+            store.reduce(reduction)
             watch.switch("optimizer")
             share = store.squared_norm()
             watch.switch("wait")
-            squares, loss, supervised = self._totals(share, *self._loss(execution, batches))
+            shares = share, execution.tallies.get(ROUTER_LOSS, 0.0), *self._loss(execution, batches)
+            squares, routing, loss, supervised = self._totals(*shares)
             count = max(supervised, 1)
             loss, norm = loss / count, math.sqrt(squares) / count
             if supervised and math.isfinite(loss + norm):
@@ -111,18 +121,53 @@ class Engine(StagedEngine):
                 store.step(lr, count * max(1, norm / self._clip if self._clip else 1))
             laps = watch.laps()
         timings = summarize(laps, opening, execution, self.memory, self.layout, self.world)
-        return StepResult(loss, norm, int(supervised), timings)
+        return StepResult(loss, norm, int(supervised), timings, routing / terms if terms else None)
+
+    def _open(self, batches: Sequence[Batch]) -> int:
+        """Meet the other ranks, and return of how many terms the router's loss is the mean."""
+        if (weight := self._model.router_loss) is None:
+            self.world.barrier()
+            return 0
+        counts = [count for batch in batches for count in batch.supervised]
+        counts *= not (self.place.stage or self.place.cp or self.place.tp)
+        tokens, sequences = self._totals(sum(counts), sum(map(bool, counts)))
+        terms = max(1, int(sequences)) * self._model.sparse_layers
+        # All gradients are later divided by the number of supervised tokens.
+        self.context.step.router_scale = weight * tokens / terms
+        return terms
+
+    def _own(self, batches: Sequence[Batch]) -> list[Batch]:
+        """This rank's part of each microbatch."""
+        mesh, library = self.layout.mesh, self._model.library
+        if mesh.ep > 1 and library and not library.packs:
+            # It is called once for each document, and ep's ranks must make equal numbers of calls.
+            own = [len(b.documents.lengths if b.documents else b.tokens) for b in batches]
+            dist.all_reduce(most := torch.tensor(own), dist.ReduceOp.MAX, self.world.control)
+            batches = [replace(b, calls=n) for b, n in zip(batches, most.tolist(), strict=True)]
+        return [batch.part(mesh.cp, self.place.cp) for batch in batches]
 
     def eval_batch(self, batches: Sequence[Batch]) -> tuple[float, int]:
         """Return the summed loss of a global batch, and its number of supervised tokens."""
+        batches = self._own(batches)
         with torch.no_grad():
             execution = self._executor.run(self._forward_program, batches)
         loss, supervised = self._totals(*self._loss(execution, batches))
         self.watch.laps()
         return loss, int(supervised)
 
+    @property
+    def _probes_apart(self) -> bool:
+        """Whether each replica has a whole gradient of its own before the reduction."""
+        return self.layout.mesh.cp == 1 and not self._model.experts
+
+    @property
+    def probe_sequences(self) -> int:
+        return self.layout.micro_batch_size * (1 if self._probes_apart else self.layout.mesh.dp)
+
     def microbatch_squared_norm(self, batch: Batch) -> float:
-        """Return the squared norm of one microbatch's summed gradient, averaged over the replicas.
+        """Return the squared norm of the summed gradient of `probe_sequences` sequences.
+
+        That is each replica's microbatch, averaged over the replicas, or else all theirs together.
 
         This takes a pass of its own: within a step, later microbatches have added to some
         accumulators before the first is complete.
@@ -133,9 +178,10 @@ class Engine(StagedEngine):
             if (order if isinstance(order, Action) else order.transfer.producer).microbatch == 0
         )
         self.store.clear_gradients()
-        self._executor.run(program, [batch])
-        self.store.reduce(sum_over_dp=None)
-        (squares,) = self._totals(self.store.squared_norm())
+        self._open([batch])
+        self._executor.run(program, self._own([batch]))
+        self.store.reduce(None if self._probes_apart else self.store.reduction())
+        (squares,) = self._totals(self.store.squared_norm(reduced=not self._probes_apart))
         self.watch.laps()
         return squares
 
@@ -161,5 +207,5 @@ class Engine(StagedEngine):
 def _boundary_shape(config: Config, model: ModelSpec, layout: Layout) -> tuple[int, ...]:
     if model.kind == "custom":
         return layout.micro_batch_size, config.data.seq_len, model.hidden
-    shards = layout.mesh.tp if layout.mesh.sequence_parallel else 1
+    shards = layout.mesh.cp * (layout.mesh.tp if layout.mesh.sequence_parallel else 1)
     return layout.micro_batch_size * config.data.seq_len // shards, model.hidden

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trainer.engine.reduction import Reduction
 from trainer.engine.transport import Transport
 from trainer.nn.batch import Batch
-from trainer.nn.chunk import Chunk, Stash
+from trainer.nn.chunk import Chunk, Finished, Stash
 from trainer.nn.step import Job
 from trainer.nn.unit import RankContext
 from trainer.planning.plan import Layout
@@ -41,6 +42,7 @@ class Execution:
 
     losses: list[Tensor] = field(default_factory=list)
     metrics: list[tuple[str, Tensor]] = field(default_factory=list)
+    tallies: dict[str, Tensor] = field(default_factory=dict)
     sent: dict[Transfer, int] = field(default_factory=dict)
     arrived: dict[Transfer, int] = field(default_factory=dict)
     sent_bytes: int = 0
@@ -49,6 +51,11 @@ class Execution:
 
 def _slot(consumer: Action) -> tuple[bool, int, int]:
     return consumer.kind == "F", consumer.chunk, consumer.microbatch
+
+
+def _last_microbatches(program: Program) -> dict[int, int]:
+    """For each chunk, the microbatch that is the last to add to its weights' gradients."""
+    return {a.chunk: a.microbatch for a in program if isinstance(a, Action) and a.kind in "BW"}
 
 
 class Executor:
@@ -68,8 +75,13 @@ class Executor:
         self._stashes: dict[tuple[int, int], Stash] = {}
         self._pending: dict[tuple[int, int], list[Job]] = {}
 
-    def run(self, program: Program, batches: Sequence[Batch]) -> Execution:
-        """Under `torch.no_grad`, nothing is stashed."""
+    def run(
+        self, program: Program, batches: Sequence[Batch], reduction: Reduction | None = None
+    ) -> Execution:
+        """Under `torch.no_grad`, nothing is stashed. The `reduction` is told what it may start."""
+        early = reduction if reduction and reduction.overlaps else None
+        last = _last_microbatches(program) if early else {}
+        transfers = sum(not isinstance(order, Action) for order in program)
         watch, execution = self._watch, Execution()
         receives: dict[Action, tuple[Transfer, Callable[[], Tensor]]] = {}
         sends: deque[tuple[Transfer, Callable[[], object]]] = deque()
@@ -78,7 +90,7 @@ class Executor:
                 transfer = order.transfer
                 receives[transfer.consumer] = transfer, self._transport.receive(transfer.source)
             elif isinstance(order, Send):
-                transfer = order.transfer
+                transfer, transfers = order.transfer, transfers - 1
                 execution.sent[transfer] = watch.switch("wait")
                 execution.sent_bytes += self._ready[_slot(transfer.consumer)].nbytes
                 sends.append((transfer, self._send(transfer)))
@@ -86,11 +98,15 @@ class Executor:
                     self._finish(*sends.popleft())
             else:
                 if order in receives:
-                    transfer = self._await(*receives.pop(order))
+                    transfer, transfers = self._await(*receives.pop(order)), transfers - 1
                     execution.arrived[transfer] = watch.switch("other")
+                if early and not transfers:
+                    early.release()
+                is_last = last.get(order.chunk) == order.microbatch
+                finished = early.finished if early and is_last else None
                 self._doing(_Running(order))
                 watch.switch("forward" if order.kind == "F" else "backward", order)
-                self._act(order, batches[order.microbatch], execution)
+                self._act(order, batches[order.microbatch], execution, finished)
                 watch.switch("other")
         watch.switch("wait")
         while sends:
@@ -110,14 +126,18 @@ class Executor:
         self._ready[_slot(transfer.consumer)] = wait()
         return transfer
 
-    def _act(self, action: Action, batch: Batch, execution: Execution) -> None:
+    def _act(
+        self, action: Action, batch: Batch, execution: Execution, finished: Finished | None
+    ) -> None:
         kind, number, microbatch = action
         chunk, key, last = self._chunks[number], (number, microbatch), number == self._last_chunk
         if kind == "F":
             y, stash = chunk.forward(
-                self._ready.pop(_slot(action)) if number else batch.tokens, batch
+                self._ready.pop(_slot(action)) if number else batch.tokens, batch, finished
             )
             execution.metrics += stash.metrics
+            for name, value in stash.tallies:
+                execution.tallies[name] = execution.tallies.get(name, 0) + value
             if last:
                 execution.losses.append(y)
             else:
@@ -129,6 +149,7 @@ class Executor:
                 )
         elif kind == "W":
             jobs = self._pending.pop(key)
+            jobs.reverse()
             with torch.no_grad():
                 while jobs:
                     jobs.pop()()

@@ -8,11 +8,15 @@ from trainer.config.schema import OptimConfig
 
 def basic_optimizer(params: list[Tensor], optim: OptimConfig) -> torch.optim.Optimizer:
     """Norms and biases do not decay."""
-    groups = [
-        {"params": [p for p in params if p.dim() > 1], "weight_decay": optim.weight_decay},
-        {"params": [p for p in params if p.dim() <= 1], "weight_decay": 0.0},
-    ]
-    groups = [group for group in groups if group["params"]]
+    parts = [([p for p in params if (p.dim() > 1) == decays], decays) for decays in (True, False)]
+    return grouped_optimizer([part for part in parts if part[0]], optim)
+
+
+def grouped_optimizer(
+    parts: list[tuple[list[Tensor], bool]], optim: OptimConfig
+) -> torch.optim.Optimizer:
+    """Each list of parameters comes with whether it decays."""
+    groups = [{"params": own, "weight_decay": optim.weight_decay * decays} for own, decays in parts]
     if optim.kind == "sgd":
         return torch.optim.SGD(groups, optim.lr, momentum=optim.betas[0], fused=True)
     betas = optim.betas[0], optim.betas[1]

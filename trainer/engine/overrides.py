@@ -2,10 +2,10 @@
 
 from bisect import bisect
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import deepspeed
 import torch
@@ -19,8 +19,9 @@ from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import Tensor, nn
 
 from trainer.config.schema import Config, OptimConfig
+from trainer.engine.buckets import Bucket
 from trainer.engine.memory import release_freed_memory
-from trainer.engine.optimizer import basic_optimizer
+from trainer.engine.optimizer import create_state, grouped_optimizer
 from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec
 from trainer.nn.chunk import Chunk
@@ -75,9 +76,8 @@ class StagedModule(PipelineModule):
         self.parts = [starts[bound] for bound in layout.bounds]
         # DeepSpeed's groups come from the job too, so that a new plan makes none again.
         with _replaced(deepspeed.comm, new_group=world.group):
-            super().__init__(
-                specs, topology=PipeModelDataParallelTopology(mesh.pp, mesh.tp, mesh.dp)
-            )
+            sizes = mesh.pp, mesh.tp, mesh.axes["replicas"]
+            super().__init__(specs, topology=PipeModelDataParallelTopology(*sizes))
         self.chunks: dict[int, Chunk] = {}
         for number in self.schedule.chunks_of(self.stage_id):
             own = layout.units(number)
@@ -104,46 +104,76 @@ def is_tied_copy(param: Tensor) -> bool:
     return vars(param)["ds_pipe_replicated"]
 
 
+class Flat(NamedTuple):
+    """A bucket's buffers. `own` is the run of the first two that this rank updates."""
+
+    bucket: Bucket
+    weights: Tensor
+    gradients: Tensor
+    own: slice
+    master: Tensor
+    moments: dict[str, Tensor]
+
+
 class FlatOptimizer(bf16_optimizer.BF16_Optimizer):
     """DeepSpeed's flat weights, fp32 accumulators and partitioned state, for fp32 weights too.
 
     Its other wrappers each get the norm, tied weights or non-finite steps wrong in their own way.
-    ZeRO-0 is this one, partitioned over a group of one rank.
+    Each bucket is a parameter group, partitioned over the group of its axis. Under ZeRO-0 those
+    are groups of one rank.
     """
 
     def __init__(
-        self, params: list[Tensor], optim: OptimConfig, group: dist.ProcessGroup, bucket_size: int
+        self,
+        buckets: list[Bucket],
+        optim: OptimConfig,
+        groups: Mapping[str, dist.ProcessGroup],
+        offload: bool,
     ) -> None:
-        self._bucket_size = bucket_size
+        self._partitions, self._offload = [groups[bucket.axis] for bucket in buckets], offload
         release_freed_memory()
         with _replaced(bf16_optimizer, see_memory_usage=_nothing):  # it collects all garbage
             super().__init__(
-                basic_optimizer(params, optim),
-                dict.fromkeys(params, ""),
+                grouped_optimizer([(list(b.params), b.decays) for b in buckets], optim),
+                {param: "" for bucket in buckets for param in bucket.params},
                 SimpleNamespace(enabled=True, immediate_grad_update=False),
-                dp_process_group=group,
+                dp_process_group=groups["replicas"],
                 grad_acc_dtype=torch.float32,
             )
-        for n, master in enumerate(self.fp32_groups_flat_partition):
-            if params[0].dtype == torch.float32:
-                master.data = self.bf16_partitioned_groups[n][self.dp_rank].data
-            master.grad = self.fp32_groups_gradient_flat_partition[n]
-            for param, total in zip(
-                self.bf16_groups[n], self.fp32_groups_gradients[n], strict=True
-            ):
-                attach_accumulator(param, total.view(param.shape))
-        self._link_all_hp_params()  # the first links would keep the replaced masters alive
+        create_state(self.optimizer)
+        self.flats = [self._flat(n, bucket) for n, bucket in enumerate(buckets)]
         release_freed_memory()
 
-    def flat_groups(self) -> Iterator[tuple[list[Tensor], Tensor, Tensor]]:
-        """Each group's parameters, their flat gradients, and this rank's part of their masters."""
-        flats = self.fp32_groups_gradients_flat, self.fp32_groups_flat_partition
-        return zip(self.bf16_groups, *flats, strict=True)
+    def _setup_for_real_optimizer(self) -> None:
+        self.real_dp_process_group = self._partitions
+        super()._setup_for_real_optimizer()
 
-    def get_grads_for_reduction(self) -> tuple[list[Tensor], dict[str, Any]]:
-        """The buckets are views, so that DeepSpeed reduces them in place."""
-        flats = self.fp32_groups_gradients_flat
-        return [bucket for flat in flats for bucket in flat.split(self._bucket_size)], {}
+    def _split_flat_tensor(self, flat_tensor: Tensor, num_elem_list: list[int]) -> list[Tensor]:
+        """DeepSpeed calls this right after it has made a group's master on the device."""
+        n, masters = len(self.bf16_groups) - 1, self.fp32_groups_flat_partition
+        own = self.bf16_partitioned_groups[n][self._partitions[n].rank()]
+        if self._offload:
+            masters[n] = torch.zeros(len(own), dtype=torch.float32, device="cpu")
+        elif own.dtype == torch.float32:
+            masters[n] = own.data
+        return super()._split_flat_tensor(flat_tensor, num_elem_list)
+
+    def _flat(self, n: int, bucket: Bucket) -> Flat:
+        master, gradients = self.fp32_groups_flat_partition[n], self.fp32_groups_gradients_flat[n]
+        start = self._partitions[n].rank() * len(master)
+        own = slice(start, start + len(master))
+        if not self._offload:
+            master.grad = gradients[own]
+        for param, total in zip(bucket.params, self.fp32_groups_gradients[n], strict=True):
+            attach_accumulator(param, total.view(param.shape))
+        moments = {k: v for k, v in self.optimizer.state[master].items() if k != "step"}
+        return Flat(bucket, self.bf16_groups_flat[n].data, gradients, own, master.data, moments)
+
+    def share_weights(self) -> None:
+        """Give every rank the weights that the others have updated."""
+        for flat, group in zip(self.flats, self._partitions, strict=True):
+            if group.size() > 1:
+                dist.all_gather_into_tensor(flat.weights, flat.weights[flat.own], group)
 
 
 class StagedEngine(PipelineEngine):
@@ -158,8 +188,6 @@ class StagedEngine(PipelineEngine):
             "bf16": {"enabled": config.train.precision == "bf16"},
             "data_types": {"grad_accum_dtype": "fp32"},
             "zero_optimization": {"stage": layout.zero},
-            "gradient_allreduce_op": "sum",
-            "communication_data_type": config.deepspeed.communication_data_type,
         }
         # DeepSpeed greets its neighbours with a device tensor, which gloo cannot send.
         with _replaced(p2p, send=_nothing, recv=_nothing):
@@ -177,6 +205,3 @@ class StagedEngine(PipelineEngine):
 
     def _broadcast_model(self) -> None:
         """Replicas are built alike, so there is nothing to send."""
-
-    def sum_over_dp(self) -> None:
-        self.buffered_allreduce_fallback(elements_per_buffer=0)

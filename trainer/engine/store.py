@@ -1,23 +1,25 @@
 """A rank's weights, accumulators, masters and optimizer state, by global name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainer.config.schema import Config
+from trainer.engine.buckets import Bucket, sort_into_buckets
 from trainer.engine.memory import release_freed_memory
-from trainer.engine.optimizer import create_state
-from trainer.engine.overrides import FlatOptimizer, StagedModule, is_tied_copy
+from trainer.engine.offload import HostOptimizer
+from trainer.engine.overrides import Flat, FlatOptimizer, StagedModule, is_tied_copy
+from trainer.engine.reduction import Reduction
 from trainer.models.units import ModelSpec
 from trainer.nn.gradients import accumulator
+from trainer.nn.quantized import assign, packed
 from trainer.nn.state import Fragment, WeightSource
-from trainer.nn.unit import RankContext
+from trainer.nn.unit import DTYPES, RankContext
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 
-_ALIGNED_VALUES = 8
 _LARGE_VALUES = 2**22
 
 
@@ -34,70 +36,53 @@ class ParameterStore:
         world: World,
     ) -> None:
         self.weights, self.updates = context.parameters, 0
-        self._specs, self._world, self._watch = model.params, world, context.step.watch
-        self._mesh = mesh = layout.mesh
+        self._specs, self._world, self._context = model.params, world, context
+        self._mesh, self._zero, self._watch = layout.mesh, layout.zero, context.step.watch
         self._names: dict[Tensor, str] = {w: n for n, w in self.weights.items() if w.requires_grad}
-        self._sequence_parallel = context.tp.sequence_parallel
-        self._writes = bool(layout.zero) or mesh.position(world.rank, "dp") == 0
-        self._dp_group = world.along(mesh, "dp")
-        sums = {
-            pair
-            for p in model.params.values()
-            if p.trainable
-            for pair in [("tp", p.tp_copies(mesh))]
-        }
-        self._copy_groups = {
-            (axis, size): world.along(mesh, axis, size)
-            for axis, size in sorted(sums)
-            if axis != "dp" and size > 1  # DeepSpeed sums over dp
-        }
+        self._sum_dtype = DTYPES[config.deepspeed.communication_data_type]
+        mesh, trained = layout.mesh, [p for p in model.params.values() if p.trainable]
+        axes = sorted({"replicas", *(param.replica_axis for param in trained)})
+        self._replicas = {axis: world.along(mesh, axis) for axis in axes}
+        sizes = sorted({param.tp_copies(mesh) for param in trained} - {1})
+        self._copy_groups = {size: world.along(mesh, "tp", size) for size in sizes}
         tied = module.get_tied_weights_and_groups()
         self._tied = [(weight, group) for weight, group in tied if group.size() > 1]
+        units = [unit for chunk in module.chunks for unit in layout.units(chunk)]
+        size, offload = config.deepspeed.reduce_bucket_size, config.memory.offload != "none"
         # A stage may have nothing to train, and an optimizer refuses that.
         stand_in = nn.Parameter(torch.zeros(1, device=context.device, dtype=context.dtype))
-        trained = list(self._names)
-        if model.library:  # the experts' kernel needs aligned weights, so odd sizes come last
-            trained.sort(key=lambda weight: weight.numel() % _ALIGNED_VALUES > 0)
+        buckets = sort_into_buckets(model, units, self.weights, mesh, size)
         self.optimizer = FlatOptimizer(
-            trained or [stand_in],
+            buckets or [Bucket("replicas", False, False, [stand_in])],
             config.optim,
-            self._dp_group if layout.zero else world.along(mesh, "dp", 1),
-            config.deepspeed.reduce_bucket_size,
+            self._replicas if layout.zero else dict.fromkeys(axes, world.along(mesh, "dp", 1)),
+            offload,
         )
-        create_state(self.optimizer.optimizer)
+        self._flats = self.optimizer.flats
+        self._host = HostOptimizer(self._flats, config.optim, world.device) if offload else None
         self._counted = {name for name in self._names.values() if self._is_first_copy(name)}
-        self._pieces = list(self._counted_pieces())
 
     def _is_first_copy(self, name: str) -> bool:
-        """Whether this rank is the one of its pipeline that counts and saves these values."""
-        copies = {"tp": self._specs[name].tp_copies(self._mesh)}
-        places = (
-            self._mesh.position(self._world.rank, a) % n for a, n in copies.items() if a != "dp"
-        )
-        return not is_tied_copy(self.weights[name]) and not any(places)
+        """Whether this rank is the one of its replica that counts and saves these values."""
+        later = self._context.tp.rank % self._specs[name].tp_copies(self._mesh)
+        return not (later or is_tied_copy(self.weights[name]))
 
-    def _counted_pieces(self) -> Iterator[Tensor]:
-        for params, flat, _ in self.optimizer.flat_groups():
-            # A CPU sums in one long fp32 chain, which loses digits on more values than this.
-            size, start, stop = 2**30 if flat.is_cuda else 2**18, 0, 0
-            for param in params:
-                stop += param.numel()
-                if self._names.get(param) not in self._counted:
-                    yield from flat[start : stop - param.numel()].split(size)
-                    start = stop
-            yield from flat[start:stop].split(size)
+    def _writes(self, flat: Flat) -> bool:
+        """Without ZeRO all replicas update the same values, and the first one stands for them."""
+        return bool(self._zero) or self._replicas[flat.bucket.axis].rank() == 0
 
     def groups(self) -> list[dist.ProcessGroup]:
-        return [self._dp_group, *self._copy_groups.values(), *(group for _, group in self._tied)]
+        tied = (group for _, group in self._tied)
+        return [*self._replicas.values(), *self._copy_groups.values(), *tied]
 
     def load(self, source: WeightSource) -> None:
         """Read each parameter once, for both the weight and its master."""
         masters = {part.param.name: part for part in self.fragments()}
         for name, weight in self.weights.items():
             spec = self._specs[name]
-            values = source(spec, spec.shard_of(self._mesh, self._world.rank)).detach()
-            weight.detach().copy_(values)
-            if name in masters and weight.dtype != torch.float32:
+            values = source(spec, self._context.held_shard(spec)).detach()
+            assign(weight, values)
+            if name in masters and (self._host or weight.dtype != torch.float32):
                 master, offset = masters[name].values["weight"], masters[name].offset
                 master.copy_(values.reshape(-1)[offset : offset + len(master)])
             del values
@@ -108,16 +93,22 @@ class ParameterStore:
     def clear_gradients(self) -> None:
         self.optimizer.clear_hp_grads()
 
-    def reduce(self, sum_over_dp: Callable[[], None] | None) -> None:
-        """Sum over dp, then among the copies within a replica, then between tied stages.
+    def reduction(self) -> Reduction:
+        return Reduction(self._flats, self._replicas, self._sum_dtype)
 
-        The order in which dp adds depends on where a value lies in a rank's buffer, which differs
-        between tp peers. Summing over tp afterwards leaves their copies with the same bits. The
-        tied sum comes last, because it must wait for another stage's last action.
+    def reduce(self, reduction: Reduction | None) -> None:
+        """Sum over replicas, then among the copies within a replica, then between tied stages.
+
+        The order in which replicas add depends on where a value lies in a rank's buffer, which
+        differs between tp peers. Summing over tp afterwards leaves their copies with the same bits.
+        The tied sum comes last, because it must wait for another stage's last action.
         """
-        if sum_over_dp and self._mesh.dp > 1:
-            self._meet(self._dp_group, "its dp peers")
-            sum_over_dp()
+        if reduction:
+            self._world.doing("summing gradients with its dp peers")
+            self._watch.switch("reduce")
+            for group in () if reduction.in_flight else reduction.groups:
+                self._meet(group, "its dp peers")
+            reduction.finish()
         self._world.doing("summing gradients with its tp peers")
         self._watch.switch("tp")
         self._sum_copies()
@@ -126,13 +117,12 @@ class ParameterStore:
             dist.all_reduce(accumulator(weight), group=group)
 
     def _sum_copies(self) -> None:
-        for (axis, size), group in self._copy_groups.items():
+        for size, group in self._copy_groups.items():
             totals = []
             for weight, name in self._names.items():
-                if self._specs[name].tp_copies(self._mesh) == size:
+                if (spec := self._specs[name]).tp_copies(self._mesh) == size:
                     totals.append(accumulator(weight).view(-1))
-                    whole = self._specs[name].sees_all_features and not self._sequence_parallel
-                    if axis == "tp" and whole and group.rank():
+                    if spec.sees_all_features and not self._mesh.sequence_parallel and group.rank():
                         totals[-1].zero_()  # every rank has computed the whole gradient
             if totals:
                 flat = torch.cat(totals)
@@ -146,48 +136,84 @@ class ParameterStore:
         dist.all_reduce(torch.zeros(1, device=self._world.device), group=group)
         self._watch.switch("reduce")
 
-    def squared_norm(self) -> Tensor:
-        """This rank's share of the gradient's squared norm. The shares of all ranks add up."""
-        squares = torch.stack([torch.dot(piece, piece) for piece in self._pieces])
-        return squares.double().sum() / self._mesh.dp
+    def squared_norm(self, reduced: bool = True) -> Tensor:
+        """This rank's share of the gradient's squared norm. The shares of all ranks add up.
+
+        Unless the gradients have been `reduced`, they add up to the mean over the replicas.
+        """
+        squares = [torch.zeros((), device=self._world.device)]
+        for flat in self._flats:
+            if not reduced or self._writes(flat):
+                run = flat.own if reduced else slice(0, len(flat.gradients))
+                squares += [torch.dot(piece, piece) for piece in self._counted_pieces(flat, run)]
+        return torch.stack(squares).double().sum() / (1 if reduced else self._mesh.dp)
+
+    def _counted_pieces(self, flat: Flat, run: slice) -> Iterator[Tensor]:
+        # A CPU sums in one long fp32 chain, which loses digits on more values than this.
+        size, start, stop = 2**30 if flat.gradients.is_cuda else 2**18, run.start, 0
+        for param in flat.bucket.params:
+            begin, stop = stop, stop + param.numel()
+            if self._names.get(param) not in self._counted:
+                yield from flat.gradients[start : min(begin, run.stop)].split(size)
+                start = max(start, stop)
+        yield from flat.gradients[start : min(stop, run.stop)].split(size)
 
     def step(self, lr: float, divisor: float) -> None:
         """The fused kernel divides the gradients as it reads them, so clipping costs no pass."""
-        basic = self.optimizer.optimizer
-        for group in basic.param_groups:
-            group["lr"] = lr
-        for state in basic.state.values():
-            if "step" in state:
-                state["step"].fill_(self.updates)
-        basic.grad_scale = torch.tensor(float(divisor), device=self._world.device)
-        basic.step()
-        self.refresh_weights()
+        scale = torch.tensor(float(divisor), device=self._world.device)
+        if self._host:
+            self._host.step(lr, scale, self.updates)
+            self.optimizer.share_weights()
+        else:
+            basic = self.optimizer.optimizer
+            for group in basic.param_groups:
+                group["lr"] = lr
+            for state in basic.state.values():
+                if "step" in state:
+                    state["step"].fill_(self.updates)
+            basic.grad_scale = scale
+            basic.step()
+            self.refresh_weights()
         self.updates += 1
 
     def refresh_weights(self) -> None:
-        self.optimizer.update_lp_params()
+        for flat in self._flats:
+            if self._host or flat.weights.dtype != torch.float32:  # or they are the masters
+                flat.weights[flat.own].copy_(flat.master)
+        self.optimizer.share_weights()
 
     def fragments(self) -> list[Fragment]:
         """After a step, their gradients are the clipped ones that it applied."""
         found = []
-        for params, _, master in self.optimizer.flat_groups():
-            flats = {"weight": master.data, **self.optimizer.optimizer.state[master]}
-            flats.pop("step", None)
-            begin = -self.optimizer.dp_rank * len(master)  # of each parameter, in this partition
-            for param in params:
-                start, stop = max(begin, 0), min(begin + param.numel(), len(master))
+        for flat in self._flats:
+            flats, size = {"weight": flat.master, **flat.moments}, len(flat.master)
+            begin = -flat.own.start  # of each parameter, in this rank's run
+            for param in flat.bucket.params:
+                start, stop = max(begin, 0), min(begin + param.numel(), size)
                 if start < stop and param in self._names:
                     spec = self._specs[self._names[param]]
                     shard = spec.shard_of(self._mesh, self._world.rank)
-                    values = {name: flat[start:stop] for name, flat in flats.items()}
-                    gradient = accumulator(param).view(-1)[start - begin : stop - begin]
-                    primary = self._writes and spec.name in self._counted
+                    values = {name: each[start:stop] for name, each in flats.items()}
+                    gradient = flat.gradients[flat.own][start:stop]
+                    primary = self._writes(flat) and spec.name in self._counted
                     found.append(Fragment(spec, shard, start - begin, values, gradient, primary))
                 begin += param.numel()
         return found
 
+    def frozen(self) -> dict[str, dict[str, Tensor]]:
+        """The weights that are not trained, each as the flat tensors in which it is held."""
+
+        def held(weight: Tensor) -> dict[str, Tensor]:
+            if blocks := packed(weight):
+                return {"codes": blocks.codes.view(-1), "scales": blocks.scales}
+            return {"weight": weight.detach().view(-1)}
+
+        return {name: held(w) for name, w in self.weights.items() if not w.requires_grad}
+
     def tensors(self) -> list[Tensor]:
-        """All that stays allocated between steps."""
-        state = [t for values in self.optimizer.optimizer.state.values() for t in values.values()]
-        flats = [flat for _, *pair in self.optimizer.flat_groups() for flat in pair]
-        return [*self.weights.values(), *flats, *state]
+        """All that stays on the device between steps."""
+        found = [tensor for held in self.frozen().values() for tensor in held.values()]
+        for flat in self._flats:
+            found += [flat.weights, flat.gradients]
+            found += [] if self._host else [flat.master, *flat.moments.values()]
+        return found

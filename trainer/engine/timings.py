@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.engine.executor import Execution
 from trainer.engine.memory import MemoryMeter
-from trainer.parallel.stopwatch import Lap
+from trainer.parallel.stopwatch import COLLECTIVES, Lap
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 from trainer.schedule.actions import Action, ActionKind, Transfer
@@ -40,12 +40,16 @@ def summarize(
     work_s: dict[tuple[ActionKind, int], float] = defaultdict(float)
     starts: dict[Action, float] = {}
     ends: dict[Action, float] = {}
+    enclosing = "other"
     for use, action, start_s, end_s in laps:
         by_use[use] += end_s - start_s
+        if use == "experts":  # it is also a part of the pass in which it lies
+            by_use[enclosing] += end_s - start_s
+        enclosing = use
         if action is not None:
             starts.setdefault(action, start_s - zero)
             ends[action] = end_s - zero
-            if use != "tp":
+            if use not in COLLECTIVES:
                 work_s[action.kind, action.chunk] += end_s - start_s
     recorded: dict[str, list[Tensor]] = defaultdict(list)
     for name, value in execution.metrics:
@@ -71,8 +75,16 @@ def summarize(
         reserved_bytes=memory.reserved_bytes,
         metrics={name: float(torch.stack(each).float().mean()) for name, each in recorded.items()},
         peak_stash=execution.most_stashed / layout.schedule.chunks,
+        cp_s=by_use["cp"],
+        ep_s=by_use["ep"],
+        experts_s=by_use["experts"],
+        expert_rows={
+            int(name.split(".")[1]): tuple(rows.tolist())
+            for name, rows in execution.tallies.items()
+            if name.startswith("layers.")
+        },
     )
-    if place.dp or place.tp:
+    if place.dp or place.cp or place.tp:
         return RankTimings(totals, (), {}, {})
     return RankTimings(
         totals,

@@ -33,7 +33,7 @@ class Links:
         edges = zip(placement, placement[1:], strict=False)
         for low, high in sorted({(min(edge), max(edge)) for edge in edges if edge[0] != edge[1]}):
             for pair in zip(mesh.stage_ranks(low), mesh.stage_ranks(high), strict=True):
-                group = world.group(pair)
+                group = world.group(pair, link=True)
                 if world.rank in pair:
                     stage, peer = (high, pair[1]) if world.rank == pair[0] else (low, pair[0])
                     self._peers[stage] = peer, group

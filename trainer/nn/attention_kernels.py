@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from trainer.models.blocks.attention import FLASH_HEAD_SIZES
+from trainer.nn.attention_tiles import TiledAttention, gains_from_tiles
 from trainer.nn.batch import Batch
 
 # The flash kernel takes grouped heads in every version. Only newer wrappers must be told so.
@@ -91,7 +92,12 @@ forget_masks = _band.cache_clear
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     grouped = q.shape[2] != k.shape[2]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
+    if mask is None and gains_from_tiles(q):
+        out = TiledAttention.apply(q, k, v)
+    else:
+        out = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, enable_gqa=grouped
+        )
     return out.transpose(1, 2).flatten(2).flatten(0, 1)
 
 

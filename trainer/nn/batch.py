@@ -1,13 +1,15 @@
 """What every unit receives beside the hidden state."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.sequences import Sequences
+from trainer.data.sequences import IGNORED, Sequences
 
 
 def seed_of(*key: object) -> int:
@@ -32,7 +34,39 @@ class Batch:
     positions: Tensor
     documents: Documents | None = None  # None where each sequence is one document
     draw: tuple[int, int] | None = None  # seed and step; None turns dropout off
-    first: int = 0  # the place of its first sequence in the global batch
+    places: Sequence[int] = ()  # of its sequences in the global batch; by default from 0 on
+    supervised: Sequence[int] = ()  # the number of targets in each sequence
+    calls: int = 1  # the most documents that any replica has in this microbatch, where that matters
+    whole: "Batch | None" = None  # under cp, the microbatch of which this is a run of positions
+    start: int = 0  # where that run starts
+
+    @property
+    def first(self) -> int:
+        return self.place(0)
+
+    def place(self, sequence: int) -> int:
+        return self.places[sequence] if self.places else sequence
+
+    def part(self, parts: int, number: int) -> "Batch":
+        """The run of positions that one cp rank works on."""
+        if parts == 1:
+            return self
+        size = self.tokens.shape[1] // parts
+        own = slice(number * size, (number + 1) * size)
+        names = "tokens", "labels", "positions"
+        tensors = {name: getattr(self, name)[:, own].contiguous() for name in names}
+        return replace(self, **tensors, whole=self, start=own.start)
+
+    def own(self, whole: Tensor) -> Tensor:
+        """This batch's part of a (sequences, seq_len, …) tensor, with its tokens end to end."""
+        return whole[:, self.start : self.start + self.tokens.shape[1]].flatten(0, 1)
+
+    @cached_property
+    def unpadded(self) -> Tensor:
+        """False for the zeros that fill a sequence up, and for a sequence with no target."""
+        targets = self.labels != IGNORED
+        later = (targets | (self.tokens != 0)).flip(1).cumsum(1).flip(1)
+        return (later > 0) & targets.any(1, keepdim=True)
 
     def keep_mask(self, shape: tuple[int, ...], dropout: float, *key: object) -> Tensor:
         """Dropout's mask, drawn per sequence so that no layout changes it."""
@@ -40,7 +74,7 @@ class Batch:
         mask = torch.empty((len(self.tokens), *shape), dtype=torch.bool, device=device)
         generator = torch.Generator(device)
         for n, row in enumerate(mask):
-            generator.manual_seed(seed_of(self.draw, self.first + n, *key))
+            generator.manual_seed(seed_of(self.draw, self.place(n), *key))
             row.bernoulli_(1 - dropout, generator=generator)
         return mask
 
@@ -50,8 +84,10 @@ def microbatches(
     size: int,
     device: torch.device,
     draw: tuple[int, int] | None = None,
-    first: int = 0,
+    places: Sequence[int] | int = 0,
 ) -> list[Batch]:
+    """`places` has each sequence's place in the global batch, or the first of a run of places."""
+
     def move(array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         return (
@@ -59,12 +95,15 @@ def microbatches(
         )
 
     whole = move(np.stack(sequences))
-    batches = []
+    if isinstance(places, int):
+        places = range(places, places + len(sequences.tokens))
+    supervised, batches = (sequences.labels != IGNORED).sum(1).tolist(), []
     for start in range(0, len(sequences.tokens), size):
         positions = sequences.positions[start : start + size]
         edges = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
         packed = len(edges) > len(positions) + 1
         documents = Documents(np.diff(edges).tolist(), move(edges)) if packed else None
         own = whole[:, start : start + size]
-        batches.append(Batch(own[0], own[1], own[2], documents, draw, first + start))
+        facts = (tuple(map(int, each[start : start + size])) for each in (places, supervised))
+        batches.append(Batch(own[0], own[1], own[2], documents, draw, *facts))
     return batches

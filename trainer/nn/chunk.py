@@ -1,7 +1,8 @@
 """Forward and backward over a run of units, with activation checkpointing."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,16 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from trainer.models.units import ModelSpec, Recompute
 from trainer.nn.batch import Batch
-from trainer.nn.step import StepContext
+from trainer.nn.step import Collected, StepContext
+
+Finished = Callable[[range], None]  # is told of units whose weight gradients have been added
+
+
+class _Part(NamedTuple):
+    """Units that share one autograd graph."""
+
+    units: range
+    recomputed: bool
 
 
 class _Roots(NamedTuple):
@@ -20,14 +30,17 @@ class _Roots(NamedTuple):
 
 
 class _Stashed(NamedTuple):
-    units: list[nn.Module]
+    units: range
     x: Tensor
     roots: _Roots | None  # None where the units are recomputed
+    kept: list[Any]  # what they then replay
 
 
 class Stash(NamedTuple):
     segments: list[_Stashed]
     metrics: list[tuple[str, Tensor]]  # those that the forward recorded
+    tallies: list[tuple[str, Tensor]]
+    finished: Finished | None
 
 
 class Chunk:
@@ -39,31 +52,39 @@ class Chunk:
         units: range,
         step: StepContext,
     ) -> None:
-        self._step = step
-        self._parts: list[tuple[list[nn.Module], bool]] = []
-        for segment in model.segments(units, recompute):
-            inner = 0 < segment.start < len(model.units) - 1
-            recomputed = inner and recompute[segment.start] == "full"
-            if recomputed or not self._parts or self._parts[-1][1]:
-                self._parts.append(([], recomputed))
-            self._parts[-1][0].extend(modules[index] for index in segment)
+        self._step, self._modules = step, modules
+        self._segments = [
+            _Part(s, 0 < s.start < len(model.units) - 1 and recompute[s.start] == "full")
+            for s in model.segments(units, recompute)
+        ]
+        self._parts = self._segments[:1]
+        for part in self._segments[1:]:
+            if not (part.recomputed or self._parts[-1].recomputed):
+                part = _Part(range(self._parts.pop().units.start, part.units.stop), False)
+            self._parts.append(part)
 
-    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Stash]:
-        stash = Stash([], [])
-        for units, recomputed in self._parts:
+    def forward(
+        self, x: Tensor, batch: Batch, finished: Finished | None = None
+    ) -> tuple[Tensor, Stash]:
+        """With `finished`, each segment gets a graph of its own, so that it can be reported."""
+        stash = Stash([], [], [], finished)
+        for units, recomputed in self._segments if finished else self._parts:
             x = x.detach().requires_grad_(x.is_floating_point())
             with torch.set_grad_enabled(torch.is_grad_enabled() and not recomputed):
-                y, roots, metrics = self._run(units, x, batch)
-            stash.segments.append(_Stashed(units, x, None if recomputed else roots))
-            stash.metrics.extend(metrics)
+                y, roots, found = self._run(units, x, batch)
+            saved = (None, found.kept) if recomputed else (roots, [])
+            stash.segments.append(_Stashed(units, x, *saved))
+            stash.metrics.extend(found.metrics)
+            stash.tallies.extend(found.tallies)
             x = y
         return x.detach(), stash
 
     def backward(self, stash: Stash, grad: Tensor | None, batch: Batch) -> Tensor | None:
         """Return the gradient of the chunk's input, and free the stash along the way."""
         while stash.segments:
-            units, x, roots = stash.segments.pop()
+            units, x, roots, kept = stash.segments.pop()
             if roots is None:
+                self._step.replay(kept)
                 with self._step.watch.aside("recompute"):
                     roots = self._run(units, x, batch)[1]
             ones = [None] * len(roots.losses)
@@ -73,13 +94,13 @@ class Chunk:
                 torch.autograd.backward(roots.losses)
             grad = torch.zeros_like(x) if x.grad is None and x.requires_grad else x.grad
             x.grad = None  # a pending W may keep x
+            if stash.finished:
+                self._step.defer(partial(stash.finished, units))
         return grad
 
-    def _run(
-        self, units: list[nn.Module], x: Tensor, batch: Batch
-    ) -> tuple[Tensor, _Roots, list[tuple[str, Tensor]]]:
-        for unit in units:
-            x = unit(x, batch)
-        losses, metrics = self._step.collect()
-        edges = [get_gradient_edge(loss) for loss in losses if loss.requires_grad]
-        return x, _Roots(get_gradient_edge(x) if x.requires_grad else None, edges), metrics
+    def _run(self, units: range, x: Tensor, batch: Batch) -> tuple[Tensor, _Roots, Collected]:
+        for index in units:
+            x = self._modules[index](x, batch)
+        found = self._step.collect()
+        edges = [get_gradient_edge(loss) for loss in found.losses if loss.requires_grad]
+        return x, _Roots(get_gradient_edge(x) if x.requires_grad else None, edges), found

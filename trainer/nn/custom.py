@@ -156,6 +156,14 @@ def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
     return ModelSpec("custom", tuple(units), hidden, vocab, notices=notices)
 
 
+def _grouped_flops(a: torch.Size, b: torch.Size, *args: object, **options: object) -> int:
+    """Each row of the first operand meets one group's matrix. torch counts no work for that."""
+    return 2 * a.numel() * b[-1] // (a[0] if len(a) == 3 and len(b) == 2 else 1)
+
+
+_GROUPED = {torch.ops.aten._grouped_mm: _grouped_flops}
+
+
 def _trace(index: int, module: nn.Module, x: Tensor, batch: Batch) -> tuple[Tensor, float, float]:
     """The output, the FLOPs, and how many values the backward needs."""
     stashed: dict[torch.UntypedStorage, float] = {}
@@ -170,7 +178,7 @@ def _trace(index: int, module: nn.Module, x: Tensor, batch: Batch) -> tuple[Tens
     unit = f"Unit {index} ({type(module).__name__}) of model._target_"
     try:
         with (
-            FlopCounterMode(display=False) as counter,
+            FlopCounterMode(display=False, custom_mapping=_GROUPED) as counter,
             torch.autograd.graph.saved_tensors_hooks(note, lambda t: t),
         ):
             y = forward()

@@ -22,7 +22,8 @@ class Embedding(StreamUnit):
             x = look_up(table, step, rows, padding)
         else:
             first = self.block.table.shard(tp.size, tp.rank).start
-            inside = (rows - first).clamp(0, len(table) - 1)
+            # Other ranks' tokens are spread over the table, since adding to one row often is slow.
+            inside = (rows - first) % len(table)
             present, padding = inside == rows - first, None if padding is None else padding - first
             x = tp.leave(_LookUp.apply(table, step, inside, present[:, None], padding))
         if self.block.positions:

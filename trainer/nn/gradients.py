@@ -1,5 +1,8 @@
 """Weight gradients go straight into fp32 accumulators."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 from torch import Tensor
 
 
@@ -17,3 +20,30 @@ def _drain(param: Tensor) -> None:
     if param.grad is not None:
         accumulator(param).add_(param.grad)
         param.grad = None
+
+
+def rows_of(param: Tensor, start: int, stop: int) -> Tensor:
+    """Some rows of a parameter, as a parameter that shares its values and its accumulator.
+
+    They may go on past its end, into the parameters that follow it in a flat buffer.
+    """
+
+    def view(whole: Tensor) -> Tensor:
+        offset = whole.storage_offset() + start * whole.stride(0)
+        return whole.detach().as_strided((stop - start, *whole.shape[1:]), whole.stride(), offset)
+
+    rows = view(param).requires_grad_(param.requires_grad)
+    if param.requires_grad:
+        vars(rows)["accumulator"] = view(accumulator(param))
+    return rows
+
+
+def joined(params: Sequence[Tensor]) -> Tensor | None:
+    """Trained parameters as one, if they and their accumulators lie end to end in memory."""
+    if not all(param.requires_grad for param in params):
+        return None
+    for first, second in (*pairwise(params), *pairwise(map(accumulator, params))):
+        follows = second.storage_offset() == first.storage_offset() + first.numel()
+        if not (follows and first.untyped_storage() is second.untyped_storage()):
+            return None
+    return rows_of(params[0], 0, sum(map(len, params)))

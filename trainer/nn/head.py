@@ -1,16 +1,20 @@
 """The head's matrix and the cross-entropy together, never holding all the logits."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainer.data.sequences import IGNORED
 from trainer.models.blocks.vocabulary import HeadBlock
+from trainer.nn import fused
 from trainer.nn.batch import Batch
+from trainer.nn.gradients import rows_of
 from trainer.nn.linear import Linear
 from trainer.nn.residual import StreamUnit
-from trainer.parallel.tensor import TensorParallel
+
+_ALIGNED_ROWS = 8  # with any other number of logits, a GPU's products miss its tensor cores
 
 
 class Head(StreamUnit):
@@ -20,59 +24,81 @@ class Head(StreamUnit):
     block: HeadBlock
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        inputs = self.norm(x), self.own["weight"], batch.labels
-        loss = _Loss.apply(*inputs, self.block, self.context.tp, torch.is_grad_enabled())
+        inputs = self.norm(x), self.own["weight"], batch.labels.reshape(-1, 1)
+        loss = _Loss.apply(*inputs, self, torch.is_grad_enabled())
         self.context.step.add_loss(loss)
         return loss.detach()
+
+    def tables(self) -> Iterator[tuple[int, Linear]]:
+        """This rank's runs of the vocabulary, each with its first token."""
+        table, tp = self.own["weight"], self.context.tp
+        first, odd = self.block.table.shard(tp.size, tp.rank).start, len(table) % _ALIGNED_ROWS
+        if table.is_cuda and 0 < odd < len(table):
+            yield first, Linear(rows_of(table, 0, even := len(table) - odd))
+            yield first + even, Linear(rows_of(table, even, len(table)))
+        else:
+            yield first, Linear(table)
+
+
+class _Softmax(NamedTuple):
+    """Over one run of the vocabulary. The tensors are (tokens, 1)."""
+
+    total: Tensor  # the log of the denominator
+    target: Tensor  # the label's logit, or 0 where the label lies in another run
+    nll: Tensor  # the loss, if this run is the whole vocabulary
+    error: Callable[[Tensor], Tensor]  # the logits' gradient, given the total over all runs
+
+
+def _eager_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
+    """The probabilities are written over the logits."""
+    dtype, rows, logits = logits.dtype, labels.clamp(0, logits.shape[1] - 1), logits.float()
+    chosen, here = logits.gather(1, rows), (rows == labels).float()
+    nll = -torch.log_softmax(logits, 1, out=logits).gather(1, rows)
+    total = chosen + nll  # any column gives it
+
+    def error(overall: Tensor) -> Tensor:
+        probs = (logits if overall is total else logits.add_(total - overall)).exp_()
+        return probs.scatter_add_(1, rows, -here).to(dtype)
+
+    return _Softmax(total, chosen * here, nll, error)
+
+
+def _fused_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
+    total, target = fused.softmax_totals(logits, labels)
+    return _Softmax(total, target, total - target, lambda t: fused.softmax_error(logits, labels, t))
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        own: Tensor,
-        table: Tensor,
-        labels: Tensor,
-        block: HeadBlock,
-        tp: TensorParallel,
-        learns: bool,
+        ctx: Any, own: Tensor, table: Tensor, labels: Tensor, head: Head, learns: bool
     ) -> Tensor:
-        x, labels, linear = tp.all_tokens(own), labels.reshape(-1, 1), Linear(table)
-        supervised, first_row = labels != IGNORED, block.table.shard(tp.size, tp.rank).start
-        rows = (labels - first_row).clamp(0, len(table) - 1)
-        here = (rows == labels - first_row).float()
-        losses, grad = torch.empty_like(here), torch.empty_like(x)
-        size = block.piece(len(x), tp.size)
+        tp, tables = head.context.tp, list(head.tables())
+        x, supervised = tp.all_tokens(own), labels != IGNORED
+        softmax = _fused_softmax if head.context.compiled else _eager_softmax
+        losses, grad = x.new_empty(len(x), 1, dtype=torch.float32), torch.empty_like(x)
+        size = head.block.piece(len(x), tp.size, head.context.device.type == "cuda")
         for start in range(0, len(x), size):
             piece = slice(start, start + size)
-            probs, losses[piece] = _softmax(linear.forward(x[piece]), rows[piece], here[piece], tp)
-            if learns:
-                error = probs.scatter_add_(1, rows[piece], -here[piece]).to(x.dtype)
-                grad[piece] = linear.input_gradient(error, None)
+            runs = [softmax(t.forward(x[piece]), labels[piece] - first) for first, t in tables]
+            overall, losses[piece] = runs[0].total, runs[0].nll
+            if tp.size > 1 or len(runs) > 1:
+                sums = torch.stack([torch.stack(run[:2]) for run in runs])
+                sums = torch.stack([sums[:, 0].logsumexp(0), sums[:, 1].sum(0)])
+                totals, targets = tp.concatenate(sums[None]).unbind(1)
+                overall = totals.logsumexp(0)
+                losses[piece] = overall - targets.sum(0)
+            for n, (_, linear) in enumerate(tables if learns else ()):
+                error = runs.pop(0).error(overall)
+                grad[piece] = linear.input_gradient(error, grad[piece] if n else None)
                 if linear.trained:
                     linear.add_gradients(error, x[piece] * supervised[piece])
                 del error
-            del probs
+            del runs
         if learns:
             ctx.save_for_backward(tp.sum(grad.mul_(supervised)))
         return losses.mul_(supervised).sum()
 
     @staticmethod
     def backward(ctx: Any, one: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0], None, None, None, None, None
-
-
-def _softmax(
-    logits: Tensor, rows: Tensor, here: Tensor, tp: TensorParallel
-) -> tuple[Tensor, Tensor]:
-    """This rank's columns of the softmax, written over the logits, and each token's loss."""
-    logits = logits.float()
-    chosen = logits.gather(1, rows)
-    nll = -torch.log_softmax(logits, 1, out=logits).gather(1, rows)
-    probs = logits.exp_()
-    if tp.size == 1:
-        return probs, nll
-    total, target = chosen + nll, chosen * here  # any column gives the denominator's log
-    totals, targets = tp.concatenate(torch.stack([total, target])[None]).unbind(1)
-    overall = totals.logsumexp(0)
-    return probs.mul_((total - overall).exp()), overall - targets.sum(0)
+        return ctx.saved_tensors[0], None, None, None, None

@@ -1,6 +1,7 @@
 """Linear maps whose backward comes in two halves: I for the input, and W for the weights."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,29 +10,42 @@ from torch import Tensor
 from trainer.models.blocks.residual import Adapters
 from trainer.nn import products
 from trainer.nn.gradients import accumulator
+from trainer.nn.quantized import dense
 from trainer.nn.unit import RankContext
 
 Rebuild = Callable[[], Tensor] | None
 
 
 class Linear:
-    """One map's three products. Another way to store a weight is a subclass of this."""
+    """One map's three products. A `transposed` weight is stored as (inputs, outputs)."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.weight, self.bias = weight, bias
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
+    ) -> None:
+        self.weight, self.bias, self.transposed = weight, bias, transposed
         self.trained = [p for p in (weight, bias) if p is not None and p.requires_grad]
 
+    def matrix(self) -> Tensor:
+        return dense(self.weight).mT if self.transposed else dense(self.weight)
+
     def forward(self, x: Tensor) -> Tensor:
-        return products.forward_product(x, self.weight, self.bias)
+        return products.forward_product(x, self.matrix(), self.bias)
 
     def input_gradient(self, grad: Tensor, onto: Tensor | None) -> Tensor:
-        return products.input_gradient(grad, self.weight, onto)
+        return products.input_gradient(grad, self.matrix(), onto)
 
     def add_gradients(self, grad: Tensor, x: Tensor) -> None:
         if self.weight.requires_grad:
-            products.add_weight_gradient(accumulator(self.weight), grad, x)
+            operands = (x, grad) if self.transposed else (grad, x)
+            self.add_product(accumulator(self.weight), *operands)
         if self.bias is not None and self.bias.requires_grad:
-            accumulator(self.bias).add_(grad.sum(0, dtype=torch.float32))
+            accumulator(self.bias).add_(self.bias_gradient(grad))
+
+    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        products.add_weight_gradient(total, left, right)
+
+    def bias_gradient(self, grad: Tensor) -> Tensor:
+        return grad.sum(0, dtype=torch.float32)
 
 
 class Projections:
@@ -64,10 +78,11 @@ class LoraProjections(Projections):
         column: bool,
         adapters: Adapters,
         params: Mapping[str, Tensor],
+        linear: Callable[[Tensor], Linear] = Linear,
     ) -> None:
         targets = {name: first for name, first in adapters.targets if name in maps}
         firsts = list(dict.fromkeys(targets.values()))
-        narrowing = [Linear(params[f"{first}.lora_a"]) for first in firsts]
+        narrowing = [linear(params[f"{first}.lora_a"]) for first in firsts]
         super().__init__(context, [*maps.values(), *narrowing], column)
         self._count, self._scale = len(maps), adapters.scale
         # For each adapted map: its place among the results, its first matrix's, and its second.
@@ -75,7 +90,7 @@ class LoraProjections(Projections):
             (
                 list(maps).index(name),
                 len(maps) + firsts.index(first),
-                Projections(context, [Linear(params[f"{name}.lora_b"])]),
+                Projections(context, [linear(params[f"{name}.lora_b"])]),
             )
             for name, first in targets.items()
         ]
@@ -86,6 +101,20 @@ class LoraProjections(Projections):
         for base, narrow, second in self._seconds:
             results[base] = results[base] + second(results[narrow])[0]
         return results[: self._count]
+
+
+def projections(
+    context: RankContext,
+    maps: Mapping[str, Linear],
+    column: bool,
+    adapters: Adapters,
+    params: Mapping[str, Tensor],
+    linear: Callable[[Tensor], Linear] = Linear,
+) -> Projections:
+    """The named maps, with their adapters if the block has any. `linear` wraps an adapter."""
+    if adapters.targets:
+        return LoraProjections(context, maps, column, adapters, params, linear)
+    return Projections(context, list(maps.values()), column)
 
 
 class _Project(torch.autograd.Function):
@@ -101,24 +130,35 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        """In an undivided backward, each of tp's two collectives runs under a product."""
         projections, grad_x = ctx.projections, None
-        pairs = list(zip(projections.maps, grads, strict=True))
+        pairs, tp = list(zip(projections.maps, grads, strict=True)), projections.tp
+        trained = [(linear, grad) for linear, grad in pairs if linear.trained]
+        overlaps = trained and tp and tp.overlap and not projections.step.defers
+        whole = tp.start_all_tokens(_input(ctx)) if overlaps else None
+        summed = None
         if ctx.needs_input_grad[0]:
             for linear, grad in pairs:
                 grad_x = linear.input_gradient(grad, grad_x)
-            if projections.tp:
-                grad_x = projections.tp.sum(grad_x)
-        if trained := [(linear, grad) for linear, grad in pairs if linear.trained]:
-            if ctx.rebuild is None:
-                x = ctx.saved_tensors[0].detach()
-            else:
-                with projections.step.watch.aside("recompute"):
-                    x, ctx.rebuild = ctx.rebuild(), None
+            if overlaps:
+                summed = tp.start_sum(grad_x)
+            elif tp:
+                grad_x = tp.sum(grad_x)
+        if trained:
+            whole = whole or partial(projections.whole, _input(ctx))
+            projections.step.defer(partial(_add_gradients, trained, whole))
+        return summed() if summed else grad_x, None, None, None
 
-            def weight_gradients() -> None:
-                whole = projections.whole(x)
-                for linear, grad in trained:
-                    linear.add_gradients(grad, whole)
 
-            projections.step.defer(weight_gradients)
-        return grad_x, None, None, None
+def _input(ctx: Any) -> Tensor:
+    if ctx.rebuild is None:
+        return ctx.saved_tensors[0].detach()
+    with ctx.projections.step.watch.aside("recompute"):
+        x, ctx.rebuild = ctx.rebuild(), None
+    return x
+
+
+def _add_gradients(trained: list[tuple[Linear, Tensor]], whole: Callable[[], Tensor]) -> None:
+    x = whole()
+    for linear, grad in trained:
+        linear.add_gradients(grad, x)

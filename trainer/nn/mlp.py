@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.models.blocks.mlp import MlpBlock
+from trainer.nn import fused
 from trainer.nn.batch import Batch
 from trainer.nn.linear import Rebuild
 from trainer.nn.residual import ResidualUnit
@@ -18,20 +19,34 @@ class Mlp(ResidualUnit):
     block: MlpBlock
 
     def inner(self, wide: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Rebuild]:
-        gated = self.block.activation == "swiglu"
-        activate = partial(SwiGlu.apply if gated else partial(F.gelu, approximate="tanh"), *wide)
+        if self.block.activation == "swiglu":
+            activate = partial(SwiGlu.apply, self.context.compiled, *wide)
+        else:
+            activate = partial(F.gelu, *wide, approximate="tanh")
         return activate(), activate if self.rebuilds_inputs else None
 
 
+def _halves(wide: Sequence[Tensor]) -> Sequence[Tensor]:
+    return wide if len(wide) == 2 else wide[0].chunk(2, 1)
+
+
 class SwiGlu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+    """It takes the gate's result and the up projection's, either apart or side by side."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        grad_gate = grad * up
+    def forward(ctx: Any, compiled: bool, *wide: Tensor) -> Tensor:
+        ctx.compiled = compiled
+        ctx.save_for_backward(*wide)
+        gate, up = _halves(wide)
+        return fused.swiglu(gate, up) if compiled else F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = _halves(wide := ctx.saved_tensors)
+        if ctx.compiled:
+            return None, *fused.swiglu_backward(grad, gate, up).chunk(len(wide), 1)
+        grad_gate, grad_up = _halves(grads := [torch.empty_like(each) for each in wide])
+        torch.mul(grad, up, out=grad_gate)
         torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
-        return grad_gate, F.silu(gate).mul_(grad)
+        torch.ops.aten.silu.out(gate, out=grad_up).mul_(grad)
+        return None, *grads

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.nn import fused
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if x.is_cuda:
@@ -34,3 +36,19 @@ class _RmsNorm(torch.autograd.Function):
         # LayerNorm's fused backward, less the term that comes from subtracting the mean.
         grad_x.add_((grad @ gain).unsqueeze(-1).mul_(scale), alpha=1 / x.shape[-1])
         return grad_x.to(x.dtype), grad_gain, None
+
+
+class FusedRmsNorm(torch.autograd.Function):
+    """It also passes its input on, so that its backward can add the residual's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        ctx.eps = eps
+        ctx.save_for_backward(x, weight)
+        ctx.set_materialize_grads(False)
+        return fused.rms_norm(x, weight, eps), x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, residual: Tensor | None) -> tuple[Tensor | None, ...]:
+        trained = ctx.needs_input_grad[1]
+        return *fused.rms_norm_backward(grad, residual, *ctx.saved_tensors, ctx.eps, trained), None

@@ -1,7 +1,7 @@
 """What the units of a transformer have in common."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,8 +9,9 @@ from torch import Tensor
 from trainer.models.blocks.residual import ResidualBlock
 from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch
-from trainer.nn.linear import Linear, LoraProjections, Projections, Rebuild
-from trainer.nn.norm import rms_norm
+from trainer.nn.gradients import joined
+from trainer.nn.linear import Linear, Projections, Rebuild, projections
+from trainer.nn.norm import FusedRmsNorm, rms_norm
 from trainer.nn.unit import RankContext, Unit
 
 
@@ -18,18 +19,24 @@ class StreamUnit(Unit):
     """A unit that reads or writes the residual stream."""
 
     def norm(self, x: Tensor) -> Tensor:
+        return self.branch(x)[0]
+
+    def branch(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The normed stream, and the stream to which the unit is to add its result."""
         weight, stream = self.own["norm.weight"], self.block.stream
-        if stream.norm == "rms":
-            return rms_norm(x, weight, stream.norm_eps)
-        return F.layer_norm(x, weight.shape, weight, self.own["norm.bias"], stream.norm_eps)
+        if stream.norm == "layer":
+            return F.layer_norm(x, weight.shape, weight, self.own["norm.bias"], stream.norm_eps), x
+        if self.context.compiled:
+            return FusedRmsNorm.apply(x, weight, stream.norm_eps)
+        return rms_norm(x, weight, stream.norm_eps), x
 
     def dropout(self, x: Tensor, batch: Batch) -> Tensor:
         rate, tp = self.block.stream.dropout, self.context.tp
         if not rate or batch.draw is None:
             return x
-        size = (batch.tokens.shape[1], self.block.stream.hidden)
-        mask = batch.keep_mask(size, rate, self.name).flatten(0, 1)
-        if tp.sequence_parallel:
+        size = (self.context.seq_len, self.block.stream.hidden)
+        mask = batch.own(batch.keep_mask(size, rate, self.name))
+        if tp.sequence_parallel or batch.whole:
             mask = tp.own_tokens(mask).clone()  # a view would stash the whole
         return x * mask / (1 - rate)
 
@@ -49,17 +56,34 @@ class ResidualUnit(StreamUnit):
         maps = {
             n: Linear(own[f"{n}.weight"], own.get(f"{n}.bias") if column else None) for n in names
         }
-        if adapters.targets:
-            return LoraProjections(self.context, maps, column, adapters, own)
-        return Projections(self.context, list(maps.values()), column)
+        return projections(self.context, maps, column, adapters, own)
+
+    @property
+    def takes_joined(self) -> bool:
+        """Whether `inner` can take the column projections' results side by side, at no cost."""
+        return self.context.compiled
+
+    @cached_property
+    def _fewest_columns(self) -> Projections:
+        """One product serves all the column projections where the store keeps them together."""
+        maps = self.columns.maps
+        if not self.takes_joined or self.block.adapters.targets:
+            return self.columns
+        biases = [linear.bias for linear in maps if linear.bias is not None]
+        weight, bias = joined([m.weight for m in maps]), joined(biases) if biases else None
+        if weight is None or (biases and bias is None):
+            return self.columns
+        return Projections(self.context, [Linear(weight, bias)], column=True)
 
     def inner(self, wide: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Rebuild]:
         """The row projection's input, and a function that rebuilds it if it is not to be kept."""
         raise NotImplementedError
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        norm = partial(self.norm, x)
-        wide = self.columns(norm(), norm if self.rebuilds_inputs else None)
+        rebuild = partial(self.norm, x) if self.rebuilds_inputs else None
+        normed, x = self.branch(x)
+        wide = self._fewest_columns(normed, rebuild)
+        del normed
         y = self.context.tp.leave(self.row(*self.inner(wide, batch))[0])
         if self._row_bias in self.own:
             y = y + self.own[self._row_bias]

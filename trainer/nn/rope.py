@@ -1,12 +1,14 @@
 """Rotary position embeddings."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.models.blocks.attention import Rope
+from trainer.nn import fused
 from trainer.nn.batch import Batch
 
 
@@ -49,7 +51,7 @@ class Rotary:
 
     def turn(self, q: Tensor, k: Tensor, batch: Batch, direction: int) -> tuple[Tensor, Tensor]:
         cos, sin = self._cos, self._sin
-        if batch.documents is not None:
+        if batch.documents or batch.whole:
             cos, sin = cos[batch.positions], sin[batch.positions]
 
         def turned(x: Tensor) -> Tensor:
@@ -60,6 +62,10 @@ class Rotary:
             return out
 
         return turned(q), turned(k)
+
+    def fused_turn(self, parts: Sequence[Tensor], batch: Batch, direction: int) -> Tensor:
+        positions = batch.positions.reshape(-1, 1)
+        return fused.rotate(*parts, positions, self._cos, self._sin, direction)
 
 
 class _Rotate(torch.autograd.Function):
@@ -72,3 +78,22 @@ class _Rotate(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         rotary, batch = ctx.call
         return *rotary.turn(*grads, batch, -1), None, None
+
+
+class FusedRotate(torch.autograd.Function):
+    """It takes q, k and v as (tokens, features), either apart or side by side in so many `widths`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rotary: Rotary, batch: Batch, widths: list[int], *wide: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.call = rotary, batch, widths, (apart := len(wide) > 1)
+        return rotary.fused_turn(wide if apart else wide[0].split(widths, 1), batch, 1).split(
+            widths, 1
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        rotary, batch, widths, apart = ctx.call
+        turned = rotary.fused_turn(grads, batch, -1)
+        return None, None, None, *(turned.split(widths, 1) if apart else [turned])

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.models.parameters import ParamSpec
+from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import UnitSpec
+from trainer.nn.quantized import assign, quantized_parameter
 from trainer.nn.state import WeightSource
 from trainer.nn.step import StepContext
+from trainer.parallel.exchange import Exchange
 from trainer.parallel.tensor import TensorParallel
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -25,22 +27,37 @@ class RankContext:
     dtype: torch.dtype
     seq_len: int
     tp: TensorParallel
+    cp: Exchange
+    ep: Exchange
     step: StepContext
     rank: int = 0
     source: WeightSource | None = None  # without one, parameters start as zeros
     users_units: dict[str, nn.Module] = field(default_factory=dict)
+    compiled: bool = False
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)  # by global name
     _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def held_shard(self, spec: ParamSpec) -> Shard:
+        """The part of a parameter that this rank loads."""
+        axis = self.ep if spec.is_expert else self.tp
+        whole = spec.quantized and not spec.cuts_between_blocks(axis.size)
+        return spec.shard() if whole else spec.shard(axis.size, axis.rank)
 
     def parameter(self, spec: ParamSpec) -> nn.Parameter:
         """This rank's shard. Units that ask for one name get one tensor."""
         if spec.name not in self.parameters:
-            shard = spec.shard(self.tp.size, self.tp.rank)
-            dtype = getattr(torch, spec.dtype) if spec.dtype else self.dtype
-            values = torch.zeros(shard.shape(spec.shape), device=self.device, dtype=dtype)
+            held, axis = self.held_shard(spec), self.ep if spec.is_expert else self.tp
+            shape, dtype = held.shape(spec.shape), getattr(torch, spec.dtype or "", self.dtype)
+            if spec.quantized:
+                own = spec.shard(axis.size, axis.rank)
+                index = () if own == held else own.index(shape)
+                weight = quantized_parameter(shape, index, self.device, dtype)
+            else:
+                zeros = torch.zeros(shape, device=self.device, dtype=dtype)
+                weight = nn.Parameter(zeros, spec.trainable)
             if self.source:
-                values.copy_(self.source(spec, shard))
-            self.parameters[spec.name] = nn.Parameter(values, spec.trainable)
+                assign(weight, self.source(spec, held))
+            self.parameters[spec.name] = weight
         return self.parameters[spec.name]
 
     def shared(self, make: Callable[..., Any], *args: Hashable) -> Any:

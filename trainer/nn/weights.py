@@ -1,5 +1,7 @@
 """Initial weights that depend on the seed and the parameter's name, never on the layout."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,10 @@ def random_weights(model: ModelSpec, seed: int) -> WeightSource:
     std = (model.architecture or Architecture).init_std
 
     def draw(param: ParamSpec, shard: Shard) -> Tensor:
+        if param.is_expert:  # each has a seed of its own, so that a rank draws only its own
+            one = replace(param, shape=param.shape[1:], split_dim=None, split_axis="tp")
+            named = [replace(one, name=f"{one.name}.{n}") for n in range(shard.start, shard.stop)]
+            return torch.stack([draw(each, each.shard()) for each in named])
         generator = torch.Generator().manual_seed(seed_of(seed, param.name))
         whole = torch.empty(param.shape)
         if param.init == "normal":

@@ -10,8 +10,20 @@ import torch
 from trainer.schedule.actions import Action
 
 Use = Literal[
-    "forward", "backward", "recompute", "tp", "wait", "data", "reduce", "optimizer", "other"
+    "forward",
+    "backward",
+    "recompute",
+    "experts",
+    "tp",
+    "cp",
+    "ep",
+    "wait",
+    "data",
+    "reduce",
+    "optimizer",
+    "other",
 ]
+COLLECTIVES = ("tp", "cp", "ep")
 
 
 class Lap(NamedTuple):

@@ -1,5 +1,6 @@
 """The collectives around a tensor-parallel region. Hidden states are (tokens, features)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,9 +21,11 @@ class TensorParallel:
         rank: int = 0,
         sequence_parallel: bool = False,
         group: dist.ProcessGroup | None = None,
+        overlap: bool = False,
     ) -> None:
         self.watch, self.size, self.rank, self.group = watch, size, rank, group
         self.sequence_parallel = sequence_parallel and size > 1
+        self.overlap = overlap and group is not None
 
     def own_tokens(self, whole: Tensor) -> Tensor:
         return whole.chunk(self.size)[self.rank] if self.sequence_parallel else whole
@@ -49,6 +52,28 @@ class TensorParallel:
             own = torch.empty_like(self.own_tokens(partial))
             dist.reduce_scatter_tensor(own, partial, group=self.group)
         return own
+
+    def start_all_tokens(self, own: Tensor) -> Callable[[], Tensor]:
+        """Start `all_tokens` beside the work that follows. The returned function waits for it."""
+        if not self.sequence_parallel:
+            return lambda: own
+        whole = own.new_empty(self.size * own.shape[0], *own.shape[1:])
+        work = dist.all_gather_into_tensor(whole, own.contiguous(), self.group, async_op=True)
+        return lambda: self._after(work, whole)
+
+    def start_sum(self, partial: Tensor) -> Callable[[], Tensor]:
+        """The same for `sum`."""
+        if self.sequence_parallel:
+            own = torch.empty_like(self.own_tokens(partial))
+            work = dist.reduce_scatter_tensor(own, partial, group=self.group, async_op=True)
+        else:
+            own, work = partial, dist.all_reduce(partial, group=self.group, async_op=True)
+        return lambda: self._after(work, own)
+
+    def _after(self, work: Any, result: Tensor) -> Tensor:
+        with self.watch.aside("tp"):
+            work.wait()
+        return result
 
     def leave(self, partial: Tensor) -> Tensor:
         """`sum`, for autograd."""

@@ -12,6 +12,10 @@ from trainer.config.mesh import Mesh
 
 T = TypeVar("T")
 
+# A receive's kernel spins until its sender is ready, and meanwhile takes this many of the GPU's
+# multiprocessors from the products. NCCL's own choice is 16 or more.
+_LINK_THREAD_BLOCKS = 4
+
 
 class World:
     """Carries Python values between ranks, on gloo so that no device queue is disturbed."""
@@ -23,13 +27,20 @@ class World:
         self.size = dist.get_world_size()
         self.host = socket.gethostname()
         self.activity: tuple[float, object] = (time.monotonic(), "starting")
-        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self._groups: dict[tuple[tuple[int, ...], bool], dist.ProcessGroup] = {}
 
-    def group(self, ranks: Iterable[int]) -> dist.ProcessGroup:
-        """The group of these ranks, which is made once in a job. Every rank must ask for it."""
-        if (members := tuple(ranks)) not in self._groups:
-            self._groups[members] = dist.new_group(list(members))
-        return self._groups[members]
+    def group(self, ranks: Iterable[int], link: bool = False) -> dist.ProcessGroup:
+        """The group of these ranks, which is made once in a job. Every rank must ask for it.
+
+        A `link` carries the transfers between two stages, and nothing else.
+        """
+        if (key := (tuple(ranks), link)) not in self._groups:
+            options = None
+            if link and dist.get_backend() == "nccl":
+                options = dist.ProcessGroupNCCL.Options()
+                options.config.max_ctas = _LINK_THREAD_BLOCKS
+            self._groups[key] = dist.new_group(list(key[0]), pg_options=options)
+        return self._groups[key]
 
     def along(self, mesh: Mesh, axis: str, size: int | None = None) -> dist.ProcessGroup:
         """This rank's group among `mesh.groups(axis, size)`. Every rank must ask for it."""

@@ -7,7 +7,7 @@ parameters' names what each unit holds. A batch brings tokens, labels, positions
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,60 @@ _TOKENS_AT_ONCE = 1024  # whose scores or logits exist together
 _NO_LABEL = -100
 
 PlainUnit = Callable[[Tensor, dict[str, Tensor], Any], Tensor]
+
+
+class Ranking(NamedTuple):
+    """One top-k of a router."""
+
+    scores: Tensor
+    shortfall: float  # how far the scores that were chosen lie from the highest
+
+
+class Routing:
+    """Makes the routers follow given choices, and computes their loss.
+
+    Rounding may turn a near tie either way, and all that follows would then differ. So the oracle
+    takes the mesh's choices, and notes how far from its own scores each of them is.
+
+    `choices` has a row for each token of the global batch. Tokens are named by their row.
+    """
+
+    def __init__(self) -> None:
+        self.choices: Mapping[str, Tensor] = {}
+        self.rankings: dict[tuple[str, int], Ranking] = {}
+        self._routed: dict[tuple[str, int], tuple[Tensor, Tensor, Tensor]] = {}
+
+    def follow(self, name: str, scores: Tensor, k: int, tokens: Tensor) -> Tensor:
+        """The indices for the top `k` along the last dimension. `tokens` is on the host."""
+        best = scores.detach().float().topk(k)
+        if name not in self.choices:
+            return best.indices
+        indices = self.choices[name][tokens].view_as(best.indices).to(scores.device)
+        chosen = scores.detach().float().gather(-1, indices).sort(descending=True).values
+        gap = torch.where(chosen == best.values, 0, best.values - chosen).abs().max()
+        self.rankings[name, int(tokens[0])] = Ranking(scores.detach().float().cpu(), gap.item())
+        return indices
+
+    def note(self, layer: str, probs: Tensor, indices: Tensor, tokens: Tensor) -> None:
+        """Take a router's (tokens, experts) probabilities and its choices, for `loss`."""
+        self._routed[layer, int(tokens[0])] = probs.float().cpu(), indices.cpu(), tokens
+
+    def begin(self) -> None:
+        self._routed = {}
+
+    def loss(self, batch: Any) -> Tensor:
+        """The sum over the microbatch's sequences and over the layers."""
+        total, seq_len = torch.zeros(()), batch.tokens.shape[1]
+        for layer in dict.fromkeys(layer for layer, _ in self._routed):
+            parts = [part for (name, _), part in self._routed.items() if name == layer]
+            probs, indices, tokens = (torch.cat(each) for each in zip(*parts, strict=True))
+            for n, (ids, labels) in enumerate(zip(batch.tokens, batch.labels, strict=True)):
+                if (labels != _NO_LABEL).any():
+                    length = int(((ids != 0) | (labels != _NO_LABEL)).nonzero().max()) + 1
+                    own = (tokens // seq_len == batch.place(n)) & (tokens % seq_len < length)
+                    often = indices[own].flatten().bincount(minlength=probs.shape[1]) / length
+                    total = total + probs.shape[1] * (often * probs[own].mean(0)).sum()
+        return total
 
 
 class PlainModel:
@@ -71,7 +125,10 @@ def emulated_unit(hidden: int, x: Tensor, weights: dict[str, Tensor], batch: Any
 
 
 class TransformerUnit:
-    def __init__(self, name: str, architecture: Mapping[str, Any], lora_scale: float) -> None:
+    def __init__(
+        self, name: str, architecture: Mapping[str, Any], lora_scale: float, routing: Routing
+    ) -> None:
+        self.routing = routing
         self.name, self.architecture, self.lora_scale = name, architecture, lora_scale
 
     def __call__(self, x: Tensor, weights: dict[str, Tensor], batch: Any) -> Tensor:
@@ -84,6 +141,8 @@ class TransformerUnit:
         normed = self.norm(own, "norm", x)
         if self.name == "head":
             return self.losses(normed, own.get("weight", own.get("embedding.weight")), batch)
+        if "gate.weight" in own:
+            return x + self.dropout(self.mixture(own, normed, batch), batch)
         y = self.attend(own, normed, batch) if "q_proj.weight" in own else self.mlp(own, normed)
         return x + self.dropout(y, batch)
 
@@ -118,6 +177,27 @@ class TransformerUnit:
         if "gate_proj.weight" in own:
             return linear("down_proj", F.silu(linear("gate_proj", x)) * linear("up_proj", x))
         return linear("down_proj", F.gelu(linear("up_proj", x), approximate="tanh"))
+
+    def mixture(self, own: dict[str, Tensor], x: Tensor, batch: Any) -> Tensor:
+        rows, seq_len = x.flatten(0, 1), x.shape[1]
+        tokens = torch.cat(
+            [batch.place(n) * seq_len + torch.arange(seq_len) for n in range(len(x))]
+        )
+        logits = F.linear(rows.float(), own["gate.weight"].float())
+        k, probs = self.architecture["experts_per_token"], logits.softmax(1)
+        chosen = self.routing.follow(self.name, logits, k, tokens)
+        self.routing.note(self.name, probs, chosen, tokens)
+        weights, y = probs.gather(1, chosen), torch.zeros_like(rows, dtype=torch.float32)
+        if self.architecture["normalize_choices"]:
+            weights = weights / weights.sum(1, keepdim=True)
+        stacks = {name: stack.unbind() for name, stack in own.items() if stack.dim() == 3}
+        for expert in range(probs.shape[1]):
+            one = {name: stack[expert] for name, stack in stacks.items()}
+            token, slot = (chosen == expert).nonzero(as_tuple=True)
+            gate, up = self.linear(one, "gate_up_proj", rows[token]).chunk(2, 1)
+            result = self.linear(one, "down_proj", F.silu(gate) * up)
+            y = y.index_add(0, token, result * weights[token, slot, None])
+        return y.to(x.dtype).view_as(x)
 
     def attend(self, own: dict[str, Tensor], x: Tensor, batch: Any) -> Tensor:
         heads, index = (

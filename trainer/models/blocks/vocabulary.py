@@ -9,6 +9,7 @@ from trainer.models.blocks.residual import ResidualStream
 from trainer.models.parameters import ParamSpec
 
 _LOGITS_AT_ONCE = 2**26
+_GPU_PIECE = 2048  # tokens; each piece reads and writes the table's whole accumulator
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,10 @@ class HeadBlock(_VocabularyBlock):
         yield from self.stream.norm_params()
         yield self.table
 
-    def piece(self, tokens: int, tp: int) -> int:
+    def piece(self, tokens: int, tp: int, cuda: bool) -> int:
         """How many tokens' logits exist at once. It is the same on all tp ranks."""
-        logits = tokens * math.ceil(self.vocab / tp)
-        return math.ceil(tokens / max(2, math.ceil(logits / _LOGITS_AT_ONCE)))
+        pieces = math.ceil(tokens * math.ceil(self.vocab / tp) / _LOGITS_AT_ONCE)
+        return math.ceil(tokens / max(2, min(pieces, tokens // _GPU_PIECE) if cuda else pieces))
 
     def flops(self, seq_len: int) -> float:
         return 2.0 * self.table.numel
@@ -88,8 +89,8 @@ class HeadBlock(_VocabularyBlock):
             batch.value_bytes,
             math.ceil(self.vocab / batch.tp),
         )
-        piece = self.piece(batch.tokens, batch.tp)
-        logits = piece * vocab * (4 if size == 4 else 6)
+        piece = self.piece(batch.tokens, batch.tp, batch.cuda)
+        logits = piece * vocab * (2 * size if batch.compiled else 4 if size == 4 else 6)
         # A CPU rounds the weight gradient to bf16 before it adds it to the accumulator.
         rounded = vocab * hidden * 2 if size == 2 and not batch.cuda else 0
         rows = batch.tokens * (1 + batch.sequence_parallel) + piece  # of inputs and gradients

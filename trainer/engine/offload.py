@@ -1,0 +1,74 @@
+"""Updates masters and moments in host memory, while gradients and weights cross in pieces."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer.config.schema import OptimConfig
+from trainer.engine.optimizer import grouped_optimizer
+from trainer.engine.overrides import Flat
+
+PIECE_VALUES = 2**23
+
+
+class _Piece(NamedTuple):
+    gradients: Tensor  # this and the next are on the device
+    weights: Tensor
+    master: Tensor
+    state: dict[str, Tensor]
+    decays: bool
+
+
+class HostOptimizer:
+    """While the CPU updates one piece, the next one's gradients come down and the last one's
+    weights go up. Two pinned buffers for each direction take turns."""
+
+    def __init__(self, flats: Sequence[Flat], optim: OptimConfig, device: torch.device) -> None:
+        self._optim, self._cuda = optim, device.type == "cuda"
+        self._pieces = [
+            _Piece(
+                *(tensor[flat.own][run] for tensor in (flat.gradients, flat.weights)),
+                flat.master[run],
+                {name: values[run] for name, values in flat.moments.items()},
+                flat.bucket.decays,
+            )
+            for flat in flats
+            for start in range(0, len(flat.master), PIECE_VALUES)
+            for run in [slice(start, start + PIECE_VALUES)]
+        ]
+        size = max(len(piece.master) for piece in self._pieces)
+        self._down, self._up = (
+            buffers.pin_memory() if self._cuda else buffers
+            for dtype in (torch.float32, flats[0].weights.dtype)
+            for buffers in [torch.empty(2, size, dtype=dtype)]
+        )
+
+    @torch.no_grad()
+    def step(self, lr: float, divisor: Tensor, updates: int) -> None:
+        """All copies are on one stream. So once a piece's gradients have come, the weights that
+        last used its upward buffer have gone."""
+        coming = self._fetch(0, divisor)
+        for n, piece in enumerate(self._pieces):
+            gradients, arrival = coming
+            if n + 1 < len(self._pieces):
+                coming = self._fetch(n + 1, divisor)
+            if arrival:
+                arrival.synchronize()
+            piece.master.grad = gradients
+            optimizer = grouped_optimizer([([piece.master], piece.decays)], self._optim)
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.state[piece.master] = {"step": torch.tensor(float(updates)), **piece.state}
+            optimizer.step()
+            rounded = self._up[n % 2, : len(gradients)].copy_(piece.master)
+            piece.weights.copy_(rounded, non_blocking=True)
+
+    def _fetch(self, n: int, divisor: Tensor) -> tuple[Tensor, torch.cuda.Event | None]:
+        gradients = self._pieces[n].gradients.div_(divisor)
+        buffer = self._down[n % 2, : len(gradients)].copy_(gradients, non_blocking=True)
+        if not self._cuda:
+            return buffer, None
+        arrival = torch.cuda.Event()
+        arrival.record()
+        return buffer, arrival

@@ -1,0 +1,59 @@
+"""The feed-forward half of a layer, as a mixture of experts."""
+
+from functools import partial
+
+from torch import Tensor
+
+from trainer.models.blocks.experts import ExpertsBlock
+from trainer.nn.batch import Batch
+from trainer.nn.grouped import GroupedLinear, Groups
+from trainer.nn.linear import Linear, Projections, projections
+from trainer.nn.mixture import add_router_loss, mix
+from trainer.nn.mlp import SwiGlu
+from trainer.nn.residual import StreamUnit
+
+
+class _Router(Linear):
+    """It computes in fp32, but stashes its input as that comes."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float() @ self.weight.float().T
+
+    def input_gradient(self, grad: Tensor, onto: Tensor | None) -> Tensor:
+        return (grad @ self.weight.float()).to(self.weight.dtype)
+
+    def add_gradients(self, grad: Tensor, x: Tensor) -> None:
+        super().add_gradients(grad, x.float())
+
+
+class Experts(StreamUnit):
+    block: ExpertsBlock
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        block, context = self.block, self.context
+        normed, x = self.branch(x)
+        probs = Projections(context, [_Router(self.own["gate.weight"])])(normed)[0].softmax(1)
+        choices = context.step.once(lambda: probs.detach().topk(block.per_token).indices)
+        context.step.chose(self.name, batch, choices)
+        add_router_loss(context, batch, probs, choices)
+        weights = probs.gather(1, choices)
+        if block.normalize:
+            weights = weights / weights.sum(1, keepdim=True)
+        y = mix(context, self.name, normed, choices, weights, block.experts, self._compute)
+        return x + self.dropout(y, batch)
+
+    def _compute(self, rows: Tensor, groups: Groups) -> Tensor:
+        linear, adapters = partial(GroupedLinear, groups), self.block.adapters
+        up, down = (
+            projections(
+                self.context,
+                {n: linear(self.own[f"{n}.weight"])},
+                False,
+                adapters,
+                self.own,
+                linear,
+            )
+            for n in ("gate_up_proj", "down_proj")
+        )
+        activate = partial(SwiGlu.apply, self.context.compiled, *up(rows))
+        return down(activate(), activate if self.selective else None)[0]

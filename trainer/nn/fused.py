@@ -1,0 +1,108 @@
+"""The pure functions between the products, which `model.compile` turns into one kernel each.
+
+They are the same source for CPUs and GPUs. Every tensor has a row for each token, except the
+weights and RoPE's tables. Whole units cannot be compiled, since they defer their weight gradients.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The compiler may not choose among kernels by timing them, or the bits would depend on chance.
+OPTIONS: dict[str, Any] = {
+    "deterministic": True,
+    "max_autotune": False,
+    "max_autotune_pointwise": False,
+    "coordinate_descent_tuning": False,
+    "triton.autotune_pointwise": False,
+}
+_MOST_VARIANTS = 64  # of one function, such as for each precision and each layout in memory
+
+
+@cache
+def build(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+    return torch.compile(function, fullgraph=True, dynamic=False, options=OPTIONS)
+
+
+def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile it at its first call, for any number of tokens."""
+
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.dim() == 2:
+                torch._dynamo.maybe_mark_dynamic(arg, 0)
+        with torch.no_grad():
+            return build(function)(*args)
+
+    return call
+
+
+def _unit_rows(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    scale = (x.float().square().mean(1, keepdim=True) + eps).rsqrt()
+    return x * scale, scale
+
+
+@_kernel
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (_unit_rows(x, eps)[0] * weight).to(x.dtype)
+
+
+@_kernel
+def rms_norm_backward(
+    grad: Tensor, residual: Tensor | None, x: Tensor, weight: Tensor, eps: float, trained: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The input's gradient, added to the one that comes along the residual, and the weight's."""
+    (unit, scale), weighted = _unit_rows(x, eps), grad.float() * weight
+    grad_x = (weighted - unit * (weighted * unit).mean(1, keepdim=True)) * scale
+    grad_x = grad_x if residual is None else grad_x + residual
+    return grad_x.to(x.dtype), (grad * unit).sum(0) if trained else None
+
+
+@_kernel
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return (torch.nn.functional.silu(gate.float()) * up).to(up.dtype)
+
+
+@_kernel
+def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    """The two gradients side by side."""
+    opening = gate.float().sigmoid()
+    activated = gate * opening
+    slope = opening + activated * (1 - opening)
+    return torch.cat([(slope * grad * up).to(up.dtype), (activated * grad).to(up.dtype)], 1)
+
+
+@_kernel
+def rotate(
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, direction: int
+) -> Tensor:
+    """The turned queries and keys, and the values, side by side."""
+    cos, sin = cos[positions[:, 0]].float(), sin[positions[:, 0]].float() * direction
+
+    def turned(x: Tensor) -> Tensor:
+        halves = x.unflatten(1, (-1, 2, sin.shape[2]))
+        signs = torch.arange(-1, 2, 2, device=x.device)[:, None]
+        result = halves * cos.unflatten(2, (2, -1)) + halves.flip(2) * sin[:, None] * signs
+        return result.flatten(1).to(x.dtype)
+
+    return torch.cat([turned(q), turned(k), v], 1)
+
+
+@_kernel
+def softmax_totals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The log of the softmax's denominator, and the label's logit or 0 if it is not among these."""
+    rows = labels.clamp(0, logits.shape[1] - 1)
+    return logits.float().logsumexp(1, True), logits.gather(1, rows).float() * (rows == labels)
+
+
+@_kernel
+def softmax_error(logits: Tensor, labels: Tensor, totals: Tensor) -> Tensor:
+    """The gradient of the cross-entropy, given the log of the denominator over all logits."""
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels
+    return ((logits - totals).exp() - is_label.float()).to(logits.dtype)

@@ -1,0 +1,84 @@
+"""A stack of linear maps, of which each takes its own run of the input's rows."""
+
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.nn import products
+from trainer.nn.linear import Linear
+from trainer.parallel.stopwatch import Stopwatch
+
+_ALIGNED_VALUES = 8  # of bf16, as CUDA's grouped kernel needs its matrices
+
+
+def read_counts(counts: Tensor) -> list[int]:
+    """This is the one place where a layer makes the host wait for the device."""
+    return counts.flatten().tolist()
+
+
+class Groups:
+    """How many rows each expert has. `sizes` is the same on the host, if it is known there."""
+
+    def __init__(self, counts: Tensor, watch: Stopwatch, sizes: list[int] | None = None) -> None:
+        self.counts, self.watch, self._sizes = counts, watch, sizes
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return self._sizes or read_counts(self.counts)
+
+    @cached_property
+    def ends(self) -> Tensor:
+        return self.counts.cumsum(0, dtype=torch.int32)
+
+    def owners(self, rows: int) -> Tensor:
+        return torch.repeat_interleave(self.counts, output_size=rows)
+
+
+class GroupedLinear(Linear):
+    """CUDA has one kernel for all the groups in bf16. Otherwise each group is one product."""
+
+    def __init__(
+        self, groups: Groups, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
+    ) -> None:
+        super().__init__(weight, bias, transposed)
+        self.groups = groups
+
+    def _has_kernel(self, x: Tensor) -> bool:
+        edges = (*self.weight.shape[1:], self.weight.storage_offset())
+        aligned = not any(edge % _ALIGNED_VALUES for edge in edges)
+        return x.is_cuda and x.dtype == torch.bfloat16 and aligned and len(x) > 0
+
+    def _product(self, x: Tensor, matrices: Tensor) -> Tensor:
+        with self.groups.watch.aside("experts"):
+            if self._has_kernel(x):
+                return F.grouped_mm(x, matrices, offs=self.groups.ends)
+            y, sizes = x.new_empty(len(x), matrices.shape[2]), self.groups.sizes
+            for rows, matrix, result in zip(x.split(sizes), matrices, y.split(sizes), strict=True):
+                if len(rows):
+                    torch.mm(rows, matrix, out=result)
+            return y
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self._product(x, self.matrix().mT)
+        return y if self.bias is None else y.add_(self.bias[self.groups.owners(len(x))])
+
+    def input_gradient(self, grad: Tensor, onto: Tensor | None) -> Tensor:
+        product = self._product(grad, self.matrix())
+        return product if onto is None else onto.add_(product)
+
+    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        with self.groups.watch.aside("experts"):
+            if self._has_kernel(left):
+                total.add_(F.grouped_mm(left.T, right, offs=self.groups.ends))
+                return
+            runs = (each.split(self.groups.sizes) for each in (left, right))
+            for own, *operands in zip(total, *runs, strict=True):
+                if len(operands[0]):
+                    products.add_weight_gradient(own, *operands)
+
+    def bias_gradient(self, grad: Tensor) -> Tensor:
+        """A product adds in a fixed order, which CUDA's `index_add_` does not."""
+        experts = torch.arange(len(self.weight), device=grad.device)
+        return (experts[:, None] == self.groups.owners(len(grad))).float() @ grad.float()

@@ -1,0 +1,163 @@
+"""Takes tokens to their experts and back, and computes the router's loss.
+
+A *row* is one token on its way through one expert. No row is dropped, and none is added as padding.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.nn import grouped
+from trainer.nn.batch import Batch
+from trainer.nn.grouped import Groups
+from trainer.nn.unit import RankContext
+from trainer.parallel.exchange import Exchange, Splits
+
+ROUTER_LOSS = "router_loss"  # the name of its tally; the others are named after their units
+
+
+class _Order(NamedTuple):
+    """Sorting puts row `sources[n]` at place n, and row n at `places[n]`."""
+
+    sources: Tensor
+    places: Tensor
+
+    @classmethod
+    def of(cls, keys: Tensor) -> "_Order":
+        sources = keys.argsort(stable=True)
+        numbers = torch.arange(len(keys), device=keys.device)
+        return cls(sources, torch.empty_like(sources).scatter_(0, sources, numbers))
+
+
+class _Route(NamedTuple):
+    leaving: _Order  # by expert, and so by rank
+    groups: Groups  # of this rank's experts
+    sent: Splits = None
+    received: Splits = None
+    arriving: _Order | None = None  # from the order of the senders to that of the experts
+
+
+def mix(
+    context: RankContext,
+    name: str,
+    x: Tensor,
+    choices: Tensor,
+    weights: Tensor,
+    experts: int,
+    compute: Callable[[Tensor, Groups], Tensor],
+    finish: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Each token's weighted sum of its experts' results.
+
+    `choices` and `weights` are (tokens, experts per token), and `compute` applies this rank's
+    experts to their rows. `finish` gets the rows that have come back, with their experts' numbers.
+    All ranks of an ep group must make the same calls in the same order, if need be with no token.
+    """
+    ep = context.ep
+    route = context.step.once(partial(_route, choices.flatten(), experts, ep))
+    context.step.tally(name, route.groups.counts)
+    rows = _Spread.apply(x, route.leaving) if len(x) else x
+    if route.arriving:
+        rows = _Reorder.apply(ep(rows, route.sent, route.received), *route.arriving)
+    rows = compute(rows, route.groups)
+    if route.arriving:
+        rows = _Reorder.apply(rows, *reversed(route.arriving))
+        rows = ep(rows, route.received, route.sent)
+    if not len(x):
+        return rows
+    if finish:
+        rows = finish(rows, choices.flatten()[route.leaving.sources])
+    return _Combine.apply(rows, weights.to(rows.dtype), route.leaving)
+
+
+def _route(choices: Tensor, experts: int, ep: Exchange) -> _Route:
+    counts = choices.new_zeros(experts).scatter_add_(0, choices, torch.ones_like(choices))
+    if ep.size == 1:
+        return _Route(_Order.of(choices), Groups(counts, ep.watch))
+    arrived, own = ep.send(counts), experts // ep.size
+    table = torch.stack([counts, arrived]).view(2, ep.size, own)
+    by_expert = table[1].sum(0)
+    numbers = grouped.read_counts(torch.cat([table.sum(2).flatten(), by_expert]))
+    sent, received, sizes = numbers[: ep.size], numbers[ep.size : -own], numbers[-own:]
+    arriving = _Order.of(torch.repeat_interleave(arrived, output_size=sum(received)) % own)
+    return _Route(_Order.of(choices), Groups(by_expert, ep.watch, sizes), sent, received, arriving)
+
+
+def add_router_loss(context: RankContext, batch: Batch, probs: Tensor, choices: Tensor) -> None:
+    """For each sequence, E times the sum over experts of their frequency and mean probability.
+
+    Both tensors have a row for each of this rank's tokens. The loss is linear in the probabilities,
+    so the ranks that share a sequence need to share only their counts.
+    """
+    step, experts, unpadded = context.step, probs.shape[1], (batch.whole or batch).unpadded
+    sequences = torch.arange(len(unpadded), device=probs.device)[:, None].expand_as(unpadded)
+    counted, sequence = (context.tp.own_tokens(batch.own(t)) for t in (unpadded, sequences))
+
+    def count() -> Tensor:
+        places, ones = sequence[:, None] * experts + choices, counted[:, None].expand_as(choices)
+        counts = choices.new_zeros(len(unpadded) * experts)
+        counts.scatter_add_(0, places.flatten(), ones.flatten().long())
+        for use, group in ("tp", context.tp.group), ("cp", context.cp.group):
+            if group is not None:
+                with step.watch.aside("tp" if use == "tp" else "cp"):
+                    dist.all_reduce(counts, group=group)
+        return counts.view(-1, experts) * experts / unpadded.sum(1, True).clamp(min=1).square()
+
+    factors = step.once(count)[sequence] * counted[:, None]
+    loss = ((probs if step.router_scale else probs.detach()) * factors).sum()
+    step.tally(ROUTER_LOSS, loss)
+    if step.router_scale:
+        step.add_loss(loss * step.router_scale)
+
+
+def _sum_by_token(rows: Tensor, order: _Order, tokens: int, weights: Tensor | None) -> Tensor:
+    """One kernel gathers, weighs and adds, in fp32 and in a fixed order."""
+    places = order.places.view(tokens, -1)
+    return F.embedding_bag(places, rows.detach(), mode="sum", per_sample_weights=weights)
+
+
+def _copy_to_rows(x: Tensor, order: _Order) -> Tensor:
+    return x.index_select(0, order.sources // (len(order.sources) // len(x)))
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: _Order) -> Tensor:
+        ctx.call = order, len(x)
+        return _copy_to_rows(x, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        order, tokens = ctx.call
+        return _sum_by_token(grad, order, tokens, None), None
+
+
+class _Reorder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+        ctx.places = places
+        return rows.index_select(0, sources)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, ctx.places), None, None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, order: _Order) -> Tensor:
+        ctx.order = order
+        ctx.save_for_backward(rows, weights)
+        return _sum_by_token(rows, order, len(weights), weights.detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        (rows, weights), order = ctx.saved_tensors, ctx.order
+        spread = _copy_to_rows(grad, order)
+        grad_weights = torch.linalg.vecdot(spread, rows)[order.places].view_as(weights)
+        return spread.mul_(weights.flatten()[order.sources, None]), grad_weights, None

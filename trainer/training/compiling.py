@@ -1,0 +1,103 @@
+"""Decides for all ranks whether the fused kernels are used, having built and checked them."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer import console
+from trainer.config.mesh import Mesh
+from trainer.config.schema import Config
+from trainer.data.sequences import Sequences
+from trainer.errors import InputError
+from trainer.models.units import ModelSpec
+from trainer.nn.batch import microbatches
+from trainer.nn.build import rank_context
+from trainer.nn.chunk import Chunk
+from trainer.nn.gradients import attach_accumulator
+from trainer.nn.unit import unit_class
+from trainer.parallel.stopwatch import Stopwatch
+from trainer.parallel.tensor import TensorParallel
+from trainer.parallel.world import World
+
+# Of a result's norm. A fused kernel rounds once where the eager code rounds several times.
+_TOLERANCES = {"fp32": 1e-4, "bf16": 0.05}
+_MOST_TOKENS = 4096
+
+
+def settle(config: Config, model: ModelSpec, world: World) -> Config:
+    """Return the config with `model.compile` true or false. Every rank must call this."""
+    asked, failure = config.model.compile, None
+    wanted = bool(model.architecture) and (world.device.type == "cuda" if asked is None else asked)
+    if wanted:
+        world.doing("compiling its kernels")
+        failures = world.all_gather(_failure(config, model, world))
+        failure = next((f"On rank {n}, {text}" for n, text in enumerate(failures) if text), None)
+    if failure and asked:
+        raise InputError(
+            f"model.compile=true cannot be followed. {failure}. The compiler needs g++ for a CPU, "
+            "and Triton, gcc and Python's headers for a GPU. Use model.compile=false."
+        )
+    if failure and world.rank == 0:
+        console.say(f"The kernels are not fused, so steps take a little longer. {failure}.")
+    return replace(config, model=replace(config.model, compile=wanted and not failure))
+
+
+def _failure(config: Config, model: ModelSpec, world: World) -> str | None:
+    for unit in {unit.cost_key: n for n, unit in enumerate(model.units) if n}.values():
+        eager = _results(config, model, unit, world, compiled=False)
+        try:
+            fused = _results(config, model, unit, world, compiled=True)
+        except Exception as error:  # the compiler has many ways to fail
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            return f"the compiler fails with {type(error).__name__}: {cause}"
+        for ours, theirs in zip(fused, eager, strict=True):
+            if not (ours - theirs).norm() <= _TOLERANCES[config.train.precision] * theirs.norm():
+                return f"the compiled {model.units[unit].kind} differs from the eager one"
+    return None
+
+
+def _results(
+    config: Config, model: ModelSpec, unit: int, world: World, compiled: bool
+) -> list[Tensor]:
+    """What one unit adds to a random sequence and to its gradient, and its norm's gradient.
+
+    Its weights are laid out as the store does, so that training runs the very same kernels.
+    """
+    mesh, device, spec = Mesh.of(config.mesh), world.device, model.units[unit]
+    tp = TensorParallel(Stopwatch(device), mesh.tp, 0, mesh.sequence_parallel)
+    context = rank_context(config, model, [unit], tp, device, 0, mesh, None, compiled)
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=context.dtype)
+
+    # A router of zeros makes the same choices however its input is rounded.
+    context.source = lambda param, shard: random(*shard.shape(param.shape)).mul_(
+        param.shape[-1] ** -0.5 * (not param.name.endswith(".gate.weight"))
+        if param.shape[1:]
+        else 1
+    )
+    module = unit_class(spec)(spec, context)
+    trained = sorted((p for p in module.parameters() if p.requires_grad), key=Tensor.dim)
+    flat = torch.cat([random(0), *(param.detach().flatten() for param in trained)])
+    sizes, totals = (
+        [param.numel() for param in trained],
+        torch.zeros_like(flat, dtype=torch.float32),
+    )
+    for param, values, total in zip(trained, flat.split(sizes), totals.split(sizes), strict=True):
+        param.data = values.view_as(param)
+        attach_accumulator(param, total.view_as(param))
+    positions = np.arange(config.data.seq_len)[None] % _MOST_TOKENS
+    tokens = positions % (model.vocab or 1)
+    (whole,) = microbatches(Sequences(tokens, tokens, positions), 1, device)
+    batch, modes = whole.part(mesh.cp, 0), ["none"] * len(model.units)
+    x = tp.own_tokens(random(batch.tokens.numel(), model.hidden))
+    chunk = Chunk(model, modes, {unit: module}, range(unit, unit + 1), context.step)  # type: ignore[arg-type]
+    y, stash = chunk.forward(x, batch)
+    grad = None if spec.kind == "head" else random(*x.shape)
+    grad_x = chunk.backward(stash, grad, batch)
+    assert grad_x is not None
+    results = [y, grad_x] if grad is None else [y - x, grad_x - grad]
+    return [each.float() for each in (*results, totals[: model.hidden].clone())]
