@@ -4,15 +4,18 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from trainer.data.sequences import Sequences
 from trainer.library import attention
+from trainer.library.mixtures import mixtures_in
 from trainer.library.plain import WholeModel
 from trainer.library.probe import outline, side_channel
 from trainer.library.shrink import shrunken
@@ -34,6 +37,7 @@ from trainer.nn.batch import Batch, microbatches
 from trainer.nn.build import lone_context
 from trainer.nn.gradients import accumulator, attach_accumulator
 
+ROUTER_WEIGHT = "router_aux_loss_coef"
 _LENGTH = 24
 _MOST_VALUES = 100_000_000  # in the layers and tables of a shrunken copy
 _SMALL_VALUES = 2**16
@@ -43,7 +47,12 @@ _TOLERANCE = 1e-3  # of a gradient's norm. Rounding stays far below this, and a 
 class Verdict(NamedTuple):
     attention: str
     packs: bool
+    own_experts: bool
+    router_loss: bool = False
     unchecked: str = ""  # why no shrunken copy could be run, if none could
+
+    def applied_to(self, model: LibraryModel) -> LibraryModel:
+        return replace(model, **{k: v for k, v in self._asdict().items() if k != "unchecked"})
 
 
 class _Result(NamedTuple):
@@ -65,16 +74,34 @@ def self_check(model: Any, seq_len: int, unfused: bool) -> Verdict:
                 failures.append(" ".join(str(error).split())[:200].rstrip(".") or repr(error))
                 continue
             return trial.verdict(unfused)
-    return Verdict("eager", packs=False, unchecked=failures[0])
+    sparse = any(mixtures_in(model, layers_of(model)))
+    return Verdict("eager", packs=False, own_experts=sparse, unchecked=failures[0])
 
 
-def oracle(model: LibraryModel, dtype: torch.dtype) -> WholeModel:
-    """The whole model, with the library's own attention."""
+def oracle(model: LibraryModel, dtype: torch.dtype, routing: Any = None) -> WholeModel:
+    """The whole model, with the library's own attention and experts."""
     settings, kernel = json.loads(model.settings), model.attention
     if kernel == attention.NAME:
         kernel = "sdpa" if model_class(settings)._supports_sdpa else "eager"
     whole = skeleton(settings, kernel, dtype)
-    return WholeModel(whole, layers_of(whole), seed_document, model.lora_scale)
+    plain = WholeModel(whole, layers := layers_of(whole), seed_document, model.lora_scale)
+    if routing:
+        mixtures = mixtures_in(whole, layers) if model.own_experts else []
+        plain.follow(routing, mixtures, model.router_loss)
+    return plain
+
+
+class _Softmaxes(TorchFunctionMode):
+    """Notes the largest input of each row of every softmax."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peaks: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "softmax":
+            self.peaks.append(args[0].amax(-1).flatten().float())
+        return func(*args, **kwargs or {})
 
 
 class _Trial:
@@ -104,7 +131,8 @@ class _Trial:
         }
         # Dropout is seeded for each document, so a model that draws is never packed.
         ways = [
-            Verdict(kernel, packs)
+            Verdict(kernel, packs, own_experts)
+            for own_experts in dict.fromkeys([any(mixtures_in(whole, self._layers)), False])
             for kernel, offered in kernels.items()
             for packs in (True, False)
             if offered and not (packs and self._draws)
@@ -115,9 +143,31 @@ class _Trial:
             except Exception as error:
                 difference = f"it fails with {type(error).__name__}: {error}"
             if difference is None:
-                return way
+                return way._replace(router_loss=way.own_experts and self._routes_by_softmax())
         self._name_side_channel()
         raise Refused(f"It is not the same model once it is split into layers: {difference}.")
+
+    @torch.no_grad()
+    def _routes_by_softmax(self) -> bool:
+        """Whether each mixture's recorded logits, or the highest of them, go into a softmax."""
+        model, logits = skeleton(self._settings, "eager"), list[Tensor]()
+        if getattr(model.config.get_text_config(decoder=True), ROUTER_WEIGHT, None) is None:
+            return False
+
+        def note(mixture: Any, router: Any, args: Any, result: Any) -> None:
+            if (found := mixture.logits(result)).shape[1] == len(mixture.experts.down_proj):
+                logits.append(found.amax(1).float())
+
+        sparse = list(filter(None, mixtures_in(model, layers := layers_of(model))))
+        for mixture, *others in sparse:
+            if others or mixture.router in (None, mixture.parent):
+                return False
+            mixture.router.register_forward_hook(partial(note, mixture))
+        tokens, positions = self._batch.tokens[:1], torch.arange(self._length)[None]
+        with _Softmaxes() as seen:
+            batch = Batch(tokens, tokens, positions, draw=(0, 0))
+            WholeModel(model, layers, seed_document).losses(self._weights, batch)
+        return sum(any(map(each.equal, seen.peaks)) for each in logits) == len(sparse)
 
     def _oracle(self, kernel: str) -> WholeModel:
         whole = oracle(replace(self._outline.model, attention=kernel), torch.float32)
@@ -154,7 +204,7 @@ class _Trial:
         wanted = self._eager
         if self._draws and way.attention == "sdpa":  # it may draw other masks than eager does
             wanted = self._reference("sdpa")
-        found = self._split(replace(self._outline.model, attention=way.attention, packs=way.packs))
+        found = self._split(way.applied_to(self._outline.model))
         whole = math.hypot(*(grad.norm().item() for grad in wanted.gradients.values()))
         if not abs(found.loss - wanted.loss) <= _TOLERANCE / 10 * wanted.loss:
             return f"a shrunken copy's loss is {found.loss:.6g} in place of {wanted.loss:.6g}"

@@ -17,7 +17,7 @@ from trainer.config.schema import Config, ModelConfig
 from trainer.errors import InputError
 from trainer.hub.files import config_file, read_json
 from trainer.hub.quantized import check_quantization
-from trainer.library.check import Verdict, self_check
+from trainer.library.check import ROUTER_WEIGHT, Verdict, self_check
 from trainer.library.probe import outline
 from trainer.library.skeleton import (
     Json,
@@ -31,7 +31,7 @@ from trainer.library.skeleton import (
 from trainer.library.structure import check_targets, unit_specs
 from trainer.library.tracing import Tracer
 from trainer.models.blocks.block import Footprint
-from trainer.models.blocks.library import LibraryBlock, LibraryModel, Work
+from trainer.models.blocks.library import LibraryBlock, LibraryModel, Routed, Work
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec, UnitSpec
@@ -39,6 +39,7 @@ from trainer.nn.batch import seed_of
 from trainer.planning.rates import value_bytes
 from trainer.runs.files import write_text
 
+_CACHE_FORMAT = 2
 _MOST = {"layers": 10_000, "experts": 100_000}
 
 
@@ -104,16 +105,28 @@ def _spec(config: Config, settings: Json) -> ModelSpec:
         settings = _with_dropout(full_settings(whole), source.dropout)
         whole = skeleton(settings, "eager")
     notices = _length_notices(whole, source, seq_len)
-    check_targets(whole, lora)
     text, unfused = json.dumps(settings), source.attention == "unfused"
     found = outline(LibraryModel(text))
     verdict = Verdict(*_cached(lambda: self_check(whole, seq_len, unfused), text, seq_len, unfused))
-    how = {"attention": verdict.attention, "packs": verdict.packs, "lora_scale": lora_scale(lora)}
-    model = replace(found.model, **how)  # type: ignore[arg-type]
+    model = replace(verdict.applied_to(found.model), lora_scale=lora_scale(lora))
+    check_targets(whole, model, lora)
     units = _with_costs(unit_specs(whole, found._replace(model=model), lora), model, config)
     notices = [*_notices(whole, source, verdict, units), *notices]
     vocab = min(model.vocab, len(whole.get_input_embeddings().weight))
-    return ModelSpec("hf", units, math.prod(model.state), vocab, None, tuple(notices), model)
+    if (config.mesh.ep or 1) > 1 and _has_experts(units) and not model.own_experts:
+        raise InputError(
+            f"mesh.ep={config.mesh.ep} cannot divide the experts of model.pretrained="
+            f"{source.pretrained}, which only its own code in transformers computes correctly. Use "
+            "mesh.ep=1, and more stages (mesh.pp) if it does not fit."
+        )
+    text_config = whole.config.get_text_config(decoder=True)
+    weight = float(getattr(text_config, ROUTER_WEIGHT)) if model.router_loss else None
+    hidden = math.prod(model.state)
+    return ModelSpec("hf", units, hidden, vocab, None, tuple(notices), model, weight)
+
+
+def _has_experts(units: tuple[UnitSpec, ...]) -> bool:
+    return any(re.search("expert|moe", param.name) for unit in units for param in unit.params)
 
 
 def _with_costs(units: list[UnitSpec], model: LibraryModel, config: Config) -> tuple[UnitSpec, ...]:
@@ -123,14 +136,15 @@ def _with_costs(units: list[UnitSpec], model: LibraryModel, config: Config) -> t
     tracer = Tracer(model, *inputs)
 
     def traced(unit: UnitSpec) -> list[Any]:
-        work, held, unreached = tracer.trace(unit)
-        return [list(map(astuple, work)), held, unreached]
+        work, *others = tracer.trace(unit)
+        return [list(map(astuple, work)), *others]
 
     def costed(unit: UnitSpec) -> UnitSpec:
         assert isinstance(unit.block, LibraryBlock)
-        if (key := unit.cost_key) not in traces:
-            traces[key] = _cached(lambda: traced(unit), key, *inputs)
-        work, held, unreached = traces[key]
+        plain = _unquantized(unit)
+        if (key := plain.cost_key) not in traces:
+            traces[key] = _cached(lambda: traced(plain), key, *inputs)
+        work, held, unreached, routed = traces[key]
         pairs = [
             [
                 replace(p, trainable=p.trainable and local.name not in unreached)
@@ -140,14 +154,25 @@ def _with_costs(units: list[UnitSpec], model: LibraryModel, config: Config) -> t
             if not (is_adapter(local.name) and local.name in unreached)
         ]
         costs = {"work": tuple(Work(*each) for each in work), "held": Footprint(*held)}
+        costs["routed"] = tuple(Routed(*each) for each in routed)
         block = replace(unit.block, own_params=tuple(p for p, _ in pairs), **costs)  # type: ignore[arg-type]
         return UnitSpec(unit.name, block, tuple(p for _, p in pairs))
 
     return tuple(map(costed, units))
 
 
+def _unquantized(unit: UnitSpec) -> UnitSpec:
+    """A unit is traced with plain weights, so that planning does not need bitsandbytes."""
+    assert isinstance(unit.block, LibraryBlock)
+    local, own = (
+        tuple(replace(p, quantized=False) for p in params)
+        for params in (unit.block.params, unit.params)
+    )
+    return UnitSpec(unit.name, replace(unit.block, own_params=local), own)
+
+
 def _cached(compute: Callable[[], Any], *inputs: object) -> Any:
-    key = seed_of(__version__, torch.__version__, transformers.__version__, *inputs)
+    key = seed_of(_CACHE_FORMAT, __version__, torch.__version__, transformers.__version__, *inputs)
     path = cache_dir() / "models" / f"{key:014x}.json"
     with suppress(OSError, ValueError):
         return json.loads(path.read_text())
@@ -188,8 +213,13 @@ def _notices(
             "nothing has shown yet that it can be split exactly. Run `stagewise verify` with the "
             "same overrides first."
         )
-    if any("expert" in name or "moe" in name for name in names):
-        notices.append("Its experts run whole on their stage, and there is no router loss.")
+    if verdict.own_experts and not verdict.router_loss:
+        notices.append(
+            "The router's loss is off, because the model has no softmax router with a "
+            f"{ROUTER_WEIGHT}. Any routing biases stay as they are stored."
+        )
+    elif _has_experts(units) and not verdict.own_experts:
+        notices.append("Its experts run whole on their stage, and the router's loss is off.")
     if unused := sum(p.numel() for name, p in whole.named_parameters() if name not in names):
         notices.append(
             f"Text does not use {unused:,} of its parameters, such as a vision tower's. They are "

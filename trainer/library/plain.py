@@ -4,18 +4,35 @@ It imports nothing from Stagewise. The weights stay on the host, and the batch's
 of one layer at a time.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 # Seeds the generators, given a batch, a sequence in it, a document's start and a unit's name.
 Seed = Callable[[Any, int, int, str], None]
+
+
+class _TopK(TorchFunctionMode):
+    """Hands each top-k of a router to `choose`, which returns the indices or None."""
+
+    def __init__(self, choose: Callable[[Tensor, int], Tensor | None]) -> None:
+        super().__init__()
+        self._choose = choose
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in (torch.topk, Tensor.topk):
+            scores, k = args[0], result.indices.shape[-1]
+            if (indices := self._choose(scores, k)) is not None:
+                return torch.return_types.topk((scores.gather(-1, indices), indices))
+        return result
 
 
 class WholeModel:
@@ -39,9 +56,44 @@ class WholeModel:
         self._outside = set(model.modules()) - set(layers.modules())
         self._weights: Mapping[str, Tensor] = {}
         self._place: tuple[Any, int, int]
+        self._rows = self._running_rows = torch.arange(0)  # the tokens' places in the global batch
+        self.routing: Any = None
         self.recomputes = True
         for index, layer in enumerate(layers):
             vars(layer)["forward"] = partial(self._layer, index, layer, layer.forward)
+
+    def follow(self, routing: Any, mixtures: Sequence[Sequence[Any]], with_loss: bool) -> None:
+        """Let `routing` choose each layer's experts, and give it what the router's loss needs."""
+        self.routing = routing
+        for index, own in enumerate(mixtures):
+            for mixture in own:
+                name, parent = f"layers.{index}", mixture.parent
+                vars(parent)["forward"] = partial(self._route, name, parent.forward)
+                if with_loss:
+                    self._watch_router(name, mixture)
+
+    def _route(self, name: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        def choose(scores: Tensor, k: int) -> Tensor | None:
+            number, rows = next(self._rankings), self._running_rows
+            if len(rows) not in (len(scores), scores.shape[:2].numel()):
+                return None
+            return self.routing.follow(f"{name}.{number}", scores, k, rows)
+
+        with _TopK(choose):
+            return forward(*args, **kwargs)
+
+    def _watch_router(self, name: str, mixture: Any) -> None:
+        logits: list[Tensor] = []
+
+        def routed(router: Any, args: Any, result: Any) -> None:
+            logits[:] = [mixture.logits(result)]
+
+        def called(experts: Any, args: Any, named: Any) -> None:
+            probs, choices = logits.pop().float().softmax(1), named.get("top_k_index", *args[1:2])
+            self.routing.note(name, probs, choices, self._running_rows)
+
+        mixture.router.register_forward_hook(routed)
+        mixture.experts.register_forward_pre_hook(called, with_kwargs=True)
 
     def losses(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
         """One term for each token."""
@@ -52,6 +104,7 @@ class WholeModel:
             starts = [place for place, position in enumerate(positions) if not position]
             for start, stop in reversed(list(pairwise([*starts, len(positions)]))):
                 self._place = batch, sequence, start
+                self._rows = batch.place(sequence) * len(positions) + torch.arange(start, stop)
                 self._seed(*self._place, "embedding")
                 tokens, labels = (t[sequence, start:stop] for t in (batch.tokens, batch.labels))
                 logits = self._model(input_ids=tokens[None], use_cache=False).logits[0]
@@ -59,9 +112,10 @@ class WholeModel:
         return torch.cat(terms[::-1])
 
     def _layer(self, index: int, layer: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        place = self._place
+        place, rows = self._place, self._rows
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            self._running_rows, self._rankings = rows, count()
             self._install(set(layer.modules()), place[0].tokens.device)
             self._seed(*place, f"layers.{index}")
             try:

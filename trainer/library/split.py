@@ -9,7 +9,7 @@ import inspect
 import json
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,11 +19,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trainer.library import attention
+from trainer.library.experts import SparseLayer, call_experts
+from trainer.library.mixtures import mixtures_in
+from trainer.library.quantized import stashing_packed, with_values
 from trainer.library.skeleton import layers_of, skeleton, stored_tensors
 from trainer.models.blocks.library import LibraryModel
 from trainer.nn.batch import Batch
 from trainer.nn.embedding import look_up
 from trainer.nn.linear import Linear, Projections
+from trainer.nn.quantized import packed
 from trainer.nn.unit import RankContext
 
 
@@ -42,16 +46,25 @@ class _Enough(Exception):
 
 
 class Products(TorchFunctionMode):
-    """Defers the weight gradients of linear maps and tables, and skips those of other ranks."""
+    """Defers the weight gradients of linear maps and tables, and skips those of other ranks.
+
+    It also takes over the experts and their routers' top-k, and dequantizes 4-bit weights.
+    """
 
     def __init__(self, context: RankContext) -> None:
         super().__init__()
         self._context = context
         self.absent: dict[int, str] = {}  # by the id of a stand-in, its global name
         self.own: set[int] = set()
+        self.sparse: SparseLayer | None = None  # the running layer, if it has experts
+        self.quantized = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.sparse and func is call_experts:
+            return self.sparse.experts(*args)
+        if self.sparse and self.sparse.routing and func in (torch.topk, Tensor.topk):
+            return self.sparse.top_k(*args, **kwargs)
         if func is F.embedding and len(args) > 1:
             rows, table = args[:2]
             if id(table) in self.absent:
@@ -68,7 +81,7 @@ class Products(TorchFunctionMode):
             if id(weight) in self.own and (bias is None or id(bias) in self.own):
                 projections = Projections(self._context, [Linear(weight, bias)])
                 return projections(x.reshape(-1, x.shape[-1]))[0].view(*x.shape[:-1], len(weight))
-        return func(*args, **kwargs)
+        return with_values(func, args, kwargs) if self.quantized else func(*args, **kwargs)
 
 
 class Split:
@@ -78,6 +91,7 @@ class Split:
         self.model, self._device = model, context.device
         self.module = skeleton(json.loads(model.settings), model.attention, context.dtype)
         self.layers, self.products = layers_of(self.module), Products(context)
+        self.mixtures = mixtures_in(self.module, self.layers)
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         self.stand_ins = []  # kept, so that their ids stay theirs
         for path, name, tensor in list(stored_tensors(self.module)):
@@ -109,6 +123,7 @@ class Split:
             self._move_buffers(list(self.layers[layer].modules()))
         for name, tensor in tensors.items():
             self.products.own.add(id(tensor))
+            self.products.quantized |= bool(packed(tensor))
             for slots, leaf in self._slots[name]:
                 slots[leaf] = tensor
 
@@ -165,7 +180,8 @@ class Split:
             self.run(batch, note)
         return calls
 
-    def layer(self, index: int, hidden: Tensor, call: Call) -> Tensor:
-        with self.products:
+    def layer(self, index: int, hidden: Tensor, call: Call, sparse: SparseLayer | None) -> Tensor:
+        self.products.sparse = sparse
+        with stashing_packed() if self.products.quantized else nullcontext(), self.products:
             result = self._forwards[index](hidden, *call.args, **call.kwargs)
         return result if isinstance(result, Tensor) else result[0]

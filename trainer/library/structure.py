@@ -1,5 +1,6 @@
 """Divides the library's model into units, and says which parameters each holds and trains."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,13 +11,17 @@ from transformers.pytorch_utils import Conv1D
 from trainer.config.keys import show
 from trainer.config.schema import LoraConfig
 from trainer.errors import InputError
+from trainer.library.mixtures import Mixture, mixtures_in
 from trainer.library.probe import Outline
 from trainer.library.skeleton import layer_kinds, layers_of, stored_tensors
 from trainer.models.blocks.block import UnitKind
-from trainer.models.blocks.library import LibraryBlock
+from trainer.models.blocks.experts import stacked
+from trainer.models.blocks.library import LibraryBlock, LibraryModel
 from trainer.models.native import check_also_train
 from trainer.models.parameters import ParamSpec
 from trainer.models.units import UnitSpec
+
+_ROUTER = re.compile(r"router|(^|\.)gate(\.|$)|expert_gate")
 
 
 def unit_specs(model: Any, outline: Outline, lora: LoraConfig | None = None) -> list[UnitSpec]:
@@ -45,39 +50,69 @@ def unit_specs(model: Any, outline: Outline, lora: LoraConfig | None = None) -> 
     by_layer: dict[str, list[ParamSpec]] = {str(index): [] for index in range(len(layers))}
     for path in (path for path in stored if path.startswith(f"{prefix}.")):
         by_layer[path.removeprefix(f"{prefix}.").split(".")[0]].append(param(*stored[path]))
-    for index, layer in enumerate(layers):
-        params = by_layer[str(index)] + list(_adapters(layer, f"{prefix}.{index}", lora))
+    for index, mixtures in enumerate(_own_mixtures(model, outline.model)):
+        layer, start = layers[index], f"{prefix}.{index}"
+        stacks = {f"{start}.{m.path}.{name}" for m in mixtures for name in m.stacks}
+        packed = {f"{start}.{path}" for path in _quantizable(layer) if lora.quantize != "none"}
+        params = [replace(p, quantized=p.name in packed) for p in by_layer[str(index)]]
+        params = [
+            replace(p, split_dim=0, split_axis="ep") if p.name in stacks else p for p in params
+        ]
+        params += _adapters(layer, mixtures, start, lora)
         units.append(unit(f"layers.{index}", "layer", params, kinds.index(kinds[index])))
     first, last = ([param(*stored[n]) for n in used] for used in (outline.before, outline.after))
     return [unit("embedding", "embedding", first), *units, unit("head", "head", last)]
 
 
-def _projections(layer: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The linear maps that LoRA can adapt.
+def _own_mixtures(model: Any, how: LibraryModel) -> list[list[Mixture]]:
+    return [mixtures * how.own_experts for mixtures in mixtures_in(model, layers_of(model))]
 
-    A router returns more than its product, a Mamba mixer's fused kernel reads some weights past
-    their modules, and an expert may get no token.
-    """
+
+def _linear_maps(layer: nn.Module) -> Iterator[tuple[str, Any]]:
+    """A Mamba mixer's fused kernel reads some weights past their modules, so those are left out."""
     for path, module in layer.named_modules():
         owner, _, name = path.rpartition(".")
         mixer = "D" in layer.get_submodule(owner)._parameters and name != "in_proj"
-        routed = "router" in name or ".experts." in f".{path}"
-        if isinstance(module, nn.Linear | Conv1D) and not (mixer or routed):
+        if isinstance(module, nn.Linear | Conv1D) and not mixer:
             yield path, module
 
 
-def _adapters(layer: nn.Module, prefix: str, lora: LoraConfig) -> Iterator[ParamSpec]:
-    for path, module in _projections(layer) if lora.rank else ():
+def _quantizable(layer: nn.Module) -> list[str]:
+    """The weights of the linear maps and of the experts, but not of routers."""
+    paths = [f"{path}.weight" for path, _ in _linear_maps(layer)]
+    paths += [path for path, p in layer.named_parameters() if p.dim() == 3 and "experts" in path]
+    return [path for path in paths if not _ROUTER.search(path)]
+
+
+def _projections(layer: nn.Module, mixtures: list[Mixture]) -> Iterator[tuple[str, Tensor, bool]]:
+    """What LoRA can adapt: its path, its weight, and whether that is stored transposed.
+
+    A router returns more than its product, and an expert that is a module may get no token.
+    """
+    for path, module in _linear_maps(layer):
+        if not ("router" in path.rpartition(".")[2] or ".experts." in f".{path}"):
+            yield path, module.weight, isinstance(module, Conv1D)
+    for mixture in mixtures:
+        for name in mixture.projections:
+            experts = mixture.experts
+            yield f"{mixture.path}.{name}", getattr(experts, name), experts.is_transposed
+
+
+def _adapters(
+    layer: nn.Module, mixtures: list[Mixture], prefix: str, lora: LoraConfig
+) -> Iterator[ParamSpec]:
+    for path, weight, flipped in _projections(layer, mixtures) if lora.rank else ():
         if lora.targets is None or path.rpartition(".")[2] in lora.targets:
-            # `lora_b @ lora_a` has the weight's shape, and a Conv1D stores its weight transposed.
-            (rows, columns), name = module.weight.shape, f"{prefix}.{path}"
-            plain = isinstance(module, nn.Linear)
-            yield ParamSpec(f"{name}.lora_a", (lora.rank, columns), "uniform" if plain else "zeros")
-            yield ParamSpec(f"{name}.lora_b", (rows, lora.rank), "zeros" if plain else "normal")
+            # `lora_b @ lora_a` has the weight's shape, even where that is transposed.
+            (*experts, rows, columns), name = weight.shape, f"{prefix}.{path}"
+            a = ParamSpec(f"{name}.lora_a", (lora.rank, columns), "zeros" if flipped else "uniform")
+            b = ParamSpec(f"{name}.lora_b", (rows, lora.rank), "normal" if flipped else "zeros")
+            yield from (stacked(each, *experts) if experts else each for each in (a, b))
 
 
-def check_targets(model: Any, lora: LoraConfig) -> None:
-    paths = (path for layer in layers_of(model) for path, _ in _projections(layer))
+def check_targets(model: Any, how: LibraryModel, lora: LoraConfig) -> None:
+    layers = zip(layers_of(model), _own_mixtures(model, how), strict=True)
+    paths = (path for layer in layers for path, _, _ in _projections(*layer))
     known = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
     if lora.targets is not None and not (lora.targets and set(lora.targets) <= set(known)):
         raise InputError(

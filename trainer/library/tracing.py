@@ -18,15 +18,18 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from trainer.data.sequences import Sequences
+from trainer.library.experts import SparseLayer
+from trainer.library.mixtures import Mixture
 from trainer.library.split import Split
 from trainer.library.units import LibraryUnit, head_piece
 from trainer.models.blocks.block import Footprint
-from trainer.models.blocks.library import LibraryModel, Work
+from trainer.models.blocks.library import LibraryBlock, LibraryModel, Routed, Work
 from trainer.models.units import UnitSpec
 from trainer.nn.attention_kernels import forget_masks
 from trainer.nn.batch import microbatches
 from trainer.nn.build import lone_context
 from trainer.nn.gradients import accumulator, attach_accumulator
+from trainer.nn.grouped import Groups
 from trainer.nn.step import Job
 
 _SHORT = 256  # tokens
@@ -40,6 +43,7 @@ class Trace(NamedTuple):
     work: tuple[Work, ...]
     held: Footprint
     unreached: tuple[str, ...] = ()  # the trainable parameters that get no gradient, by local name
+    routed: tuple[Routed, ...] = ()
 
 
 class Tracer:
@@ -51,7 +55,7 @@ class Tracer:
 
     def trace(self, spec: UnitSpec) -> Trace:
         context = self._context
-        context.shared(Split, self._model, context)  # its buffers keep their values
+        split = context.shared(Split, self._model, context)  # its buffers keep their values
         try:
             with self._fake, torch.enable_grad(), torch.random.fork_rng(devices=[]):
                 unit = LibraryUnit(spec, context)
@@ -59,7 +63,9 @@ class Tracer:
                     attach_accumulator(param, torch.empty_like(param))
                 return self._whole_sequence(unit)
         except Exception:  # shapes depend on values, as where tokens are picked for each expert
-            return _estimate(spec, context.dtype.itemsize, context.seq_len)
+            text = split.module.config.get_text_config(decoder=True)
+            per_token = getattr(text, "num_experts_per_tok", None) or spec.block.expert_count
+            return _estimate(spec, context.dtype.itemsize, context.seq_len, per_token)
         finally:
             forget_masks()
 
@@ -68,8 +74,8 @@ class Tracer:
         seq_len, at = self._context.seq_len, partial(_trace, unit, self._packed)
         if unit.block.kind == "head":
             one = at(piece := head_piece(seq_len, self._model.vocab))
-            work, held, unreached = _scaled(one, seq_len / piece)
-            return Trace(work, held._replace(workspace=one.held.workspace), unreached)
+            whole = _scaled(one, seq_len / piece)
+            return whole._replace(held=whole.held._replace(workspace=one.held.workspace))
         if seq_len <= 2 * _SHORT or unit.block.kind == "embedding":
             return at(seq_len)
         short, long = at(_SHORT), at(2 * _SHORT)
@@ -83,17 +89,24 @@ def _scaled(found: Trace, factor: float) -> Trace:
         return replace(work, **{name: round(getattr(work, name) * factor) for name in sizes})
 
     held = Footprint(*(size * factor for size in found.held))
-    return Trace(tuple(map(scale, found.work)), held, found.unreached)
+    routed = tuple(each._replace(stash=each.stash * factor) for each in found.routed)
+    return Trace(tuple(map(scale, found.work)), held, found.unreached, routed)
 
 
-def _estimate(spec: UnitSpec, value_bytes: int, seq_len: int) -> Trace:
-    """As if every token went through every matrix, and both its ends were stashed twice."""
-    matrices = [param for param in spec.params if len(param.shape) > 1]
-    values = sum(param.numel for param in matrices)
-    ends = sum(sum(param.shape[-2:]) for param in matrices) * seq_len * value_bytes
+def _estimate(spec: UnitSpec, value_bytes: int, seq_len: int, per_token: int) -> Trace:
+    """As if a token went through each matrix of its experts and all others, and both ends of each
+    product were stashed twice.
+    """
+    matrices = [param for param in spec.params if len(param.shape) > 1 + param.is_expert]
+    uses = {param: per_token if param.is_expert else 1 for param in matrices}
+    values = sum(n * p.numel // (p.shape[0] if p.is_expert else 1) for p, n in uses.items())
+    sizes = {p: n * sum(p.shape[-2:]) * seq_len * value_bytes for p, n in uses.items()}
+    ends, stashed = sum(sizes.values()), 2 * sum(size for p, size in sizes.items() if p.is_expert)
+    assert isinstance(spec.block, LibraryBlock)
+    routed = (Routed(per_token, math.prod(spec.block.model.state), stashed),) * bool(stashed)
     passes = "FIW" if any(param.trainable for param in matrices) else "FI"
     work = (Work(p, len(matrices), 2 * values * seq_len, 0, ends, values * 4) for p in passes)
-    return Trace(tuple(work), Footprint(2 * ends, ends, ends))
+    return Trace(tuple(work), Footprint(2 * ends, ends, ends), (), routed)
 
 
 def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
@@ -104,6 +117,9 @@ def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
     source = torch.empty(length, math.prod(block.model.state), dtype=context.dtype)
     meter = _Meter([*unit.own.values(), *map(accumulator, trained.values())])
     vars(context.step)["defer"] = meter.weight_gradient
+    calls: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+    if unit.sparse:
+        vars(unit.sparse)["compute"] = partial(_one_expert, unit.sparse, meter, calls)
     with meter:
         x = batch.tokens if block.kind == "embedding" else source.requires_grad_().clone()
         y = unit(x, batch)
@@ -117,7 +133,22 @@ def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
     unreached = (n for n, p in trained.items() if _key(accumulator(p)) not in meter.written)
     work = tuple(replace(Work(phase), **meter.work[phase]) for phase in "FIW")
     held = Footprint(stash, pending, meter.peak - stash)
-    return Trace(work, held, () if meter.guessed else tuple(unreached))
+    columns = (zip(*each, strict=True) for each in calls.values())
+    routed = tuple(Routed(sum(rows) // length, max(w), sum(kept)) for rows, w, kept in columns)
+    return Trace(work, held, () if meter.guessed else tuple(unreached), routed)
+
+
+def _one_expert(
+    layer: SparseLayer, meter: "_Meter", calls: Any, mixture: Mixture, rows: Tensor, groups: Groups
+) -> Tensor:
+    """Fake tensors have no counts, so the first expert gets all the rows.
+
+    `calls` gets the number of rows, their width, and the bytes that the experts have kept.
+    """
+    sizes, before = [len(rows)] + [0] * (len(groups.counts) - 1), meter.held
+    y = SparseLayer.compute(layer, mixture, rows, Groups(groups.counts, groups.watch, sizes))
+    calls[mixture.path].append((*rows.shape, meter.held - before))
+    return y
 
 
 def _key(tensor: Tensor) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trainer.data.sequences import IGNORED
 from trainer.errors import InputError
+from trainer.library.experts import SparseLayer
 from trainer.library.split import Split
 from trainer.models.blocks.library import LibraryBlock
 from trainer.models.blocks.residual import is_adapter
@@ -28,7 +29,7 @@ def head_piece(seq_len: int, vocab: int) -> int:
 
 def seed_document(batch: Batch, sequence: int, start: int, unit: str) -> None:
     """Seed what a unit draws for a document, whatever the layout and however often it runs."""
-    seed, device = seed_of(batch.draw, batch.first + sequence, start, unit), batch.tokens.device
+    seed, device = seed_of(batch.draw, batch.place(sequence), start, unit), batch.tokens.device
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
@@ -45,7 +46,12 @@ class LibraryUnit(Unit):
         self.index = int(self.name.removeprefix("layers.")) if spec.kind == "layer" else None
         tensors: dict[str, Tensor] = {p.name: context.parameter(p) for p in spec.params}
         self.split.adopt(tensors, self.index)
-        self._adapted = {name.rpartition(".")[0] for name in tensors if is_adapter(name)}
+        self.sparse = None
+        if self.index is not None and self.block.expert_count:
+            mixtures = self.split.mixtures[self.index]
+            self.sparse = SparseLayer(self.name, self.block.model, context, mixtures, self.own)
+        adapters = (p.name for p in spec.params if is_adapter(p.name) and not p.is_expert)
+        self._adapted = {name.rpartition(".")[0] for name in adapters}
         self._bypassed: set[str] = set()
         for name in self._adapted:
             matrices = tensors[f"{name}.lora_a"], tensors[f"{name}.lora_b"]
@@ -77,8 +83,13 @@ class LibraryUnit(Unit):
                 y = split.embed(part)
             else:
                 hidden = states[n].view(*part.tokens.shape, *model.state)
-                y = split.layer(self.index, hidden, calls[n][self.index])
+                if self.sparse:
+                    self.sparse.begin_call(part.tokens.numel())
+                y = split.layer(self.index, hidden, calls[n][self.index], self.sparse)
             results.append(y.reshape(part.tokens.numel(), -1).to(self.context.dtype))
+        if self.sparse:
+            served = self.sparse.end_microbatch(batch, len(places))
+            results += [rows.reshape(0, x.shape[1]) for rows in served]
         if self._bypassed:
             raise InputError(
                 f"The model reads the weight of {min(self._bypassed)} without calling that module, "

@@ -3,8 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from trainer.models.blocks.block import Block, Footprint, Kernel, Microbatch, UnitKind
+from trainer.models.blocks.block import (
+    Block,
+    Exchange,
+    Footprint,
+    Kernel,
+    Microbatch,
+    UnitKind,
+    dequantized_bytes,
+    dequantizing,
+)
+from trainer.models.blocks.experts import routing_room, weight_gradient_bytes
 from trainer.models.parameters import ParamSpec
 
 
@@ -20,6 +31,16 @@ class LibraryModel:
     vocab: int = 0  # the number of logits
     tables: tuple[str, ...] = ()  # the names of the embedding's table and of the head's
     lora_scale: float = 0.0
+    own_experts: bool = False  # whether Stagewise computes its experts, which ep can then divide
+    router_loss: bool = False  # whether its routers give the logits of a softmax
+
+
+class Routed(NamedTuple):
+    """What one of a layer's mixtures gives its experts to do."""
+
+    per_token: int  # the experts that a token goes through
+    width: int  # of a row
+    stash: float  # the bytes that the experts keep for one sequence
 
 
 @dataclass(frozen=True)
@@ -44,6 +65,7 @@ class LibraryBlock(Block):
     own_params: tuple[ParamSpec, ...] = ()
     work: tuple[Work, ...] = ()
     held: Footprint = Footprint(0, 0, 0)  # by one sequence
+    routed: tuple[Routed, ...] = ()  # `work` and `held` include it, as if routing were even
 
     def parameters(self) -> Iterator[ParamSpec]:
         yield from self.own_params
@@ -60,6 +82,31 @@ class LibraryBlock(Block):
             moved = work.activation_bytes * batch.sequences + work.weight_bytes * rounds
             yield Kernel(work.phase, moved / calls, work.flops * batch.sequences / calls, calls)
             yield Kernel(work.phase, 0, work.attention_flops * batch.sequences, flash=True)
+        yield from dequantizing(self.params, batch)
+        for param in (p for p in self.params if p.is_expert and len(p.shape) == 3):
+            # The trace gave all rows to one expert, so the weights of the others are added here.
+            own, *matrix = param.largest_shard(batch.ep)
+            calls, size = rounds * (1 if batch.cuda else own), batch.value_bytes
+            passes = {"F": size, "I": size} | ({"W": 8 + 2 * size} if param.trainable else {})
+            for phase, moved in passes.items():
+                yield Kernel(
+                    phase, rounds * (own - 1) * math.prod(matrix) * moved / calls, 0, calls
+                )
+        for exchange in self.exchanges(batch):  # the rows are sorted by expert, or back by rank
+            yield from (Kernel(phase, 2 * exchange.size_bytes) for phase in "FI")
+
+    @property
+    def active_share(self) -> float:
+        return self.routed[0].per_token / self.expert_count if self.routed else 1.0
+
+    def exchanges(self, batch: Microbatch) -> list[Exchange]:
+        sizes = (each.per_token * batch.boundary_bytes(each.width) for each in self.routed)
+        return [Exchange("ep", size) for size in sizes] * 2 * (batch.ep > 1)
+
+    def replayed_bytes(self, batch: Microbatch) -> float:
+        """Each row's expert, and the orders that sort the rows here and where they arrive."""
+        orders = 3 + 2 * routing_room(batch.ep) * (batch.ep > 1)
+        return 8 * orders * batch.tokens * sum(each.per_token for each in self.routed)
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         stash, pending, workspace = (size * batch.sequences for size in self.held)
@@ -67,8 +114,15 @@ class LibraryBlock(Block):
             workspace = self.held.workspace + batch.boundary_bytes(math.prod(self.model.state))
         if batch.value_bytes == 2 and not batch.cuda and self.kind != "embedding":
             # A CPU rounds a weight gradient to bf16 before it adds it to the accumulator.
-            workspace += 2 * max((p.numel for p in self.params if p.trainable), default=0)
-        return Footprint(stash, pending, workspace)
+            dense = (p.numel for p in self.params if p.trainable and not p.is_expert)
+            workspace += 2 * max(dense, default=0)
+        stacks = tuple(p for p in self.params if len(p.shape) == 3)
+        workspace += weight_gradient_bytes(stacks, batch) + dequantized_bytes(self.params, batch)
+        even = sum(each.stash for each in self.routed) * batch.sequences
+        room = even * (routing_room(batch.ep) - 1)
+        arrived = max((each.size_bytes for each in self.exchanges(batch)), default=0)
+        workspace += arrived * routing_room(batch.ep)
+        return Footprint(stash + room, pending + room * bool(pending), workspace)
 
     def against_tp(self, tp: int) -> str | None:
         if tp == 1:
