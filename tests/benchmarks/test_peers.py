@@ -6,7 +6,7 @@ import pytest
 from benchmarks.peers import command
 
 TINY = (
-    "model.vocab=256 model.hidden=32 model.kv_heads=2 model.mlp=64 model.layers=4 "
+    "model.vocab=256 model.hidden=32 model.heads=4 model.kv_heads=2 model.mlp=64 model.layers=4 "
     "model.tie_embeddings=true data.seq_len=16 schedule.microbatches=4 optim.lr=0.01 optim.clip=0.5"
 )
 
@@ -44,3 +44,13 @@ def test_a_mesh_that_the_peers_lack_is_refused(capsys):
     out, err = capsys.readouterr()
     assert not out
     assert "mesh.tp=1" in err
+
+
+@pytest.mark.parametrize("workload", ["packed", "moe"])
+def test_the_peers_keep_documents_apart_and_train_routers_alike(capfd, workload):
+    experts = ["model.expert_mlp=16", "model.router_loss=1"] * (workload == "moe")
+    options = f"--json --rounds 1 --workload {workload} --table speed --peer deepspeed_default"
+    assert command.main([*options.split(), *TINY.split(), *experts]) == 0
+    report = json.loads(capfd.readouterr().out)
+    assert report["speed"]["deepspeed_default"]["difference"]["grad_norm"] < 1e-4
+    assert list(report["peer_kernels"]) == ["Experts" if experts else "Attention"]

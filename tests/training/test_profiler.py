@@ -1,6 +1,6 @@
 import json
 import threading
-from dataclasses import replace
+from dataclasses import astuple, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -193,3 +193,42 @@ def test_under_hardware_auto_each_gpu_has_its_own_times_and_memory(monkeypatch, 
     assert plan.rated == pytest.approx((2, 1)) and plan.cuts[0] < 3
     small, large = (stage.budget_gib for stage in plan.stages)
     assert 18 < small < 24 < large < 40
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    ["mesh.cp=2", "model=tiny_moe mesh.dp=2 mesh.ep=2", "lora.rank=4 model.quantize=nf4"],
+)
+def test_one_rank_times_its_part_of_any_mesh_and_of_4_bit_weights(overrides, monkeypatch):
+    monkeypatch.setattr(profiler, "_MOST_ROUNDS", 2)
+    config, model = job(overrides)
+    (found,) = profiler.measure(config, model, [1], np.arange(16), torch.device("cpu")).values()
+    layers = [found.units[unit.cost_key] for unit in model.units[1:-1]]
+    assert all(min(astuple(cost)) > 0 for cost in layers)
+
+
+def resumed_plans(world):
+    from trainer.training import compiling
+    from trainer.training.session import shared_plan
+
+    config, model = job("partition=analytic")
+    checks = []
+
+    def plan(builds, stored=None):
+        def settle(config, model, world):
+            checks.append(builds)
+            return replace(config, model=replace(config.model, compile=builds))
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(compiling, "settle", settle)
+            return shared_plan(config, model, world, stored and stored.to_json())
+
+    eager, fused = plan(False), replace(plan(True), limit="as stored")
+    again = plan(True, fused), plan(False, fused), plan(True, eager)
+    return [(each.layout.compiled, each.limit == "as stored") for each in again], checks
+
+
+def test_a_stored_plan_is_made_again_only_if_its_kernels_no_longer_build(pool):
+    for plans, checks in pool(2).run(resumed_plans):
+        assert plans == [(True, True), (False, False), (False, False)]
+        assert checks == [False, True, True, False]

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median_high
 from typing import NamedTuple
@@ -15,13 +16,13 @@ import numpy as np
 import torch
 
 from trainer import __version__
+from trainer.checkpoint.collective_io import on_all, on_first
 from trainer.config.cache import cache_dir
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.data.prepare import peek
 from trainer.engine.devices import require_precision, usable_gpu
 from trainer.engine.startup import tune_process
-from trainer.errors import StagewiseError
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import seed_of
 from trainer.parallel.world import World
@@ -74,47 +75,27 @@ def local_profiles(config: Config, model: ModelSpec) -> Profiles:
 def shared_profiles(config: Config, model: ModelSpec, world: World) -> Profiles:
     """Profile on the ranks at the same time, as they will compute. Only rank 0 gets the result."""
     world.doing("profiling")
-    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    own = describe_device(world.device, on_host)
+    own = describe_device(world.device, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     devices = world.all_gather(own)
-    outcome: tuple[_Task, dict[str, Profiles]] | StagewiseError | None = None
-    if world.rank == 0:
-        try:
-            task, firsts = _task(config, model), {d.kind: d for d in reversed(devices)}
-            outcome = task, {kind: _cached(config, model, task, d) for kind, d in firsts.items()}
-        except StagewiseError as error:
-            outcome = error
-    if isinstance(outcome := world.broadcast(outcome), StagewiseError):
-        raise outcome
-    assert outcome
-    task, kinds = outcome
-    if not all(kinds.values()):  # kinds are compared, so all are measured again together
-        results = _measure_together(config, model, task, world, devices)
-        for kind in kinds if world.rank == 0 else ():
-            alike = [n for n, device in enumerate(devices) if device.kind == kind and results[n]]
-            kinds[kind] = joined(model, [results[n] for n in alike])
-            _store(config, model, task, devices[alike[0]], kinds[kind])
-    return by_stage(config, model, kinds, devices) if world.rank == 0 else {}
+    firsts = {device.kind: device for device in reversed(devices)}
+    task = on_first(world, partial(_task, config, model))
+    kinds = on_first(world, lambda: {k: _cached(config, model, task, d) for k, d in firsts.items()})
 
-
-def _measure_together(
-    config: Config, model: ModelSpec, task: _Task, world: World, devices: list[Device]
-) -> list[Profiles]:
-    """Return every rank's measurements on rank 0. They are empty for the ranks that only wait."""
-    own, result = devices[world.rank], Profiles()
-    turn, measuring = devices[: world.rank].count(own), min(own.busy, _MOST_ON_A_HOST)
-    failure: StagewiseError | None = None
-    try:
+    def measure() -> Profiles:
         require_precision(world.device, config.train.precision)
-        if turn < measuring:
-            stand_ins = 0 if turn else own.busy - measuring
-            result = _measure(config, model, task, world.device, stand_ins)
-    except StagewiseError as error:
-        failure = error
-    world.doing("waiting for the other ranks to profile")
-    if failure := next(filter(None, world.all_gather(failure)), None):
-        raise failure
-    return world.gather(result)
+        turn, measuring = devices[: world.rank].count(own), min(own.busy, _MOST_ON_A_HOST)
+        stand_ins = 0 if turn else own.busy - measuring
+        found = _measure(config, model, task, world.device, stand_ins) if turn < measuring else {}
+        world.doing("waiting for the other ranks to profile")
+        return found
+
+    # Kinds are compared with each other, so if one is missing, all are measured.
+    if not all(kinds.values()) and (results := on_all(world, measure)):
+        for kind, first in firsts.items():
+            alike = (r for r, d in zip(results, devices, strict=True) if r and d.kind == kind)
+            kinds[kind] = joined(model, list(alike))
+            _store(config, model, task, first, kinds[kind])
+    return by_stage(config, model, kinds, devices) if world.rank == 0 else {}
 
 
 def describe_device(place: torch.device, ranks_on_host: int) -> Device:
