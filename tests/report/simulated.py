@@ -105,7 +105,8 @@ class Cluster:
                     rank, stage, f"node{rank // mesh.tp}", step_s, events[-1].end_s,
                     forward_s, work_s.total() - forward_s, 0.0, busy_s - work_s.total(),
                     step_s - busy_s, data_s * (rank == mesh.size - 1), 0.0, self.optimizer_s,
-                    dict(work_s), 0, int(plan.stages[stage].memory_gib * 2**30 * self.peak_share), 0.0,
+                    dict(work_s), 0,
+                    int(plan.stages[stage].memory_gib * 2**30 * self.peak_share), 0.0,
                     core_wait_s=self.core_waits.get(rank, 0.0) * step_s,
                 )
             )  # fmt: skip

@@ -27,7 +27,7 @@ PLAN = {
         days cost""",
     "runners_up": ALTERNATIVE,
     "meshes": ALTERNATIVE,
-    "detail": "bounds recompute order unit_costs_s chunk_costs_s transfer_s bill",
+    "detail": "bounds recompute order unit_costs_s chunk_costs_s transfer_s bill compiled rated",
 }
 SUMMARY = {
     "": "format name status cause emulated steps planned_steps starts findings measured",
@@ -38,7 +38,7 @@ SUMMARY = {
 WORKLOAD = {
     *("model.layers", "model.hidden", "model.vocab", "model.family", "model.heads"),
     *("model.kv_heads", "model.head_dim", "model.mlp", "model.attention", "model.sliding_window"),
-    *("data.seq_len", "lora.rank", "hardware.device", "train.precision"),
+    *("data.seq_len", "lora.rank", "lora.quantize", "hardware.device", "train.precision"),
     *("the number of units", "the number of parameters"),
 }
 TRACE = {
@@ -90,7 +90,8 @@ def test_a_released_plan_is_written_back_with_every_value_in_its_place(folder):
             for stage in stored["stages"]
         ],
         "predicted": stored["predicted"] | {"days": None, "cost": None},
-        "detail": stored["detail"] | {"bill": []},
+        "detail": stored["detail"]
+        | {"bill": [], "compiled": False, "rated": [1] * len(plan.stages)},
     }
     unit, chunk = plan.unit_costs[1], plan.chunk_costs[0]
     times = [unit.forward_s, unit.input_grad_s, unit.weight_grad_s, unit.selective_s]

@@ -19,6 +19,7 @@ UNEVEN = 0.05  # the busiest stage over the mean
 CLEARLY_SLOW = 0.095  # the busiest stage over the others, which is always reported from 10% on
 NEAR_LIMIT = 0.95  # of a rank's memory
 _LEAST_INCURABLE = 0.10  # an imbalance that costs this share is reported even without a remedy
+FREE_A_CORE = "Start fewer ranks on each host, or stop the other work there."
 
 
 class Advice(NamedTuple):
@@ -61,10 +62,9 @@ class Adviser:
         return Advice(None, "No cut helps, so replace the device.")
 
     def on_crowding(self) -> Advice:
-        note = "Start fewer ranks on each host, or stop the other work there."
         if self.evidence.crowded.all():
-            return Advice(None, note)
-        return Advice(_best(self.remedies.attempt(Change(recut=True))), note)
+            return Advice(None, FREE_A_CORE)
+        return Advice(_best(self.remedies.attempt(Change(recut=True))), FREE_A_CORE)
 
     def on_documents(self, dealing_gain: float) -> Advice:
         if remedy := _best(Remedy(self.plan, ("schedule.balance=true",), dealing_gain)):

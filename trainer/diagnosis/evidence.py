@@ -26,11 +26,11 @@ _COLUMN = {"F": 0, "I": 1, "B": 1, "W": 2}
 _SLOW_BESIDE_PEERS = 0.10
 _SLOW_BESIDE_PLAN = 0.12  # more, since this comparison rests on predicted costs
 _SLOW_BESIDE_PROFILE = 0.25  # more again, for units that no other stage runs
-_CROWDED = 0.10  # the share of a step that a rank may wait for a core
+_CROWDED = 0.20  # the share of a step that a rank may wait for a core
 _MOST_TRANSFERS = 4096  # read per step
 _TIMES = (
     *("step_s", "span_s", "busy_s", "tp_s", "cp_s", "ep_s", "data_s", "reduce_s", "optimizer_s"),
-    *("experts_s", "core_wait_s"),
+    *("wait_s", "experts_s", "core_wait_s"),
 )
 
 
@@ -120,7 +120,9 @@ class Evidence:
         self.mesh, self.placement = plan.layout.mesh, list(plan.layout.schedule.placement)
         self.graph, self.rated = graph, np.array(plan.rated or [1.0] * self.mesh.pp)
         self.step_s = float(np.median([sample.step_s for sample in samples]))
-        work_s = np.stack([sample.work_s for sample in samples])
+        self.core_wait = self.times_s("core_wait_s").ravel() / self.step_s  # by rank
+        self.crowded = self.core_wait >= _CROWDED
+        work_s = np.stack([each.work_s * self._on_a_core(each)[:, None, None] for each in samples])
         # By step, stage, rank of that stage, chunk of that stage, and F, I or W.
         self._work_s = work_s.reshape(len(samples), self.mesh.pp, -1, *work_s.shape[2:])
         self._work_s /= self.rated[:, None, None, None]
@@ -153,10 +155,15 @@ class Evidence:
         """Return the median of one of a RankStep's times, by stage and rank of that stage."""
         return np.median([s.ranks[name] for s in self.samples], axis=0).reshape(self.mesh.pp, -1)
 
-    @cached_property
-    def crowded(self) -> np.ndarray:
-        """Whether each rank waits for a core so long that its times say little about its device."""
-        return self.times_s("core_wait_s").ravel() >= _CROWDED * self.step_s
+    def _on_a_core(self, sample: Sample) -> np.ndarray:
+        """Return the share of each rank's work that was not a short wait for a core.
+
+        A crowded rank keeps its waits, so that new cuts can allow for them. An emulated layer
+        sleeps, and makes up for waking late.
+        """
+        times = sample.ranks
+        waited = times["core_wait_s"] / np.maximum(times["step_s"] - times["wait_s"], 1e-12)
+        return 1 - np.minimum(waited, 0.5) * ~self.crowded * (self.model.kind != "emulated")
 
     @cached_property
     def planned_s(self) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer.console.wording import seconds
+from trainer.diagnosis.advice import FREE_A_CORE
 from trainer.diagnosis.evidence import Evidence
 
 _CHECK_NETWORK = "Check the network with `stagewise doctor`."
@@ -30,6 +31,7 @@ def most_grown(evidence: Evidence) -> Part:
     simulated_s = evidence.span_s(evidence.chunks_s(slowness))
     work_s = evidence.span_s(evidence.chunks_s(slowness / evidence.with_exchanges))
     span_s = float(np.median(evidence.replica_spans_s.max(axis=1)))
+    core_s = evidence.core_wait.max() * evidence.step_s
     planned_span_s = planned_work_s = plan.predicted.span_s
     if mesh.tp * mesh.cp * mesh.ep > 1:
         alone_s = (evidence.planned_s * evidence.rated).sum()
@@ -45,7 +47,8 @@ def most_grown(evidence: Evidence) -> Part:
             simulated_s - work_s,
             _CHECK_NETWORK,
         ),
-        Part("the waiting between actions", 0.0, span_s - simulated_s, _CHECK_NETWORK),
+        Part("the waiting for a core", 0.0, core_s, FREE_A_CORE),
+        Part("the waiting between actions", 0.0, span_s - simulated_s - core_s, _CHECK_NETWORK),
         Part(
             "the summing of gradients",
             max(stage.reduce_s for stage in plan.stages),

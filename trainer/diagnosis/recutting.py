@@ -129,6 +129,5 @@ class RecutPolicy:
         standard against which it is judged later."""
         config, model, old = self._config, self._model, self._plan
         plan = with_microbatches(config, model, found, old.layout.schedule.microbatches)
-        layout = replace(plan.layout, compiled=old.layout.compiled)
-        plan = replace(plan, layout=layout, unit_costs=old.unit_costs, costs=old.costs)
+        plan = replace(plan, unit_costs=old.unit_costs, costs=old.costs)
         return with_bill(config, model, plan)

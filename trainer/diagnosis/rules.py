@@ -16,7 +16,7 @@ from trainer.diagnosis.evidence import Evidence, link, steady_excess
 from trainer.diagnosis.overrun import against_plan, most_grown
 from trainer.diagnosis.uneven import imbalance
 from trainer.planning.documents import uneven_span_s
-from trainer.planning.hardware import GIB
+from trainer.planning.hardware import GIB, with_rates
 
 # Shares of the step, below which a run counts as healthy.
 _LEAST_COST = 0.03
@@ -29,9 +29,7 @@ _MOST_DEVICES_NAMED = 4
 _BEYOND_COMPARISON = 100  # times the others' work, when they have next to none
 _SIMULATED_STEPS = 8
 
-# Times the planned step.
-_FAR_SLOWER = 1.5
-_SLOWER_WHEN_CROWDED = 1.25
+_FAR_SLOWER = 1.5  # times the planned step
 _LEAST_OVERRUN_S = 0.02  # a plan leaves out a few milliseconds of every step
 
 
@@ -67,13 +65,15 @@ class Rules:
         self.usual_s = self.evidence.span_s(self.usual_chunks_s)
 
     def symptoms(self) -> Iterator[Symptom]:
-        timed = [*self._imbalanced_stage(), *self._slow_devices(), *self._slow_link()]
-        timed += self._slow_replica()
+        timed = [*self._imbalanced_stage(), *self._slow_devices()]
+        # A rank that wakes up late looks like a slow link.
+        links = (*self._slow_link(), *self._slow_replica())
+        timed += [each for each in links if self.evidence.core_wait.max() < each.cost / 2]
         counted = [*self._uneven_microbatches(), *self._uneven_experts()]
         yield from counted
         yield from self._data_starved()
         if self.evidence.crowded.any():
-            yield from self._crowding(hides=bool(timed))
+            yield self._crowding()
         else:
             yield from timed
             yield from self._slower_than_planned(sum(each.cost for each in timed + counted))
@@ -94,7 +94,7 @@ class Rules:
         if self.mesh.pp == 1:
             return
         beside_others = stage_s[:, stage] / np.median(np.delete(stage_s, stage, axis=1), axis=1)
-        clearly = bool(steady_excess(beside_others, CLEARLY_SLOW) > 1)
+        clearly = bool(steady_excess(beside_others, self._clearly_slow) > 1)
         if not clearly and steady_excess(stage_s[:, stage] / stage_s.mean(axis=1), UNEVEN) == 1:
             return
         cost = max(0.0, self.usual_s - evidence.even_span_s(evidence.allowed)) / evidence.step_s
@@ -109,6 +109,12 @@ class Rules:
             cause += " Unlike the summary's imbalance, this leaves out the slow devices."
         advise = partial(self.adviser.on_imbalance, stage, cost, clearly)
         yield Symptom("imbalanced_stage", cause, cost, advise, stage)
+
+    @property
+    def _clearly_slow(self) -> float:
+        """A search may leave a stage somewhat busier on purpose, where that shortens the step."""
+        foreseen = imbalance([stage.work_s for stage in self.plan.stages])
+        return min(CLEARLY_SLOW + foreseen * self.adviser.remedies.searched, 2 * CLEARLY_SLOW)
 
     def _reason_for_imbalance(self, stage: int, usual: np.ndarray) -> str:
         evidence = self.evidence
@@ -196,11 +202,8 @@ class Rules:
             )
             yield Symptom("uneven_experts", cause, cost, partial(Advice, None, note), stage)
 
-    def _crowding(self, hides: bool) -> Iterator[Symptom]:
-        """`hides` says that a stage, a device or a link would otherwise have been blamed."""
-        evidence, planned_s = self.evidence, self.plan.predicted.step_s
-        if not hides and evidence.step_s < _SLOWER_WHEN_CROWDED * planned_s:
-            return
+    def _crowding(self) -> Symptom:
+        evidence = self.evidence
         ranks = np.flatnonzero(evidence.crowded).tolist()
         wait_s = float(evidence.times_s("core_wait_s").max())
         who = f"Ranks {_some(ranks)} wait" if len(ranks) > 1 else f"Rank {ranks[0]} waits"
@@ -210,7 +213,7 @@ class Rules:
             "each step, so no stage, device or link is blamed."
         )
         cost = wait_s / evidence.step_s
-        yield Symptom("slower_than_planned", cause, cost, self.adviser.on_crowding)
+        return Symptom("slower_than_planned", cause, cost, self.adviser.on_crowding)
 
     def _slower_than_planned(self, explained: float) -> Iterator[Symptom]:
         """`explained` is the share of the step that other findings account for, except data's."""
@@ -303,12 +306,14 @@ class Rules:
             yield Symptom("data_starved", cause, cost, lambda: advice, stage, rank)
 
     def _memory_pressure(self) -> Iterator[Symptom]:
-        asked, hardware = self.config.memory, self.config.hardware
+        asked, stages = self.config.memory, range(self.mesh.pp)
+        limits_gib = [stage.budget_gib for stage in self.plan.stages]
         # Without a budget of the user's, a GPU's limit is its whole memory.
-        is_device = hardware.device == "cuda" and hardware.memory_gib and not asked.budget_gib
-        limits_gib = np.array([stage.budget_gib for stage in self.plan.stages])
-        if is_device:
-            limits_gib *= (hardware.memory_gib or 0.0) / self.plan.budget_gib
+        if is_device := self.config.hardware.device == "cuda" and not asked.budget_gib:
+            known = (with_rates(self.config, self.mesh, stage).memory_gib for stage in stages)
+            limits_gib = [
+                max(gib or 0.0, least) for gib, least in zip(known, limits_gib, strict=True)
+            ]
         shares = np.array(self.peak_bytes) / GIB / np.repeat(limits_gib, self.mesh.stage_size)
         rank = int(shares.argmax())
         share, stage = float(shares[rank]), self.mesh.place(rank).stage

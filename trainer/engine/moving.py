@@ -62,7 +62,8 @@ def state_bytes(engine: Engine, model: ModelSpec) -> int:
 
 def release_engine() -> None:
     """Free an engine that nothing refers to any more. Its parts refer to each other."""
-    gc.collect()
+    for _ in range(3):  # what a tensor holds in C++ becomes garbage only once the tensor is gone
+        gc.collect()
     release_freed_memory()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

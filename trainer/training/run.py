@@ -28,8 +28,10 @@ from trainer.runs.recuts import Recut, StoredRecuts, read_recuts, write_recuts
 from trainer.runs.run import has_completed
 from trainer.schedule.records import StepRecord
 from trainer.tracking.tracker import Tracker
+from trainer.training.compiling import settle
 from trainer.training.describe import describe
 from trainer.training.notices import model_notices
+from trainer.training.offloading import require_room_to_offload
 from trainer.training.rate import rate_notices
 from trainer.training.rebalance import Rebalancer
 from trainer.training.session import Session, shared_plan
@@ -54,7 +56,10 @@ class TrainingRun:
         self._plan_inputs = json.loads(json.dumps(plan_inputs(to_dict(config))))
         self._stored = on_first(world, self._earlier_recuts)
         stored_plan = self._stored.plan or self.checkpoints.stored_plan
-        self.plan = shared_plan(config, self.model, world, stored_plan)
+        settled = settle(config, self.model, world)
+        self.plan = shared_plan(settled, self.model, world, stored_plan)
+        if self.plan.layout.compiled and not settled.model.compile:  # it resumes on other hosts
+            self.plan = replace(self.plan, layout=replace(self.plan.layout, compiled=False))
         self.resumed = at = self.checkpoints.resumed or Position(0, 0, 0, {})
         self.last_sequence = last_sequence(config.train, data.epoch_length)
         length = run_length(config, data.epoch_length, at.step, at.sequences, at.tokens)
@@ -95,6 +100,7 @@ class TrainingRun:
             rate = rate_notices(config.optim, self.steps, layout.global_batch_size)
             for line in (*self.data.summary, *rate, *model_notices(config, self.model, self.data)):
                 console.say(line)
+        require_room_to_offload(config, self.model, layout, self.world)
         self.session = Session(config, self.model, layout, self.world, self.checkpoints.weights)
         self.checkpoints.load(self.session.engine.store)
         digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]

@@ -36,14 +36,12 @@ class Stepper:
     def take(self, step: int) -> StepRecord:
         """Train on the next global batch. Only rank 0's record holds the ranks' timings."""
         run, session, first = self._run, self._run.session, self.position.sequences
-        size, micro_size = session.layout.global_batch_size, session.layout.micro_batch_size
+        engine, size = session.engine, session.layout.global_batch_size
+        few = engine.probe_sequences
         count = min(size, (run.last_sequence or first + size) - first)
         lr = learning_rate(run.config.optim, step, run.last_step, size)
         batches = session.batches(step, first, first + count)
-        probed = (
-            is_multiple(step, run.config.train.noise_scale_every) and micro_size < size == count
-        )
-        engine = session.engine
+        probed = is_multiple(step, run.config.train.noise_scale_every) and few < size == count
         small = engine.microbatch_squared_norm(session.probe_batch(step, first)) if probed else 0.0
         waited_s = core_wait_s()
         result = engine.train_batch(batches, lr)
@@ -53,9 +51,9 @@ class Stepper:
             microbatch_costs=session.microbatch_costs,
         )
         if probed and result.supervised and not result.skipped:
-            # The gradient is a sum, so it is divided by the tokens of an average microbatch.
-            small /= (result.supervised * micro_size / size) ** 2
-            self.noise = self.noise.after(small, micro_size, result.grad_norm**2, size)
+            # The gradient is a sum, so it is divided by the tokens of as many average sequences.
+            small /= (result.supervised * few / size) ** 2
+            self.noise = self.noise.after(small, few, result.grad_norm**2, size)
         self.skipped_steps += result.skipped
         tokens = self.position.tokens + count * run.config.data.seq_len
         self.position = Position(step, first + count, tokens)
@@ -72,6 +70,9 @@ class Stepper:
             timeline(timings),
             skipped_steps=self.skipped_steps,
             critical_batch_size=self.noise.critical_batch_size if probed else None,
+            metrics={}
+            if (routing := result.router_loss) is None
+            else {"train/router_loss": routing},
             dealing_gain=self._dealing_gain,
         )
 
