@@ -112,6 +112,8 @@ def examine(folder: Path) -> tuple[str, str]:
         return "WRONG", "its export differs"
     calls = "packed" if model.library.packs else "by document"
     unchecked = ", not self-checked" * any("not be shrunk" in line for line in model.notices)
+    calls += ", ep" * model.library.own_experts + ", router's loss" * model.library.router_loss
+    calls += ", whole experts" * any("run whole" in line for line in model.notices)
     return "equal", f"{model.library.attention}, {calls}{unchecked}, {errors[worst]:.0e}"
 
 

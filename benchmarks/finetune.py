@@ -1,6 +1,6 @@
 """Runs the fine-tuning recipe of docs/hugging-face.md, and asks the export the held-out questions.
 
-python -m benchmarks.finetune [before] [full] [lora]
+python -m benchmarks.finetune [before] [full] [lora] [nf4] [nf4_transformers]
 """
 
 import argparse
@@ -21,6 +21,8 @@ RECIPE = shlex.split(f"""
     data.seq_len=128 train.global_batch_size=2 train.steps=12 train.eval_every=4
 """)
 WAYS = {"full": ["optim.lr=2e-4"], "lora": ["optim.lr=2e-3", "lora.rank=16", "train.steps=20"]}
+WAYS["nf4"] = [*WAYS["lora"], "lora.quantize=nf4"]
+WAYS["nf4_transformers"] = [*WAYS["nf4"], "model.backend=transformers"]
 
 
 def stagewise(*arguments: object) -> None:
@@ -73,16 +75,16 @@ def fine_tune(way: str, folder: Path) -> dict[str, Any]:
         "eval/loss": {
             row["step"]: round(row["eval/loss"], 4) for row in rows if "eval/loss" in row
         },
-        **examine(str(folder / "export"), adapter=way == "lora"),
+        **examine(str(folder / "export"), adapter=way != "full"),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ways", nargs="*", help="any of before, full and lora; by default all")
+    parser.add_argument("ways", nargs="*", help=f"any of before, {', '.join(WAYS)}")
     for way in parser.parse_args().ways or ["before", *WAYS]:
         if way not in ("before", *WAYS):
-            parser.error(f"{way} is not before, full or lora")
+            parser.error(f"{way} is not among before, {', '.join(WAYS)}")
         with tempfile.TemporaryDirectory() as folder:
             result = examine(BASE) if way == "before" else fine_tune(way, Path(folder))
         print(json.dumps({way: result}, indent=2), flush=True)

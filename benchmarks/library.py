@@ -1,6 +1,6 @@
 """What a model costs when `transformers` computes it.
 
-python -m benchmarks.library [speed] [loading] [memory] [planning]
+python -m benchmarks.library [speed] [loading] [quantized] [memory] [planning]
 """
 
 import json
@@ -18,6 +18,7 @@ from typing import Any
 from benchmarks.finetune import RECIPE, ROOT, WAYS
 from tests.pool import Ranks
 from trainer.config.compose import compose
+from trainer.nn.quantized import bitsandbytes
 from trainer.parallel.world import World
 from trainer.training.preflight import preflight, ready
 
@@ -70,7 +71,12 @@ def _published(kind: str, **sizes: Any) -> Iterator[list[str]]:
         config = transformers.AutoConfig.for_model(kind, **UNLIKE[kind] | sizes)
         transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
         np.save(f"{folder}/tokens.npy", np.random.default_rng(0).integers(3, 8192, 10**5))
-        yield [f"model.pretrained={folder}", f"data.path={folder}/tokens.npy", "data.eos_id=2"]
+        yield [
+            f"model.pretrained={folder}",
+            f"data.path={folder}/tokens.npy",
+            "data.eos_id=2",
+            "model.backend=transformers",
+        ]
 
 
 def _race(world: World, overrides: list[str]) -> dict[str, list[tuple[float, float]]]:
@@ -101,15 +107,22 @@ def speed() -> None:
     print(f"Speed over the native one: {median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f}).")
 
 
-def _growth(world: World, overrides: list[str]) -> float:
+def _start(world: World, overrides: list[str]) -> tuple[Any, int]:
+    """A session, and by how many bytes resident memory grew at most while it started."""
+
     def status(field: str) -> int:
         return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
     preflight(compose(overrides), world.size)  # the imports belong to the interpreter
+    bitsandbytes()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = status("VmRSS")
-    state = _session(world, overrides)[0].engine.memory.resident_bytes
-    return (status("VmHWM") - before) / state
+    return _session(world, overrides)[0], status("VmHWM") - before
+
+
+def _growth(world: World, overrides: list[str]) -> float:
+    session, growth = _start(world, overrides)
+    return growth / session.engine.memory.resident_bytes
 
 
 def loading() -> None:
@@ -119,6 +132,31 @@ def loading() -> None:
             run = f"mesh.pp=2 partition=analytic data.seq_len=16 train.precision={options}"
             ratios = _on_ranks(2, _growth, [*model, *run.split()])
             print(f"{options}:", *(f"{ratio:.2f}" for ratio in ratios), flush=True)
+
+
+def _base(world: World, overrides: list[str]) -> str:
+    session, growth = _start(world, overrides)
+    params, frozen = session.model.params, session.engine.store.frozen()
+    layers = [name for name in frozen if "layers." in name]
+    held = sum(tensor.nbytes for name in layers for tensor in frozen[name].values())
+    share = held / sum(2 * params[name].numel for name in layers)
+    whole = sum(2 * params[name].numel for name in frozen)
+    return (
+        f"the layers take {share:.3f} of their size in bf16. The base is {whole / 2**20:.0f} MiB "
+        f"in bf16, and resident memory grew by at most {growth / 2**20:.0f} MiB while it was loaded."
+    )
+
+
+def quantized() -> None:
+    """The size of a base in 4 bits, and the peak while one rank loads all of it."""
+    os.chdir(ROOT)
+    run = "mesh.pp=1 partition=analytic train.precision=bf16 optim=sgd lora.rank=1"
+    with _published("mixtral", num_hidden_layers=16, intermediate_size=2048) as mixtral:
+        for name, model in {"SmolLM2": RECIPE, "Mixtral": [*mixtral, "data.seq_len=16"]}.items():
+            for way in ("native none", "native nf4", "transformers nf4"):
+                keys = "model.backend={} lora.quantize={}".format(*way.split())
+                ready(compose(overrides := [*model, *f"{run} {keys}".split()]))
+                print(f"{name}, {way}:", _on_ranks(1, _base, overrides)[0], flush=True)
 
 
 def _peaks(world: World, overrides: list[str]) -> tuple[float, float]:
@@ -157,5 +195,5 @@ def planning() -> None:
 if __name__ == "__main__":
     from benchmarks import library  # the ranks must find these functions under an importable name
 
-    for name in sys.argv[1:] or ("speed", "loading", "memory", "planning"):
+    for name in sys.argv[1:] or ("speed", "loading", "quantized", "memory", "planning"):
         getattr(library, name)()

@@ -158,9 +158,11 @@ def test_bad_input_is_refused_by_name(described, settings, overrides, told):
 
 def test_a_config_cannot_name_a_kernel_on_the_hub(described):
     remote = {"attn_implementation": "some/kernel", "_experts_implementation": "some/kernel"}
-    model = described(tiny.small_settings("mixtral", num_hidden_layers=2) | remote)
+    model = described(
+        tiny.small_settings("mixtral", num_hidden_layers=2) | remote, "model.backend=transformers"
+    )
     assert "some/kernel" not in model.library.settings
-    assert "Its experts run whole on their stage, and there is no router loss." in model.notices
+    assert model.library.own_experts
 
 
 def test_the_search_for_a_mesh_leaves_tp_out(described):

@@ -25,8 +25,8 @@ UNLIKE = {
     "opt": "mesh.pp=1 mesh.dp=2 memory=recompute",  # learned positions
     "mamba": "mesh.pp=2 schedule=zb_v memory=recompute",  # state-space
     "qwen3_5_text": "mesh.pp=2 schedule=1f1b",  # a hybrid
-    "mixtral": "mesh.pp=2 mesh.dp=2 schedule=zb_h1",  # experts that are stored one by one
-    "deepseek_v3": "mesh.pp=2 schedule=zb_v",  # latent attention, and a stored routing bias
+    "mixtral": "mesh.pp=2 mesh.dp=2 mesh.ep=2 schedule=zb_h1 model.router_loss=0",  # experts
+    "deepseek_v3": "mesh.pp=2 mesh.dp=2 mesh.ep=2 schedule=zb_v",  # latent attention, routing bias
     "gemma3": "mesh.pp=2 schedule=1f1b",  # a wrapper with a vision tower
 }
 MULTIPLIERS = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.5}
@@ -50,14 +50,14 @@ def test_import_training_and_export_equal_plain_training(train, published, tmp_p
         ("gemma3", "schedule=zb_v lora.also_train=[head]"),
         ("qwen3_5", "schedule=1f1b"),
         ("mamba", "schedule=1f1b memory=recompute"),
-        ("mixtral", "schedule=zb_h1 lora.targets=[q_proj,o_proj] lora.alpha=3"),
+        ("deepseek_v3", "schedule=zb_h1 lora.targets=[o_proj,down_proj] lora.alpha=3"),
         ("gpt2", "schedule=zb_h1"),
     ],
 )
 def test_lora_equals_peft(train, published, tmp_path, kind, options):
     source = published(kind)
     run = [f"model.pretrained={source}", *tiny.documents(tmp_path), *options.split()]
-    run += ["model.dropout=0", "lora.rank=4", "mesh.pp=2"]
+    run += ["model.dropout=0", "model.router_loss=0", "lora.rank=4", "mesh.pp=2"]
     train(tmp_path / "start", *run, "train.steps=1", "optim.lr=0")
     export(tmp_path / "start", tmp_path / "first")
     reference = PeftModel.from_pretrained(tiny.load(source), tmp_path / "first", is_trainable=True)
@@ -85,7 +85,6 @@ def _checks(world, overrides):
     [
         ("opt", "model.dropout=0.2 memory=recompute schedule=zb_h1 train.micro_batch_size=2"),
         ("gemma", "train.precision=bf16 lora.rank=4 partition=analytic"),
-        ("deepseek_v3", "mesh.pp=1 mesh.dp=2 partition=analytic"),
         ("mamba", "train.precision=bf16 partition=analytic"),
     ],
 )
