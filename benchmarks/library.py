@@ -136,14 +136,14 @@ def loading() -> None:
 
 def _base(world: World, overrides: list[str]) -> str:
     session, growth = _start(world, overrides)
-    params, frozen = session.model.params, session.engine.store.frozen()
+    params, frozen = preflight(compose(overrides))[1].params, session.engine.store.frozen()
     layers = [name for name in frozen if "layers." in name]
     held = sum(tensor.nbytes for name in layers for tensor in frozen[name].values())
     share = held / sum(2 * params[name].numel for name in layers)
     whole = sum(2 * params[name].numel for name in frozen)
     return (
         f"the layers take {share:.3f} of their size in bf16. The base is {whole / 2**20:.0f} MiB "
-        f"in bf16, and resident memory grew by at most {growth / 2**20:.0f} MiB while it was loaded."
+        f"in bf16, and resident memory grew by at most {growth / 2**20:.0f} MiB while loading."
     )
 
 

@@ -23,6 +23,14 @@ CASES = {
     "llama3_70b on 512, mesh search": (
         "model=llama3_70b hardware=h100 hardware.devices=512 train.global_batch_size=1024"
     ),
+    "llama3_70b on 64 at 128K, mesh search": (
+        "model=llama3_70b hardware=h100 hardware.devices=64 data.seq_len=131072 "
+        "train.global_batch_size=32"
+    ),
+    "qwen3_235b_a22b on 256, mesh search": (
+        "model=qwen3_235b_a22b hardware=h100 hardware.devices=256 data.seq_len=4096 "
+        "train.global_batch_size=2048"
+    ),
 }
 
 

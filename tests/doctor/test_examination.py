@@ -42,6 +42,43 @@ def test_the_links_are_each_rings_neighbours():
         assert len({rank for link in together for rank in link.ranks}) == 2 * len(together)
 
 
+def test_the_groups_are_those_that_the_job_uses():
+    mesh = ("mesh.pp=1", "mesh.tp=2", "mesh.cp=2", "mesh.dp=2", "mesh.ep=4")
+    report = Cluster(hosts=list("aaaabbbb"), overrides=("model=tiny_moe", "hardware=h100", *mesh)).examine()
+    assert report.mesh == {"pp": 1, "tp": 2, "dp": 2, "cp": 2, "ep": 4}
+    assert {group.kind: group.ranks for group in report.groups if 0 in group.ranks} == {
+        "tp": [0, 1],
+        "cp": [0, 2],
+        "dp": [0, 2, 4, 6],
+        "ep": [0, 1, 2, 3],
+        "expert_replicas": [0, 4],
+    }
+    assert all(group.intact for group in report.groups)
+    shared = topology.groups(Mesh(dp=2, ep=2), list("ab"), experts=True)
+    assert [(group.kind, group.ranks) for group in shared] == [("dp", [0, 1])]
+
+
+def test_a_gpu_is_held_to_its_own_model_and_memory():
+    small = {"name": "NVIDIA GeForce RTX 3090", "memory_gib": 24.0, "free_memory_gib": 23.0}
+    loaded = on("load", [4, 5], lambda found: found | small)
+    timed = on("benchmark", [4, 5], RATES | {"bf16_tflops": 60.0})
+
+    def fault(step, rank, arguments, result):
+        return timed(step, rank, arguments, loaded(step, rank, arguments, result))
+
+    stages = "hardware.stages=[h100,h100,{}]"
+    assert Cluster(fault, overrides=(stages.format("rtx3090"),)).examine().findings == []
+    wrong = Cluster(fault, overrides=(stages.format("h100"),)).examine()
+    assert [found.kind for found in wrong.findings] == ["low_memory"] * 2
+
+
+def test_the_preset_gives_back_the_rate_of_the_attention_kernel_that_was_timed(tmp_path):
+    cluster = Cluster(overrides=(*Cluster.overrides, "data.document_mask=false"))
+    preset.save(tmp_path / "hardware/mine.yaml", cluster.examine(), cluster.config)
+    config = Request(("hardware=mine", "data.document_mask=false"), Presets(tmp_path)).compose()
+    assert Rates.of(config).attention_flops == pytest.approx(300e12, rel=1e-3)
+
+
 def test_a_sound_cluster_has_no_finding():
     report = Cluster().examine()
     assert (report.findings, report.backend) == ([], "nccl")
@@ -128,9 +165,9 @@ def test_a_passing_disturbance_is_no_finding():
 
 def test_plans_with_the_preset_rest_on_what_was_measured(tmp_path, capsys):
     cluster = Cluster(on("benchmark", [3], RATES | {"bf16_tflops": 70.0}))
-    preset.save(tmp_path / "hardware/mine.yaml", cluster.examine(), cluster.config.hardware)
+    preset.save(tmp_path / "hardware/mine.yaml", cluster.examine(), cluster.config)
     config = Request(("hardware=mine",), Presets(tmp_path)).compose()
-    measured = Rates(700e12, 300e12, 3000e9, 350e9, 45e9, 2, 4e-6, 30e-6)
+    measured = Rates(700e12, 300e12, 300e12, 3000e9, 350e9, 45e9, 2, 4e-6, 30e-6, 25e9)
     assert vars(Rates.of(config)) == pytest.approx(vars(measured), rel=1e-3)
     fp32 = Request(("hardware=mine", "train.precision=fp32"), Presets(tmp_path)).compose()
     assert Rates.of(fp32).matmul_flops == pytest.approx(50e12, rel=1e-3)

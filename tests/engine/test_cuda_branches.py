@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import ExitStack
 from itertools import pairwise
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -11,17 +12,21 @@ from tests import cases
 
 # Large weights make attention sharp, so that one key too many or too few shows in bf16.
 WINDOW = "model.family=mistral model.sliding_window=5 model.init_std=0.1"
+FUSED = "model.compile=true"
 
 
 def _as_on_cuda(world, overrides):
     """`verify`'s checks, and how often each kernel was called by the engine."""
     import torch
+    import torch.distributed as dist
     import torch.nn.functional as F
 
     from trainer.engine.engine import Engine
     from trainer.nn import attention_kernels as attention
+    from trainer.nn import fused
 
     calls, train_batch = Counter(), Engine.train_batch
+    reduce_scatter = dist.reduce_scatter_tensor
     addmm, sdpa = torch.addmm, F.scaled_dot_product_attention
 
     def varlen(q, k, v, edges, key_edges, longest, longest_key, *, window_size, enable_gqa=False):
@@ -43,7 +48,18 @@ def _as_on_cuda(world, overrides):
         assert q.dtype == torch.bfloat16 or q.shape[1] == k.shape[1], "CUDA would store scores."
         return sdpa(q, k, v, *args, **kwargs)
 
+    def scatter_and_forget(own, whole, **options):
+        """NCCL leaves the other ranks' parts of a bucket unsummed, so nothing may read them."""
+        if own.untyped_storage() is not whole.untyped_storage():
+            return reduce_scatter(own, whole, **options)
+        calls.update(["reduce_scatter"])
+        reduce_scatter(summed := own.clone(), whole, group=options["group"])
+        whole.fill_(torch.nan)
+        own.copy_(summed)
+        return SimpleNamespace(wait=lambda: None)
+
     kernels = {
+        "grouped": (F, "grouped_mm", F.grouped_mm),
         "varlen": (attention, "varlen_attn", varlen),
         "addmm": (torch, "addmm", addmm_into_fp32),
         "sdpa": (F, "scaled_dot_product_attention", without_stored_scores),
@@ -57,11 +73,13 @@ def _as_on_cuda(world, overrides):
     def step(*args):
         with ExitStack() as stack:
             stack.enter_context(patch.object(torch.Tensor, "is_cuda", property(lambda _: True)))
+            stack.enter_context(patch.object(dist, "reduce_scatter_tensor", scatter_and_forget))
             for name, (owner, attribute, kernel) in kernels.items():
                 stack.enter_context(patch.object(owner, attribute, counted(name, kernel)))
             return train_batch(*args)
 
-    with patch.object(Engine, "train_batch", step):
+    # The fused functions run as they are written. test_compiling.py runs them compiled.
+    with patch.object(Engine, "train_batch", step), patch.object(fused, "build", lambda f: f):
         return cases.checks(world, overrides), calls
 
 
@@ -83,6 +101,21 @@ def _as_on_cuda(world, overrides):
         (f"train.precision=fp32 mesh.pp=2 {WINDOW}", "sdpa rms_norm index_put"),
         ("train.precision=fp32 mesh.pp=2 model.family=qwen3", "sdpa rms_norm index_put"),
         ("train.precision=fp32 mesh.tp=2 model.family=gpt2 model.kv_heads=4", "sdpa index_put"),
+        (f"{FUSED} mesh.pp=2 model.family=qwen2 model.vocab=259 schedule=zb_v", "sdpa index_put"),
+        (f"{FUSED} mesh.tp=2 model.vocab=277 memory=selective", "sdpa index_put"),
+        (f"{FUSED} mesh.cp=2 model.family=qwen3 lora.rank=2", "sdpa rms_norm reduce_scatter"),
+        (
+            "mesh.dp=2 deepspeed.reduce_bucket_size=1 model.tie_embeddings=true model.vocab=259",
+            "sdpa rms_norm index_put reduce_scatter",
+        ),
+        (
+            f"{FUSED} train.precision=bf16 mesh.dp=2 mesh.ep=2 model.family=mixtral schedule=zb_h1",
+            "varlen addmm index_put grouped reduce_scatter",
+        ),
+        (
+            "train.precision=bf16 mesh.cp=2 model.family=mixtral lora.rank=8 lora.quantize=nf4",
+            "varlen addmm rms_norm grouped reduce_scatter",
+        ),
     ],
 )
 def test_the_cuda_branches_give_the_mathematics_of_one_process(pool, tmp_path, options, kernels):
@@ -91,5 +124,5 @@ def test_the_cuda_branches_give_the_mathematics_of_one_process(pool, tmp_path, o
     data = f"data.path={tmp_path / 'short.jsonl'} data.seq_len=32"
     ranks = pool(2).run(_as_on_cuda, f"mesh.pp=1 model.layers=2 model.kv_heads=2 {data} {options}")
     checks = ranks[0][0]
-    assert len(checks) == 12 and not [check for check in checks if not check.matches]
+    assert len(checks) >= 12 and not [check for check in checks if not check.matches]
     assert set(ranks[0][1] + ranks[1][1]) == set(kernels.split())

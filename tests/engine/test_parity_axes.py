@@ -1,4 +1,4 @@
-"""Experts, cp, 4 bits and offloading give the mathematics of one plain process, alone and together."""
+"""Experts, cp, 4 bits and offloading keep the mathematics of one process, alone and together."""
 
 from itertools import product
 from unittest.mock import patch
@@ -169,3 +169,39 @@ NF4, OFFLOAD = "lora.rank=2 lora.quantize=nf4", "memory.offload=optimizer"
 def test_four_bits_and_offloading(pool, options, precision):
     options = f"model.layers=2 {options} train.precision={precision}"
     assert_matches(pool(4), options, in_small_pieces)
+
+
+def _order_of_sums(world, overrides):
+    """What the rank does in a step, with each run of equal events as one."""
+    from itertools import groupby
+
+    from trainer.engine.executor import Executor
+    from trainer.engine.reduction import Reduction
+    from trainer.engine.transport import Links
+
+    session, events = cases.session(world, overrides), []
+
+    def noting(owner, name, event):
+        original = getattr(owner, name)
+
+        def noted(*args):
+            result = original(*args)
+            events.append(event)
+            return result
+
+        return patch.object(owner, name, noted)
+
+    with (
+        noting(Reduction, "_start", "sum"),
+        noting(Executor, "_act", "action"),
+        noting(Links, "send", "transfer"),
+        noting(Executor, "_await", "transfer"),
+    ):
+        session.step(1, 0.0)
+    return [event for event, _ in groupby(events)]
+
+
+def test_sums_start_under_the_last_action_but_after_the_last_transfer(pool):
+    first, _, last, _ = pool(4).run(_order_of_sums, "mesh.pp=2 deepspeed.reduce_bucket_size=1")
+    assert first[-4:] == ["transfer", "sum", "action", "sum"] and first.count("sum") == 2
+    assert last[-3:] == ["action", "transfer", "sum"] and last.count("sum") == 1

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from tests.planning.plans import planned
+from tests.planning.plans import planned, settled
 from trainer.cli import main
+from trainer.planning import rates
 from trainer.planning.hardware import GIB
 
 # Qi et al., Zero Bubble Pipeline Parallelism (arXiv 2401.10241): stages, microbatches, chunks,
@@ -65,13 +66,22 @@ def test_closed_forms(p, m):
         assert plan.stages[0].peak_stash == pytest.approx(stash), name
 
 
-@pytest.mark.parametrize(("p", "m", "v", "times", "transfer_ms", "rates"), BUBBLES)
-def test_published_bubbles(p, m, v, times, transfer_ms, rates):
+@pytest.mark.parametrize(("p", "m", "v", "times", "transfer_ms", "idles"), BUBBLES)
+def test_published_bubbles(p, m, v, times, transfer_ms, idles):
     schedules = [("1f1b", 1), ("zb_h1", 1), ("interleaved", v), ("zb_v", 2)]
-    for (name, chunks), rate in zip(schedules, rates, strict=True):
+    for (name, chunks), rate in zip(schedules, idles, strict=True):
         if rate is not None:
             idle = emulated(name, p, m, chunks, times, transfer_ms).predicted.idle_fraction
             assert idle <= rate + 0.002 if name == "zb_v" else abs(idle - rate) <= 0.0005, name
+
+
+@pytest.mark.parametrize("p", [2, 3, 4, 5, 8, 16])
+def test_v_half_stashes_half_and_idles_less_than_1f1b(p):
+    half, plain = (
+        emulated(name, p, 2 * p, v, (30, 30, 30)) for name, v in (("v_half", 2), ("1f1b", 1))
+    )
+    assert max(stage.peak_stash for stage in half.stages) <= (p + 2) // 2
+    assert half.predicted.idle_fraction < plain.predicted.idle_fraction
 
 
 def test_the_command_gives_a_published_bubble(capsys):
@@ -146,3 +156,71 @@ def test_attention_dropout_is_charged_only_where_it_is_asked_for():
     assert ours == pytest.approx(S * B * H * (34 + 2 * A * S / H) / 8)
     assert theirs - ours == pytest.approx(3 * A * S * S * B / 8)  # a mask and a dropped copy
     assert our_s < their_s
+
+
+# Seconds per step that NeMo measures on H100s (NVIDIA/dgxc-benchmarking, commit 85380ff), with the
+# overrides of each layout. It trains on whole sequences.
+NEMO = [
+    (1.32, "model=llama3_8b mesh.dp=8 data.seq_len=4096"),
+    (12.33, "model=llama3_8b mesh.cp=2 mesh.dp=32 data.seq_len=8192 train.global_batch_size=1024"),
+    (3.36, "model=llama3_70b mesh.tp=4 mesh.pp=4 mesh.dp=2 schedule.chunks=5"),
+    (9.118, "model=llama3_70b mesh.tp=2 mesh.pp=4 mesh.dp=1 schedule.chunks=20 lora.rank=32"),
+]
+H100 = (
+    "hardware=h100 mesh.pp=1 mesh.tp=1 data.seq_len=4096 train.global_batch_size=32 "
+    "train.micro_batch_size=1"
+)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("measured_s", "layout"), NEMO)
+def test_published_h100_steps(measured_s, layout, packed):
+    plan = planned(f"{H100} {layout}", data={"document_mask": packed})
+    assert 0.97 <= plan.predicted.step_s / measured_s <= 1.2
+
+
+def test_only_an_undivided_backward_hides_tp_collectives():
+    def costs(schedule, overlap):
+        job = f"{H100} model=llama3_8b mesh.pp=2 mesh.tp=4 mesh.dp=1 partition=uniform"
+        return planned(f"{job} schedule={schedule} mesh.tp_overlap={overlap}").chunk_costs[1]
+
+    assert costs("zb_h1", "true") == costs("zb_h1", "false") == costs("1f1b", "false")
+    (f, i, w), (plain_f, plain_i, plain_w) = costs("1f1b", "true"), costs("1f1b", "false")
+    assert f == plain_f
+    gathers_s = 32 * (20e-6 + 4096 * 4096 * 2 * 3 / 4 / (0.8 * 450e9))
+    # The MLP's products outlast a gather, and attention's do not.
+    assert gathers_s / 2 < plain_i - i < gathers_s
+    assert plain_w - w == pytest.approx(plain_i - i)
+
+
+def test_gradient_sums_are_scattered_under_zero_and_overlap_the_last_backward():
+    def stages(overrides):
+        job = f"{H100} model=llama3_8b mesh.pp=2 mesh.dp=4 schedule=1f1b partition=uniform"
+        return planned(f"{job} memory.budget_gib=200 {overrides}").stages
+
+    (first, last), (_, whole) = stages(""), stages("memory.zero=0")
+    assert last.reduce_s == pytest.approx(20e-6 + 4 * last.params * 3 / 4 / (0.8 * 450e9))
+    assert whole.reduce_s == pytest.approx(2 * last.reduce_s)
+    # Only the first stage ends with no send, so only its last bucket is left to wait for.
+    assert first.reduce_s == pytest.approx(last.reduce_s / 33, rel=1e-3)
+
+
+def test_each_attention_kernel_has_its_own_rate(monkeypatch):
+    def gains(overrides):
+        own = rates.Rates.of(settled(f"mesh=single {overrides}")[0])
+        return own.attention_flops / (0.35 * 989e12), own.window_flops / (0.35 * 989e12)
+
+    assert gains("hardware=h100") == pytest.approx((1, 1))
+    assert gains("hardware=h100 data.document_mask=false") == pytest.approx((1.62, 1))
+    assert gains("hardware=a100_80g data.document_mask=false") == gains("hardware=a100_80g")
+    monkeypatch.setattr(rates, "_has_flash_3", lambda: True)
+    assert gains("hardware=h100") == pytest.approx((1.77, 1.77))
+
+
+def test_analytic_times_follow_the_documents(tmp_path):
+    path = tmp_path / "short.jsonl"
+    path.write_text(f"{json.dumps({'text': 'x' * 31})}\n" * 640)
+    job = "partition=analytic mesh=single data.seq_len=1024 train.micro_batch_size=1"
+    whole, packed = (planned(f"{job} {data}").unit_costs for data in ("", f"data.path={path}"))
+    assert packed[1].whole_s < 0.5 * whole[1].whole_s
+    assert packed[2] == whole[2]

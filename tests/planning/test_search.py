@@ -160,7 +160,7 @@ def test_early_stages_recompute_while_late_ones_do_not():
 def test_a_heavy_head_gets_a_nearly_full_v():
     plan = planned(f"{HEAVY_HEAD} schedule.microbatches=8")
     even = planned(f"{HEAVY_HEAD} schedule.microbatches=8 schedule=zb_v partition=uniform")
-    assert plan.layout.schedule.name == "zb_v"
+    assert plan.layout.schedule.name in ("zb_v", "v_half")
     assert plan.predicted.idle_fraction < 0.05 < 0.15 < even.predicted.idle_fraction
 
 

@@ -1,7 +1,9 @@
 """Watches every operation on fake tensors: their devices, the host's waits and the bytes held."""
 
+import re
 import weakref
 from collections import Counter
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 _COPIES = (aten._to_copy.default, aten.copy_.default)
+_OUTS = ("out", "grad_input")
+
+
+def moved_bytes(*trees):
+    return sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in _tensors(*trees))
 
 
 def _tensors(*trees):
@@ -22,11 +29,19 @@ class Observer(TorchDispatchMode):
 
     def __init__(self, doing, control):
         super().__init__()
-        self.phase, self._doing, self._control = "set-up", doing, control
+        self.phase, self.doing, self._control = "set-up", doing, control
         self.faults = Counter()
         self.held = self.peak = 0
         self.groups = {}  # of each group that works on the device, the phase of its first use
-        self._storages = set()
+        self.moved = Counter()  # the bytes that each operation has read and written
+        self._storages, self._inside = set(), False
+
+    @contextmanager
+    def one_kernel(self):
+        """What happens in here takes no memory and moves no bytes."""
+        self._inside = True
+        yield
+        self._inside = False
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -52,14 +67,22 @@ class Observer(TorchDispatchMode):
                 self._wait("copies between host and device")
         elif on_device and any(tensor.dim() for tensor in on_host):
             self.faults[f"wrong device: {operation} is given a tensor on the CPU"] += 1
-        for tensor in outputs:
+        if not self._inside:
+            self.hold(outputs)
+            if not (operation.is_view or re.search("empty|_unsafe_view", operation.__name__)):
+                # An operand that is given as `out` is only written.
+                read = args, {k: v for k, v in kwargs.items() if k not in _OUTS}
+                self.moved[operation.overloadpacket.__name__] += moved_bytes(read, outputs)
+        return result
+
+    def hold(self, tree):
+        for tensor in _tensors(tree):
             if tensor.is_cuda:
                 self._hold(tensor.untyped_storage())
-        return result
 
     def _wait(self, why):
         if self.phase == "actions":
-            self.faults[f"host sync: it {why} while {self._doing()}"] += 1
+            self.faults[f"host sync: it {why} while {self.doing()}"] += 1
 
     def _collective(self, operation, args, on_device):
         boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))

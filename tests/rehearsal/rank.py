@@ -5,6 +5,7 @@ This module changes torch for good, so only the processes of `tests.rehearsal.ru
 
 import gc
 import warnings
+from collections import Counter, deque
 from contextlib import ExitStack
 from unittest.mock import patch
 
@@ -15,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.rehearsal import stand_ins
-from tests.rehearsal.observer import Observer
+from tests.rehearsal.observer import Observer, moved_bytes
 from tests.rehearsal.runner import Rehearsed
 
 stand_ins.install()
@@ -30,7 +31,15 @@ import deepspeed  # noqa: E402
 from trainer.data.sequences import Sequences  # noqa: E402
 from trainer.engine.engine import Engine  # noqa: E402
 from trainer.engine.executor import Executor  # noqa: E402
+from trainer.models.blocks.experts import routing_room  # noqa: E402
+from trainer.nn import fused, grouped, quantized  # noqa: E402
 from trainer.nn.batch import microbatches  # noqa: E402
+from trainer.nn.build import rank_context  # noqa: E402
+from trainer.nn.chunk import Chunk  # noqa: E402
+from trainer.nn.gradients import lay_end_to_end  # noqa: E402
+from trainer.nn.unit import unit_class  # noqa: E402
+from trainer.parallel.stopwatch import Stopwatch  # noqa: E402
+from trainer.parallel.tensor import TensorParallel  # noqa: E402
 from trainer.parallel.world import World  # noqa: E402
 from trainer.training.verify import plain_model  # noqa: E402
 
@@ -49,6 +58,49 @@ def _stay_put(module, device):
     return module
 
 
+def as_one_kernel(observer, calls):
+    """A compiled function allocates its results and nothing else. `calls` gets its arguments."""
+
+    def build(function):
+        def run(*args):
+            calls.append((function, args))
+            with observer.one_kernel():
+                result = function(*args)
+            observer.hold(result)
+            observer.moved["fused"] += moved_bytes(args, result)
+            return result
+
+        return run
+
+    return patch.object(fused, "build", build)
+
+
+def _busiest_experts(config, model, layout, observer):
+    """The counts of a rank that gets all the rows that the plan leaves room for.
+
+    A layer may read them once in a forward, and not again when it is recomputed.
+    """
+    mesh, reads = layout.mesh, Counter()
+    tokens = layout.micro_batch_size * config.data.seq_len // (mesh.tp * mesh.cp)
+
+    def shares(total, parts):
+        return [(n + 1) * total // parts - n * total // parts for n in range(parts)]
+
+    def read(counts):
+        block = next(block for block in model.blocks.values() if block.expert_count)
+        own, sent = block.expert_count // mesh.ep, round(tokens * block.active_share * block.expert_count)
+        reads[str(doing := observer.doing())] += 1
+        units = layout.units(doing.action.chunk)
+        sparse = sum(bool(model.units[unit].block.expert_count) for unit in units)
+        if torch.is_grad_enabled() and reads[str(doing)] > sparse * (doing.action.kind == "F"):
+            observer.faults[f"host sync: it reads counts too often while {doing}"] += 1
+        rows = int(sent * routing_room(mesh.ep))
+        between = shares(sent, mesh.ep) + shares(rows, mesh.ep) if mesh.ep > 1 else []
+        return between + shares(rows, own)
+
+    return patch.object(grouped, "read_counts", read)
+
+
 def train(config, model, layout, rank, documents, plant):
     """Set up, take a step and evaluate."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.mesh.size)
@@ -65,6 +117,10 @@ def train(config, model, layout, rank, documents, plant):
     with ExitStack() as stack:
         stack.enter_context(patch.object(Executor, "run", watched_run))
         stack.enter_context(patch.object(torch.nn.Module, "to", _stay_put))
+        stack.enter_context(as_one_kernel(observer, deque(maxlen=0)))
+        stack.enter_context(_busiest_experts(config, model, layout, observer))
+        if config.lora.quantize != "none":
+            quantized.bitsandbytes()
         if plant:
             stack.enter_context(plant())
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
@@ -94,3 +150,27 @@ def plain_process(config, model):
         (batch,) = _batches(config, 1, 1, documents=4)
         plain_model(config, model)[0].losses(weights, batch).sum().backward()
     return Rehearsed(list(observer.faults), observer.peak, 0, 0)
+
+
+def traffic(config, model, unit):
+    """The bytes that each operation of one fused unit moves in F and B, and the fused calls."""
+    observer, calls = Observer(str, None), []
+    with FakeTensorMode(allow_non_fake_inputs=True), as_one_kernel(observer, calls):
+        tp = TensorParallel(Stopwatch(stand_ins.DEVICE))
+        context = rank_context(config, model, [unit], tp, stand_ins.DEVICE, compiled=True)
+        context.source, spec = None, model.units[unit]
+        module = unit_class(spec)(spec, context)
+        lay_end_to_end(list(module.parameters()))
+        own, modes = range(unit, unit + 1), ["none"] * len(model.units)
+        chunk = Chunk(model, modes, {unit: module}, own, context.step)
+        (batch,) = _batches(config, 1, 1, documents=4)
+        size, like = (batch.tokens.numel(), model.hidden), next(module.parameters())
+        x, grad = like.new_empty(size), like.new_empty(size)
+        with observer:
+            chunk.backward(chunk.forward(x, batch)[1], None if spec.kind == "head" else grad, batch)
+    return observer.moved, calls
+
+
+def counted_traffic(config, model, unit):
+    """The same, where a fused function reads its arguments once and writes its results once."""
+    return traffic(config, model, unit)[0]

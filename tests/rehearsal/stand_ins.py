@@ -5,6 +5,7 @@ take the operation apart and so use more memory.
 """
 
 import itertools
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -93,11 +94,20 @@ class _Generator(torch.Generator):
         return super().__new__(cls, "cpu")
 
 
+def _embedding_bag(places, rows, *, mode, per_sample_weights):
+    _on_device(places, rows)
+    return rows.new_empty(len(places), rows.shape[1])
+
+
 def install():
     """Call this before the product is imported."""
     torch.nn.attention.varlen.varlen_attn = _varlen
     F.rms_norm = lambda x, shape, weight, eps: _RmsNorm.apply(x, weight)
     F.scaled_dot_product_attention = _sdpa
+    F.embedding_bag = _embedding_bag
+    dist.ProcessGroupNCCL = SimpleNamespace(Options=lambda: SimpleNamespace(config=SimpleNamespace()))
+    new_group = dist.new_group
+    dist.new_group = lambda ranks=None, pg_options=None: new_group(ranks)
     torch.Generator = _Generator
     torch.cuda.Event = _Event
     torch.cuda.synchronize = lambda device=None: torch.empty((), device=DEVICE).item()

@@ -8,6 +8,7 @@ from tests.library.tiny import default_settings
 from tests.planning.plans import settled
 from tests.rehearsal import plants
 from tests.rehearsal.runner import Runner, build_shim
+from trainer.models.blocks.block import Microbatch
 from trainer.planning.hardware import GIB, communicators
 from trainer.planning.planner import make_plan
 from trainer.schedule.registry import NAMES
@@ -22,6 +23,7 @@ BY_SCHEDULE = {
     "interleaved": "memory=none schedule.chunks=2 lora.rank=16 data.document_mask=false",
     "zb_h1": "memory=selective mesh.tp=2 lora.rank=16 lora.also_train=[embedding,head]",
     "zb_v": "memory=recompute mesh.tp=16 model.tie_embeddings=true",
+    "v_half": "memory=none mesh.cp=2 mesh.tp=8 memory.offload=optimizer",
 }
 OTHERS = [
     "schedule=zb_v memory=none mesh.tp=4 mesh.sequence_parallel=false model.family=qwen3",
@@ -29,6 +31,11 @@ OTHERS = [
     "schedule=zb_h1 model.family=mistral model.sliding_window=4096 data.document_mask=false",
     "schedule=1f1b memory=selective model.attention=unfused data.seq_len=2048",
     "schedule=zb_h1 model=gpt2 model.layers=3 mesh.tp=2 mesh.dp=2 train.micro_batch_size=8",
+    "schedule=1f1b memory=none mesh.tp=2 mesh.dp=2 model.compile=false",
+    "schedule=zb_h1 model=qwen3_30b_a3b model.layers=3 mesh.tp=2 mesh.dp=4 mesh.ep=4 memory=none",
+    "schedule=1f1b model=mixtral_8x7b model.layers=3 mesh.ep=1 memory=selective lora.rank=16 "
+    "lora.quantize=nf4",
+    "schedule=1f1b model=mixtral_8x7b model.layers=3 mesh.cp=2 mesh.ep=2 memory=recompute",
 ]
 
 
@@ -44,13 +51,14 @@ def rehearse(runner, overrides, stages=None, plant=None):
     config, model = settled(f"hardware=h100 partition=analytic {overrides}")
     plan = make_plan(config, model, {})
     mesh, documents = plan.layout.mesh, 4 if config.data.document_mask else 1
+    reserved = communicators(mesh, bool(model.experts))
     for stage in stages or sorted({0, mesh.pp // 2, mesh.pp - 1}):
         rank = mesh.stage_ranks(stage)[-1] if stage else 0
         found = runner.run("train", config, model, plan.layout, rank, documents, plant)
         faults, ratio = found.faults, plan.stages[stage].memory_gib * GIB / found.peak_bytes
         faults += [f"above the plan: stage {stage} takes {1 / ratio:.4f} of it"] * (ratio < 1)
         faults += ["a group is first used after set-up"] * found.late_groups
-        faults += ["more groups than are reserved for"] * (found.groups > communicators(mesh))
+        faults += ["more groups than are reserved for"] * (found.groups > reserved)
         yield faults, ratio
 
 
@@ -111,3 +119,15 @@ def test_verify_holds_one_unit_on_the_device_and_never_all_scores(runner):
     found = runner.run("plain_process", config, model)
     # These layers' scores alone would take 48 GiB, and the weights with their gradients 35.
     assert not found.faults and found.peak_bytes < 20 * GIB
+
+
+def test_the_fused_layer_moves_no_more_than_the_plan_charges(runner):
+    config, model = settled("hardware=h100 model=llama3_8b model.layers=1 mesh=single")
+    size, layer = Microbatch(1, 8192, 2, cuda=True, compiled=True), 0
+    for unit in (1, 2):
+        moved = runner.run("counted_traffic", config, model, unit)
+        between = moved.total() - moved["mm"] - moved["addmm"]
+        kernels = model.units[unit].block.kernels(size)
+        assert between <= sum(k.moved_bytes * k.calls for k in kernels if not k.flops)
+        layer += between
+    assert layer <= 3400 * 2**20

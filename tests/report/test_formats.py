@@ -9,6 +9,10 @@ from tests.planning.plans import planned
 from tests.tracking.runs import SimulatedRun
 from trainer.config.compose import compose
 from trainer.planning.plan import Plan
+from trainer.report.page import run_page
+from trainer.runs.ownership import is_foreign
+from trainer.runs.recuts import read_recuts, write_recuts
+from trainer.runs.run import read_run
 from trainer.runs.trace import from_trace, to_trace
 from trainer.training.preflight import plan_ahead
 
@@ -110,3 +114,21 @@ def test_the_times_that_a_released_run_measured_can_be_planned_with():
     plan = planned(f"{model} train.micro_batch_size=1 partition.from_run={FIXTURES / 'run'}")
     measured = released("run", "summary.json")["measured"]
     assert plan.to_json()["detail"]["unit_costs_s"] == measured["units_s"]
+
+
+def test_stored_recuts_are_read_and_written_back(tmp_path, monkeypatch):
+    stored = released("recuts-v1", "recuts.json")
+    monkeypatch.setattr("trainer.runs.recuts.__version__", stored["version"])
+    recuts, plan = read_recuts(FIXTURES / "recuts-v1", stored["plan_inputs"])
+    assert Plan.from_json(plan).cuts == recuts[-1].cuts != recuts[-1].old_cuts
+    write_recuts(tmp_path, recuts, plan, stored["plan_inputs"])
+    assert json.loads((tmp_path / "recuts.json").read_text()) == stored
+    assert not is_foreign(tmp_path / "recuts.json")
+    assert read_recuts(tmp_path, {"mesh.pp": 8}) == (recuts, None)
+    (tmp_path / "recuts.json").write_bytes(bytes(100))
+    assert read_recuts(tmp_path, stored["plan_inputs"]) == ((), None)
+
+
+def test_a_stored_summary_with_recuts_and_experts_gives_a_report():
+    page = run_page(read_run(FIXTURES / "recuts-v1"))
+    assert 'id="recuts"' in page and 'id="experts"' in page

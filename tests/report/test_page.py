@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 from tests.report.test_sweep import logged
-from tests.tracking.runs import SimulatedRun
+from dataclasses import replace
+from trainer.runs.recuts import Recut
+from tests.tracking.runs import MIXTURE, SimulatedRun
 from trainer.report.command import report
 from trainer.report.sweep import Cell, write_sweep
 from trainer.tracking.ending import mark_ended
@@ -183,3 +185,20 @@ def test_a_large_long_run_stays_small(tmp_path, visit):
     assert page.locator("#stages .stack").count() == 64
     chart = page.locator("canvas.chart").first
     assert "to 99" in hover(page, chart, 56 + 0.543 * (chart.bounding_box()["width"] - 80), 100)
+
+
+def test_recuts_and_the_experts_load_are_shown(tmp_path, visit):
+    run = SimulatedRun(tmp_path, *MIXTURE)
+    rows = [(6, 2), (0, 0)] * 2
+    ranks = [replace(r, ep_s=1e-4, expert_rows={r.stage: rows[r.rank]}) for r in run.ranks]
+    run.ranks, tracker = tuple(ranks), run.tracker(1, 4)
+    tracker.note(recuts=[Recut(3, (2,), (1.5,), 0.2, 0.18, 1.5).to_json()])
+    for step in range(1, 5):
+        tracker.log(run.record(step))
+    tracker.close("completed")
+    page = visit(tmp_path)
+    cells = page.locator("#recuts td").all_inner_texts()
+    assert cells == ["3", "[2]", "[1.5]", "20.0%", "18.0%", "1.50 s"]
+    assert "cut again" in page.locator(".charts .legend").first.inner_text()
+    assert page.locator("#stages .stack .ep_s").count() == 2
+    assert hover(page, page.locator("#experts canvas"), 70, 30) == "layer 1, expert 0\n3 × the mean"

@@ -8,6 +8,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from trainer.runs.recuts import Recut
 from tests.tracking.runs import SimulatedRun
 from trainer import console
 from trainer.console.wording import duration
@@ -226,3 +227,15 @@ def test_a_ramp_is_judged_and_timed_at_its_present_size(tmp_path, capsys):
     summary = run.read("summary.json")
     assert summary["findings"] == [] and summary["train/global_batch_size"] == 32
     assert summary["train/step_s"] == run.rows()[-1]["train/step_s"]
+
+
+def test_the_summarys_medians_start_anew_at_a_recut(tmp_path):
+    run, slow = SimulatedRun(tmp_path), SimulatedRun(tmp_path, slow_stage=1)
+    tracker = run.tracker()
+    for step in range(1, 21):
+        if step == 15:
+            tracker.note(recuts=[Recut(15, (4, 8, 12), (5, 8, 12), 0.2).to_json()])
+        tracker.log((slow if step < 15 else run).record(step))
+    tracker.close("completed")
+    summary = run.read("summary.json")
+    assert (summary["pipeline/recuts"], summary["pipeline/imbalance"]) == (1, 0)

@@ -197,7 +197,7 @@ def test_under_hardware_auto_each_gpu_has_its_own_times_and_memory(monkeypatch, 
 
 @pytest.mark.parametrize(
     "overrides",
-    ["mesh.cp=2", "model=tiny_moe mesh.dp=2 mesh.ep=2", "lora.rank=4 model.quantize=nf4"],
+    ["mesh.cp=2", "model=tiny_moe mesh.dp=2 mesh.ep=2", "lora.rank=4 lora.quantize=nf4"],
 )
 def test_one_rank_times_its_part_of_any_mesh_and_of_4_bit_weights(overrides, monkeypatch):
     monkeypatch.setattr(profiler, "_MOST_ROUNDS", 2)

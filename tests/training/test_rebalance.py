@@ -103,7 +103,7 @@ def checked_recuts(stack, world, cuts_after, in_memory=True):
         ("model=tiny_moe model.hidden=32 mesh.dp=2 mesh.ep=2 memory.zero=1", ([2], [1], [3])),
         ("mesh.tp=2 train.precision=bf16 memory.offload=optimizer", ([2], [3], [1])),
         ("mesh.cp=2 mesh.dp=1 lora.rank=2 lora.quantize=nf4 model.hidden=64", ([2], [3], [1])),
-        ("train.batch_ramp=[[1,2],[4,3]] data.eval_fraction=0.1 optim=sgd", ([2], [3], [1])),
+        ("train.batch_ramp=[[2,2],[4,3]] data.eval_fraction=0.1 optim=sgd", ([2], [3], [1])),
     ],
     ids=["1f1b", "zb_v", "experts", "tp and offload", "cp and 4 bits", "ramp"],
 )
@@ -170,13 +170,12 @@ def with_simulated_times(stack, world):
 
 def test_a_slow_rank_is_relieved_during_a_ramp_and_the_records_show_it(run):
     job = (
-        "model=emulated model.hidden=null model.layers=10 model.forward_ms=20 mesh.pp=2 partition=uniform "
-        "train.micro_batch_size=1 train.global_batch_size=12 train.batch_ramp=[[1,8],[14,12]] "
+        "model=emulated model.hidden=null model.layers=10 mesh.pp=2 partition=uniform "
+        "train.micro_batch_size=1 train.global_batch_size=12 train.batch_ramp=[[14,8]] "
         "train.steps=16 partition.rebalance=true"
     )
     outcome = run(job, with_simulated_times)
     (recut,) = summary()["recuts"]
-    print(outcome.said)
     assert (recut["step"], recut["old_cuts"], recut["cuts"]) == (7, [5], [6])
     assert recut["measured_gain"] == pytest.approx(recut["promised_gain"], abs=0.01)
     assert f"and won {recut['measured_gain']:.0%}." in outcome.said

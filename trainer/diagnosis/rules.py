@@ -208,10 +208,12 @@ class Rules:
         wait_s = float(evidence.times_s("core_wait_s").max())
         who = f"Ranks {_some(ranks)} wait" if len(ranks) > 1 else f"Rank {ranks[0]} waits"
         cause = (
-            f"{against_plan(evidence)} {who} for a core on "
+            f"{who} for a core on "
             f"{_some([evidence.hosts[rank] for rank in ranks])}, for up to {seconds(wait_s)} of "
             "each step, so no stage, device or link is blamed."
         )
+        if evidence.step_s > (1 + UNEVEN) * self.plan.predicted.step_s:
+            cause = f"{against_plan(evidence)} {cause}"
         cost = wait_s / evidence.step_s
         return Symptom("slower_than_planned", cause, cost, self.adviser.on_crowding)
 

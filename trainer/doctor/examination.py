@@ -109,7 +109,9 @@ class Examination:
     def _join(self) -> None:
         report, mesh = self._report, Mesh.of(self._config.mesh)
         hosts = [device.host for device in report.ranks]
-        report.links, report.groups = topology.links(mesh, hosts), topology.groups(mesh, hosts)
+        experts = self._config.mesh.ep is not None  # preflight sets it for every mixture
+        report.links = topology.links(mesh, hosts, experts)
+        report.groups = topology.groups(mesh, hosts, experts)
         groups = list(dict.fromkeys(tuple(each.ranks) for each in report.links + report.groups))
         port = self._alone("reserve_port", {0: ()}, "opening a port")[0]
         arguments = dict.fromkeys(self._everyone, (port, groups))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.doctor.readings import Connection, Device, Report, listed
 from trainer.planning.hardware import with_rates
@@ -53,17 +54,21 @@ class Slow:
 
 
 def slow_devices(devices: Sequence[Device], config: Config) -> dict[int, str]:
-    """The symptom of each rank whose device is slow."""
+    """The symptom of each rank whose device is slow. A GPU is compared with those of its model."""
     limits, found = _LIMITS[str(config.hardware.device)], {}
+    kinds = defaultdict(list)
+    for device in devices:
+        kinds[device.name if config.hardware.device == "cuda" else None].append(device)
     for key, share, verb, unit in (
         ("memory_gb_per_s", limits.memory, "copies memory", "GB/s"),
         ("tflops", limits.product, "multiplies", "TFLOP/s"),
     ):
-        rates = {d.rank: rate for d in devices if (rate := getattr(d, key))}
-        usual = statistics.median_high(rates.values()) if rates else 0
-        for rank, rate in rates.items():
-            if rate < share * usual:
-                found[rank] = f"{verb} at {rate:.3g} {unit}, where the others reach {usual:.3g}"
+        for peers in kinds.values():
+            rates = {d.rank: rate for d in peers if (rate := getattr(d, key))}
+            usual = statistics.median_high(rates.values()) if rates else 0
+            for rank, rate in rates.items():
+                if rate < share * usual:
+                    found[rank] = f"{verb} at {rate:.3g} {unit}, where the others reach {usual:.3g}"
     peak = config.hardware.peak_tflops
     for device in devices:
         if peak and device.bf16_tflops and device.bf16_tflops < _GPU_SHARE_OF_PEAK * peak:
@@ -149,8 +154,11 @@ def _warn_of_gpu_memory(report: Report, config: Config) -> None:
     for device in report.ranks:
         if device.uuid:
             users[device.uuid].append(device.rank)
-    planned_gib = config.hardware.memory_gib or 0
     for ranks in users.values():
+        planned_gib = config.hardware.memory_gib or 0
+        if config.hardware.stages:
+            mesh = Mesh.of(config.mesh)
+            planned_gib = with_rates(config, mesh, mesh.place(ranks[0]).stage).memory_gib or 0
         free_gib = report.ranks[ranks[0]].free_memory_gib or 0
         if len(ranks) > 1:
             report.warn(

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import yaml
 
-from trainer.config.schema import HardwareConfig
+from trainer.config.schema import Config
 from trainer.config.shipped import SHIPPED
 from trainer.doctor.readings import Report
 from trainer.errors import InputError
+from trainer.planning.rates import attention_gain
 from trainer.runs.files import write_text
 
 _HEADER = "# Measured by `stagewise doctor`. Rates that are left out have their usual defaults.\n"
@@ -30,13 +31,14 @@ def check_target(path: Path) -> None:
         raise InputError(f"--save {path} has the name of a shipped preset. {example}")
 
 
-def save(path: Path, report: Report, hardware: HardwareConfig) -> None:
+def save(path: Path, report: Report, config: Config) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, _HEADER + yaml.safe_dump(preset(report, hardware), sort_keys=False))
+    write_text(path, _HEADER + yaml.safe_dump(preset(report, config), sort_keys=False))
 
 
-def preset(report: Report, hardware: HardwareConfig) -> dict[str, object]:
+def preset(report: Report, config: Config) -> dict[str, object]:
     """Take medians over devices and links, so that one faulty part does not shape every plan."""
+    hardware = config.hardware
     devices, on_gpus = report.ranks, hardware.device == "cuda"
     reached = _median(device.tflops for device in devices)
     fp32 = _median(device.fp32_tflops for device in devices)
@@ -46,6 +48,8 @@ def preset(report: Report, hardware: HardwareConfig) -> dict[str, object]:
     within = _median(link.gb_per_s for link in report.links if not link.crosses_hosts)
     between = _median(link.gb_per_s for link in report.links if link.crosses_hosts)
     attention_peak = peak if report.precision == "bf16" else fp32 * peak / reached
+    if report.precision == "bf16":  # the key is FlashAttention-2's, whichever kernel was timed
+        attention_peak *= attention_gain(devices[0].name, not config.data.document_mask)
     values = {
         "device": hardware.device,
         "gpu_name": devices[0].name if on_gpus else None,

@@ -39,7 +39,7 @@ class Device:
 class Connection:
     """A link between two ranks, or a group that runs collectives."""
 
-    kind: str  # the axis that uses it: pp, tp or dp
+    kind: str  # the axis that uses it: pp, tp, cp, dp, ep or expert_replicas
     ranks: list[int]
     hosts: list[str]  # one for each rank
     latency_us: float | None = None
@@ -99,6 +99,7 @@ class Report:
 
 def blank_report(config: Config, hosts: Sequence[str]) -> Report:
     mesh = {axis: getattr(config.mesh, axis) for axis in ("pp", "tp", "dp")}
+    mesh |= {axis: n for axis in ("cp", "ep") if (n := getattr(config.mesh, axis) or 1) > 1}
     devices = [Device(rank, host) for rank, host in enumerate(hosts)]
     return Report(mesh, config.train.precision, ranks=devices)
 

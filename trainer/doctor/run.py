@@ -38,7 +38,7 @@ def run_doctor(config: Config, task: DoctorTask, doing: Callable[[str], None]) -
         leader.ask(orders.BYE, dict.fromkeys(range(len(hosts)), ()), 5.0, False)
         if task.save:
             try:
-                preset.save(Path(task.save), report, config.hardware)
+                preset.save(Path(task.save), report, config)
                 report.saved = task.save
             except OSError as error:
                 failure = f"Cannot write --save {task.save} on {hosts[0]}: {error.strerror}."

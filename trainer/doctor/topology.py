@@ -3,27 +3,31 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Literal
 
-from trainer.config.mesh import AXES, Mesh
+from trainer.config.mesh import Mesh
 from trainer.doctor.readings import Connection
 
 
-def groups(mesh: Mesh, hosts: Sequence[str]) -> list[Connection]:
-    return [
-        _connection(axis, ranks, hosts)
-        for axis in reversed(AXES[1:])
-        for ranks in mesh.groups(axis)
-        if len(ranks) > 1
-    ]
+def groups(mesh: Mesh, hosts: Sequence[str], experts: bool = False) -> list[Connection]:
+    """The groups of each axis. Axes that join the same ranks share one, as they do in training."""
+    # The replicas of the dense weights are the dp ranks, with the cp ranks where there are any.
+    axes = {"tp": "tp", "cp": "cp", "replicas": "dp"}
+    if experts:
+        axes |= {"ep": "ep", "expert_replicas": "expert_replicas"}
+    kinds: dict[tuple[int, ...], str] = {}
+    for axis, kind in axes.items():
+        for ranks in mesh.groups(axis):
+            kinds.setdefault(tuple(ranks), kind)
+    return [_connection(kind, ranks, hosts) for ranks, kind in kinds.items() if len(ranks) > 1]
 
 
-def links(mesh: Mesh, hosts: Sequence[str]) -> list[Connection]:
+def links(mesh: Mesh, hosts: Sequence[str], experts: bool = False) -> list[Connection]:
     """The neighbours in each pipeline's and each group's ring.
 
     Interleaved schedules and tied weights join the last stage to the first. A group's links show
     which part of a slow group is at fault.
     """
     rings = [("pp", ranks) for ranks in mesh.groups("pp")]
-    rings += [(group.kind, group.ranks) for group in groups(mesh, hosts)]
+    rings += [(group.kind, group.ranks) for group in groups(mesh, hosts, experts)]
     axes = {
         (min(pair), max(pair)): axis
         for axis, ring in rings

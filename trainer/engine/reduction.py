@@ -26,9 +26,9 @@ class Reduction:
         self._released = False
         self.in_flight: list[Any] = []
         self.groups = list(dict.fromkeys(groups[flat.bucket.axis] for flat in self._waiting))
-        self.overlaps = dtype == torch.float32 and any(
-            flat.bucket.units < self._unfinished for flat in self._waiting
-        )
+        # Where each kind of parameter fits in one bucket, all of them finish at the very end.
+        kinds = {(f.bucket.axis, f.bucket.decays, f.bucket.copied) for f in self._waiting}
+        self.overlaps = dtype == torch.float32 and len(kinds) < len(self._waiting)
 
     def finished(self, units: range) -> None:
         self._unfinished -= set(units)

@@ -58,6 +58,7 @@ def join(device: str, timeout_s: float) -> World:
     preload()
     tune_process(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     warnings.filterwarnings("ignore", message=".*(all_gather_into|reduce_scatter)_tensor.*")
+    warnings.filterwarnings("ignore", message=".*_timeout was specified.*")  # for the links' groups
     timeout = timedelta(seconds=timeout_s)
     # DeepSpeed's subgroups would get 30 minutes whatever it is told.
     vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)

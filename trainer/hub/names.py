@@ -93,7 +93,7 @@ def hub_tensors(
     for param in model.params.values():  # q, k and v come in the order of GPT-2's c_attn
         if is_adapter(param.name) == adapters and not (adapters and param.is_expert):
             groups[_hub_name(family, param.name)].append(param)
-    tensors = {}
+    tensors: dict[str, HubTensor] = {}
     for name, params in groups.items():
         first = params[0]
         tensor = HubTensor(tuple(params), family.transposed and first.name.endswith("_proj.weight"))

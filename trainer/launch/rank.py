@@ -32,6 +32,7 @@ def arrival_timeout_s(config: Config, task: str) -> float:
 def _prepare_environment(device: str) -> None:
     """Set what torch and DeepSpeed read once, when they are imported."""
     os.environ["DS_ACCELERATOR"] = device
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi, and so the plan
     if device == "cuda" and "PYTORCH_ALLOC_CONF" not in os.environ:
         # Segments that can grow keep the allocator from fragmenting.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")

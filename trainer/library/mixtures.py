@@ -45,8 +45,8 @@ def _mixtures(layer: nn.Module, recorders: list[Any]) -> Iterator[Mixture]:
 
 def _router(layer: nn.Module, recorders: list[Any]) -> tuple[nn.Module | None, int]:
     for recorder in recorders:
-        kind = getattr(recorder, "target_class", None)
-        for path, module in layer.named_modules() if kind else ():
+        kind = getattr(recorder, "target_class", None) or ()
+        for path, module in layer.named_modules():
             if isinstance(module, kind) and (recorder.layer_name or "") in f".{path}":
                 return module, recorder.index
     return None, 0

@@ -58,7 +58,7 @@ class Attention(ResidualUnit):
         return q, k, v
 
     def _exchanged(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Trade all heads at this cp rank's positions for its share of the heads at all positions."""
+        """Trade all heads at this cp rank's positions for its share of them at all positions."""
         cp = self.context.cp
         if (copies := cp.size // k.shape[2]) > 1:
             k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)

@@ -4,7 +4,9 @@ Inputs are (sequences, seq_len, heads, head_dim), and results (tokens, heads x h
 counts the query itself.
 """
 
+from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from inspect import signature
 from typing import Any
 
@@ -15,13 +17,46 @@ from torch.nn.attention.varlen import varlen_attn
 
 from trainer.models.blocks.attention import FLASH_HEAD_SIZES
 from trainer.nn.attention_tiles import TiledAttention, gains_from_tiles
-from trainer.nn.batch import Batch
+from trainer.nn.batch import Batch, Documents
 
 # The flash kernel takes grouped heads in every version. Only newer wrappers must be told so.
 _GROUPING: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 )
 _BANDED_QUERIES = 1024  # at most, in one call under a window's mask
+# By the GPU's generation, the kernels that are newer than FlashAttention-2, the newest first.
+_NEWER_KERNELS = {
+    9: {"FA4": "flash_attn.cute.interface", "FA3": "flash_attn_interface"},
+    10: {"FA4": "flash_attn.cute.interface"},
+}
+
+
+def use_newest_kernel(device: torch.device) -> None:
+    """Make `varlen_attn` use the newest FlashAttention that is installed and runs on this GPU."""
+    attention = torch.nn.attention
+    for name, module in _NEWER_KERNELS.get(torch.cuda.get_device_capability(device)[0], {}).items():
+        with suppress(ImportError, RuntimeError):
+            import_module(module)
+            attention.activate_flash_attention_impl(name)
+            if _newer_kernel_works(device):
+                return
+            attention.restore_flash_attention_impl()
+
+
+def _newer_kernel_works(device: torch.device) -> bool:
+    """Try both directions on grouped heads, two documents and a window, against plain products."""
+    tokens, generator = 256, torch.Generator(device).manual_seed(0)
+    positions = torch.arange(tokens, device=device)[None] % 160
+    edges = torch.tensor([0, 160, tokens], dtype=torch.int32, device=device)
+    batch = Batch(positions, positions, positions, Documents([160, tokens - 160], edges))
+    x = torch.randn(1, tokens, 4, 128, generator=generator, device=device).bfloat16()
+    inputs = *x.requires_grad_().split([2, 1, 1], 2), batch, 100
+    try:
+        results = torch.cat(fused(*inputs)), unfused(*inputs)
+        ours, plain = (torch.autograd.grad(y.square().sum(), x, retain_graph=True)[0] for y in results)
+    except Exception:  # each of these packages refuses in its own way
+        return False
+    return bool((ours - plain).norm() < 0.05 * plain.norm())
 
 
 def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = None) -> list[Tensor]:
@@ -54,7 +89,7 @@ def kernel_name(device: torch.device, dtype: torch.dtype, head_dim: int, packed:
     if not packed:
         return "scaled_dot_product_attention"
     if _has_flash(torch.empty(head_dim, device=device, dtype=dtype)):
-        return "varlen_attn (flash attention)"
+        return f"varlen_attn ({torch.nn.attention.current_flash_attention_impl() or 'flash attention'})"
     return "scaled_dot_product_attention, once for each document"
 
 

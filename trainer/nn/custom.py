@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainer.config import targets
@@ -164,6 +165,16 @@ def _grouped_flops(a: torch.Size, b: torch.Size, *args: object, **options: objec
 _GROUPED = {torch.ops.aten._grouped_mm: _grouped_flops}
 
 
+class _GroupedInAnyPrecision(TorchDispatchMode):
+    """On the meta device, torch knows the shape of a grouped product only in bf16."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket not in _GROUPED:
+            return func(*args, **kwargs or {})
+        a, b, *others = args
+        return func(a.bfloat16(), b.bfloat16(), *others, **kwargs or {}).to(a.dtype)
+
+
 def _trace(index: int, module: nn.Module, x: Tensor, batch: Batch) -> tuple[Tensor, float, float]:
     """The output, the FLOPs, and how many values the backward needs."""
     stashed: dict[torch.UntypedStorage, float] = {}
@@ -178,11 +189,13 @@ def _trace(index: int, module: nn.Module, x: Tensor, batch: Batch) -> tuple[Tens
     unit = f"Unit {index} ({type(module).__name__}) of model._target_"
     try:
         with (
+            _GroupedInAnyPrecision(),
             FlopCounterMode(display=False, custom_mapping=_GROUPED) as counter,
             torch.autograd.graph.saved_tensors_hooks(note, lambda t: t),
         ):
             y = forward()
-        changing = changing_buffer(module, forward)
+        with _GroupedInAnyPrecision():
+            changing = changing_buffer(module, forward)
     except Exception as error:
         advice = (
             " Planning runs it on the meta device, so its forward(hidden, batch) must not read "

@@ -98,7 +98,9 @@ def rotate(
 def softmax_totals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The log of the softmax's denominator, and the label's logit or 0 if it is not among these."""
     rows = labels.clamp(0, logits.shape[1] - 1)
-    return logits.float().logsumexp(1, True), logits.gather(1, rows).float() * (rows == labels)
+    largest = logits.float().amax(1, True)  # in this form the compiler reads the logits once
+    total = largest + (logits.float() - largest).exp().sum(1, True).log()
+    return total, logits.gather(1, rows).float() * (rows == labels)
 
 
 @_kernel

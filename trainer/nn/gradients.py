@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 
@@ -47,3 +48,14 @@ def joined(params: Sequence[Tensor]) -> Tensor | None:
         if not (follows and first.untyped_storage() is second.untyped_storage()):
             return None
     return rows_of(params[0], 0, sum(map(len, params)))
+
+
+def lay_end_to_end(params: Sequence[Tensor]) -> None:
+    """Give parameters outside a store the flat buffers and accumulators that it would give them."""
+    params = sorted(params, key=Tensor.dim, reverse=True)
+    if params:
+        flat, sizes = torch.cat([p.detach().flatten() for p in params]), [p.numel() for p in params]
+        totals = torch.zeros_like(flat, dtype=torch.float32).split(sizes)
+        for param, values, total in zip(params, flat.split(sizes), totals, strict=True):
+            param.data = values.view_as(param)
+            attach_accumulator(param, total.view_as(param))

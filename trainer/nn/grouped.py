@@ -56,7 +56,9 @@ class GroupedLinear(Linear):
                 return F.grouped_mm(x, matrices, offs=self.groups.ends)
             y, sizes = x.new_empty(len(x), matrices.shape[2]), self.groups.sizes
             for rows, matrix, result in zip(x.split(sizes), matrices, y.split(sizes), strict=True):
-                if len(rows):
+                if products.uses_onednn(rows, matrix.shape[1]):
+                    result.copy_(products.input_gradient(rows, matrix))
+                elif len(rows):
                     torch.mm(rows, matrix, out=result)
             return y
 

@@ -81,7 +81,7 @@ class _Rotate(torch.autograd.Function):
 
 
 class FusedRotate(torch.autograd.Function):
-    """It takes q, k and v as (tokens, features), either apart or side by side in so many `widths`."""
+    """It takes q, k and v as (tokens, features), either apart or side by side."""
 
     @staticmethod
     def forward(

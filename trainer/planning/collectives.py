@@ -46,11 +46,11 @@ def collectives(
     else:
         counts = (2, 2, int(sharded and any(param.trainable for param in block.params)))
     found = found._replace(tp=ChunkCost(*(n * gather_s for n in counts)))
-    if not (overlap and isinstance(block, ResidualBlock)) or block.stream.frozen:
+    if not (overlap and isinstance(block, ResidualBlock) and block.trains(column=True)):
         return found
     # The column projections' input is gathered again under their input-gradient product, and
     # that product's result is summed under their weight-gradient product.
     values = sum(each.inputs * each.outputs for each in block.projections if each.column)
     product_s = 2 * batch.tokens * values / mesh.tp / rates.matmul_flops
-    reduce_s = (2 - sharded) * gather_s
+    reduce_s = 0.0 if block.stream.frozen else (2 - sharded) * gather_s  # adapters hide nothing
     return found._replace(hidden=(min(reduce_s, product_s), min(found.tp.weight_grad_s, product_s)))

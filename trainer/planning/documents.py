@@ -80,8 +80,10 @@ class SequenceCosts:
 
     def attention_flops(self, positions: Positions) -> NDArray[np.float64]:
         """Sequences are dealt by these alone, so no hardware's rates can change the outcome."""
-        parts = (each * visible_pairs(positions, w) for w, each in self._flops_per_pair.items())
-        return sum(parts, np.zeros(len(positions)))
+        flops = np.zeros(len(positions))
+        for window, each in self._flops_per_pair.items():
+            flops += each * visible_pairs(positions, window)
+        return flops
 
     def totals(self, positions: Positions) -> NDArray[np.float64]:
         """Return each sequence's whole cost, in a unit that is good only for comparing them."""

@@ -26,6 +26,8 @@ def estimate_s(work: Workload, option: Option) -> float:
 
 
 def _step_s(work: Workload, option: Option, share: float, extra_s: float) -> float:
+    if extra_s == math.inf:
+        return math.inf
     stages, units, split = work.mesh.pp, len(work.units), option.outline(work.mesh.pp).split
     forward, input_grad, weight_grad = work.times(np.array([0, units]), split)[0]
     backward = input_grad + weight_grad + extra_s

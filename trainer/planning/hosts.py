@@ -74,6 +74,7 @@ def with_host_memory(config: Config, model: ModelSpec, plan: Plan) -> Plan:
             f"{wording.seconds(update_s)} of each step."
         )
     if saves and room_gib and (needed_gib := fullest_host_gib(True)) > room_gib:
+        saves = not offloads  # a copy that is never made would hide what offloading takes
         warnings.append(
             f"{_NO_ROOM}: its ranks would need {size(needed_gib)} of its {size(room_gib)}. "
             "Training will wait for each save, as under checkpoint.background=false."

@@ -22,6 +22,7 @@ from trainer.planning.workload import Workload
 
 _CPU_STAGES = 2
 _RANKED = 6
+_SPARE_SEARCHES = 4  # beyond the meshes that are ranked, in case their estimates mislead
 _MOST_SIZES = 8
 _LEAST_CP_TOKENS = 4096  # of a sequence on each rank, where the search may divide it
 _MOST_EXPERT_SPLITS = 2  # that are searched with one pp, tp, cp and dp
@@ -29,9 +30,11 @@ _MOST_EXPERT_SPLITS = 2  # that are searched with one pp, tp, cp and dp
 
 def analytic_workloads(config: Config, model: ModelSpec, mesh: Mesh) -> list[Workload]:
     """Return a workload for each open microbatch size, except those that plainly cannot win."""
-    workloads = [Workload(config, model, mesh, size) for size in batch_shapes(config, model, mesh)]
-    hopeful = sorted(workloads[1:], key=lambda work: estimate_s([work]))[: _MOST_SIZES - 1]
-    return [work for work in workloads if work is workloads[0] or work in hopeful]
+    smallest, *sizes = batch_shapes(config, model, mesh)
+    first = Workload(config, model, mesh, smallest)
+    others = [Workload(config, model, mesh, size) for size in sizes if first.room_bytes > 0]
+    hopeful = sorted(others, key=lambda work: estimate_s([work]))[: _MOST_SIZES - 1]
+    return [first, *(work for work in others if work in hopeful)]
 
 
 def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
@@ -214,6 +217,8 @@ def rank_meshes(
     batches = {mesh: resolve_batch(config, mesh.dp).train.global_batch_size or 1 for mesh in meshes}
     best: dict[Mesh, Candidate] = {}
     for mesh in sorted(meshes, key=lambda mesh: estimate_s(workloads[mesh]) / batches[mesh]):
+        if len(best) == count + _SPARE_SEARCHES:
+            break
         times = sorted(found.step_s / batches[other] for other, found in best.items())
         last_s = times[count - 1] * batches[mesh] if len(times) >= count else math.inf
         if not can_beat(workloads[mesh], last_s):

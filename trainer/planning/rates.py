@@ -20,6 +20,13 @@ def _has_flash_3() -> bool:
     return find_spec("flash_attn_interface") is not None
 
 
+def attention_gain(gpu_name: str | None, whole_sequences: bool) -> float:
+    """How much faster than FlashAttention-2 the kernel is that serves attention in bf16."""
+    if not any(name in (gpu_name or "") for name in _HOPPER):
+        return 1.0
+    return _CUDNN if whole_sequences else _FLASH_3 if _has_flash_3() else 1.0
+
+
 def value_bytes(config: Config) -> int:
     precision = config.train.precision
     if precision == "auto":
@@ -48,9 +55,9 @@ class Rates:
         tensor_cores = value_bytes(config) == 2 and given["peak_tflops"]
         flops = (tensor_cores or given["fp32_tflops"]) * 1e12
         bandwidth = given["bandwidth_efficiency"] * 1e9
-        hopper = tensor_cores and any(name in (given["gpu_name"] or "") for name in _HOPPER)
-        packed = _FLASH_3 if hopper and _has_flash_3() else 1.0
-        usual = _CUDNN if hopper and not config.data.document_mask else packed
+        name = given["gpu_name"] if tensor_cores else None
+        usual = attention_gain(name, not config.data.document_mask)
+        packed = attention_gain(name, False)
         return cls(
             matmul_flops=flops * given["matmul_efficiency"],
             attention_flops=flops * min(1.0, given["attention_efficiency"] * usual),

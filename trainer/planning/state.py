@@ -120,6 +120,8 @@ class ModelState:
             return 2 * whole_s
         # An all-reduce is a reduce-scatter and an all-gather, and ZeRO-1 needs only the first.
         whole_s += self._over_replicas(size * held.tied, 0) if self.zero else whole_s
+        if size == 2:  # such sums wait for the step's last action
+            return whole_s
         buckets = max(
             1.0, min(held.units, (held.dense + held.experts) / settings.reduce_bucket_size)
         )

@@ -51,7 +51,7 @@ def norm(*tensors: Tensor) -> float:
 
 
 def checks(steps: Iterable[tuple[Step, Step, Step | None]]) -> list[Check]:
-    """Each step comes from the mesh, from the plain process in fp32, and perhaps from it in bf16."""
+    """Each step comes from the mesh, and from the plain process in fp32 and perhaps in bf16."""
     found, errors = [], []
     for number, (ours, exact, rounded) in enumerate(steps, 1):
         found += _step_checks(number, ours, exact, rounded)

@@ -15,7 +15,7 @@ from trainer.models.units import ModelSpec
 from trainer.nn.batch import microbatches
 from trainer.nn.build import rank_context
 from trainer.nn.chunk import Chunk
-from trainer.nn.gradients import attach_accumulator
+from trainer.nn.gradients import accumulator, lay_end_to_end
 from trainer.nn.unit import unit_class
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
@@ -23,32 +23,39 @@ from trainer.parallel.world import World
 
 # Of a result's norm. A fused kernel rounds once where the eager code rounds several times.
 _TOLERANCES = {"fp32": 1e-4, "bf16": 0.05}
-_MOST_TOKENS = 4096
+_LONGEST_DOCUMENT = 4096
+_COMPILED_BY_DEFAULT = "cuda"
 
 
-def settle(config: Config, model: ModelSpec, world: World) -> Config:
-    """Return the config with `model.compile` true or false. Every rank must call this."""
+def settle(config: Config, model: ModelSpec, where: World | torch.device) -> Config:
+    """Return the config with `model.compile` true or false. Every rank must call this.
+
+    `plan` has no ranks, and gives its device.
+    """
+    world, device = (where, where.device) if isinstance(where, World) else (None, where)
     asked, failure = config.model.compile, None
-    wanted = bool(model.architecture) and (world.device.type == "cuda" if asked is None else asked)
+    wanted = bool(model.architecture) and (device.type == _COMPILED_BY_DEFAULT if asked is None else asked)
     if wanted:
-        world.doing("compiling its kernels")
-        failures = world.all_gather(_failure(config, model, world))
+        if world:
+            world.doing("compiling its kernels")
+        own = _failure(config, model, device)
+        failures = world.all_gather(own) if world else [own]
         failure = next((f"On rank {n}, {text}" for n, text in enumerate(failures) if text), None)
     if failure and asked:
         raise InputError(
             f"model.compile=true cannot be followed. {failure}. The compiler needs g++ for a CPU, "
             "and Triton, gcc and Python's headers for a GPU. Use model.compile=false."
         )
-    if failure and world.rank == 0:
+    if failure and not (world and world.rank):
         console.say(f"The kernels are not fused, so steps take a little longer. {failure}.")
     return replace(config, model=replace(config.model, compile=wanted and not failure))
 
 
-def _failure(config: Config, model: ModelSpec, world: World) -> str | None:
+def _failure(config: Config, model: ModelSpec, device: torch.device) -> str | None:
     for unit in {unit.cost_key: n for n, unit in enumerate(model.units) if n}.values():
-        eager = _results(config, model, unit, world, compiled=False)
+        eager = _results(config, model, unit, device, compiled=False)
         try:
-            fused = _results(config, model, unit, world, compiled=True)
+            fused = _results(config, model, unit, device, compiled=True)
         except Exception as error:  # the compiler has many ways to fail
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             return f"the compiler fails with {type(error).__name__}: {cause}"
@@ -59,13 +66,13 @@ def _failure(config: Config, model: ModelSpec, world: World) -> str | None:
 
 
 def _results(
-    config: Config, model: ModelSpec, unit: int, world: World, compiled: bool
+    config: Config, model: ModelSpec, unit: int, device: torch.device, compiled: bool
 ) -> list[Tensor]:
-    """What one unit adds to a random sequence and to its gradient, and its norm's gradient.
+    """What one unit adds to a random sequence and to its gradient, and its norms' gradients.
 
     Its weights are laid out as the store does, so that training runs the very same kernels.
     """
-    mesh, device, spec = Mesh.of(config.mesh), world.device, model.units[unit]
+    mesh, spec = Mesh.of(config.mesh), model.units[unit]
     tp = TensorParallel(Stopwatch(device), mesh.tp, 0, mesh.sequence_parallel)
     context = rank_context(config, model, [unit], tp, device, 0, mesh, None, compiled)
     generator = torch.Generator(device).manual_seed(0)
@@ -80,16 +87,8 @@ def _results(
         else 1
     )
     module = unit_class(spec)(spec, context)
-    trained = sorted((p for p in module.parameters() if p.requires_grad), key=Tensor.dim)
-    flat = torch.cat([random(0), *(param.detach().flatten() for param in trained)])
-    sizes, totals = (
-        [param.numel() for param in trained],
-        torch.zeros_like(flat, dtype=torch.float32),
-    )
-    for param, values, total in zip(trained, flat.split(sizes), totals.split(sizes), strict=True):
-        param.data = values.view_as(param)
-        attach_accumulator(param, total.view_as(param))
-    positions = np.arange(config.data.seq_len)[None] % _MOST_TOKENS
+    lay_end_to_end(trained := [param for param in module.parameters() if param.requires_grad])
+    positions = np.arange(config.data.seq_len)[None] % _LONGEST_DOCUMENT
     tokens = positions % (model.vocab or 1)
     (whole,) = microbatches(Sequences(tokens, tokens, positions), 1, device)
     batch, modes = whole.part(mesh.cp, 0), ["none"] * len(model.units)
@@ -99,5 +98,6 @@ def _results(
     grad = None if spec.kind == "head" else random(*x.shape)
     grad_x = chunk.backward(stash, grad, batch)
     assert grad_x is not None
+    norms = [param for param in trained if param.dim() == 1]
     results = [y, grad_x] if grad is None else [y - x, grad_x - grad]
-    return [each.float() for each in (*results, totals[: model.hidden].clone())]
+    return [each.float() for each in (*results, *map(accumulator, norms))]

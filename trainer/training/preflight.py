@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from trainer.checkpoint.folder import offered
@@ -98,6 +99,11 @@ def ready(config: Config, world_size: int | None = None, trains: bool = True) ->
             f"model.attention_dropout={rate:g} can be planned but not trained: Stagewise's "
             "attention has no dropout. Leave it out, or use `stagewise plan`."
         )
+    if config.lora.quantize == "nf4" and not find_spec("bitsandbytes"):
+        raise InputError(
+            "lora.quantize=nf4 needs the bitsandbytes package. Run `pip install bitsandbytes` on "
+            "every host, or use lora.quantize=none."
+        )
     config, model = preflight(_with_own_folder(config), world_size, trains)
     check_host(config, world_size)
     if trains:  # whatever a hardware file says of its hosts, this one is at hand
@@ -158,8 +164,9 @@ def plan_ahead(asked: Config, world_size: int | None = None) -> tuple[Plan, Mode
     config, model = preflight(asked, world_size)
     profiles = {}
     if planner.needs_profile(config):
-        from trainer.training.profiles import local_profiles
+        from trainer.training.profiles import local_profiles, settled_here
 
+        config = settled_here(config, model)
         profiles = local_profiles(config, model)
     ranked = None if config.partition.from_run else asked  # meshes are ranked without its times
     return planner.make_plan(config, model, profiles, ranked), model

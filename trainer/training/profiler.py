@@ -19,7 +19,7 @@ from trainer.models.units import ModelSpec, Recompute
 from trainer.nn.batch import Batch, microbatches
 from trainer.nn.build import rank_context
 from trainer.nn.chunk import Chunk
-from trainer.nn.gradients import attach_accumulator
+from trainer.nn.gradients import attach_accumulator, lay_end_to_end
 from trainer.nn.unit import RankContext, unit_class
 from trainer.parallel.stopwatch import COLLECTIVES, Stopwatch
 from trainer.parallel.tensor import TensorParallel
@@ -77,10 +77,10 @@ def measure(
         variants.append(
             [Chunk(model, recompute, modules, range(n, n + 1), context.step) for n in chosen]
         )
-    for unit in (model.units[n] for n in chosen):
-        own = [context.parameters[param.name] for param in unit.params if param.trainable]
-        if compiled and unit.kind in ("attention", "mlp") and own:
-            _lay_end_to_end(sorted(own, key=torch.Tensor.dim))
+    for spec in (model.units[n] for n in chosen):
+        own = [context.parameters[param.name] for param in spec.params if param.trainable]
+        if compiled and spec.kind in ("attention", "mlp") and own:
+            lay_end_to_end(own)  # as the store does, which lets projections be joined
     for param in context.parameters.values():
         if param.requires_grad and "accumulator" not in vars(param):
             attach_accumulator(param, torch.zeros_like(param, dtype=torch.float32))
@@ -119,15 +119,6 @@ def measure(
         size: Profile({u.cost_key: cost(size, n, u.kind) for n, u in enumerate(units)}, optimizer_s)
         for size in sizes
     }
-
-
-def _lay_end_to_end(params: Sequence[torch.Tensor]) -> None:
-    """Hold them as the store does, which lets compiled units join their projections."""
-    flat, sizes = torch.cat([p.detach().flatten() for p in params]), [p.numel() for p in params]
-    totals = torch.zeros_like(flat, dtype=torch.float32)
-    for param, values, total in zip(params, flat.split(sizes), totals.split(sizes), strict=True):
-        param.data = values.view_as(param)
-        attach_accumulator(param, total.view_as(param))
 
 
 def _random_batch(

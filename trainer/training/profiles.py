@@ -31,7 +31,7 @@ from trainer.planning.documents import SAMPLED_SEQUENCES, visible_pairs
 from trainer.planning.hardware import GIB, budget_bytes
 from trainer.planning.planner import micro_batch_sizes
 from trainer.runs.files import write_text
-from trainer.training import profiler
+from trainer.training import compiling, profiler
 
 _MOST_ON_A_HOST = 4  # CPU ranks that profile, since each holds an embedding and a head meanwhile
 
@@ -50,13 +50,18 @@ class _Task(NamedTuple):
     positions: np.ndarray
 
 
-def local_profiles(config: Config, model: ModelSpec) -> Profiles:
-    """Profile in this process, for a job that would run on this host."""
-    size, places = Mesh.of(config.mesh).size, [torch.device("cpu")]
+def settled_here(config: Config, model: ModelSpec) -> Config:
+    """Decide as the ranks would whether kernels are compiled, on this host's first device."""
+    place = usable_gpu(0) if config.hardware.device == "cuda" else torch.device("cpu")
     if not torch.distributed.is_initialized():  # work with the threads that a rank will get
-        tune_process(size)
+        tune_process(Mesh.of(config.mesh).size)
+    return compiling.settle(config, model, place)
+
+
+def local_profiles(config: Config, model: ModelSpec) -> Profiles:
+    """Profile in this process, for a job that would run on this host. See `settled_here`."""
+    size, places = Mesh.of(config.mesh).size, [torch.device("cpu")]
     if config.hardware.device == "cuda":
-        usable_gpu(0)
         is_here = config.hardware.kind == "auto" and size <= torch.cuda.device_count()
         places = [torch.device("cuda", index) for index in range(size if is_here else 1)]
     devices, task = [describe_device(place, size) for place in places], _task(config, model)

@@ -128,7 +128,7 @@ class _PlainProcess:
         self._data = open_data(config, model.vocab)[0]
 
     def _initial(self, fresh: WeightSource) -> dict[str, Tensor]:
-        """A 4-bit weight is quantized whole by bitsandbytes' own functions, and written out again."""
+        """A 4-bit weight is quantized whole by bitsandbytes itself, and written out again."""
         source, masters = initial_weights(self._config, self._model, fresh), {}
         for name, spec in self._model.params.items():
             values = source(spec, spec.shard()).to(getattr(torch, spec.dtype or "float32"))

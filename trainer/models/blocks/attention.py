@@ -89,8 +89,12 @@ class AttentionBlock(ResidualBlock):
         yield from super().kernels(batch)
         queries, keys, scores = self._sizes(batch)
         flops = 2 * scores * self.head_dim  # of one product over all pairs
-        turns = 2 * (bool(self.rope) + self.qk_norm)
-        yield from elementwise(queries + keys, turns, turns)
+        if self.qk_norm:
+            yield from elementwise(queries + keys, 2, 5)
+        if self.rope and batch.compiled:  # the kernel also lays the values beside the others
+            yield from elementwise(queries + 2 * keys, 2, 2)
+        elif self.rope:
+            yield from elementwise(queries + keys, 5, 5)
         for exchange in self.exchanges(batch):  # heads are laid out for it
             yield from elementwise(exchange.size_bytes, 2, 2)
         if self.stream.fused:  # the visible half of two products forward, and of five backward
@@ -122,5 +126,7 @@ class AttentionBlock(ResidualBlock):
                 workspace + stored * (2 + selective),
             )
         elif batch.cuda and not (batch.value_bytes == 2 and self.head_dim in FLASH_HEAD_SIZES):
-            stash += 2 * (queries - keys)  # that kernel needs a key and value for each query head
+            # That kernel needs a key and value for each query head. A joined buffer keeps its own.
+            joined = keys < queries and (batch.compiled or batch.cp > 1)
+            stash += 2 * (queries - keys * (not joined))
         return Footprint(stash, pending, workspace)

@@ -133,16 +133,16 @@ def elementwise(
     return [Kernel("F", forward * size, selective=selective), Kernel("I", backward * size)]
 
 
-def products(params: tuple[ParamSpec, ...], batch: Microbatch) -> Iterator[Kernel]:
-    """The three products of each matrix among the parameters."""
+def products(params: tuple[ParamSpec, ...], batch: Microbatch, pieces: int = 1) -> Iterator[Kernel]:
+    """The three products of each matrix among the parameters, for so many runs of tokens."""
     for param in (param for param in params if len(param.shape) == 2):
         rows, columns = param.largest_shard(batch.tp)
-        flops = 2 * batch.tokens * rows * columns
-        ends = batch.tokens * (rows + columns) * batch.value_bytes
+        flops = 2 * batch.tokens * rows * columns / pieces
+        ends = batch.tokens * (rows + columns) * batch.value_bytes / pieces
         for phase in "FI":
-            yield Kernel(phase, ends + rows * columns * batch.value_bytes, flops)
+            yield Kernel(phase, ends + rows * columns * batch.value_bytes, flops, pieces)
         if param.trainable:  # its gradient is added to an fp32 accumulator, read and written
-            yield Kernel("W", ends + rows * columns * 8, flops)
+            yield Kernel("W", ends + rows * columns * 8, flops, pieces)
 
 
 def dequantizing(params: tuple[ParamSpec, ...], batch: Microbatch) -> Iterator[Kernel]:

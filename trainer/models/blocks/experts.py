@@ -13,6 +13,7 @@ from trainer.models.blocks.block import (
     dequantizing,
     elementwise,
 )
+from trainer.models.blocks.mlp import swiglu_passes
 from trainer.models.blocks.residual import Projection, ResidualBlock
 from trainer.models.parameters import ParamSpec
 
@@ -101,8 +102,7 @@ class ExpertsBlock(ResidualBlock):
                 yield Kernel(phase, (ends + values * moved) / calls, flops / calls, calls)
         sortings = 4 * (batch.ep > 1)  # by expert when they arrive, and back again
         yield from elementwise(boundary * self.per_token, 3 + sortings, 8 + sortings)
-        gated = (3, 5) if batch.compiled else (5, 9)
-        yield from elementwise(rows * self.width * size, *gated, selective=True)
+        yield from elementwise(rows * self.width * size, *swiglu_passes(batch), selective=True)
         yield from elementwise(boundary, 4, 5)
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:

@@ -9,6 +9,11 @@ from trainer.models.blocks.block import Footprint, Kernel, Microbatch, elementwi
 from trainer.models.blocks.residual import Projection, ResidualBlock
 
 
+def swiglu_passes(batch: Microbatch) -> tuple[int, int]:
+    """How often its forward and its backward read or write a tensor of the result's size."""
+    return (3, 5) if batch.compiled else (5, 11)
+
+
 @dataclass(frozen=True)
 class MlpBlock(ResidualBlock):
     module = "trainer.nn.mlp.Mlp"
@@ -31,8 +36,8 @@ class MlpBlock(ResidualBlock):
     def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
         yield from super().kernels(batch)
         inner = batch.tokens * self.width / batch.tp * batch.value_bytes
-        forward, backward = (3, 5) if self.activation == "swiglu" else (2, 3)
-        yield from elementwise(inner, forward, backward, selective=self.stream.fused)
+        passes = swiglu_passes(batch) if self.activation == "swiglu" else (2, 3)
+        yield from elementwise(inner, *passes, selective=self.stream.fused)
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         inner = batch.tokens * batch.value_bytes * math.ceil(self.width / batch.tp)

@@ -107,7 +107,9 @@ class ResidualBlock(Block):
         yield from products(self.params, batch)
         yield from dequantizing(self.params, batch)
         dropped, size = bool(self.stream.dropout), batch.boundary_bytes(self.stream.hidden)
-        yield from elementwise(size, 3 + 0.5 * dropped, 3 + 2.5 * dropped)
+        # The fused norm's backward reads the residual's gradient, which saves a pass of its own.
+        added = 1 if batch.compiled and self.stream.norm == "rms" else 3
+        yield from elementwise(size, 3 + 0.5 * dropped, added + 2.5 * dropped)
 
     def against_cp(self, cp: int, tp: int) -> str | None:
         return None

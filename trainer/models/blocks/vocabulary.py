@@ -80,8 +80,13 @@ class HeadBlock(_VocabularyBlock):
 
     def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
         yield from self.stream.norm_kernels(batch)
-        yield from products(self.params, batch)
-        yield from elementwise(batch.tokens * self.vocab / batch.tp * 4, 4, 2)  # softmax, in fp32
+        pieces = math.ceil(batch.tokens / self.piece(batch.tokens, batch.tp, batch.cuda))
+        yield from products(self.params, batch, pieces)
+        logits, size = batch.tokens * self.vocab / batch.tp, batch.value_bytes
+        if batch.compiled:
+            yield from elementwise(logits * size, 1, 2)
+        else:  # the softmax is taken in fp32, and bf16 is copied there and back
+            yield from elementwise(logits, *[8 + 6 * (size == 2)] * 2)
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         hidden, size, vocab = (

@@ -1,0 +1,132 @@
+"""What a mixture of experts logs and holds, and what cp and 4 bits save."""
+
+import subprocess
+import sys
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests import cases
+from tests.planning.plans import settled
+from trainer.engine.memory import distinct_bytes
+from trainer.errors import InputError
+from trainer.models.blocks.block import Microbatch
+from trainer.nn import quantized
+from trainer.nn.custom import _trace
+
+MOE = "model=tiny_moe model.layers=2 model.expert_mlp=24 mesh.pp=1"
+
+
+@pytest.mark.parametrize(
+    ("name", "total", "active"),
+    [("mixtral_8x7b", 46.7, 12.9), ("qwen3_30b_a3b", 30.5, 3.35), ("qwen3_235b_a22b", 235.1, 22.2)],
+)
+def test_the_presets_have_their_published_sizes(name, total, active):
+    from tests.planning.plans import composed
+    from trainer.training.describe import describe
+
+    model = describe(composed(f"model={name}"))
+    assert sum(p.numel for p in model.params.values()) / 1e9 == pytest.approx(total, abs=0.05)
+    assert model.active_params / 1e9 == pytest.approx(active, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model.experts=4", "does not apply to llama, which has no experts"),
+        ("model.router_loss=0.1", "which has no experts"),
+        ("model=tiny_moe model.experts_per_token=9", "is more than model.experts=8"),
+        ("model=emulated model.compile=true", "only to Stagewise's native families"),
+        ("lora.quantize=nf4", "add lora.rank=16"),
+        ("model=emulated model.slow_steps=[5]", "not a first and a last step"),
+    ],
+)
+def test_keys_that_do_not_go_together_are_refused(overrides, message):
+    with pytest.raises(InputError, match=message):
+        settled(overrides)
+
+
+def _one_step(world, overrides):
+    from trainer.nn import grouped
+
+    session = cases.session(world, overrides)
+    with patch.object(grouped, "read_counts", wraps=grouped.read_counts) as reads:
+        result = session.step(1, 0.0)
+    weight = session.engine.store.weights["layers.0.mlp.down_proj.weight"]
+    return result.router_loss, result.timings.totals.expert_rows, len(weight), reads.call_count
+
+
+def test_a_rank_holds_its_own_experts_and_recomputing_counts_nothing_twice(pool):
+    whole = pool(2).run(_one_step, f"{MOE} mesh.dp=2 mesh.ep=1")
+    halves = pool(2).run(_one_step, f"{MOE} mesh.dp=2 mesh.ep=2 memory=recompute")
+    assert [own[2] for own in (*whole, *halves)] == [8, 8, 4, 4]
+    assert halves[0][0] == pytest.approx(whole[0][0], rel=1e-6) and 2 <= whole[0][0] < 8
+    for layer in (0, 1):
+        rows = halves[0][1][layer] + halves[1][1][layer]
+        assert list(rows) == [a + b for a, b in zip(*(own[1][layer] for own in whole), strict=True)]
+        assert sum(rows) == 2 * 12 * 16  # no token is dropped
+    assert halves[0][3] == 2 * 3  # once for each layer and microbatch
+
+
+def _layer_stash(world, overrides):
+    from trainer.nn.chunk import Chunk
+
+    session = cases.session(world, overrides)
+    engine, saved = session.engine, []
+    batch = session.batches(1, 0)[0].part(engine.layout.mesh.cp, engine.place.cp)
+    modules, model = engine.module.chunks[0]._modules, engine._model
+    layer = Chunk(model, engine.layout.recompute, modules, range(1, 3), engine.context.step)
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
+        layer.forward(torch.randn(batch.tokens.numel(), model.hidden), batch)
+    weights = list(engine.store.weights.values())
+    size = Microbatch(2, 64, 4, cp=engine.layout.mesh.cp)
+    stated = sum(unit.block.footprint(size, False).stash for unit in model.units[1:3])
+    return distinct_bytes(saved + weights) - distinct_bytes(weights), stated
+
+
+def test_a_layers_stash_falls_with_cp(pool):
+    job = "mesh.pp=1 model.layers=1 model.hidden=128 model.heads=8 model.kv_heads=4 data.seq_len=64"
+    found = {cp: pool(4).run(_layer_stash, f"{job} mesh.cp={cp}")[0] for cp in (1, 2, 4)}
+    for cp, (measured, stated) in found.items():
+        print(f"At cp {cp} the stash is {measured * cp / found[1][0]:.3f} times 1/cp.")
+        assert measured * cp <= 1.15 * found[1][0] and 0.99 * stated <= measured <= stated
+
+
+@pytest.mark.parametrize("shape", [(6, 128), (3, 5, 7)])
+def test_four_bits_are_those_of_bitsandbytes_in_pieces_of_any_size(shape, monkeypatch):
+    monkeypatch.setattr(quantized, "_QUANTIZED_BLOCKS", 1)
+    monkeypatch.setattr(quantized, "_DEQUANTIZED_BLOCKS", 5)
+    values, library = torch.randn(shape), quantized.bitsandbytes().functional
+    weight = quantized.quantized_parameter(shape, (), values.device, values.dtype)
+    quantized.assign(weight, values)
+    padded = F.pad(values.flatten(), (0, -values.numel() % 64))
+    whole = library.dequantize_4bit(*library.quantize_4bit(padded, blocksize=64, quant_type="nf4"))
+    assert quantized.dense(weight).flatten().equal(whole.flatten()[: values.numel()])
+
+
+def test_importing_bitsandbytes_cannot_reach_the_hubs_kernels(tmp_path):
+    (tmp_path / "bitsandbytes.py").write_text("from kernels import get_kernel")
+    script = (
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
+        "from trainer.nn.quantized import bitsandbytes\n"
+        "try: bitsandbytes()\n"
+        "except Exception as error: print(error, 'kernels' in sys.modules)"
+    )
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert "import of kernels halted" in said and said.endswith("lora.quantize=none. False\n")
+
+
+def test_a_custom_models_grouped_products_count_as_work():
+    class Grouped(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.empty(4, 16, 32))
+
+        def forward(self, x, batch):
+            ends = torch.arange(2, 10, 2, dtype=torch.int32, device=x.device)
+            return F.grouped_mm(x[0], self.weight, offs=ends)[None]
+
+    with torch.device("meta"):
+        assert _trace(1, Grouped(), torch.empty(1, 8, 16), None)[1] == 2 * 8 * 16 * 32
