@@ -41,7 +41,8 @@ def measure(overrides: str) -> tuple[str, ...]:
         plan = json.load(child.stdout)
         usage = os.wait4(child.pid, 0)[2]
     times = (time.perf_counter() - began, usage.ru_utime + usage.ru_stime)
-    layout = f"{'x'.join(map(str, plan['mesh'].values()))} {plan['schedule']}"
+    mesh = " x ".join(f"{axis}{size}" for axis, size in plan["mesh"].items())
+    layout = f"{mesh}, {plan['schedule']}"
     return layout, *(f"{seconds:.1f}" for seconds in times), f"{usage.ru_maxrss / 1024:.0f}"
 
 

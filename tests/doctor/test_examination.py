@@ -44,7 +44,9 @@ def test_the_links_are_each_rings_neighbours():
 
 def test_the_groups_are_those_that_the_job_uses():
     mesh = ("mesh.pp=1", "mesh.tp=2", "mesh.cp=2", "mesh.dp=2", "mesh.ep=4")
-    report = Cluster(hosts=list("aaaabbbb"), overrides=("model=tiny_moe", "hardware=h100", *mesh)).examine()
+    report = Cluster(
+        hosts=list("aaaabbbb"), overrides=("model=tiny_moe", "hardware=h100", *mesh)
+    ).examine()
     assert report.mesh == {"pp": 1, "tp": 2, "dp": 2, "cp": 2, "ep": 4}
     assert {group.kind: group.ranks for group in report.groups if 0 in group.ranks} == {
         "tp": [0, 1],

@@ -118,7 +118,10 @@ def test_cp_is_searched_only_for_long_sequences_and_chosen_where_it_is_faster():
 
     config, model = settled(f"{job}131072 mesh.tp=2")
     assert (sizes(4096), sizes(16384)) == ({1}, {1, 2, 4})
-    plan, without = planner.make_plan(config, model, {}), planned(f"{job}131072 mesh.tp=2 mesh.cp=1")
+    plan, without = (
+        planner.make_plan(config, model, {}),
+        planned(f"{job}131072 mesh.tp=2 mesh.cp=1"),
+    )
     assert plan.layout.mesh.cp == 4
     assert plan.predicted.step_s < without.predicted.step_s
     assert "context-parallel exchanges" in plan.limit

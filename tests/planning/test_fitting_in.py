@@ -67,12 +67,32 @@ def test_every_way_that_the_refusal_offers_fits_at_about_its_speed():
 def test_the_refusal_leaves_out_what_would_not_fit():
     with pytest.raises(planner.DoesNotFit) as refusal:
         settled("model=llama3_70b model.layers=16 hardware=rtx3090 mesh=single")
-    assert re.findall(r"\n  ([^,]+)", str(refusal.value))[1:] == ["LoRA on a base rounded to 4 bits"]
+    assert re.findall(r"\n  ([^,]+)", str(refusal.value))[1:] == [
+        "LoRA on a base rounded to 4 bits"
+    ]
+
+
+def test_more_devices_keep_tp_within_a_node():
+    with pytest.raises(planner.DoesNotFit) as refusal:
+        settled("model=llama3_70b hardware=rtx3090 mesh=single data.seq_len=2048")
+    assert "mesh.tp=4" in refusal.value.remedy.overrides
+
+
+def test_more_devices_share_a_sequence_that_no_number_of_stages_could_hold():
+    job = (
+        "model=llama3_8b model.layers=1 hardware=h100 hardware.devices=8 mesh.pp=1 mesh.tp=8 "
+        "data.seq_len=2097152 train.global_batch_size=1"
+    )
+    with pytest.raises(planner.DoesNotFit) as refusal:
+        settled(job)
+    plan = planned(" ".join([job, *refusal.value.remedy.overrides]))
+    assert plan.fits and plan.layout.mesh.cp > 1
 
 
 @pytest.mark.parametrize("stages", [4, 8])
 def test_auto_takes_v_half_where_1f1b_would_recompute(stages):
-    job = f"model.layers=32 mesh.pp={stages} schedule.microbatches=16"
+    # With fewer microbatches, interleaving's smaller bubble is worth its recomputation.
+    job = f"model.layers=32 mesh.pp={stages} schedule.microbatches={8 * stages}"
     half = planned(f"{job} schedule=v_half partition=uniform memory=none")
     assert max(stage.peak_stash for stage in half.stages) <= (stages + 2) // 2
     budget = {"budget_gib": 1.01 * max(stage.memory_gib for stage in half.stages)}

@@ -76,7 +76,9 @@ def test_a_host_of_unlike_gpus_is_not_judged_by_its_smallest(monkeypatch):
     cards = Gpu("NVIDIA A100-SXM4-80GB", 80.0), Gpu("NVIDIA GeForce RTX 3090", 24.0)
     monkeypatch.setattr(hardware, "visible_gpus", lambda: cards)
     job = "model=llama3_8b model.layers=12 mesh.pp=2 mesh.dp=1 schedule=1f1b hardware.device=cuda"
-    config, model = settled(f"{job} hardware=auto launcher=slurm launcher.nodes=1 hardware.devices=2")
+    config, model = settled(
+        f"{job} hardware=auto launcher=slurm launcher.nodes=1 hardware.devices=2"
+    )
     plan = planner.make_plan(config, model, {})
     assert plan.fits and plan.stages[0].memory_gib > 24
 

@@ -17,7 +17,7 @@ PICTURES = re.findall(r"^`(\w+)`.*?```text\n(stage 0.*?)\n```", PAGE, re.DOTALL 
 
 
 def test_the_timelines_are_the_products_own():
-    assert [name for name, _ in PICTURES] == ["gpipe", "1f1b", "interleaved", "zb_h1", "zb_v"]
+    assert [name for name, _ in PICTURES] == list(KINDS)
     for name, picture in PICTURES:
         schedule = build(name, 4, 8)
         costs = [ChunkCost(*[0.08 / schedule.chunks] * 3)] * len(schedule.placement)

@@ -105,7 +105,7 @@ def _checked(config: Config, plan: Plan) -> list[str]:
         if value_bytes(config) == 2:
             return [
                 "The rates of a100_80g predict six published Megatron-LM steps (GPT, 22B to 1T, "
-                "tp=8, dp=1) within 5%. Stagewise itself has not been timed on that hardware."
+                "tp=8, dp=1) within 6%. Stagewise itself has not been timed on that hardware."
             ]
     return [
         f"The rates of hardware={hardware.kind} in {config.train.precision} have not been checked "

@@ -183,14 +183,19 @@ def _factors(config: Config, model: ModelSpec) -> Iterator[tuple[int, int, int, 
     tps = [tp for tp in divisors(devices) if node % tp == 0] if weigh else [1]
     if asked.pp and asked.dp:
         tps = [max(1, devices // (asked.pp * asked.dp * cp))]
-    longest = max(1, config.data.seq_len // _LEAST_CP_TOKENS) if weigh else 1
-    cps = [cp] if asked.cp else [n for n in divisors(devices) if n <= longest]
+    cps = context_splits(config, devices) if weigh and not asked.cp else [cp]
     for cp, tp in product(cps, [asked.tp] if asked.tp else tps):
         stages = [asked.pp] if asked.pp else divisors(devices)
         for pp in sorted(stages, key=lambda pp: pp < _CPU_STAGES):
             dp, left = divmod(devices, pp * tp * cp)
             if dp and not left and asked.dp in (None, dp):
                 yield pp, tp, dp, cp
+
+
+def context_splits(config: Config, devices: int) -> list[int]:
+    """The values of mesh.cp that are worth weighing on so many devices."""
+    most = max(1, config.data.seq_len // _LEAST_CP_TOKENS)
+    return [cp for cp in divisors(devices) if cp <= most]
 
 
 def _promising(config: Config, model: ModelSpec, meshes: list[Mesh]) -> list[Mesh]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 from trainer.config.batch import resolve_batch
@@ -13,7 +14,7 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning.hardware import with_rates
-from trainer.planning.meshes import analytic_workloads, check_layout, make_mesh
+from trainer.planning.meshes import analytic_workloads, check_layout, context_splits, make_mesh
 from trainer.planning.options import batch_shapes, divisors
 from trainer.planning.rates import value_bytes
 from trainer.planning.search import estimate_s, fits, search
@@ -35,7 +36,7 @@ class Remedy(NamedTuple):
 def smallest_change(
     config: Config, model: ModelSpec, mesh: Mesh, may_grow: bool = True
 ) -> Remedy | None:
-    """Return overrides under which the job fits, if any help. They never change its result."""
+    """Return overrides under which the job fits, if any help. They keep the model and batch."""
     config = resolve_batch(config, mesh.dp)
     for change in _changes(config, model, mesh):
         if "hardware.devices" in change and not may_grow:
@@ -134,22 +135,17 @@ def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Overrides
     if mesh.ep < (most := math.gcd(model.experts or 1, mesh.stage_size)):
         yield loose | {"mesh.ep": most}
     total = config.train.global_batch_size or 1
-    for devices in _device_counts(mesh.size, with_rates(config).devices_per_node or 1):
+    node = with_rates(config).devices_per_node or 1
+    for devices in _device_counts(mesh.size, node):
         grown, hopeful = devices > mesh.size, []
-        splits = [
-            (devices // (tp * mesh.cp * dp), tp, dp)
-            for dp in reversed(divisors(mesh.dp))
-            for tp in sorted({mesh.tp, *(_TP if model.architecture else ())})
-            if tp >= mesh.tp and devices % (tp * mesh.cp * dp) == 0 and (grown or dp < mesh.dp)
-        ]
-        for pp, tp, dp in splits:
+        for pp, tp, dp, cp in _finer_splits(config, model, mesh, devices, node):
             change = {"mesh.pp": pp, "mesh.tp": tp, "mesh.dp": dp}
-            change |= {"mesh.cp": mesh.cp} if mesh.cp > 1 else {}
+            change |= {"mesh.cp": cp} if cp > 1 else {}
             if model.experts:
-                change["mesh.ep"] = math.gcd(model.experts, tp * mesh.cp * dp)
+                change["mesh.ep"] = math.gcd(model.experts, tp * cp * dp)
             change |= {"hardware.devices": devices} if grown else {}
             if tp > mesh.tp == 1:
-                change["mesh.sequence_parallel"] = config.data.seq_len % (tp * mesh.cp) == 0
+                change["mesh.sequence_parallel"] = config.data.seq_len % (tp * cp) == 0
             if dp != mesh.dp and config.train.micro_batch_size:
                 change |= {"train.global_batch_size": total} | _smallest_microbatches(config, dp)
             with suppress(InputError):
@@ -160,10 +156,30 @@ def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Overrides
         yield from (change for _, change in sorted(hopeful, key=lambda pair: pair[0]))
 
 
-def _device_counts(devices: int, node: int) -> Iterator[int]:
-    """Count up by single devices within a node, then by whole nodes, about a quarter at a time."""
+def _finer_splits(
+    config: Config, model: ModelSpec, mesh: Mesh, devices: int, node: int
+) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each pp, tp, dp and cp on so many devices that divides the work more than `mesh`."""
+    tps, cps = [mesh.tp], [mesh.cp]
+    if model.architecture:
+        tps += [tp for tp in _TP if tp > mesh.tp and node % tp == 0]
+        if config.hardware.device == "cuda":
+            cps += [cp for cp in context_splits(config, devices) if cp > mesh.cp]
+    for cp, dp, tp in product(cps, reversed(divisors(mesh.dp)), tps):
+        pp, left = divmod(devices, tp * cp * dp)
+        if not left and (devices > mesh.size or dp < mesh.dp or cp > mesh.cp):
+            yield pp, tp, dp, cp
+
+
+def _device_counts(devices: int, node: int) -> list[int]:
+    """Count up by single devices within a node, then by whole nodes, about a quarter at a time.
+
+    Each doubling of the devices is among the counts too, since only those suit a large cp.
+    """
     most = devices * _MOST_GROWTH
+    counts = {devices << n for n in range(_MOST_GROWTH.bit_length())}
     while devices <= most:
-        yield devices
+        counts.add(devices)
         nodes = devices // node
         devices = node * (nodes + max(1, nodes // 4)) if nodes else devices + 1
+    return sorted(counts)
