@@ -1,6 +1,6 @@
 """Mixtures of experts: the layer's speed, the memory under ep, learning, and `verify` in full.
 
-    python -m benchmarks.experts speed|memory|learning|verify
+python -m benchmarks.experts speed|memory|learning|verify
 """
 
 import argparse
@@ -48,7 +48,10 @@ def speed() -> None:
         # batched_mm copies an expert's weights for each row, which fits only for a few tokens.
         for name in ("eager", "grouped_mm"):
             settings = library.Qwen3MoeConfig(
-                hidden_size=hidden, moe_intermediate_size=width, experts_implementation=name, **sizes
+                hidden_size=hidden,
+                moe_intermediate_size=width,
+                experts_implementation=name,
+                **sizes,
             )
             block, norm = library.Qwen3MoeSparseMoeBlock(settings), torch.nn.RMSNorm(hidden, 1e-5)
             for path, param in block.named_parameters():
@@ -66,10 +69,14 @@ def speed() -> None:
             accumulator(ours.own["gate.weight"]), block.gate.weight.grad, rtol=1e-2, atol=1e-2
         )
         ratios = {
-            name: round(median(a / b for a, b in zip(own[1:], times["stagewise"][1:], strict=True)), 2)
+            name: round(
+                median(a / b for a, b in zip(own[1:], times["stagewise"][1:], strict=True)), 2
+            )
             for name, own in times.items()
         }
-        print(f"{tokens} tokens, {hidden} x {width}, {chosen} of {experts}: time over ours {ratios}")
+        print(
+            f"{tokens} tokens, {hidden} x {width}, {chosen} of {experts}: time over ours {ratios}"
+        )
 
 
 def _held(world, overrides):
@@ -100,7 +107,9 @@ def learning() -> None:
         curves = train(job.split()).history.curves
         names = "train/loss", "train/router_loss", "stage/0/expert_imbalance"
         last = {name: round(fmean(curves[name].values[-20:]), 3) for name in names}
-        print(f"model.router_loss={weight}, the last 20 of {len(curves[names[0]].steps)} steps: {last}")
+        print(
+            f"model.router_loss={weight}, the last 20 of {len(curves[names[0]].steps)} steps: {last}"
+        )
 
 
 def verify() -> None:
@@ -111,7 +120,7 @@ def verify() -> None:
     for (function, ep), name, precision in product(jobs, NAMES, PRECISIONS):
         job = f"{MOE} {EIGHT} mesh.ep={ep} schedule={name} train.precision={precision}"
         shares.append(max(check.share for check in ranks.run(function, job)[0]))
-        print(f"{function.__name__}, ep {ep}, {name}, {precision}: {shares[-1]:.2f} of the tolerance")
+        print(f"{function.__name__}, ep {ep}, {name}, {precision}: {shares[-1]:.2f} of the limit")
     ranks.close()
     print(f"{sum(share <= 1 for share in shares)} of {len(shares)} match.")
 

@@ -69,7 +69,9 @@ def build(function: Callable[..., Any], args: Sequence[Any], options: dict[str, 
         raise Generated
 
     settings = options | {"force_disable_caches": True, "compile_threads": 1}
-    config.use_static_cuda_launcher = config.use_static_triton_launcher = False  # they drop the code
+    config.use_static_cuda_launcher = config.use_static_triton_launcher = (
+        False  # they drop the code
+    )
     torch._dynamo.reset()
     with patch.object(GraphLowering, "compile_to_module", generate), config.patch(settings):
         try:
@@ -80,6 +82,9 @@ def build(function: Callable[..., Any], args: Sequence[Any], options: dict[str, 
     for name, source in sources:
         kernel = getattr(codecache.PyCodeCache.load(source), name)
         assert len(kernel.configs) == 1, f"{name} would be tuned by timing."
-        assert ".target sm_90" in (binary := kernel._precompile_config(kernel.configs[0]).kernel).asm["ptx"]
+        assert (
+            ".target sm_90"
+            in (binary := kernel._precompile_config(kernel.configs[0]).kernel).asm["ptx"]
+        )
         assert binary.asm["cubin"]
     return Built(moved[0], len(sources))

@@ -68,7 +68,8 @@ def main() -> int:
     options = parser.parse_args()
     stages, names = options.stages, options.schedules or NAMES
     if options.budget:
-        return 0 if all([under_a_budget(p) for p in stages]) else 1
+        faster = [under_a_budget(p) for p in stages]
+        return 0 if all(faster) else 1
     cases = [("1f1b", 4, n, 0.02) for n in (4, 32) if 4 in stages and not options.schedules]
     for p in stages:
         cases += [(n, p, 16, 0.02 if (n, p) == ("1f1b", 4) else 0.03) for n in names]

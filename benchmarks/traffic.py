@@ -43,7 +43,9 @@ def main() -> None:
             total += built[key].moved_bytes
         totals[spec.kind] = total
     head = model.units[-1].block
-    accumulator = 8 * head.table.numel * config.data.seq_len / head.piece(config.data.seq_len, 1, True)
+    accumulator = (
+        8 * head.table.numel * config.data.seq_len / head.piece(config.data.seq_len, 1, True)
+    )
     print(f"A layer moves {(totals['attention'] + totals['mlp']) / 2**20:,.0f} MiB.")
     print(
         f"The head moves {totals['head'] / 1e9:.1f} GB beside its products, and "

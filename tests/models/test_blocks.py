@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.planning.plans import settled
@@ -75,8 +76,11 @@ def test_the_flops_of_each_pass_are_those_stated(overrides, monkeypatch):
 def test_the_stash_is_the_one_stated(overrides, selective):
     for block, module, x, batch in units(overrides, selective):
         saved, weights = [x], list(module.parameters())
+        module.context.step.router_scale = 1.0
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
             module(x, batch)
+        routing = tree_leaves(module.context.step.collect().kept)
+        saved += [each for each in routing if torch.is_tensor(each) and each.numel() >= SIZE.tokens]
         stated = block.footprint(SIZE, selective).stash
         # The statement allows every norm the two statistics of a LayerNorm.
         spare = stated - (distinct_bytes(saved + weights) - distinct_bytes(weights))

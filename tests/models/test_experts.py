@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from tests import cases
+from tests.models.test_blocks import units
 from tests.planning.plans import settled
+from trainer.data.sequences import IGNORED
 from trainer.engine.memory import distinct_bytes
 from trainer.errors import InputError
 from trainer.models.blocks.block import Microbatch
@@ -130,3 +133,12 @@ def test_a_custom_models_grouped_products_count_as_work():
 
     with torch.device("meta"):
         assert _trace(1, Grouped(), torch.empty(1, 8, 16), None)[1] == 2 * 8 * 16 * 32
+
+
+def test_padding_is_spread_over_the_experts():
+    _, module, x, batch = list(units("model=tiny_moe"))[1]
+    tokens = batch.tokens * (batch.positions < 4)
+    padded = replace(batch, tokens=tokens, labels=tokens.where(batch.positions < 4, IGNORED))
+    module(x[:1].expand_as(x), padded)  # all tokens are alike, and choose the same two experts
+    rows = dict(module.context.step.collect().tallies)[module.name]
+    assert sorted(rows.tolist()) == [14] * 6 + [14 + 8] * 2

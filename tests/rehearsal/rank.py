@@ -88,7 +88,10 @@ def _busiest_experts(config, model, layout, observer):
 
     def read(counts):
         block = next(block for block in model.blocks.values() if block.expert_count)
-        own, sent = block.expert_count // mesh.ep, round(tokens * block.active_share * block.expert_count)
+        own, sent = (
+            block.expert_count // mesh.ep,
+            round(tokens * block.active_share * block.expert_count),
+        )
         reads[str(doing := observer.doing())] += 1
         units = layout.units(doing.action.chunk)
         sparse = sum(bool(model.units[unit].block.expert_count) for unit in units)

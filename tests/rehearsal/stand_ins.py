@@ -105,7 +105,9 @@ def install():
     F.rms_norm = lambda x, shape, weight, eps: _RmsNorm.apply(x, weight)
     F.scaled_dot_product_attention = _sdpa
     F.embedding_bag = _embedding_bag
-    dist.ProcessGroupNCCL = SimpleNamespace(Options=lambda: SimpleNamespace(config=SimpleNamespace()))
+    dist.ProcessGroupNCCL = SimpleNamespace(
+        Options=lambda: SimpleNamespace(config=SimpleNamespace())
+    )
     new_group = dist.new_group
     dist.new_group = lambda ranks=None, pg_options=None: new_group(ranks)
     torch.Generator = _Generator

@@ -29,7 +29,8 @@ class HostOptimizer:
         self._optim, self._cuda = optim, device.type == "cuda"
         self._pieces = [
             _Piece(
-                *(tensor[flat.own][run] for tensor in (flat.gradients, flat.weights)),
+                flat.gradients[flat.own][run],
+                flat.weights[flat.own][run],
                 flat.master[run],
                 {name: values[run] for name, values in flat.moments.items()},
                 flat.bucket.decays,

@@ -29,31 +29,45 @@ _NEWER_KERNELS = {
     9: {"FA4": "flash_attn.cute.interface", "FA3": "flash_attn_interface"},
     10: {"FA4": "flash_attn.cute.interface"},
 }
+_USUAL_HEAD_SIZE = 128
+_tried_head_sizes = {_USUAL_HEAD_SIZE}
 
 
 def use_newest_kernel(device: torch.device) -> None:
     """Make `varlen_attn` use the newest FlashAttention that is installed and runs on this GPU."""
     attention = torch.nn.attention
     for name, module in _NEWER_KERNELS.get(torch.cuda.get_device_capability(device)[0], {}).items():
-        with suppress(ImportError, RuntimeError):
+        with suppress(Exception):  # a broken installation may raise anything
             import_module(module)
             attention.activate_flash_attention_impl(name)
-            if _newer_kernel_works(device):
+            if _newer_kernel_works(device, _USUAL_HEAD_SIZE):
                 return
             attention.restore_flash_attention_impl()
 
 
-def _newer_kernel_works(device: torch.device) -> bool:
+def _try_head_size(device: torch.device, head_dim: int) -> None:
+    """Go back to PyTorch's own kernel if the newer one fails on a size that is new to it."""
+    attention = torch.nn.attention
+    if head_dim not in _tried_head_sizes and attention.current_flash_attention_impl():
+        _tried_head_sizes.add(head_dim)
+        if not _newer_kernel_works(device, head_dim):
+            attention.restore_flash_attention_impl()
+
+
+@torch.enable_grad()
+def _newer_kernel_works(device: torch.device, head_dim: int) -> bool:
     """Try both directions on grouped heads, two documents and a window, against plain products."""
     tokens, generator = 256, torch.Generator(device).manual_seed(0)
     positions = torch.arange(tokens, device=device)[None] % 160
     edges = torch.tensor([0, 160, tokens], dtype=torch.int32, device=device)
     batch = Batch(positions, positions, positions, Documents([160, tokens - 160], edges))
-    x = torch.randn(1, tokens, 4, 128, generator=generator, device=device).bfloat16()
-    inputs = *x.requires_grad_().split([2, 1, 1], 2), batch, 100
+    x = torch.randn(1, tokens, 4, head_dim, generator=generator, device=device).bfloat16()
+    q, k, v = x.requires_grad_().split([2, 1, 1], 2)
     try:
-        results = torch.cat(fused(*inputs)), unfused(*inputs)
-        ours, plain = (torch.autograd.grad(y.square().sum(), x, retain_graph=True)[0] for y in results)
+        results = torch.cat(fused(q, k, v, batch, 100)), unfused(q, k, v, batch, 100)
+        ours, plain = (
+            torch.autograd.grad(y.square().sum(), x, retain_graph=True)[0] for y in results
+        )
     except Exception:  # each of these packages refuses in its own way
         return False
     return bool((ours - plain).norm() < 0.05 * plain.norm())
@@ -71,6 +85,7 @@ def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = No
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     lengths = batch.documents.lengths if batch.documents else [seq_len] * sequences
     if flash:
+        _try_head_size(q.device, q.shape[-1])
         if batch.documents:
             edges = batch.documents.edges
         else:
@@ -89,7 +104,8 @@ def kernel_name(device: torch.device, dtype: torch.dtype, head_dim: int, packed:
     if not packed:
         return "scaled_dot_product_attention"
     if _has_flash(torch.empty(head_dim, device=device, dtype=dtype)):
-        return f"varlen_attn ({torch.nn.attention.current_flash_attention_impl() or 'flash attention'})"
+        version = torch.nn.attention.current_flash_attention_impl() or "flash attention"
+        return f"varlen_attn ({version})"
     return "scaled_dot_product_attention, once for each document"
 
 

@@ -104,6 +104,6 @@ def microbatches(
         packed = len(edges) > len(positions) + 1
         documents = Documents(np.diff(edges).tolist(), move(edges)) if packed else None
         own = whole[:, start : start + size]
-        facts = (tuple(map(int, each[start : start + size])) for each in (places, supervised))
-        batches.append(Batch(own[0], own[1], own[2], documents, draw, *facts))
+        at, targets = (tuple(map(int, each[start : start + size])) for each in (places, supervised))
+        batches.append(Batch(own[0], own[1], own[2], documents, draw, at, targets))
     return batches

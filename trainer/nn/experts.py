@@ -8,7 +8,7 @@ from trainer.models.blocks.experts import ExpertsBlock
 from trainer.nn.batch import Batch
 from trainer.nn.grouped import GroupedLinear, Groups
 from trainer.nn.linear import Linear, Projections, projections
-from trainer.nn.mixture import add_router_loss, mix
+from trainer.nn.mixture import add_router_loss, mix, spread_padding
 from trainer.nn.mlp import SwiGlu
 from trainer.nn.residual import StreamUnit
 
@@ -39,6 +39,7 @@ class Experts(StreamUnit):
         weights = probs.gather(1, choices)
         if block.normalize:
             weights = weights / weights.sum(1, keepdim=True)
+        choices = spread_padding(context, batch, choices, block.experts)
         y = mix(context, self.name, normed, choices, weights, block.experts, self._compute)
         return x + self.dropout(y, batch)
 
@@ -55,5 +56,6 @@ class Experts(StreamUnit):
             )
             for n in ("gate_up_proj", "down_proj")
         )
-        activate = partial(SwiGlu.apply, self.context.compiled, *up(rows))
+        compiled = self.context.compiled and len(rows) > 1  # fewer would be compiled anew
+        activate = partial(SwiGlu.apply, compiled, *up(rows))
         return down(activate(), activate if self.selective else None)[0]

@@ -11,6 +11,7 @@ from trainer.nn.linear import Linear
 from trainer.parallel.stopwatch import Stopwatch
 
 _ALIGNED_VALUES = 8  # of bf16, as CUDA's grouped kernel needs its matrices
+_HOPPER, _BLACKWELL = 9, 10  # on other GPUs `grouped_mm` is a loop that waits for the device
 
 
 def read_counts(counts: Tensor) -> list[int]:
@@ -37,7 +38,7 @@ class Groups:
 
 
 class GroupedLinear(Linear):
-    """CUDA has one kernel for all the groups in bf16. Otherwise each group is one product."""
+    """New GPUs have one kernel for all the groups in bf16. Otherwise each is one product."""
 
     def __init__(
         self, groups: Groups, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
@@ -48,7 +49,8 @@ class GroupedLinear(Linear):
     def _has_kernel(self, x: Tensor) -> bool:
         edges = (*self.weight.shape[1:], self.weight.storage_offset())
         aligned = not any(edge % _ALIGNED_VALUES for edge in edges)
-        return x.is_cuda and x.dtype == torch.bfloat16 and aligned and len(x) > 0
+        fits = x.is_cuda and x.dtype == torch.bfloat16 and aligned and len(x) > 0
+        return fits and torch.cuda.get_device_capability(x.device)[0] in (_HOPPER, _BLACKWELL)
 
     def _product(self, x: Tensor, matrices: Tensor) -> Tensor:
         with self.groups.watch.aside("experts"):
@@ -73,7 +75,11 @@ class GroupedLinear(Linear):
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         with self.groups.watch.aside("experts"):
             if self._has_kernel(left):
-                total.add_(F.grouped_mm(left.T, right, offs=self.groups.ends))
+                product = F.grouped_mm(left.T, right, offs=self.groups.ends)
+                if torch.cuda.get_device_capability(left.device)[0] == _BLACKWELL:
+                    # That kernel does not write the result of an empty group.
+                    product.masked_fill_((self.groups.counts == 0)[:, None, None], 0)
+                total.add_(product)
                 return
             runs = (each.split(self.groups.sizes) for each in (left, right))
             for own, *operands in zip(total, *runs, strict=True):

@@ -88,6 +88,13 @@ def _route(choices: Tensor, experts: int, ep: Exchange) -> _Route:
     return _Route(_Order.of(choices), Groups(by_expert, ep.watch, sizes), sent, received, arriving)
 
 
+def spread_padding(context: RankContext, batch: Batch, choices: Tensor, experts: int) -> Tensor:
+    """Send padding to the experts in turn. It reaches no loss, and would crowd a few of them."""
+    counted = context.tp.own_tokens(batch.own((batch.whole or batch).unpadded))
+    turns = torch.arange(choices.numel(), device=choices.device).view_as(choices) % experts
+    return torch.where(counted[:, None], choices, turns)
+
+
 def add_router_loss(context: RankContext, batch: Batch, probs: Tensor, choices: Tensor) -> None:
     """For each sequence, E times the sum over experts of their frequency and mean probability.
 

@@ -22,7 +22,7 @@ class Mlp(ResidualUnit):
         if self.block.activation == "swiglu":
             activate = partial(SwiGlu.apply, self.context.compiled, *wide)
         else:
-            activate = partial(F.gelu, *wide, approximate="tanh")
+            activate = partial(F.gelu, wide[0], approximate="tanh")
         return activate(), activate if self.rebuilds_inputs else None
 
 

@@ -52,7 +52,8 @@ def norm(*tensors: Tensor) -> float:
 
 def checks(steps: Iterable[tuple[Step, Step, Step | None]]) -> list[Check]:
     """Each step comes from the mesh, and from the plain process in fp32 and perhaps in bf16."""
-    found, errors = [], []
+    found: list[Check] = []
+    errors = []
     for number, (ours, exact, rounded) in enumerate(steps, 1):
         found += _step_checks(number, ours, exact, rounded)
         errors += [exact.terms - rounded.terms] if rounded else []

@@ -34,7 +34,9 @@ def settle(config: Config, model: ModelSpec, where: World | torch.device) -> Con
     """
     world, device = (where, where.device) if isinstance(where, World) else (None, where)
     asked, failure = config.model.compile, None
-    wanted = bool(model.architecture) and (device.type == _COMPILED_BY_DEFAULT if asked is None else asked)
+    wanted = bool(model.architecture) and (
+        device.type == _COMPILED_BY_DEFAULT if asked is None else asked
+    )
     if wanted:
         if world:
             world.doing("compiling its kernels")

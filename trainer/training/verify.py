@@ -18,7 +18,7 @@ from trainer.data.sequences import IGNORED
 from trainer.models.native import lora_scale
 from trainer.models.parameters import NF4_BLOCK
 from trainer.models.units import ModelSpec
-from trainer.nn.batch import microbatches
+from trainer.nn.batch import Batch, microbatches
 from trainer.nn.custom import Seeded, users_units
 from trainer.nn.quantized import bitsandbytes
 from trainer.nn.state import Fragment, WeightSource
@@ -74,7 +74,8 @@ def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) 
     session, steps = Session(config, model, layout, world), []
     context, seq_len = session.engine.context, config.data.seq_len
     for number in range(1, STEPS + 1):
-        context.step.choices = chosen = []
+        chosen: list[tuple[str, Batch, Tensor]] = []
+        context.step.choices = chosen
         trained = session.step(number, config.optim.lr)
         own = [_on_host(part) for part in session.engine.store.fragments()]
         parts = [part for each in world.gather(own) for part in each]

@@ -113,7 +113,8 @@ class ExpertsBlock(ResidualBlock):
         narrow = rows * size * self.adapters.rank * len(self.adapters.targets)
         first, second = self.trains(column=True), self.trains(column=False)
         routed = boundary * (not self.stream.frozen)  # the router's input
-        routing = 4 * tokens * (2 * self.experts + 4 * self.per_token) + self.replayed_bytes(batch)
+        weights = self.per_token + self.normalize * (self.per_token + 1)  # and their sum
+        routing = 4 * tokens * (2 * self.experts + weights) + self.replayed_bytes(batch)
         stash = boundary + routed + routing + arrived * first + 2 * inner + narrow + sent
         stash += inner * (second and not selective) + self.stream.mask_bytes(batch)
         stash += self.stream.statistics_bytes(batch)

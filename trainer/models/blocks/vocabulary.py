@@ -86,7 +86,8 @@ class HeadBlock(_VocabularyBlock):
         if batch.compiled:
             yield from elementwise(logits * size, 1, 2)
         else:  # the softmax is taken in fp32, and bf16 is copied there and back
-            yield from elementwise(logits, *[8 + 6 * (size == 2)] * 2)
+            moved = 8 + 6 * (size == 2)
+            yield from elementwise(logits, moved, moved)
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         hidden, size, vocab = (
