@@ -107,9 +107,8 @@ def learning() -> None:
         curves = train(job.split()).history.curves
         names = "train/loss", "train/router_loss", "stage/0/expert_imbalance"
         last = {name: round(fmean(curves[name].values[-20:]), 3) for name in names}
-        print(
-            f"model.router_loss={weight}, the last 20 of {len(curves[names[0]].steps)} steps: {last}"
-        )
+        steps = len(curves["train/loss"].steps)
+        print(f"model.router_loss={weight}, the last 20 of {steps} steps: {last}")
 
 
 def verify() -> None:

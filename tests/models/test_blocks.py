@@ -80,7 +80,7 @@ def test_the_stash_is_the_one_stated(overrides, selective):
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
             module(x, batch)
         routing = tree_leaves(module.context.step.collect().kept)
-        saved += [each for each in routing if torch.is_tensor(each) and each.numel() >= SIZE.tokens]
+        saved += [each for each in routing if torch.is_tensor(each) and each.dtype == torch.int64]
         stated = block.footprint(SIZE, selective).stash
         # The statement allows every norm the two statistics of a LayerNorm.
         spare = stated - (distinct_bytes(saved + weights) - distinct_bytes(weights))

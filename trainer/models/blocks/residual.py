@@ -102,9 +102,22 @@ class ResidualBlock(Block):
     def flops(self, seq_len: int) -> float:
         return sum(2.0 * each.inputs * each.outputs for each in self.projections)
 
+    def joins_columns(self, batch: Microbatch) -> bool:
+        """Whether one product serves all the column projections."""
+        return batch.compiled and not self.stream.frozen
+
+    def _multiplied(self, batch: Microbatch) -> tuple[ParamSpec, ...]:
+        """The parameters, with one rank's column projections as one matrix if they are joined."""
+        if not self.joins_columns(batch):
+            return self.params
+        names = {f"{each.name}.weight" for each in self.projections if each.column}
+        rows = sum(p.largest_shard(batch.tp)[0] for p in self.params if p.name in names)
+        others = (param for param in self.params if param.name not in names)
+        return ParamSpec("columns", (rows, self.stream.hidden)), *others
+
     def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
         yield from self.stream.norm_kernels(batch)
-        yield from products(self.params, batch)
+        yield from products(self._multiplied(batch), batch)
         yield from dequantizing(self.params, batch)
         dropped, size = bool(self.stream.dropout), batch.boundary_bytes(self.stream.hidden)
         # The fused norm's backward reads the residual's gradient, which saves a pass of its own.
