@@ -39,7 +39,7 @@ def test_a_slow_stage_is_named_with_the_summarys_figure_when_no_cut_helps(factor
     imbalance = Metrics(*run).row(Cluster(noise=0).record(*run[1:], 5))["pipeline/imbalance"]
     assert imbalance == pytest.approx(factor - 1)
     assert f"Stage 2 works {imbalance:.0%} longer than the others" in finding.message
-    assert "No cut helps" in finding.message
+    assert "No cut helps" in finding.message and "at fault" not in finding.message
 
 
 def test_no_finding_promises_more_than_it_costs_when_one_remedy_mends_two():
@@ -129,5 +129,19 @@ def test_a_slower_kind_of_gpu_is_not_blamed_but_is_measured():
 
 def test_a_short_wait_for_a_core_is_taken_out_of_a_ranks_work():
     cluster = Cluster(slow_ranks={2: 1.2}, noise=0)
-    assert [finding.kind for finding in cluster.findings(LLAMA)] == ["slow_device"]
-    assert replace(cluster, core_waits={2: 0.15}).findings(LLAMA) == []
+    job = ["hardware=cpu", "model.layers=16", "model.hidden=256", *LLAMA[3:]]
+    assert [finding.kind for finding in cluster.findings(job)] == ["slow_device"]
+    assert replace(cluster, core_waits={2: 0.15}).findings(job) == []
+
+
+@pytest.mark.parametrize("share", [0.15, 0.3])
+def test_a_wait_for_a_core_that_does_not_hold_up_the_gpu_is_no_finding(share):
+    assert Cluster(core_waits={2: share}, noise=0).findings([*LLAMA, "mesh.dp=2"]) == []
+
+
+def test_a_wait_for_a_core_that_holds_up_the_gpu_costs_no_more_than_the_overrun():
+    cluster, run = Cluster(slow_ranks={2: 1.6}, core_waits={2: 0.5}, noise=0), planned(LLAMA)
+    (finding,) = cluster.diagnosis(*run).findings()
+    assert "Rank 2 waits for a core" in finding.message
+    step_s = cluster.record(*run[1:], 5).ranks[0].step_s
+    assert finding.cost == pytest.approx(1 - run[2].predicted.step_s / step_s, abs=1e-3)

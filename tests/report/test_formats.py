@@ -130,5 +130,11 @@ def test_stored_recuts_are_read_and_written_back(tmp_path, monkeypatch):
 
 
 def test_a_stored_summary_with_recuts_and_experts_gives_a_report():
-    page = run_page(read_run(FIXTURES / "recuts-v1"))
+    run, stored = read_run(FIXTURES / "recuts-v1"), released("recuts-v1", "summary.json")
+    assert run.summary.items() >= stored.items()
+    assert stored["recuts"] == released("recuts-v1", "recuts.json")["recuts"]
+    assert [len(stored["expert_load"][layer]) for layer in ("0", "1")] == [4, 4]
+    assert {"ep_s", "expert_imbalance"} <= run.stages[0].keys()
+    assert list(run.history.curves["pipeline/recuts"].values) == [0, 0, 0, 0, 1, 1, 1]
+    page = run_page(run)
     assert 'id="recuts"' in page and 'id="experts"' in page

@@ -2,15 +2,15 @@ import json
 import os
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from tests.report.test_sweep import logged
-from dataclasses import replace
-from trainer.runs.recuts import Recut
 from tests.tracking.runs import MIXTURE, SimulatedRun
 from trainer.report.command import report
 from trainer.report.sweep import Cell, write_sweep
+from trainer.runs.recuts import Recut
 from trainer.tracking.ending import mark_ended
 
 pytestmark = pytest.mark.browser

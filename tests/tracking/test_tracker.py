@@ -8,11 +8,11 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from trainer.runs.recuts import Recut
 from tests.tracking.runs import SimulatedRun
 from trainer import console
 from trainer.console.wording import duration
 from trainer.planning.planner import with_microbatches
+from trainer.runs.recuts import Recut
 from trainer.runs.run import read_run
 from trainer.tracking import tracker as tracker_module
 from trainer.tracking.ending import mark_ended

@@ -15,6 +15,7 @@ import pytest
 
 from tests.tracking.runs import SimulatedRun
 from trainer.runs.history import PARTS
+from trainer.runs.recuts import Recut
 from trainer.tracking import wandb_link
 
 KEY = "0123456789abcdef" * 2 + "01234567"
@@ -145,6 +146,20 @@ def test_with_no_login_the_offline_run_has_every_stage_at_every_step(tmp_path, c
     assert final["train/step_s"] == summary["train/step_s"] < 99
     shown = capsys.readouterr().out
     assert f"no login. To upload this run: wandb sync {tmp_path}/wandb/offline-run-" in shown
+
+
+def test_a_recut_is_shown_with_its_promised_and_its_measured_gain(tmp_path):
+    run = SimulatedRun(tmp_path, "wandb.mode=offline")
+    tracker = run.train(1, 2, status=None)
+    made = Recut(3, (2, 4, 6), (2, 4, 5.5), 0.2, 0.18, 1.5), Recut(3, (2, 4, 5.5), (2, 4, 6), 0.1)
+    tracker.note(recuts=[recut.to_json() for recut in made])
+    tracker.log(run.record(3))
+    tracker.close("completed")
+    records = offline_records(tmp_path)
+    [alert], history = records["alert"], [record["item"] for record in records["history"]]
+    assert alert["text"].endswith("That promised 20% of the step, and won 18%.")
+    assert [row["pipeline/recuts"] for row in history] == [0, 0, 2]
+    assert history[-1]["overview/recuts.nrows"] == 2
 
 
 def test_real_ranks_give_wandb_every_stages_utilization_at_every_step(tmp_path):

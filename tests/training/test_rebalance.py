@@ -9,7 +9,8 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.training.runs import TINY, column, saved, summary
+from tests.library import tiny
+from tests.training.runs import TINY, column, saved, summary, train_on_rank
 from trainer.config.compose import compose
 from trainer.diagnosis.recutting import Proposal, RecutPolicy
 from trainer.errors import InputError, RunError
@@ -19,6 +20,10 @@ from trainer.training.preflight import ready
 REAL = (
     "model.layers=4 model.tie_embeddings=true model.dropout=0.1 mesh.pp=2 train.micro_batch_size=1 "
     "train.steps=5 optim.decay_steps=9 partition=manual"
+)
+ANY_MODEL = (
+    "mesh.pp=2 train.micro_batch_size=1 train.global_batch_size=4 train.steps=5 memory=none "
+    "optim.decay_steps=9 partition=manual schedule=1f1b wandb.mode=disabled"
 )
 TWO_STAGES = f"{REAL} partition.cuts=[2] partition.rebalance=true"
 
@@ -108,7 +113,35 @@ def checked_recuts(stack, world, cuts_after, in_memory=True):
     ids=["1f1b", "zb_v", "experts", "tp and offload", "cp and 4 bits", "ramp"],
 )
 def test_a_recut_keeps_the_state_and_gives_the_losses_of_a_restart(run, job, cuts):
-    job, (first, second, third) = f"{job} {REAL}", (str(each).replace(" ", "") for each in cuts)
+    assert_like_restarts(run, f"{job} {REAL}", cuts)
+
+
+@pytest.fixture
+def run_any_model(pool, tmp_path, monkeypatch):
+    """This is `run` without the shape of the tiny native model."""
+    monkeypatch.chdir(tmp_path)
+
+    def start(overrides, mishap=None, *args):
+        config = ready(compose(f"run.dir=run {overrides}".split()))
+        return pool(2).run(train_on_rank, config, mishap, *args)[0]
+
+    return start
+
+
+def test_a_recut_moves_a_users_own_model_with_its_shared_layer(run_any_model):
+    job = "model=custom model._target_=tests.users_models.awkward data.seq_len=16"
+    assert_like_restarts(run_any_model, f"{job} {ANY_MODEL}", ([2], [1], [3]))
+
+
+def test_a_recut_moves_a_model_of_transformers_with_its_routing_biases(run_any_model, tmp_path):
+    source = tiny.save_tiny(tiny.small_settings("glm4_moe"), tmp_path / "source")
+    job = f"model.pretrained={source} {' '.join(tiny.documents(tmp_path))} model.router_loss=0"
+    assert_like_restarts(run_any_model, f"{job} {ANY_MODEL}", ([1], [2], [1]))
+    assert summary()["expert_load"]
+
+
+def assert_like_restarts(run, job, cuts):
+    first, second, third = (str(each).replace(" ", "") for each in cuts)
     live = f"{job} partition.cuts={first} partition.rebalance=true checkpoint.every=1"
     outcome = run(live, checked_recuts, {2: cuts[1], 3: cuts[2]}, "zb_v" not in job)
     assert outcome.result == 0
@@ -137,6 +170,14 @@ def test_a_run_that_dies_in_a_move_resumes_with_the_newest_cuts(run, every):
     assert [(r["step"], r["cuts"]) for r in summary()["recuts"]] == [(every + 1, [1])]
     run(f"{job} train.steps=6 partition.cuts=[3]", order_recuts, {})
     assert json.loads(Path("run/plan.json").read_text())["cuts"] == [3]
+    assert [recut["step"] for recut in summary()["recuts"]] == [every + 1]
+
+
+def test_another_job_in_the_folder_of_a_failed_one_does_not_inherit_its_recuts(run):
+    job = f"{TWO_STAGES} checkpoint.every=0"
+    assert run(job, failing_to_build, {1: [1]}).result == "Lost."
+    assert run(f"{job} model.layers=3 train.steps=1", order_recuts, {}).result == 0
+    assert summary()["recuts"] == [] and column("pipeline/recuts") == [0]
 
 
 def without_room(stack, world, cuts_after):
@@ -153,6 +194,20 @@ def test_a_recut_that_has_no_room_anywhere_is_called_off(run):
     assert outcome.said.count("could not write what a re-cut needs: No space left") == 1
     assert column("pipeline/recuts") == [0] * 5
     assert not Path("run/recuts.json").exists()
+
+
+def on_two_full_hosts(stack, world, cuts_after):
+    order_recuts(stack, world, cuts_after)
+    stack.enter_context(patch.object(world, "host", f"node{world.rank}"))
+    stack.enter_context(patch("trainer.training.run.require_room_to_offload"))
+    stack.enter_context(patch("trainer.checkpoint.snapshot.free_host_bytes", lambda: 0))
+
+
+def test_a_recut_that_the_offloaded_optimizer_cannot_follow_is_called_off(run):
+    outcome = run(f"{TWO_STAGES} memory.offload=optimizer", on_two_full_hosts, {2: [1]})
+    assert outcome.result == 0
+    assert "the offloaded optimizer cannot follow: node1 has room for 0 GiB" in outcome.said
+    assert column("pipeline/recuts") == [0] * 5
 
 
 def with_simulated_times(stack, world):
@@ -205,6 +260,33 @@ def watching_the_collector(stack, world):
 
 def test_garbage_is_collected_once_after_each_step_and_at_no_other_time(run):
     assert run("mesh.pp=2 train.steps=5", watching_the_collector).result == 0
+
+
+def counting_tensors(stack, world):
+    """Python's collector is off, so tensors that only a full collection frees would pile up."""
+    import gc
+
+    import torch
+
+    from trainer.training.garbage import collect_garbage
+
+    def collecting(step):
+        collect_garbage(step)
+        if step in (2, 5):
+            counts.append(sum(type(each) is torch.Tensor for each in gc.get_objects()))
+
+    def check():
+        assert len(counts) == 2 and counts[1] <= counts[0], counts
+
+    counts = []
+    stack.callback(check)
+    stack.enter_context(patch("trainer.training.loop.collect_garbage", collecting))
+
+
+def test_tensors_do_not_pile_up_between_full_collections(run):
+    job = "model=tiny_moe model.hidden=32 mesh.pp=2 schedule=zb_h1 memory=recompute train.steps=5"
+    job += " data.eval_fraction=0.1 train.eval_every=1 train.eval_batches=1 checkpoint.every=1"
+    assert run(job, counting_tensors).result == 0
 
 
 def refusal_on_a_full_host(world, config):

@@ -115,12 +115,16 @@ class Evidence:
         graph: Graph,
         samples: Sequence[Sample],
         hosts: Sequence[str],
+        on_gpus: bool,
     ) -> None:
         self.model, self.plan, self.samples, self.hosts = model, plan, samples, hosts
         self.mesh, self.placement = plan.layout.mesh, list(plan.layout.schedule.placement)
         self.graph, self.rated = graph, np.array(plan.rated or [1.0] * self.mesh.pp)
         self.step_s = float(np.median([sample.step_s for sample in samples]))
-        self.core_wait = self.times_s("core_wait_s").ravel() / self.step_s  # by rank
+        self._on_gpus, waits_s = on_gpus, self.times_s("core_wait_s").ravel()
+        if on_gpus:  # a GPU works through its queue meanwhile, so only an overrun can be the wait's
+            waits_s = np.minimum(waits_s, max(0.0, self.step_s - plan.predicted.step_s))
+        self.core_wait = waits_s / self.step_s  # by rank
         self.crowded = self.core_wait >= _CROWDED
         work_s = np.stack([each.work_s * self._on_a_core(each)[:, None, None] for each in samples])
         # By step, stage, rank of that stage, chunk of that stage, and F, I or W.
@@ -159,11 +163,12 @@ class Evidence:
         """Return the share of each rank's work that was not a short wait for a core.
 
         A crowded rank keeps its waits, so that new cuts can allow for them. An emulated layer
-        sleeps, and makes up for waking late.
+        sleeps, and makes up for waking late. A GPU's work is timed on the GPU.
         """
         times = sample.ranks
         waited = times["core_wait_s"] / np.maximum(times["step_s"] - times["wait_s"], 1e-12)
-        return 1 - np.minimum(waited, 0.5) * ~self.crowded * (self.model.kind != "emulated")
+        delays_work = not (self._on_gpus or self.model.kind == "emulated")
+        return 1 - np.minimum(waited, 0.5) * ~self.crowded * delays_work
 
     @cached_property
     def planned_s(self) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from trainer.config.schema import Config
 from trainer.diagnosis.advice import LEAST_GAIN, Advice
 from trainer.diagnosis.evidence import Evidence, Sample
-from trainer.diagnosis.rules import Rules, Symptom
+from trainer.diagnosis.rules import BAD_CUTS, Rules, Symptom
 from trainer.models.units import ModelSpec
 from trainer.planning.plan import Plan
 from trainer.runs.files import Json
@@ -111,8 +111,10 @@ class Diagnosis:
     def evidence(self) -> Evidence | None:
         """Return None for the first few steps."""
         if self._evidence is None and len(self._samples) >= _FEWEST_STEPS:
-            samples = list(self._samples)
-            self._evidence = Evidence(self._model, self._plan, self._graph, samples, self._hosts)
+            samples, on_gpus = list(self._samples), self._config.hardware.device == "cuda"
+            self._evidence = Evidence(
+                self._model, self._plan, self._graph, samples, self._hosts, on_gpus
+            )
         return self._evidence
 
     @cached_property
@@ -146,7 +148,8 @@ class Diagnosis:
         emulated = "emulated " if self._model.kind == "emulated" else ""
         where = f"on {devices} {emulated}device{'s' if devices > 1 else ''}"
         cost = f"{symptom.cost:.0%} of every step" if symptom.cost >= 0.005 else "no time yet"
-        message = f"{symptom.cause}\nThat costs {cost} {where}. {advice.note}".rstrip()
+        cause = symptom.cause if advice.remedy else symptom.cause.replace(BAD_CUTS, "")
+        message = f"{cause}\nThat costs {cost} {where}. {advice.note}".rstrip()
         overrides, gain = [], 0.0
         if advice.remedy:
             # A remedy may mend other things too, but a finding takes credit only for its own.

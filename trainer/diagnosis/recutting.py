@@ -12,6 +12,7 @@ from trainer.config.schema import Config
 from trainer.diagnosis.evidence import Evidence
 from trainer.diagnosis.findings import Diagnosis
 from trainer.diagnosis.remedies import Change, Remedies
+from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning.bill import with_bill
 from trainer.planning.hardware import GIB
@@ -95,7 +96,10 @@ class RecutPolicy:
         remedy = Remedies(self._config, evidence).attempt(Change(recut=True))
         if not remedy or remedy.gain < least or remedy.plan.cuts == self._plan.cuts:
             return None
-        plan = self._for_full_batch(remedy.plan)
+        try:
+            plan = self._for_full_batch(remedy.plan)
+        except InputError:  # a host would not hold its stages' offloaded optimizer
+            return None
         return Proposal(plan, round(remedy.gain, 4)) if plan.fits else None
 
     def recut(self, step: int, proposal: Proposal) -> Recut:

@@ -29,6 +29,8 @@ _MOST_DEVICES_NAMED = 4
 _BEYOND_COMPARISON = 100  # times the others' work, when they have next to none
 _SIMULATED_STEPS = 8
 
+BAD_CUTS = ", so the cuts are at fault"  # a finding leaves this out where no other cuts do better
+
 _FAR_SLOWER = 1.5  # times the planned step
 _LEAST_OVERRUN_S = 0.02  # a plan leaves out a few milliseconds of every step
 
@@ -127,8 +129,8 @@ class Rules:
         if planned[stage] / planned.mean() - 1 < (usual[stage] / usual.mean() - 1) / 2:
             return f", more than its units' costs predict, on {_some(evidence.stage_hosts(stage))}."
         if self.mesh.dp > 1 and evidence.fastest_s[stage] * evidence.rated[stage] > usual.mean():
-            return f", on all {self.mesh.dp} replicas, so the cuts are at fault."
-        return ", as its units' costs predict, so the cuts are at fault."
+            return f", on all {self.mesh.dp} replicas{BAD_CUTS}."
+        return f", as its units' costs predict{BAD_CUTS}."
 
     def _slow_devices(self) -> Iterator[Symptom]:
         evidence = self.evidence
@@ -205,7 +207,7 @@ class Rules:
     def _crowding(self) -> Symptom:
         evidence = self.evidence
         ranks = np.flatnonzero(evidence.crowded).tolist()
-        wait_s = float(evidence.times_s("core_wait_s").max())
+        wait_s = float(evidence.core_wait.max()) * evidence.step_s
         who = f"Ranks {_some(ranks)} wait" if len(ranks) > 1 else f"Rank {ranks[0]} waits"
         cause = (
             f"{who} for a core on "

@@ -15,8 +15,9 @@ from trainer.engine.moving import Parked, release_engine, state_bytes
 from trainer.engine.timings import RankTimings, timeline
 from trainer.models.units import ModelSpec
 from trainer.planning.hardware import GIB
-from trainer.planning.plan import Plan
+from trainer.planning.plan import Layout, Plan
 from trainer.planning.planner import with_microbatches
+from trainer.planning.state import ModelState
 from trainer.runs.recuts import Recut
 from trainer.schedule.records import StepRecord
 from trainer.training.session import Session
@@ -40,6 +41,7 @@ class Rebalancer:
     ) -> None:
         self._session, self._model, self._world = session, model, session.world
         self._make_room, self._store, self._gave_up = make_room, store, False
+        self._has_failed = False
         self.plan = self.present = plan
         self.policy = RecutPolicy(session.config, model, plan, recuts)
 
@@ -74,7 +76,9 @@ class Rebalancer:
             self.policy.observe(record)
             return self.policy.propose(steps_left)
         except Exception:  # a fault in the advice must not end the run
-            traceback.print_exc()
+            if not self._has_failed:
+                traceback.print_exc()
+            self._has_failed = True
             return None
 
     def move(self, step: int, proposal: Proposal) -> bool:
@@ -84,22 +88,26 @@ class Rebalancer:
         resized = partial(with_microbatches, session.config, model, proposal.plan, count)
         present = on_first(world, resized)
         self._make_room()
+        if lack := self._lack_of_room_to_offload(proposal.plan):
+            return self._give_up(
+                f"found cuts that the offloaded optimizer cannot follow: {lack} that would move "
+                "there",
+                "Free memory on that host.",
+            )
         in_memory, parked = self._has_room(proposal.plan), list[Parked]()
         try:
             on_all(world, lambda: parked.append(Parked(session.engine, model, in_memory)))
             on_first(world, partial(self._store, [*self.recuts, recut], proposal.plan))
         except OSError as error:
-            self._gave_up = True
-            say_once(
-                world,
-                f"Warning: partition.rebalance=true could not write what a re-cut needs: "
-                f"{error.strerror}. The run keeps its cuts until it is resumed. Make room in "
-                f"run.dir and in {tempfile.gettempdir()}, or set TMPDIR to a larger disk.",
+            return self._give_up(
+                f"could not write what a re-cut needs: {error.strerror}",
+                f"Make room in run.dir and in {tempfile.gettempdir()}, or set TMPDIR to a larger "
+                "disk.",
             )
-            return False
         world.doing("building its stage")
         del session.engine
         release_engine()
+        world.barrier()  # a stage that grows needs what the others on its host have freed
         session.engine = Engine(session.config, model, present.layout, world, weights=None)
         parked.pop().restore(session.engine)
         world.barrier()
@@ -108,6 +116,30 @@ class Rebalancer:
         self.policy.moved(replace(recut, stall_s=stall_s), self.plan, present)
         session.engine.watch.laps()
         return True
+
+    def _give_up(self, reason: str, way_out: str) -> bool:
+        self._gave_up = True
+        say_once(
+            self._world,
+            f"Warning: partition.rebalance=true {reason}. The run keeps its cuts until it is "
+            f"resumed. {way_out}",
+        )
+        return False
+
+    def _lack_of_room_to_offload(self, new: Plan) -> str | None:
+        """Describe a host that cannot hold its stages' optimizer state under the new cuts."""
+        config, stage = self._session.config, self._session.engine.place.stage
+        if config.memory.offload == "none":
+            return None
+        state = ModelState(config, self._model, new.layout.mesh)
+
+        def offloaded_bytes(layout: Layout) -> int:
+            spans = [(layout.bounds[n], layout.bounds[n + 1]) for n in chunks]
+            return int(state.full_copy_bytes(state.held(spans)))
+
+        chunks = new.layout.schedule.chunks_of(stage)
+        growth = offloaded_bytes(new.layout) - offloaded_bytes(self.plan.layout)
+        return lack_of_room(self._world, growth, config.hardware.host_memory_gib)
 
     def _has_room(self, new: Plan) -> bool:
         """Return whether this rank's state may wait in host memory."""

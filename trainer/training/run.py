@@ -28,7 +28,6 @@ from trainer.runs.recuts import Recut, StoredRecuts, read_recuts, write_recuts
 from trainer.runs.run import has_completed
 from trainer.schedule.records import StepRecord
 from trainer.tracking.tracker import Tracker
-from trainer.training.compiling import settle
 from trainer.training.describe import describe
 from trainer.training.notices import model_notices
 from trainer.training.offloading import require_room_to_offload
@@ -56,10 +55,7 @@ class TrainingRun:
         self._plan_inputs = json.loads(json.dumps(plan_inputs(to_dict(config))))
         self._stored = on_first(world, self._earlier_recuts)
         stored_plan = self._stored.plan or self.checkpoints.stored_plan
-        settled = settle(config, self.model, world)
-        self.plan = shared_plan(settled, self.model, world, stored_plan)
-        if self.plan.layout.compiled and not settled.model.compile:  # it resumes on other hosts
-            self.plan = replace(self.plan, layout=replace(self.plan.layout, compiled=False))
+        self.plan = shared_plan(config, self.model, world, stored_plan)
         self.resumed = at = self.checkpoints.resumed or Position(0, 0, 0, {})
         self.last_sequence = last_sequence(config.train, data.epoch_length)
         length = run_length(config, data.epoch_length, at.step, at.sequences, at.tokens)
@@ -74,6 +70,8 @@ class TrainingRun:
         if not resumed and (has_completed(folder) or not self.config.partition.rebalance):
             return StoredRecuts()
         recuts, plan = read_recuts(folder, self._plan_inputs)
+        if not (resumed or plan):  # they are those of another job in the same folder
+            return StoredRecuts()
         # Steps that were lost are taken again on the newest cuts.
         first = resumed.step + 1 if resumed else 1
         return StoredRecuts(tuple(replace(r, step=min(r.step, first)) for r in recuts), plan)
@@ -113,6 +111,8 @@ class TrainingRun:
             if not recuts:
                 Path(str(config.run.dir), RECUTS).unlink(missing_ok=True)
             self.tracker = Tracker(config, self.model, self.plan, self.steps.start, self.last_step)
+            if recuts:  # this start may have changed their steps, or the plan
+                self._store_recuts(recuts, self.plan)
             listed = [recut.to_json() for recut in recuts]
             self.tracker.note(data_from_step=self.resumed.data_from_step, recuts=listed)
         self.world.barrier()
