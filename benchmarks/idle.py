@@ -5,14 +5,20 @@ it compares 1F1B with the planner's choice, in just the memory that V-Half needs
 """
 
 import argparse
+import time
+from contextlib import closing
+from statistics import median
 
 from benchmarks.runs import emulated, train
+from tests.pool import Ranks
 from trainer.config.compose import compose
+from trainer.parallel.world import World
 from trainer.schedule.registry import NAMES
-from trainer.training.preflight import plan_ahead
+from trainer.training.preflight import plan_ahead, preflight
 
 STAGE_MS = 80
 LAYERS_PER_STAGE = 2
+ROUNDS = 5
 # Real layers, since an emulated one stashes only its input and recomputing it saves nothing.
 BUDGETED = "model.layers=32 model.hidden=128 model.mlp=352 data.seq_len=256 partition=analytic"
 
@@ -41,23 +47,42 @@ def compare(name: str, stages: int, microbatches: int, tolerance: float) -> bool
     return good
 
 
+def race(world: World, jobs: list[list[str]]) -> list[list[float]]:
+    """Each job's step times, taken in turns after a step that warms up."""
+    from trainer.training.session import Session, shared_plan
+
+    sessions = []
+    for job in jobs:
+        config, model = preflight(compose(job), world.size)
+        sessions.append(Session(config, model, shared_plan(config, model, world).layout, world))
+    seconds: list[list[float]] = [[] for _ in jobs]
+    for step in range(1, ROUNDS + 2):
+        for n in range(len(jobs))[:: (-1) ** step]:
+            world.barrier()
+            began = time.perf_counter()
+            sessions[n].step(step, 1e-4)
+            seconds[n].append(max(world.all_gather(time.perf_counter() - began)))
+    return [each[1:] for each in seconds]
+
+
 def under_a_budget(stages: int) -> bool:
-    """Whether the planner's choice is faster than 1F1B, where that must recompute."""
-    job = [*BUDGETED.split(), f"mesh.pp={stages}", "schedule.microbatches=16", "train.steps=8"]
+    """Whether the planner chooses V-Half, and it is faster, where 1F1B must recompute."""
+    job = [*BUDGETED.split(), f"mesh.pp={stages}", "schedule.microbatches=64"]
     plan = plan_ahead(compose([*job, "schedule=v_half", "memory=none", "partition=uniform"]))[0]
-    budget_gib = 1.01 * max(stage.memory_gib for stage in plan.stages)
-    steps_s = []
-    for name in ("1f1b", "auto"):
-        run = train([*job, f"schedule={name}", f"memory.budget_gib={budget_gib}"])
-        assert run.plan
-        steps_s.append(run.summary["train/step_s"])
-        recomputing = sum(stage["recompute_s"] > 0 for stage in run.plan["stages"])
+    job.append(f"memory.budget_gib={1.01 * max(stage.memory_gib for stage in plan.stages)}")
+    jobs = [[*job, f"schedule={name}"] for name in ("1f1b", "auto")]
+    plans = [plan_ahead(compose(each))[0] for each in jobs]
+    with closing(Ranks(stages)) as ranks:
+        times = ranks.run(race, jobs, deadline_s=3600)[0]
+    for each, plan, seconds in zip(jobs, plans, times, strict=True):
+        recomputing = sum(stage.recompute_s > 0 for stage in plan.stages)
         print(
-            f"pp{stages} schedule={name}: {run.plan['schedule']}, {recomputing} stages recompute, "
-            f"{run.plan['predicted']['step_s']:.3f} s predicted, {steps_s[-1]:.3f} s measured",
-            flush=True,
+            f"pp{stages} {each[-1]}: {plan.layout.schedule.name}, {recomputing} stages recompute, "
+            f"{plan.predicted.step_s:.2f} s predicted, {median(seconds):.2f} s measured"
         )
-    return steps_s[1] < steps_s[0]
+    ratio = median(a / b for a, b in zip(*times, strict=True))
+    print(f"1F1B takes {ratio:.3f} times as long.", flush=True)
+    return plans[1].layout.schedule.name == "v_half" and ratio > 1
 
 
 def main() -> int:

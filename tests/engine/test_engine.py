@@ -175,7 +175,7 @@ def _groups(world, overrides):
 def test_the_real_groups_are_those_of_the_mesh(pool):
     mesh = Mesh(2, 2, 2)
     for rank, found in enumerate(pool(8).run(_groups, "mesh.pp=2 mesh.tp=2 mesh.dp=2")):
-        stage, dp, tp = mesh.place(rank)
+        stage, dp, _, tp = mesh.place(rank)
         tp_peers, dp_peers = [rank - tp, rank - tp + 1], [stage * 4 + tp, stage * 4 + tp + 2]
         assert found == (tp_peers, dp_peers, {1 - stage: rank ^ 4})
 
@@ -191,7 +191,7 @@ def test_every_rank_of_mesh64_has_its_groups_and_neighbours(pool):
     mesh = Mesh(4, 2, 8)
     tp_groups, dp_groups, pipelines = pool(1).run(_deepspeeds_topology)[0]
     for rank in range(64):
-        stage, dp, tp = mesh.place(rank)
+        stage, dp, _, tp = mesh.place(rank)
         assert [mesh.rank(stage, dp, n) for n in range(2)] == [rank - tp, rank - tp + 1]
         assert [rank - tp, rank - tp + 1] in tp_groups
         assert list(range(16 * stage + tp, 16 * stage + 16, 2)) in dp_groups

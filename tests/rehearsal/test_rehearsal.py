@@ -47,9 +47,12 @@ def runner(tmp_path_factory):
 
 
 def rehearse(runner, overrides, stages=None, plant=None):
-    """For the first, a middle and the last stage: the faults, and the plan over the peak."""
     config, model = settled(f"hardware=h100 partition=analytic {overrides}")
-    plan = make_plan(config, model, {})
+    return rehearse_plan(runner, config, model, make_plan(config, model, {}), stages, plant)
+
+
+def rehearse_plan(runner, config, model, plan, stages=None, plant=None):
+    """For the first, a middle and the last stage: the faults, and the plan over the peak."""
     mesh, documents = plan.layout.mesh, 4 if config.data.document_mask else 1
     reserved = communicators(mesh, bool(model.experts))
     for stage in stages or sorted({0, mesh.pp // 2, mesh.pp - 1}):

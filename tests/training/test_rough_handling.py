@@ -183,7 +183,7 @@ def unreadable_data(stack, world):
 
     def having_read_ahead(self, *args):
         found = batches(self, *args)
-        self._ahead.sequences.exception()
+        self._ahead.share.exception()
         return found
 
     stack.enter_context(patch.object(Stream, "read", failing))

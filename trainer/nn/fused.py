@@ -43,22 +43,22 @@ def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _unit_rows(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    scale = (x.float().square().mean(1, keepdim=True) + eps).rsqrt()
-    return x * scale, scale
-
-
 @_kernel
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return (_unit_rows(x, eps)[0] * weight).to(x.dtype)
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The result, and the factor by which each row is scaled."""
+    scale = (x.float().square().mean(1, keepdim=True) + eps).rsqrt()
+    return (x * scale * weight).to(x.dtype), scale
 
 
 @_kernel
 def rms_norm_backward(
-    grad: Tensor, residual: Tensor | None, x: Tensor, weight: Tensor, eps: float, trained: bool
+    grad: Tensor, residual: Tensor | None, x: Tensor, weight: Tensor, scale: Tensor, trained: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The input's gradient, added to the one that comes along the residual, and the weight's."""
-    (unit, scale), weighted = _unit_rows(x, eps), grad.float() * weight
+    """The input's gradient, added to the one that comes along the residual, and the weight's.
+
+    Given the scale, neither sum waits for the other, so the compiler takes both in one pass.
+    """
+    unit, weighted = x * scale, grad.float() * weight
     grad_x = (weighted - unit * (weighted * unit).mean(1, keepdim=True)) * scale
     grad_x = grad_x if residual is None else grad_x + residual
     return grad_x.to(x.dtype), (grad * unit).sum(0) if trained else None

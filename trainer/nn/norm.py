@@ -43,12 +43,12 @@ class FusedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        ctx.eps = eps
-        ctx.save_for_backward(x, weight)
+        normed, scale = fused.rms_norm(x, weight, eps)
+        ctx.save_for_backward(x, weight, scale)
         ctx.set_materialize_grads(False)
-        return fused.rms_norm(x, weight, eps), x.view_as(x)
+        return normed, x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, residual: Tensor | None) -> tuple[Tensor | None, ...]:
         trained = ctx.needs_input_grad[1]
-        return *fused.rms_norm_backward(grad, residual, *ctx.saved_tensors, ctx.eps, trained), None
+        return *fused.rms_norm_backward(grad, residual, *ctx.saved_tensors, trained), None
