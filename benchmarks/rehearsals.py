@@ -1,4 +1,6 @@
-"""The fullest rank of jobs that barely fit, for one whole step on fake CUDA tensors.
+"""The fullest rank of jobs that barely fit, for one step on fake CUDA tensors.
+
+The step has at most three microbatches for each stage, which fill the pipeline as any more would.
 
 python -m benchmarks.rehearsals [NAME ...]
 """
@@ -6,10 +8,14 @@ python -m benchmarks.rehearsals [NAME ...]
 import argparse
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from tests.rehearsal.runner import Runner, build_shim
 from trainer.config.compose import compose
+from trainer.planning.plan import Plan
+from trainer.schedule import transfers
+from trainer.schedule.registry import build
 from trainer.training.preflight import plan_ahead, preflight
 
 JOBS = {
@@ -25,6 +31,13 @@ JOBS = {
 MOST = 1.05  # the plan over the peak
 
 
+def shortened(plan: Plan) -> Plan:
+    whole, stages = plan.layout.schedule, plan.layout.mesh.pp
+    schedule = build(whole.name, stages, min(whole.microbatches, 3 * stages), whole.chunks)
+    programs = transfers.programs(schedule, plan.chunk_costs, plan.transfer_s)
+    return replace(plan, layout=replace(plan.layout, schedule=schedule, programs=programs))
+
+
 def passes(runner: Runner, name: str) -> bool:
     # The runner's process imports this module too, and must load its shim before torch.
     from tests.rehearsal.test_rehearsal import rehearse_plan
@@ -32,7 +45,7 @@ def passes(runner: Runner, name: str) -> bool:
     plan, model = plan_ahead(compose(JOBS[name].split()))
     config = preflight(compose([*JOBS[name].split(), *plan.pins]), None)[0]
     gib, stage = max((each.memory_gib, n) for n, each in enumerate(plan.stages))
-    ((faults, ratio),) = rehearse_plan(runner, config, model, plan, [stage])
+    ((faults, ratio),) = rehearse_plan(runner, config, model, shortened(plan), [stage])
     print(
         f"{name}: {plan.layout.mesh}, {plan.layout.schedule.name}, stage {stage}: the plan's "
         f"{gib:.1f} GiB are {ratio:.3f} times the peak",

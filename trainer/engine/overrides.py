@@ -170,10 +170,18 @@ class FlatOptimizer(bf16_optimizer.BF16_Optimizer):
         return Flat(bucket, self.bf16_groups_flat[n].data, gradients, own, master.data, moments)
 
     def share_weights(self) -> None:
-        """Give every rank the weights that the others have updated."""
+        """Give every rank the weights that the others have updated.
+
+        gloo's all-gather would hold a copy of the bucket, so a CPU broadcasts each part in place.
+        """
         for flat, group in zip(self.flats, self._partitions, strict=True):
-            if group.size() > 1:
+            if group.size() > 1 and flat.weights.is_cuda:
                 dist.all_gather_into_tensor(flat.weights, flat.weights[flat.own], group)
+            elif group.size() > 1:
+                parts = enumerate(flat.weights.chunk(group.size()))
+                works = [dist.broadcast(p, None, group, True, group_src=n) for n, p in parts]
+                for work in works:
+                    work.wait()
 
 
 class StagedEngine(PipelineEngine):
