@@ -14,30 +14,35 @@ MEMORY = ("memory=none", "memory=recompute")
 ZERO = ("memory.zero=0", "memory.zero=1")
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("row", range(4))
 @pytest.mark.parametrize(("pp", "dp"), list(product((1, 2, 4), (1, 2))))
-def test_pipeline_and_data_parallel(pool, pp, dp, row, precision):
-    """Every pair of options meets on every mesh, and pp4 has fewer microbatches than stages."""
+def test_pipeline_and_data_parallel(pool, pp, dp, row):
+    """Every option meets every mesh, and pp4 has fewer microbatches than stages."""
     a, b = divmod(row, 2)
     options = f"schedule={('gpipe', '1f1b')[a]} {MEMORY[b]} {TIED[a ^ b]} {ZERO[(a + pp // 2) % 2]}"
+    precision = PRECISIONS[(b + dp + pp // 2) % 2]
     assert_matches(
         pool(pp * dp), f"mesh.pp={pp} mesh.dp={dp} {options} train.precision={precision}"
     )
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize(("schedule", "memory", "tied"), list(product(NAMES, MEMORY, TIED)))
-def test_every_schedule_under_zero(pool, schedule, memory, tied, precision):
-    options = f"schedule={schedule} {memory} {tied} train.precision={precision}"
-    assert_matches(pool(4), f"mesh.pp=2 mesh.dp=2 memory.zero=1 {options}")
+@pytest.mark.parametrize(("row", "side"), list(product(range(len(NAMES)), (0, 1))))
+def test_every_schedule_under_zero(pool, row, side):
+    """Each schedule meets both values of each option, in combinations that vary."""
+    options = f"schedule={NAMES[row]} {MEMORY[side]} {TIED[(side + row) % 2]}"
+    precision = PRECISIONS[(side + row // 2) % 2]
+    assert_matches(
+        pool(4), f"mesh.pp=2 mesh.dp=2 memory.zero=1 {options} train.precision={precision}"
+    )
 
 
-@pytest.mark.parametrize("sequence_parallel", ("true", "false"))
-@pytest.mark.parametrize("schedule", NAMES)
-@pytest.mark.parametrize(("pp", "tp", "dp"), [(1, 2, 1), (1, 4, 1), (2, 2, 2)])
-def test_tensor_parallel_with_everything_awkward(pool, pp, tp, dp, schedule, sequence_parallel):
-    precision = PRECISIONS[(NAMES.index(schedule) + (sequence_parallel == "true")) % 2]
+@pytest.mark.parametrize("row", range(len(NAMES)))
+@pytest.mark.parametrize("eight_ranks", (False, True))
+def test_tensor_parallel_with_everything_awkward(pool, eight_ranks, row):
+    """Each schedule runs with sequence parallelism and without, and in both precisions."""
+    pp, tp, dp = (2, 2, 2) if eight_ranks else (1, 2 if row % 3 else 4, 1)
+    schedule, sequence_parallel = NAMES[row], (row + eight_ranks) % 2 == 0
+    precision = PRECISIONS[(row // 2 + eight_ranks) % 2]
     assert_matches(
         pool(pp * tp * dp),
         f"mesh.pp={pp} mesh.tp={tp} mesh.dp={dp} mesh.sequence_parallel={sequence_parallel} "

@@ -1,6 +1,5 @@
 """Experts, cp, 4 bits and offloading keep the mathematics of one process, alone and together."""
 
-from itertools import product
 from unittest.mock import patch
 
 import pytest
@@ -24,10 +23,11 @@ def chats(tmp_path_factory):
     return f"data.path={path}"
 
 
-@pytest.mark.parametrize(("row", "ep"), list(product(range(len(NAMES)), (1, 2, 4))))
-def test_experts_under_every_schedule(pool, row, ep):
-    """`python -m benchmarks.experts verify` runs each of these in both precisions."""
-    options = f"memory={MEMORY[(row + ep) % 3]} train.precision={PRECISIONS[(row + ep // 2) % 2]}"
+@pytest.mark.parametrize("row", range(len(NAMES)))
+def test_experts_under_every_schedule(pool, row):
+    """`python -m benchmarks.experts verify` runs each schedule with every ep and precision."""
+    ep = (1, 2, 4)[row % 3]
+    options = f"memory={MEMORY[row // 2 % 3]} train.precision={PRECISIONS[row % 2]}"
     assert_matches(pool(8), f"{MOE} {EIGHT} mesh.ep={ep} schedule={NAMES[row]} {options}")
 
 
