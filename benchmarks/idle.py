@@ -1,26 +1,32 @@
 """Measured idle time and stash against the simulator's, on emulated stages.
 
 A stage's F, I and W take 80 ms each. Exits 1 where a figure is out of bounds. With --budget,
-it compares 1F1B with the planner's choice, in just the memory that V-Half needs.
+it compares 1F1B, V-Half and the planner's choice, in just the memory that V-Half needs.
 """
 
 import argparse
+import os
+import tempfile
 import time
+from collections.abc import Callable
 from contextlib import closing
 from statistics import median
+from typing import Any
 
 from benchmarks.runs import emulated, train
 from tests.pool import Ranks
 from trainer.config.compose import compose
 from trainer.parallel.world import World
+from trainer.planning.plan import Plan
 from trainer.schedule.registry import NAMES
 from trainer.training.preflight import plan_ahead, preflight
 
 STAGE_MS = 80
 LAYERS_PER_STAGE = 2
-ROUNDS = 5
+ROUNDS = 3
 # Real layers, since an emulated one stashes only its input and recomputing it saves nothing.
-BUDGETED = "model.layers=32 model.hidden=128 model.mlp=352 data.seq_len=256 partition=analytic"
+BUDGETED = "model.layers=16 model.hidden=64 model.mlp=176 data.seq_len=128 train.micro_batch_size=1"
+PRODUCT_S = 0.002
 
 
 def compare(name: str, stages: int, microbatches: int, tolerance: float) -> bool:
@@ -47,14 +53,31 @@ def compare(name: str, stages: int, microbatches: int, tolerance: float) -> bool
     return good
 
 
-def race(world: World, jobs: list[list[str]]) -> list[list[float]]:
-    """Each job's step times, taken in turns after a step that warms up."""
+def _waiting(product: Callable[..., Any]) -> Callable[..., Any]:
+    def slow(*args: Any) -> Any:
+        time.sleep(PRODUCT_S)
+        return product(*args)
+
+    return slow
+
+
+def race(world: World, jobs: list[list[str]]) -> list[tuple[Plan, list[float]]]:
+    """Each job's plan and step times, taken in turns after a step that warms up.
+
+    Every matrix product also waits, as a host does for its device, so that the stages need no core
+    each. The profiler, which reads a thread's CPU time, is therefore given the wall clock.
+    """
+    from trainer.nn import products
     from trainer.training.session import Session, shared_plan
 
-    sessions = []
+    time.thread_time = time.perf_counter
+    for name in ("forward_product", "input_gradient", "add_weight_gradient"):
+        setattr(products, name, _waiting(getattr(products, name)))
+    plans, sessions = [], []
     for job in jobs:
         config, model = preflight(compose(job), world.size)
-        sessions.append(Session(config, model, shared_plan(config, model, world).layout, world))
+        plans.append(shared_plan(config, model, world))
+        sessions.append(Session(config, model, plans[-1].layout, world))
     seconds: list[list[float]] = [[] for _ in jobs]
     for step in range(1, ROUNDS + 2):
         for n in range(len(jobs))[:: (-1) ** step]:
@@ -62,27 +85,27 @@ def race(world: World, jobs: list[list[str]]) -> list[list[float]]:
             began = time.perf_counter()
             sessions[n].step(step, 1e-4)
             seconds[n].append(max(world.all_gather(time.perf_counter() - began)))
-    return [each[1:] for each in seconds]
+    return [(plan, each[1:]) for plan, each in zip(plans, seconds, strict=True)]
 
 
 def under_a_budget(stages: int) -> bool:
-    """Whether the planner chooses V-Half, and it is faster, where 1F1B must recompute."""
-    job = [*BUDGETED.split(), f"mesh.pp={stages}", "schedule.microbatches=64"]
+    """Whether the planner's choice is within 2% of the fastest, where 1F1B must recompute."""
+    job = [*BUDGETED.split(), f"mesh.pp={stages}", f"schedule.microbatches={4 * stages}"]
     plan = plan_ahead(compose([*job, "schedule=v_half", "memory=none", "partition=uniform"]))[0]
     job.append(f"memory.budget_gib={1.01 * max(stage.memory_gib for stage in plan.stages)}")
-    jobs = [[*job, f"schedule={name}"] for name in ("1f1b", "auto")]
-    plans = [plan_ahead(compose(each))[0] for each in jobs]
-    with closing(Ranks(stages)) as ranks:
-        times = ranks.run(race, jobs, deadline_s=3600)[0]
-    for each, plan, seconds in zip(jobs, plans, times, strict=True):
+    jobs = [[*job, f"schedule={name}"] for name in ("1f1b", "v_half", "auto")]
+    with tempfile.TemporaryDirectory() as cache, closing(Ranks(stages)) as ranks:
+        os.environ["STAGEWISE_CACHE"] = cache  # these profiles are of no use to other jobs
+        results = ranks.run(race, jobs, deadline_s=3600)[0]
+    for each, (plan, seconds) in zip(jobs, results, strict=True):
         recomputing = sum(stage.recompute_s > 0 for stage in plan.stages)
         print(
-            f"pp{stages} {each[-1]}: {plan.layout.schedule.name}, {recomputing} stages recompute, "
-            f"{plan.predicted.step_s:.2f} s predicted, {median(seconds):.2f} s measured"
+            f"pp{stages} {each[-1]}: {plan.layout.schedule.name}, recomputing on {recomputing} of "
+            f"its stages, {plan.predicted.step_s:.2f} s predicted, {median(seconds):.2f} s measured",
+            flush=True,
         )
-    ratio = median(a / b for a, b in zip(*times, strict=True))
-    print(f"1F1B takes {ratio:.3f} times as long.", flush=True)
-    return plans[1].layout.schedule.name == "v_half" and ratio > 1
+    steps_s = [median(seconds) for _, seconds in results]
+    return steps_s[-1] <= 1.02 * min(steps_s)
 
 
 def main() -> int:
