@@ -101,7 +101,7 @@ def under_a_budget(stages: int) -> bool:
         recomputing = sum(stage.recompute_s > 0 for stage in plan.stages)
         print(
             f"pp{stages} {each[-1]}: {plan.layout.schedule.name}, recomputing on {recomputing} of "
-            f"its stages, {plan.predicted.step_s:.2f} s predicted, {median(seconds):.2f} s measured",
+            f"its stages, {plan.predicted.step_s:.2f} s predicted, {median(seconds):.2f} s taken",
             flush=True,
         )
     steps_s = [median(seconds) for _, seconds in results]

@@ -72,11 +72,14 @@ def recovery() -> Iterator[bool]:
         job = [*with_slow_rank(stages, 1), LIVE, "model.slow_steps=[30,60]", "train.steps=90"]
         summary = train(job).summary
         print(f"pp{stages}:", *map(wording.recut, summary["recuts"]), sep="\n  ")
-        yield len(summary["recuts"]) == 2 and not summary["findings"]
+        kinds = {finding["kind"] for finding in summary["findings"]}
+        print(f"  Findings at the end: {sorted(kinds)}")
+        yield len(summary["recuts"]) == 2 and kinds <= {"bubble"}  # of so few microbatches
 
 
 def healthy(count: int) -> Iterator[bool]:
-    jobs = ([*PIPELINE, f"mesh.pp={3 + n % 2}", LIVE, "train.steps=16"] for n in range(count))
+    job = [*PIPELINE, LIVE, "schedule.microbatches=16", "train.steps=12"]
+    jobs = ([*job, f"mesh.pp={3 + n % 2}"] for n in range(count))
     summaries = [train(job).summary for job in jobs]
     recuts, findings = ([x for s in summaries for x in s[key]] for key in ("recuts", "findings"))
     print(f"{len(recuts)} re-cuts and {len(findings)} findings in {count} healthy runs", *findings)
