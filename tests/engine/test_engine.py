@@ -192,10 +192,10 @@ def test_every_rank_of_mesh64_has_its_groups_and_neighbours(pool):
     tp_groups, dp_groups, pipelines = pool(1).run(_deepspeeds_topology)[0]
     for rank in range(64):
         stage, dp, _, tp = mesh.place(rank)
-        assert [mesh.rank(stage, dp, n) for n in range(2)] == [rank - tp, rank - tp + 1]
+        assert [mesh.rank(stage, dp, tp=n) for n in range(2)] == [rank - tp, rank - tp + 1]
         assert [rank - tp, rank - tp + 1] in tp_groups
         assert list(range(16 * stage + tp, 16 * stage + 16, 2)) in dp_groups
-        assert [mesh.rank(n, dp, tp) for n in range(4)] == list(range(rank % 16, 64, 16))
+        assert [mesh.rank(n, dp, tp=tp) for n in range(4)] == list(range(rank % 16, 64, 16))
         assert list(range(rank % 16, 64, 16)) in pipelines
 
 
