@@ -94,7 +94,7 @@ class _WithLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, *losses: Tensor) -> Tensor:
         ctx.ones = [torch.ones_like(loss) for loss in losses]
-        return y.view_as(y)
+        return y.detach()  # PyTorch's split backward refuses a view as a stage's output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:

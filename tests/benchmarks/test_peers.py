@@ -46,11 +46,13 @@ def test_a_mesh_that_the_peers_lack_is_refused(capsys):
     assert "mesh.tp=1" in err
 
 
-@pytest.mark.parametrize("workload", ["packed", "moe"])
-def test_the_peers_keep_documents_apart_and_train_routers_alike(capfd, workload):
+@pytest.mark.parametrize(
+    ("workload", "peer"), [("packed", "deepspeed_default"), ("moe", "torch_best")]
+)
+def test_the_peers_keep_documents_apart_and_train_routers_alike(capfd, workload, peer):
     experts = ["model.expert_mlp=16", "model.router_loss=1"] * (workload == "moe")
-    options = f"--json --rounds 1 --workload {workload} --table speed --peer deepspeed_default"
+    options = f"--json --rounds 1 --workload {workload} --table speed --peer {peer}"
     assert command.main([*options.split(), *TINY.split(), *experts]) == 0
     report = json.loads(capfd.readouterr().out)
-    assert report["speed"]["deepspeed_default"]["difference"]["grad_norm"] < 1e-4
+    assert report["speed"][peer]["difference"]["grad_norm"] < 1e-4
     assert list(report["peer_kernels"]) == ["Experts" if experts else "Attention"]
