@@ -37,6 +37,7 @@ from trainer.training.preflight import ready
 LAYERS, MICROBATCHES, FACTOR = 24, 8, 1.6
 PIPELINE = [*emulated(LAYERS, 1.5), "schedule=1f1b", f"schedule.microbatches={MICROBATCHES}"]
 LIVE = "partition.rebalance=true"
+NO_BUBBLE = "schedule.microbatches=16"  # with 8, four healthy stages get the finding `bubble`
 
 
 def with_slow_rank(stages: int, rank: int) -> list[str]:
@@ -70,15 +71,13 @@ def slow() -> Iterator[bool]:
 def recovery() -> Iterator[bool]:
     for stages in (3, 4):
         job = [*with_slow_rank(stages, 1), LIVE, "model.slow_steps=[30,60]", "train.steps=90"]
-        summary = train(job).summary
+        summary = train([*job, NO_BUBBLE]).summary
         print(f"pp{stages}:", *map(wording.recut, summary["recuts"]), sep="\n  ")
-        kinds = {finding["kind"] for finding in summary["findings"]}
-        print(f"  Findings at the end: {sorted(kinds)}")
-        yield len(summary["recuts"]) == 2 and kinds <= {"bubble"}  # of so few microbatches
+        yield len(summary["recuts"]) == 2 and not summary["findings"]
 
 
 def healthy(count: int) -> Iterator[bool]:
-    job = [*PIPELINE, LIVE, "schedule.microbatches=16", "train.steps=12"]
+    job = [*PIPELINE, LIVE, NO_BUBBLE, "train.steps=12"]
     jobs = ([*job, f"mesh.pp={3 + n % 2}"] for n in range(count))
     summaries = [train(job).summary for job in jobs]
     recuts, findings = ([x for s in summaries for x in s[key]] for key in ("recuts", "findings"))

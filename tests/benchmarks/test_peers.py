@@ -47,7 +47,8 @@ def test_a_mesh_that_the_peers_lack_is_refused(capsys):
 
 
 @pytest.mark.parametrize(
-    ("workload", "peer"), [("packed", "deepspeed_default"), ("moe", "torch_best")]
+    ("workload", "peer"),
+    [("packed", "deepspeed_default"), ("moe", "deepspeed_default"), ("moe", "torch_best")],
 )
 def test_the_peers_keep_documents_apart_and_train_routers_alike(capfd, workload, peer):
     experts = ["model.expert_mlp=16", "model.router_loss=1"] * (workload == "moe")
