@@ -71,7 +71,7 @@ def race(world: World, jobs: list[list[str]]) -> list[tuple[Plan, list[float]]]:
     from trainer.training.session import Session, shared_plan
 
     time.thread_time = time.perf_counter
-    for name in ("forward_product", "input_gradient", "add_weight_gradient"):
+    for name in ("forward_product", "logits_product", "input_gradient", "add_weight_gradient"):
         setattr(products, name, _waiting(getattr(products, name)))
     plans, sessions = [], []
     for job in jobs:

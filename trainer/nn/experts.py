@@ -9,7 +9,7 @@ from trainer.nn.batch import Batch
 from trainer.nn.grouped import GroupedLinear, Groups
 from trainer.nn.linear import Linear, Projections, projections
 from trainer.nn.mixture import add_router_loss, mix, spread_padding
-from trainer.nn.mlp import SwiGlu
+from trainer.nn.mlp import swiglu
 from trainer.nn.residual import StreamUnit
 
 
@@ -57,5 +57,4 @@ class Experts(StreamUnit):
             for n in ("gate_up_proj", "down_proj")
         )
         compiled = self.context.compiled and len(rows) > 1  # fewer would be compiled anew
-        activate = partial(SwiGlu.apply, compiled, *up(rows))
-        return down(activate(), activate if self.selective else None)[0]
+        return down(*swiglu(up(rows), compiled, self.selective))[0]

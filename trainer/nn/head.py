@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.data.sequences import IGNORED
 from trainer.models.blocks.vocabulary import HeadBlock
-from trainer.nn import fused
+from trainer.nn import fused, products
 from trainer.nn.batch import Batch
 from trainer.nn.gradients import rows_of
 from trainer.nn.linear import Linear
@@ -63,6 +63,20 @@ def _eager_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
     return _Softmax(total, chosen * here, nll, error)
 
 
+def _cpu_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
+    """It passes over the logits more often than the above, but takes each exponential only once."""
+    dtype, rows, logits = logits.dtype, labels.clamp(0, logits.shape[1] - 1), logits.float()
+    chosen, here, largest = logits.gather(1, rows), (rows == labels).float(), logits.amax(1, True)
+    sums = logits.sub_(largest).exp_().sum(1, True)
+    total = largest + sums.log()
+
+    def error(overall: Tensor) -> Tensor:
+        probs = logits.mul_((total - overall).exp_().div_(sums))
+        return probs.scatter_add_(1, rows, -here).to(dtype)
+
+    return _Softmax(total, chosen * here, largest - chosen + sums.log(), error)
+
+
 def _fused_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
     total, target = fused.softmax_totals(logits, labels)
     return _Softmax(total, target, total - target, lambda t: fused.softmax_error(logits, labels, t))
@@ -75,12 +89,14 @@ class _Loss(torch.autograd.Function):
     ) -> Tensor:
         tp, tables = head.context.tp, list(head.tables())
         x, supervised = tp.all_tokens(own), labels != IGNORED
-        softmax = _fused_softmax if head.context.compiled else _eager_softmax
+        softmax, product = _cpu_softmax if x.is_cpu else _eager_softmax, products.logits_product
+        if head.context.compiled:
+            softmax, product = _fused_softmax, products.forward_product
         losses, grad = x.new_empty(len(x), 1, dtype=torch.float32), torch.empty_like(x)
         size = head.block.piece(len(x), tp.size, head.context.device.type == "cuda")
         for start in range(0, len(x), size):
             piece = slice(start, start + size)
-            runs = [softmax(t.forward(x[piece]), labels[piece] - first) for first, t in tables]
+            runs = [softmax(product(x[piece], t.matrix()), labels[piece] - at) for at, t in tables]
             overall, losses[piece] = runs[0].total, runs[0].nll
             if tp.size > 1 or len(runs) > 1:
                 sums = torch.stack([torch.stack(run[:2]) for run in runs])

@@ -20,19 +20,28 @@ class Mlp(ResidualUnit):
 
     def inner(self, wide: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Rebuild]:
         if self.block.activation == "swiglu":
-            activate = partial(SwiGlu.apply, self.context.compiled, *wide)
-        else:
-            activate = partial(F.gelu, wide[0], approximate="tanh")
+            return swiglu(wide, self.context.compiled, self.rebuilds_inputs)
+        activate = partial(F.gelu, wide[0], approximate="tanh")
         return activate(), activate if self.rebuilds_inputs else None
+
+
+def swiglu(wide: Sequence[Tensor], compiled: bool, rebuilt: bool) -> tuple[Tensor, Rebuild]:
+    """Activate the gate's and the up projection's results, which come apart or side by side.
+
+    They may be overwritten, unless the result is to be `rebuilt` from them.
+    """
+    if wide[0].is_cpu and wide[0].dtype == torch.float32 and not compiled:
+        activate = partial(_CpuSwiGlu.apply, rebuilt, *wide)
+    else:
+        activate = partial(_SwiGlu.apply, compiled, *wide)
+    return activate(), activate if rebuilt else None
 
 
 def _halves(wide: Sequence[Tensor]) -> Sequence[Tensor]:
     return wide if len(wide) == 2 else wide[0].chunk(2, 1)
 
 
-class SwiGlu(torch.autograd.Function):
-    """It takes the gate's result and the up projection's, either apart or side by side."""
-
+class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, compiled: bool, *wide: Tensor) -> Tensor:
         ctx.compiled = compiled
@@ -49,4 +58,42 @@ class SwiGlu(torch.autograd.Function):
         torch.mul(grad, up, out=grad_gate)
         torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
         torch.ops.aten.silu.out(gate, out=grad_up).mul_(grad)
+        return None, *grads
+
+
+def _silu_and_slope(gate: Tensor, silu: Tensor, slope: Tensor) -> None:
+    """Write both from one sigmoid. `silu` may be `gate` itself."""
+    torch.mul(gate, torch.sigmoid(gate, out=slope), out=silu)
+    torch.lerp(silu, silu.new_ones(()), slope, out=slope)
+
+
+class _CpuSwiGlu(torch.autograd.Function):
+    """An exponential costs a CPU as much as five multiplications, so this takes one, not three.
+
+    It writes the result's two derivatives over its inputs, and stashes those. Where the inputs
+    must be `kept`, the backward finds the same derivatives again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, kept: bool, *wide: Tensor) -> Tensor:
+        ctx.kept, (gate, up) = kept, _halves(wide)
+        if kept or not any(ctx.needs_input_grad):
+            y = gate.sigmoid().mul_(gate).mul_(up)
+        else:
+            _silu_and_slope(gate, gate, slope := torch.empty_like(gate))
+            y = gate * up
+            up.mul_(slope)
+        ctx.save_for_backward(*wide)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        by_up, by_gate = _halves(wide := ctx.saved_tensors)
+        grad_gate, grad_up = _halves(grads := [torch.empty_like(each) for each in wide])
+        if ctx.kept:
+            gate, up = _halves(wide)
+            _silu_and_slope(gate, grad_up, grad_gate)
+            by_up, by_gate = grad_up, grad_gate.mul_(up)
+        torch.mul(by_gate, grad, out=grad_gate)
+        torch.mul(by_up, grad, out=grad_up)
         return None, *grads

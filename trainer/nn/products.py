@@ -44,6 +44,17 @@ def forward_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     return (_onednn if uses_onednn(x, len(weight), forward=True) else F.linear)(x, weight, bias)
 
 
+def logits_product(x: Tensor, table: Tensor) -> Tensor:
+    """`x @ table.T`. For MKL's two gradient products, the tokens come last in memory.
+
+    Rows as long as a vocabulary crowd a few sets of the cache. The table's gradient then takes up
+    to three times as long.
+    """
+    product = _onednn if uses_onednn(x, len(table), forward=True) else F.linear
+    by_mkl = x.is_cpu and x.dtype == torch.float32 and not uses_onednn(x, len(table))
+    return product(table, x).T if by_mkl else product(x, table)
+
+
 def input_gradient(grad: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
     """`grad @ weight`, added in place to `onto` where that is given."""
     if uses_onednn(grad, weight.shape[1]):
