@@ -71,6 +71,15 @@ def test_the_allocators_segments_expand_unless_the_user_sets_it_up(users, settin
         assert os.environ.get("PYTORCH_CUDA_ALLOC_CONF") == setting
 
 
+def test_a_rank_starts_without_loading_the_compiler_and_leaves_it_enabled():
+    script = (
+        "import os, sys; from trainer.launch import rank; rank.preload('cpu'); "
+        "print('torch._inductor.lowering' in sys.modules, os.getenv('TORCHDYNAMO_DISABLE'))"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert shown.splitlines()[-1] == "False None"
+
+
 def _reads(world, overrides):
     from trainer.training.session import Session
 

@@ -255,7 +255,7 @@ def watching_the_collector(stack, world):
     generations = []
     gc.callbacks.append(note)
     stack.callback(check)
-    stack.enter_context(patch("trainer.training.garbage._FULL_EVERY", 2))
+    stack.enter_context(patch("trainer.garbage._FULL_EVERY", 2))
 
 
 def test_garbage_is_collected_once_after_each_step_and_at_no_other_time(run):
@@ -268,7 +268,7 @@ def counting_tensors(stack, world):
 
     import torch
 
-    from trainer.training.garbage import collect_garbage
+    from trainer.garbage import collect_garbage
 
     def collecting(step):
         collect_garbage(step)

@@ -14,31 +14,45 @@ import torch
 import torch.distributed as dist
 
 from trainer.engine.devices import usable_gpu
+from trainer.garbage import collection_paused
 from trainer.parallel.world import World
 
 # DeepSpeed and torch import these while the first engine is built, which takes seconds per rank.
 _LATE_IMPORTS = (
     "torch._dynamo",
     "deepspeed.runtime.pipe.engine",
-    "deepspeed.runtime.zero.muon.muon_optimizer",
     "deepspeed.module_inject.auto_ep_layer",
     "trainer.engine.engine",
 )
+_NO_COMPILER = "TORCHDYNAMO_DISABLE"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
+@collection_paused()
 def preload() -> None:
     """Import what a rank needs. On the CPU it is safe to fork afterwards."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    gc.disable()  # imports make a million objects and no garbage
     logging.disable(logging.WARNING)
     try:
         for name in _LATE_IMPORTS:
             importlib.import_module(name)
+        _import_muon()
     finally:
         logging.disable(logging.NOTSET)
-        gc.freeze()
-        gc.enable()
+        gc.freeze()  # imports make a million objects and no garbage
+
+
+def _import_muon() -> None:
+    """Every engine imports this optimizer, which no job uses. Its decorators would load the whole
+    compiler, which takes a fifth of a rank's start."""
+    before = os.environ.get(_NO_COMPILER)
+    os.environ[_NO_COMPILER] = "1"
+    try:
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    finally:
+        del os.environ[_NO_COMPILER]
+        if before is not None:
+            os.environ[_NO_COMPILER] = before
 
 
 def tune_process(local_ranks: int) -> None:

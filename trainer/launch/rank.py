@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from trainer.config.schema import Config
 from trainer.doctor.task import DoctorTask
 from trainer.errors import InputError
+from trainer.garbage import collection_paused
 from trainer.training.eval_result import EVAL_TASKS
 
 if TYPE_CHECKING:
@@ -40,10 +41,11 @@ def _prepare_environment(device: str) -> None:
 
 def preload(device: str) -> None:
     _prepare_environment(device)
-    from trainer.engine import startup
+    with collection_paused():
+        from trainer.engine import startup
 
-    startup.preload()
-    importlib.import_module("trainer.training.loop")
+        startup.preload()
+        importlib.import_module("trainer.training.loop")
 
 
 def check_agreement(views: Sequence[tuple[str, dict[str, str]]]) -> None:

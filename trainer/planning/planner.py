@@ -1,10 +1,9 @@
 """What the rest of Stagewise asks of planning."""
 
-import gc
 import math
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import astuple, replace
 from itertools import takewhile
 
@@ -14,6 +13,7 @@ from trainer.config.keys import affecting
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.garbage import collection_paused
 from trainer.models.units import ModelSpec
 from trainer.planning import explain
 from trainer.planning.assemble import assemble
@@ -52,18 +52,6 @@ class DoesNotFit(InputError):
         self.remedy = remedy
 
 
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Pause the garbage collector, which would keep scanning a large schedule's tuples."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def _ranking(config: Config, model: ModelSpec) -> list[tuple[Mesh, Alternative]]:
     meshes = possible_meshes(config, model)
     if len(meshes) == 1 or config.hardware.device == "cpu":
@@ -77,7 +65,7 @@ def _ranking(config: Config, model: ModelSpec) -> list[tuple[Mesh, Alternative]]
     return _last_ranking[key]
 
 
-@_uncollected()
+@collection_paused()
 def choose_mesh(config: Config, model: ModelSpec) -> Mesh:
     config = with_default_batch(resolve_hardware(config))
     if ranking := _ranking(config, model):
@@ -91,7 +79,7 @@ def _fallback(config: Config, meshes: list[Mesh]) -> Mesh:
     return meshes[0] if config.hardware.device == "cpu" else most_divided
 
 
-@_uncollected()
+@collection_paused()
 def precheck(config: Config, model: ModelSpec) -> None:
     """Refuse a layout that cannot work or fit."""
     config, mesh = resolve_hardware(config), Mesh.of(config.mesh)
@@ -103,7 +91,7 @@ def precheck(config: Config, model: ModelSpec) -> None:
         make_plan(config, model, {})
 
 
-@_uncollected()
+@collection_paused()
 def with_other_ways(
     refusal: DoesNotFit, asked: Config, describe: Callable[[Config], ModelSpec]
 ) -> DoesNotFit:
@@ -158,7 +146,7 @@ def _workloads(config: Config, model: ModelSpec, profiles: dict[int, Profile]) -
     return profiled or analytic_workloads(config, model, mesh)
 
 
-@_uncollected()
+@collection_paused()
 def _best_plan(workloads: list[Workload]) -> Plan:
     result = search(workloads)
     winner = result.winner.with_buffers()

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from trainer.config.schema import Config
 from trainer.errors import RunError
+from trainer.garbage import collect_garbage, collection_paused
 from trainer.parallel.world import World
 from trainer.training import stopping
 from trainer.training.evaluation import Evaluator
-from trainer.training.garbage import collect_garbage, collection_by_hand
 from trainer.training.run import TrainingRun
 from trainer.training.saving import Saver
 from trainer.training.stepping import Stepper
@@ -25,7 +25,7 @@ def train(
         return 0
     try:
         run.start(agree)
-        with collection_by_hand():
+        with collection_paused():
             signal = _loop(run, stop_signal)
         run.checkpoints.wait()
     except Exception as error:

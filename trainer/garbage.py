@@ -1,6 +1,7 @@
-"""Collects Python's garbage at fixed steps.
+"""Keeps Python's garbage collector from running when it would only cost time.
 
-Left to itself, each rank would pause at another moment, and the whole job would wait for each.
+It would keep scanning the objects that imports and large schedules make. In training, each rank
+would pause at another moment, and the whole job would wait for each.
 """
 
 import gc
@@ -11,7 +12,7 @@ _FULL_EVERY = 100
 
 
 @contextmanager
-def collection_by_hand() -> Iterator[None]:
+def collection_paused() -> Iterator[None]:
     was_on = gc.isenabled()
     gc.disable()
     try:
