@@ -1,4 +1,4 @@
-"""The fullest rank of jobs that barely fit, for one step on fake CUDA tensors.
+"""The fullest rank of large jobs, for one step on fake CUDA tensors.
 
 The step has at most three microbatches for each stage, which fill the pipeline as any more would.
 
@@ -19,6 +19,7 @@ from trainer.schedule.registry import build
 from trainer.training.preflight import plan_ahead, preflight
 
 JOBS = {
+    "dense": "model=llama3_70b hardware=h100 hardware.devices=64 train.global_batch_size=32",
     "nf4": "model=llama3_70b hardware=rtx3090 hardware.devices=4 lora.rank=32 lora.quantize=nf4 "
     "data.seq_len=2048",
     "offload": "model=llama3_70b hardware=a100_80g hardware.devices=8 memory.offload=optimizer "
@@ -28,7 +29,7 @@ JOBS = {
     "experts": "model=qwen3_235b_a22b hardware=h100 hardware.devices=256 data.seq_len=4096 "
     "train.global_batch_size=2048",
 }
-MOST = 1.05  # the plan over the peak
+MOST, MOST_DENSE = 1.05, 1.03  # the plan over the peak
 
 
 def shortened(plan: Plan) -> Plan:
@@ -53,7 +54,7 @@ def passes(runner: Runner, name: str) -> bool:
         sep="\n  ",
         flush=True,
     )
-    return not faults and ratio <= MOST
+    return not faults and ratio <= (MOST_DENSE if name == "dense" else MOST)
 
 
 def main() -> int:

@@ -89,14 +89,9 @@ def test_a_model_of_transformers_stays_on_the_device_and_fits(runner, tmp_path, 
     assert max(ratio for _, ratio in found) < 1.1
 
 
-@pytest.mark.parametrize(
-    "job",
-    [
-        "model=llama3_8b hardware.devices=8 train.global_batch_size=16",
-        "model=llama3_70b hardware.devices=64 train.global_batch_size=32",
-    ],
-)
-def test_at_real_sizes_the_plan_is_at_most_3_percent_above_the_peak(runner, job):
+def test_at_a_real_size_the_plan_is_at_most_3_percent_above_the_peak(runner):
+    """Larger jobs take minutes each, and are in `benchmarks.rehearsals`."""
+    job = "model=llama3_8b hardware.devices=8 train.global_batch_size=16"
     for faults, ratio in rehearse(runner, job):
         print(f"The plan is {ratio:.4f} times the peak.")
         assert not faults and ratio <= 1.03
