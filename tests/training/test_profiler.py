@@ -1,12 +1,16 @@
+import io
 import json
+import os
 import threading
 from dataclasses import astuple, replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
+from trainer import console
 from trainer.config.compose import compose
 from trainer.errors import RunError
 from trainer.planning.costs import Profile, UnitCost
@@ -232,3 +236,33 @@ def test_a_stored_plan_is_made_again_only_if_its_kernels_no_longer_build(pool):
     for plans, checks in pool(2).run(resumed_plans):
         assert plans == [(True, True), (False, False), (False, False)]
         assert checks == [False, True, True, False]
+
+
+def _verified_after_a_slow_profile(world, cache, as_json):
+    from trainer.training.verify import verify
+
+    measure, shown = profiler.measure_those_that_fit, io.StringIO()
+
+    def slowly(*args):
+        for timer in threading.enumerate():
+            if isinstance(timer, threading.Timer):
+                timer.join()
+        return measure(*args)
+
+    with (
+        patch.dict(os.environ, STAGEWISE_CACHE=cache),
+        patch.object(profiles, "_PATIENCE_S", 0),
+        patch.object(profiler, "measure_those_that_fit", slowly),
+        patch.object(console, "_terminal", shown),
+    ):
+        verify(job()[0], world, as_json)
+    return shown.getvalue()
+
+
+def test_a_slow_profile_is_announced_but_not_within_json(pool, tmp_path):
+    text, as_json = (
+        pool(2).run(_verified_after_a_slow_profile, str(tmp_path / str(wanted)), wanted)[0]
+        for wanted in (False, True)
+    )
+    assert "still being timed" in text
+    assert json.loads(as_json)["matches"]

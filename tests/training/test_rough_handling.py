@@ -263,7 +263,8 @@ def test_a_run_folder_of_the_first_release_resumes_reports_and_exports(run, caps
     ]
     assert rows(Path("run"))[:4] == earlier and saved() == ["step-4", "step-6"]
     step_s = json.loads(Path("run/plan.json").read_text())["predicted"]["step_s"]
-    assert step_s != plan["predicted"]["step_s"]  # another version plans anew
+    assert step_s != plan["predicted"]["step_s"]
+    assert "Version 0.1.0 wrote it, so the run is planned anew." in outcome.said
     capsys.readouterr()
     assert main(["report", "--json", "run"]) == 0
     assert json.loads(capsys.readouterr().out)["starts"] == [1, 5]

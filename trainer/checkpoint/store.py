@@ -86,6 +86,8 @@ class Checkpoints:
                 news += f" The weights are the checkpoint's, not those of model.pretrained={named}."
             if self._world.rank == 0:
                 news += change_notice(manifest.config, self._config, origin.own)
+            if manifest.version != __version__:
+                news += f"\nVersion {manifest.version} wrote it, so the run is planned anew."
             self.resumed, self.earlier, self._source = position, manifest, manifest.source
             same = resume.plan_inputs(manifest.config) == resume.plan_inputs(self._config_json)
             self.stored_plan = manifest.plan if same and manifest.version == __version__ else None

@@ -8,7 +8,7 @@ import json
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO, cast
 
 from trainer.console import redaction
@@ -19,6 +19,7 @@ _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _BUT_FOR_PROGRESS_BARS = r"(?!\r|\x1b\[[AK])"
 
 _terminal: TextIO | None = None
+_json_only = False
 
 
 def attach(stream: TextIO | None) -> None:
@@ -30,8 +31,22 @@ def terminal() -> TextIO:
     return _terminal or sys.stdout
 
 
+@contextlib.contextmanager
+def json_only(wanted: bool) -> Iterator[None]:
+    """Keep the terminal for `say_json`. What `say` is given goes to standard error meanwhile."""
+    global _json_only
+    _json_only = wanted
+    try:
+        yield
+    finally:
+        _json_only = False
+
+
 def say(message: str) -> None:
     """Show a line to the user, and keep it in this process's own output too."""
+    if _json_only:
+        tell(message)
+        return
     message = re.sub(_CONTROL, "?", redaction.without_known(message))
     # A rank trains on when the reader of the job's output, such as `tee`, has gone.
     with contextlib.suppress(*[BrokenPipeError] * (_terminal is not None)):

@@ -36,7 +36,8 @@ def evaluate_checkpoint(
     agree({"the held-out data": repr([sorted(s.fingerprint.items()) for s in sets.values()])})
     sampled = sum(sample.epoch_length for sample in samples.values())
     notices += on_first(world, lambda: check_held_out(config, manifest, sets, sampled))
-    layout = shared_plan(config, model.frozen(), world, profiles=False).layout
+    with console.json_only(as_json):
+        layout = shared_plan(config, model.frozen(), world, profiles=False).layout
     if world.rank == 0 and not as_json:
         for line in (line for each in sets.values() for line in each.summary):
             console.say(line)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trainer import __version__
+from trainer import __version__, console
 from trainer.checkpoint.collective_io import on_all, on_first
 from trainer.config.cache import cache_dir
 from trainer.config.mesh import Mesh
@@ -33,6 +33,7 @@ from trainer.planning.planner import micro_batch_sizes
 from trainer.runs.files import write_text
 from trainer.training import compiling, profiler
 
+_PATIENCE_S = 30.0
 _MOST_ON_A_HOST = 4  # CPU ranks that profile, since each holds an embedding and a head meanwhile
 
 Profiles = dict[int, Profile]  # by microbatch size
@@ -134,8 +135,22 @@ def typical_positions(config: Config, model: ModelSpec) -> np.ndarray:
 def _measure(
     config: Config, model: ModelSpec, task: _Task, place: torch.device, stand_ins: int
 ) -> Profiles:
-    with _load_of(stand_ins):
+    with _load_of(stand_ins), _notice_if_slow():
         return profiler.measure_those_that_fit(config, model, task.sizes, task.positions, place)
+
+
+@contextmanager
+def _notice_if_slow() -> Iterator[None]:
+    notice = (
+        "Each kind of layer is still being timed for the plan. The times are kept for later runs. "
+        "partition=analytic plans without them."
+    )
+    timer = threading.Timer(_PATIENCE_S, console.say, [notice])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextmanager

@@ -40,8 +40,9 @@ _STEP_LENGTH = 0.05  # the norm of a clipped update: far above the tolerance, an
 
 def verify(config: Config, world: World, as_json: bool) -> int:
     model = describe(config)
-    layout = shared_plan(config, model, world).layout
-    found = compare(config, model, layout, world)
+    with console.json_only(as_json):
+        layout = shared_plan(config, model, world).layout
+        found = compare(config, model, layout, world)
     matches = world.broadcast(all(check.matches for check in found))
     if world.rank == 0:
         console.say(
