@@ -73,6 +73,7 @@ def _as_on_cuda(world, overrides):
     def step(*args):
         with ExitStack() as stack:
             stack.enter_context(patch.object(torch.Tensor, "is_cuda", property(lambda _: True)))
+            stack.enter_context(patch.object(torch.Tensor, "is_cpu", property(lambda _: False)))
             stack.enter_context(patch("torch.cuda.get_device_capability", lambda _: (10, 0)))
             stack.enter_context(patch.object(dist, "reduce_scatter_tensor", scatter_and_forget))
             for name, (owner, attribute, kernel) in kernels.items():
