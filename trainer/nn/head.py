@@ -89,8 +89,9 @@ class _Loss(torch.autograd.Function):
     ) -> Tensor:
         tp, tables = head.context.tp, list(head.tables())
         x, supervised = tp.all_tokens(own), labels != IGNORED
-        softmax, product = _cpu_softmax if x.is_cpu else _eager_softmax, products.logits_product
-        if head.context.compiled:
+        softmax = _cpu_softmax if x.is_cpu else _eager_softmax
+        product: Callable[[Tensor, Tensor], Tensor] = products.logits_product
+        if head.context.compiled:  # the fused kernels are faster with a token's logits in one row
             softmax, product = _fused_softmax, products.forward_product
         losses, grad = x.new_empty(len(x), 1, dtype=torch.float32), torch.empty_like(x)
         size = head.block.piece(len(x), tp.size, head.context.device.type == "cuda")
