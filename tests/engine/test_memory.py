@@ -1,10 +1,13 @@
 """Counted bytes: what ranks hold, against the plan and against each other."""
 
+from contextlib import closing
+from pathlib import Path
 from statistics import mean
 
 import pytest
 
 from tests import cases
+from tests.pool import Ranks
 
 SHAPE = "model.layers=4 model.hidden=64 data.seq_len=128 model.kv_heads=4 data.document_mask=false"
 
@@ -51,6 +54,24 @@ def _bytes(world, overrides):
 def test_each_rank_holds_what_was_planned(pool, size, options):
     ranks = pool(size).run(_bytes, f"{SHAPE} {options}")
     assert [rank["peak"] / rank["planned"] for rank in ranks] == pytest.approx([1] * size, abs=0.1)
+
+
+def _growth_over_state(world, overrides):
+    def resident_bytes(field):
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.split(f"{field}:")[1].split()[0])
+
+    before = resident_bytes("VmRSS")
+    engine = cases.session(world, overrides).engine
+    return (resident_bytes("VmHWM") - before) / engine.memory.resident_bytes
+
+
+def test_a_starting_rank_holds_no_second_copy_of_its_weights():
+    """That copy would add a quarter to the state. Only a new process shows its own peak."""
+    job = "mesh=single partition=analytic model.layers=6 model.hidden=1024 model.mlp=2048"
+    with closing(Ranks(1)) as ranks:
+        (growth,) = ranks.run(_growth_over_state, f"{job} data.seq_len=16")
+    assert 1 <= growth < 1.17
 
 
 def test_the_mesh_divides_weights_state_and_stash(pool):

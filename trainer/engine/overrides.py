@@ -140,6 +140,7 @@ class FlatOptimizer(bf16_optimizer.BF16_Optimizer):
                 dp_process_group=groups["replicas"],
                 grad_acc_dtype=torch.float32,
             )
+        release_freed_memory()  # the weights as they were before they were flattened
         create_state(self.optimizer)
         self.flats = [self._flat(n, bucket) for n, bucket in enumerate(buckets)]
         release_freed_memory()
