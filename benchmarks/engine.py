@@ -98,17 +98,17 @@ def _idle_actions(world: World, overrides: str) -> float:
     """The thread's time in a step whose chunks compute nothing, over its actions."""
     import torch
 
-    from trainer.nn.chunk import Chunk
+    from trainer.nn.chunk import Chunk, Stash
 
     session = open_session(world, f"{overrides} model=emulated model.layers=4")
     hidden, loss = torch.zeros(session.config.data.seq_len, 4), torch.zeros(())
     last = len(session.layout.schedule.placement) - 1
-    head = session.engine.module.chunks.get(last)
+    head, stash = session.engine.module.chunks.get(last), Stash([], [], [], None)
     actions, samples = len(session.layout.schedule.actions[world.rank]), []
     with patch.multiple(
         Chunk,
-        forward=lambda chunk, x, batch: (loss if chunk is head else hidden, []),
-        backward=lambda chunk, stash, grad, batch: hidden,
+        forward=lambda chunk, *_: (loss if chunk is head else hidden, stash),
+        backward=lambda *_: hidden,
     ):
         for step in range(1, 22):
             batches = session.batches(step, 0)
