@@ -7,6 +7,7 @@ operations are counted on fake tensors, and the fused ones by Inductor, kernel b
 """
 
 import ctypes
+import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -54,6 +55,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    if not importlib.util.find_spec("triton"):
+        raise SystemExit("Building the kernels needs Triton. Run `pip install triton` first.")
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(DS_ACCELERATOR="cuda", TRITON_CACHE_DIR=folder)
         if shim := build_shim(Path(folder)):
