@@ -114,6 +114,22 @@ def test_the_verdict_is_cached_for_one_config(described, monkeypatch):
     assert len(trials) == 2
 
 
+@pytest.mark.parametrize("kind", ["opt", "gemma3_text"])
+def test_a_model_is_described_alike_whatever_part_of_it_is_cached(published, tmp_path, kind):
+    config = compose([f"model.pretrained={published(kind)}", "data.seq_len=20"])
+    whole, entries = describe(config), list((tmp_path / "cache" / "models").iterdir())
+    assert len(entries) > len(whole.blocks)
+    for entry in sorted(entries, key=lambda path: path.stat().st_mtime_ns)[1:]:  # the traces
+        entry.unlink()
+        assert describe(config) == whole
+
+
+def test_a_layer_is_not_charged_for_the_embeddings_table(described):
+    settings = tiny.small_settings("gemma", num_hidden_layers=1)
+    small, large = (described(settings | {"vocab_size": size}) for size in (512, 4096))
+    assert small.units[1].block.work == large.units[1].block.work
+
+
 def test_a_model_that_cannot_be_shrunk_points_to_verify(described, monkeypatch):
     monkeypatch.setattr(check, "_MOST_VALUES", 0)
     model = described(tiny.small_settings("gemma", num_hidden_layers=2))

@@ -29,7 +29,7 @@ from trainer.library.skeleton import (
     skeleton,
 )
 from trainer.library.structure import check_targets, unit_specs
-from trainer.library.tracing import Tracer
+from trainer.library.tracing import trace
 from trainer.models.blocks.block import Footprint
 from trainer.models.blocks.library import LibraryBlock, LibraryModel, Routed, Work
 from trainer.models.blocks.residual import is_adapter
@@ -39,7 +39,7 @@ from trainer.nn.batch import seed_of
 from trainer.planning.rates import value_bytes
 from trainer.runs.files import write_text
 
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
 _MOST = {"layers": 10_000, "experts": 100_000}
 
 
@@ -110,7 +110,7 @@ def _spec(config: Config, settings: Json) -> ModelSpec:
     verdict = Verdict(*_cached(lambda: self_check(whole, seq_len, unfused), text, seq_len, unfused))
     model = replace(verdict.applied_to(found.model), lora_scale=lora_scale(lora))
     check_targets(whole, model, lora)
-    units = _with_costs(unit_specs(whole, found._replace(model=model), lora), model, config)
+    units = _with_costs(unit_specs(whole, found._replace(model=model), lora), config)
     notices = [*_notices(whole, source, verdict, units), *notices]
     vocab = min(model.vocab, len(whole.get_input_embeddings().weight))
     if (config.mesh.ep or 1) > 1 and _has_experts(units) and not model.own_experts:
@@ -129,14 +129,13 @@ def _has_experts(units: tuple[UnitSpec, ...]) -> bool:
     return any(re.search("expert|moe", param.name) for unit in units for param in unit.params)
 
 
-def _with_costs(units: list[UnitSpec], model: LibraryModel, config: Config) -> tuple[UnitSpec, ...]:
+def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
     """Trace one unit of each kind. What gets no gradient is frozen, and gets no adapter."""
     dtype = torch.bfloat16 if value_bytes(config) == 2 else torch.float32
     inputs, traces = (dtype, config.data.seq_len, config.data.document_mask), {}
-    tracer = Tracer(model, *inputs)
 
     def traced(unit: UnitSpec) -> list[Any]:
-        work, *others = tracer.trace(unit)
+        work, *others = trace(unit, *inputs)
         return [list(map(astuple, work)), *others]
 
     def costed(unit: UnitSpec) -> UnitSpec:

@@ -23,7 +23,7 @@ from trainer.library.mixtures import Mixture
 from trainer.library.split import Split
 from trainer.library.units import LibraryUnit, head_piece
 from trainer.models.blocks.block import Footprint
-from trainer.models.blocks.library import LibraryBlock, LibraryModel, Routed, Work
+from trainer.models.blocks.library import LibraryBlock, Routed, Work
 from trainer.models.units import UnitSpec
 from trainer.nn.attention_kernels import forget_masks
 from trainer.nn.batch import microbatches
@@ -46,41 +46,39 @@ class Trace(NamedTuple):
     routed: tuple[Routed, ...] = ()
 
 
-class Tracer:
-    """Traces units of one model, on one copy of it."""
+def trace(spec: UnitSpec, dtype: torch.dtype, seq_len: int, packed: bool) -> Trace:
+    """Each unit gets a new copy of the model, so that no trace depends on which came before it."""
+    assert isinstance(spec.block, LibraryBlock)
+    context = lone_context(dtype, seq_len)
+    split = context.shared(Split, spec.block.model, context)  # its buffers keep their values
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    forget_masks()
+    try:
+        with fake, torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            unit = LibraryUnit(spec, context)
+            for param in (param for param in unit.own.values() if param.requires_grad):
+                attach_accumulator(param, torch.empty_like(param))
+            return _whole_sequence(unit, packed)
+    except Exception:  # shapes depend on values, as where tokens are picked for each expert
+        text = split.module.config.get_text_config(decoder=True)
+        per_token = getattr(text, "num_experts_per_tok", None) or spec.block.expert_count
+        return _estimate(spec, dtype.itemsize, seq_len, per_token)
+    finally:
+        forget_masks()
 
-    def __init__(self, model: LibraryModel, dtype: torch.dtype, seq_len: int, packed: bool) -> None:
-        self._model, self._packed, self._context = model, packed, lone_context(dtype, seq_len)
-        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
 
-    def trace(self, spec: UnitSpec) -> Trace:
-        context = self._context
-        split = context.shared(Split, self._model, context)  # its buffers keep their values
-        try:
-            with self._fake, torch.enable_grad(), torch.random.fork_rng(devices=[]):
-                unit = LibraryUnit(spec, context)
-                for param in (param for param in unit.own.values() if param.requires_grad):
-                    attach_accumulator(param, torch.empty_like(param))
-                return self._whole_sequence(unit)
-        except Exception:  # shapes depend on values, as where tokens are picked for each expert
-            text = split.module.config.get_text_config(decoder=True)
-            per_token = getattr(text, "num_experts_per_tok", None) or spec.block.expert_count
-            return _estimate(spec, context.dtype.itemsize, context.seq_len, per_token)
-        finally:
-            forget_masks()
-
-    def _whole_sequence(self, unit: LibraryUnit) -> Trace:
-        """A layer that loops over its tokens is traced on short sequences, and extrapolated."""
-        seq_len, at = self._context.seq_len, partial(_trace, unit, self._packed)
-        if unit.block.kind == "head":
-            one = at(piece := head_piece(seq_len, self._model.vocab))
-            whole = _scaled(one, seq_len / piece)
-            return whole._replace(held=whole.held._replace(workspace=one.held.workspace))
-        if seq_len <= 2 * _SHORT or unit.block.kind == "embedding":
-            return at(seq_len)
-        short, long = at(_SHORT), at(2 * _SHORT)
-        loops = long.work[0].calls >= short.work[0].calls + _LOOP_CALLS
-        return _scaled(long, seq_len / (2 * _SHORT)) if loops else at(seq_len)
+def _whole_sequence(unit: LibraryUnit, packed: bool) -> Trace:
+    """A layer that loops over its tokens is traced on short sequences, and extrapolated."""
+    seq_len, at = unit.context.seq_len, partial(_trace, unit, packed)
+    if unit.block.kind == "head":
+        one = at(piece := head_piece(seq_len, unit.block.model.vocab))
+        whole = _scaled(one, seq_len / piece)
+        return whole._replace(held=whole.held._replace(workspace=one.held.workspace))
+    if seq_len <= 2 * _SHORT or unit.block.kind == "embedding":
+        return at(seq_len)
+    short, long = at(_SHORT), at(2 * _SHORT)
+    loops = long.work[0].calls >= short.work[0].calls + _LOOP_CALLS
+    return _scaled(long, seq_len / (2 * _SHORT)) if loops else at(seq_len)
 
 
 def _scaled(found: Trace, factor: float) -> Trace:
