@@ -87,6 +87,12 @@ def spec(target, **args):
     return custom_spec(ModelConfig("custom", _target_=f"tests.users_models.{target}", args=args), 8)
 
 
+def test_modules_that_print_a_functions_address_cost_the_same_every_time():
+    printed = iter([lambda x: x for _ in range(100)])
+    with patch.object(nn.Linear, "extra_repr", lambda _: f"activation={next(printed)}"):
+        assert spec("awkward").blocks == spec("awkward").blocks
+
+
 def in_chunks(losses, counted):
     total = torch.zeros((), device=losses.device)
     for chunk in losses.flatten().split(5):

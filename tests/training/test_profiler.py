@@ -175,6 +175,23 @@ def test_each_kind_of_device_is_profiled_once_on_a_rank_of_its_own(pool, monkeyp
         assert plan == same and plan.rated == pytest.approx((1, 2)) and plan.cuts[0] > 5
 
 
+def plan_of_modules_that_print_their_process(world):
+    from trainer.training.session import shared_plan
+
+    with patch.object(torch.nn.Linear, "extra_repr", lambda _: f"in process {os.getpid()}"):
+        target = "model=custom model._target_=tests.users_models.awkward"
+        config = ready(compose(f"{target} mesh.pp=2 data.seq_len=16".split()), world.size)
+        model = describe(config)
+    with patch.object(profiles, "describe_device", lambda *_: profiles.Device("a", "b", busy=2)):
+        return set(model.blocks), shared_plan(config, model, world)
+
+
+def test_ranks_join_their_profiles_although_their_cost_keys_differ(pool):
+    (keys, plan), (other_keys, same) = pool(2).run(plan_of_modules_that_print_their_process)
+    assert keys != other_keys
+    assert plan == same and plan.costs == "profiled"
+
+
 def test_under_hardware_auto_each_gpu_has_its_own_times_and_memory(monkeypatch, tmp_path):
     cards = [
         SimpleNamespace(name=name, uuid=name, total_memory=gib * 2**30)

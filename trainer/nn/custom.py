@@ -1,6 +1,7 @@
 """A user's own model: a function that returns its units as plain modules."""
 
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -137,9 +138,8 @@ def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
             ParamSpec(n, tuple(p.shape), "own", trainable=p.requires_grad) for n, p in own.items()
         )
         kind: UnitKind = "head" if last else "layer" if index else "embedding"
-        block = TracedBlock(
-            kind, hidden, tuple(params), repr(module), flops / seq_len, kept / seq_len
-        )
+        printed = re.sub(" at 0x[0-9a-f]+", "", repr(module))  # addresses differ in every process
+        block = TracedBlock(kind, hidden, tuple(params), printed, flops / seq_len, kept / seq_len)
         units.append(UnitSpec.of(str(index), block, **{n: names[p] for n, p in own.items()}))
     with_count, with_length = loss_growth(modules[-1], seq_len, hidden)
     if not with_count:

@@ -85,6 +85,7 @@ def shared_profiles(config: Config, model: ModelSpec, world: World) -> Profiles:
     devices = world.all_gather(own)
     firsts = {device.kind: device for device in reversed(devices)}
     task = on_first(world, partial(_task, config, model))
+    keys = on_first(world, lambda: [unit.cost_key for unit in model.units])
     kinds = on_first(world, lambda: {k: _cached(config, model, task, d) for k, d in firsts.items()})
 
     def measure() -> Profiles:
@@ -93,7 +94,7 @@ def shared_profiles(config: Config, model: ModelSpec, world: World) -> Profiles:
         stand_ins = 0 if turn else own.busy - measuring
         found = _measure(config, model, task, world.device, stand_ins) if turn < measuring else {}
         world.doing("waiting for the other ranks to profile")
-        return found
+        return {size: _under(keys, model, profile) for size, profile in found.items()}
 
     # Kinds are compared with each other, so if one is missing, all are measured.
     if not all(kinds.values()) and (results := on_all(world, measure)):
@@ -102,6 +103,12 @@ def shared_profiles(config: Config, model: ModelSpec, world: World) -> Profiles:
             kinds[kind] = joined(model, list(alike))
             _store(config, model, task, first, kinds[kind])
     return by_stage(config, model, kinds, devices) if world.rank == 0 else {}
+
+
+def _under(keys: list[str], model: ModelSpec, profile: Profile) -> Profile:
+    """Give each unit's cost under rank 0's key, since users' modules may print otherwise there."""
+    costs = (profile.units[unit.cost_key] for unit in model.units)
+    return replace(profile, units=dict(zip(keys, costs, strict=True)))
 
 
 def describe_device(place: torch.device, ranks_on_host: int) -> Device:
