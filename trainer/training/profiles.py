@@ -49,6 +49,7 @@ class Device(NamedTuple):
 class _Task(NamedTuple):
     sizes: list[int]
     positions: np.ndarray
+    keys: list[str]  # each unit's cost key, on the rank that set the task
 
 
 def settled_here(config: Config, model: ModelSpec) -> Config:
@@ -85,7 +86,6 @@ def shared_profiles(config: Config, model: ModelSpec, world: World) -> Profiles:
     devices = world.all_gather(own)
     firsts = {device.kind: device for device in reversed(devices)}
     task = on_first(world, partial(_task, config, model))
-    keys = on_first(world, lambda: [unit.cost_key for unit in model.units])
     kinds = on_first(world, lambda: {k: _cached(config, model, task, d) for k, d in firsts.items()})
 
     def measure() -> Profiles:
@@ -94,7 +94,7 @@ def shared_profiles(config: Config, model: ModelSpec, world: World) -> Profiles:
         stand_ins = 0 if turn else own.busy - measuring
         found = _measure(config, model, task, world.device, stand_ins) if turn < measuring else {}
         world.doing("waiting for the other ranks to profile")
-        return {size: _under(keys, model, profile) for size, profile in found.items()}
+        return {size: _under(task.keys, model, profile) for size, profile in found.items()}
 
     # Kinds are compared with each other, so if one is missing, all are measured.
     if not all(kinds.values()) and (results := on_all(world, measure)):
@@ -125,7 +125,8 @@ def describe_device(place: torch.device, ranks_on_host: int) -> Device:
 
 
 def _task(config: Config, model: ModelSpec) -> _Task:
-    return _Task(micro_batch_sizes(config, model), typical_positions(config, model))
+    keys = [unit.cost_key for unit in model.units]
+    return _Task(micro_batch_sizes(config, model), typical_positions(config, model), keys)
 
 
 def typical_positions(config: Config, model: ModelSpec) -> np.ndarray:
