@@ -3,12 +3,12 @@
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 from unittest.mock import patch
 
 from tests.pool import Ranks
+from tests.resident import status_bytes
 from trainer.config.compose import compose
 from trainer.parallel.world import World
 from trainer.schedule.records import RankStep
@@ -143,15 +143,12 @@ def start() -> None:
 
 
 def _resident(world: World, overrides: str) -> tuple[int, int, int]:
-    def status(field: str) -> int:
-        return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
-
     import trainer.training.session  # noqa: F401  (its imports belong to the interpreter)
 
-    before = status("VmRSS")
+    before = status_bytes("VmRSS")
     session = open_session(world, overrides)
     engine, total = session.engine, sum(p.numel for p in describe(session.config).params.values())
-    return engine.memory.resident_bytes, status("VmHWM") - before, total
+    return engine.memory.resident_bytes, status_bytes("VmHWM") - before, total
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from typing import Any
 
 from benchmarks.finetune import RECIPE, ROOT, WAYS
 from tests.pool import Ranks
+from tests.resident import status_bytes
 from trainer.config.compose import compose
 from trainer.nn.quantized import bitsandbytes
 from trainer.parallel.world import World
@@ -110,14 +111,11 @@ def speed() -> None:
 def _start(world: World, overrides: list[str]) -> tuple[Any, int]:
     """A session, and by how many bytes resident memory grew at most while it started."""
 
-    def status(field: str) -> int:
-        return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
-
     preflight(compose(overrides), world.size)  # the imports belong to the interpreter
     bitsandbytes()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = status("VmRSS")
-    return _session(world, overrides)[0], status("VmHWM") - before
+    before = status_bytes("VmRSS")
+    return _session(world, overrides)[0], status_bytes("VmHWM") - before
 
 
 def _growth(world: World, overrides: list[str]) -> float:

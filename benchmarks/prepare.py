@@ -10,7 +10,6 @@ import json
 import multiprocessing
 import os
 import random
-import re
 import signal
 import statistics
 import sysconfig
@@ -24,6 +23,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from tests.resident import status_bytes
 from trainer.config.schema import Config, DataConfig
 from trainer.data.examples import sample
 from trainer.data.prepare import open_data, prepare
@@ -59,9 +59,7 @@ def write(file: Path, megabytes: float) -> int:
 
 def prepare_and_report(config: Config, pipe: Connection) -> None:
     prepare(config, None)
-    # Not getrusage, whose peak includes the parent's.
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    pipe.send(int(peak[0]) * 1024)
+    pipe.send(status_bytes("VmHWM"))
 
 
 def race(config: Config, characters: int) -> str:

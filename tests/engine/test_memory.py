@@ -1,13 +1,13 @@
 """Counted bytes: what ranks hold, against the plan and against each other."""
 
 from contextlib import closing
-from pathlib import Path
 from statistics import mean
 
 import pytest
 
 from tests import cases
 from tests.pool import Ranks
+from tests.resident import status_bytes
 
 SHAPE = "model.layers=4 model.hidden=64 data.seq_len=128 model.kv_heads=4 data.document_mask=false"
 
@@ -57,13 +57,9 @@ def test_each_rank_holds_what_was_planned(pool, size, options):
 
 
 def _growth_over_state(world, overrides):
-    def resident_bytes(field):
-        status = Path("/proc/self/status").read_text()
-        return 1024 * int(status.split(f"{field}:")[1].split()[0])
-
-    before = resident_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     engine = cases.session(world, overrides).engine
-    return (resident_bytes("VmHWM") - before) / engine.memory.resident_bytes
+    return (status_bytes("VmHWM") - before) / engine.memory.resident_bytes
 
 
 def test_a_starting_rank_holds_no_second_copy_of_its_weights():
