@@ -9,6 +9,8 @@ import torch
 from tests import cases
 from tests.engine import test_memory
 from trainer.nn import products
+from trainer.nn.grouped import GroupedLinear, Groups
+from trainer.parallel.stopwatch import Stopwatch
 
 WIDE = "model.layers=1 model.hidden=256 model.vocab=1000 data.seq_len=128 schedule.microbatches=2"
 
@@ -29,15 +31,40 @@ def test_the_rule_reads_the_processor(vendor, instructions, usual, wide):
         patch.object(products, "amd_instructions", products.amd_instructions.__wrapped__),
     ):
         x = torch.empty(256, 256)
-        assert [products.uses_onednn(x, n, forward=True) for n in (704, 16384)] == [usual, wide]
-        assert products.uses_onednn(x, 16384) == usual
+        assert [products.uses_onednn(x, n, "F") for n in (704, 16384)] == [usual, wide]
+        assert [products.uses_onednn(x, 16384, product) for product in "IW"] == [usual] * 2
 
 
 def test_small_thin_and_bf16_products_stay_with_the_default():
     with patch.object(products, "amd_instructions", lambda: "AVX512"):
-        assert not products.uses_onednn(torch.empty(64, 64), 64)
-        assert not products.uses_onednn(torch.empty(4096, 4096), 16)
-        assert not products.uses_onednn(torch.empty(256, 256, dtype=torch.bfloat16), 704)
+        assert not products.uses_onednn(torch.empty(64, 64), 64, "F")
+        assert not products.uses_onednn(torch.empty(4096, 4096), 16, "F")
+        assert not products.uses_onednn(torch.empty(256, 256, dtype=torch.bfloat16), 704, "F")
+        chosen = [products.uses_onednn(torch.empty(128, 128), 128, product) for product in "FIW"]
+        assert chosen == [True, True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_give_onednn_few_shapes_whatever_their_rows(dtype, monkeypatch):
+    monkeypatch.setattr(products, "amd_instructions", lambda: "AVX512")
+    sizes, width = [0, *range(65, 129, 5)], 256
+    generator = torch.Generator().manual_seed(0)
+    # Small integers make every sum exact, in whichever order it is taken.
+    weight, x, grad = (
+        torch.randint(-1, 2, (*shape, width), generator=generator).to(dtype)
+        for shape in [(len(sizes), width), [sum(sizes)], [sum(sizes)]]
+    )
+    linear = GroupedLinear(Groups(torch.tensor(sizes), Stopwatch(x.device)), weight)
+    total = torch.zeros(weight.shape)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        results = linear.forward(x), linear.input_gradient(grad, None)
+        linear.add_product(total, grad, x)
+    calls = [e for e in profile.events() if e.name in ("aten::mm", "mkldnn::_linear_pointwise")]
+    assert {edge for call in calls for edge in call.input_shapes[0]} == {80, 96, 112, 128, width}
+    runs = (each.float().split(sizes) for each in (x, grad, *results))
+    for matrix, own, rows, error, y, back in zip(weight.float(), total, *runs, strict=True):
+        assert torch.equal(y, rows @ matrix.T) and torch.equal(back, error @ matrix)
+        assert torch.equal(own, error.T @ rows)
 
 
 def _on_onednn(world, function, overrides):
@@ -52,11 +79,16 @@ def _on_onednn(world, function, overrides):
 
 
 @pytest.mark.parametrize(
-    "options", ["mesh.pp=2 schedule=zb_h1", "mesh.pp=1 mesh.tp=2 model.family=gpt2"]
+    ("options", "count"),
+    [
+        ("mesh.pp=2 schedule=zb_h1", 12),
+        ("mesh.pp=1 mesh.tp=2 model.family=gpt2", 12),
+        ("model=tiny_moe model.experts=4 model.expert_mlp=256 mesh.pp=1 mesh.dp=2 mesh.ep=2", 18),
+    ],
 )
-def test_onednn_gives_the_mathematics_of_one_process(pool, options):
+def test_onednn_gives_the_mathematics_of_one_process(pool, options, count):
     checks = pool(2).run(_on_onednn, cases.checks, f"{WIDE} {options}")[0]
-    assert len(checks) == 12 and all(check.matches for check in checks)
+    assert len(checks) == count and all(check.matches for check in checks)
 
 
 def _resumes_with_the_same_bits(world, overrides):

@@ -11,12 +11,28 @@ from trainer.nn.linear import Linear
 from trainer.parallel.stopwatch import Stopwatch
 
 _ALIGNED_VALUES = 8  # of bf16, as CUDA's grouped kernel needs its matrices
+_ROW_STEP = 16
 _HOPPER, _BLACKWELL = 9, 10  # on other GPUs `grouped_mm` is a loop that waits for the device
 
 
 def read_counts(counts: Tensor) -> list[int]:
     """This is the one place where a layer makes the host wait for the device."""
     return counts.flatten().tolist()
+
+
+def _reaches_onednn(rows: Tensor, outputs: int, product: products.Product) -> bool:
+    in_bf16 = type(rows) is Tensor and rows.is_cpu and rows.dtype == torch.bfloat16
+    return (in_bf16 and len(rows) > 0) or products.uses_onednn(rows, outputs, product)
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """Add rows of zeros, so that oneDNN meets few shapes.
+
+    It generates a kernel for each new one, which takes as long as five of an expert's products.
+    The kernels that it keeps would take hundreds of MiB.
+    """
+    missing = -len(rows) % _ROW_STEP
+    return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])]) if missing else rows
 
 
 class Groups:
@@ -58,8 +74,8 @@ class GroupedLinear(Linear):
                 return F.grouped_mm(x, matrices, offs=self.groups.ends)
             y, sizes = x.new_empty(len(x), matrices.shape[2]), self.groups.sizes
             for rows, matrix, result in zip(x.split(sizes), matrices, y.split(sizes), strict=True):
-                if products.uses_onednn(rows, matrix.shape[1]):
-                    result.copy_(products.input_gradient(rows, matrix))
+                if _reaches_onednn(rows, matrix.shape[1], "I"):
+                    result.copy_(products.input_gradient(_padded(rows), matrix)[: len(rows)])
                 elif len(rows):
                     torch.mm(rows, matrix, out=result)
             return y
@@ -83,7 +99,9 @@ class GroupedLinear(Linear):
                 return
             runs = (each.split(self.groups.sizes) for each in (left, right))
             for own, *operands in zip(total, *runs, strict=True):
-                if len(operands[0]):
+                if _reaches_onednn(operands[1], len(own), "W"):
+                    products.add_weight_gradient(own, *map(_padded, operands))
+                elif len(operands[0]):
                     products.add_weight_gradient(own, *operands)
 
     def bias_gradient(self, grad: Tensor) -> Tensor:

@@ -8,12 +8,16 @@ timing, so a resumed run keeps its bits.
 
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_FEWEST_MULTIPLICATIONS = 2**22  # below this, oneDNN's fixed cost of a call outweighs its gain
+Product = Literal["F", "I", "W"]  # the forward, the input's gradient and the weight's
+
+# With fewer, oneDNN's fixed cost of a call outweighs its gain. W also copies and adds.
+_FEWEST_MULTIPLICATIONS = {"F": 2**21, "I": 2**21, "W": 2**22}
 _THINNEST = 32  # a thinner product waits for memory, on either back end
 _WIDE = 4096  # outputs
 _BLOCK_VALUES = 2**18  # that a weight gradient copies at a time, which keeps them in the cache
@@ -27,13 +31,14 @@ def amd_instructions() -> str | None:
     return torch.backends.cpu.get_cpu_capability() if amd else None
 
 
-def uses_onednn(x: Tensor, outputs: int, forward: bool = False) -> bool:
+def uses_onednn(x: Tensor, outputs: int, product: Product) -> bool:
     """Whether the map of `x` to so many outputs goes to oneDNN. torch sends bf16 there itself."""
     real = type(x) is Tensor  # a trace on fake tensors must not depend on the host
     if not (real and x.is_cpu and x.dtype == torch.float32 and amd_instructions()):
         return False
-    large = x.numel() * outputs >= _FEWEST_MULTIPLICATIONS and min(*x.shape, outputs) >= _THINNEST
-    return large and (amd_instructions() == "AVX512" or (forward and outputs >= _WIDE))
+    if x.numel() * outputs < _FEWEST_MULTIPLICATIONS[product] or min(*x.shape, outputs) < _THINNEST:
+        return False
+    return amd_instructions() == "AVX512" or (product == "F" and outputs >= _WIDE)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -41,7 +46,7 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def forward_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return (_onednn if uses_onednn(x, len(weight), forward=True) else F.linear)(x, weight, bias)
+    return (_onednn if uses_onednn(x, len(weight), "F") else F.linear)(x, weight, bias)
 
 
 def logits_product(x: Tensor, table: Tensor) -> Tensor:
@@ -50,14 +55,14 @@ def logits_product(x: Tensor, table: Tensor) -> Tensor:
     Rows as long as a vocabulary crowd a few sets of the cache. The table's gradient then takes up
     to three times as long.
     """
-    product = _onednn if uses_onednn(x, len(table), forward=True) else F.linear
-    by_mkl = x.is_cpu and x.dtype == torch.float32 and not uses_onednn(x, len(table))
+    product = _onednn if uses_onednn(x, len(table), "F") else F.linear
+    by_mkl = x.is_cpu and x.dtype == torch.float32 and not uses_onednn(x, len(table), "W")
     return product(table, x).T if by_mkl else product(x, table)
 
 
 def input_gradient(grad: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
     """`grad @ weight`, added in place to `onto` where that is given."""
-    if uses_onednn(grad, weight.shape[1]):
+    if uses_onednn(grad, weight.shape[1], "I"):
         product = _onednn(grad, weight.T)
         return product if onto is None else onto.add_(product)
     return grad @ weight if onto is None else onto.addmm_(grad, weight)
@@ -65,10 +70,11 @@ def input_gradient(grad: Tensor, weight: Tensor, onto: Tensor | None = None) -> 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor) -> None:
     """Add `grad.T @ x` to an fp32 accumulator."""
-    if uses_onednn(x, len(total)):
+    if uses_onednn(x, len(total), "W"):
         rows = max(_THINNEST, _BLOCK_VALUES // sum(x.shape))
         for block, columns in zip(total.split(rows), grad.split(rows, 1), strict=True):
-            block.add_(_onednn(columns.T, x.T))
+            # Transposing straight from rows that lie far apart is slower than this second copy.
+            block.add_(_onednn(columns.contiguous().T, x.T))
     elif grad.dtype == total.dtype:
         total.addmm_(grad.T, x)
     elif total.is_cuda:
