@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.launch.jobs import SMALL, STAGEWISE, wait_for
+from tests.library import tiny
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.errors import InputError
@@ -37,10 +38,10 @@ def rank(launch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
-    def rank(number, *overrides, size=2, parent=()):
+    def rank(number, *overrides, size=2, parent=(), small=SMALL):
         place = {"RANK": number, "LOCAL_RANK": 0, "WORLD_SIZE": size, "LOCAL_SIZE": size}
         place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        command = [*parent, *STAGEWISE, "--local_rank=0", *SMALL, "run.dir=run", *overrides]
+        command = [*parent, *STAGEWISE, "--local_rank=0", *small, "run.dir=run", *overrides]
         return launch(command, {name: str(value) for name, value in place.items()})
 
     return rank
@@ -93,12 +94,26 @@ def test_ranks_with_different_overrides(rank, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_ranks_with_different_versions(rank, tmp_path):
-    package = tmp_path / "older" / "deepspeed-0.1.dist-info"
+def _with_another(name, folder):
+    package = folder / "other" / f"{name}-99.0.dist-info"
     package.mkdir(parents=True)
-    (package / "METADATA").write_text("Name: deepspeed\nVersion: 0.1\n")
-    for job in [rank(0), rank(1, parent=["env", f"PYTHONPATH={package.parent}"])]:
+    (package / "METADATA").write_text(f"Name: {name}\nVersion: 99.0\n")
+    return ["env", f"PYTHONPATH={package.parent}"]
+
+
+def test_ranks_with_different_versions(rank, tmp_path):
+    for job in [rank(0), rank(1, parent=_with_another("deepspeed", tmp_path))]:
         assert "the version of deepspeed: rank 1 on" in job.finish(2)
+
+
+@pytest.mark.parametrize(("backend", "status"), [("native", 0), ("transformers", 2)])
+def test_the_version_of_transformers_counts_where_it_computes(rank, tmp_path, backend, status):
+    source = tiny.save_tiny(tiny.small_settings("llama"), tmp_path / "model")
+    run = [arg for arg in SMALL if not arg.startswith(("model.", "data.", "train.global"))]
+    run += [f"model.pretrained={source}", *tiny.documents(tmp_path), f"model.backend={backend}"]
+    other = _with_another("transformers", tmp_path)
+    for job in [rank(n, "train.steps=1", small=run, parent=other * n) for n in (0, 1)]:
+        assert ("the version of transformers: rank 1 on" in job.finish(status)) == bool(status)
 
 
 def test_a_mesh_that_does_not_match_the_world_size(rank):

@@ -1,5 +1,6 @@
 """From a config to the description of its model."""
 
+import importlib.metadata
 from dataclasses import replace
 
 from trainer.config.schema import Config, ModelConfig
@@ -28,6 +29,13 @@ def describe(config: Config) -> ModelSpec:
     if model.router_loss is None or spec.router_loss is None:
         return spec
     return replace(spec, router_loss=model.router_loss)
+
+
+def library_version(model: ModelSpec) -> dict[str, str]:
+    """What the hosts must also agree on where `transformers` computes the model."""
+    if not model.library:
+        return {}
+    return {"the version of transformers": importlib.metadata.version("transformers")}
 
 
 def _described(config: Config) -> ModelSpec:

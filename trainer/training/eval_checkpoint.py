@@ -15,7 +15,7 @@ from trainer.parallel.world import World
 from trainer.runs.files import FORMAT, write_json
 from trainer.tracking.metrics import finite
 from trainer.training import held_out
-from trainer.training.describe import describe
+from trainer.training.describe import describe, library_version
 from trainer.training.eval_checks import check_held_out
 from trainer.training.eval_result import RESULT_FILE, show_result
 from trainer.training.session import initial_weights, shared_plan
@@ -33,7 +33,8 @@ def evaluate_checkpoint(
     assert run_batch_size
     sets = open_held_out(config, model.vocab, run_batch_size)
     samples = held_out.samples(sets, config, run_batch_size)
-    agree({"the held-out data": repr([sorted(s.fingerprint.items()) for s in sets.values()])})
+    data = repr([sorted(s.fingerprint.items()) for s in sets.values()])
+    agree(library_version(model) | {"the held-out data": data})
     sampled = sum(sample.epoch_length for sample in samples.values())
     notices += on_first(world, lambda: check_held_out(config, manifest, sets, sampled))
     with console.json_only(as_json):

@@ -28,7 +28,7 @@ from trainer.runs.recuts import Recut, StoredRecuts, read_recuts, write_recuts
 from trainer.runs.run import has_completed
 from trainer.schedule.records import StepRecord
 from trainer.tracking.tracker import Tracker
-from trainer.training.describe import describe
+from trainer.training.describe import describe, library_version
 from trainer.training.notices import model_notices
 from trainer.training.offloading import require_room_to_offload
 from trainer.training.rate import rate_notices
@@ -102,7 +102,8 @@ class TrainingRun:
         self.session = Session(config, self.model, layout, self.world, self.checkpoints.weights)
         self.checkpoints.load(self.session.engine.store)
         digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
-        agree({"plan": digest, "data": repr(sorted(self.data.fingerprint.items()))})
+        data = repr(sorted(self.data.fingerprint.items()))
+        agree(library_version(self.model) | {"plan": digest, "data": data})
         recuts, make_room = self._stored.recuts, self.checkpoints.drop_snapshot
         self.rebalancer = Rebalancer(
             self.session, self.model, self.plan, recuts, make_room, self._store_recuts
