@@ -38,10 +38,10 @@ def rank(launch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
-    def rank(number, *overrides, size=2, parent=(), small=SMALL):
+    def rank(number, *overrides, size=2, parent=(), small=SMALL, words=()):
         place = {"RANK": number, "LOCAL_RANK": 0, "WORLD_SIZE": size, "LOCAL_SIZE": size}
         place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        command = [*parent, *STAGEWISE, "--local_rank=0", *small, "run.dir=run", *overrides]
+        command = [*parent, *STAGEWISE, "--local_rank=0", *words, *small, "run.dir=run", *overrides]
         return launch(command, {name: str(value) for name, value in place.items()})
 
     return rank
@@ -106,13 +106,18 @@ def test_ranks_with_different_versions(rank, tmp_path):
         assert "the version of deepspeed: rank 1 on" in job.finish(2)
 
 
-@pytest.mark.parametrize(("backend", "status"), [("native", 0), ("transformers", 2)])
-def test_the_version_of_transformers_counts_where_it_computes(rank, tmp_path, backend, status):
+@pytest.mark.parametrize(
+    ("words", "backend", "status"),
+    [([], "native", 0), ([], "transformers", 2), (["verify"], "transformers", 2)],
+)
+def test_the_version_of_transformers_counts_where_it_computes(
+    rank, tmp_path, words, backend, status
+):
     source = tiny.save_tiny(tiny.small_settings("llama"), tmp_path / "model")
     run = [arg for arg in SMALL if not arg.startswith(("model.", "data.", "train.global"))]
     run += [f"model.pretrained={source}", *tiny.documents(tmp_path), f"model.backend={backend}"]
     other = _with_another("transformers", tmp_path)
-    for job in [rank(n, "train.steps=1", small=run, parent=other * n) for n in (0, 1)]:
+    for job in [rank(n, "train.steps=1", small=run, parent=other * n, words=words) for n in (0, 1)]:
         assert ("the version of transformers: rank 1 on" in job.finish(status)) == bool(status)
 
 

@@ -272,7 +272,7 @@ def _verified_after_a_slow_profile(world, cache, as_json):
         patch.object(profiler, "measure_those_that_fit", slowly),
         patch.object(console, "_terminal", shown),
     ):
-        verify(job()[0], world, as_json)
+        verify(job()[0], world, as_json, lambda values: None)
     return shown.getvalue()
 
 

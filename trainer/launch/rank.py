@@ -110,4 +110,4 @@ class Rank:
             return evaluate_checkpoint(self._config, world, self._task == "eval-json", agree)
         from trainer.training.verify import verify
 
-        return verify(self._config, world, self._task == "verify-json")
+        return verify(self._config, world, self._task == "verify-json", agree)

@@ -3,7 +3,7 @@
 import gc
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -28,7 +28,7 @@ from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 from trainer.training import plain
 from trainer.training.comparison import Check, Step, checks, norm
-from trainer.training.describe import describe
+from trainer.training.describe import describe, library_version
 from trainer.training.session import Session, initial_weights, shared_plan
 
 if TYPE_CHECKING:
@@ -38,8 +38,11 @@ STEPS = 3
 _STEP_LENGTH = 0.05  # the norm of a clipped update: far above the tolerance, and short of chaos
 
 
-def verify(config: Config, world: World, as_json: bool) -> int:
+def verify(
+    config: Config, world: World, as_json: bool, agree: Callable[[dict[str, str]], None]
+) -> int:
     model = describe(config)
+    agree(library_version(model))
     with console.json_only(as_json):
         layout = shared_plan(config, model, world).layout
         found = compare(config, model, layout, world)
