@@ -52,7 +52,7 @@ def three_products(tokens: int, inputs: int, outputs: int) -> dict:
 
 def main() -> None:
     tune_process(local_ranks=2**20)  # one thread, as a rank of the workloads has
-    print(f"AMD instructions that the rule sees: {products.amd_instructions()}.")
+    print(f"The kind of AMD processor that the rule sees: {products.amd_generation()}.")
     print("Each back end's time over ours, as MKL/oneDNN:")
     ratios = []
     for workload, shapes in SHAPES.items():

@@ -44,7 +44,7 @@ def units(overrides, selective=False):
 
 @pytest.mark.parametrize("overrides", MODELS)
 def test_the_flops_of_each_pass_are_those_stated(overrides, monkeypatch):
-    monkeypatch.setattr(products, "amd_instructions", lambda: None)  # oneDNN is not counted
+    monkeypatch.setattr(products, "amd_generation", lambda: None)  # oneDNN is not counted
 
     def addmm_(total, a, b, **kwargs):
         return 2 * a[0] * a[1] * b[1]

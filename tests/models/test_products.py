@@ -16,27 +16,36 @@ WIDE = "model.layers=1 model.hidden=256 model.vocab=1000 data.seq_len=128 schedu
 
 
 @pytest.mark.parametrize(
-    ("vendor", "instructions", "usual", "wide"),
+    ("vendor", "family", "instructions", "small", "usual", "wide"),
     [
-        ("AuthenticAMD", "AVX512", True, True),
-        ("AuthenticAMD", "AVX2", False, True),
-        ("GenuineIntel", "AVX512", False, False),
+        ("AuthenticAMD", 26, "AVX512", "FIW", "FIW", "FIW"),
+        ("AuthenticAMD", 25, "AVX512", "", "FI", "FI"),
+        ("AuthenticAMD", 25, "AVX2", "", "", "F"),
+        ("GenuineIntel", 6, "AVX512", "", "", ""),
     ],
 )
-def test_the_rule_reads_the_processor(vendor, instructions, usual, wide):
+def test_the_rule_reads_the_processor(vendor, family, instructions, small, usual, wide):
+    info = f"vendor_id\t: {vendor}\ncpu family\t: {family}\nmodel\t\t: 17\n"
     with (
-        patch.object(Path, "read_text", return_value=f"vendor_id\t: {vendor}\n"),
+        patch.object(Path, "read_text", return_value=info),
         patch.object(torch.backends.cpu, "get_cpu_capability", return_value=instructions),
         patch.object(torch.backends.mkl, "is_available", return_value=True),
-        patch.object(products, "amd_instructions", products.amd_instructions.__wrapped__),
+        patch.object(products, "amd_generation", products.amd_generation.__wrapped__),
     ):
         x = torch.empty(256, 256)
-        assert [products.uses_onednn(x, n, "F") for n in (704, 16384)] == [usual, wide]
-        assert [products.uses_onednn(x, 16384, product) for product in "IW"] == [usual] * 2
+        for outputs, chosen in [(64, small), (704, usual), (16384, wide)]:
+            assert "".join(p for p in "FIW" if products.uses_onednn(x, outputs, p)) == chosen
+
+
+@pytest.mark.parametrize("generation", ["Zen 4", "Zen 5"])
+def test_logits_are_laid_out_so_that_onednn_need_not_copy_their_gradient(generation, monkeypatch):
+    monkeypatch.setattr(products, "amd_generation", lambda: generation)
+    assert products.logits_product(torch.ones(64, 64), torch.ones(8192, 64)).is_contiguous()
+    assert products.logits_product(torch.ones(64, 64), torch.ones(256, 64)).T.is_contiguous()
 
 
 def test_small_thin_and_bf16_products_stay_with_the_default():
-    with patch.object(products, "amd_instructions", lambda: "AVX512"):
+    with patch.object(products, "amd_generation", lambda: "Zen 5"):
         assert not products.uses_onednn(torch.empty(64, 64), 64, "F")
         assert not products.uses_onednn(torch.empty(4096, 4096), 16, "F")
         assert not products.uses_onednn(torch.empty(256, 256, dtype=torch.bfloat16), 704, "F")
@@ -44,9 +53,11 @@ def test_small_thin_and_bf16_products_stay_with_the_default():
         assert chosen == [True, True, False]
 
 
+@pytest.mark.parametrize("onednn", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_experts_give_onednn_few_shapes_whatever_their_rows(dtype, monkeypatch):
-    monkeypatch.setattr(products, "amd_instructions", lambda: "AVX512")
+def test_experts_rows_are_padded_to_few_shapes_for_onednn_alone(dtype, onednn, monkeypatch):
+    monkeypatch.setattr(products, "amd_generation", lambda: "Zen 5" if onednn else "older")
+    monkeypatch.setattr(products, "bf16_uses_onednn", lambda: onednn)
     sizes, width = [0, *range(65, 129, 5)], 256
     generator = torch.Generator().manual_seed(0)
     # Small integers make every sum exact, in whichever order it is taken.
@@ -60,7 +71,8 @@ def test_experts_give_onednn_few_shapes_whatever_their_rows(dtype, monkeypatch):
         results = linear.forward(x), linear.input_gradient(grad, None)
         linear.add_product(total, grad, x)
     calls = [e for e in profile.events() if e.name in ("aten::mm", "mkldnn::_linear_pointwise")]
-    assert {edge for call in calls for edge in call.input_shapes[0]} == {80, 96, 112, 128, width}
+    edges = {edge for call in calls for edge in call.input_shapes[0]} - {width}
+    assert edges == ({80, 96, 112, 128} if onednn else set(sizes[1:]))
     runs = (each.float().split(sizes) for each in (x, grad, *results))
     for matrix, own, rows, error, y, back in zip(weight.float(), total, *runs, strict=True):
         assert torch.equal(y, rows @ matrix.T) and torch.equal(back, error @ matrix)
@@ -70,7 +82,7 @@ def test_experts_give_onednn_few_shapes_whatever_their_rows(dtype, monkeypatch):
 def _on_onednn(world, function, overrides):
     onednn, calls = products._onednn, []
     with (
-        patch.object(products, "amd_instructions", lambda: "AVX512"),
+        patch.object(products, "amd_generation", lambda: "Zen 5"),
         patch.object(products, "_onednn", lambda *args: calls.append(1) or onednn(*args)),
     ):
         result = function(world, overrides)
@@ -108,7 +120,11 @@ def test_a_new_engine_goes_on_with_the_same_bits_on_onednn(pool):
     assert pool(2).run(_on_onednn, _resumes_with_the_same_bits, f"{WIDE} mesh.pp=2") == [True] * 2
 
 
-def test_the_plans_memory_holds_on_onednn(pool):
-    options = f"{test_memory.SHAPE} mesh.pp=2 schedule=zb_v model.vocab=8192 model.mlp=512"
+@pytest.mark.parametrize(
+    "case",
+    ["schedule=zb_v model.mlp=512", "schedule=zb_v model.tie_embeddings=true", "schedule=1f1b"],
+)
+def test_the_plans_memory_holds_on_onednn(pool, case):
+    options = f"{test_memory.SHAPE} mesh.pp=2 model.vocab=8192 {case}"
     ranks = pool(2).run(_on_onednn, test_memory._bytes, options)
     assert [rank["peak"] / rank["planned"] for rank in ranks] == pytest.approx([1, 1], abs=0.1)

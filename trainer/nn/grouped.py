@@ -21,8 +21,9 @@ def read_counts(counts: Tensor) -> list[int]:
 
 
 def _reaches_onednn(rows: Tensor, outputs: int, product: products.Product) -> bool:
-    in_bf16 = type(rows) is Tensor and rows.is_cpu and rows.dtype == torch.bfloat16
-    return (in_bf16 and len(rows) > 0) or products.uses_onednn(rows, outputs, product)
+    if type(rows) is Tensor and rows.is_cpu and rows.dtype == torch.bfloat16:
+        return len(rows) > 0 and products.bf16_uses_onednn()
+    return products.uses_onednn(rows, outputs, product)
 
 
 def _padded(rows: Tensor) -> Tensor:
