@@ -22,7 +22,7 @@ def read_counts(counts: Tensor) -> list[int]:
 
 def _reaches_onednn(rows: Tensor, outputs: int, product: products.Product) -> bool:
     if type(rows) is Tensor and rows.is_cpu and rows.dtype == torch.bfloat16:
-        return len(rows) > 0 and products.bf16_uses_onednn()
+        return products.bf16_uses_onednn()
     return products.uses_onednn(rows, outputs, product)
 
 
@@ -75,9 +75,11 @@ class GroupedLinear(Linear):
                 return F.grouped_mm(x, matrices, offs=self.groups.ends)
             y, sizes = x.new_empty(len(x), matrices.shape[2]), self.groups.sizes
             for rows, matrix, result in zip(x.split(sizes), matrices, y.split(sizes), strict=True):
+                if not len(rows):
+                    continue
                 if _reaches_onednn(rows, matrix.shape[1], "I"):
                     result.copy_(products.input_gradient(_padded(rows), matrix)[: len(rows)])
-                elif len(rows):
+                else:
                     torch.mm(rows, matrix, out=result)
             return y
 
@@ -99,11 +101,12 @@ class GroupedLinear(Linear):
                 total.add_(product)
                 return
             runs = (each.split(self.groups.sizes) for each in (left, right))
-            for own, *operands in zip(total, *runs, strict=True):
-                if _reaches_onednn(operands[1], len(own), "W"):
-                    products.add_weight_gradient(own, *map(_padded, operands))
-                elif len(operands[0]):
-                    products.add_weight_gradient(own, *operands)
+            for own, grad, rows in zip(total, *runs, strict=True):
+                if not len(rows):
+                    continue
+                if _reaches_onednn(rows, len(own), "W"):
+                    grad, rows = _padded(grad), _padded(rows)
+                products.add_weight_gradient(own, grad, rows)
 
     def bias_gradient(self, grad: Tensor) -> Tensor:
         """A product adds in a fixed order, which CUDA's `index_add_` does not."""
