@@ -116,6 +116,8 @@ class DataConfig:
     fields: dict[str, str | None] | None = key(None, TOKENS)  # the column of each role, or none
     format: str = key("auto", TOKENS, choices=("auto", "text", "chat", "tokens"))
     field: str | None = key(None, TOKENS, auto=True)
+    encoding: str = key("utf-8", TOKENS)  # of text files without a byte-order mark
+    max_records: int | None = key(None, TOKENS)  # of each source
     tokenizer: str | None = key(None, RESULT, auto=True, action="reads")
     chat_template: str | None = key(None, RESULT, auto=True, action="reads")
     seq_len: int = key(128, DATA_ORDER | COSTS, most=2**24)
@@ -216,6 +218,7 @@ class RunConfig:
 class CheckpointConfig:
     enabled: bool = key(True, RESULT)
     every: int = key(500, NOTHING, zero=True)  # 0: only after the last step
+    every_minutes: float = key(30.0, NOTHING, zero=True)  # 0 is off
     keep: int = key(2, NOTHING)
     keep_every: int = key(0, NOTHING, zero=True)
     resume: str = key("auto", RESULT, chosen_for="checkpoint.init_from", action="reads")
