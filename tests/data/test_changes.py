@@ -8,15 +8,12 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from tests.data.samples import chat, config_for, epoch, jsonl, opened, trained_runs
 from trainer.checkpoint.export import export
 from trainer.config.compose import compose
-from trainer.data import provenance
 from trainer.data.changes import data_changes
-from trainer.data.prepare import open_corpora
 from trainer.errors import InputError
 from trainer.training.preflight import locate, ready
 
@@ -45,20 +42,21 @@ def test_prepared_data_that_a_correction_touches_is_not_used(harbour, cache):
 
 
 @pytest.mark.parametrize("has_cache", [False, True])
-def test_a_correction_is_named_and_refuses_nothing(harbour, cache, has_cache):
+def test_a_run_that_recorded_no_files_resumes_with_the_same_keys(harbour, cache, has_cache):
     if has_cache:
         shutil.copytree("cache", cache)
     refusals, (notice,) = changes_since_the_fixture()
-    assert not refusals
-    for cause in ("test.jsonl", "tool arguments", "not to be learned", "gave 137 tokens"):
-        assert cause in notice
+    assert not refusals and "could not be checked" in notice
 
 
-@pytest.mark.parametrize("name", ["train.jsonl", "test.jsonl"])
-def test_an_edit_does_not_pass_for_a_correction(harbour, name):
-    (harbour / name).write_text((harbour / name).read_text().replace("?", "!"))
-    (refusal,), notices = changes_since_the_fixture()
-    assert refusal.startswith("data.path=") and "holds other data" in refusal and not notices
+@pytest.mark.parametrize("other", ["elsewhere", "v2/harbour"])
+def test_a_run_that_recorded_no_files_is_refused_another_path(harbour, other):
+    shutil.copytree(harbour, other)
+    config = locate(compose([*OVERRIDES, f"data.path={other}"]))
+    keys = MANIFEST["config"]["data"] | {"path": str(harbour.absolute())}
+    found = data_changes(config, 128, MANIFEST["data"], keys, MANIFEST["chat_template"])
+    (refusal,) = found.refusals
+    assert refusal.startswith("data.path was") and "holds other data" in refusal
 
 
 def test_a_changed_key_is_refused_beside_a_correction(harbour):
@@ -69,17 +67,6 @@ def test_a_changed_key_is_refused_beside_a_correction(harbour):
     Path("calls.jinja").write_text(Path("calls.jinja").read_text().replace(";", "."))
     (refusal,), _ = changes_since_the_fixture()
     assert refusal.startswith("data.chat_template gives another template")
-
-
-def test_links_that_were_read_twice_are_a_correction_too(tmp_path):
-    (tmp_path / "v3").mkdir()
-    np.save(tmp_path / "v3/a.npy", np.arange(100))
-    (tmp_path / "latest").symlink_to("v3")
-    config = config_for(tmp_path, eval_path=tmp_path)
-    then = provenance.fingerprint(config, open_corpora(config, None, corrected=False)[0], False)
-    refusals, (training, evaluation) = data_changes(config, None, then, asdict(config.data), None)
-    assert not refusals and "gave 200 tokens and now gives 100" in training
-    assert evaluation.startswith("data.eval_path=") and "eval/loss" in evaluation
 
 
 def _resume(world, config):
@@ -102,8 +89,8 @@ def test_the_stored_run_exports_and_resumes_on_the_corrected_data(harbour, pool)
 
     export(Path("run"), Path("out"), merge=False)
     assert Path("out/model.safetensors").exists()
-    assert "this version reads it differently" in start(3)
-    assert "reads it differently" not in start(4)
+    assert "could not be checked" in start(3)
+    assert "could not be checked" not in start(4)
     rows = Path("run/metrics.jsonl").read_text().splitlines()
     assert [json.loads(row)["step"] for row in rows] == [3, 4]
     jsonl(harbour / "train.jsonl", [chat("Tide?", "Low.")])

@@ -6,9 +6,7 @@ import shutil
 import pytest
 
 from tests.data.samples import config_for, epoch, jsonl, opened, trained_runs
-from trainer.data import provenance
 from trainer.data.changes import data_changes
-from trainer.data.prepare import open_corpora
 from trainer.data.tokenizer_files import chat_templates, find_files
 from trainer.hub.client import Repository
 
@@ -38,14 +36,12 @@ def test_the_hub_is_asked_only_as_a_last_resort(folder, monkeypatch, is_wrapper,
 
 
 def test_a_run_from_before_the_file_was_read_resumes(tmp_path, folder, small):
-    def changes(record):
-        config = config_for(jsonl(tmp_path / "a.jsonl", [record]), tokenizer=folder)
-        then = provenance.fingerprint(config, open_corpora(config, None, corrected=False)[0], False)
-        return data_changes(config, None, then, vars(config.data), None)
-
-    assert changes({"text": "an object"}) == ([], [])
-    refusals, (notice,) = changes({"prompt": "q", "completion": "a"})
-    assert not refusals and "the template in chat_template.json is used" in notice
+    config = config_for(
+        jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "completion": "a"}]), tokenizer=folder
+    )
+    then = opened(tmp_path / "a.jsonl", tokenizer=small.folder).fingerprint  # with no template
+    refusals, (notice,) = data_changes(config, None, then, vars(config.data), None)
+    assert not refusals and "could not be checked" in notice
     for keys in ({"tokenizer": folder}, {"tokenizer": small.folder, "chat_template": folder}):
         (answer,) = trained_runs(epoch(opened(tmp_path / "a.jsonl", **keys)), small.decode)
         assert answer.strip() == "a<|eot|>"

@@ -1,8 +1,12 @@
-"""Says in words how the data differs from what a stored run was trained on."""
+"""Says in words how the data differs from what a stored run was trained on.
+
+What the user has changed is refused. Where the files and the keys are the run's, and only today's
+reader or tokenizer gives other tokens, the run resumes at its place and says so.
+"""
 
 import json
 from collections import Counter
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +18,17 @@ from trainer.data.corpus import Corpus
 from trainer.data.ledger import counted
 from trainer.data.prepare import open_corpora
 from trainer.data.preview import names
-from trainer.data.stored import digest_of
+from trainer.data.sources import find_sources
+from trainer.data.stored import READER_VERSION, digest_of
 from trainer.errors import InputError
 
 _DIGESTS = ("data.path", "data.tokenizer")
+_GOES_ON = "The run goes on at its place, so this epoch may repeat or skip some sequences."
 
 
 class Changes(NamedTuple):
     refusals: list[str]  # changes by the user, with which the run cannot resume
-    notices: list[str]  # changes by a correction, with which it does
+    notices: list[str]  # changes by this version, with which it does
 
 
 def data_changes(
@@ -33,7 +39,7 @@ def data_changes(
     stored_template: str | None,
 ) -> Changes:
     """`stored` is the run's `Dataset.provenance`, and `stored_keys` its config's `data` section."""
-    train, held_out = open_corpora(config, vocab)
+    train, _ = open_corpora(config, vocab)
     now = provenance.fingerprint(config, train, config.data.shuffle)
     # A key that is newer than the run counts as having had its default.
     stored = {k: str(DEFAULTS[k]).lower() for k in affecting(config, Affects.DATA_ORDER)} | stored
@@ -42,47 +48,25 @@ def data_changes(
         for key, value in now.items()
         if key not in _DIGESTS and stored.get(key) != value
     ]
-    is_same, notices = stored.get("data.path") == now["data.path"], []
-    # Version 0.1.0 stored only a digest of the tokens, so the files are read again as it read them.
-    if "reader" not in stored and (held_out or not is_same):
-        with suppress(InputError):  # Files that it could not read are not the run's.
-            train_then, held_out_then = open_corpora(config, vocab, corrected=False)
-            then = provenance.fingerprint(config, train_then, config.data.shuffle)
-            if not is_same and stored.get("data.path") == then["data.path"]:
-                is_same = True
-                notices += _corrections(train_then, train, "Training goes on")
-            for name, corpora in held_out.items():
-                effect = "eval/loss is from now on measured"
-                notices += _corrections(held_out_then[name], corpora, effect)
-    if stored.get("data.tokenizer") != now["data.tokenizer"] and "none" not in (
-        stored.get("data.tokenizer"),
-        now["data.tokenizer"],
-    ):
-        refusals.append(_tokenizer_change(config, stored_keys))
-    elif not is_same:
-        keys = _key_changes(config, train, stored, stored_keys, stored_template)
-        refusals += keys + _file_changes(config, train, stored, stored_keys, bool(keys))
-    return Changes(refusals, [] if refusals else notices)
+    tokenizer = provenance.tokenizer_of(train)
+    if tokenizer and not provenance.is_same_tokenizer(stored, tokenizer):
+        return Changes([*refusals, _tokenizer_change(config, stored_keys)], [])
+    if stored.get("data.path") == now["data.path"]:
+        return Changes(refusals, [])
 
-
-def _corrections(then: list[Corpus], now: list[Corpus], effect: str) -> list[str]:
-    lines = []
-    for old, new in zip(then, now, strict=True):
-        if old.digest == new.digest:
-            continue
-        causes = list(new.facts.corrections) if new.facts else []
-        kept = set(new.source.files)
-        if gone := [file for file in old.source.files if file not in kept]:
-            causes.insert(
-                0, f"other splits and links to the same files ({names(gone)}) are left out"
-            )
-        before, after = (source["tokens"] for source in provenance.sources([old, new]))
-        lines.append(
-            f"{new.source.name} has not been edited, but this version reads it differently from "
-            f"the one that started the run: {'; '.join(causes) or 'more of its chats is read'}. "
-            f"That gave {before:,} tokens and now gives {after:,}. {effect} on the corrected data."
-        )
-    return lines
+    keys = _key_changes(config, train, stored, stored_keys, stored_template)
+    is_other_reader = stored.get("reader") != str(READER_VERSION)
+    chosen = [
+        change.line
+        for change in keys
+        if not (is_other_reader and _is_way_out(config, vocab, change))
+    ]
+    if "sources" in stored:
+        files = _file_changes(config, train, json.loads(stored["sources"]), stored_keys)
+    else:
+        files = _unrecorded_files(config, train, stored_keys)
+    refusals += chosen + files.refusals
+    return Changes(refusals, [] if refusals else files.notices)
 
 
 def _tokenizer_change(config: Config, stored_keys: dict[str, Any]) -> str:
@@ -94,67 +78,123 @@ def _tokenizer_change(config: Config, stored_keys: dict[str, Any]) -> str:
     return f"data.tokenizer is still {now}, but that tokenizer's files have changed"
 
 
+class _KeyChange(NamedTuple):
+    name: str  # within `data`
+    before: Any
+    line: str
+
+
 def _key_changes(
     config: Config,
     train: list[Corpus],
     stored: dict[str, str],
     stored_keys: dict[str, Any],
     stored_template: str | None,
-) -> list[str]:
-    """Describe the changed keys that turn the same files into other tokens."""
-    lines = []
+) -> list[_KeyChange]:
+    """Return the changed keys that turn the same files into other tokens."""
+    changes = []
     for key, value in affecting(config, Affects.TOKENS).items():
-        before = stored_keys.get(key.removeprefix("data."), DEFAULTS[key])
+        name = key.removeprefix("data.")
+        before = stored_keys.get(name, DEFAULTS[key])
         if before != value:
             then, now = ("unset" if v is None else v for v in (before, value))
-            lines.append(f"{key} was {then} and is now {now}")
+            changes.append(_KeyChange(name, before, f"{key} was {then} and is now {now}"))
     templates = provenance.templates(config, train)
     if "templates" in stored:
         is_same = stored["templates"] == digest_of(templates)
+    elif stored_template is None:  # Version 0.1.0 did not find every tokenizer's own template.
+        is_same = config.data.chat_template is None
     else:
         is_same = stored_template == templates.get("default")
-    if not is_same and any(corpus.is_chat for corpus in train):
-        lines.append("data.chat_template gives another template than the run was trained with")
-    return lines
+    # Records that the run took for text may be chats today, under the template that it had.
+    is_newly_used = stored.get("templates") == digest_of({}) and (
+        stored_template == templates.get("default")
+    )
+    if not (is_same or is_newly_used) and any(corpus.is_chat for corpus in train):
+        line = "data.chat_template gives another template than the run was trained with"
+        changes.append(_KeyChange("chat_template", stored_template, line))
+    return changes
+
+
+def _is_way_out(config: Config, vocab: int | None, change: _KeyChange) -> bool:
+    """Say whether the key had to change, because today's reader refuses the run's own value."""
+    data = replace(config.data, **{change.name: change.before})
+    try:
+        open_corpora(replace(config, data=data), vocab)
+    except InputError:
+        return True
+    return False
 
 
 def _file_changes(
-    config: Config,
-    train: list[Corpus],
-    stored: dict[str, str],
-    stored_keys: dict[str, Any],
-    is_explained: bool,
-) -> list[str]:
-    """`is_explained` says that a changed key accounts for other tokens."""
-    (old_key, old_path), (key, path) = _origin(stored_keys), _origin(vars(config.data))
-    moved, where = (old_key, old_path) != (key, path), f"{key}={path}"
-    if old_key != key:
-        where = f"the data was {old_key}={old_path} and is now {where}, which"
-    elif moved:
-        where = f"{key} was {old_path} and is now {path}, which"
+    config: Config, train: list[Corpus], then: list[dict[str, Any]], stored_keys: dict[str, Any]
+) -> Changes:
     now = provenance.sources(train)
-    if "sources" not in stored:
-        size = counted(sum(source["tokens"] for source in now), "token")
-        line = f"{where} holds other data than the run was trained on ({size} now)"
-        return [line] if moved or not is_explained else []
-    then = json.loads(stored["sources"])
     if len(then) != len(now):
-        return [f"data.path had {counted(len(then), 'source')} and now has {len(now)}"]
-    lines = []
+        return Changes([f"data.path had {counted(len(then), 'source')} and now has {len(now)}"], [])
+    changes = Changes([], [])
     shares = [", ".join(source["share"] for source in sources) for sources in (then, now)]
     if shares[0] != shares[1]:
-        lines.append(
+        changes.refusals.append(
             f"the shares of the sources in data.path were {shares[0]} and are now {shares[1]}"
         )
     for old, new, corpus in zip(then, now, train, strict=True):
-        if old["digest"] != new["digest"] and (
-            old["content"] != new["content"] or not is_explained
-        ):
-            lines.append(
-                f"{where if len(now) == 1 else corpus.source.name} holds other data: "
-                f"{_edits(old, new)}. It had {old['tokens']:,} tokens and now has {new['tokens']:,}"
+        if old["digest"] == new["digest"]:
+            continue
+        sizes = f"It had {old['tokens']:,} tokens and now has {new['tokens']:,}"
+        if old["content"] == new["content"]:
+            changes.notices.append(
+                f"{corpus.source.name} has not been edited, but this version reads it differently "
+                f"from the one that started the run. {sizes}. {_GOES_ON}"
             )
-    return lines
+        else:
+            where = _where(config, stored_keys) if len(now) == 1 else corpus.source.name
+            changes.refusals.append(f"{where} holds other data: {_edits(old, new)}. {sizes}")
+    return changes
+
+
+def _unrecorded_files(config: Config, train: list[Corpus], stored_keys: dict[str, Any]) -> Changes:
+    """Version 0.1.0 stored only a digest of the tokens, so only the keys can be compared."""
+    where = _where(config, stored_keys)
+    size = counted(sum(source["tokens"] for source in provenance.sources(train)), "token")
+    if config.data.dataset or not _is_same_place(stored_keys["path"], config.data.path):
+        return Changes([f"{where} holds other data than the run was trained on ({size} now)"], [])
+    notice = (
+        f"{where} gives other tokens than the run was trained on ({size} now). This version reads "
+        "some data differently from the one that started the run, which recorded no files, so "
+        f"they could not be checked for edits. {_GOES_ON}"
+    )
+    return Changes([], [notice])
+
+
+def _is_same_place(then: Any, now: Any) -> bool:
+    """Paths are stored whole, so data that has moved with its run keeps only its name."""
+    if then == now:
+        return True
+    try:
+        find_sources("data.path", then)
+    except InputError:
+        return bool(_last_names(then) == _last_names(now))
+    return False
+
+
+def _last_names(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_last_names(entry) for entry in value]
+    if isinstance(value, dict):
+        return value | {"path": _last_names(value["path"])}
+    return value and Path(value).name
+
+
+def _where(config: Config, stored_keys: dict[str, Any]) -> str:
+    """Name the training data as the subject of a sentence, and say so if it has moved."""
+    old_key, old_path = _origin(stored_keys)
+    key, path = _origin(vars(config.data))
+    if old_key != key:
+        return f"the data was {old_key}={old_path} and is now {key}={path}, which"
+    if old_path != path:
+        return f"{key} was {old_path} and is now {path}, which"
+    return f"{key}={path}"
 
 
 def _origin(keys: dict[str, Any]) -> tuple[str, Any]:

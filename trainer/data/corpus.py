@@ -53,12 +53,7 @@ class Corpus:
 
 
 def open_corpus(
-    source: Source,
-    config: Config,
-    vocab: int | None,
-    fraction: float,
-    in_order: bool,
-    corrected: bool = True,
+    source: Source, config: Config, vocab: int | None, fraction: float, in_order: bool
 ) -> Corpus:
     data = config.data
     if _holds_tokens(source, data.format):
@@ -72,7 +67,7 @@ def open_corpus(
         return Corpus(source, digest, *_split(source, windows, fraction), content=content)
 
     tokenizer = _tokenizer(config, vocab)
-    entry = tokenized(source, config, tokenizer, vocab, corrected)
+    entry = tokenized(source, config, tokenizer, vocab)
     tokens, starts = entry.arrays["tokens"], entry.arrays["starts"]
     facts = stored.read_facts(entry.facts)
     if not facts.is_chat:

@@ -84,23 +84,21 @@ def peek(config: Config, vocab: int | None, count: int) -> Sequences | None:
 
 
 def open_corpora(
-    config: Config, vocab: int | None, corrected: bool = True, trains: bool = True
+    config: Config, vocab: int | None, trains: bool = True
 ) -> tuple[list[Corpus], dict[str, list[Corpus]]]:
-    """Open the sources of training and of each held-out set. See `Reader` for `corrected`."""
+    """Open the sources of training and of each held-out set."""
     data, fraction = config.data, config.data.eval_fraction
     _check(data, vocab)
     try:
-        sources = training_sources(data, corrected) if trains or fraction else []
-        held_out = held_out_sources(data, corrected)
+        sources = training_sources(data) if trains or fraction else []
+        held_out = held_out_sources(data)
         held = _files(chain(*held_out.values()))
         train = [
-            open_corpus(
-                _without(source, held), config, vocab, fraction, not data.shuffle, corrected
-            )
+            open_corpus(_without(source, held), config, vocab, fraction, not data.shuffle)
             for source in sources
         ]
         sets = {
-            name: [open_corpus(source, config, vocab, 0, True, corrected) for source in found]
+            name: [open_corpus(source, config, vocab, 0, True) for source in found]
             for name, found in held_out.items()
         }
     except OSError as error:

@@ -9,6 +9,7 @@ from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
 from trainer.data.store import content_digest
 from trainer.data.stored import READER_VERSION, digest_of
+from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokenizer_files import chat_templates
 from trainer.data.windows import Windows
 
@@ -18,12 +19,12 @@ _LISTED_FILES = 256  # Every manifest holds this many names of each source at mo
 def fingerprint(config: Config, corpora: list[Corpus], shuffle: bool) -> dict[str, str]:
     """Return, by config key, all that decides which sequence stands at which position."""
     data, total = config.data, sum(corpus.source.weight for corpus in corpora)
-    tokenizers = [corpus.tokenizer.digest for corpus in corpora if corpus.tokenizer]
+    tokenizer = tokenizer_of(corpora)
     order = affecting(config, Affects.DATA_ORDER)
     order |= {"data.shuffle": shuffle, "data.eval_fraction": float(data.eval_fraction)}
     return {
         "data.path": digest_of([(c.digest, str(c.source.weight / total)) for c in corpora]),
-        "data.tokenizer": tokenizers[0] if tokenizers else "none",
+        "data.tokenizer": tokenizer.digest if tokenizer else "none",
         **{key: str(value).lower() for key, value in order.items()},
     }
 
@@ -35,6 +36,16 @@ def details(config: Config, corpora: list[Corpus]) -> dict[str, str]:
         "templates": digest_of(templates(config, corpora)),
         "sources": json.dumps(sources(corpora)),
     }
+
+
+def tokenizer_of(corpora: list[Corpus]) -> Tokenizer | None:
+    """Return None if all sources are token files."""
+    return next((corpus.tokenizer for corpus in corpora if corpus.tokenizer), None)
+
+
+def is_same_tokenizer(stored: dict[str, str], tokenizer: Tokenizer) -> bool:
+    """Say whether it is the tokenizer of the run that stored this, if that run had one."""
+    return stored.get("data.tokenizer", "none") in ("none", tokenizer.digest)
 
 
 def templates(config: Config, corpora: list[Corpus]) -> dict[str, str]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,6 @@ _RUN_FILES = {
     *("resolved.yaml", "metrics.jsonl", "summary.json", "plan.json", "trace.json", "report.html"),
     *("checkpoints", "logs", "wandb", "multirun.yaml", "sweep.json"),
 }
-_MOST_UNCORRECTED = 200_000  # Links that go in circles give an endless list of paths.
 _FORMS = "a file, folder, glob or Megatron prefix, a list of them, or [{path:a,weight:0.7},…]"
 
 
@@ -68,13 +66,13 @@ def located(data: DataConfig) -> DataConfig:
     return replace(data, path=absolute(data.path), dataset=dataset, eval_path=held_out)
 
 
-def training_sources(data: DataConfig, corrected: bool = True) -> list[Source]:
+def training_sources(data: DataConfig) -> list[Source]:
     if data.dataset:
         return [_split(data, "data.split", data.split)]
-    return find_sources("data.path", data.path, corrected)
+    return find_sources("data.path", data.path)
 
 
-def held_out_sources(data: DataConfig, corrected: bool = True) -> dict[str, list[Source]]:
+def held_out_sources(data: DataConfig) -> dict[str, list[Source]]:
     """Return the sources of each held-out set. A set without a name is called ""."""
     if data.eval_split:
         return {"": [_split(data, "data.eval_split", data.eval_split)]}
@@ -82,9 +80,7 @@ def held_out_sources(data: DataConfig, corrected: bool = True) -> dict[str, list
         return {}
     sets = named_sets(data) or {"": data.eval_path}
     return {
-        name: find_sources(
-            f"data.eval_path.{name}".rstrip("."), "" if value is None else value, corrected
-        )
+        name: find_sources(f"data.eval_path.{name}".rstrip("."), "" if value is None else value)
         for name, value in sets.items()
     }
 
@@ -136,13 +132,12 @@ def absolute(value: Any) -> Any:
     )
 
 
-def find_sources(key: str, value: Any, corrected: bool = True) -> list[Source]:
-    """With `corrected` off, find the files as version 0.1.0 did, with all splits and links."""
+def find_sources(key: str, value: Any) -> list[Source]:
     if value is None:
         return [Source("data=sample")]
     entries = value if isinstance(value, list) else [value]
     if not any(isinstance(entry, dict) for entry in entries):
-        return [_source(key, value, 1, corrected)]
+        return [_source(key, value, 1)]
     for entry in entries:
         if not isinstance(entry, dict) or set(entry) != {"path", "weight"}:
             raise InputError(
@@ -156,10 +151,10 @@ def find_sources(key: str, value: Any, corrected: bool = True) -> list[Source]:
             )
     if not any(entry["weight"] for entry in entries):
         raise InputError(f"Every weight in {key} is 0. Give one source a positive weight.")
-    return [_source(key, e["path"], e["weight"], corrected) for e in entries if e["weight"]]
+    return [_source(key, e["path"], e["weight"]) for e in entries if e["weight"]]
 
 
-def _source(key: str, value: Any, weight: float, corrected: bool) -> Source:
+def _source(key: str, value: Any, weight: float) -> Source:
     paths = value if isinstance(value, list) else [value]
     if not paths or not all(isinstance(path, str) and path for path in paths):
         raise InputError(f"{key}={value!r} is not {_FORMS}.")
@@ -170,9 +165,7 @@ def _source(key: str, value: Any, weight: float, corrected: bool) -> Source:
     for path in paths:
         pattern, inside = os.path.expanduser(path), set[Path]()
         try:
-            listed = list(
-                _expand(key, pattern, left_out, inside) if corrected else _uncorrected(pattern)
-            )
+            listed = list(_expand(key, pattern, left_out, inside))
         except OSError as error:
             raise InputError(
                 f"{key}={path}: {error.filename} cannot be read ({error.strerror}). "
@@ -197,7 +190,7 @@ def _source(key: str, value: Any, weight: float, corrected: bool) -> Source:
             raise InputError(f"{key}: {file} is missing or is not a regular file.")
     name = paths[0] if len(paths) == 1 else f"[{','.join(paths)}]"
     share = Fraction(str(weight))
-    kept = _each_once(list(files), left_out) if corrected else tuple(files)
+    kept = _each_once(list(files), left_out)
     left_out.splits = [file for file in left_out.splits if file not in files]
     return Source(
         f"{key}={name}", kept, share, left_out, frozenset(named), frozenset(optional - named)
@@ -267,22 +260,3 @@ def _in_folder(key: str, folder: Path, left_out: LeftOut) -> Iterator[Path]:
         wanted = {"train", None} if key == "data.path" else {held_out}
     left_out.splits += [file for file, split in of_file.items() if split not in wanted]
     yield from (file for file, split in of_file.items() if split in wanted)
-
-
-def _uncorrected(path: str) -> Iterator[Path]:
-    def listed(pattern: str, root: str | None = None) -> list[str]:
-        return sorted(islice(glob.iglob(pattern, root_dir=root, recursive=True), _MOST_UNCORRECTED))
-
-    literal = _literal(path)
-    for match in [literal] if literal else listed(path):
-        files = [Path(match)]
-        if os.path.isdir(match):
-            files = [Path(match, name) for name in listed("**", match)]
-            files = [f for f in files if suffix(f) in KINDS and f.stem.lower() not in _NOT_DATA]
-            files = [file for file in files if not _is_table(file)]
-        # Run folders came later than the start of the run, whose data they would have broken.
-        yield from (f for f in files if not f.is_dir() and not _within_a_run(f))
-
-
-def _within_a_run(file: Path) -> bool:
-    return any(path.name in _RUN_FILES and _is_of_a_run(path) for path in (file, *file.parents))
