@@ -101,12 +101,9 @@ def test_damaged_token_files_and_indexes(tmp_path, name):
     assert outcomes(tmp_path / name, tmp_path / name, 400, vocab=50)
 
 
-@pytest.mark.parametrize("is_old", [False, True], ids=["new", "format 1 of version 0.1.0"])
-def test_damaged_prepared_data_is_rebuilt(cache, capsys, is_old):
+def test_damaged_prepared_data_is_rebuilt(cache, capsys):
     mixture = [{"path": FIXTURE / f"{n}.jsonl", "weight": w} for n, w in (("text", 1), ("chat", 2))]
     config = config_for(mixture, seq_len=24, shuffle=True, seed=7)
-    if is_old:
-        shutil.copytree(FIXTURE / "cache", cache)
     right = epoch(open_data(config, 256)[0])
     sound = {file: file.read_bytes() for file in cache.glob("*/*")}
     for file, content in sound.items():

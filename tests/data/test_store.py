@@ -99,9 +99,7 @@ def test_a_cache_that_cannot_be_written_names_the_way_out(file, monkeypatch):
         opened(file)
 
 
-def test_format_1_opens_with_the_same_order_and_fingerprint(cache, monkeypatch):
-    shutil.copytree(FIXTURE / "cache", cache)
-    forbid(monkeypatch, "trainer.data.store.Writer")
+def test_the_order_and_fingerprint_are_those_of_version_0_1_0():
     mixture = [{"path": FIXTURE / f"{n}.jsonl", "weight": w} for n, w in (("text", 1), ("chat", 2))]
     data = opened(mixture, seq_len=24, shuffle=True, seed=7)
     found = {"fingerprint": data.fingerprint, "trained": trained_runs(data.read(1000, 9))}

@@ -16,9 +16,8 @@ from tests.data.samples import (
     table,
     trained_runs,
 )
-from trainer.data import provenance, records
-from trainer.data.changes import data_changes
-from trainer.data.prepare import open_corpora, prepare
+from trainer.data import records
+from trainer.data.prepare import prepare
 from trainer.errors import InputError
 
 TEXTS = ["007", "NA", 'A "café", or; not\tso', "two\n\nlines", " 1e3 ", "a\x0cb"]
@@ -116,15 +115,6 @@ def test_a_table_with_no_text_column_can_be_read_as_it_stands(tmp_path):
     assert documents(file, format="text", field="b") == ["22"]
 
 
-def test_a_run_from_before_tables_were_read_resumes(tmp_path):
-    jsonl(tmp_path / "a.jsonl", [{"text": "first"}])
-    table(tmp_path / "b.csv", [{"text": "second"}])
-    config = config_for(tmp_path)
-    then = provenance.fingerprint(config, open_corpora(config, None, corrected=False)[0], False)
-    refusals, (notice,) = data_changes(config, None, then, vars(config.data), None)
-    assert not refusals and "read by column. That gave 5 tokens and now gives 11" in notice
-
-
 @pytest.mark.parametrize(
     ("columns", "keys"),
     [
@@ -154,23 +144,22 @@ def test_other_json_in_a_cell_stays_text(tmp_path):
 
 @pytest.mark.parametrize("pattern", ["set", "s*"])
 @pytest.mark.parametrize(
-    ("side", "cause"),
+    ("side", "refusal"),
     [
-        ("id,prompt,score\n1,hi,3\n", "has no column of text"),
-        ("instruction,grade\nhi,3\n", "has no column of text"),
+        ("id,prompt,score\n1,hi,3\n", None),
+        ("instruction,grade\nhi,3\n", None),
         ("prompt,completion\nq,a\n", "chats and plain text meet"),
-        ("id,text\n1,fine\n2,b,c\n", "line 3: the row has 3 cells"),
+        ("id,text\n1,fine\n2,b,c\n", "ratings.csv, line 3: the row has 3 cells"),
     ],
 )
-def test_a_side_table_never_stops_a_run_from_before(tmp_path, capsys, pattern, side, cause):
+def test_a_table_with_data_is_never_skipped(tmp_path, pattern, side, refusal):
     (folder := tmp_path / "set").mkdir()
     files = [folder / "ratings.csv", jsonl(folder / "train.jsonl", [{"text": "first"}])]
     files[0].write_text(side)
-    config = config_for(tmp_path / pattern)
-    then = provenance.fingerprint(config, open_corpora(config, None, corrected=False)[0], False)
-    assert data_changes(config, None, then, vars(config.data), None) == ([], [])
-    prepare(config, None)
-    said = capsys.readouterr().err
-    assert "skipped ratings.csv" in said and cause in said and "data.fields" not in said
+    if refusal:
+        with pytest.raises(InputError, match=refusal):
+            opened(tmp_path / pattern)
+    else:
+        assert documents(tmp_path / pattern) == ["first"]
     with pytest.raises(InputError):
         opened(files)  # A table that is named is never skipped.

@@ -244,9 +244,9 @@ def turn_endings(source: str, named_tokens: dict[str, str], specials: list[str])
     return ChatTemplate(source, named_tokens, specials).endings()
 
 
-def trained_turns(chat: Chat, with_reasoning: bool) -> list[int]:
+def trained_turns(chat: Chat) -> list[int]:
     """The assistant's turns that say something, and that no flag marks as context."""
-    fields = ("tool_calls", *REASONING_FIELDS) if with_reasoning else ("tool_calls",)
+    fields = ("tool_calls", *REASONING_FIELDS)
     return [
         n
         for n, message in enumerate(chat.messages)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from trainer.config.schema import DataConfig
 from trainer.data import columns
-from trainer.data.chat import ChatTemplate, Span, trained_turns
+from trainer.data.chat import ChatTemplate, Span
 from trainer.data.columnar import columnar_records
 from trainer.data.decoding import BLOCK, text_blocks
 from trainer.data.fields import (
@@ -19,18 +18,16 @@ from trainer.data.fields import (
     MissingField,
     Pair,
     check_length,
-    content_of,
     is_used,
     named_columns,
 )
 from trainer.data.layouts import OPTIONAL_ROLES, is_message, is_read, read_record, with_chats
-from trainer.data.ledger import Correction, Issue, Ledger
+from trainer.data.ledger import Issue, Ledger
 from trainer.data.records import json_records, unwrapped
 from trainer.data.sources import KINDS, Source, suffix
 from trainer.data.tables import column_names, later_header, table_records
 from trainer.data.targets import render_targets
 from trainer.data.tokenizer import Bytes, Tokenizer
-from trainer.data.tokenizer_files import PROCESSOR_TEMPLATE
 from trainer.errors import InputError
 
 _TEMPLATE_FOR_BYTES = (
@@ -56,23 +53,15 @@ class _NoContent(InputError):
 
 
 class Reader:
-    """Reads one source. With `corrected` off, it reads as version 0.1.0 did, only to show
-    whether prepared data or a run of that version came from the same files."""
+    """Reads one source."""
 
     def __init__(
-        self,
-        source: Source,
-        data: DataConfig,
-        tokenizer: Tokenizer,
-        templates: dict[str, str],
-        corrected: bool = True,
+        self, source: Source, data: DataConfig, tokenizer: Tokenizer, templates: dict[str, str]
     ) -> None:
-        self._source, self._data, self._tokenizer = source, data, tokenizer
-        self._corrected = corrected
-        self._templates = {n: t for n, t in templates.items() if corrected or n == "default"}
-        self._is_processors = data.chat_template is None and PROCESSOR_TEMPLATE in tokenizer.files
-        if self._is_processors and not corrected:
-            self._templates = {}
+        self._source = source
+        self._data = data
+        self._tokenizer = tokenizer
+        self._templates = templates
         self._compiled: dict[str, ChatTemplate] = {}
         self._announced: set[str] = set()  # roles that a column fills unasked
         self.ledger = Ledger()
@@ -88,47 +77,29 @@ class Reader:
     def __iter__(self) -> Iterator[Example]:
         if not self._source.files:
             yield from (Example(0, name, text, True, True) for name, text in sample().items())
-        others = tuple(file for file in self._source.files if file not in self._source.optional)
-        if has_side_tables := 0 < len(others) < len(self._source.files):
-            next(iter(first := self._reader_of(others)), None)
-            self.is_chat = first.is_chat
         for number, file in enumerate(self._source.files):
             done = self.bytes_read
             self.documents.append(0)
-            if has_side_tables and file in self._source.optional and (why := self._unfit(file)):
-                self.notes.append(f"skipped {file.name}, which {why}")
-            else:
+            try:
                 with file.open("rb") as raw:
                     for example in self._file(number, file, raw):
                         self.bytes_read = done + raw.tell()
                         self.documents[-1] += example.closes or example.trained is not None
                         yield example
+            except _NoContent:
+                # A table of licences or ratings may describe the other files of its folder.
+                if file not in self._source.optional or self.documents[-1]:
+                    raise
+                self.notes.append(
+                    f"skipped {file.name}, which has no column of text or chats, and no question "
+                    "with its answer."
+                )
             self.bytes_read = done + file.stat().st_size
-
-    def _reader_of(self, files: tuple[Path, ...]) -> "Reader":
-        source = replace(self._source, files=files)
-        reader = Reader(source, self._data, self._tokenizer, self._templates)
-        reader.is_chat = self.is_chat
-        return reader
-
-    def _unfit(self, table: Path) -> str | None:
-        """Say why a table cannot join the other data of its folder. It must not stop the job,
-        because version 0.1.0 passed over such tables."""
-        try:
-            for _ in self._reader_of((table,)):
-                pass
-        except _NoContent:
-            return "has no column of text or chats, and no question with its answer."
-        except InputError as error:
-            if named_columns(self._data):  # That version had no data.fields.
-                raise
-            return f"cannot be read with the folder's other data: {error}"
-        return None
 
     def _file(self, number: int, file: Path, raw: BinaryIO) -> Iterator[Example]:
         kind, data = KINDS.get(suffix(file)), self._data
         is_content, needed = partial(is_used, data=data), partial(is_read, data=data)
-        is_columnar = kind == "parquet" or (suffix(file) == ".arrow" and self._corrected)
+        is_columnar = kind == "parquet" or suffix(file) == ".arrow"
         records: Iterator[tuple[str, Any]]
         is_table = False
         if is_columnar:
@@ -141,13 +112,12 @@ class Reader:
             may_be_json = kind in (None, "table") or data.format == "chat" or has_names
             like_json = may_be_json and re.match(r'[\s\[]*\{\s*"', head)
             if kind == "json" or like_json:
-                gathers = self._corrected and data.field is None and data.format != "text"
+                gathers = data.field is None and data.format != "text"
                 records = json_records(
                     file, blocks, is_content, lambda v: gathers and is_message(v)
                 )
             elif kind == "table" and self._is_read_by_column(file, head):
                 records, is_table = table_records(file, blocks, needed), True
-                self.ledger.corrections.add(Correction.TABLES)
             else:
                 try:
                     self._expect(is_chat=False)
@@ -172,8 +142,6 @@ class Reader:
     def _is_read_by_column(self, table: Path, head: str) -> bool:
         """Say no where `data.format=text` asks for a table with no column `text` as it stands."""
         data = self._data
-        if not self._corrected:
-            return False
         is_whole = data.format == "text" and not (data.field or named_columns(data))
         if not is_whole or table in self._source.optional or "text" in column_names(head):
             return True
@@ -239,10 +207,7 @@ class Reader:
         self, number: int, place: str, record: Any, padded: bool, is_table: bool
     ) -> Iterator[Example]:
         self.ledger.place = number, place
-        if self._corrected:
-            content = self._content(number, place, record, padded, is_table)
-        else:
-            content = content_of(record, self._data)
+        content = self._content(number, place, record, padded, is_table)
         if content != "":  # An empty cell may stand among chats too.
             self._expect(is_chat=not isinstance(content, str))
         if content is None:
@@ -265,18 +230,10 @@ class Reader:
             self.empty += 1
 
     def _render(self, chat: Chat) -> tuple[str, list[Span]]:
-        name = "default"
-        if self._is_processors:
-            self.ledger.corrections.add(Correction.PROCESSOR_TEMPLATE)
-        if chat.tools and "tool_use" in self._templates:
-            name = "tool_use"
-            self.ledger.corrections.add(Correction.TOOL_TEMPLATE)
+        name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
         if name not in self._compiled:
             self._compiled[name] = self._compile(name)
-        if self._corrected:
-            return render_targets(self._compiled[name], chat, self.ledger)
-        turns = trained_turns(chat, with_reasoning=False)
-        return self._compiled[name].render(chat, turns) if turns else ("", [])
+        return render_targets(self._compiled[name], chat, self.ledger)
 
     def _compile(self, name: str) -> ChatTemplate:
         tokenizer = self._tokenizer

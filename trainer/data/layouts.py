@@ -27,7 +27,7 @@ from trainer.data.fields import (
     role_of,
     with_plain_names,
 )
-from trainer.data.ledger import Correction, Issue, Ledger
+from trainer.data.ledger import Issue, Ledger
 
 _CALLERS = ("function_call", "tool_call")
 _RESULTS = ("observation", "function_response", "tool_response")
@@ -92,7 +92,6 @@ def read_record(
     """Return None for a chat that is marked as not to be learned. Parquet is `padded`."""
     if isinstance(record, list) and record and is_message(record[0]):
         record = {"messages": record}
-        ledger.corrections.add(Correction.MESSAGE_LIST)
     if not isinstance(record, dict):
         return content_of(record, data)
     fields = _filled(record)
@@ -105,7 +104,6 @@ def read_record(
         return content_of(record if data.field else record | no_chats, data)
     if _unwanted(fields, (), ledger):
         ledger.count(Issue.MARKED_RECORD)
-        ledger.corrections.add(Correction.FLAGS)
         return None
     for name, turns in chats.items():
         if isinstance(turns, list):
@@ -114,10 +112,9 @@ def read_record(
         fields[name] = turns
     if "functions" in fields and not fields.get("tools"):
         fields["tools"] = fields["functions"]
-        ledger.corrections.add(Correction.FIELDS)
     for name in ("tools", *_VARIABLES):
         if padded and name in fields:
-            fields[name] = _unpadded(fields[name], ledger)
+            fields[name] = _unpadded(fields[name])
     content = content_of(fields, data)
     if not isinstance(content, str) and _has_unread(fields, content):
         ledger.count(Issue.UNREAD)
@@ -126,7 +123,7 @@ def read_record(
     system = fields.get("system")
     if system and content.messages and content.messages[0]["content"] != system:
         ledger.count(Issue.SECOND_SYSTEM)
-    return content._replace(variables=_variables(fields, ledger))
+    return content._replace(variables=_variables(fields))
 
 
 def _filled(record: dict[str, Any]) -> dict[str, Any]:
@@ -171,10 +168,9 @@ def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> di
                 raise _preference_pair()
             if answer and isinstance(answer, str):
                 turns = [*turns, {"role": "assistant", "content": answer}]
-                ledger.corrections.add(Correction.FIELDS)
         return {name: turns}
     if "prompt" in fields and "completion" in fields:
-        return {"prompt": _prompt(fields, data, ledger), "completion": fields["completion"]}
+        return {"prompt": _prompt(fields, data), "completion": fields["completion"]}
     if "text" in fields and data.format != "chat":
         if "role" in fields and is_message(fields):
             raise BadRecord(
@@ -189,14 +185,13 @@ def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> di
     return None
 
 
-def _prompt(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> Any:
+def _prompt(fields: dict[str, Any], data: DataConfig) -> Any:
     """Join an input to the prompt, unless it is there already or `data.fields` passes it over."""
     prompt, roles = fields["prompt"], named_columns(data)
     for name in _INPUTS if "prompt" not in roles else roles.keys() & {"input"}:
         more = fields.get(name)
         if isinstance(prompt, str) and isinstance(more, str) and more.strip() not in prompt:
             prompt = "\n\n".join(filter(str.strip, (prompt, more)))
-            ledger.corrections.add(Correction.FIELDS)
     return prompt
 
 
@@ -267,8 +262,6 @@ def _message(turn: Any, padded: bool, ledger: Ledger) -> Any:
         message["content"] = next((message[name] for name in texts if message.get(name)), "")
         if not isinstance(given.get("content", ""), str | list | None):
             message["content"] = given["content"]  # a number, say, which `fields` refuses
-        if message["content"] and not given.get("content", given.get("value")):
-            ledger.corrections.add(Correction.FIELDS)
     if role in _RESULTS:
         message["role"] = "tool"
     elif role in _CALLERS:
@@ -276,9 +269,8 @@ def _message(turn: Any, padded: bool, ledger: Ledger) -> Any:
     if message.get("function_call") and not message.get("tool_calls"):
         functions = _listed(_parsed(message["function_call"], "function_call"))
         message["tool_calls"] = [{"type": "function", "function": one} for one in functions]
-        ledger.corrections.add(Correction.FIELDS)
     if calls := message.get("tool_calls"):
-        calls = _parsed(_unpadded(calls, ledger) if padded else calls, "tool_calls")
+        calls = _parsed(_unpadded(calls) if padded else calls, "tool_calls")
         message["tool_calls"] = [_call(call, ledger) for call in _listed(calls)]
     if partial := next((name for name in _PARTIAL_FLAGS if message.get(name)), None):
         raise BadRecord(
@@ -288,8 +280,6 @@ def _message(turn: Any, padded: bool, ledger: Ledger) -> Any:
     if _unwanted(message, _MASK_FLAGS, ledger):
         if is_assistant:
             ledger.count(Issue.MARKED_TURN)
-            if message.get("weight") != 0:
-                ledger.corrections.add(Correction.FLAGS)
             message["weight"] = 0
     elif not is_assistant and any(name in message for name in _TRAIN_FLAGS):
         ledger.count(Issue.MARKED_CONTEXT)
@@ -313,11 +303,10 @@ def _call(call: Any, ledger: Ledger) -> Any:
     if not isinstance(arguments, dict):
         ledger.count(Issue.RAW_ARGUMENTS)
         return call
-    ledger.corrections.add(Correction.ARGUMENTS)
     return call | {"arguments": arguments}
 
 
-def _variables(fields: dict[str, Any], ledger: Ledger) -> dict[str, Any] | None:
+def _variables(fields: dict[str, Any]) -> dict[str, Any] | None:
     """Return what the record gives the template beside its messages and tools."""
     variables = _parsed(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(variables, dict):
@@ -328,8 +317,6 @@ def _variables(fields: dict[str, Any], ledger: Ledger) -> dict[str, Any] | None:
         variables = variables | {"documents": fields["documents"]}
         with suppress(BadRecord):
             variables["documents"] = _parsed(fields["documents"], "documents")
-    if variables:
-        ledger.corrections.add(Correction.FIELDS)
     return variables or None
 
 
@@ -345,14 +332,12 @@ def _parsed(value: Any, name: str) -> Any:
         raise BadRecord(f"the field {name!r} holds {brief(value)}, not JSON. Mend it.") from None
 
 
-def _unpadded(value: Any, ledger: Ledger) -> Any:
+def _unpadded(value: Any) -> Any:
     """Parquet gives each object the fields of all the others as nulls, and maps as pairs."""
     if isinstance(value, list) and value and isinstance(value[0], tuple):
         value = {str(name): inner for name, inner in value}
     if isinstance(value, list):
-        return [_unpadded(inner, ledger) for inner in value]
+        return [_unpadded(inner) for inner in value]
     if not isinstance(value, dict):
         return value
-    if None in value.values():
-        ledger.corrections.add(Correction.NULLS)
-    return {name: _unpadded(inner, ledger) for name, inner in value.items() if inner is not None}
+    return {name: _unpadded(inner) for name, inner in value.items() if inner is not None}

@@ -53,20 +53,6 @@ class Issue(Enum):
     ABSENT = "a column that data.fields names is absent from {}", "record", ""
 
 
-class Correction(Enum):
-    """A way in which this version reads records differently from version 0.1.0."""
-
-    ARGUMENTS = "tool arguments are written as the chat template needs them"
-    NULLS = "the nulls with which Parquet pads a record are left out"
-    FLAGS = "records and turns that are marked as not to be learned are not trained on"
-    MESSAGE_LIST = "a list of messages is a chat"
-    FIELDS = "fields that were ignored are read"
-    TABLES = "CSV and TSV files are read by column"
-    TOOL_TEMPLATE = "chats with tools get the template tool_use"
-    PROCESSOR_TEMPLATE = "the template in chat_template.json is used"
-    EMPTIED = "a turn that the chat template leaves empty is not trained on"
-
-
 class Tally(NamedTuple):
     """How often an issue occurred, and where it did first."""
 
@@ -79,7 +65,6 @@ class Tally(NamedTuple):
 class Ledger:
     place: tuple[int, str] = (0, "")  # the file number and line of the record being read
     issues: dict[Issue, Tally] = field(default_factory=dict)
-    corrections: set[Correction] = field(default_factory=set)
 
     def count(self, issue: Issue) -> None:
         tally = self.issues.get(issue) or Tally(0, *self.place)

@@ -79,7 +79,7 @@ def pack(
         return facts
 
     key = stored.packing_key(chats.digest, seq_len, in_order, low, high)
-    return PackedChats(chats, store.cached(key, build, stored.PACKING_COUNTS))
+    return PackedChats(chats, store.cached(key, build))
 
 
 def _extent(chats: store.CacheEntry, chat: int) -> tuple[int, int]:

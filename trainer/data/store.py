@@ -66,16 +66,14 @@ def existing(key: str) -> CacheEntry | None:
     return _open(cache_dir() / "data" / key)
 
 
-def cached(
-    key: str, build: Callable[[Writer], dict[str, Any]], needs: Sequence[str] = ()
-) -> CacheEntry:
-    """Return the entry named `key`. If it is missing or damaged, or lacks a fact that the caller
-    `needs`, one caller builds it and the others wait."""
+def cached(key: str, build: Callable[[Writer], dict[str, Any]]) -> CacheEntry:
+    """Return the entry named `key`. If it is missing or damaged, one caller builds it and the
+    others wait."""
     folder = cache_dir() / "data" / key
-    if entry := _open(folder, needs):
+    if entry := _open(folder):
         return entry
     with _lock(folder) as locked:
-        if entry := _open(folder, needs):
+        if entry := _open(folder):
             return entry
         # Some file systems lock within a host only, so another host's folder may be in use.
         stem = f"{key}.{socket.gethostname()}"
@@ -89,7 +87,7 @@ def cached(
             facts = build(writer)
             with _writing():
                 writer.finish(facts)
-                if not _open(folder, needs):
+                if not _open(folder):
                     if folder.exists():
                         console.tell(f"{folder} was damaged, and has been prepared again.")
                     shutil.rmtree(folder, ignore_errors=True)
@@ -99,7 +97,7 @@ def cached(
                         time.sleep(_SETTLED_S)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    if entry := _open(folder, needs):
+    if entry := _open(folder):
         return entry
     raise InputError(f"{folder} was deleted as soon as it was written. Start again.")
 
@@ -175,7 +173,7 @@ def _is_sealed(content: dict[str, Any]) -> bool:
     )
 
 
-def _open(folder: Path, needs: Sequence[str] = ()) -> CacheEntry | None:
+def _open(folder: Path) -> CacheEntry | None:
     """Return None for an entry that is missing or damaged."""
     try:
         meta = json.loads((folder / "meta.json").read_text())
@@ -184,8 +182,7 @@ def _open(folder: Path, needs: Sequence[str] = ()) -> CacheEntry | None:
                 f"The prepared data in {folder} has format {meta['format']}, and this version "
                 f"reads up to {FORMAT}. Upgrade Stagewise, or delete that folder."
             )
-        # Version 0.1.0 wrote no checksum of this file.
-        if ("checksum" in meta and not _is_sealed(meta)) or set(needs) - set(meta["facts"]):
+        if not _is_sealed(meta):
             return None
         arrays = {}
         for name, array in meta["arrays"].items():

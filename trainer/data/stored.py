@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from trainer.config.schema import DataConfig
 from trainer.data.ledger import Issue, Tally
 
-READER_VERSION = 4  # Raise it whenever the same files give other tokens than before.
+READER_VERSION = 5  # Raise it whenever the same files give other tokens than before.
 PACKING_COUNTS = ("chats", "tokens", "trained", "truncated", "dropped")
 _ISSUE_NAMES = {
     Issue.ANSWER: "ANSWER",
@@ -55,7 +55,6 @@ class SourceFacts:
     empty_records: int
     notes: list[str]
     issues: dict[Issue, Tally]
-    corrections: list[str]
     documents_per_file: list[int]
     misfit: str = ""  # the error to give if `data.fields` fits no other source either
 
@@ -70,15 +69,13 @@ def write_facts(facts: SourceFacts) -> dict[str, Any]:
             _ISSUE_NAMES[issue]: {"count": tally.records, "first": [tally.file, tally.place]}
             for issue, tally in facts.issues.items()
         },
-        "corrections": facts.corrections,
         "documents": facts.documents_per_file,
         **({"misfit": facts.misfit} if facts.misfit else {}),
     }
 
 
 def read_facts(stored: dict[str, Any]) -> SourceFacts:
-    """Version 0.1.0 stored only the first four facts."""
-    events = stored.get("events", {})
+    events = stored["events"]
     return SourceFacts(
         is_chat=stored["chat"],
         eos_id=stored["eos_id"],
@@ -89,8 +86,7 @@ def read_facts(stored: dict[str, Any]) -> SourceFacts:
             for issue, name in _ISSUE_NAMES.items()
             if name in events
         },
-        corrections=stored.get("corrections", []),
-        documents_per_file=stored.get("documents", []),
+        documents_per_file=stored["documents"],
         misfit=stored.get("misfit", ""),
     )
 
@@ -99,25 +95,23 @@ def write_largest(token: LargestToken) -> dict[str, Any]:
     return {"largest": {"id": token.id, "file": token.file, "place": token.place}}
 
 
-def read_largest(stored: dict[str, Any]) -> LargestToken | None:
-    """Return None if the fact is damaged, which no checksum shows in a file of version 0.1.0."""
-    token = stored.get("largest", {})
-    is_whole = set(token) == {"id", "file", "place"}
-    return LargestToken(token["id"], token["file"], token["place"]) if is_whole else None
+def read_largest(stored: dict[str, Any]) -> LargestToken:
+    token = stored["largest"]
+    return LargestToken(token["id"], token["file"], token["place"])
 
 
 def digest_of(*facts: Any) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def source_keys(
+def source_key(
     content: str, kinds: list[str], tokenizer: str, data: DataConfig, templates: dict[str, str]
-) -> tuple[str, str]:
-    """Return the cache key of a tokenized source, and the key that version 0.1.0 gave it."""
-    settings = (data.format, data.field, data.eos_id, templates.get("default"))
-    first_key = digest_of(content, kinds, tokenizer, settings)
-    return digest_of(first_key, templates, data.fields or None, READER_VERSION), first_key
+) -> str:
+    """Return the cache key of a tokenized source."""
+    settings = (data.format, data.field, data.fields or None, data.eos_id)
+    limits = (data.encoding, data.max_records)
+    return digest_of(READER_VERSION, content, kinds, tokenizer, templates, settings, limits)
 
 
 def packing_key(chats: str, seq_len: int, in_order: bool, low: int, high: int) -> str:
-    return digest_of("packing", chats, seq_len, in_order, low, high)
+    return digest_of(READER_VERSION, "packing", chats, seq_len, in_order, low, high)

@@ -8,7 +8,7 @@ from typing import Any
 from trainer.data import omissions
 from trainer.data.chat import ChatTemplate, Span, trained_turns
 from trainer.data.fields import BadRecord, Chat, Message
-from trainer.data.ledger import Correction, Issue, Ledger
+from trainer.data.ledger import Issue, Ledger
 
 _Outcome = tuple[str, list[Span], list[Issue]]
 
@@ -25,8 +25,6 @@ def render_targets(template: ChatTemplate, chat: Chat, ledger: Ledger) -> tuple[
     text, spans, issues = _with_fitting_arguments(template, chat)
     for issue in issues:
         ledger.count(issue)
-    if Issue.EMPTIED in issues:
-        ledger.corrections.add(Correction.EMPTIED)
     return text, spans
 
 
@@ -74,7 +72,7 @@ def _with_arguments(message: Message, form: Callable[[dict[str, Any]], Any]) -> 
 
 
 def _accounted(template: ChatTemplate, chat: Chat) -> _Outcome:
-    turns = trained_turns(chat, with_reasoning=True)
+    turns = trained_turns(chat)
     if not turns:
         return "", [], []
     text, spans = template.render(chat, turns)

@@ -4,9 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from itertools import zip_longest
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,30 +24,28 @@ _COST_OF_AN_EXAMPLE = 100  # in characters, so that a batch of tiny records is b
 _PLAIN_PROGRESS_S = 30
 
 
-def _keys(source: Source, data: DataConfig, tokenizer: Tokenizer) -> tuple[str, str]:
+def _key(source: Source, data: DataConfig, tokenizer: Tokenizer) -> str:
     templates = chat_templates(data.chat_template, tokenizer.files)
     content = store.content_digest(source.files) if source.files else stored.digest_of(sample())
     kinds = [KINDS.get(suffix(file), suffix(file)) for file in source.files]
     kinds += [f"optional {n}" for n, file in enumerate(source.files) if file in source.optional]
-    return stored.source_keys(content, kinds, tokenizer.digest, data, templates)
+    return stored.source_key(content, kinds, tokenizer.digest, data, templates)
 
 
 def is_tokenized(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool:
     """Say whether the source is known to be in the cache, without reading its files."""
     if not store.is_digested(source.files):
         return False
-    return store.existing(_keys(source, data, tokenizer)[0]) is not None
+    return store.existing(_key(source, data, tokenizer)) is not None
 
 
 def tokenized(
-    source: Source, config: Config, tokenizer: Tokenizer, vocab: int | None, corrected: bool = True
+    source: Source, config: Config, tokenizer: Tokenizer, vocab: int | None
 ) -> store.CacheEntry:
-    """Return the source's cache entry, and build it if needed. See `Reader` for `corrected`."""
+    """Return the source's cache entry, and build it if needed."""
     data = config.data
     templates = chat_templates(data.chat_template, tokenizer.files)
     stamps = store.stamps(source.files)
-    key, first_key = _keys(source, data, tokenizer)
-    key = key if corrected else first_key
 
     def end_token() -> int | None:
         return tokenizer.eos_id if data.eos_id is None else data.eos_id
@@ -62,23 +58,13 @@ def tokenized(
             empty_records=reader.empty,
             notes=reader.notes[:10],
             issues=reader.ledger.issues,
-            corrections=sorted(correction.value for correction in reader.ledger.corrections),
             documents_per_file=reader.documents,
             misfit=reader.misfit or "",
         )
         return stored.write_facts(facts)
 
-    def facts_if_unchanged() -> dict[str, Any] | None:
-        """Return None if version 0.1.0 read other texts or targets from these files."""
-        now, then = (Reader(source, data, tokenizer, templates, on) for on in (True, False))
-        with suppress(InputError):  # If this version fails too, `build` reports it.
-            pairs = zip_longest(now, then)
-            if all(a and b and a._replace(place="") == b._replace(place="") for a, b in pairs):
-                return facts_of(now)
-        return None
-
-    def check(largest: stored.LargestToken | None) -> None:
-        if vocab is None or largest is None or largest.id < vocab:
+    def check(largest: stored.LargestToken) -> None:
+        if vocab is None or largest.id < vocab:
             return
         where = source.files[largest.file] if source.files else "The sample"
         raise InputError(
@@ -88,7 +74,7 @@ def tokenized(
         )
 
     def build(writer: store.Writer) -> dict[str, Any]:
-        reader = Reader(source, data, tokenizer, templates, corrected)
+        reader = Reader(source, data, tokenizer, templates)
         output = _Output(writer, tokenizer, end_token())
         with _progress(source) as advance:
             for batch, encoded in _encoded(reader, tokenizer):
@@ -103,12 +89,7 @@ def tokenized(
             raise _nothing_to_train_on(source, reader)
         return facts_of(reader) | stored.write_largest(output.largest)
 
-    entry = store.existing(key)
-    if not entry and corrected and (earlier := store.existing(first_key)):
-        facts = store.remembered(stored.digest_of("unchanged", key), facts_if_unchanged)
-        if facts and stored.read_largest(earlier.facts):
-            entry = replace(earlier, facts=earlier.facts | facts)
-    entry = entry or store.cached(key, build)
+    entry = store.cached(_key(source, data, tokenizer), build)
     check(stored.read_largest(entry.facts))
     return entry
 
