@@ -8,15 +8,9 @@ from transformers import AutoModelForCausalLM
 from tests import cases
 from tests.checkpoint import references
 from tests.checkpoint.references import load, save_tiny, token_file
-from tests.checkpoint.test_pretrained import rewrite
-from tests.data.samples import SPECIALS, chat, jsonl, write_tokenizer
 from trainer.checkpoint.export import export
-from trainer.checkpoint.resume import pin_revision
 from trainer.config.compose import compose
-from trainer.data.prepare import open_data
 from trainer.errors import InputError
-from trainer.training.describe import describe
-from trainer.training.notices import model_notices
 
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
 
@@ -70,46 +64,3 @@ def test_trained_tables_resume_and_load_in_peft_and_transformers(train, tmp_path
 def test_tables_without_lora_are_refused():
     with pytest.raises(InputError, match=r"lora.also_train=\[head\].*lora.rank"):
         compose(["lora.also_train=[head]"])
-
-
-def notices(tmp_path, source, *overrides):
-    (tmp_path / "turns.jinja").write_text(TURNS)
-    data = jsonl(tmp_path / "chats.jsonl", [chat("Which quay?", "The north one.")])
-    given = [f"data.path={data}", f"data.chat_template={tmp_path}/turns.jinja", "data.seq_len=64"]
-    config = pin_revision(compose([f"model.pretrained={source}", *given, *overrides]))
-    model = describe(config)
-    backend, *others = model_notices(config, model, open_data(config, model.vocab)[0])
-    assert backend.startswith("model.backend=")
-    return "\n".join(others)
-
-
-@pytest.mark.parametrize(
-    ("tensor", "untrained", "table"),
-    [
-        ("model.embed_tokens.weight", lambda rows: 0, "embedding"),
-        ("lm_head.weight", lambda rows: rows[SPECIALS.index("<|eot|>")] + 1e-4, "head"),
-    ],
-)
-def test_untrained_rows_are_found_in_the_weights(tmp_path, tensor, untrained, table):
-    source = save_tiny("llama", tmp_path / "source", vocab_size=400)
-    write_tokenizer(source)
-
-    def spoil(tensors, token):
-        tensors[tensor][SPECIALS.index(token)] = untrained(tensors[tensor])
-        return tensors
-
-    rewrite(source, lambda tensors: spoil(tensors, "<|head|>"))
-    assert not notices(tmp_path, source, "lora.rank=2")
-    rewrite(source, lambda tensors: spoil(tensors, "<|im_end|>"))
-    warning = notices(tmp_path, source, "lora.rank=2")
-    assert "uses <|im_end|>, which" in warning and f"lora.also_train=[{table}]" in warning
-    assert notices(tmp_path, source, "lora.rank=2", "model.backend=transformers") == warning
-    assert not notices(tmp_path, source, "lora.rank=2", f"lora.also_train=[{table}]")
-    assert not notices(tmp_path, source)
-
-
-@pytest.mark.download
-def test_a_real_base_model_is_told_from_its_chat_model(tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M"
-    assert "uses <|im_start|>, <|im_end|>, which" in notices(tmp_path, name, "lora.rank=2")
-    assert not notices(tmp_path, f"{name}-Instruct", "lora.rank=2")

@@ -39,7 +39,7 @@ def _check_lora(lora: LoraConfig, name: str, blocks: list[ResidualBlock]) -> Non
 
 
 def check_also_train(lora: LoraConfig) -> None:
-    if not set(lora.also_train) <= {"embedding", "head"}:
+    if not set(lora.also_train or ()) <= {"embedding", "head"}:
         raise InputError(
             f"lora.also_train={show(lora.also_train)} names something other than the token "
             "tables. Choose among lora.also_train=[embedding,head]."
@@ -63,9 +63,8 @@ def native_spec(kind: str, architecture: Architecture, lora: LoraConfig, seq_len
         blocks = {block: _adapted(block, family, lora) for block in blocks}
 
     def trains(table: str) -> bool:
-        return (
-            not frozen or table in lora.also_train or (a.tie_embeddings and bool(lora.also_train))
-        )
+        tables = lora.also_train or ()
+        return not frozen or table in tables or (a.tie_embeddings and bool(tables))
 
     embedding = EmbeddingBlock(stream, a.vocab, trains("embedding"), a.positions, a.padding_token)
     tied = {"weight": "embedding.weight"} if a.tie_embeddings else {}

@@ -24,7 +24,8 @@ def bitsandbytes() -> Any:
     """Import it with the `kernels` package hidden, through which it would run code from the hub."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     modules: dict[str, Any] = sys.modules
-    hidden, modules["kernels"] = modules.get("kernels"), None
+    hidden = {"kernels": modules["kernels"]} if "kernels" in modules else {}
+    modules["kernels"] = None
     try:
         return importlib.import_module("bitsandbytes")
     except ImportError as error:
@@ -34,7 +35,7 @@ def bitsandbytes() -> Any:
         ) from None
     finally:
         del modules["kernels"]
-        modules.update({"kernels": hidden} if hidden else {})
+        modules.update(hidden)
 
 
 @dataclass(frozen=True)
