@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from trainer.config.mesh import Mesh
@@ -16,6 +17,7 @@ class Bucket:
     axis: str  # along which its gradients are summed, and ZeRO-1 divides it
     decays: bool
     copied: bool  # whether tp peers or another stage also add to its gradients
+    dtype: torch.dtype  # of its weights
     params: list[Tensor] = field(default_factory=list)
     units: set[int] = field(default_factory=set)  # those that add to its gradients
     values: int = 0  # on the tp rank that has most, so that all ranks make the same buckets
@@ -27,13 +29,13 @@ def sort_into_buckets(
     """A bucket holds whole units, in order, and takes no further unit once it has `size` values."""
     users = Counter(param.name for unit in model.units for param in unit.params)
     buckets: list[Bucket] = []
-    newest: dict[tuple[str, bool, bool], Bucket] = {}
+    newest: dict[tuple[str, bool, bool, torch.dtype], Bucket] = {}
     homes: dict[str, Bucket] = {}
     for unit in units:
         for spec in (spec for spec in model.units[unit].params if spec.trainable):
             if spec.name not in homes:
-                decays = len(spec.shape) - spec.is_expert > 1  # norms and biases do not
-                kind = spec.replica_axis, decays, spec.tp_copies(mesh) > 1 or users[spec.name] > 1
+                copied = spec.tp_copies(mesh) > 1 or users[spec.name] > 1
+                kind = spec.replica_axis, spec.decays, copied, weights[spec.name].dtype
                 bucket = newest.get(kind)
                 if not bucket or (bucket.values >= size and unit not in bucket.units):
                     buckets.append(bucket := Bucket(*kind))

@@ -23,7 +23,7 @@ class _Piece(NamedTuple):
 
 class HostOptimizer:
     """While the CPU updates one piece, the next one's gradients come down and the last one's
-    weights go up. Two pinned buffers for each direction take turns."""
+    weights go up. Two pinned buffers for each direction and type take turns."""
 
     def __init__(self, flats: Sequence[Flat], optim: OptimConfig, device: torch.device) -> None:
         self._optim, self._cuda = optim, device.type == "cuda"
@@ -39,12 +39,15 @@ class HostOptimizer:
             for start in range(0, len(flat.master), PIECE_VALUES)
             for run in [slice(start, start + PIECE_VALUES)]
         ]
-        size = max(len(piece.master) for piece in self._pieces)
-        self._down, self._up = (
-            buffers.pin_memory() if self._cuda else buffers
-            for dtype in (torch.float32, flats[0].weights.dtype)
-            for buffers in [torch.empty(2, size, dtype=dtype)]
-        )
+        self._down = self._buffers(self._pieces, torch.float32)
+        self._up = {
+            dtype: self._buffers([p for p in self._pieces if p.weights.dtype == dtype], dtype)
+            for dtype in {piece.weights.dtype for piece in self._pieces}
+        }
+
+    def _buffers(self, pieces: Sequence[_Piece], dtype: torch.dtype) -> Tensor:
+        buffers = torch.empty(2, max(len(piece.master) for piece in pieces), dtype=dtype)
+        return buffers.pin_memory() if self._cuda else buffers
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, updates: int) -> None:
@@ -62,7 +65,7 @@ class HostOptimizer:
             optimizer.param_groups[0]["lr"] = lr
             optimizer.state[piece.master] = {"step": torch.tensor(float(updates)), **piece.state}
             optimizer.step()
-            rounded = self._up[n % 2, : len(gradients)].copy_(piece.master)
+            rounded = self._up[piece.weights.dtype][n % 2, : len(gradients)].copy_(piece.master)
             piece.weights.copy_(rounded, non_blocking=True)
 
     def _fetch(self, n: int, divisor: Tensor) -> tuple[Tensor, torch.cuda.Event | None]:

@@ -212,5 +212,8 @@ class StagedEngine(PipelineEngine):
         self.optimizer = client_optimizer()
         self.basic_optimizer = self.optimizer.optimizer
 
+    def _cast_module_mixed_precision(self, *args: Any) -> None:
+        """Each parameter is built in its own type, and some must stay in fp32."""
+
     def _broadcast_model(self) -> None:
         """Replicas are built alike, so there is nothing to send."""

@@ -27,7 +27,8 @@ class Reduction:
         self.in_flight: list[Any] = []
         self.groups = list(dict.fromkeys(groups[flat.bucket.axis] for flat in self._waiting))
         # Where each kind of parameter fits in one bucket, all of them finish at the very end.
-        kinds = {(f.bucket.axis, f.bucket.decays, f.bucket.copied) for f in self._waiting}
+        buckets = (flat.bucket for flat in self._waiting)
+        kinds = {(each.axis, each.decays, each.copied, each.dtype) for each in buckets}
         self.overlaps = dtype == torch.float32 and len(kinds) < len(self._waiting)
 
     def finished(self, units: range) -> None:

@@ -53,7 +53,7 @@ class ParameterStore:
         stand_in = nn.Parameter(torch.zeros(1, device=context.device, dtype=context.dtype))
         buckets = sort_into_buckets(model, units, self.weights, mesh, size)
         self.optimizer = FlatOptimizer(
-            buckets or [Bucket("replicas", False, False, [stand_in])],
+            buckets or [Bucket("replicas", False, False, context.dtype, [stand_in])],
             config.optim,
             self._replicas if layout.zero else dict.fromkeys(axes, world.along(mesh, "dp", 1)),
             offload,

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainer.config.keys import show
 from trainer.config.schema import LoraConfig
 from trainer.errors import InputError
+from trainer.library.dtypes import listed_for_fp32
 from trainer.library.mixtures import Mixture, mixtures_in
 from trainer.library.probe import Outline
 from trainer.library.skeleton import layer_kinds, layers_of, stored_tensors
@@ -22,24 +24,31 @@ from trainer.models.parameters import ParamSpec
 from trainer.models.units import UnitSpec
 
 _ROUTER = re.compile(r"router|(^|\.)gate(\.|$)|expert_gate")
+# How the library names the weights of maps, experts and embeddings.
+_MAP = re.compile(r"weight|(proj|fn|embedding)$|^[wv]\d$")
 
 
 def unit_specs(model: Any, outline: Outline, lora: LoraConfig | None = None) -> list[UnitSpec]:
-    """The units, as yet without costs. Parameters keep the names that the library gives them."""
+    """The units, as yet without costs. Parameters keep the names that the library gives them.
+
+    `model` is a skeleton in the run's precision.
+    """
     lora, layers = lora or LoraConfig(), layers_of(model)
     stored = {path: (name, tensor) for path, name, tensor in stored_tensors(model)}
-    prefix = next(path for path, module in model.named_modules() if module is layers)
+    prefix = _layers_path(model)
     tables = dict(zip(("embedding", "head"), outline.model.tables, strict=True))
     check_also_train(lora)
-    also_trained = {tables[name] for name in lora.also_train}
+    also_trained = {tables[name] for name in lora.also_train or ()}
+    packed = quantized_names(model) if lora.quantize != "none" else set()
 
     def param(name: str, tensor: Tensor) -> ParamSpec:
+        dtype = _own_dtype(tensor, model.config.dtype)
         if not isinstance(tensor, nn.Parameter):
-            dtype = str(tensor.dtype).removeprefix("torch.")
             return ParamSpec(name, tuple(tensor.shape), "zeros", trainable=False, dtype=dtype)
         trains = name in also_trained if lora.rank else tensor.requires_grad
         init: Any = "normal" if tensor.dim() > 1 else "ones"
-        return ParamSpec(name, tuple(tensor.shape), init, trainable=trains)
+        spec = ParamSpec(name, tuple(tensor.shape), init, trainable=trains, dtype=dtype)
+        return replace(spec, elementwise=not _is_map(model, name))
 
     def unit(name: str, kind: UnitKind, params: list[ParamSpec], variant: int = 0) -> UnitSpec:
         own = tuple({p.name: p for p in params}.values())
@@ -53,7 +62,6 @@ def unit_specs(model: Any, outline: Outline, lora: LoraConfig | None = None) -> 
     for index, mixtures in enumerate(_own_mixtures(model, outline.model)):
         layer, start = layers[index], f"{prefix}.{index}"
         stacks = {f"{start}.{m.path}.{name}" for m in mixtures for name in m.stacks}
-        packed = {f"{start}.{path}" for path in _quantizable(layer) if lora.quantize != "none"}
         params = [replace(p, quantized=p.name in packed) for p in by_layer[str(index)]]
         params = [
             replace(p, split_dim=0, split_axis="ep") if p.name in stacks else p for p in params
@@ -62,6 +70,23 @@ def unit_specs(model: Any, outline: Outline, lora: LoraConfig | None = None) -> 
         units.append(unit(f"layers.{index}", "layer", params, kinds.index(kinds[index])))
     first, last = ([param(*stored[n]) for n in used] for used in (outline.before, outline.after))
     return [unit("embedding", "embedding", first), *units, unit("head", "head", last)]
+
+
+def _own_dtype(tensor: Tensor, usual: torch.dtype) -> str | None:
+    """The type of a tensor that does not follow the model's. No weight is held below that."""
+    is_rounded_weight = isinstance(tensor, nn.Parameter) and tensor.dtype == torch.bfloat16
+    if tensor.dtype == usual or is_rounded_weight:
+        return None
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _is_map(model: nn.Module, path: str) -> bool:
+    """The number of dimensions does not tell: a norm may have a gain for each head, for one."""
+    owner, _, name = path.rpartition(".")
+    module = model.get_submodule(owner)
+    if isinstance(module, nn.Linear | nn.Embedding):
+        return name == "weight"
+    return bool(_MAP.search(name)) and "Norm" not in type(module).__name__
 
 
 def _own_mixtures(model: Any, how: LibraryModel) -> list[list[Mixture]]:
@@ -75,6 +100,19 @@ def _linear_maps(layer: nn.Module) -> Iterator[tuple[str, Any]]:
         mixer = "D" in layer.get_submodule(owner)._parameters and name != "in_proj"
         if isinstance(module, nn.Linear | Conv1D) and not mixer:
             yield path, module
+
+
+def quantized_names(model: Any) -> set[str]:
+    """The weights that `lora.quantize` holds in 4 bits, whatever the skeleton's type."""
+    prefix = _layers_path(model)
+    layers = enumerate(layers_of(model))
+    names = {f"{prefix}.{index}.{path}" for index, layer in layers for path in _quantizable(layer)}
+    return names - listed_for_fp32(model)
+
+
+def _layers_path(model: Any) -> str:
+    layers = layers_of(model)
+    return next(path for path, module in model.named_modules() if module is layers)
 
 
 def _quantizable(layer: nn.Module) -> list[str]:

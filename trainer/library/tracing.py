@@ -112,7 +112,7 @@ def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
     positions = np.arange(length)[None] % max(1, length - packed)  # the costliest sequence
     (batch,) = microbatches(Sequences(positions, positions, positions), 1, context.device, (0, 0))
     trained = {name: param for name, param in unit.own.items() if param.requires_grad}
-    source = torch.empty(length, math.prod(block.model.state), dtype=context.dtype)
+    source = torch.empty(length, math.prod(block.model.state), dtype=unit.hidden_dtype)
     meter = _Meter([*unit.own.values(), *map(accumulator, trained.values())])
     vars(context.step)["defer"] = meter.weight_gradient
     calls: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
@@ -126,7 +126,7 @@ def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
         del x, y, outputs
         stash, meter.phase = meter.held, "I"
         if roots:
-            torch.autograd.backward(roots, [torch.empty(shape, dtype=context.dtype)])
+            torch.autograd.backward(roots, [torch.empty(shape, dtype=unit.hidden_dtype)])
     pending = 0 if block.kind == "head" else sum(meter.pending.values())
     unreached = (n for n, p in trained.items() if _key(accumulator(p)) not in meter.written)
     work = tuple(replace(Work(phase), **meter.work[phase]) for phase in "FIW")

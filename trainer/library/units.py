@@ -46,6 +46,10 @@ class LibraryUnit(Unit):
         self.index = int(self.name.removeprefix("layers.")) if spec.kind == "layer" else None
         tensors: dict[str, Tensor] = {p.name: context.parameter(p) for p in spec.params}
         self.split.adopt(tensors, self.index)
+        first_fp32 = self.block.model.first_fp32_layer
+        self.hidden_dtype = context.dtype if first_fp32 is None else torch.float32
+        # An embedding in bf16 sends its result in fp32 too, so that all transfers are alike.
+        self._input_dtype = context.dtype if self.index == 0 and first_fp32 else self.hidden_dtype
         self.sparse = None
         if self.index is not None and self.block.expert_count:
             mixtures = self.split.mixtures[self.index]
@@ -73,6 +77,7 @@ class LibraryUnit(Unit):
         model, split, results = self.block.model, self.split, []
         places = [(0, batch)] if model.packs else list(_documents(batch))
         if self.index is not None:
+            x = x.to(self._input_dtype)
             calls = split.calls(batch, [part for _, part in places])
             states = x.split([part.tokens.numel() for _, part in places]) if places[1:] else [x]
         self._bypassed = set(self._adapted)
@@ -86,7 +91,7 @@ class LibraryUnit(Unit):
                 if self.sparse:
                     self.sparse.begin_call(part.tokens.numel())
                 y = split.layer(self.index, hidden, calls[n][self.index], self.sparse)
-            results.append(y.reshape(part.tokens.numel(), -1).to(self.context.dtype))
+            results.append(y.reshape(part.tokens.numel(), -1).to(self.hidden_dtype))
         if self.sparse:
             served = self.sparse.end_microbatch(batch, len(places))
             results += [rows.reshape(0, x.shape[1]) for rows in served]

@@ -38,8 +38,18 @@ class ParamSpec:
     sees_all_features: bool = False  # replicated, and applied to the residual stream
     trainable: bool = True
     split_axis: str = "tp"
-    dtype: str | None = None  # of a constant that does not follow train.precision
+    dtype: str | None = None  # set where it does not follow train.precision
     quantized: bool = False  # whether it is frozen and held in 4 bits
+    elementwise: bool = False  # whether it is no map or table, although it may look like a matrix
+
+    @property
+    def decays(self) -> bool:
+        """Weight decay applies to the weights of linear maps, experts and embeddings."""
+        return not self.elementwise and len(self.shape) - self.is_expert > 1
+
+    @property
+    def stays_fp32(self) -> bool:
+        return self.dtype == "float32"
 
     @property
     def is_expert(self) -> bool:
@@ -92,5 +102,5 @@ class ParamSpec:
         """The most that one of so many ranks along the split axis holds of the weight."""
         values = math.prod(self.largest_shard(ranks))
         if not self.quantized:
-            return values * value_bytes
+            return values * (4 if self.stays_fp32 else value_bytes)
         return (values if self.cuts_between_blocks(ranks) else self.numel) * (0.5 + 4 / NF4_BLOCK)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from trainer.models.architecture import Architecture
-from trainer.models.blocks.block import Block, UnitKind
+from trainer.models.blocks.block import Block, Microbatch, UnitKind
 from trainer.models.blocks.library import LibraryModel
 from trainer.models.parameters import ParamSpec
 
@@ -68,6 +68,16 @@ class ModelSpec:
             for param in unit.params
         }
         return round(sum(sizes.values()))
+
+    @property
+    def fp32_hidden(self) -> bool:
+        """Whether hidden states pass between units in fp32, whatever the precision."""
+        return bool(self.library and self.library.fp32_hidden)
+
+    def boundary_bytes(self, batch: Microbatch) -> int:
+        """The size of the hidden state that passes between two units."""
+        sized = replace(batch, value_bytes=4) if self.fp32_hidden else batch
+        return sized.boundary_bytes(self.hidden)
 
     @property
     def units_per_layer(self) -> int:

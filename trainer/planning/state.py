@@ -28,6 +28,7 @@ class Held(NamedTuple):
     experts: float = 0.0
     tied: float = 0.0  # those of the dense ones that several units share
     units: float = 0.0
+    fp32: float = 0.0  # those of the dense ones that stay in fp32, and so need no masters
 
     def over(self, stages: int) -> "Held":
         return Held(*(size / stages for size in self))
@@ -81,7 +82,8 @@ class ModelState:
         ranks = self._mesh.axes[param.split_axis]
         values = math.prod(param.largest_shard(ranks)) * param.trainable
         dense, experts = (0, values) if param.is_expert else (values, 0)
-        return Held(param.held_bytes(ranks, self._value_bytes), dense, experts)
+        weight_bytes = param.held_bytes(ranks, self._value_bytes)
+        return Held(weight_bytes, dense, experts, fp32=dense * param.stays_fp32)
 
     def held(self, spans: Sequence[Span]) -> Held:
         """The share of a rank that holds these chunks."""
@@ -99,9 +101,11 @@ class ModelState:
         return held.dense / axes["replicas"] + held.experts / axes["expert_replicas"]
 
     def device_bytes(self, held: Held) -> StateBytes:
-        copies = 0 if self._offloaded else moments(self._config) + (self._value_bytes == 2)
+        values = moments(self._config) * self.updated(held)
+        if self._value_bytes == 2:
+            values += self.updated(held._replace(dense=held.dense - held.fp32))
         gradients = 4 * (held.dense + held.experts)
-        return StateBytes(held.weight_bytes, gradients, 4 * copies * self.updated(held))
+        return StateBytes(held.weight_bytes, gradients, 0 if self._offloaded else 4 * values)
 
     def full_copy_bytes(self, held: Held) -> float:
         """The rank's masters and moments in fp32, which offloading and a background save keep."""

@@ -33,6 +33,11 @@ class LibraryModel:
     lora_scale: float = 0.0
     own_experts: bool = False  # whether Stagewise computes its experts, which ep can then divide
     router_loss: bool = False  # whether its routers give the logits of a softmax
+    first_fp32_layer: int | None = None  # from whose input on the hidden state is always in fp32
+
+    @property
+    def fp32_hidden(self) -> bool:
+        return self.first_fp32_layer is not None
 
 
 class Routed(NamedTuple):
@@ -111,7 +116,8 @@ class LibraryBlock(Block):
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         stash, pending, workspace = (size * batch.sequences for size in self.held)
         if self.kind == "head":  # it takes one piece of a sequence at a time
-            workspace = self.held.workspace + batch.boundary_bytes(math.prod(self.model.state))
+            size = 4 if self.model.fp32_hidden else batch.value_bytes
+            workspace = self.held.workspace + batch.tokens * math.prod(self.model.state) * size
         if batch.value_bytes == 2 and not batch.cuda and self.kind != "embedding":
             # A CPU rounds a weight gradient to bf16 before it adds it to the accumulator.
             dense = (p.numel for p in self.params if p.trainable and not p.is_expert)
