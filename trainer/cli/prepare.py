@@ -5,20 +5,21 @@ from argparse import Namespace
 from trainer import console
 from trainer.checkpoint.resume import pin_revision
 from trainer.config.request import Request
-from trainer.data.prepare import open_data, prepare
+from trainer.data.prepare import prepare
 from trainer.hub.files import fetch_weights
-from trainer.training.describe import describe
 from trainer.training.preflight import locate
+from trainer.training.settling import settle_model
+from trainer.training.token_tables import settled_lora
 
 
 def execute(request: Request, options: Namespace) -> int:
-    config = pin_revision(locate(request.compose()))
-    model = describe(config)
+    config, model = settle_model(pin_revision(locate(request.compose())))
     prepare(config, model.vocab, show=True)
     if config.model.kind == "hf":
         from trainer.training.notices import model_notices
 
         fetch_weights(config.model)
-        for notice in model_notices(config, model, open_data(config, model.vocab)[0]):
+        for notice in model_notices(config, model):
             console.say(notice)
+    settled_lora(config, model)  # it says which token tables the run will train
     return 0

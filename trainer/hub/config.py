@@ -30,6 +30,8 @@ def pretrained_architecture(model: ModelConfig) -> Architecture:
         raise settings.unsupported("quantization_config", "The native families read plain weights.")
     if "AutoModel" in str(settings.get("auto_map")):
         raise settings.unsupported("auto_map", "That asks for remote code, which never runs here.")
+    if settings.get("per_layer_config"):
+        raise settings.unsupported("per_layer_config", "A native family's layers are all alike.")
     settings.only("is_causal", True)
     architecture = family.read(settings, model)
     return replace(
@@ -54,12 +56,16 @@ def length_notice(model: ModelConfig, seq_len: int) -> str | None:
 
 
 def dropout_notice(model: ModelConfig) -> str | None:
-    """What to tell the user, once, about a model that asks for attention dropout."""
+    """Name the attention dropout that a native family would leave out, or return None.
+
+    That is the only setting which makes a native family inexact without being refused.
+    """
     family, settings = _read(model)
     key = family.attention_dropout_key
-    if not settings.probability(key):
+    if model.dropout == 0 or not settings.probability(key):
         return None
     return (
         f"{settings.shown} asks for attention dropout ({key}={settings.get(key)}), which is not "
-        "applied. model.dropout covers embeddings and residuals."
+        "applied by a native family. A new run with model.backend=transformers applies it, but "
+        "cannot use mesh.tp or mesh.cp."
     )

@@ -1,6 +1,8 @@
 """The files of a Hugging Face model, in a folder or on the hub."""
 
 import json
+import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ from trainer.hub.client import Repository
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+WEIGHTS_KEY = "transformers_weights"  # of config.json, for weights under another name
+ADAPTER = "adapter_config.json"
 GENERATION = "generation_config.json"
 PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 JSON_LIMIT = 64 << 20
@@ -51,8 +55,40 @@ def _missing(model: ModelConfig, what: str, advice: str) -> InputError:
 def config_file(model: ModelConfig, refresh: bool = False) -> Path:
     if path := optional_file(model, "config.json", refresh):
         return path
-    advice = "A PEFT adapter must first be merged; a checkpoint goes in checkpoint.init_from."
+    refuse_adapter(model)
+    advice = "A checkpoint goes in checkpoint.init_from."
     raise _missing(model, "config.json", advice if local_folder(model) else "Or give a folder.")
+
+
+def refuse_adapter(model: ModelConfig) -> None:
+    """`from_pretrained` applies an adapter that it finds, also beside a whole model's files."""
+    if not optional_file(model, ADAPTER):
+        return
+    source = json.dumps(str(local_folder(model) or model.pretrained))
+    source += f", revision={json.dumps(model.revision)}" if model.revision else ""
+    # The adapter is loaded again through peft, because only that can merge it.
+    steps = [
+        "import peft, transformers as t",
+        f"m = t.AutoModelForCausalLM.from_pretrained({source})",
+        'm.delete_adapter("default")',
+        f'peft.PeftModel.from_pretrained(m, {source}).merge_and_unload().save_pretrained("merged")',
+    ]
+    keys = "model.pretrained=merged"
+    if optional_file(model, "tokenizer_config.json"):
+        steps.append(f't.AutoTokenizer.from_pretrained({source}).save_pretrained("merged")')
+    else:
+        keys += ", with its base model as data.tokenizer"
+    raise InputError(
+        f"model.pretrained={model.pretrained} holds a PEFT adapter ({ADAPTER}), and only whole "
+        f"models are imported. Merge it with this command, and then use {keys}:\n"
+        f"  python -c {shlex.quote('; '.join(steps))}"
+    )
+
+
+def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config.json that describes the language model, as in `get_text_config`."""
+    parts = (settings.get(key) for key in ("decoder", "generator", "text_config"))
+    return next((part for part in parts if isinstance(part, dict)), settings)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -71,12 +107,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(model: ModelConfig) -> list[Path]:
     """List the safetensors files, after downloading those that the hub's cache lacks."""
-    if single := optional_file(model, WEIGHTS):
-        return [single]
-    index = optional_file(model, INDEX)
+    names = _weight_names(model)
+    index = next(filter(None, (optional_file(model, name) for name in names)), None)
     if not index:
         advice = "Pickled weights are not read: save them again as safetensors."
-        raise _missing(model, f"{WEIGHTS} or {INDEX}", advice)
+        raise _missing(model, " or ".join(names), advice)
+    if index.suffix != ".json":
+        return [index]
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(p, str) for p in places.values()):
         raise InputError(f"{index} has no weight_map from tensors to file names.")
@@ -85,9 +122,22 @@ def weight_files(model: ModelConfig) -> list[Path]:
         if Path(name).name != name:
             raise InputError(f"{index} names {name}, which does not lie beside it.")
         if not (path := optional_file(model, name)):
-            raise _missing(model, name, f"{INDEX} lists it.")
+            raise _missing(model, name, f"{index.name} lists it.")
         files.append(path)
     return files
+
+
+def _weight_names(model: ModelConfig) -> list[str]:
+    """Where `from_pretrained` looks for the weights or their index, in its order."""
+    named = read_json(config_file(model)).get(WEIGHTS_KEY)
+    if named is None:
+        return [WEIGHTS, INDEX]
+    if not re.fullmatch(r"[^/]+\.safetensors(\.index\.json)?", str(named)):
+        raise InputError(
+            f"model.pretrained={model.pretrained} has {WEIGHTS_KEY}={json.dumps(named)} in "
+            "config.json. It must name a safetensors file, or their index, beside config.json."
+        )
+    return [named]
 
 
 def pinned(model: ModelConfig) -> ModelConfig:

@@ -33,11 +33,11 @@ from trainer.library.split import Split
 from trainer.library.structure import unit_specs
 from trainer.library.units import LibraryUnit, seed_document
 from trainer.models.blocks.library import LibraryModel
+from trainer.models.settings import ROUTER_WEIGHT
 from trainer.nn.batch import Batch, microbatches
 from trainer.nn.build import lone_context
 from trainer.nn.gradients import accumulator, attach_accumulator
 
-ROUTER_WEIGHT = "router_aux_loss_coef"
 _LENGTH = 24
 _MOST_VALUES = 100_000_000  # in the layers and tables of a shrunken copy
 _SMALL_VALUES = 2**16

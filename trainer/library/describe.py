@@ -15,15 +15,16 @@ from trainer import __version__
 from trainer.config.cache import cache_dir
 from trainer.config.schema import Config, ModelConfig
 from trainer.errors import InputError
-from trainer.hub.files import config_file, read_json
+from trainer.hub.files import config_file, read_json, text_settings
 from trainer.hub.quantized import check_quantization
-from trainer.library.check import ROUTER_WEIGHT, Verdict, self_check
+from trainer.library.check import Verdict, self_check
 from trainer.library.probe import outline
 from trainer.library.skeleton import (
     Json,
     Refused,
     class_names,
     cleaned,
+    config_of,
     full_settings,
     model_class,
     skeleton,
@@ -34,6 +35,7 @@ from trainer.models.blocks.block import Footprint
 from trainer.models.blocks.library import LibraryBlock, LibraryModel, Routed, Work
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import lora_scale
+from trainer.models.settings import DEFAULT_ROUTER_WEIGHT, ROUTER_SWITCH, ROUTER_WEIGHT
 from trainer.models.units import ModelSpec, UnitSpec
 from trainer.nn.batch import seed_of
 from trainer.planning.rates import value_bytes
@@ -56,7 +58,7 @@ def library_spec(config: Config) -> ModelSpec:
     try:
         _refuse_remote_code(given)
         _check_limits(given)
-        return _spec(config, cleaned(given))
+        return _spec(config, given)
     except InputError:
         raise
     except Exception as error:
@@ -98,7 +100,21 @@ def _with_dropout(settings: Json, rate: float) -> Json:
     return {key: change(key, value) for key, value in settings.items()}
 
 
-def _spec(config: Config, settings: Json) -> ModelSpec:
+def published_router_weight(given: Json) -> float:
+    """The coefficient in a config.json or in its class, whether or not the model uses it."""
+    text = config_of(cleaned(given)).get_text_config(decoder=True)
+    return float(getattr(text, ROUTER_WEIGHT, None) or 0)
+
+
+def _router_weight(whole: Any, given: Json) -> float:
+    # The skeleton never gets the switch, so it has its class's default.
+    default = getattr(whole.config.get_text_config(decoder=True), ROUTER_SWITCH, False)
+    is_on = text_settings(given).get(ROUTER_SWITCH, default)
+    return published_router_weight(given) if is_on else DEFAULT_ROUTER_WEIGHT
+
+
+def _spec(config: Config, given: Json) -> ModelSpec:
+    settings = cleaned(given)
     source, lora, seq_len = config.model, config.lora, config.data.seq_len
     whole = skeleton(settings, "eager")
     if source.dropout is not None:  # the defaults, which config.json may leave out, count too
@@ -119,8 +135,7 @@ def _spec(config: Config, settings: Json) -> ModelSpec:
             f"{source.pretrained}, which only its own code in transformers computes correctly. Use "
             "mesh.ep=1, and more stages (mesh.pp) if it does not fit."
         )
-    text_config = whole.config.get_text_config(decoder=True)
-    weight = float(getattr(text_config, ROUTER_WEIGHT)) if model.router_loss else None
+    weight = _router_weight(whole, given) if model.router_loss else None
     hidden = math.prod(model.state)
     return ModelSpec("hf", units, hidden, vocab, None, tuple(notices), model, weight)
 

@@ -79,8 +79,7 @@ def model_class(settings: Json) -> Any:
     raise Refused(f"It has architectures={json.dumps(given)}, and not {' or '.join(known)}.")
 
 
-def skeleton(settings: Json, attention: str, dtype: torch.dtype = torch.float32) -> Any:
-    """The model with its parameters on the meta device, and its buffers' values on the CPU."""
+def config_of(settings: Json) -> Any:
     transformers.logging.set_verbosity_error()
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(deepcopy(settings))
     # A wrapper's default may be to tie, although its text model and its published files do not.
@@ -88,6 +87,12 @@ def skeleton(settings: Json, attention: str, dtype: torch.dtype = torch.float32)
         text = config.get_text_config(decoder=True)
         if hasattr(text, "tie_word_embeddings"):
             config.tie_word_embeddings = text.tie_word_embeddings
+    return config
+
+
+def skeleton(settings: Json, attention: str, dtype: torch.dtype = torch.float32) -> Any:
+    """The model with its parameters on the meta device, and its buffers' values on the CPU."""
+    config = config_of(settings)
     with torch.device("meta"):
         model = model_class(settings)._from_config(
             config, dtype=dtype, attn_implementation=attention

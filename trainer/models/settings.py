@@ -9,6 +9,11 @@ from trainer.models.architecture import Architecture, RopeScaling
 
 _MOST_LAYERS = 10_000
 _MOST_EXPERTS = 4096
+ROUTER_WEIGHT = "router_aux_loss_coef"
+ROUTER_SWITCH = "output_router_logits"
+# transformers ignores ROUTER_WEIGHT while ROUTER_SWITCH is off, so that value may be anything:
+# gpt-oss has 0.9. Such a model gets the weight that TRL gives it.
+DEFAULT_ROUTER_WEIGHT = 0.001
 
 
 class NotNative(InputError):
@@ -81,7 +86,9 @@ def read_experts(settings: Settings, width_key: str) -> dict[str, Any]:
         raise settings.refusal("num_local_experts", f"The limit is {_MOST_EXPERTS:,} experts.")
     if chosen > experts:
         raise settings.refusal("num_experts_per_tok", f"The model has only {experts} experts.")
-    weight = settings.get("router_aux_loss_coef", 0) and settings.number("router_aux_loss_coef")
+    weight = DEFAULT_ROUTER_WEIGHT
+    if settings.flag(ROUTER_SWITCH):
+        weight = settings.get(ROUTER_WEIGHT, 0) and settings.number(ROUTER_WEIGHT)
     sizes = {"experts": experts, "experts_per_token": chosen}
     return sizes | {"expert_mlp": settings.count(width_key), "router_loss": float(weight)}
 
@@ -89,7 +96,7 @@ def read_experts(settings: Settings, width_key: str) -> dict[str, Any]:
 def write_experts(architecture: Architecture, width_key: str) -> dict[str, Any]:
     return {
         "num_experts_per_tok": architecture.experts_per_token,
-        "router_aux_loss_coef": architecture.router_loss,
+        ROUTER_WEIGHT: architecture.router_loss,
         width_key: architecture.expert_mlp,
     }
 

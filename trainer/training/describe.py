@@ -3,9 +3,9 @@
 import importlib.metadata
 from dataclasses import replace
 
-from trainer.config.schema import Config, ModelConfig
+from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.models.architecture import Architecture
+from trainer.hub.config import dropout_notice, pretrained_architecture
 from trainer.models.emulated import emulated_spec
 from trainer.models.family import configured_architecture
 from trainer.models.native import native_spec
@@ -46,23 +46,31 @@ def _described(config: Config) -> ModelSpec:
         from trainer.nn.custom import custom_spec
 
         return custom_spec(model, seq_len)
-    architecture: Architecture | None
     if model.kind != "hf":
         architecture = configured_architecture(model, seq_len)
-    elif not (architecture := _native_architecture(model)):
+    elif chosen_backend(config) != "transformers":
+        architecture = pretrained_architecture(model)
+    else:
         from trainer.library.describe import library_spec
 
         return library_spec(config)
     return native_spec(model.kind, architecture, config.lora, seq_len)
 
 
-def _native_architecture(model: ModelConfig) -> Architecture | None:
-    """None where the library's own modules are to compute the model."""
-    from trainer.hub.config import pretrained_architecture
+def chosen_backend(config: Config, was_native: bool = False) -> str:
+    """What an imported model's `model.backend` comes to. It stays `auto` for an exact family.
 
+    An inexact family is taken only for tp or cp, which the library's layers lack, or for weights
+    that were trained natively, since the two backends name them differently.
+    """
+    model = config.model
+    if model.backend != "auto":
+        return model.backend
     try:
-        return None if model.backend == "transformers" else pretrained_architecture(model)
+        pretrained_architecture(model)
     except NotNative:
-        if model.backend == "native":
-            raise
-        return None
+        return "transformers"
+    if not dropout_notice(model):
+        return "auto"
+    divides_layers = (config.mesh.tp or 1) > 1 or (config.mesh.cp or 1) > 1
+    return "native" if was_native or divides_layers else "transformers"

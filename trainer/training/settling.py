@@ -1,0 +1,54 @@
+"""Writes into a config what has been chosen for an imported model, so that a run keeps it."""
+
+from dataclasses import replace
+
+from trainer.checkpoint.architecture import read_architecture
+from trainer.checkpoint.changes import stored_config
+from trainer.checkpoint.folder import first_sound
+from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.resume import find_origin
+from trainer.config.schema import Config
+from trainer.hub.files import refuse_adapter
+from trainer.models.units import ModelSpec
+from trainer.training.describe import chosen_backend, describe
+
+
+def settle_model(config: Config) -> tuple[Config, ModelSpec]:
+    """Describe the model, and fix an imported one's backend and the weight of its router's loss.
+
+    A checkpoint's weights keep their backend, and a resumed run keeps that weight too.
+    """
+    if config.model.kind != "hf":
+        return config, describe(config)
+    origin = find_origin(config) if config.run.dir else None
+    manifest = first_sound(origin.folders)[0].manifest if origin else None
+    if not manifest:  # a checkpoint says itself what its weights are
+        refuse_adapter(config.model)
+    config = replace(config, model=replace(config.model, backend=_backend(config, manifest)))
+    model = describe(config)
+    if model.router_loss is None or config.model.router_loss is not None:
+        return config, model
+    if origin and manifest and not origin.weights_only:
+        model = replace(model, router_loss=_stored_router_weight(manifest, model))
+    return replace(config, model=replace(config.model, router_loss=model.router_loss)), model
+
+
+def _backend(config: Config, manifest: Manifest | None) -> str:
+    if not manifest or config.model.backend != "auto":
+        return chosen_backend(config)
+    if stored_config(manifest.config).model.backend == "transformers":
+        return "transformers"
+    return chosen_backend(config, was_native=bool(manifest.architecture))
+
+
+def _stored_router_weight(manifest: Manifest, model: ModelSpec) -> float | None:
+    """Up to 0.2.0 a run stored only a weight that was given, and else used the published one."""
+    if (weight := stored_config(manifest.config).model.router_loss) is not None:
+        return weight
+    if manifest.architecture:
+        return read_architecture(manifest.architecture).router_loss
+    if not (manifest.source and model.library):  # another model, whose resume is refused
+        return model.router_loss
+    from trainer.library.describe import published_router_weight
+
+    return published_router_weight(manifest.source["config"])
