@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from tests.checkpoint.stand_in import MODEL, changed, config_for, job, truth
 from trainer.checkpoint import collective_io
 from trainer.checkpoint.export import export
+from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.loading import open_weights
 from trainer.checkpoint.manifest import Damaged, Position, open_checkpoint, verify_files
 from trainer.checkpoint.resume import check_resume
@@ -386,7 +387,7 @@ def weights_alone(world, config, path):
     """Gives each parameter's weights, and the names of the stored tensors that were read."""
     model = describe(config)
     try:
-        loader, _ = open_weights(config, model, world, path)
+        loader, _ = open_weights(config, model, world, path, Holds())
     except InputError as error:
         return {"error": str(error)}
     with mock.patch("trainer.checkpoint.tensors.tensor_key", wraps=tensor_key) as keys:
@@ -425,7 +426,7 @@ def pruned_while_checked(world, config, path):
         verify_files(stored, *args)
 
     with mock.patch("trainer.checkpoint.collective_io.verify_files", verify):
-        loader, notices = open_weights(config, describe(config), world, path)
+        loader, notices = open_weights(config, describe(config), world, path, Holds())
     return {"chosen": loader.stored.folder.name, "notices": notices}
 
 

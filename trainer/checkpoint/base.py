@@ -60,7 +60,10 @@ def base_weights(
     read: Callable[[Path], Checkpoint],
     own: WeightSource | None = None,
 ) -> WeightSource:
-    """`read` opens a checkpoint and verifies it. `own` is a custom model's initialisation."""
+    """Return the frozen weights of a base that `located_base` has found.
+
+    `read` opens a checkpoint and verifies it. `own` is a custom model's initialisation.
+    """
     chain = []
     for folder in base.checkpoints:
         try:

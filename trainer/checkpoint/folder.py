@@ -6,12 +6,11 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from trainer.checkpoint.manifest import MANIFEST, Checkpoint, Damaged, open_checkpoint
-from trainer.config.schema import CheckpointConfig, Config
-from trainer.errors import InputError, StagewiseError
+from trainer.config.schema import Config
+from trainer.errors import InputError
 
 _STEP = re.compile(r"step-(\d+)")
 _SCRATCH = ".partial-"
@@ -145,30 +144,3 @@ def set_aside(folder: Path, reason: str = "damaged") -> Path:
     """Keep a checkpoint under a name that nothing prunes or resumes, and that frees its step."""
     names = (f"{reason}-{folder.name}{f'.{n}' if n else ''}" for n in itertools.count())
     return folder.rename(next(p for name in names if not (p := folder.with_name(name)).exists()))
-
-
-def prune(root: Path, rule: CheckpointConfig, sound_step: int, ranked: list[Path]) -> None:
-    """Delete all but the last `keep`, the milestones, the best, and the newest up to `sound_step`.
-
-    `ranked` lists the evaluated checkpoints, with the best first. A checkpoint that does not open
-    is left, and is not counted. An earlier best is set aside.
-    """
-    opened = {}
-    for folder in steps(root):
-        with suppress(StagewiseError):
-            opened[folder] = open_checkpoint(folder).manifest.config["checkpoint"]["keep_every"]
-    # Where no checkpoint is known to be sound, the oldest is the likeliest to be.
-    sound = [folder for folder in opened if step_of(folder) <= sound_step] or list(opened)[-1:]
-    ranked = [folder for folder in ranked if folder in opened]
-    # The best may yet turn out to have diverged, so the best of the sound ones stays until then.
-    needed = {*sound[:1], *ranked[:1], *[folder for folder in ranked if folder in sound][:1]}
-    intervals = {rule.keep_every}
-    for place, (folder, interval) in enumerate(opened.items()):
-        intervals.add(interval)  # what an earlier start kept as a milestone stays one
-        milestone = any(every and step_of(folder) % every == 0 for every in intervals)
-        if place < rule.keep or milestone or folder in needed:
-            continue
-        if (folder / EARLIER_BEST).exists():
-            set_aside(folder, EARLIER_BEST)
-        else:
-            shutil.rmtree(folder.rename(scratch(root, folder.name)))

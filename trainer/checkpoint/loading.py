@@ -1,5 +1,6 @@
 """Loads a checkpoint on any mesh. Every rank makes every call, in the same order."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,8 +10,10 @@ from torch import Tensor
 
 from trainer.checkpoint import base as frozen
 from trainer.checkpoint import folder, resume
-from trainer.checkpoint.collective_io import on_first, open_verified, say_once
-from trainer.checkpoint.manifest import Base, Checkpoint
+from trainer.checkpoint.collective_io import on_first, open_verified
+from trainer.checkpoint.holding import Holds
+from trainer.checkpoint.kept_base import located_base
+from trainer.checkpoint.manifest import Checkpoint
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
@@ -23,7 +26,10 @@ _CHOICES = 3  # how often a checkpoint is chosen, if each is deleted before it h
 
 
 class Deleted(RunError):
-    """A checkpoint that was there when it was chosen. The argument is its folder."""
+    """A chosen checkpoint is gone, which `Holds` cannot prevent where hosts share no locks.
+
+    The argument is its folder.
+    """
 
     def __str__(self) -> str:
         return (
@@ -33,11 +39,18 @@ class Deleted(RunError):
         )
 
 
+def held_reader(world: World, holds: Holds) -> Callable[[Path], Checkpoint]:
+    """Return a function that verifies a checkpoint on all ranks, while rank 0 holds it."""
+    read = partial(open_verified, world)
+    return holds.before(read) if world.rank == 0 else read
+
+
 class CheckpointLoader:
     """Gives a model its weights, and keeps track of where its frozen weights come from.
 
     `stored` is None for a run that starts from no checkpoint. If the run `resumes`, its trainable
     weights are loaded together with the optimizer's state, and not while the model is built.
+    `base_places` says where each of `base.checkpoints` can be read now.
     """
 
     def __init__(
@@ -47,24 +60,27 @@ class CheckpointLoader:
         world: World,
         stored: Checkpoint | None,
         resumes: bool,
+        holds: Holds,
     ) -> None:
         self._config, self._model, self._world = config, model, world
         self.stored, self._resumes = stored, resumes
+        self._read = held_reader(world, holds)
         self.base = frozen.own_base(config)
+        self.base_places: dict[str, Path] = {}
         self._sums: frozen.ShardSums = {}
         if stored and stored.manifest.base:
             self.base = frozen.inherited_base(stored.manifest, config, model)
-            if resumes:
-                self.base = on_first(world, self._relocated)
+            places = on_first(world, partial(self._find_base, stored))
+            self.base_places = dict(zip(self.base.checkpoints, places, strict=True))
 
-    def _relocated(self) -> Base:
-        """A base checkpoint that is no longer where it was is looked for at `init_from`."""
-        chain, path = self.base.checkpoints, self._config.checkpoint.init_from
-        if not (chain and path) or Path(chain[0]).exists():
-            return self.base
-        found = folder.candidates(path, f"checkpoint.init_from={path}")
-        moved = next((step for step in found if step.name == Path(chain[0]).name), found[0])
-        return replace(self.base, checkpoints=[str(moved), *chain[1:]])
+    def _find_base(self, stored: Checkpoint) -> list[Path]:
+        """A base with no copy in the run, which has moved, is looked for at `init_from`."""
+        places = [*map(Path, located_base(stored).checkpoints)]
+        path = self._config.checkpoint.init_from
+        if self._resumes and path and places and not places[0].exists():
+            found = folder.candidates(path, f"checkpoint.init_from={path}")
+            places[0] = next((step for step in found if step.name == places[0].name), found[0])
+        return places
 
     def weights(self, fallback: WeightSource) -> WeightSource:
         """Return the weights to build the model from. `fallback` gives those not stored."""
@@ -72,9 +88,8 @@ class CheckpointLoader:
         from_base = fallback
         if start and start.manifest.base:
             own = fallback if self._model.kind == "custom" else None
-            from_base = frozen.base_weights(
-                self.base, self._model, partial(open_verified, world), own
-            )
+            located = replace(self.base, checkpoints=[*map(str, self.base_places.values())])
+            from_base = frozen.base_weights(located, self._model, self._read, own)
 
         def choose(param: ParamSpec, shard: Shard) -> Tensor:
             world.doing(f"reading {param.name}")
@@ -108,9 +123,8 @@ class CheckpointLoader:
             return
         if not self._resumes:
             if any(start.holds(p) and not p.trainable for p in self._model.params.values()):
-                chain = [str(start.folder), *self.base.checkpoints]
-                self.base = replace(self.base, checkpoints=chain)
-                say_once(self._world, f"Keep {start.folder}: frozen weights are not saved again.")
+                self.base_places = {str(start.folder): start.folder} | self.base_places
+                self.base = replace(self.base, checkpoints=list(self.base_places))
             return
         with torch.no_grad():
             for fragment in state.fragments():
@@ -123,21 +137,23 @@ class CheckpointLoader:
 
 
 def open_weights(
-    config: Config, model: ModelSpec, world: World, path: Path
+    config: Config, model: ModelSpec, world: World, path: Path, holds: Holds
 ) -> tuple[CheckpointLoader, list[str]]:
     """Open the last sound checkpoint at `path` for its weights alone. Nothing is written.
 
     The notices name the checkpoints that were passed over.
     """
-    stored, notices = _last_sound(world, path, _CHOICES)
+    stored, notices = _last_sound(world, path, holds, _CHOICES)
     resume.check_same_model(config, model, stored)
-    return CheckpointLoader(config, model, world, stored, resumes=False), notices
+    return CheckpointLoader(config, model, world, stored, resumes=False, holds=holds), notices
 
 
-def _last_sound(world: World, path: Path, choices: int) -> tuple[Checkpoint, list[str]]:
+def _last_sound(
+    world: World, path: Path, holds: Holds, choices: int
+) -> tuple[Checkpoint, list[str]]:
     def read(candidate: Path) -> Checkpoint:
         try:
-            return open_verified(world, candidate)
+            return held_reader(world, holds)(candidate)
         except InputError:
             if on_first(world, candidate.exists):
                 raise
@@ -149,5 +165,5 @@ def _last_sound(world: World, path: Path, choices: int) -> tuple[Checkpoint, lis
     except Deleted:  # a live run has saved a newer one
         if choices == 1:
             raise
-        return _last_sound(world, path, choices - 1)
+        return _last_sound(world, path, holds, choices - 1)
     return stored, [*notices, *map(str, damaged)]

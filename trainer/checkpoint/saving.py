@@ -2,7 +2,7 @@
 
 import errno
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -15,7 +15,9 @@ from trainer import console
 from trainer.checkpoint import best, folder
 from trainer.checkpoint.background import Background
 from trainer.checkpoint.collective_io import appears, check_shared, on_all, on_first, say_once
+from trainer.checkpoint.kept_base import keep_bases
 from trainer.checkpoint.manifest import Manifest, Piece, write_manifest
+from trainer.checkpoint.retention import Pruner
 from trainer.checkpoint.snapshot import Snapshot, lack_of_room
 from trainer.checkpoint.tensors import tensor_key
 from trainer.config.schema import Config
@@ -37,12 +39,16 @@ class _RankPart(NamedTuple):
 
 
 def _save_failure(final: Path, error: OSError) -> RunError:
-    advice = "Start the run again to resume."
+    if any(final.parent.glob("step-*")):
+        left = "Earlier checkpoints are whole."
+        again = "start the run again to resume."
+    else:
+        left = "This run has no checkpoint yet, so its steps are lost."
+        again = "start the run again."
+    advice = again.capitalize()
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        advice = "The disk is full: free some space, then start the run again to resume."
-    return RunError(
-        f"Saving {final} failed: {error.strerror}. Earlier checkpoints are whole. {advice}"
-    )
+        advice = f"The disk is full: free some space, then {again}"
+    return RunError(f"Saving {final} failed: {error.strerror}. {left} {advice}")
 
 
 class CheckpointWriter:
@@ -57,7 +63,21 @@ class CheckpointWriter:
         self.poll, self.wait = self._background.poll, self._background.wait
         self._snapshot: Snapshot | None = None
         self._may_copy = config.checkpoint.background
+        self._pruner = Pruner(config.checkpoint)
         self._sound_step = 0
+
+    def keep_bases(self, places: Mapping[str, Path]) -> None:
+        """Link or copy the checkpoints that hold the frozen weights, which their run may delete."""
+        root = on_first(self._world, self._present_root)
+        try:
+            keep_bases(self._world, root, places)
+        except OSError as error:
+            on_first(self._world, partial(folder.clear_scratch, root))
+            raise RunError(
+                f"The frozen weights in {', '.join(map(str, places.values()))} cannot be copied to "
+                f"{root}: {error.strerror}. Free some space there, or put run.dir on their file "
+                "system, where the copy is a hard link."
+            ) from None
 
     def save(
         self,
@@ -86,10 +106,10 @@ class CheckpointWriter:
 
     def prune(self, sound_step: int) -> None:
         """This happens after the save in flight, and not at all if that fails."""
-        self._sound_step, rule = sound_step, self._config.checkpoint
+        self._sound_step = sound_step
 
         def work(root: Path) -> None:
-            folder.prune(root, rule, sound_step, list(best.ranked(root)))
+            self._pruner.prune(root, sound_step, list(best.ranked(root)))
 
         self._tidy(work, "delete an old checkpoint")
 

@@ -11,8 +11,9 @@ from trainer import __version__
 from trainer.checkpoint import folder, resume
 from trainer.checkpoint.base import imported_weights
 from trainer.checkpoint.changes import change_notice
-from trainer.checkpoint.collective_io import on_first, open_verified, say_once
-from trainer.checkpoint.loading import CheckpointLoader
+from trainer.checkpoint.collective_io import on_first, say_once
+from trainer.checkpoint.holding import Holds
+from trainer.checkpoint.loading import CheckpointLoader, held_reader
 from trainer.checkpoint.manifest import Checkpoint, Manifest, Position
 from trainer.checkpoint.saving import CheckpointWriter
 from trainer.config.schema import Config
@@ -51,6 +52,8 @@ class Checkpoints:
         self.resumed: Position | None = None
         self.earlier: Manifest | None = None  # of the checkpoint that is resumed
         self.stored_plan: dict[str, Any] | None = None
+        self.resumed_diverged = False
+        self._holds = Holds()
 
         world.doing("looking for checkpoints")
         origin = on_first(world, partial(resume.find_origin, config))
@@ -58,14 +61,22 @@ class Checkpoints:
         start = self._start_from(origin) if origin else None
         if self._writer:
             self._writer.begin(self.resumed.sound_step if self.resumed else 0)
-        self._loader = CheckpointLoader(config, model, world, start, bool(self.resumed))
-        self.weights, self.load = self._loader.weights, self._loader.load
+        resumes = bool(self.resumed)
+        self._loader = CheckpointLoader(config, model, world, start, resumes, self._holds)
+        self.weights = self._loader.weights
         if config.model.kind == "hf" and not self._source:
             self._source = on_first(world, imported_weights(config.model, model).record)
         self._templates = on_first(world, partial(_chat_templates, config))
 
+    def load(self, state: State) -> None:
+        """Restore the state if the run resumes. After this, it needs no other run's folder."""
+        with self._holds:
+            self._loader.load(state)
+            if self._writer and not all(param.trainable for param in self._model.params.values()):
+                self._writer.keep_bases(self._loader.base_places)
+
     def _start_from(self, origin: resume.Origin) -> Checkpoint:
-        stored, damaged = folder.first_sound(origin.folders, partial(open_verified, self._world))
+        stored, damaged = folder.first_sound(origin.folders, held_reader(self._world, self._holds))
         manifest, notices = stored.manifest, list(origin.notices)
         if origin.weights_only:
             notes = resume.check_init(self._config, self._model, stored)
@@ -89,6 +100,8 @@ class Checkpoints:
             if manifest.version != __version__:
                 news += f"\nVersion {manifest.version} wrote it, so the run is planned anew."
             self.resumed, self.earlier, self._source = position, manifest, manifest.source
+            is_diverged = partial(folder.is_diverged, stored.folder)
+            self.resumed_diverged = on_first(self._world, is_diverged)
             same = resume.plan_inputs(manifest.config) == resume.plan_inputs(self._config_json)
             self.stored_plan = manifest.plan if same and manifest.version == __version__ else None
         unsound = [(f, "diverged", folder.divergence_notice(f)) for f in origin.diverged]

@@ -203,7 +203,7 @@ def _watch_rank_zero(ended: threading.Event) -> None:
 
 def main(folder: Path, job: Json) -> None:
     console.guard_streams()
-    for sent_to_the_whole_job in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for sent_to_the_whole_job in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(sent_to_the_whole_job, signal.SIG_IGN)
     os.nice(5)  # behind the ranks, but not so far that a busy host starves it
     ended = threading.Event()

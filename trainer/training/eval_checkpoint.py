@@ -6,6 +6,7 @@ from pathlib import Path
 from trainer import console
 from trainer.checkpoint.changes import stored_config
 from trainer.checkpoint.collective_io import on_first
+from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.loading import Deleted, open_weights
 from trainer.config.schema import Config
 from trainer.data.prepare import open_held_out
@@ -26,7 +27,9 @@ def evaluate_checkpoint(
 ) -> int:
     """Evaluate the last sound checkpoint at `checkpoint.init_from`, with `run.dir` for logs."""
     model = describe(config)
-    loader, notices = open_weights(config, model, world, Path(str(config.checkpoint.init_from)))
+    holds = Holds()
+    source = Path(str(config.checkpoint.init_from))
+    loader, notices = open_weights(config, model, world, source, holds)
     assert loader.stored
     manifest = loader.stored.manifest
     run_batch_size = stored_config(manifest.config).train.global_batch_size
@@ -56,6 +59,8 @@ def evaluate_checkpoint(
         if loader.stored.folder.exists():
             raise
         raise Deleted(loader.stored.folder) from None
+    finally:
+        holds.close()
     loader.check_frozen_weights()
     if not (losses := held_out.losses(engine, samples)):
         raise InputError("The held-out data has no token that counts. Give another data.eval_path.")

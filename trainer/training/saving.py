@@ -31,8 +31,8 @@ class Saver:
 
     def is_due(self, step: int, ends: bool, evaluates: bool) -> bool:
         rule = self._rule
-        periodic = is_multiple(step, rule.every) or is_multiple(step, rule.keep_every)
-        return rule.enabled and (ends or periodic or (evaluates and rule.keep_best))
+        periodic = is_multiple(step, rule.every) or is_multiple(step, rule.keep_every or 0)
+        return rule.enabled and (ends or periodic or (evaluates and bool(rule.keep_best)))
 
     def save(self, record: StepRecord, ends: bool, evaluation_follows: bool) -> None:
         """Save the step, and log it before its checkpoint appears so that no resume skips a row."""
