@@ -1,0 +1,72 @@
+"""Runs stored by version 0.2.0 must always open. Never write these fixtures again.
+
+`chat` trains a native Llama under a template that drops earlier turns' reasoning. `lora` adapts a
+Gemma 2, and `experts` a DeepSeek-V3, through transformers. Each was saved after step 2.
+"""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from peft import PeftModel
+
+from tests.checkpoint.references import load
+from tests.library.tiny import summed_loss
+from trainer.checkpoint.changes import stored_config
+from trainer.checkpoint.export import export
+from trainer.checkpoint.folder import offered
+from trainer.cli import main
+from trainer.data.prepare import open_data
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/release-0.2"
+WRITTEN_IN = "/tmp/fixture"
+RUNS = json.loads((FIXTURE / "runs.json").read_text())
+pytestmark = pytest.mark.parametrize("name", RUNS)
+
+
+@pytest.fixture(autouse=True)
+def _copy(tmp_path, monkeypatch):
+    """Work in a copy, whose stored paths are those that it would have had if written there."""
+    copy = shutil.copytree(FIXTURE, tmp_path / "copy")
+    monkeypatch.chdir(copy)
+    for file in (*copy.glob("*/resolved.yaml"), *copy.rglob("manifest.json")):
+        file.write_text(file.read_text().replace(WRITTEN_IN, str(copy)))
+    for file in copy.rglob("manifest.json"):
+        content = json.loads(file.read_text())
+        del content["sha256"]
+        checksum = hashlib.sha256(json.dumps(content).encode()).hexdigest()
+        file.write_text(json.dumps(content | {"sha256": checksum}))
+
+
+def expected(name, what):
+    return {int(step): loss for step, loss in RUNS[name][what].items()}
+
+
+def test_it_resumes_on_another_mesh_with_the_losses_that_the_release_had(train, name):
+    losses = train(name, *RUNS[name]["overrides"], "mesh.pp=2", "train.steps=4")
+    assert losses == pytest.approx(expected(name, "losses"), abs=1e-5)
+    summary = json.loads(Path(name, "summary.json").read_text())
+    assert summary["status"] == "completed"
+    last = json.loads(Path(name, "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["eval/loss"] == pytest.approx(expected(name, "held_out_losses")[4], abs=1e-5)
+
+
+def test_it_reports(name, capsys):
+    assert main(["report", name]) == 0
+    assert f"held out {expected(name, 'held_out_losses')[2]:.4f}" in capsys.readouterr().out
+    assert Path(name, "report.html").exists()
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_its_export_has_the_loss_of_the_next_step(name, merge):
+    export(Path(name), Path("out"), merge=merge, best=True)
+    config = stored_config(offered(Path(name))[0].manifest.config)
+    if config.lora.rank and not merge:
+        model = PeftModel.from_pretrained(load(Path(config.model.pretrained)), "out")
+    else:
+        model = load(Path("out"))
+    sequences = open_data(config, model.config.vocab_size)[0].read(4, 2)
+    loss = summed_loss(model, sequences) / (sequences.labels >= 0).sum()
+    assert loss.item() == pytest.approx(expected(name, "losses")[3], abs=1e-4)
