@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tests.needs import NEEDS, require
 from tests.pool import Ranks
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", DS_ACCELERATOR="cpu")
@@ -10,25 +11,6 @@ GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that a test means the same on every machine
 for name in ("WANDB_API_KEY", "WANDB_BASE_URL"):
     os.environ.pop(name, None)
-
-
-def _no_hub():
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download("distilbert/distilgpt2", "config.json")
-    except Exception as error:
-        return f"needs the Hugging Face hub: {type(error).__name__}"
-    return None
-
-
-NEEDS = {
-    "root": lambda: "needs root" if os.geteuid() else None,
-    "browser": lambda: None if shutil.which("chromium") else "needs chromium on PATH",
-    "download": _no_hub,
-    "compiler": lambda: None if shutil.which("g++") else "needs g++ on PATH",
-}
-
 
 # The edit loop's subset: each package's core, with few fresh processes.
 QUICK = (
@@ -54,9 +36,9 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    for marker, lack in NEEDS.items():
-        if item.get_closest_marker(marker) and (reason := lack()):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    for marker in NEEDS:
+        if item.get_closest_marker(marker):
+            require(marker)
     if item.get_closest_marker("cuda") and not shutil.which("nvidia-smi"):
         pytest.skip("needs an NVIDIA GPU")
 

@@ -9,6 +9,7 @@ import subprocess
 from dataclasses import dataclass
 
 from tests.launch.jobs import wait_for
+from tests.needs import SSHD, require
 
 
 @dataclass
@@ -59,6 +60,7 @@ def _remove(host):
 @contextlib.contextmanager
 def ssh_servers(hosts, folder):
     """Yields the environment in which `ssh alpha` and `ssh beta` work."""
+    require("sshd")
     folder.mkdir()
     key = folder / "key"
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
@@ -76,7 +78,7 @@ def ssh_servers(hosts, folder):
     (folder / "ssh").write_text(f'#!/bin/sh\nexec {ssh} "$@"\n')
     (folder / "ssh").chmod(0o755)
     # `ip netns exec` gives the server mounts of its own, so /run stays as it is for others.
-    serve = 'mount -t tmpfs none /run && mkdir /run/sshd && exec /usr/sbin/sshd -D -f "$1" -E "$2"'
+    serve = f'mount -t tmpfs none /run && mkdir /run/sshd && exec {SSHD} -D -f "$1" -E "$2"'
     with contextlib.ExitStack() as stack:
         for host in hosts:
             log = folder / f"{host.name}.log"
