@@ -162,3 +162,46 @@ def positioned(reduction="sum", autocast=False):
     first, last = Positioned(), Stack(nn.LayerNorm(8), nn.Linear(8, 256))
     last[1].weight, last.reduction, last.autocast = first.words.weight, reduction, autocast
     return [first, last]
+
+
+class Backbone(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, batch):
+        return self.model(tokens).last_hidden_state
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, layer, rotary):
+        super().__init__()
+        self.layer = layer
+        self.rotary = rotary
+
+    def forward(self, x, batch):
+        return self.layer(x, position_embeddings=self.rotary(x, batch.positions))
+
+
+class Table(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.table = table
+
+    def forward(self, tokens, batch):
+        return self.table(tokens)
+
+
+def pretrained(folder, frozen):
+    """A published model's layers as units, or all of them as one frozen unit."""
+    from transformers import AutoModelForCausalLM
+
+    whole = AutoModelForCausalLM.from_pretrained(folder)
+    body = whole.model
+    head = Head(1, 1)
+    head.out = whole.lm_head
+    if frozen:
+        return [Backbone(body.requires_grad_(False)), Block(whole.config.hidden_size), head]
+    head.out = nn.Sequential(body.norm, whole.lm_head)
+    layers = [DecoderLayer(layer, body.rotary_emb) for layer in body.layers]
+    return [Table(body.embed_tokens), *layers, head]

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from tests import cases, users_models
+from tests.checkpoint import references
+from tests.checkpoint.conftest import train as train
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.nn.batch import Batch
@@ -39,6 +41,23 @@ def test_position_tables_complex_buffers_and_autocast(pool, autocast):
     assert custom_spec(ModelConfig("custom", _target_=target), 8).vocab == 256
     overrides = f"mesh.pp=2 model._target_={target} model.args.autocast={autocast}"
     cases.assert_matches(pool(2), overrides, _checks)
+
+
+def test_a_published_models_layers_train_as_in_transformers(train, tmp_path):
+    source = references.save_tiny("qwen2", tmp_path / "model", torch.bfloat16, pad_token_id=None)
+    tokens, run = references.token_file(tmp_path)
+    run.remove("model.dropout=0")
+    run += ["model._target_=tests.users_models.pretrained", "optim.weight_decay=0"]
+    run += [f"model.args.folder={source}", "model.args.frozen=false"]
+    losses = train(tmp_path / "run", *run, "mesh.pp=2", "train.steps=2")
+    expected = references.sgd(references.load(source), tokens, [1, 2])
+    assert losses == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_frozen_published_backbone_matches_one_process(pool, tmp_path):
+    source = references.save_tiny("llama", tmp_path / "model")
+    overrides = "mesh.pp=2 model._target_=tests.users_models.pretrained model.args.frozen=true"
+    cases.assert_matches(pool(2), f"{overrides} model.args.folder={source}", _checks)
 
 
 def test_a_unit_that_recomputes_its_own_dropout_is_refused():

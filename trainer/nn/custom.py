@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,10 @@ def _needs_values(error: Exception) -> bool:
     return any(sign in str(error).lower() for sign in ("meta", "data-dependent", "data dependent"))
 
 
+class _NeedsValues(InputError):
+    """The user's function cannot run on the meta device."""
+
+
 def _call(model: ModelConfig) -> list[nn.Module]:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # last, so that a user's trainer.py shadows nothing
@@ -71,10 +75,10 @@ def _call(model: ModelConfig) -> list[nn.Module]:
         units = list(function(**model.args))
     except Exception as error:
         # Only the arguments' names are shown, as their values may be secret.
-        raise InputError(
+        raise (_NeedsValues if _needs_values(error) else InputError)(
             f"model._target_={model._target_} failed when called with the model.args "
             f"[{','.join(map(str, model.args))}]. {_described(error)} It must return a list of "
-            "modules, also when called on the meta device."
+            "modules."
         ) from None
     if len(units) < 2 or not all(isinstance(unit, nn.Module) for unit in units):
         raise InputError(
@@ -106,10 +110,30 @@ def _on_new_parameter(action: Callable[[int, Tensor], object]) -> Iterator[dict[
         yield order
 
 
+def _sketch(model: ModelConfig) -> list[nn.Module] | None:
+    """Build the units on the meta device. Return None if the function needs real tensors, as
+    `from_pretrained` does."""
+    with suppress(_NeedsValues), torch.device("meta"):
+        return _call(model)
+    return None
+
+
+def _without_values(units: list[nn.Module]) -> list[nn.Module]:
+    """Move the units to the meta device, in fp32. Tied parameters stay tied."""
+    blanks: dict[Tensor, nn.Parameter] = {}
+    for param in _global_names(units):
+        dtype = torch.float32 if param.is_floating_point() else param.dtype
+        blank = torch.empty_like(param, dtype=dtype, device="meta")
+        blanks[param] = nn.Parameter(blank, param.requires_grad)
+    for layer in nn.ModuleList(units).modules():
+        for name, held in layer._parameters.items():
+            layer._parameters[name] = None if held is None else blanks[held]
+    return [unit.to("meta") for unit in units]
+
+
 def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
-    """Builds and runs the model on the meta device, which holds and computes nothing."""
-    with torch.device("meta"):
-        modules = [module.to("meta") for module in _call(model)]  # buffers may come from NumPy
+    """Runs the model on the meta device, which holds and computes nothing."""
+    modules = _without_values(_sketch(model) or _call(model))
     names, batch = _global_names(modules), blank_batch(1, seq_len)
     x = tokens = batch.tokens
     if not any(param.requires_grad for param in names):
@@ -217,6 +241,19 @@ def _trace(index: int, module: nn.Module, x: Tensor, batch: Batch) -> tuple[Tens
     return y, counter.get_total_flops(), sum(stashed.values())
 
 
+def _spare_sizes(model: ModelConfig, wanted: Collection[int]) -> dict[int, int]:
+    """Return the sizes of other ranks' large parameters, by the order of their creation."""
+    with _on_new_parameter(lambda number, param: None) as order:
+        sketch = _sketch(model)
+    if not sketch:
+        return {}
+    own = {param for index in wanted for param in sketch[index].parameters()}
+    held = set(_global_names(sketch))
+    # A parameter that was never registered is a deep copy, whose original must stay intact.
+    others = held - own if held <= set(order) else set()
+    return {order[p]: p.numel() for p in others if p.numel() >= _LARGE}
+
+
 def users_units(
     model: ModelConfig, seed: int, wanted: Collection[int]
 ) -> tuple[dict[int, nn.Module], WeightSource]:
@@ -225,13 +262,7 @@ def users_units(
     All of that code runs, so that it draws the same random numbers on every rank, but the large
     parameters of other ranks' units share one scratch buffer.
     """
-    with torch.device("meta"), _on_new_parameter(lambda number, param: None) as order:
-        sketch = _call(model)
-    own = {param for index in wanted for param in sketch[index].parameters()}
-    held = set(_global_names(sketch))
-    # A parameter that was never registered is a deep copy, whose original must stay intact.
-    others = held - own if held <= set(order) else set()
-    spare = {order[p]: p.numel() for p in others if p.numel() >= _LARGE}
+    spare = _spare_sizes(model, wanted)
     scratch = torch.empty(max(spare.values(), default=0))
 
     def share(number: int, param: Tensor) -> None:
