@@ -1,6 +1,5 @@
 """No secret and no escape code reaches any output."""
 
-import contextlib
 import json
 import os
 import sys
@@ -175,7 +174,8 @@ def test_escape_codes_do_not_reach_the_terminal(code, capsys):
 def test_a_rank_goes_on_when_the_reader_of_its_terminal_has_gone(monkeypatch, capsys):
     reading, writing = os.pipe()
     os.close(reading)
-    with contextlib.suppress(BrokenPipeError), open(writing, "w") as terminal:
-        monkeypatch.setattr(console, "_terminal", terminal)
+    monkeypatch.setattr(console, "_terminal", None)  # restored after the test
+    with open(writing, "w") as terminal:
+        console.attach(terminal)
         console.say("step 1")
     assert capsys.readouterr().out == "step 1\n"

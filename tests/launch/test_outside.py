@@ -16,7 +16,7 @@ from tests.library import tiny
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.errors import InputError
-from trainer.launch import processes
+from trainer.launch import handover, processes
 from trainer.launch.place import Place, detect
 from trainer.launch.rank import check_agreement
 from trainer.launch.wire import reserved_port
@@ -141,7 +141,7 @@ def test_a_slurm_job_that_runs_out_of_time_before_a_step_is_not_requeued(launch)
             "SLURM_NODEID": "0",
         }
         command = [*processes.python_command("trainer.launch.worker"), "train"]
-        job = launch(command, {**SRUN, **place, processes.CONFIG_VARIABLE: config})
+        job = launch(command, {**SRUN, **place, handover.CONFIG_VARIABLE: config})
         wait_for(psutil.Process(job.process.pid).net_connections)
         job.process.send_signal(signal.SIGUSR1)
         assert "before the first step" in job.finish(1)

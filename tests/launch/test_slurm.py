@@ -78,6 +78,17 @@ def test_a_dry_run_submits_nothing_and_shows_no_secret(stand_in, capsys):
     assert not os.path.exists("submitted")
 
 
+def test_the_script_that_slurm_keeps_holds_no_secret(stand_in):
+    stand_in("sbatch", "cat > script; bash script > output; echo 42")
+    stand_in("srun", 'echo "$HF_TOKEN $STAGEWISE_HELD_BACK"')
+    model = ["model._target_=mine.build", "model.args.password=open-sesame"]
+    slurm.submit(job(*model, "launcher.setup=['export HF_TOKEN=hunter2']"))
+    for secret in ("hunter2", "open-sesame"):
+        assert secret not in Path("script").read_text()
+        assert secret in Path("output").read_text()
+    assert Path("output").read_text().startswith("hunter2 ")
+
+
 def test_submitting(stand_in, tmp_path):
     config = job(f"run.dir={tmp_path}/run")
     stand_in("sbatch", "echo '42;cluster'")

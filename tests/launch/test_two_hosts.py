@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -110,13 +111,35 @@ def running(hosts, ssh, launch, tmp_path):
     return job
 
 
+def listening_at(host):
+    """The addresses at which the host listens, other than for ssh."""
+    lines = subprocess.check_output(host.command("ss", "-Hltn"), text=True).splitlines()
+    sockets = [line.split()[3].rpartition(":") for line in lines]
+    return {address for address, _, port in sockets if port != "22"}
+
+
+@pytest.mark.parametrize(
+    ("master", "expected"), [("10.77.0.1", {"10.77.0.1"}), ("localhost", None)]
+)
+def test_rank_0_waits_at_the_masters_address_if_others_can_use_that(
+    hosts, launch, master, expected
+):
+    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "LOCAL_SIZE": "1"}
+    place |= {"MASTER_ADDR": master, "MASTER_PORT": "29500"}
+    launch(hosts[0].command(*STAGEWISE, *ENDLESS), place)
+    addresses = wait_for(lambda: listening_at(hosts[0]))
+    assert addresses == expected if expected else addresses <= {"*", "0.0.0.0"}
+
+
 def test_a_cut_link_ends_both_hosts(hosts, running, tmp_path):
     hosts[1].ip("link", "set", "cable", "down")
     assert "Lost rank 1 on beta" in running.finish(1, limit_s=30)
     assert summary(tmp_path / "run")["status"] == "failed"
 
 
-def test_ctrl_c_crosses_ssh_and_saves(hosts, running, tmp_path):
+def test_a_job_listens_only_on_its_own_link_and_saves_on_ctrl_c(hosts, running, tmp_path):
+    for host in hosts:
+        assert listening_at(host) == {host.address}
     os.killpg(running.process.pid, signal.SIGINT)
     running.finish(130)
     last = len(steps(tmp_path / "run"))

@@ -4,7 +4,9 @@ Nothing that is written through this module shows a secret or steers the termina
 """
 
 import contextlib
+import errno
 import json
+import os
 import re
 import sys
 import traceback
@@ -23,8 +25,9 @@ _json_only = False
 
 
 def attach(stream: TextIO | None) -> None:
+    """Show the user's lines on `stream`. A rank trains on when its reader, such as `tee`, goes."""
     global _terminal
-    _terminal = stream
+    _terminal = stream and cast(TextIO, _Filtered(stream, str, gone=(errno.EIO, errno.EPIPE)))
 
 
 def terminal() -> TextIO:
@@ -48,10 +51,8 @@ def say(message: str) -> None:
         tell(message)
         return
     message = re.sub(_CONTROL, "?", redaction.without_known(message))
-    # A rank trains on when the reader of the job's output, such as `tee`, has gone.
-    with contextlib.suppress(*[BrokenPipeError] * (_terminal is not None)):
-        print(_CLEAR_LINE * terminal().isatty() + message, file=terminal(), flush=True)
-    if _terminal is not None and _terminal is not sys.stderr:
+    print(_CLEAR_LINE * terminal().isatty() + message, file=terminal(), flush=True)
+    if _terminal is not None:
         print(message, flush=True)
 
 
@@ -68,6 +69,12 @@ def _without_secrets(value: object) -> object:
     if isinstance(value, list | tuple):
         return list(map(_without_secrets, value))
     return redaction.without_known(value) if isinstance(value, str) else value
+
+
+def discard(stream: TextIO) -> None:
+    """Send all that `stream` holds, and all that it is given later, nowhere."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def unfiltered(stream: TextIO) -> TextIO:
@@ -99,14 +106,35 @@ def guard_streams() -> None:
 
 
 class _Filtered:
-    """A text stream that passes all that is written to it through `change`."""
+    """A text stream that passes all that is written to it through `change`.
 
-    def __init__(self, stream: TextIO, change: Callable[[str], str]) -> None:
-        self.inner, self._change = stream, change
+    After one of the errors in `gone` it discards its text. A closed terminal gives EIO.
+    """
+
+    def __init__(
+        self, stream: TextIO, change: Callable[[str], str], gone: tuple[int, ...] = (errno.EIO,)
+    ) -> None:
+        self.inner = stream
+        self._change = change
+        self._gone = gone
 
     def write(self, text: str) -> int:
-        self.inner.write(self._change(text))
+        with self._outliving_the_reader():
+            self.inner.write(self._change(text))
         return len(text)
+
+    def flush(self) -> None:
+        with self._outliving_the_reader():
+            self.inner.flush()
+
+    @contextlib.contextmanager
+    def _outliving_the_reader(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in self._gone:
+                raise
+            discard(self.inner)
 
     def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))

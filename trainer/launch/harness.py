@@ -62,7 +62,7 @@ def _run(order: Message, node: Channel, stop: Stop) -> Message:
         with contextlib.suppress(OSError):  # the disk may be full
             traceback.print_exc()
         if isinstance(error, StagewiseError):
-            ending = {"status": error.exit_status, "error": str(error)}
+            ending = {"status": error.exit_status, "error": console.safe(str(error))}
         else:
             summary = "".join(traceback.format_exception_only(error)).strip()
             details = console.safe(traceback.format_exc())

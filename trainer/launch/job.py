@@ -94,7 +94,7 @@ def _order(config: Config, task: str, peers: Sequence[Peer], port: int, lock: in
         HOSTS_VARIABLE: " ".join(peer.host for peer in peers for _ in peer.seats),
     }
     order = {
-        "config": stored.dump(config, redact=False),
+        "config": stored.dump(config),  # no secret crosses the network: each host has its own
         "task": task,
         "folder": config.run.dir,
         "device": config.hardware.device,
@@ -102,6 +102,8 @@ def _order(config: Config, task: str, peers: Sequence[Peer], port: int, lock: in
     sys.stdout.flush()
     for peer in peers:
         fields = {**order, **peer.extras, "seats": peer.seats, "address": peer.address}
+        if peer is own:
+            fields["config"] = stored.dump(config, redact=False)
         fields["environment"] = {**peer.extras.get("environment", {}), **environment}
         peer.channel.send("start", [1, lock] if peer is own else [], **fields)
 

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from trainer.launch import causes, harness, processes, rank, signals
+from trainer.config.schema import Config
+from trainer.launch import causes, handover, harness, processes, rank, signals
 from trainer.launch.wire import LOOPBACK, Channel, Message, readable
 from trainer.runs import rundir
 
@@ -31,10 +32,14 @@ class _Child:
 
 
 class Node:
-    def __init__(self, supervisor: Channel, local: bool) -> None:
-        """A `local` node is a fresh process that serves one job after another."""
+    def __init__(self, supervisor: Channel, own_config: Config | None = None) -> None:
+        """A node of an outside launcher has its `own_config`, whose secrets its orders lack.
+
+        Without one the node is local: a fresh process that serves one job after another.
+        """
         self._supervisor = supervisor
-        self._local = local
+        self._own_config = own_config
+        self._local = own_config is None
         self._children: dict[int, _Child] = {}
         self._lock: list[int] = []
         self._order: Message = {}
@@ -43,7 +48,6 @@ class Node:
     def serve(self) -> Message | None:
         """Returns the job's end as the supervisor tells it, or None if the supervisor is lost."""
         processes.adopt_orphans()
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it ends the supervisor; we clean up
         with signals.Stop().listening() as stop:
             try:
                 return self._loop(stop)
@@ -90,7 +94,10 @@ class Node:
             self._supervisor.send("cleared")
 
     def _start(self, order: Message) -> None:
-        self._order, self._training = order, False
+        if self._own_config:
+            order["config"] = handover.completed(order["config"], self._own_config, order["folder"])
+        self._order = order
+        self._training = False
         descriptors = self._supervisor.take_descriptors()
         terminal, self._lock = descriptors[:1], descriptors[1:]
         # A fork after CUDA's driver is initialised cannot use it, and importing DeepSpeed does so.
@@ -183,5 +190,5 @@ def _interfaces(address: str) -> dict[str, str]:
 
 
 def main() -> None:
-    Node(processes.parent_channel(), local=True).serve()
+    Node(processes.parent_channel()).serve()
     os._exit(0)  # unloading torch takes seconds

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from trainer import console
 from trainer.config.schema import Config
 from trainer.doctor.task import DoctorTask
 from trainer.errors import InputError, StagewiseError
@@ -26,6 +27,8 @@ from trainer.launch.rank import arrival_timeout_s
 from trainer.launch.supervisor import Peer
 from trainer.training.eval_result import EVAL_TASKS
 from trainer.training.preflight import preflight, ready
+
+_POLL_S = 0.5
 
 
 def run(config: Config, task: str = "train") -> int:
@@ -56,7 +59,7 @@ def serve(config: Config, task: str, place: Place, restarts: int) -> Ending:
                 config = ready(config, place.size, trains=task not in EVAL_TASKS)
             ending = run_job(config, task, [rendezvous.seat(place)], restarts, peers, address)
     except StagewiseError as error:
-        ending = Ending(error.exit_status, str(error))
+        ending = Ending(error.exit_status, console.safe(str(error)))
         causes.tell(ending.text)
     except signals.Stopped as stop:
         ending = causes.stopped(stop.args[0], training=False)
@@ -69,7 +72,7 @@ def serve(config: Config, task: str, place: Place, restarts: int) -> Ending:
 
 
 def _serve_rank(config: Config, place: Place, timeout_s: float) -> Ending:
-    end = Node(rendezvous.join(config, place, timeout_s), local=False).serve()
+    end = Node(rendezvous.join(config, place, timeout_s), config).serve()
     if end is None:
         ending = causes.lost(f"rank 0 on {place.address}")
         speaks = place.local_rank == 0 or place.rank == 1
@@ -95,7 +98,9 @@ def _follow(launchers: list[psutil.Process], place: Place) -> None:
     """Our ranks die with us, and the other hosts then lose them."""
     with contextlib.suppress(psutil.NoSuchProcess):
         while all(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in launchers):
-            time.sleep(0.5)
+            time.sleep(_POLL_S)
+    if signals.terminal_closed.wait(_POLL_S):  # that kills `deepspeed`, while the job saves
+        return
     if place.local_rank == 0:
         causes.tell(causes.LAUNCHER_DIED.text)
     os._exit(1)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
@@ -24,6 +24,7 @@ class Place:
     address: str  # of rank 0
     port: int
     one_host: bool = False  # whether all ranks are known to be here, so that loopback will do
+    token: str = field(default="", repr=False)  # only Stagewise's own launchers give one
 
 
 def detect(lone_task: bool = False) -> Place | None:

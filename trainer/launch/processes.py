@@ -16,7 +16,6 @@ import trainer
 from trainer.launch import signals
 from trainer.launch.wire import Channel
 
-CONFIG_VARIABLE = "STAGEWISE_CONFIG"  # carries a job to its workers, on no command line
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 

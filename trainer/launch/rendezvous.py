@@ -2,6 +2,8 @@
 
 import contextlib
 import datetime
+import errno
+import hmac
 import importlib.metadata
 import ipaddress
 import os
@@ -20,12 +22,13 @@ from trainer.launch import causes, hosts
 from trainer.launch.place import Place
 from trainer.launch.rank import check_agreement
 from trainer.launch.supervisor import Peer, Seat
-from trainer.launch.wire import LOOPBACK, Channel, readable
+from trainer.launch.wire import LOOPBACK, Channel, Message, readable
 
 _PACKAGES = ("torch", "deepspeed", "numpy")
 _RANK_0_ONLY = ("run.", "wandb.", "launcher.")
 _PATIENCE_S = 30.0
 _LOST_S = 60.0
+_ANOTHER_JOB = "Another job listens at this master address and port. Choose another MASTER_PORT."
 
 
 def link_timeout_s(config: Config) -> int:
@@ -67,7 +70,8 @@ def join(config: Config, place: Place, timeout_s: float) -> Channel:
                     "Check the master address, and that the job was started on that host."
                 ) from None
             time.sleep(0.1)
-    channel.send("hello", seat=seat(place), host=socket.gethostname(), view=_view(config, place))
+    view = _view(config, place)
+    channel.send("hello", seat=seat(place), host=socket.gethostname(), view=view, token=place.token)
     return channel
 
 
@@ -112,7 +116,8 @@ def _arrivals(
                 raise RunError(
                     f"Nothing was heard from {who} within {waited_s:.0f} s. Look at the output on "
                     f"their hosts, and check that they can reach {socket.gethostname()} at "
-                    f"{place.address}: a firewall must let the ranks use any TCP port."
+                    f"{place.address} ({server.getsockname()[0]} on this host): a firewall must "
+                    "let the ranks use any TCP port."
                 )
             if waited_s > _PATIENCE_S and not announced:
                 announced = True
@@ -122,21 +127,22 @@ def _arrivals(
             for channel in readable(strangers, 0):
                 if (message := channel.receive()) and message.get("kind") == "hello":
                     strangers.remove(channel)
-                    yield channel, message
+                    if _has_token(message, place):
+                        yield channel, message
+                    else:
+                        channel.send("end", status=InputError.exit_status, cause=_ANOTHER_JOB)
+                        channel.close()
+
+
+def _has_token(hello: Message, place: Place) -> bool:
+    return hmac.compare_digest(ascii(hello.get("token", "")), ascii(place.token))
 
 
 def _listen(place: Place, timeout_s: float) -> socket.socket:
     store = _torchrun_store(place, timeout_s)
     port = 0 if store else place.port
     try:
-        if place.one_host:
-            server = socket.create_server((LOOPBACK, port), backlog=place.size)
-        else:
-            both = socket.has_dualstack_ipv6()
-            family = socket.AF_INET6 if both else socket.AF_INET
-            server = socket.create_server(
-                ("", port), family=family, backlog=place.size, dualstack_ipv6=both
-            )
+        server = _server(place, port)
     except OSError as error:
         raise InputError(
             f"Rank 0 cannot listen on port {port}: {os.strerror(error.errno or 0)}. "
@@ -146,6 +152,39 @@ def _listen(place: Place, timeout_s: float) -> socket.socket:
     if store:
         store.set(_store_key(), str(server.getsockname()[1]))
     return server
+
+
+def _server(place: Place, port: int) -> socket.socket:
+    """Listen at the master's address alone, if this host can tell which of its addresses that is.
+
+    It cannot where its own name resolves to loopback, as on Debian, or to a NAT's outer address.
+    """
+    if place.one_host:
+        return socket.create_server((LOOPBACK, port), backlog=place.size)
+    for family, address in _resolved(place.address, port):
+        try:
+            return socket.create_server(address, family=family, backlog=place.size)
+        except OSError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                raise
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", port), family=family, backlog=place.size, dualstack_ipv6=both)
+
+
+def _resolved(name: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
+    """Return the addresses of `name` that another host may reach, with IPv4 first."""
+    try:
+        found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        return []
+    addresses = [(family, address) for family, *_, address in found]
+    addresses.sort(key=lambda entry: entry[0] != socket.AF_INET)
+    return [entry for entry in addresses if not _is_private_to_host(str(entry[1][0]))]
+
+
+def _is_private_to_host(address: str) -> bool:
+    return _is_loopback(address) or address.startswith("fe80:")
 
 
 def _torchrun_store(place: Place, timeout_s: float) -> Any:

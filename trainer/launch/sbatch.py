@@ -11,9 +11,11 @@ from collections.abc import Mapping
 from trainer.config import stored
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.launch import processes
+from trainer.launch import handover, processes
 
 _SIGNAL_S = 120
+_SETUP_VARIABLE = "STAGEWISE_SETUP"
+_HIDDEN_SETUP = f'eval "${{{_SETUP_VARIABLE}:?}}"  # launcher.setup, which holds a secret'
 # A rank's own thread, the data reader, NCCL's proxy and the checkpoint writer each want a core.
 _CPUS_PER_GPU = 4
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
@@ -52,10 +54,10 @@ def script(config: Config, task: str) -> str:
         *directives,
         "",
         "set -e",
-        *config.launcher.setup,
+        *([_HIDDEN_SETUP] if _setup_holds_a_secret(config) else config.launcher.setup),
         "set +e",
         f"cd {shlex.quote(os.getcwd())} || exit 1",
-        f"export {processes.CONFIG_VARIABLE}={shlex.quote(stored.dump(config, redact=False))}",
+        f"export {handover.CONFIG_VARIABLE}={shlex.quote(stored.dump(config))}",
         "# Some versions of srun do not inherit the job's --cpus-per-task.",
         '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"',
         "",
@@ -70,6 +72,10 @@ def script(config: Config, task: str) -> str:
             f'[ $status -eq {128 + signal.SIGUSR1} ] && scontrol requeue "$SLURM_JOB_ID"',
         ]
     return "\n".join([*lines, "exit $status", ""])
+
+
+def _setup_holds_a_secret(config: Config) -> bool:
+    return stored.to_dict(config)["launcher"]["setup"] != config.launcher.setup
 
 
 def ranks_per_node(config: Config) -> int:
@@ -126,7 +132,10 @@ def options(config: Config) -> dict[str, object]:
 
 
 def environment(config: Config, inherited: Mapping[str, str]) -> dict[str, str]:
-    """The environment for `sbatch`, without the variables that would beat the script's options."""
+    """The environment for `sbatch`, without the variables that would beat the script's options.
+
+    It carries the job's secrets, since SLURM keeps a copy of the script.
+    """
     names = {*options(config), *_further_options(config), *_GPU_COUNTS}
     if not config.run.name and "job-name" not in _further_options(config):
         names.remove("job-name")
@@ -140,7 +149,10 @@ def environment(config: Config, inherited: Mapping[str, str]) -> dict[str, str]:
     }
     # These two describe the allocation that the job is submitted from.
     rivals |= {"SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK"}
-    return {name: value for name, value in inherited.items() if name not in rivals}
+    variables = {name: value for name, value in inherited.items() if name not in rivals}
+    if _setup_holds_a_secret(config):
+        variables[_SETUP_VARIABLE] = "\n".join(config.launcher.setup)
+    return variables | handover.secret_variables(config)
 
 
 def _variable(option: str) -> str:

@@ -2,11 +2,28 @@
 
 import contextlib
 import signal
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _ECHO_S = 0.1  # `timeout` and its like signal a process, and then its whole group
+
+terminal_closed = threading.Event()  # set once a `Stop` of this process has heard SIGHUP
+
+
+@contextlib.contextmanager
+def _handled(handler: Callable[[int, object], None]) -> Iterator[list[signal.Signals]]:
+    """Handle the stop signals, and yield them. Under `nohup`, SIGHUP stays ignored."""
+    numbers = list(STOP_SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        numbers.remove(signal.SIGHUP)
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield numbers
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
 
 
 class Stop:
@@ -26,18 +43,16 @@ class Stop:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator["Stop"]:
-        before = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
-        for number in STOP_SIGNALS:
-            signal.siginterrupt(number, False)  # native code may not expect EINTR
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        try:
+        with _handled(self._handle) as numbers:
+            for number in numbers:
+                signal.siginterrupt(number, False)  # native code may not expect EINTR
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             yield self
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
     def _handle(self, number: int, _frame: object) -> None:
         self.merge(number)
+        if number == signal.SIGHUP:
+            terminal_closed.set()
         if number == signal.SIGINT:
             self._interrupted_at = self._interrupted_at or time.monotonic()
             self.urgent = self.urgent or time.monotonic() - self._interrupted_at > _ECHO_S
@@ -54,12 +69,8 @@ def raising() -> Iterator[None]:
     def stop(number: int, _frame: object) -> None:
         raise Stopped(number)
 
-    before = {number: signal.signal(number, stop) for number in STOP_SIGNALS}
-    try:
+    with _handled(stop):
         yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from trainer import console
 from trainer.config import stored
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.launch import agent, causes, processes
+from trainer.launch import agent, causes, handover, processes
 from trainer.launch.causes import Ending
 from trainer.launch.hosts import deepspeed_env, read_hostfile
 from trainer.launch.job import resuming, with_restarts
@@ -166,7 +166,7 @@ def _train(
 ) -> Ending:
     first = links[0]
     first.shown = True
-    handed = {processes.CONFIG_VARIABLE: stored.dump(config, redact=False)}
+    handed = {handover.CONFIG_VARIABLE: stored.dump(config), **handover.secret_variables(config)}
     for node_rank, link in enumerate(links):
         link.send(
             task=task,

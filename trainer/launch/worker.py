@@ -6,16 +6,25 @@ import sys
 from dataclasses import replace
 
 from trainer import console
-from trainer.config import stored
 from trainer.errors import StagewiseError
-from trainer.launch import causes, outside, processes
+from trainer.launch import causes, handover, outside
 from trainer.launch.job import resuming
 from trainer.launch.place import detect
 
 
 def main() -> None:
     console.guard_streams()
-    config = stored.loads(os.environ.pop(processes.CONFIG_VARIABLE))
+    try:
+        sys.exit(_serve(sys.argv[1]))
+    except StagewiseError as error:
+        causes.tell(str(error))
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _serve(task: str) -> int:
+    config, token = handover.take()
     place = detect(lone_task=True)
     assert place, "only srun and DeepSpeed's node launcher start this module"
     launcher, hardware = config.launcher, config.hardware
@@ -26,13 +35,7 @@ def main() -> None:
         config = resuming(config)
     # Over ssh the launching process restarts the job, and can do so after a lost host too.
     restarts = config.launcher.max_restarts if place.launcher == "srun" else 0
-    try:
-        ending = outside.serve(config, sys.argv[1], place, restarts)
-    except StagewiseError as error:
-        causes.tell(str(error))
-        sys.exit(error.exit_status)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    ending = outside.serve(config, task, replace(place, token=token), restarts)
     if place.launcher == "srun" and ending.status == 128 + signal.SIGUSR1 and ending.cause:
-        sys.exit(1)  # out of time before the first step: a requeued job would get no further
-    sys.exit(ending.status)
+        return 1  # out of time before the first step: a requeued job would get no further
+    return ending.status
