@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -11,6 +12,8 @@ GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that a test means the same on every machine
 for name in ("WANDB_API_KEY", "WANDB_BASE_URL"):
     os.environ.pop(name, None)
+# peft imports bitsandbytes, which would fetch a kernel from the hub with this package and run it.
+sys.modules["kernels"] = None
 
 # The edit loop's subset: each package's core, with few fresh processes.
 QUICK = (

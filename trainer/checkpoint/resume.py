@@ -102,11 +102,12 @@ def how_to_resume(config: Config) -> str | None:
 def pin_revision(config: Config) -> Config:
     """Fix a hub's model and data set to one commit each: the checkpoint's, if there is one.
 
-    The checkpoint also gives the model's backend.
+    The checkpoint also gives the model's backend, and the token tables that LoRA trains.
     """
     model, earlier_dataset = config.model, None
     left_open = model.revision is None or model.backend == "auto"
-    is_open = config.data.dataset or (model.kind == "hf" and left_open)
+    tables_open = config.lora.rank and config.lora.also_train is None
+    is_open = config.data.dataset or tables_open or (model.kind == "hf" and left_open)
     if is_open and config.run.dir and (origin := find_origin(config)):
         earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
         if model.revision is None and earlier.model.pretrained == model.pretrained:
@@ -116,6 +117,8 @@ def pin_revision(config: Config) -> Config:
             "transformers",
         ):
             model = replace(model, backend="transformers")
+        if tables_open and earlier.lora.rank:
+            config = replace(config, lora=replace(config.lora, also_train=earlier.lora.also_train))
         earlier_dataset = None if origin.weights_only else earlier.data.dataset
     if config.data.dataset:
         from trainer.data import splits
@@ -194,7 +197,7 @@ def _lora_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list[
             "rank": lora.rank,
             "alpha": alpha,
             "targets": show(adapted),
-            "also_train": show(sorted(set(lora.also_train))),
+            "also_train": show(sorted(set(lora.also_train or ()))),
         }
 
     then = summary(stored_lora(manifest), manifest.shapes)

@@ -233,7 +233,7 @@ class LoraConfig:
     rank: int = key(0, MODEL | COSTS, zero=True, most=2**20)
     alpha: float | None = key(None, MODEL)  # default: 2 x rank
     targets: list[str] | None = key(None, MODEL)  # default: every projection in the layers
-    also_train: list[str] = key([], MODEL)  # any of embedding and head
+    also_train: list[str] | None = key(None, MODEL)  # default: the tables that the data needs
     quantize: str = key("none", MODEL | COSTS, choices=("none", "nf4"))
 
 

@@ -93,6 +93,7 @@ def _resolved(asked: MeshConfig, mesh: Mesh, model: ModelSpec) -> MeshConfig:
 def ready(config: Config, world_size: int | None = None, trains: bool = True) -> Config:
     """Run preflight on the host of rank 0, and then put the data and the weights on its disk."""
     from trainer.data.prepare import prepare
+    from trainer.training.token_tables import settled_lora
 
     if rate := config.model.attention_dropout:
         raise InputError(
@@ -104,16 +105,27 @@ def ready(config: Config, world_size: int | None = None, trains: bool = True) ->
             "lora.quantize=nf4 needs the bitsandbytes package. Run `pip install bitsandbytes` on "
             "every host, or use lora.quantize=none."
         )
-    config, model = preflight(_with_own_folder(config), world_size, trains)
-    check_host(config, world_size)
-    if trains:  # whatever a hardware file says of its hosts, this one is at hand
-        check_offload(config, model, Mesh.of(config.mesh), own_memory_gib())
-    _check_checkpoint(config, model, trains)
+    asked = _with_own_folder(config)
+    config, model = _checked(asked, world_size, trains)
     prepare(config, model.vocab, trains=trains)
     check_resumed_data(config, model)
     if config.model.kind == "hf":
         fetch_weights(config.model)
+    if trains and (lora := settled_lora(config, model)) != config.lora:
+        # Trained token tables take memory, so the mesh is chosen again.
+        asked = replace(asked, model=config.model, data=config.data, lora=lora)
+        return _checked(asked, world_size, trains)[0]
     return config
+
+
+def _checked(asked: Config, world_size: int | None, trains: bool) -> tuple[Config, ModelSpec]:
+    """Run preflight, and refuse a job that this host or its checkpoint does not allow."""
+    config, model = preflight(asked, world_size, trains)
+    check_host(config, world_size)
+    if trains:  # whatever a hardware file says of its hosts, this one is at hand
+        check_offload(config, model, Mesh.of(config.mesh), own_memory_gib())
+    _check_checkpoint(config, model, trains)
+    return config, model
 
 
 def _check_checkpoint(config: Config, model: ModelSpec, trains: bool) -> None:
