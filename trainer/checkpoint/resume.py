@@ -102,21 +102,15 @@ def how_to_resume(config: Config) -> str | None:
 def pin_revision(config: Config) -> Config:
     """Fix a hub's model and data set to one commit each: the checkpoint's, if there is one.
 
-    The checkpoint also gives the model's backend, and the token tables that LoRA trains.
+    The checkpoint also gives the token tables that LoRA trains.
     """
     model, earlier_dataset = config.model, None
-    left_open = model.revision is None or model.backend == "auto"
     tables_open = config.lora.rank and config.lora.also_train is None
-    is_open = config.data.dataset or tables_open or (model.kind == "hf" and left_open)
+    is_open = config.data.dataset or tables_open or (model.kind == "hf" and model.revision is None)
     if is_open and config.run.dir and (origin := find_origin(config)):
         earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
         if model.revision is None and earlier.model.pretrained == model.pretrained:
             model = replace(model, revision=earlier.model.revision)
-        if model.kind == "hf" and (model.backend, earlier.model.backend) == (
-            "auto",
-            "transformers",
-        ):
-            model = replace(model, backend="transformers")
         if tables_open and earlier.lora.rank:
             config = replace(config, lora=replace(config.lora, also_train=earlier.lora.also_train))
         earlier_dataset = None if origin.weights_only else earlier.data.dataset

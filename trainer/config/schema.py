@@ -32,7 +32,9 @@ class ModelConfig:
     experts: int | None = key(None, MODEL, only="builtin", most=4096)
     experts_per_token: int | None = key(None, MODEL, only="builtin", most=4096)
     expert_mlp: int | None = key(None, MODEL, only="builtin", most=2**24)  # default: mlp
-    router_loss: float | None = key(None, RESULT, only="builtin hf", zero=True)
+    router_loss: float | None = key(
+        None, RESULT, only="builtin hf", zero=True, chosen_for="model.pretrained"
+    )
     vocab: int | None = key(None, MODEL, only="builtin", most=2**24)
     tie_embeddings: bool | None = key(None, MODEL, only="builtin")
     dropout: float | None = key(None, PLAN, only="builtin hf", zero=True, below_one=True)

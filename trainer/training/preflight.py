@@ -37,6 +37,7 @@ from trainer.planning.plan import Plan
 from trainer.runs import allocation
 from trainer.runs.ownership import protect_users_files
 from trainer.training.describe import describe
+from trainer.training.settling import settle_model
 
 _MOST_CPU_RANKS = 256
 _OUTPUTS = Path("outputs")
@@ -54,9 +55,7 @@ def preflight(
     config = with_default_batch(resolve_hardware(_with_devices(config, world_size)))
     if config.train.precision == "auto":
         config = replace(config, train=replace(config.train, precision=best_precision(config)))
-    model = describe(config)
-    if model.library:  # a later version may have a native family for it
-        config = replace(config, model=replace(config.model, backend="transformers"))
+    config, model = settle_model(config)
     planned = model if trains else model.frozen()
     mesh = planner.choose_mesh(with_run_mesh(config), planned)
     if any(rank >= mesh.size for rank in config.model.slow_ranks or ()):
@@ -159,7 +158,7 @@ def launchable(config: Config, world_size: int | None, trains: bool = True) -> C
         # The hosts may well have GPUs, which allow every mesh that CPUs do.
         unknown = replace(config.hardware, device=config.hardware.device or "cuda")
         probe = _with_devices(replace(pin_revision(located), hardware=unknown), world_size)
-        model = describe(probe)
+        probe, model = settle_model(probe)
         possible_meshes(probe, model)
     else:
         probe, model = preflight(located, world_size, trains)
