@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from trainer.data.sequences import Sequences
 from trainer.library import attention
+from trainer.library.hidden_state import first_fp32_layer
 from trainer.library.mixtures import mixtures_in
 from trainer.library.plain import WholeModel
 from trainer.library.probe import outline, side_channel
@@ -50,6 +51,7 @@ class Verdict(NamedTuple):
     own_experts: bool
     router_loss: bool = False
     unchecked: str = ""  # why no shrunken copy could be run, if none could
+    first_fp32_layer: int | None = None
 
     def applied_to(self, model: LibraryModel) -> LibraryModel:
         return replace(model, **{k: v for k, v in self._asdict().items() if k != "unchecked"})
@@ -143,7 +145,11 @@ class _Trial:
             except Exception as error:
                 difference = f"it fails with {type(error).__name__}: {error}"
             if difference is None:
-                return way._replace(router_loss=way.own_experts and self._routes_by_softmax())
+                tokens = self._batch.tokens[:1, :2]
+                return way._replace(
+                    router_loss=way.own_experts and self._routes_by_softmax(),
+                    first_fp32_layer=first_fp32_layer(self._settings, self._weights, tokens),
+                )
         self._name_side_channel()
         raise Refused(f"It is not the same model once it is split into layers: {difference}.")
 

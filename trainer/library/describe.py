@@ -29,7 +29,7 @@ from trainer.library.skeleton import (
     model_class,
     skeleton,
 )
-from trainer.library.structure import check_targets, unit_specs
+from trainer.library.structure import unit_specs
 from trainer.library.tracing import trace
 from trainer.models.blocks.block import Footprint
 from trainer.models.blocks.library import LibraryBlock, LibraryModel, Routed, Work
@@ -41,7 +41,7 @@ from trainer.nn.batch import seed_of
 from trainer.planning.rates import value_bytes
 from trainer.runs.files import write_text
 
-_CACHE_FORMAT = 3
+_CACHE_FORMAT = 4
 _MOST = {"layers": 10_000, "experts": 100_000}
 
 
@@ -116,16 +116,15 @@ def _router_weight(whole: Any, given: Json) -> float:
 def _spec(config: Config, given: Json) -> ModelSpec:
     settings = cleaned(given)
     source, lora, seq_len = config.model, config.lora, config.data.seq_len
-    whole = skeleton(settings, "eager")
+    whole = skeleton(settings, "eager", _dtype(config))
     if source.dropout is not None:  # the defaults, which config.json may leave out, count too
         settings = _with_dropout(full_settings(whole), source.dropout)
-        whole = skeleton(settings, "eager")
+        whole = skeleton(settings, "eager", _dtype(config))
     notices = _length_notices(whole, source, seq_len)
     text, unfused = json.dumps(settings), source.attention == "unfused"
     found = outline(LibraryModel(text))
     verdict = Verdict(*_cached(lambda: self_check(whole, seq_len, unfused), text, seq_len, unfused))
     model = replace(verdict.applied_to(found.model), lora_scale=lora_scale(lora))
-    check_targets(whole, model, lora)
     units = _with_costs(unit_specs(whole, found._replace(model=model), lora), config)
     notices = [*_notices(whole, source, verdict, units), *notices]
     vocab = min(model.vocab, len(whole.get_input_embeddings().weight))
@@ -140,14 +139,17 @@ def _spec(config: Config, given: Json) -> ModelSpec:
     return ModelSpec("hf", units, hidden, vocab, None, tuple(notices), model, weight)
 
 
+def _dtype(config: Config) -> torch.dtype:
+    return torch.bfloat16 if value_bytes(config) == 2 else torch.float32
+
+
 def _has_experts(units: tuple[UnitSpec, ...]) -> bool:
     return any(re.search("expert|moe", param.name) for unit in units for param in unit.params)
 
 
 def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
     """Trace one unit of each kind. What gets no gradient is frozen, and gets no adapter."""
-    dtype = torch.bfloat16 if value_bytes(config) == 2 else torch.float32
-    inputs, traces = (dtype, config.data.seq_len, config.data.document_mask), {}
+    inputs, traces = (_dtype(config), config.data.seq_len, config.data.document_mask), {}
 
     def traced(unit: UnitSpec) -> list[Any]:
         work, *others = trace(unit, *inputs)

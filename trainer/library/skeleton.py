@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
 from trainer.library import attention as own_attention
+from trainer.library.dtypes import raise_to_fp32
 
 Json = dict[str, Any]
 
@@ -97,6 +98,8 @@ def skeleton(settings: Json, attention: str, dtype: torch.dtype = torch.float32)
         model = model_class(settings)._from_config(
             config, dtype=dtype, attn_implementation=attention
         )
+    if dtype != torch.float32:
+        raise_to_fp32(model)
     for module in model.modules():
         # Left to itself, the library would choose the experts' kernel anew for each call.
         if getattr(getattr(module, "config", None), "_experts_implementation", None) == "auto":

@@ -19,7 +19,7 @@ from trainer.hub.files import PROCESSORS, config_file, optional_file, read_json
 from trainer.hub.quantized import dequantized
 from trainer.hub.tensor_files import DTYPES, LazyTensor
 from trainer.hub.weights import published_settings, published_tensors
-from trainer.library.skeleton import layers_of, skeleton, stored_tensors
+from trainer.library.skeleton import full_settings, layers_of, skeleton, stored_tensors
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
@@ -116,7 +116,14 @@ class Conversions:
     def replaced(
         self, names: Collection[str], read: Callable[[str], Tensor]
     ) -> dict[str, LazyTensor]:
-        """The published tensors, in which the named parameters have the values that are read."""
+        """The published tensors, in which the named parameters have the values that are read.
+
+        What the library holds in fp32 beside bf16 is not rounded, even if it was published so.
+        """
+        in_bf16 = skeleton(full_settings(self.module), "eager", torch.bfloat16).state_dict()
+
+        def dtype(group: str, key: str) -> str:
+            return "F32" if in_bf16[group].dtype == torch.float32 else self._tensors[key].dtype
 
         @lru_cache(1)
         def reverted(group: str) -> dict[str, Tensor]:
@@ -126,7 +133,9 @@ class Conversions:
             return reverted(group)[key]
 
         changed = {
-            key: self._tensors[key]._replace(make=partial(make, group, key))
+            key: self._tensors[key]._replace(
+                dtype=dtype(group, key), make=partial(make, group, key)
+            )
             for group, paths in self.outlines.items()
             if any(self.names.get(path) in names for path in paths)
             for key, _, _ in self._groups[group]
