@@ -110,7 +110,7 @@ class ExpertsBlock(ResidualBlock):
         boundary = batch.boundary_bytes(self.stream.hidden)
         sent, rows = boundary * self.per_token, tokens * self.per_token * routing_room(batch.ep)
         arrived, inner = rows * self.stream.hidden * size, rows * self.width * size
-        narrow = rows * size * self.adapters.rank * len(self.adapters.targets)
+        narrow = rows * size * sum(self.adapters.rank_of(name) for name, _ in self.adapters.targets)
         first, second = self.trains(column=True), self.trains(column=False)
         routed = boundary * (not self.stream.frozen)  # the router's input
         weights = self.per_token + self.normalize * (self.per_token + 1)  # and their sum

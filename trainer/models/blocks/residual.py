@@ -68,6 +68,10 @@ class Adapters(NamedTuple):
     # Each adapted projection, with the name under which its first matrix is kept. Projections
     # that PEFT takes for one matrix share theirs.
     targets: tuple[tuple[str, str], ...] = ()
+    doubled: tuple[str, ...] = ()  # joined projections that have the rank once for each half
+
+    def rank_of(self, name: str) -> int:
+        return self.rank * (2 if name in self.doubled else 1)
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ class ResidualBlock(Block):
 
     def parameters(self) -> Iterator[ParamSpec]:
         yield from self.stream.norm_params()
-        rank, targets = self.adapters.rank, dict(self.adapters.targets)
+        targets = dict(self.adapters.targets)
         trained = not self.stream.frozen
         for name, inputs, outputs, column, step, bias in self.projections:
             out_dim, in_dim = (0, None) if column else (None, 1)
@@ -96,6 +100,7 @@ class ResidualBlock(Block):
                     f"{name}.bias", size[:1], "zeros", out_dim, step, not column, trained
                 )
             if name in targets:
+                rank = self.adapters.rank_of(name)
                 yield ParamSpec(f"{targets[name]}.lora_a", (rank, inputs), "uniform", in_dim, step)
                 yield ParamSpec(f"{name}.lora_b", (outputs, rank), "zeros", out_dim, step)
 
