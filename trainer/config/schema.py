@@ -4,12 +4,14 @@ Each field gives its default, what it affects, and its range. `fields.KeySpec` e
 """
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from trainer.config.fields import Affects, key
 
 MAX_MICROBATCHES = 65_536
 MAX_RANKS = 2**20
+OUTPUTS = Path("outputs")  # holds the folder of a run without run.dir
 
 NOTHING, RESULT = Affects.NOTHING, Affects.RESULT
 PLAN = Affects.PLAN | RESULT
@@ -203,7 +205,7 @@ class TrainConfig:
     precision: str = key("auto", COSTS, choices=("auto", "fp32", "bf16"))
     seed: int = key(0, DATA_ORDER, zero=True)
     eval_every: int = key(0, RESULT, zero=True)  # 0: only after the last step
-    eval_batches: int | None = key(None, RESULT)  # default: up to 128 sequences
+    eval_batches: int | None = key(None, RESULT)  # default: 128 sequences; all in `eval`
     eval_at_start: bool = key(False, RESULT)
     noise_scale_every: int = key(0, PLAN, zero=True)  # 0 is off
     hang_timeout_s: float = key(600.0, NOTHING)
@@ -221,12 +223,12 @@ class CheckpointConfig:
     enabled: bool = key(True, RESULT)
     every: int = key(500, NOTHING, zero=True)  # 0: only after the last step
     every_minutes: float = key(30.0, NOTHING, zero=True)  # 0 is off
-    keep: int = key(2, NOTHING)
-    keep_every: int = key(0, NOTHING, zero=True)
+    keep: int | None = key(None, NOTHING)  # default: as the resumed run had it, or else 2
+    keep_every: int | None = key(None, NOTHING, zero=True)  # likewise, or else 0
     resume: str = key("auto", RESULT, chosen_for="checkpoint.init_from", action="reads")
     init_from: str | None = key(None, RESULT, action="reads")
     background: bool = key(True, NOTHING)
-    keep_best: bool = key(False, NOTHING)
+    keep_best: bool | None = key(None, NOTHING)  # default: as the resumed run had it, or else off
     new_data: bool = key(False, NOTHING)
 
 

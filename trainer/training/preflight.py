@@ -15,10 +15,11 @@ from trainer.checkpoint.resume import (
     check_same_model,
     pin_revision,
 )
+from trainer.checkpoint.retention import with_retention
 from trainer.config.batch import resolve_batch, with_default_batch
 from trainer.config.keys import show
 from trainer.config.mesh import Mesh
-from trainer.config.schema import Config, MeshConfig, RunConfig
+from trainer.config.schema import OUTPUTS, Config, MeshConfig, RunConfig
 from trainer.data import sources
 from trainer.errors import InputError
 from trainer.hub.files import fetch_weights
@@ -40,7 +41,6 @@ from trainer.training.describe import describe
 from trainer.training.settling import settle_model
 
 _MOST_CPU_RANKS = 256
-_OUTPUTS = Path("outputs")
 
 
 def preflight(
@@ -51,7 +51,7 @@ def preflight(
     `world_size` is the number of ranks where a launcher has decided it. Unless the job `trains`,
     it only evaluates a checkpoint, and needs no room for gradients or the optimizer's state.
     """
-    config = pin_revision(locate(config))
+    config = with_retention(pin_revision(locate(config)))
     config = with_default_batch(resolve_hardware(_with_devices(config, world_size)))
     if config.train.precision == "auto":
         config = replace(config, train=replace(config.train, precision=best_precision(config)))
@@ -207,17 +207,17 @@ def run_folder(run: RunConfig) -> str:
     if run.dir:
         return _absolute(run.dir)
     if not run.name and allocation.job_name():
-        return _absolute(str(allocation.free_folder(_OUTPUTS)))
+        return _absolute(str(allocation.free_folder(OUTPUTS)))
     # Runs that start in the same second must not take each other for a run to resume.
     unnamed = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
-    return _absolute(str(_OUTPUTS / (run.name or unnamed)))
+    return _absolute(str(OUTPUTS / (run.name or unnamed)))
 
 
 def _with_own_folder(config: Config) -> Config:
     """Fix the folder of a run that is about to start, where it replaces nobody else's files."""
     run = config.run
     if not (run.dir or run.name) and allocation.job_name():
-        run = replace(run, dir=str(allocation.claim_folder(_OUTPUTS, config)))
+        run = replace(run, dir=str(allocation.claim_folder(OUTPUTS, config)))
     folder = run_folder(run)
     protect_users_files(Path(folder), sweep=False)
     return replace(config, run=replace(run, dir=folder))
