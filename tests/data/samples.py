@@ -3,12 +3,14 @@
 import csv
 import json
 import struct
+import subprocess
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from trainer.config.compose import compose
 from trainer.config.schema import Config, DataConfig, TrainConfig
 from trainer.data.examples import sample
 from trainer.data.prepare import open_data
@@ -36,6 +38,13 @@ def documents(path, **data):
     tokens, _, positions = (a[0] for a in opened(path, seq_len=1 << 18, **data).read(0, 1))
     parts = np.split(tokens, np.flatnonzero(positions == 0)[1:])
     return [bytes(part.tolist()).rstrip(b"\0").decode() for part in parts]
+
+
+def follow(advice, file, overrides=()):
+    """Type the advice into a shell, and return what is then read."""
+    shell = subprocess.run(f"printf '%s\\n' {advice}", shell=True, capture_output=True, text=True)
+    data = compose([f"data.path={file}", *overrides, *shell.stdout.splitlines()]).data
+    return documents(file, fields=data.fields, field=data.field, format=data.format)
 
 
 def trained_runs(sequences, decode=lambda ids: bytes(ids).decode()):

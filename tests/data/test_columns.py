@@ -2,36 +2,16 @@
 
 import json
 import re
-import subprocess
 
-import datasets
 import pytest
 
-from tests.data.samples import chat, config_for, documents, jsonl, opened, parquet, table
+from tests.data.samples import chat, config_for, documents, follow, jsonl, opened, table
 from trainer.config.compose import compose
 from trainer.data.prepare import open_data, prepare
 from trainer.errors import InputError
 
 CHAT = "user: q\nassistant: a\n"
 TURNS = chat("q", "a")["messages"]
-
-
-@pytest.fixture(params=["jsonl", "parquet", "csv", "arrow"])
-def write(request, tmp_path):
-    def write(*records):
-        file = tmp_path / f"a.{request.param}"
-        if request.param == "arrow":
-            datasets.Dataset.from_list(list(records)).save_to_disk(tmp_path)
-            return next(tmp_path.glob("*.arrow"))
-        if request.param == "csv":
-            cells = [
-                {name: v if isinstance(v, str) else json.dumps(v) for name, v in record.items()}
-                for record in records
-            ]
-            return table(file, cells)
-        return (jsonl if request.param == "jsonl" else parquet)(file, records)
-
-    return write
 
 
 @pytest.mark.parametrize(
@@ -57,13 +37,6 @@ def write(request, tmp_path):
 )
 def test_the_named_columns_are_read_and_no_others(write, record, fields, text):
     assert documents(write(record), fields=fields) == [text]
-
-
-def follow(advice, file, overrides):
-    """Type the advice into a shell, and return what is then read."""
-    shell = subprocess.run(f"printf '%s\\n' {advice}", shell=True, capture_output=True, text=True)
-    data = compose([f"data.path={file}", *overrides, *shell.stdout.splitlines()]).data
-    return documents(file, fields=data.fields, field=data.field, format=data.format)
 
 
 @pytest.mark.parametrize(

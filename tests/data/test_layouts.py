@@ -109,15 +109,6 @@ def test_the_label_of_a_text_or_a_topic_changes_nothing(write):
     assert targets(write(chat("q", "a") | {"label": "geography"})) == ["a;"]
 
 
-@pytest.mark.parametrize("label", [0, 0.0, "0", "no", "false", "False"])
-def test_a_class_label_drops_nothing(write, capsys, label):
-    pair = {"prompt": "q", "completion": "pair", "label": label}
-    file = write(pair, chat("q", "chat") | {"label": label}, flagged(label=label))
-    assert targets(file) == ["pair;", "chat;", "a;"]
-    prepare(config_for(file), None)
-    assert "trained on 3 examples whose 'label' is 0" in capsys.readouterr().err
-
-
 def test_a_label_that_is_named_as_the_weight_drops_its_record(write):
     file = write(*({"prompt": "q", "completion": f"a{n}", "label": n} for n in (0, 1)))
     assert targets(file, fields={"weight": "label"}) == ["a1;"]
@@ -153,15 +144,27 @@ def test_an_input_joins_its_question_once(write, capsys, record, fields, text):
     ("record", "fields"),
     [
         (chat("q", "a") | {"input": "more"}, None),
-        ({"prompt": "q", "completion": "a", "instruction": "more"}, None),
-        ({"prompt": "q", "completion": "a", "history": [["more", "b"]]}, None),
-        ({"prompt": chat("q")["messages"], "completion": "a", "input": "more"}, None),
         ({"q": "q", "a": "a", "context": "more"}, {"prompt": "q", "completion": "a"}),
     ],
 )
 def test_a_part_of_the_question_that_is_left_out_is_announced(write, capsys, record, fields):
     prepare(config_for(write(record), fields=fields), None)
     assert "'history' beside the prompt of 1 record" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"instruction": "more"},
+        {"history": [["more", "b"]]},
+        {"prompt": chat("q")["messages"], "input": "more"},
+    ],
+)
+def test_a_prompt_that_may_lack_a_part_of_its_question_is_refused(write, more):
+    file = write({"prompt": "q", "completion": "a"} | more)
+    with pytest.raises(InputError, match="text that the prompt lacks.*data.fields={prompt:prompt}"):
+        opened(file)
+    assert targets(file, fields={"prompt": "prompt"}) == ["a;"]
 
 
 def flagged(**flags):
@@ -173,7 +176,7 @@ def flagged(**flags):
     [
         (flagged(weight=0.5), "'weight' holds 0.5"),
         (flagged(train="sometimes"), "'train' holds 'sometimes'"),
-        (flagged(train_detail=[{"begin_offset": 0}]), "'train_detail' marks a part"),
+        (flagged(train_detail=[{"begin_offset": 0}]), "'train_detail' marks characters"),
         (flagged() | {"weight": 3}, "'weight' holds 3"),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, "preference pair"),
         (chat("q") | {"chosen": "a", "rejected": "b"}, "preference pair"),

@@ -9,9 +9,11 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.data.samples import chat, config_for, documents, jsonl, opened
+from tests.data.samples import chat, config_for, documents, jsonl, opened, parquet
+from trainer.config.schema import DataConfig
 from trainer.data import records
 from trainer.data.prepare import prepare
+from trainer.data.record_files import count_records
 from trainer.data.sources import absolute, find_sources
 from trainer.errors import InputError
 
@@ -23,7 +25,7 @@ FILES = {
     "windows.JSONL": ("\n" + LINES + "\n \n").replace("\n", "\r\n").encode("utf-8-sig"),
     "utf16.jsonl": LINES.encode("utf-16"),
     "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in LINES.splitlines(True)),
-    "lines.json": LINES.replace('"text"', '"Text"').encode("cp1252"),
+    "lines.json": LINES.replace('"text"', '"Text"').encode(),
     "array.json": json.dumps(RECORDS, indent=2).encode(),
     "strings.json": json.dumps(TEXTS).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}).encode(),
@@ -38,7 +40,7 @@ def test_every_form_of_json_gives_the_same_documents(tmp_path, name):
     assert documents(tmp_path / name) == TEXTS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(("newline", "end"), [("\n", ""), ("\r\n", "\n"), ("\r", "\n\n  \n")])
 def test_a_text_file_is_one_document_however_it_was_saved(tmp_path, encoding, newline, end):
     text = "a café\n\n  indented\n" * 5000 + "last"
@@ -49,17 +51,68 @@ def test_a_text_file_is_one_document_however_it_was_saved(tmp_path, encoding, ne
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("été à Noël, “déjà” pour 5 €", "cp1252"),
         ("x" * 65535 + "é is cut by the end of the first block", "utf-8"),
         ("x" * 32766 + "😀 is too", "utf-16"),
         ("wide", "utf-32"),
         ("Ã© ░▒▓ ¿¡§¶ \x1b[0m", "utf-8"),
     ],
-    ids=["dense accents", "cut UTF-8", "cut UTF-16", "UTF-32", "unusual UTF-8"],
+    ids=["cut UTF-8", "cut UTF-16", "UTF-32", "unusual UTF-8"],
 )
 def test_the_listed_encodings_are_told_apart(tmp_path, text, encoding):
     (tmp_path / "a.txt").write_text(text, encoding)
     assert documents(tmp_path / "a.txt") == [text + "\n"]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Příliš žluťoučký kůň", "cp1250"),
+        ("été à Noël, “déjà” pour 5 €", "cp1252"),
+        ("渡し船は正午に出ます", "shift_jis"),
+        ("the ferry leaves at noon", "utf-16-le"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.txt", "{}"), ("a.csv", "text\n{}"), ("a.jsonl", '{{"text": "{}"}}')]
+)
+def test_no_encoding_is_guessed(tmp_path, text, encoding, name, form):
+    (file := tmp_path / name).write_text(form.format(text), encoding)
+    with pytest.raises(InputError, match="byte-order mark, or data.encoding names"):
+        opened(file)
+    assert [document.strip() for document in documents(file, encoding=encoding)] == [text]
+
+
+def test_a_byte_order_mark_wins_over_the_key_and_the_key_over_the_cache(tmp_path):
+    (tmp_path / "a.txt").write_text("kůň", "utf-8-sig")
+    (tmp_path / "b.txt").write_text("kůň", "cp1250")
+    assert documents(tmp_path, encoding="cp1250") == ["kůň\n", "kůň\n"]
+    assert documents(tmp_path, encoding="cp1252") == ["kůň\n", "kùò\n"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("ansi-x", "not the name"), ("base64", "not the name"), ("utf-16", "utf-16-le")],
+)
+def test_an_encoding_that_cannot_work_is_refused(tmp_path, encoding, message):
+    (tmp_path / "a.txt").write_text("noon", "utf-16-le")
+    with pytest.raises(InputError, match=message):
+        opened(tmp_path / "a.txt", encoding=encoding)
+
+
+def test_only_the_first_records_of_a_source_are_read(tmp_path):
+    (tmp_path / "a.txt").write_text("one")
+    (tmp_path / "b.json").write_text(json.dumps({"data": [{"text": "two"}, {"text": ""}]}))
+    parquet(tmp_path / "c.parquet", [{"text": "four"}, {"text": "five"}])
+    (tmp_path / "d.csv").write_text('text\nsix\n"never closed')
+    (tmp_path / "e.jsonl").write_text("broken")
+    texts = ["one\n", "two", "", "four", "five", "six"]
+    for most in range(1, 7):
+        assert documents(tmp_path, max_records=most) == list(filter(None, texts[:most]))
+    with pytest.raises(InputError, match="never closed"):
+        opened(tmp_path, max_records=7)
+    files = sorted(tmp_path.iterdir())[:3]
+    assert [count_records(file, DataConfig(), 9) for file in files] == [1, 2, 2]
+    assert count_records(tmp_path / "d.csv", DataConfig(), 1) == 1
 
 
 def test_zstd_with_a_long_window(tmp_path):

@@ -15,7 +15,9 @@ def data(tmp_path):
     records = [chat("q", "a"), chat("q", "b") | {"label": False}, chat("only")]
     (tmp_path / "notes.txt").write_bytes("café\n".encode("cp1252"))
     sources = {jsonl(tmp_path / "chats.jsonl", records): 1, tmp_path / "notes.txt": 3}
-    return opened([{"path": path, "weight": w} for path, w in sources.items()], seq_len=24)
+    return opened(
+        [{"path": path, "weight": w} for path, w in sources.items()], seq_len=24, encoding="cp1252"
+    )
 
 
 def test_the_arrays(data, cache):
@@ -64,6 +66,6 @@ def test_what_a_checkpoint_stores(data):
 
 def test_every_issue_has_a_stored_name_and_is_read_back():
     issues = {issue: Tally(n + 1, 0, "line 1") for n, issue in enumerate(Issue)}
-    facts = stored.SourceFacts(True, 2, 3, ["a note"], issues, [4, 5], "an error")
+    facts = stored.SourceFacts(True, False, True, 3, ["a note"], issues, [4, 5], "an error")
     written = json.loads(json.dumps(stored.write_facts(facts)))
     assert stored.read_facts(written) == facts

@@ -34,7 +34,7 @@ FILES = {
     "tab.tsv": separated("\t").encode(),
     "unicode text.csv": separated("\t").replace("\n", "\r\n").encode("utf-16"),
     "named separator.csv": f"sep=;\n{separated(';')}".encode(),
-    "windows.CSV": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "windows.CSV": CLEAN.replace("\n", "\r\n").encode(),
     "old mac.csv": CLEAN.replace("\n", "\r").encode(),
     "blank rows.csv": ("\n \n" + CLEAN.replace("\n2,", "\n\n,\n2,") + ",\n\n").encode(),
     "no last line end.csv": CLEAN[:-1].encode(),

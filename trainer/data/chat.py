@@ -5,12 +5,20 @@ import re
 from bisect import bisect_right
 from contextlib import suppress
 from datetime import datetime
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from trainer.data.fields import REASONING_FIELDS, BadRecord, Chat, Message, check_length
+from trainer.data.fields import (
+    FLAGGED_PARTS,
+    REASONING_FIELDS,
+    BadRecord,
+    Chat,
+    Message,
+    check_length,
+)
 from trainer.errors import InputError
 
 Span = tuple[int, int]  # of characters
@@ -21,6 +29,8 @@ _FEW_TURNS = 4  # up to here, rendering the whole chat for each turn is the fast
 
 # Unicode sets these code points aside for a program's internal use.
 _HOLE, _MARK = "\ufdd0\ufdd1\ufdd0", "\ufdd2\ufdd3\ufdd2"
+_PART_OPENS = "\ufdd4"
+_PART_CLOSES = "\ufdd5"
 _BLANK_TURN = {"role": "assistant", "content": _HOLE}
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _TAGGED_TEMPLATE = (
@@ -93,6 +103,27 @@ class ChatTemplate:
         for span in spans:
             groups[min(bisect_right(ends, span[0]), len(ends) - 1)][1].append(span)
         return groups
+
+    def flagged_spans(self, chat: Chat, turns: list[int], text: str) -> list[Span]:
+        """Return where the flagged parts of these turns lie in `text`, the rendered chat."""
+        # A mark at the very edge of a content would keep the template from trimming it.
+        for trims in (False, True):
+            messages = list(chat.messages)
+            for turn in turns:
+                for name, ranges in messages[turn][FLAGGED_PARTS].items():
+                    said = _with_marks(messages[turn].get(name, ""), ranges, trims)
+                    messages[turn] = messages[turn] | {name: said}
+            marked = self._render(chat, messages).replace(_MARK, "")
+            pieces = re.split(f"([{_PART_OPENS}{_PART_CLOSES}])", marked)
+            marks = pieces[1::2]
+            are_paired = marks == [_PART_OPENS, _PART_CLOSES] * (len(marks) // 2)
+            if are_paired and "".join(pieces[::2]) == text:
+                edges = list(accumulate(map(len, pieces[::2])))
+                return list(zip(edges[::2], edges[1::2], strict=False))
+        raise BadRecord(
+            "the chat template rewrites a turn whose parts have flags, so that they cannot be "
+            "found. Flag whole turns, or name another template with data.chat_template=FILE."
+        )
 
     def endings(self) -> list[str]:
         """See `turn_endings`. Some templates insist on a system prompt or on tools."""
@@ -253,6 +284,21 @@ def trained_turns(chat: Chat) -> list[int]:
         if message["role"] == "assistant" and message.get("weight") != 0
         if message["content"].strip() or any(map(message.get, fields))
     ]
+
+
+def _with_marks(text: str, ranges: list[Span], trims: bool) -> str:
+    """Put marks around the ranges. With `trims`, none goes into the spaces at the text's ends."""
+    first = len(text) - len(text.lstrip()) if trims else 0
+    last = len(text.rstrip()) if trims else len(text)
+    pieces = []
+    at = 0
+    for start, end in ranges:
+        start = max(start, first)
+        end = min(end, last)
+        if start < end:
+            pieces += [text[at:start], _PART_OPENS, text[start:end], _PART_CLOSES]
+            at = end
+    return "".join([*pieces, text[at:]])
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -18,8 +18,10 @@ from trainer.data.fields import (
     plain,
     with_plain_names,
 )
+from trainer.data.flags import UnclearWeight
 from trainer.data.layouts import OPTIONAL_ROLES, looks_like_a_chat, read_record
 from trainer.data.ledger import Ledger
+from trainer.data.pretokenized import is_list
 from trainer.errors import InputError
 
 _CONTENT = ("text", "messages", "prompt", "completion", "instruction", "output")
@@ -48,8 +50,13 @@ def check_roles(data: DataConfig) -> None:
             f"{shown} has the unknown role {unknown[0]}. Write each entry as role:column, with "
             f"the role {either(_USUAL)}."
         )
-    if roles and data.field is not None:
+    if roles.keys() & _CONTENT and data.field is not None:
         raise InputError(f"{shown} and data.field={data.field} both name fields. Leave one out.")
+    if named := sorted(roles.keys() & {"reward", "images"}):
+        raise InputError(
+            f"{shown} names a column for {named[0]}, which Stagewise cannot train on. "
+            f"To ignore such columns, write {named[0]}:null."
+        )
     if "text" in roles and len(roles) > 1:
         raise InputError(
             f"{shown} names both plain text and parts of a chat. Give text alone, or leave it out."
@@ -80,13 +87,21 @@ def renamed(record: dict[str, Any], data: DataConfig) -> dict[str, Any] | None:
         return roles
     hidden = set(map(plain, named.values()))
     hidden.update(rival for role in roles for rival in (*_USUAL[role], *_RIVALS.get(role, ())))
-    return {name: value for name, value in record.items() if plain(name) not in hidden} | roles
+    return _hiding(record, hidden) | roles
 
 
 def without(record: dict[str, Any], roles: Iterable[str]) -> dict[str, Any]:
     """Return the record without the fields that usually fill these roles."""
-    hidden = {name for role in roles for name in _USUAL[role]}
-    return {name: value for name, value in record.items() if plain(name) not in hidden}
+    return _hiding(record, {name for role in roles for name in _USUAL[role]})
+
+
+def _hiding(record: dict[str, Any], hidden: set[str]) -> dict[str, Any]:
+    """A `loss_mask` with a value for each token is no weight of the record, and so stays."""
+    return {
+        name: value
+        for name, value in record.items()
+        if plain(name) not in hidden or (plain(name) == "loss_mask" and is_list(value))
+    }
 
 
 def unnamed(
@@ -109,6 +124,16 @@ def unnamed(
         if outcome(without(record, [role])) not in (outcome(record), MissingField):
             what = f"{' or '.join(map(brief, found))} is read as the role {role}"
             yield role, f"{what}. To leave it out, add: {_override(fields | {role: None}, data)}"
+
+
+def with_ways_out(error: BadRecord, record: Any, data: DataConfig, padded: bool) -> BadRecord:
+    """Add to a refusal the overrides that answer it."""
+    ways = [way for _, way in unnamed(record, data, padded, OPTIONAL_ROLES)]
+    field = error.field if isinstance(error, UnclearWeight) else None
+    if ways and field in map(plain, record):
+        override = _override((data.fields or {}) | {"weight": field}, data)
+        ways.insert(0, f"If {field!r} is 1 for a good answer and 0 for a bad one, add: {override}")
+    return BadRecord("\n  ".join([str(error), *ways]))
 
 
 def missing(record: dict[str, Any], data: DataConfig, what: str, hint: str) -> str:
@@ -163,7 +188,7 @@ def _override(fields: dict[str, str | None], data: DataConfig) -> str:
     """Return the words to add to the command, as a shell needs them."""
     entries = (f"{role}:{_quoted(name) if name else 'null'}" for role, name in fields.items())
     words = [f"data.fields={{{','.join(entries)}}}"]
-    names_any = any(fields.values())
+    names_any = any(fields.get(role) for role in _CONTENT)
     if names_any and data.field is not None:
         words.append("data.field=null")
     if names_any and data.format not in ("auto", "text" if fields.get("text") else "chat"):

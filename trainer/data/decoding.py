@@ -16,31 +16,52 @@ from typing import Any, BinaryIO
 from trainer.errors import InputError
 
 BLOCK = 1 << 16
+_NAME_THE_ENCODING = (
+    "A file is UTF-8, or has a byte-order mark, or data.encoding names its encoding. Save it as "
+    "UTF-8, or add that key: data.encoding=cp1252 for Windows in Western Europe and the Americas, "
+    "cp1250 in Central Europe, cp1251 for Cyrillic, or utf-16-le."
+)
 
 
 def read_text(file: Path) -> str:
     with file.open("rb") as raw:
-        return "".join(text_blocks(file, raw, []))
+        return "".join(text_blocks(file, raw, None))
 
 
-def text_blocks(file: Path, raw: BinaryIO, notes: list[str]) -> Iterator[str]:
-    """Yield the text in blocks of bounded size, with every line end as \\n."""
+def check_encoding(encoding: str) -> None:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise InputError(
+            f"data.encoding={encoding} is not the name of a text encoding. Give one that Python "
+            "knows, such as utf-8, cp1252, cp1250, shift_jis or gb18030."
+        ) from None
+
+
+def text_blocks(file: Path, raw: BinaryIO, unmarked: str | None) -> Iterator[str]:
+    """Yield the text in blocks of bounded size, with every line end as \\n.
+
+    `unmarked` is `data.encoding`, or None for a file that is not data and so is UTF-8.
+    """
     blocks = _decompressed(file, raw)
     head = b""
     while len(head) < BLOCK and (block := next(blocks, b"")):
         head += block
     encoding: str = json.detect_encoding(head)  # It reads the byte-order mark of any text.
+    advice = "Save the file as UTF-8."
     if encoding not in ("utf-8-sig", "utf-16", "utf-32"):
-        if len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head)) > max(2, len(head) // 25):
-            raise InputError(
-                f"{file} is not text. Give UTF-8 text, JSON, JSONL or CSV (also as .gz or .zst), "
-                "Parquet, or a token file (.bin, .npy)."
-            )
-        encoding = "cp1252" if _is_windows_1252(head) else "utf-8"
-    if encoding == "cp1252":
-        notes.append(f"{file.name} is not UTF-8 and was read as Windows-1252 (Latin-1).")
+        encoding = unmarked or "utf-8"
+        check_encoding(encoding)
+        advice = _NAME_THE_ENCODING if unmarked else advice
+    start = head.decode(encoding, errors="replace")
+    if len(re.findall(r"[\x00-\x08\x0e-\x1a]", start)) > max(2, len(head) // 25):
+        raise InputError(
+            f"{file} is not text in {_shown(encoding)}. Give text, JSON, JSONL or CSV (also as .gz "
+            f"or .zst), Parquet, or a token file (.bin, .npy). If it is text: {advice}"
+        )
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    line, block = 1, head
+    line = 1
+    block = head
     while True:
         try:
             text = decoder.decode(block, final=not block)
@@ -48,7 +69,12 @@ def text_blocks(file: Path, raw: BinaryIO, notes: list[str]) -> Iterator[str]:
             line += error.object[: error.start].count(b"\n")
             raise InputError(
                 f"{file}, line {line}: the byte 0x{error.object[error.start]:02x} is not valid "
-                f"{encoding.removesuffix('-sig').upper()}. Save the file as UTF-8."
+                f"{_shown(encoding)}. {advice}"
+            ) from None
+        except UnicodeError:
+            raise InputError(
+                f"{file} has no byte-order mark, which data.encoding={encoding} needs. "
+                "Name the order of its bytes too, as in data.encoding=utf-16-le."
             ) from None
         line += text.count("\n")
         if text:
@@ -58,14 +84,8 @@ def text_blocks(file: Path, raw: BinaryIO, notes: list[str]) -> Iterator[str]:
         block = next(blocks, b"")
 
 
-def _is_windows_1252(head: bytes) -> bool:
-    """Western text holds no UTF-8 beyond ASCII, and no long runs of accents as other scripts do.
-
-    Statistical detectors take some Western text for noise, such as pages with ruled headings.
-    """
-    whole = head if len(head) < BLOCK else head[:-3]  # The block's end may cut a character.
-    has_only_strays = not whole.isascii() and head.decode(errors="ignore").isascii()
-    return has_only_strays and not re.search(rb"[\x80-\xff]{4}", head)
+def _shown(encoding: str) -> str:
+    return encoding.removesuffix("-sig").upper()
 
 
 def _decompressed(file: Path, raw: BinaryIO) -> Iterator[bytes]:

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from enum import Enum
 from functools import partial
-from itertools import chain
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -12,20 +13,13 @@ from trainer.data import columns
 from trainer.data.chat import ChatTemplate, Span
 from trainer.data.columnar import columnar_records
 from trainer.data.decoding import BLOCK, text_blocks
-from trainer.data.fields import (
-    BadRecord,
-    Chat,
-    MissingField,
-    Pair,
-    check_length,
-    is_used,
-    named_columns,
-)
-from trainer.data.layouts import OPTIONAL_ROLES, is_message, is_read, read_record, with_chats
+from trainer.data.fields import BadRecord, Chat, MissingField, Pair, check_length, named_columns
+from trainer.data.layouts import OPTIONAL_ROLES, Content, is_read, read_record, with_chats
 from trainer.data.ledger import Issue, Ledger
-from trainer.data.records import json_records, unwrapped
+from trainer.data.pretokenized import Tokens
+from trainer.data.record_files import Form, contents
 from trainer.data.sources import KINDS, Source, suffix
-from trainer.data.tables import column_names, later_header, table_records
+from trainer.data.tables import later_header
 from trainer.data.targets import render_targets
 from trainer.data.tokenizer import Bytes, Tokenizer
 from trainer.errors import InputError
@@ -37,6 +31,23 @@ _TEMPLATE_FOR_BYTES = (
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
+class Kind(Enum):
+    """What a source holds. Each value names it in a message."""
+
+    TEXT = "plain text"
+    CHATS = "chats"
+    IDS = "input_ids without labels or a mask"
+    LABELLED_IDS = "input_ids with labels or a mask"
+
+    @property
+    def has_targets(self) -> bool:
+        return self in (Kind.CHATS, Kind.LABELLED_IDS)
+
+    @property
+    def is_pretokenized(self) -> bool:
+        return self in (Kind.IDS, Kind.LABELLED_IDS)
+
+
 class Example(NamedTuple):
     """A chat, a document, or a piece of a long document."""
 
@@ -46,6 +57,8 @@ class Example(NamedTuple):
     opens: bool  # whether the tokenizer's start token goes before it
     closes: bool  # whether the end token follows it
     trained: list[Span] | None = None  # None for a document, all of which is trained on
+    tokens: Tokens | None = None  # in place of the text, for a pre-tokenized record
+    is_of_text_file: bool = False  # Unlike a record, such a file may hold many documents.
 
 
 class _NoContent(InputError):
@@ -65,88 +78,60 @@ class Reader:
         self._compiled: dict[str, ChatTemplate] = {}
         self._announced: set[str] = set()  # roles that a column fills unasked
         self.ledger = Ledger()
-        self.documents: list[int] = []  # the number of documents or chats in each file
-        self.is_chat: bool | None = None
+        self.kind: Kind | None = None
+        self.records = 0  # read so far, with those that were dropped
         self.empty = 0  # records with no text, or no answer
         self.bytes_read = 0
         self.notes: list[str] = []
-        self.misfit: str | None = (
-            None  # why the first record does not fit data.fields, if none does
-        )
+        # Why the first record does not fit data.fields, if none does.
+        self.misfit: str | None = None
 
     def __iter__(self) -> Iterator[Example]:
         if not self._source.files:
-            yield from (Example(0, name, text, True, True) for name, text in sample().items())
+            topics = islice(sample().items(), self._data.max_records)
+            yield from (Example(0, name, text, True, True) for name, text in topics)
         for number, file in enumerate(self._source.files):
-            done = self.bytes_read
-            self.documents.append(0)
+            if self.records == self._data.max_records:
+                return
+            bytes_before = self.bytes_read
+            records_before = self.records
             try:
                 with file.open("rb") as raw:
                     for example in self._file(number, file, raw):
-                        self.bytes_read = done + raw.tell()
-                        self.documents[-1] += example.closes or example.trained is not None
+                        self.bytes_read = bytes_before + raw.tell()
                         yield example
             except _NoContent:
                 # A table of licences or ratings may describe the other files of its folder.
-                if file not in self._source.optional or self.documents[-1]:
+                if file not in self._source.optional or self.records > records_before:
                     raise
                 self.notes.append(
                     f"skipped {file.name}, which has no column of text or chats, and no question "
                     "with its answer."
                 )
-            self.bytes_read = done + file.stat().st_size
+            self.bytes_read = bytes_before + file.stat().st_size
 
     def _file(self, number: int, file: Path, raw: BinaryIO) -> Iterator[Example]:
-        kind, data = KINDS.get(suffix(file)), self._data
-        is_content, needed = partial(is_used, data=data), partial(is_read, data=data)
-        is_columnar = kind == "parquet" or suffix(file) == ".arrow"
-        records: Iterator[tuple[str, Any]]
-        is_table = False
-        if is_columnar:
-            records = columnar_records(file, raw, kind == "parquet", needed)
-        else:
-            blocks = text_blocks(file, raw, self.notes)
-            head = next(blocks, "")
-            blocks = chain([head], blocks)
-            has_names = data.field or named_columns(data)
-            may_be_json = kind in (None, "table") or data.format == "chat" or has_names
-            like_json = may_be_json and re.match(r'[\s\[]*\{\s*"', head)
-            if kind == "json" or like_json:
-                gathers = data.field is None and data.format != "text"
-                records = json_records(
-                    file, blocks, is_content, lambda v: gathers and is_message(v)
-                )
-            elif kind == "table" and self._is_read_by_column(file, head):
-                records, is_table = table_records(file, blocks, needed), True
-            else:
-                try:
-                    self._expect(is_chat=False)
-                except BadRecord as error:
-                    raise InputError(f"{file}: {error}") from None
-                yield from self._document(number, None, _one_final_newline(blocks))
-                return
-        for place, record in records:
+        form, records = contents(file, raw, self._data, file in self._source.optional)
+        if form is Form.TEXT and KINDS.get(suffix(file)) == "table":
+            self.notes.append(f"{file.name} has no column 'text', and is read as it stands.")
+        most = self._data.max_records
+        for place, record in islice(records, None if most is None else most - self.records):
+            where = f"{file}, {place}" if place else file
             try:
-                for one in unwrapped(record, is_content):
-                    try:
-                        yield from self._record(number, place, one, is_columnar, is_table)
-                    except MissingField as error:
-                        raise _NoContent(self._missing(file, place, one, str(error))) from None
+                if form is Form.TEXT:
+                    self._expect(Kind.TEXT)
+                    yield from self._document(number, None, _one_final_newline(record))
+                else:
+                    yield from self._record(number, place, record, form)
+            except MissingField as error:
+                raise _NoContent(self._missing(file, place, record, str(error))) from None
             except BadRecord as error:
-                raise InputError(f"{file}, {place}: {error}") from None
+                raise InputError(f"{where}: {error}") from None
             except RecursionError:
                 raise InputError(
-                    f"{file}, {place}: the record is nested too deeply. Mend or remove it."
+                    f"{where}: the record is nested too deeply. Mend or remove it."
                 ) from None
-
-    def _is_read_by_column(self, table: Path, head: str) -> bool:
-        """Say no where `data.format=text` asks for a table with no column `text` as it stands."""
-        data = self._data
-        is_whole = data.format == "text" and not (data.field or named_columns(data))
-        if not is_whole or table in self._source.optional or "text" in column_names(head):
-            return True
-        self.notes.append(f"{table.name} has no column 'text', and is read as it stands.")
-        return False
+            self.records += 1
 
     def _missing(self, file: Path, place: str, record: dict[str, Any], what: str) -> str:
         if suffix(file) in (".parquet", ".arrow"):  # The proposal needs the other columns too.
@@ -156,7 +141,7 @@ class Reader:
         if KINDS.get(suffix(file)) == "table":
             hint = " The first row must name the columns."
             with file.open("rb") as raw:
-                head = next(text_blocks(file, raw, []), "")
+                head = next(text_blocks(file, raw, self._data.encoding), "")
             if line := later_header(head, partial(is_read, data=self._data)):
                 return f"{file}, line {line}: the columns are named here. Remove the lines above."
         return f"{file}, {place}: {columns.missing(record, self._data, what, hint)}"
@@ -172,19 +157,19 @@ class Reader:
             self.misfit = self._missing(self._source.files[number], place, record, "")
         return columns.without(record, self._data.fields.keys() - named_columns(self._data).keys())
 
-    def _content(
-        self, number: int, place: str, record: Any, padded: bool, is_table: bool
-    ) -> str | Chat | Pair | None:
+    def _content(self, number: int, place: str, record: Any, form: Form) -> Content | None:
         """Read a record, and name the columns that take part without being asked for."""
-        data, record = self._data, self._renamed(number, place, record)
+        data = self._data
+        is_table = form is Form.TABLE
+        padded = form is Form.COLUMNAR
+        record = self._renamed(number, place, record)
         record = with_chats(record, data) if is_table else record
         try:
             content = read_record(record, data, padded, self.ledger)
         except MissingField:
             raise
         except BadRecord as error:
-            ways = (way for _, way in columns.unnamed(record, data, padded, OPTIONAL_ROLES))
-            raise BadRecord("\n  ".join([str(error), *ways])) from None
+            raise columns.with_ways_out(error, record, data, padded) from None
         if (data.fields or is_table) and not isinstance(content, str):
             quiet = self._announced if data.fields else self._announced | {"input", "output"}
             roles = [role for role in OPTIONAL_ROLES if role not in quiet]
@@ -193,28 +178,39 @@ class Reader:
                 self.notes.insert(0, f"{self._source.files[number].name}, {place}: {way}")
         return content
 
-    def _expect(self, is_chat: bool) -> None:
-        if not is_chat and self._data.format == "chat":
+    def _expect(self, kind: Kind) -> None:
+        if kind is Kind.TEXT and self._data.format == "chat":
             raise BadRecord("this is plain text, but data.format=chat. Use data.format=auto.")
-        if self.is_chat not in (None, is_chat):
+        if self.kind is not None and self.kind is not kind:
+            both = " and ".join(sorted((self.kind.value, kind.value)))
             raise BadRecord(
-                "chats and plain text meet here in one source. Keep them in separate files, and "
+                f"{both} meet here in one source. Keep them in separate files, and "
                 "mix those: data.path=[{path:a,weight:0.7},{path:b,weight:0.3}]."
             )
-        self.is_chat = is_chat
+        self.kind = kind
 
-    def _record(
-        self, number: int, place: str, record: Any, padded: bool, is_table: bool
-    ) -> Iterator[Example]:
+    def _record(self, number: int, place: str, record: Any, form: Form) -> Iterator[Example]:
         self.ledger.place = number, place
-        content = self._content(number, place, record, padded, is_table)
-        if content != "":  # An empty cell may stand among chats too.
-            self._expect(is_chat=not isinstance(content, str))
-        if content is None:
-            return
-        if isinstance(content, str):
+        content = self._content(number, place, record, form)
+        if isinstance(content, list):
+            yield from self._pretokenized(number, place, content)
+        elif isinstance(content, str):
+            if content:  # An empty cell may stand among chats too.
+                self._expect(Kind.TEXT)
             yield from self._document(number, place, [_encodable(content)])
-            return
+        elif content is not None:
+            yield from self._chat(number, place, content)
+
+    def _pretokenized(self, number: int, place: str, documents: list[Tokens]) -> Iterator[Example]:
+        if documents:
+            self._expect(Kind.IDS if documents[0].trained is None else Kind.LABELLED_IDS)
+        # Nothing predicts a document's first token.
+        kept = [one for one in documents if one.trained is None or one.trained[1:].any()]
+        self.empty += not kept
+        yield from (Example(number, place, "", False, False, tokens=one) for one in kept)
+
+    def _chat(self, number: int, place: str, content: Chat | Pair) -> Iterator[Example]:
+        self._expect(Kind.CHATS)
         if isinstance(content, Pair) and not self._templates:
             text, is_bare = content.prompt + content.completion, True
             spans = [(len(content.prompt), len(text))] if content.completion.strip() else []
@@ -248,20 +244,23 @@ class Reader:
 
     def _document(self, number: int, place: str | None, parts: Iterable[str]) -> Iterator[Example]:
         """Cut a document into pieces, which bound the tokenizer's memory and use all cores."""
-        text, line, opens = "", 1, True
+        piece = partial(Example, number, is_of_text_file=place is None)
+        text = ""
+        line = 1
+        opens = True
         for part in parts:
             text, at = text + part, 0
             while len(text) - at > BLOCK:
                 gap = _LAST_GAP.match(text, at, at + BLOCK)
                 cut = gap.end() if gap else text.rfind("\n", at, at + BLOCK) + 1 or at + BLOCK
-                yield Example(number, place or f"from line {line}", text[at:cut], opens, False)
+                yield piece(place or f"from line {line}", text[at:cut], opens, False)
                 line, opens = line + text.count("\n", at, cut), False
                 at = cut + bool(gap and self._tokenizer.adds_space)
             text = text[at:]
         if opens and (not text or text.isspace()):
             self.empty += 1
         else:
-            yield Example(number, place or f"from line {line}", text, opens, True)
+            yield piece(place or f"from line {line}", text, opens, True)
 
 
 def sample() -> dict[str, str]:

@@ -10,6 +10,8 @@ MESSAGE_LIMIT = 1 << 16  # in one chat
 CHAT_LIMIT = 1 << 22  # bytes of UTF-8; a chat is tokenized in one piece
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 CHAT_FIELDS = ("messages", "conversations", "conversation")
+# Under this key a message lists, by field, the characters that are trained otherwise than its role.
+FLAGGED_PARTS = "flagged parts"
 _ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
@@ -59,8 +61,8 @@ def named_columns(data: DataConfig) -> dict[str, str]:
 
 
 def is_used(name: str, data: DataConfig) -> bool:
-    names = (*CHAT_FIELDS, "prompt", "completion", "text", "system", "tools", data.field or "")
-    return plain(name) in map(plain, (*names, *named_columns(data).values()))
+    usual = (*CHAT_FIELDS, "prompt", "completion", "text", "system", "tools", "input_ids")
+    return plain(name) in map(plain, (*usual, data.field or "", *named_columns(data).values()))
 
 
 def content_of(record: Any, data: DataConfig) -> str | Chat | Pair:
@@ -87,7 +89,7 @@ def content_of(record: Any, data: DataConfig) -> str | Chat | Pair:
     if data.format != "text" and any(name in fields for name in CHAT_FIELDS):
         return Chat([])
     chat = "'messages', 'conversations', 'prompt' with 'completion', or 'instruction' with 'output'"
-    wanted = {"text": "'text'", "chat": chat}.get(data.format, f"'text', {chat}")
+    wanted = {"text": "'text'", "chat": chat}.get(data.format, f"'text', 'input_ids', {chat}")
     raise MissingField(f"no field {wanted}")
 
 
@@ -112,6 +114,14 @@ def with_plain_names(record: dict[str, Any]) -> dict[str, Any]:
 def brief(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:59]}…"
+
+
+def parsed(value: Any, name: str) -> Any:
+    """Tables often hold a nested value as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise BadRecord(f"the field {name!r} holds {brief(value)}, not JSON. Mend it.") from None
 
 
 def _text(name: str, value: Any) -> str:
@@ -143,13 +153,8 @@ def _chat(fields: dict[str, Any], turns: Any) -> Chat:
         )
     messages = [_message(turn) for turn in turns or []]
     system, tools = fields.get("system"), fields.get("tools")
-    if messages and messages[0]["role"] != "system" and system and isinstance(system, str):
+    if messages and messages[0]["role"] != "system" and system:
         messages.insert(0, {"role": "system", "content": system})
-    if tools and isinstance(tools, str):
-        try:
-            tools = json.loads(tools)
-        except ValueError:
-            raise BadRecord(f"the field 'tools' holds {brief(tools)}, not JSON. Mend it.") from None
     return Chat(messages, tools or None)
 
 
@@ -166,10 +171,6 @@ def _message(turn: Any) -> Message:
             f"a message has the unknown role {brief(role)}. Use system, user, assistant or tool."
         )
     content = fields.get("content", fields.get("value"))
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        if all(isinstance(part, str) for part in parts):
-            content = "".join(map(str, parts))
     if content is not None and not isinstance(content, str):
         raise BadRecord(f"a message holds {brief(content)}, not text. Mend the record.")
     # Parquet gives every message every field, and templates test whether a field is there.

@@ -10,8 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 from trainer.config.schema import DataConfig
+from trainer.data import flags, parts, pretokenized, vendors
 from trainer.data.fields import (
     CHAT_FIELDS,
+    FLAGGED_PARTS,
     REASONING_FIELDS,
     BadRecord,
     Chat,
@@ -23,38 +25,47 @@ from trainer.data.fields import (
     is_used,
     leaves,
     named_columns,
+    parsed,
     plain,
     role_of,
     with_plain_names,
 )
 from trainer.data.ledger import Issue, Ledger
+from trainer.data.pretokenized import IDS, Tokens
+
+Content = str | Chat | Pair | list[Tokens]
 
 _CALLERS = ("function_call", "tool_call")
 _RESULTS = ("observation", "function_response", "tool_response")
 _ANSWERS = ("completion", "output", "response")
-_TRAIN_FLAGS = ("weight", "train", "training", "loss", "loss_mask", "loss_scale")
-_MASK_FLAGS = ("mask", "masked")
 _INPUTS = ("input", "context")
 _PARTIAL_FLAGS = ("train_detail", "training_detail")
 _VARIABLES = ("chat_template_kwargs", "documents")
-_COLUMNS = {
-    *("instruction", "input", "context", "history", "question", "chosen", "rejected"),
-    *("functions", "role", "label", "kto_tag", *_ANSWERS, *_TRAIN_FLAGS, *_VARIABLES),
-}
-_TRUTH = {"true": True, "yes": True, "1": True, "1.0": True}
-_TRUTH |= {"false": False, "no": False, "0": False, "0.0": False}
+_GEMINI_CHAT = "contents"
+_COLUMNS = {"instruction", "question", "chosen", "rejected", "role", _GEMINI_CHAT, *_ANSWERS}
 # The roles that a chat can do without, and the fields that fill each unless `data.fields` names it.
 OPTIONAL_ROLES = {
     "input": _INPUTS,
     "output": ("output", "response"),
-    "tools": ("tools", "functions"),
-    "weight": (*_TRAIN_FLAGS, "label", "kto_tag"),
-    **{name: (name,) for name in ("system", "history", *_VARIABLES)},
+    "tools": vendors.TOOL_FIELDS,
+    "weight": (*flags.TRAIN_FLAGS, *flags.VERDICTS),
+    "system": vendors.SYSTEM_FIELDS,
+    **{name: (name,) for name in ("history", *_VARIABLES)},
+    "reward": flags.REWARDS,
+    "images": flags.MEDIA,
 }
 
 
 def is_read(column: str, data: DataConfig) -> bool:
-    return is_used(column, data) or plain(column) in _COLUMNS
+    name = plain(column)
+    if is_used(column, data) or name in _COLUMNS:
+        return True
+    if pretokenized.is_token_field(name) and _may_hold_ids(data):
+        return True
+    # Columns of images are large, and plain text is read without them.
+    is_text = data.format == "text" or "text" in named_columns(data)
+    roles = () if is_text else OPTIONAL_ROLES.keys() - (data.fields or {}).keys()
+    return any(name in OPTIONAL_ROLES[role] for role in roles)
 
 
 def is_message(value: Any) -> bool:
@@ -71,7 +82,7 @@ def looks_like_a_chat(value: Any) -> bool:
     has_objects = isinstance(value, list) and value and isinstance(value[0], dict)
     return bool(is_json or has_objects) and all(
         re.search(rf"""['"]({names})['"]\s*:""", str(value), re.I)
-        for names in ("role|from", "content|value|text|tool_calls|function_call")
+        for names in ("role|from", "content|value|text|parts|tool_calls|function_call")
     )
 
 
@@ -79,51 +90,95 @@ def with_chats(row: dict[str, Any], data: DataConfig) -> dict[str, Any]:
     """Parse the cells of a table's row that may hold either text or messages."""
     either = (plain(data.field),) if data.field else ("prompt", "completion")
     return row | {
-        name: _parsed(cell, name) if cell else None
+        name: parsed(cell, name) if cell else None
         for name, cell in row.items()
         if plain(name) in either and data.format != "text"
         if looks_like_a_chat(cell) or (data.field and not cell)
     }
 
 
-def read_record(
-    record: Any, data: DataConfig, padded: bool, ledger: Ledger
-) -> str | Chat | Pair | None:
-    """Return None for a chat that is marked as not to be learned. Parquet is `padded`."""
+def read_record(record: Any, data: DataConfig, padded: bool, ledger: Ledger) -> Content | None:
+    """Return None for a record that is marked as not to be learned. Parquet is `padded`."""
     if isinstance(record, list) and record and is_message(record[0]):
         record = {"messages": record}
     if not isinstance(record, dict):
         return content_of(record, data)
     fields = _filled(record)
+    if _is_pretokenized(fields, data):
+        # A list under `loss_mask` marks tokens, and a single value the record.
+        own = {name: value for name, value in fields.items() if not pretokenized.is_list(value)}
+        return pretokenized.documents(fields) if _is_learned(own, fields, data, ledger) else None
     fields |= _empty_halves(record, fields)
+    if _is_geminis(fields, data):
+        fields["messages"] = fields[_GEMINI_CHAT]
     chats = _chat_fields(fields, data, ledger)
     if chats is None:
         if "text" in fields and not data.field:
+            if _may_hold_ids(data):
+                pretokenized.refuse_targets_without_ids(fields)
             return content_of(fields, data)
         no_chats = {name: None for name in record if plain(name) in CHAT_FIELDS}
         return content_of(record if data.field else record | no_chats, data)
-    if _unwanted(fields, (), ledger):
-        ledger.count(Issue.MARKED_RECORD)
+    if not _is_learned(fields, fields, data, ledger):
         return None
     for name, turns in chats.items():
-        if isinstance(turns, list):
-            check_length(messages=len(turns))
-            turns = [_message(turn, padded, ledger) for turn in turns]
-        fields[name] = turns
-    if "functions" in fields and not fields.get("tools"):
-        fields["tools"] = fields["functions"]
-    for name in ("tools", *_VARIABLES):
+        fields[name] = _messages(turns, padded, ledger) if isinstance(turns, list) else turns
+    for name in (*vendors.TOOL_FIELDS, *_VARIABLES):
         if padded and name in fields:
             fields[name] = _unpadded(fields[name])
+    fields["tools"] = vendors.tool_definitions(fields)
+    system = next((fields[name] for name in vendors.SYSTEM_FIELDS if fields.get(name)), "")
+    fields["system"] = system = vendors.system_prompt(system)
     content = content_of(fields, data)
-    if not isinstance(content, str) and _has_unread(fields, content):
+    if not isinstance(content, str) and (unread := _unread(fields, content)):
+        if "prompt" in chats and "prompt" not in named_columns(data):
+            raise _unread_question(unread)
         ledger.count(Issue.UNREAD)
     if not isinstance(content, Chat):
         return content
-    system = fields.get("system")
-    if system and content.messages and content.messages[0]["content"] != system:
-        ledger.count(Issue.SECOND_SYSTEM)
+    if system and content.messages and system.strip() not in content.messages[0]["content"]:
+        raise BadRecord(
+            f"the chat starts with a system prompt, and the record has another, {brief(system)}. "
+            "Remove one of the two."
+        )
     return content._replace(variables=_variables(fields))
+
+
+def _names_content(data: DataConfig) -> bool:
+    return bool(named_columns(data).keys() - OPTIONAL_ROLES.keys())
+
+
+def _may_hold_ids(data: DataConfig) -> bool:
+    """A user who names a format or a field with text has chosen that over the ids."""
+    return data.format == "auto" and plain(data.field or IDS) == IDS and not _names_content(data)
+
+
+def _is_pretokenized(fields: dict[str, Any], data: DataConfig) -> bool:
+    if fields.get(IDS, "") == "" or not _may_hold_ids(data):
+        return False
+    # Bare ids say no more than a text beside them, and less than a chat.
+    names = fields.keys()
+    has_pair = names & {"prompt", "instruction"} and names & _ANSWERS
+    is_spelled_out = has_pair or names & {"text", *CHAT_FIELDS}
+    return bool(data.field) or pretokenized.has_targets(fields) or not is_spelled_out
+
+
+def _is_geminis(fields: dict[str, Any], data: DataConfig) -> bool:
+    """Search indexes keep plain text under the same name, so the value decides."""
+    has_other = data.field or _names_content(data) or fields.keys() & CHAT_FIELDS
+    return not has_other and looks_like_a_chat(fields.get(_GEMINI_CHAT))
+
+
+def _is_learned(
+    own_flags: dict[str, Any], fields: dict[str, Any], data: DataConfig, ledger: Ledger
+) -> bool:
+    if flags.is_wanted(own_flags, masks=()) is False:
+        ledger.count(Issue.MARKED_RECORD)
+        return False
+    if "weight" not in named_columns(data):  # If it is, the user has chosen the good answers.
+        flags.refuse_rewards(fields)
+    flags.refuse_media(fields)
+    return True
 
 
 def _filled(record: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +217,7 @@ def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> di
     answer = next((fields[name] for name in _ANSWERS if name in fields), None)
     is_preference = "chosen" in fields and "rejected" in fields
     if name := next((name for name in CHAT_FIELDS if name in fields), ""):
-        turns = _parsed(fields[name], name)
+        turns = parsed(fields[name], name)
         if isinstance(turns, list) and turns and _is_question(turns[-1]):
             if is_preference:
                 raise _preference_pair()
@@ -195,11 +250,22 @@ def _prompt(fields: dict[str, Any], data: DataConfig) -> Any:
     return prompt
 
 
-def _has_unread(fields: dict[str, Any], content: Chat | Pair) -> bool:
-    """Whether a field that belongs to the question holds text that the chat does not."""
-    texts = [next(leaves(fields.get(name)), "") for name in ("instruction", "history", *_INPUTS)]
+def _unread(fields: dict[str, Any], content: Chat | Pair) -> str | None:
+    """Return a field that belongs to the question, and holds text that the chat does not."""
     said = content if isinstance(content, Pair) else [m["content"] for m in content.messages]
-    return any(all(text.strip() not in turn for turn in said) for text in texts if text)
+    for name in ("instruction", "history", *_INPUTS):
+        text = next(leaves(fields.get(name)), "").strip()
+        if text and all(text not in turn for turn in said):
+            return name
+    return None
+
+
+def _unread_question(name: str) -> BadRecord:
+    return BadRecord(
+        f"the field {name!r} holds text that the prompt lacks, so the answer might be learned "
+        "without a part of its question. Write it into the prompt. If the prompt is whole, add "
+        "the entry prompt:prompt to data.fields, as in 'data.fields={prompt:prompt}'."
+    )
 
 
 def _is_question(turn: Any) -> bool:
@@ -217,7 +283,7 @@ def _preference_pair() -> BadRecord:
 
 def _alpaca(fields: dict[str, Any], answer: Any) -> list[Message]:
     asked = [fields["instruction"], *(fields.get(name) or "" for name in _INPUTS)]
-    history = _parsed(fields.get("history") or [], "history")
+    history = parsed(fields.get("history") or [], "history")
     if not all(isinstance(text, str) for text in (*asked, answer)):
         raise BadRecord("'instruction', 'input' and 'output' must be strings. Mend the record.")
     if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
@@ -231,57 +297,70 @@ def _alpaca(fields: dict[str, Any], answer: Any) -> list[Message]:
     ]
 
 
-def _unwanted(fields: dict[str, Any], masks: tuple[str, ...], ledger: Ledger) -> bool:
-    """Whether a flag says that the record or turn is not to be learned."""
-    # Any label but the boolean may be a class, as 0 and "no" often are.
-    unwanted = fields.get("label") is False or _truth(fields.get("kto_tag")) is False
-    if not unwanted and _truth(fields.get("label")) is False:
-        ledger.count(Issue.FALSE_LABEL)
-    for name in (*_TRAIN_FLAGS, *masks):
-        if fields.get(name, "") != "":  # as an empty cell is
-            if (truth := _truth(fields[name])) is None:
-                raise BadRecord(
-                    f"the field {name!r} holds {brief(fields[name])}, but a turn is either trained "
-                    "on or not. Write 1 or 0, or true or false, or remove the field."
-                )
-            unwanted |= truth == (name in masks)
-    return unwanted
+def _messages(turns: list[Any], padded: bool, ledger: Ledger) -> list[Any]:
+    check_length(messages=len(turns))
+    messages = []
+    tool_names: dict[str, Any] = {}
+    for turn in turns:
+        if not isinstance(turn, dict):
+            messages.append(turn)  # for `fields` to refuse
+            continue
+        message = _with_content(turn)
+        flags.refuse_rewards(message)
+        flags.refuse_media(message)
+        if isinstance(message.get("content"), list):
+            message["content"] = _unpadded(message["content"]) if padded else message["content"]
+            simple = map(_filled, parts.messages_of(message, tool_names))
+            messages += [_message(one, padded, ledger) for one in simple]
+        else:
+            messages.append(_message(message, padded, ledger))
+    check_length(messages=len(messages))
+    return messages
 
 
-def _truth(value: Any) -> bool | None:
-    return _TRUTH.get(plain(str(value)))
-
-
-def _message(turn: Any, padded: bool, ledger: Ledger) -> Any:
-    if not isinstance(turn, dict):
-        return turn
-    given, message = with_plain_names(turn), _filled(turn)
-    role = plain(str(message.get("role") or message.get("from")))
-    texts = ("content", "value", "text", "refusal")
+def _with_content(turn: dict[str, Any]) -> Message:
+    """Return the turn with what it says under `content`."""
+    given = with_plain_names(turn)
+    message = _filled(turn)
+    message.pop(FLAGGED_PARTS, None)
+    texts = ("content", "value", "text", "refusal", "parts")
     if any(name in given for name in (*texts, "function_call", *REASONING_FIELDS)):
         message["content"] = next((message[name] for name in texts if message.get(name)), "")
         if not isinstance(given.get("content", ""), str | list | None):
             message["content"] = given["content"]  # a number, say, which `fields` refuses
+    if message.pop("parts", None) and "from" not in message:
+        message.setdefault("role", "user")  # Gemini's default
+    return message
+
+
+def _message(message: Message, padded: bool, ledger: Ledger) -> Message:
+    role = plain(str(message.get("role") or message.get("from")))
     if role in _RESULTS:
         message["role"] = "tool"
     elif role in _CALLERS:
         message |= {"role": "assistant", "function_call": message.get("content"), "content": ""}
     if message.get("function_call") and not message.get("tool_calls"):
-        functions = _listed(_parsed(message["function_call"], "function_call"))
+        functions = _listed(parsed(message["function_call"], "function_call"))
         message["tool_calls"] = [{"type": "function", "function": one} for one in functions]
     if calls := message.get("tool_calls"):
-        calls = _parsed(_unpadded(calls) if padded else calls, "tool_calls")
+        calls = parsed(_unpadded(calls) if padded else calls, "tool_calls")
         message["tool_calls"] = [_call(call, ledger) for call in _listed(calls)]
     if partial := next((name for name in _PARTIAL_FLAGS if message.get(name)), None):
         raise BadRecord(
-            f"the field {partial!r} marks a part of a turn, but turns are trained whole. Remove it."
+            f"the field {partial!r} marks characters of a turn. Write the content as parts in its "
+            'place: [{"type": "text", "text": …, "train": false}, …].'
         )
-    is_assistant = role in _CALLERS or role_of(role) == "assistant"
-    if _unwanted(message, _MASK_FLAGS, ledger):
-        if is_assistant:
+    wanted = flags.is_wanted(message)
+    if role in _CALLERS or role_of(role) == "assistant":
+        if wanted is False:
             ledger.count(Issue.MARKED_TURN)
             message["weight"] = 0
-    elif not is_assistant and any(name in message for name in _TRAIN_FLAGS):
+        elif FLAGGED_PARTS in message:
+            ledger.count(Issue.MARKED_PART)
+        return message
+    if wanted and FLAGGED_PARTS not in message and isinstance(message.get("content"), str):
+        message[FLAGGED_PARTS] = {"content": [(0, len(message["content"]))]}
+    if FLAGGED_PARTS in message:
         ledger.count(Issue.MARKED_CONTEXT)
     return message
 
@@ -308,7 +387,7 @@ def _call(call: Any, ledger: Ledger) -> Any:
 
 def _variables(fields: dict[str, Any]) -> dict[str, Any] | None:
     """Return what the record gives the template beside its messages and tools."""
-    variables = _parsed(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    variables = parsed(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(variables, dict):
         raise BadRecord(
             f"the field 'chat_template_kwargs' holds {brief(variables)}, not an object. Mend it."
@@ -316,20 +395,12 @@ def _variables(fields: dict[str, Any]) -> dict[str, Any] | None:
     if fields.get("documents"):
         variables = variables | {"documents": fields["documents"]}
         with suppress(BadRecord):
-            variables["documents"] = _parsed(fields["documents"], "documents")
+            variables["documents"] = parsed(fields["documents"], "documents")
     return variables or None
 
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
-
-
-def _parsed(value: Any, name: str) -> Any:
-    """Tables often hold a nested value as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise BadRecord(f"the field {name!r} holds {brief(value)}, not JSON. Mend it.") from None
 
 
 def _unpadded(value: Any) -> Any:

@@ -32,18 +32,13 @@ class Issue(Enum):
         "",
     )
     MARKED_TURN = "kept {} as context, as a field such as 'weight' or 'train' asks", "turn", ""
-    MARKED_CONTEXT = "only the assistant is trained, but the flags ask for {} too", "other turn", ""
-    SECOND_SYSTEM = "left out the field 'system' of {} with another system prompt", "chat", ""
+    MARKED_PART = "kept parts of {} as context, as their flags ask", "turn", ""
+    MARKED_CONTEXT = "trained on text of {} too, as a field such as 'train' asks", "other turn", ""
     RAW_ARGUMENTS = "kept the arguments of {} as text, as they are no JSON object", "tool call", ""
     NO_QUESTION = (
         "data.field leaves out the question of {}, so the model sees only answers",
         "record",
         "To train on both, replace data.field with 'data.fields={prompt:A,completion:B}'.",
-    )
-    FALSE_LABEL = (
-        "trained on {} whose 'label' is 0, or text such as 'no' or 'false'",
-        "example",
-        "If that marks a record as rejected, add the entry weight:label to data.fields.",
     )
     UNREAD = (
         "left out the 'instruction', 'input', 'context' or 'history' beside the prompt of {}",

@@ -10,6 +10,7 @@ from trainer.data.ledger import counted, sentences
 from trainer.data.packing import PackedChats
 from trainer.data.sequences import IGNORED, Dataset
 from trainer.data.sources import Source
+from trainer.data.tokenizer import Bytes
 from trainer.data.windows import Windows
 
 _SAMPLE_TOKENS = 400
@@ -28,13 +29,14 @@ def notices(corpus: Corpus, seq_len: int) -> list[str]:
         lines += [f"{name}: {sentence}" for sentence in sentences(facts.issues, files)]
         if empty := facts.empty_records:
             what = "answer" if facts.is_chat else "text"
+            what = "token to train on" if facts.is_pretokenized else what
             lines.append(f"{name}: dropped {counted(empty, 'record')} with no {what}.")
     packed = [r.packing.facts for r in (corpus.rows, corpus.held_out) if isinstance(r, PackedChats)]
     truncated, dropped = (sum(counts[key] for counts in packed) for key in ("truncated", "dropped"))
     if truncated or dropped:
         lines.append(
-            f"{name}: data.seq_len={seq_len} truncated {counted(truncated, 'chat')}, and dropped "
-            f"{dropped:,} whose answer starts later. Raise it to keep them whole."
+            f"{name}: data.seq_len={seq_len} truncated {counted(truncated, _unit(corpus))}, and "
+            f"dropped {dropped:,} whose answer starts later. Raise it to keep them whole."
         )
     return [line.translate(_CONTROLS) for line in lines]
 
@@ -68,7 +70,7 @@ def names(files: Sequence[Path]) -> str:
 
 def usage(corpus: Corpus, seq_len: int) -> str:
     """Say which files and how many tokens a run trains on."""
-    return f"Training on {_origin(corpus.source)}: {_size(corpus.rows, seq_len)}."
+    return f"Training on {_origin(corpus.source)}: {_size(corpus, corpus.rows, seq_len)}."
 
 
 def evaluation(corpus: Corpus, rows: Windows | PackedChats, seq_len: int, sampled: int) -> str:
@@ -76,7 +78,7 @@ def evaluation(corpus: Corpus, rows: Windows | PackedChats, seq_len: int, sample
     return (
         f"Evaluating on {sampled:,} of {counted(len(rows), 'sequence')} "
         f"{'held out of' if rows is corpus.held_out else 'from'} {_origin(corpus.source)}. "
-        f"In all: {_size(rows, seq_len)}."
+        f"In all: {_size(corpus, rows, seq_len)}."
         + " To evaluate more, raise train.eval_batches."
         * (sampled < len(rows))
     )
@@ -95,11 +97,11 @@ def summary(corpus: Corpus, seq_len: int, share: float) -> list[str]:
         facts.append(f"tokenizer {corpus.tokenizer.name}")
     if share < 1:
         facts.append(f"{share:.1%} of the sequences")
-    lines = [f"{source.name} ({', '.join(facts)})", f"  {_size(corpus.rows, seq_len)}"]
+    lines = [f"{source.name} ({', '.join(facts)})", f"  {_size(corpus, corpus.rows, seq_len)}"]
     if len(source.files) > len(source.named):
         lines.append(f"  from {names(source.files)}")
     if corpus.held_out is not None:
-        lines.append(f"  held out: {_size(corpus.held_out, seq_len)}")
+        lines.append(f"  held out: {_size(corpus, corpus.held_out, seq_len)}")
     if corpus.entry:
         lines.append(f"  cached in {corpus.entry.folder}")
     return lines
@@ -115,23 +117,30 @@ def marked_sample(corpus: Corpus, data: Dataset) -> list[str]:
     first = max(0, trained_at[0] - _SAMPLE_TOKENS // 2)
     end = min(first + _SAMPLE_TOKENS, trained_at[-1] + 1)
     text = "…" if first else ""
+    # Ids that were given need not be bytes, though that is the default tokenizer.
+    are_given = corpus.facts and corpus.facts.is_pretokenized
+    tokenizer = None if are_given and isinstance(corpus.tokenizer, Bytes) else corpus.tokenizer
     for trained, run in groupby(pairs[first:end], key=lambda pair: pair[1]):
         ids = [token for token, _ in run]
-        words = corpus.tokenizer.decode(ids) if corpus.tokenizer else f" {' '.join(map(str, ids))} "
+        words = tokenizer.decode(ids) if tokenizer else f" {' '.join(map(str, ids))} "
         text += f"⟦{words}⟧" if trained else words
     text += "…" if end <= trained_at[-1] else ""
     quoted = (f"  | {line}" for line in text.translate(_CONTROLS).split("\n"))
     return ["  A sample, with the trained tokens in ⟦brackets⟧:", *quoted]
 
 
-def _size(rows: Windows | PackedChats, seq_len: int) -> str:
+def _unit(corpus: Corpus) -> str:
+    return "document" if corpus.facts and corpus.facts.is_pretokenized else "chat"
+
+
+def _size(corpus: Corpus, rows: Windows | PackedChats, seq_len: int) -> str:
     sequences = f"{counted(len(rows), 'sequence')} of {seq_len:,}"
     if isinstance(rows, Windows):
         return f"{rows.end - rows.first:,} tokens in {sequences}"
     facts = rows.packing.facts
     padding = 1 - facts["tokens"] / (len(rows) * (seq_len + 1))
     return (
-        f"{counted(facts['chats'], 'chat')} in {sequences}, {padding:.0%} padding; "
+        f"{counted(facts['chats'], _unit(corpus))} in {sequences}, {padding:.0%} padding; "
         f"{facts['trained']:,} of {facts['tokens']:,} tokens are trained; "
         f"{facts['truncated']:,} truncated, {facts['dropped']:,} dropped for their length"
     )

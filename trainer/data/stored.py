@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from trainer.config.schema import DataConfig
 from trainer.data.ledger import Issue, Tally
 
-READER_VERSION = 5  # Raise it whenever the same files give other tokens than before.
+READER_VERSION = 6  # Raise it whenever the same files give other tokens than before.
 PACKING_COUNTS = ("chats", "tokens", "trained", "truncated", "dropped")
 _ISSUE_NAMES = {
     Issue.ANSWER: "ANSWER",
@@ -28,11 +28,10 @@ _ISSUE_NAMES = {
     Issue.EMPTY_TURN: "EMPTY_TURN",
     Issue.MARKED_RECORD: "MARKED_RECORD",
     Issue.MARKED_TURN: "MARKED_TURN",
+    Issue.MARKED_PART: "MARKED_PART",
     Issue.MARKED_CONTEXT: "MARKED_CONTEXT",
-    Issue.SECOND_SYSTEM: "SECOND_SYSTEM",
     Issue.RAW_ARGUMENTS: "RAW_ARGUMENTS",
     Issue.NO_QUESTION: "NO_QUESTION",
-    Issue.FALSE_LABEL: "FALSE_LABEL",
     Issue.UNREAD: "UNREAD",
     Issue.ABSENT: "ABSENT",
 }
@@ -50,19 +49,22 @@ class LargestToken(NamedTuple):
 class SourceFacts:
     """What was learned about a source while it was read."""
 
-    is_chat: bool
-    eos_id: int | None
+    is_chat: bool  # whether it has targets, and its documents are packed whole
+    is_pretokenized: bool
+    has_chats: bool  # whether it teaches the model to end a turn, as rendered chats do too
     empty_records: int
     notes: list[str]
     issues: dict[Issue, Tally]
     documents_per_file: list[int]
     misfit: str = ""  # the error to give if `data.fields` fits no other source either
+    eos_id = None
 
 
 def write_facts(facts: SourceFacts) -> dict[str, Any]:
     return {
         "chat": facts.is_chat,
-        "eos_id": facts.eos_id,
+        "pretokenized": facts.is_pretokenized,
+        "has_chats": facts.has_chats,
         "empty": facts.empty_records,
         "notes": facts.notes,
         "events": {
@@ -78,7 +80,8 @@ def read_facts(stored: dict[str, Any]) -> SourceFacts:
     events = stored["events"]
     return SourceFacts(
         is_chat=stored["chat"],
-        eos_id=stored["eos_id"],
+        is_pretokenized=stored["pretokenized"],
+        has_chats=stored["has_chats"],
         empty_records=stored["empty"],
         notes=stored["notes"],
         issues={

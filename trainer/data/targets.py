@@ -5,9 +5,11 @@ from collections.abc import Callable
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from trainer.data import omissions
 from trainer.data.chat import ChatTemplate, Span, trained_turns
-from trainer.data.fields import BadRecord, Chat, Message
+from trainer.data.fields import FLAGGED_PARTS, BadRecord, Chat, Message
 from trainer.data.ledger import Issue, Ledger
 
 _Outcome = tuple[str, list[Span], list[Issue]]
@@ -103,4 +105,22 @@ def _accounted(template: ChatTemplate, chat: Chat) -> _Outcome:
             lost_context |= absent
             at, following, earlier = own[-1][1], group[-1], bare
     lost_context |= omissions.missing(omissions.preamble_parts(chat), "\n".join([*gaps, text[at:]]))
-    return text, kept, [*issues, *lost_context]
+    return text, _with_flagged_parts(template, chat, text, kept), [*issues, *lost_context]
+
+
+def _with_flagged_parts(
+    template: ChatTemplate, chat: Chat, text: str, spans: list[Span]
+) -> list[Span]:
+    """Take the assistant's flagged parts out of the spans, and put those of other turns in."""
+    flagged = [n for n, message in enumerate(chat.messages) if FLAGGED_PARTS in message]
+    if not flagged:
+        return spans
+    trained = np.zeros(len(text), bool)
+    for start, end in spans:
+        trained[start:end] = True
+    for of_assistant in (True, False):
+        turns = [n for n in flagged if (chat.messages[n]["role"] == "assistant") == of_assistant]
+        for start, end in template.flagged_spans(chat, turns, text) if turns else ():
+            trained[start:end] = not of_assistant
+    edges = np.flatnonzero(np.diff(trained, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))

@@ -2,21 +2,24 @@
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainer import console
 from trainer.config.schema import Config, DataConfig
 from trainer.data import store, stored
-from trainer.data.examples import Example, Reader, sample
+from trainer.data.examples import Example, Kind, Reader, sample
 from trainer.data.ledger import sentences
 from trainer.data.sources import KINDS, Source, suffix
 from trainer.data.tokenizer import Encoded, Tokenizer, vocabulary_advice
 from trainer.data.tokenizer_files import chat_templates
+from trainer.data.turn_ends import end_of_turn_tokens, writes_end_token
 from trainer.errors import InputError
 
 BATCH_CHARACTERS = 1 << 21
@@ -47,26 +50,16 @@ def tokenized(
     templates = chat_templates(data.chat_template, tokenizer.files)
     stamps = store.stamps(source.files)
 
-    def end_token() -> int | None:
-        return tokenizer.eos_id if data.eos_id is None else data.eos_id
-
-    def facts_of(reader: Reader) -> dict[str, Any]:
-        facts = stored.SourceFacts(
-            is_chat=bool(reader.is_chat),
-            # One token for both start and end cannot tell where a document ends.
-            eos_id=None if end_token() in tokenizer.opening else end_token(),
-            empty_records=reader.empty,
-            notes=reader.notes[:10],
-            issues=reader.ledger.issues,
-            documents_per_file=reader.documents,
-            misfit=reader.misfit or "",
-        )
-        return stored.write_facts(facts)
-
-    def check(largest: stored.LargestToken) -> None:
+    def check(largest: stored.LargestToken, is_pretokenized: bool) -> None:
         if vocab is None or largest.id < vocab:
             return
         where = source.files[largest.file] if source.files else "The sample"
+        if is_pretokenized:
+            raise InputError(
+                f"{where}, {largest.place}: 'input_ids' holds the id {largest.id}, beyond the "
+                f"model's vocabulary of {vocab}. Use a model with the tokenizer that wrote this "
+                "file, or read the records' text with data.format=text or data.format=chat."
+            )
         raise InputError(
             f"{where}, {largest.place}: the tokenizer {tokenizer.name} gives the id "
             f"{largest.id}, beyond the model's vocabulary of {vocab}. "
@@ -75,22 +68,33 @@ def tokenized(
 
     def build(writer: store.Writer) -> dict[str, Any]:
         reader = Reader(source, data, tokenizer, templates)
-        output = _Output(writer, tokenizer, end_token())
+        output = _Output(writer, tokenizer, templates, data.eos_id)
         with _progress(source) as advance:
             for batch, encoded in _encoded(reader, tokenizer):
                 output.write(batch, encoded)
-                check(output.largest)
+                check(output.largest, batch[0].tokens is not None)
                 advance(reader.bytes_read)
         if store.stamps(source.files) != stamps:
             raise InputError(
                 f"{source.name} changed while it was read. Start again once it is whole."
             )
-        if output.tokens <= output.documents:
+        if output.tokens <= output.documents.total():
             raise _nothing_to_train_on(source, reader)
-        return facts_of(reader) | stored.write_largest(output.largest)
+        kind = reader.kind or Kind.TEXT
+        facts = stored.SourceFacts(
+            is_chat=kind.has_targets,
+            is_pretokenized=kind.is_pretokenized,
+            has_chats=kind is Kind.CHATS or output.trains_end_of_turn,
+            empty_records=reader.empty,
+            notes=reader.notes[:10],
+            issues=reader.ledger.issues,
+            documents_per_file=[output.documents[file] for file in range(len(source.files))],
+            misfit=reader.misfit or "",
+        )
+        return stored.write_facts(facts) | stored.write_largest(output.largest)
 
     entry = store.cached(_key(source, data, tokenizer), build)
-    check(stored.read_largest(entry.facts))
+    check(stored.read_largest(entry.facts), stored.read_facts(entry.facts).is_pretokenized)
     return entry
 
 
@@ -98,62 +102,115 @@ def _nothing_to_train_on(source: Source, reader: Reader) -> InputError:
     start = f"{source.name} has no token to train on:"
     if causes := sentences(reader.ledger.issues, [file.name for file in source.files]):
         return InputError("\n  ".join([start, *causes]))
-    lacks = "no record has an assistant's turn or a completion"
-    return InputError(
-        f"{start} {lacks if reader.is_chat else 'it holds no text'}. "
-        "Check the files, and data.fields."
-    )
+    lacks = {
+        Kind.CHATS: "no record has an assistant's turn or a completion",
+        Kind.LABELLED_IDS: "no record's labels and masks mark a token after its first",
+    }.get(reader.kind or Kind.TEXT, "it holds no text")
+    return InputError(f"{start} {lacks}. Check the files, and data.fields.")
 
 
 class _Output:
-    def __init__(self, writer: store.Writer, tokenizer: Tokenizer, eos_id: int | None) -> None:
+    """Writes the tokens, where each document starts, and which tokens are trained on."""
+
+    def __init__(
+        self,
+        writer: store.Writer,
+        tokenizer: Tokenizer,
+        templates: dict[str, str],
+        given_eos_id: int | None,
+    ) -> None:
         self._writer = writer
-        size = max(tokenizer.size, (eos_id or 0) + 1)
+        self._eos_id = tokenizer.eos_id if given_eos_id is None else given_eos_id
+        size = max(tokenizer.size, (self._eos_id or 0) + 1)
         self._dtype = "u1" if size <= 1 << 8 else "<u2" if size <= 1 << 16 else "<u4"
         self._opening = np.array(tokenizer.opening, np.uint32)
-        self._closing = np.array([] if eos_id is None else [eos_id], np.uint32)
+        self._closing = np.array([] if self._eos_id is None else [self._eos_id], np.uint32)
+        self._ends_of_turn = end_of_turn_tokens(tokenizer, templates)
+        self._splits_ids = given_eos_id is not None
+        # A token that also starts a document, or ends a turn, cannot tell where a document ends.
+        self._splits_files = self._eos_id not in (None, *tokenizer.opening) and (
+            given_eos_id is not None or not writes_end_token(tokenizer, templates)
+        )
         self._continues = False
-        self.eos_id = eos_id
-        self.tokens = self.documents = 0
+        self.tokens = 0
+        self.documents: Counter[int] = Counter()  # by the number of their file
+        self.trains_end_of_turn = False
         self.largest = stored.LargestToken(-1, 0, "")
 
     def write(self, batch: list[Example], encoded: Encoded) -> None:
-        pieces, masks, starts, ends = [], [], [], []
-        first, nothing = self.tokens, self._closing[:0]
+        pieces = []
+        masks = []
+        starts: list[int] = []
+        ends = []
+        first = self.tokens
         for example, (ids, offsets) in zip(batch, encoded, strict=True):
-            if not self._continues:
-                starts.append(self.tokens)
-            self._continues = example.trained is None and not example.closes
-            before, after = self._opening if example.opens else nothing, nothing
-            if len(before) and np.array_equal(ids[: len(before)], before):
-                before = nothing
-            if example.closes and not (len(ids) and ids[-1] == self.eos_id):
-                after = self._closing
-            pieces += [before, ids, after]
-            self.tokens += len(before) + len(ids) + len(after)
+            if example.tokens:
+                piece = example.tokens.ids
+                mask = example.tokens.trained
+            else:
+                piece, mask = self._framed(example, ids, offsets)
+            own_starts = self._starts(example, piece)
+            starts += own_starts
+            self.documents[example.file] += len(own_starts)
+            self.tokens += len(piece)
             ends.append(self.tokens - first)
-            if example.trained is not None and offsets is not None:
-                # A token is trained if more spans start before its end than end by its start.
-                lows, highs = np.transpose(example.trained)
-                begun = np.searchsorted(lows, offsets[:, 1])
-                mask = begun > np.searchsorted(highs, offsets[:, 0], "right")
-                masks += [np.zeros(len(before), bool), mask, np.ones(len(after), bool)]
+            pieces.append(piece)
+            if mask is not None:
+                masks.append(mask)
         tokens = np.concatenate(pieces)
-        self.documents += len(starts)
-        self._writer.append("tokens", tokens, self._dtype)
+        # Given ids may lie beyond those of the tokenizer, which for a new model is `bytes`.
+        self._writer.append("tokens", tokens, "<u4" if batch[0].tokens else self._dtype)
         self._writer.append("starts", starts, "<i8")
+        targets = tokens
         if masks:
-            self._writer.append("trained", np.concatenate(masks), "?")
+            trained = np.concatenate(masks)
+            self._writer.append("trained", trained, "?")
+            targets = tokens[trained]
+        self.trains_end_of_turn |= any(token in targets for token in self._ends_of_turn)
         if len(tokens) and int(tokens.max()) > self.largest.id:
             example = batch[np.searchsorted(ends, tokens.argmax(), "right")]
             self.largest = stored.LargestToken(int(tokens.max()), example.file, example.place)
+
+    def _framed(
+        self, example: Example, ids: NDArray[Any], offsets: NDArray[Any] | None
+    ) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
+        """Add the start and end tokens that a text lacks. For a chat, also return its mask."""
+        before = after = self._closing[:0]
+        if example.opens and not np.array_equal(ids[: len(self._opening)], self._opening):
+            before = self._opening
+        if example.closes and not (len(ids) and ids[-1] == self._eos_id):
+            after = self._closing
+        piece = np.concatenate([before, ids, after])
+        if example.trained is None or offsets is None:
+            return piece, None
+        # A token is trained if more spans start before its end than end by its start.
+        lows, highs = np.transpose(example.trained)
+        begun = np.searchsorted(lows, offsets[:, 1])
+        mask = begun > np.searchsorted(highs, offsets[:, 0], "right")
+        return piece, np.concatenate([np.zeros(len(before), bool), mask, np.ones(len(after), bool)])
+
+    def _starts(self, example: Example, piece: NDArray[Any]) -> list[int]:
+        """Return the documents that start in a piece, and note whether its last one goes on."""
+        if not len(piece):
+            self._continues &= not example.closes
+            return []
+        starts = [] if self._continues else [self.tokens]
+        self._continues = not (example.closes or example.trained or example.tokens)
+        if example.tokens:
+            splits = self._splits_ids and example.tokens.trained is None
+        else:
+            splits = self._splits_files and example.is_of_text_file
+        if splits:
+            starts += (np.flatnonzero(piece[:-1] == self._eos_id) + self.tokens + 1).tolist()
+            self._continues &= bool(piece[-1] != self._eos_id)
+        return starts
 
 
 def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
     batch, size = [], 0
     for example in examples:
         batch.append(example)
-        size += len(example.text) + _COST_OF_AN_EXAMPLE
+        size += len(example.tokens.ids if example.tokens else example.text) + _COST_OF_AN_EXAMPLE
         if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -167,7 +224,8 @@ def _encoded(reader: Reader, tokenizer: Tokenizer) -> Iterator[tuple[list[Exampl
         waiting = []
         for batch in _batches(reader):
             texts = [example.text for example in batch]
-            waiting.append((batch, worker.submit(tokenizer.encode, texts, bool(reader.is_chat))))
+            future = worker.submit(tokenizer.encode, texts, reader.kind is Kind.CHATS)
+            waiting.append((batch, future))
             if len(waiting) == 2:
                 done, future = waiting.pop(0)
                 yield done, future.result()
