@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import _MODEL_TO_CONVERSION_PATTERN
 from transformers.pytorch_utils import Conv1D
 
-from trainer.config.keys import show
 from trainer.config.schema import LoraConfig
-from trainer.errors import InputError
 from trainer.library.dtypes import listed_for_fp32
 from trainer.library.mixtures import Mixture, mixtures_in
 from trainer.library.probe import Outline
@@ -21,11 +20,14 @@ from trainer.models.blocks.experts import stacked
 from trainer.models.blocks.library import LibraryBlock, LibraryModel
 from trainer.models.native import check_also_train
 from trainer.models.parameters import ParamSpec
+from trainer.models.targets import Targets
 from trainer.models.units import UnitSpec
 
 _ROUTER = re.compile(r"router|(^|\.)gate(\.|$)|expert_gate")
 # How the library names the weights of maps, experts and embeddings.
 _MAP = re.compile(r"weight|(proj|fn|embedding)$|^[wv]\d$")
+# peft knows the names of an expert's maps for the models whose files are read like these two's.
+_EXPERT_NAMES = {"mixtral": ("w1", "w3", "w2"), "qwen2_moe": ("gate_proj", "up_proj", "down_proj")}
 
 
 def unit_specs(model: Any, outline: Outline, lora: LoraConfig | None = None) -> list[UnitSpec]:
@@ -59,14 +61,18 @@ def unit_specs(model: Any, outline: Outline, lora: LoraConfig | None = None) -> 
     by_layer: dict[str, list[ParamSpec]] = {str(index): [] for index in range(len(layers))}
     for path in (path for path in stored if path.startswith(f"{prefix}.")):
         by_layer[path.removeprefix(f"{prefix}.").split(".")[0]].append(param(*stored[path]))
-    for index, mixtures in enumerate(_own_mixtures(model, outline.model)):
+    own_mixtures = _own_mixtures(model, outline.model)
+    ranks = {}
+    if lora.rank:
+        ranks = _targets(model, outline, own_mixtures).ranks(lora.targets, lora.rank)
+    for index, mixtures in enumerate(own_mixtures):
         layer, start = layers[index], f"{prefix}.{index}"
         stacks = {f"{start}.{m.path}.{name}" for m in mixtures for name in m.stacks}
         params = [replace(p, quantized=p.name in packed) for p in by_layer[str(index)]]
         params = [
             replace(p, split_dim=0, split_axis="ep") if p.name in stacks else p for p in params
         ]
-        params += _adapters(layer, mixtures, start, lora)
+        params += _adapters(layer, mixtures, start, ranks)
         units.append(unit(f"layers.{index}", "layer", params, kinds.index(kinds[index])))
     first, last = ([param(*stored[n]) for n in used] for used in (outline.before, outline.after))
     return [unit("embedding", "embedding", first), *units, unit("head", "head", last)]
@@ -136,24 +142,39 @@ def _projections(layer: nn.Module, mixtures: list[Mixture]) -> Iterator[tuple[st
             yield f"{mixture.path}.{name}", getattr(experts, name), experts.is_transposed
 
 
+def _targets(model: Any, outline: Outline, mixtures: list[list[Mixture]]) -> Targets:
+    """A vision tower is no part of them: text gives its adapters no gradient."""
+    prefix = _layers_path(model)
+    outside = {*outline.before, *outline.after}
+    maps = [
+        path
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D)
+        and (path.startswith(f"{prefix}.") or f"{path}.weight" in outside)
+    ]
+    stacks = [
+        f"{prefix}.{path}"
+        for path, param in layers_of(model).named_parameters()
+        if param.dim() == 3 and ".experts." in path
+    ]
+    usable = {
+        f"{prefix}.{index}.{path}"
+        for index, layer in enumerate(layers_of(model))
+        for path, _, _ in _projections(layer, mixtures[index])
+    }
+    kind = model.config.model_type
+    expert_names = _EXPERT_NAMES.get(_MODEL_TO_CONVERSION_PATTERN.get(kind, kind), ())
+    return Targets(kind, maps, stacks, expert_names, {*maps, *stacks} - usable)
+
+
 def _adapters(
-    layer: nn.Module, mixtures: list[Mixture], prefix: str, lora: LoraConfig
+    layer: nn.Module, mixtures: list[Mixture], prefix: str, ranks: dict[str, int]
 ) -> Iterator[ParamSpec]:
-    for path, weight, flipped in _projections(layer, mixtures) if lora.rank else ():
-        if lora.targets is None or path.rpartition(".")[2] in lora.targets:
+    for path, weight, flipped in _projections(layer, mixtures) if ranks else ():
+        name = f"{prefix}.{path}"
+        if rank := ranks.get(name):
             # `lora_b @ lora_a` has the weight's shape, even where that is transposed.
-            (*experts, rows, columns), name = weight.shape, f"{prefix}.{path}"
-            a = ParamSpec(f"{name}.lora_a", (lora.rank, columns), "zeros" if flipped else "uniform")
-            b = ParamSpec(f"{name}.lora_b", (rows, lora.rank), "normal" if flipped else "zeros")
+            *experts, rows, columns = weight.shape
+            a = ParamSpec(f"{name}.lora_a", (rank, columns), "zeros" if flipped else "uniform")
+            b = ParamSpec(f"{name}.lora_b", (rows, rank), "normal" if flipped else "zeros")
             yield from (stacked(each, *experts) if experts else each for each in (a, b))
-
-
-def check_targets(model: Any, how: LibraryModel, lora: LoraConfig) -> None:
-    layers = zip(layers_of(model), _own_mixtures(model, how), strict=True)
-    paths = (path for layer in layers for path, _, _ in _projections(*layer))
-    known = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
-    if lora.targets is not None and not (lora.targets and set(lora.targets) <= set(known)):
-        raise InputError(
-            f"lora.targets={show(lora.targets)} does not name projections of "
-            f"{model.config.model_type}. Choose among lora.targets={show(known)}."
-        )
