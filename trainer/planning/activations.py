@@ -13,6 +13,8 @@ from trainer.models.units import ModelSpec, Recompute
 
 _MOST_CHOICES, _MOST_COMPARED = 64, 300
 
+_Nested = tuple["Recompute | _Nested", ...]
+
 
 class StashCost(NamedTuple):
     """What one microbatch holds in a run of units. The peaks include its own stash."""
@@ -23,7 +25,21 @@ class StashCost(NamedTuple):
     forward_peak: float = 0.0
     backward_peak: float = 0.0
     input_grad_peak: float = 0.0
-    recompute: tuple[Recompute, ...] = ()
+    # The units' modes, nested as the runs were joined. Flat copies in every run of a deep model
+    # would take memory by the square of its depth.
+    nested_modes: _Nested = ()
+
+    @property
+    def recompute(self) -> tuple[Recompute, ...]:
+        """The mode of each unit."""
+        modes: list[Recompute] = []
+        left: list[Recompute | _Nested] = [self.nested_modes]
+        while left:
+            if isinstance(part := left.pop(), tuple):
+                left.extend(reversed(part))
+            else:
+                modes.append(part)
+        return tuple(modes)
 
     def then(self, later: "StashCost") -> "StashCost":
         return StashCost(
@@ -33,7 +49,7 @@ class StashCost(NamedTuple):
             max(self.forward_peak, self.kept + later.forward_peak),
             max(self.backward_peak, self.kept + later.backward_peak),
             max(self.input_grad_peak + later.pending, self.kept + later.input_grad_peak),
-            self.recompute + later.recompute,
+            (self.nested_modes, later.nested_modes),
         )
 
 
@@ -57,21 +73,17 @@ class StashTable:
 
     def choices(self, start: int, stop: int, modes: tuple[Recompute, ...]) -> list[StashCost]:
         """Return the ways to recompute these units, from the fastest to the smallest."""
-        found, done = [StashCost()], start
-        if (key := (self._span_key(start, stop), modes)) in self._known:
-            return self._known[key]
-        units = self._model.units
-        # Grow layer by layer, so that chunks share the work on their common beginnings.
-        for end in range(start + 1, stop + 1):
-            if end == stop or units[end - 1].kind != "attention":
-                if (key := (self._span_key(start, end), modes)) not in self._known:
-                    layer = (
-                        self.choices(done, end, modes)
-                        if done > start
-                        else self._layer(done, end, modes)
-                    )
-                    self._known[key] = _frontier([a.then(b) for a in found for b in layer])
-                found, done = self._known[key], end
+        # Grow layer by layer from the longest known beginning, which chunks thereby share.
+        units, missing, done = self._model.units, [], stop
+        while done > start and (self._span_key(start, done), modes) not in self._known:
+            missing.append(done)
+            done -= 2 if done - 1 > start and units[done - 2].kind == "attention" else 1
+        found = self._known[self._span_key(start, done), modes] if done > start else [StashCost()]
+        for end in reversed(missing):
+            layer = self.choices(done, end, modes) if done > start else self._layer(done, end, modes)
+            found = _frontier([a.then(b) for a in found for b in layer])
+            self._known[self._span_key(start, end), modes] = found
+            done = end
         return found
 
     def chosen(self, units: range, recompute: Sequence[Recompute]) -> StashCost:
@@ -107,7 +119,7 @@ class StashTable:
             return plain._replace(
                 extra_s=sum(self._extra_s(u, mode) for u in segment),
                 kept=boundary + sum(block.replayed_bytes(self._batch) for block in blocks),
-                recompute=(mode,) * len(segment),
+                nested_modes=(mode,) * len(segment),
             )
         size = unit.block.footprint(self._batch, selective=mode == "selective")
         kept = size.stash

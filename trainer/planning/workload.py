@@ -146,8 +146,17 @@ class Workload:
         return self._times[0][unit].forward_s if mode == "full" else self.units[unit].selective_s
 
     def _span_key(self, start: int, stop: int) -> int:
-        """Return a number that is the same for all runs of units with equal times and sizes."""
-        return self._span_keys.setdefault(tuple(self._kinds[start:stop]), len(self._span_keys))
+        """Return a number that is the same for all runs of units with equal times and sizes.
+
+        A run is known by its length and by two runs that cover it, whose length is a power of two.
+        Keys that listed the units would take memory by the square of the model's depth.
+        """
+        if (length := stop - start) <= 1:
+            parts = tuple(self._kinds[start:stop])
+        else:
+            half = 2 ** ((length - 1).bit_length() - 1)
+            parts = length, self.span_key(start, start + half), self.span_key(stop - half, stop)
+        return self._span_keys.setdefault(parts, len(self._span_keys))
 
     def _balanced(self, placement: tuple[int, ...]) -> Bounds:
         return balanced([sum(times) for times in self._times[0]], placement, self.slowness)
