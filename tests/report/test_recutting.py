@@ -109,3 +109,15 @@ def test_with_two_stages_and_a_heavy_head_one_recut_finds_the_best_cuts(rank):
     assert not cluster.diagnosis(config, model, plan).evidence().speed_known.any()
     (_,), found = follow((config, model, plan), lambda step: cluster, 25)
     assert found.cuts[0] == min((found.cuts[0] + n for n in (-0.5, 0, 0.5)), key=step_s)
+
+
+@pytest.mark.parametrize(
+    ("cut", "dear_kinds"),
+    [(0, {"embedding": 0.4}), (0, {"embedding": 3.0}), (8, {"head": 0.5}), (8, {"head": 2.0})],
+)
+def test_a_stage_without_layers_says_nothing_about_its_devices_speed(cut, dear_kinds):
+    job = [*LLAMA, "model.layers=8", "model.vocab=256", "mesh.pp=2", "memory=none"]
+    config, model, plan = planned([*job, "partition=manual", f"partition.cuts=[{cut}]"])
+    cluster = Cluster(dear_kinds=dear_kinds, noise=0.01)
+    recuts, _ = follow((config, model, replace(plan, costs="profiled")), lambda step: cluster, 25)
+    assert [recut.cuts for recut in recuts] == [(4,)]

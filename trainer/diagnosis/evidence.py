@@ -26,6 +26,7 @@ _COLUMN = {"F": 0, "I": 1, "B": 1, "W": 2}
 _SLOW_BESIDE_PEERS = 0.10
 _SLOW_BESIDE_PLAN = 0.12  # more, since this comparison rests on predicted costs
 _SLOW_BESIDE_PROFILE = 0.25  # more again, for units that no other stage runs
+_TELLING_WORK = 0.25  # of the mean stage's. With less, fixed costs hide a device's speed
 _CROWDED = 0.20  # the share of a step that a rank may wait for a core
 _MOST_TRANSFERS = 4096  # read per step
 _TIMES = (
@@ -45,6 +46,12 @@ def steady_excess(ratios: np.ndarray, least: float) -> np.ndarray:
     """
     middle, often = np.median(ratios, axis=0), (ratios >= 1 + least / 2).mean(axis=0)
     return np.where((middle >= 1 + least) & (often >= 0.75), middle, 1.0)
+
+
+def _beside_usual(pace: np.ndarray, least: float) -> np.ndarray:
+    """Return each stage's steady excess over the lower median. `pace` is by step and stage."""
+    usual = np.argsort(np.median(pace, axis=0))[(pace.shape[1] - 1) // 2]
+    return steady_excess(pace / pace[:, [usual]], least)
 
 
 class Sample(NamedTuple):
@@ -120,6 +127,7 @@ class Evidence:
         self.model, self.plan, self.samples, self.hosts = model, plan, samples, hosts
         self.mesh, self.placement = plan.layout.mesh, list(plan.layout.schedule.placement)
         self.graph, self.rated = graph, np.array(plan.rated or [1.0] * self.mesh.pp)
+        self._unit_stages = np.repeat(self.placement, np.diff(plan.layout.bounds))
         self.step_s = float(np.median([sample.step_s for sample in samples]))
         self._on_gpus, waits_s = on_gpus, self.times_s("core_wait_s").ravel()
         if on_gpus:  # a GPU works through its queue meanwhile, so only an overrun can be the wait's
@@ -173,9 +181,8 @@ class Evidence:
     @cached_property
     def planned_s(self) -> np.ndarray:
         """Each stage's work on one microbatch, as its units' costs predict it."""
-        owner = np.repeat(self.placement, np.diff(self.plan.layout.bounds))
         units_s = predicted_s(self.plan).sum(axis=1)
-        return np.maximum(np.bincount(owner, units_s, self.mesh.pp), 1e-12)
+        return np.maximum(np.bincount(self._unit_stages, units_s, self.mesh.pp), 1e-12)
 
     @cached_property
     def allowed(self) -> np.ndarray:
@@ -204,7 +211,7 @@ class Evidence:
         units should cost, or inf if that cannot be told. Forward and backward must agree."""
         layout, stages = self.plan.layout, self.mesh.pp
         units_s = predicted_s(self.plan)
-        owner = np.repeat(self.placement, np.diff(layout.bounds))
+        owner = self._unit_stages
         known = comparable_units(self.model, layout)
         work_s = usual_s.sum(axis=2)
         factors = np.full(stages, np.inf)
@@ -215,9 +222,7 @@ class Evidence:
             told = np.flatnonzero((shared >= MOSTLY * whole) & (whole > 0))
             if len(told) > 1:
                 pace = np.maximum(measured[:, told], 1e-12) / whole[told]
-                usual = np.argsort(np.median(pace, axis=0))[(len(told) - 1) // 2]
-                excess = steady_excess(pace / pace[:, [usual]], _SLOW_BESIDE_PLAN)
-                factors[told] = np.minimum(factors[told], excess)
+                factors[told] = np.minimum(factors[told], _beside_usual(pace, _SLOW_BESIDE_PLAN))
         return factors
 
     def _by_chunk(self, by_stage: np.ndarray) -> np.ndarray:
@@ -269,14 +274,16 @@ class Evidence:
         """The slowness of stages whose speed cannot be told, where they are far behind a profile.
 
         No finding blames a device for this. But new cuts come out right only if the layers that
-        move there are taken to be slow too.
+        move there are taken to be slow too. A stage without layers, or with little work, is not
+        compared: it often takes half or twice its profiled time, whatever its device's speed.
         """
-        if self.plan.costs not in ("profiled", "measured"):
-            return np.ones(self.mesh.pp)
-        pace = np.maximum(self.stage_s, 1e-12) / self.planned_s
-        usual = np.argsort(np.median(pace, axis=0))[(self.mesh.pp - 1) // 2]
-        excess = steady_excess(pace / pace[:, [usual]], _SLOW_BESIDE_PROFILE)
-        return np.where(self.speed_known, 1.0, excess)
+        presumed = np.ones(self.mesh.pp)
+        with_layers = np.unique(self._unit_stages[1:-1])
+        told = with_layers[self.planned_s[with_layers] >= _TELLING_WORK * self.planned_s.mean()]
+        if self.plan.costs in ("profiled", "measured") and len(told) > 1:
+            pace = np.maximum(self.stage_s[:, told], 1e-12) / self.planned_s[told]
+            presumed[told] = _beside_usual(pace, _SLOW_BESIDE_PROFILE)
+        return np.where(self.speed_known, 1.0, presumed)
 
     @cached_property
     def measured(self) -> Measured:
