@@ -80,7 +80,9 @@ class StashTable:
             done -= 2 if done - 1 > start and units[done - 2].kind == "attention" else 1
         found = self._known[self._span_key(start, done), modes] if done > start else [StashCost()]
         for end in reversed(missing):
-            layer = self.choices(done, end, modes) if done > start else self._layer(done, end, modes)
+            layer = (
+                self.choices(done, end, modes) if done > start else self._layer(done, end, modes)
+            )
             found = _frontier([a.then(b) for a in found for b in layer])
             self._known[self._span_key(start, end), modes] = found
             done = end
@@ -112,7 +114,7 @@ class StashTable:
 
     def _measure_segment(self, segment: range, mode: Recompute) -> StashCost:
         unit = self._model.units[segment.start]
-        boundary = self._batch.boundary_bytes(self._model.hidden)
+        boundary = self._model.boundary_bytes(self._batch)
         if mode == "full":
             plain = _joined([self.segment(range(u, u + 1), "none") for u in segment])
             blocks = (self._model.units[u].block for u in segment)

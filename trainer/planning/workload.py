@@ -86,7 +86,7 @@ class Workload:
         self.budgets = budgets_bytes(config, mesh)  # for each stage
         if profile.budgets_gib and not config.memory.budget_gib:
             self.budgets = tuple(GIB * size for size in profile.budgets_gib)
-        self.boundary_bytes = self.batch.boundary_bytes(model.hidden)
+        self.boundary_bytes = model.boundary_bytes(self.batch)
         self.modes = _MODES[config.memory.kind]
         self.state = ModelState(config, model, mesh)
         self._add_collectives()
