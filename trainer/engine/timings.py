@@ -54,6 +54,11 @@ def summarize(
     recorded: dict[str, list[Tensor]] = defaultdict(list)
     for name, value in execution.metrics:
         recorded[name].append(value)
+    routed = {
+        int(name.split(".")[1]): counts.tolist()
+        for name, counts in execution.tallies.items()
+        if name.startswith("layers.")
+    }
     place = layout.mesh.place(world.rank)
     totals = RankStep(
         rank=world.rank,
@@ -78,11 +83,7 @@ def summarize(
         cp_s=by_use["cp"],
         ep_s=by_use["ep"],
         experts_s=by_use["experts"],
-        expert_rows={
-            int(name.split(".")[1]): tuple(rows.tolist())
-            for name, rows in execution.tallies.items()
-            if name.startswith("layers.")
-        },
+        expert_rows={layer: tuple(rows) for layer, (rows, _) in routed.items()},
     )
     if place.dp or place.cp or place.tp:
         return RankTimings(totals, (), {}, {})

@@ -8,7 +8,7 @@ from trainer.models.blocks.experts import ExpertsBlock
 from trainer.nn.batch import Batch
 from trainer.nn.grouped import GroupedLinear, Groups
 from trainer.nn.linear import Linear, Projections, projections
-from trainer.nn.mixture import add_router_loss, mix, spread_padding
+from trainer.nn.mixture import add_router_loss, mix, padding_of
 from trainer.nn.mlp import swiglu
 from trainer.nn.residual import StreamUnit
 
@@ -39,8 +39,17 @@ class Experts(StreamUnit):
         weights = probs.gather(1, choices)
         if block.normalize:
             weights = weights / weights.sum(1, keepdim=True)
-        choices = spread_padding(context, batch, choices, block.experts)
-        y = mix(context, self.name, normed, choices, weights, block.experts, self._compute)
+        padding = padding_of(context, batch)
+        y = mix(
+            context,
+            self.name,
+            normed,
+            choices,
+            weights,
+            block.experts,
+            self._compute,
+            padding=padding,
+        )
         return x + self.dropout(y, batch)
 
     def _compute(self, rows: Tensor, groups: Groups) -> Tensor:

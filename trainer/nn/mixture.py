@@ -37,6 +37,7 @@ class _Order(NamedTuple):
 class _Route(NamedTuple):
     leaving: _Order  # by expert, and so by rank
     groups: Groups  # of this rank's experts
+    counts: Tensor  # for each of them: all its rows, and those that are padding
     sent: Splits = None
     received: Splits = None
     arriving: _Order | None = None  # from the order of the senders to that of the experts
@@ -51,16 +52,26 @@ def mix(
     experts: int,
     compute: Callable[[Tensor, Groups], Tensor],
     finish: Callable[[Tensor, Tensor], Tensor] | None = None,
+    *,
+    padding: Tensor | None = None,
 ) -> Tensor:
     """Each token's weighted sum of its experts' results.
 
     `choices` and `weights` are (tokens, experts per token), and `compute` applies this rank's
     experts to their rows. `finish` gets the rows that have come back, with their experts' numbers.
     All ranks of an ep group must make the same calls in the same order, if need be with no token.
+
+    Tokens that are `padding` go to the experts in turn. They reach no loss, and are so alike that
+    they would crowd a few experts.
     """
     ep = context.ep
-    route = context.step.once(partial(_route, choices.flatten(), experts, ep))
-    context.step.tally(name, route.groups.counts)
+    if padding is None:
+        padding = choices.new_zeros(len(choices), dtype=torch.bool)
+    padding = padding[:, None].expand_as(choices).flatten()
+    turns = torch.arange(choices.numel(), device=choices.device) % experts
+    choices = torch.where(padding, turns, choices.flatten())
+    route = context.step.once(partial(_route, choices, padding, experts, ep))
+    context.step.tally(name, route.counts)
     rows = _Spread.apply(x, route.leaving) if len(x) else x
     if route.arriving:
         rows = _Reorder.apply(ep(rows, route.sent, route.received), *route.arriving)
@@ -71,28 +82,30 @@ def mix(
     if not len(x):
         return rows
     if finish:
-        rows = finish(rows, choices.flatten()[route.leaving.sources])
+        rows = finish(rows, choices[route.leaving.sources])
     return _Combine.apply(rows, weights.to(rows.dtype), route.leaving)
 
 
-def _route(choices: Tensor, experts: int, ep: Exchange) -> _Route:
-    counts = choices.new_zeros(experts).scatter_add_(0, choices, torch.ones_like(choices))
+def _route(choices: Tensor, padding: Tensor, experts: int, ep: Exchange) -> _Route:
+    tallied = torch.stack([torch.ones_like(choices), padding.long()])
+    counts = choices.new_zeros(2, experts).scatter_add_(1, choices.expand(2, -1), tallied)
     if ep.size == 1:
-        return _Route(_Order.of(choices), Groups(counts, ep.watch))
-    arrived, own = ep.send(counts), experts // ep.size
-    table = torch.stack([counts, arrived]).view(2, ep.size, own)
-    by_expert = table[1].sum(0)
-    numbers = grouped.read_counts(torch.cat([table.sum(2).flatten(), by_expert]))
+        return _Route(_Order.of(choices), Groups(counts[0], ep.watch), counts)
+    own = experts // ep.size
+    by_sender = ep.send(counts.T).T
+    arrived = by_sender[0]
+    own_counts = by_sender.reshape(2, ep.size, own).sum(1).contiguous()
+    table = torch.stack([counts[0], arrived]).view(2, ep.size, own)
+    numbers = grouped.read_counts(torch.cat([table.sum(2).flatten(), own_counts[0]]))
     sent, received, sizes = numbers[: ep.size], numbers[ep.size : -own], numbers[-own:]
     arriving = _Order.of(torch.repeat_interleave(arrived, output_size=sum(received)) % own)
-    return _Route(_Order.of(choices), Groups(by_expert, ep.watch, sizes), sent, received, arriving)
+    groups = Groups(own_counts[0], ep.watch, sizes)
+    return _Route(_Order.of(choices), groups, own_counts, sent, received, arriving)
 
 
-def spread_padding(context: RankContext, batch: Batch, choices: Tensor, experts: int) -> Tensor:
-    """Send padding to the experts in turn. It reaches no loss, and would crowd a few of them."""
-    counted = context.tp.own_tokens(batch.own((batch.whole or batch).unpadded))
-    turns = torch.arange(choices.numel(), device=choices.device).view_as(choices) % experts
-    return torch.where(counted[:, None], choices, turns)
+def padding_of(context: RankContext, batch: Batch) -> Tensor:
+    """Whether each of this rank's tokens only fills its sequence up."""
+    return ~context.tp.own_tokens(batch.own((batch.whole or batch).unpadded))
 
 
 def add_router_loss(context: RankContext, batch: Batch, probs: Tensor, choices: Tensor) -> None:
