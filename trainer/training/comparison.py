@@ -1,8 +1,10 @@
 """How far the mesh's steps may lie from the plain process's. docs/verify.md gives the reasons."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from trainer.training.plain import Ranking
 
 _FEW_VALUES = 32  # in fewer, two sound processes' rounding errors often differ twofold
+_MOST_SAMPLES = 8  # of a step's rounding error, beside the first
 
 
 @dataclass
@@ -25,9 +28,18 @@ class Step:
     rankings: dict[tuple[str, int], Ranking] = field(default_factory=dict)  # of the plain routers
 
 
+class Versions(NamedTuple):
+    """One step from the same weights: on the mesh, and in the plain process."""
+
+    ours: Step
+    exact: Step  # in fp32
+    rounded: Step | None  # in bf16, if the mesh is
+    nudged: Callable[[int], Step]  # in the mesh's precision, and rounded otherwise for each seed
+
+
 @dataclass(frozen=True)
 class Check:
-    """Of all the tensors of one quantity, the one that comes nearest to its tolerance."""
+    """One number or tensor of the mesh, against the plain process's."""
 
     step: int
     quantity: str
@@ -50,15 +62,40 @@ def norm(*tensors: Tensor) -> float:
     return math.hypot(*(tensor.double().norm().item() for tensor in tensors))
 
 
-def checks(steps: Iterable[tuple[Step, Step, Step | None]]) -> list[Check]:
-    """Each step comes from the mesh, and from the plain process in fp32 and perhaps in bf16."""
+def checks(steps: Iterable[Versions]) -> list[Check]:
+    """For each step and quantity, the check that comes nearest to its tolerance."""
     found: list[Check] = []
     errors = []
-    for number, (ours, exact, rounded) in enumerate(steps, 1):
-        found += _step_checks(number, ours, exact, rounded)
-        errors += [exact.terms - rounded.terms] if rounded else []
+    for number, versions in enumerate(steps, 1):
+        # Once a step differs the verdict stands, and more measurements would only take time.
+        samples = _MOST_SAMPLES if _all_match(found) else 0
+        for _, own in groupby(_measured_checks(number, versions, samples), lambda c: c.quantity):
+            found.append(max(own, key=lambda check: check.share))
+        if versions.rounded:
+            errors.append(versions.exact.terms - versions.rounded.terms)
     scatter = _loss_scatter(torch.stack(errors)) if errors else 0.0
     return [replace(c, tolerance=c.tolerance + scatter * (c.quantity == "loss")) for c in found]
+
+
+def _all_match(found: list[Check]) -> bool:
+    """The loss is left out, since its tolerance is known only after the last step."""
+    return all(check.matches for check in found if check.quantity != "loss")
+
+
+def _measured_checks(number: int, versions: Versions, samples: int) -> list[Check]:
+    """Before a tensor is said to differ, the model's rounding error is measured `samples` times.
+
+    Where a few tokens make most of that error, as in linear attention, one measurement may be a
+    tenth of the next. Even in fp32 it may then exceed the fixed tolerance.
+    """
+    ours, exact, rounded, nudged = versions
+    found = list(_step_checks(number, ours, exact, rounded))
+    for seed in range(samples):
+        if _all_match(found):
+            break
+        pairs = zip(found, _step_checks(number, ours, exact, nudged(seed)), strict=True)
+        found = [max(pair, key=lambda check: check.tolerance) for pair in pairs]
+    return found
 
 
 def _step_checks(number: int, ours: Step, exact: Step, rounded: Step | None) -> Iterator[Check]:
@@ -71,7 +108,7 @@ def _step_checks(number: int, ours: Step, exact: Step, rounded: Step | None) -> 
             yield Check(number, quantity, None, difference, room * abs(value))
     for quantity in ("gradients", "weights"):
         found, wanted = getattr(ours, quantity), getattr(exact, quantity)
-        whole, each = norm(*wanted.values()), []
+        whole = norm(*wanted.values())
         other = getattr(rounded, quantity) if rounded else wanted
         typical = _relative_error(other, wanted)
         for name, tensor in wanted.items():
@@ -79,11 +116,9 @@ def _step_checks(number: int, ours: Step, exact: Step, rounded: Step | None) -> 
             usual = typical * (size if tensor.numel() >= _FEW_VALUES else whole)
             ratio = _allowed_ratio(min(exact.tokens, max(tensor.numel(), _FEW_VALUES)))
             room = 1e-5 * size + 1e-7 * whole + ratio * max(norm(other[name] - tensor), usual)
-            each.append(Check(number, quantity, name, norm(found[name] - tensor), room))
-        yield max(each, key=lambda check: check.share)
-    if routers := {name for name, _ in exact.rankings}:
-        each = [_routing_check(number, name, exact, rounded or exact) for name in sorted(routers)]
-        yield max(each, key=lambda check: check.share)
+            yield Check(number, quantity, name, norm(found[name] - tensor), room)
+    for router in sorted({name for name, _ in exact.rankings}):
+        yield _routing_check(number, router, exact, rounded or exact)
 
 
 def _routing_check(number: int, router: str, exact: Step, rounded: Step) -> Check:

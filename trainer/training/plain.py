@@ -31,7 +31,8 @@ class Routing:
     """Makes the routers follow given choices, and computes their loss.
 
     Rounding may turn a near tie either way, and all that follows would then differ. So the oracle
-    takes the mesh's choices, and notes how far from its own scores each of them is.
+    takes the mesh's choices, and notes how far from its own scores each of them is. Padding is
+    not judged: it reaches no loss, so the mesh may compute anything for it.
 
     `choices` has a row for each token of the global batch. Tokens are named by their row.
     """
@@ -40,6 +41,17 @@ class Routing:
         self.choices: Mapping[str, Tensor] = {}
         self.rankings: dict[tuple[str, int], Ranking] = {}
         self._routed: dict[tuple[str, int], tuple[Tensor, Tensor, Tensor]] = {}
+        self._sequences: list[Tensor] = []  # the rows of each, without its padding
+
+    def begin(self, batch: Any) -> None:
+        """Start a microbatch. Padding is the zeros at a sequence's end, or all of a sequence that
+        has no target."""
+        self._routed = {}
+        self._sequences = []
+        for n, (ids, labels) in enumerate(zip(batch.tokens, batch.labels, strict=True)):
+            if (labels != _NO_LABEL).any():
+                length = int(((ids != 0) | (labels != _NO_LABEL)).nonzero().max()) + 1
+                self._sequences.append(batch.place(n) * len(ids) + torch.arange(length))
 
     def follow(self, name: str, scores: Tensor, k: int, tokens: Tensor) -> Tensor:
         """The indices for the top `k` along the last dimension. `tokens` is on the host."""
@@ -48,29 +60,29 @@ class Routing:
             return best.indices
         indices = self.choices[name][tokens].view_as(best.indices).to(scores.device)
         chosen = scores.detach().float().gather(-1, indices).sort(descending=True).values
-        gap = torch.where(chosen == best.values, 0, best.values - chosen).abs().max()
-        self.rankings[name, int(tokens[0])] = Ranking(scores.detach().float().cpu(), gap.item())
+        gaps = torch.where(chosen == best.values, 0, best.values - chosen).abs()
+        judged = torch.isin(tokens, torch.cat([tokens[:0], *self._sequences]))
+        if judged.any():
+            self.rankings[name, int(tokens[0])] = Ranking(
+                scores.detach().float().cpu().reshape(len(tokens), -1)[judged],
+                gaps.cpu().reshape(len(tokens), -1)[judged].max().item(),
+            )
         return indices
 
     def note(self, layer: str, probs: Tensor, indices: Tensor, tokens: Tensor) -> None:
         """Take a router's (tokens, experts) probabilities and its choices, for `loss`."""
         self._routed[layer, int(tokens[0])] = probs.float().cpu(), indices.cpu(), tokens
 
-    def begin(self) -> None:
-        self._routed = {}
-
-    def loss(self, batch: Any) -> Tensor:
+    def loss(self) -> Tensor:
         """The sum over the microbatch's sequences and over the layers."""
-        total, seq_len = torch.zeros(()), batch.tokens.shape[1]
+        total = torch.zeros(())
         for layer in dict.fromkeys(layer for layer, _ in self._routed):
             parts = [part for (name, _), part in self._routed.items() if name == layer]
             probs, indices, tokens = (torch.cat(each) for each in zip(*parts, strict=True))
-            for n, (ids, labels) in enumerate(zip(batch.tokens, batch.labels, strict=True)):
-                if (labels != _NO_LABEL).any():
-                    length = int(((ids != 0) | (labels != _NO_LABEL)).nonzero().max()) + 1
-                    own = (tokens // seq_len == batch.place(n)) & (tokens % seq_len < length)
-                    often = indices[own].flatten().bincount(minlength=probs.shape[1]) / length
-                    total = total + probs.shape[1] * (often * probs[own].mean(0)).sum()
+            for rows in self._sequences:
+                own = torch.isin(tokens, rows)
+                often = indices[own].flatten().bincount(minlength=probs.shape[1]) / len(rows)
+                total = total + probs.shape[1] * (often * probs[own].mean(0)).sum()
         return total
 
 

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,7 +27,7 @@ from trainer.nn.weights import random_weights
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 from trainer.training import plain
-from trainer.training.comparison import Check, Step, checks, norm
+from trainer.training.comparison import Check, Step, Versions, checks, norm
 from trainer.training.describe import describe, library_version
 from trainer.training.session import Session, initial_weights, shared_plan
 
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 STEPS = 3
 _STEP_LENGTH = 0.05  # the norm of a clipped update: far above the tolerance, and short of chaos
+# Of the weights. In bf16 a larger share would add much to the error that is being measured.
+_NUDGED_SHARES = {"fp32": 1.0, "bf16": 1 / 16}
 
 
 def verify(
@@ -58,20 +60,15 @@ def compare(config: Config, model: ModelSpec, layout: Layout, world: World) -> l
     """The checks, on rank 0. Both sides use clipped SGD, since Adam hides a wrong scale."""
     waiting = "waiting for rank 0's plain process" if world.rank else "running one plain process"
     world.doing(waiting)
-    optim, precision = config.optim, config.train.precision
+    optim = config.optim
     if world.rank == 0:
         process = _PlainProcess(config, model, layout, world)
-        clip = next(process.steps("fp32", _sgd(1.0, math.inf), [{}])).grad_norm / 2
+        clip = process.first_norm() / 2
         optim = _sgd(_STEP_LENGTH / clip, clip) if 0 < clip < math.inf else _sgd(1.0, 1.0)
     ours = _mesh_steps(replace(config, optim=world.broadcast(optim)), model, layout, world)
     gc.collect()  # the plain process needs the engine's memory
     world.doing(waiting)
-    if world.rank:
-        return []
-    choices = [step.choices for step in ours]
-    exact = process.steps("fp32", optim, choices)
-    rounded = [None] * STEPS if precision == "fp32" else process.steps(precision, optim, choices)
-    return checks(zip(ours, exact, rounded, strict=True))
+    return [] if world.rank else checks(process.repeat(ours, optim))
 
 
 def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) -> list[Step]:
@@ -131,10 +128,14 @@ class _PlainProcess:
         self._config, self._model, self._layout, self._device = config, model, layout, world.device
         self._world = world
         self._data = open_data(config, model.vocab)[0]
+        self._routing = plain.Routing()
+        self._oracle = cache(partial(plain_model, config, model, routing=self._routing))
 
-    def _initial(self, fresh: WeightSource) -> dict[str, Tensor]:
+    def _initial(self) -> dict[str, Tensor]:
         """A 4-bit weight is quantized whole by bitsandbytes itself, and written out again."""
-        source, masters = initial_weights(self._config, self._model, fresh), {}
+        fresh = self._oracle("fp32")[1]
+        source = initial_weights(self._config, self._model, fresh)
+        masters = {}
         for name, spec in self._model.params.items():
             values = source(spec, spec.shard()).to(getattr(torch, spec.dtype or "float32"))
             if spec.quantized:
@@ -144,49 +145,92 @@ class _PlainProcess:
             masters[name] = values
         return masters
 
-    def steps(
-        self, precision: str, optim: OptimConfig, choices: list[dict[str, Tensor]]
-    ) -> Iterator[Step]:
-        """One step for each set of the routers' choices."""
-        model, size, routing = self._model, self._layout.global_batch_size, plain.Routing()
-        oracle, fresh = plain_model(self._config, model, precision, routing)
-        masters = self._initial(fresh)
-        trained = [name for name, spec in model.params.items() if spec.trainable]
-        for step, chosen in enumerate(choices):
-            routing.choices, routing.rankings = chosen, {}
-            weights = {
-                name: masters[name]
-                .detach()
-                .to(getattr(torch, spec.dtype or "", DTYPES[precision]))
-                .requires_grad_(spec.trainable)
-                for name, spec in model.params.items()
-            }
-            totals = {name: torch.zeros_like(masters[name]) for name in trained}
-            sequences, terms = self._data.read(step * size, size), []
-            targets = sequences.labels != IGNORED
-            count, routed = max(1, int(targets.sum())), 0.0
-            routers = max(1, int(targets.any(1).sum()) * model.sparse_layers)
-            draw = self._config.train.seed, step + 1
-            for batch in microbatches(sequences, self._layout.micro_batch_size, self._device, draw):
-                self._world.doing(f"running step {step + 1} of one plain process")
-                routing.begin()
-                losses = oracle.losses(weights, batch)
-                uneven = routing.loss(batch) / routers
-                objective = losses.sum() + count * (model.router_loss or 0) * uneven
-                inputs = [weights[name] for name in trained]
-                grads = torch.autograd.grad(objective, inputs, materialize_grads=True)
-                for name, grad in zip(trained, grads, strict=True):
-                    totals[name] += grad
-                terms.append(losses.detach().double())
-                routed += uneven.item()
-            length = norm(*totals.values()) / count
-            for name, total in totals.items():
-                total /= count * max(1, length / optim.clip)
-                masters[name] = masters[name] - optim.lr * total
-            updated, shares = {name: masters[name] for name in trained}, torch.cat(terms) / count
-            result = Step(shares.sum().item(), length, totals, updated, count, shares)
-            router_loss = None if model.router_loss is None else routed
-            yield replace(result, router_loss=router_loss, rankings=routing.rankings)
+    def first_norm(self) -> float:
+        """The norm of the first step's gradient."""
+        masters = self._initial()
+        return self._step(0, masters, {}, _sgd(1.0, math.inf), "fp32").grad_norm
+
+    def repeat(self, mesh_steps: list[Step], optim: OptimConfig) -> Iterator[Versions]:
+        """Take each step from the weights and with the experts that the mesh had in it.
+
+        From weights of its own, it would carry one step's rounding into the next, where a sharp
+        loss magnifies it.
+        """
+        masters = self._initial()
+        precision = self._config.train.precision
+        for number, ours in enumerate(mesh_steps):
+            step = partial(self._step, number, masters, ours.choices, optim)
+            exact = step("fp32")
+            rounded = None if precision == "fp32" else step(precision)
+            yield Versions(ours, exact, rounded, partial(step, precision))
+            for name, weight in ours.weights.items():
+                masters[name] = weight.where(weight.isfinite(), exact.weights[name])
+
+    def _step(
+        self,
+        number: int,
+        masters: dict[str, Tensor],
+        choices: dict[str, Tensor],
+        optim: OptimConfig,
+        precision: str,
+        nudge_seed: int | None = None,
+    ) -> Step:
+        model = self._model
+        routing = self._routing
+        routing.choices = choices
+        routing.rankings = {}
+        oracle = self._oracle(precision)[0]
+        weights = self._weights(masters, precision, nudge_seed)
+        trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        totals = {name: torch.zeros_like(masters[name]) for name in trained}
+        size = self._layout.global_batch_size
+        sequences = self._data.read(number * size, size)
+        targets = sequences.labels != IGNORED
+        count = max(1, int(targets.sum()))
+        routers = max(1, int(targets.any(1).sum()) * model.sparse_layers)
+        draw = self._config.train.seed, number + 1
+        terms = []
+        router_loss = 0.0
+        for batch in microbatches(sequences, self._layout.micro_batch_size, self._device, draw):
+            self._world.doing(f"running step {number + 1} of one plain process")
+            routing.begin(batch)
+            losses = oracle.losses(weights, batch)
+            uneven = routing.loss() / routers
+            objective = losses.sum() + count * (model.router_loss or 0) * uneven
+            grads = torch.autograd.grad(objective, [*trained.values()], materialize_grads=True)
+            for name, grad in zip(trained, grads, strict=True):
+                totals[name] += grad
+            terms.append(losses.detach().double())
+            router_loss += uneven.item()
+        length = norm(*totals.values()) / count
+        for total in totals.values():
+            total /= count * max(1, length / optim.clip)
+        updated = {name: masters[name] - optim.lr * total for name, total in totals.items()}
+        shares = torch.cat(terms) / count
+        return replace(
+            Step(shares.sum().item(), length, totals, updated, count, shares),
+            router_loss=None if model.router_loss is None else router_loss,
+            rankings=routing.rankings,
+        )
+
+    def _weights(
+        self, masters: dict[str, Tensor], precision: str, nudge_seed: int | None
+    ) -> dict[str, Tensor]:
+        generator = torch.Generator().manual_seed(nudge_seed or 0)
+        weights = {}
+        for name, spec in self._model.params.items():
+            weight = masters[name].detach().to(getattr(torch, spec.dtype or "", DTYPES[precision]))
+            if nudge_seed is not None and weight.is_floating_point():
+                weight = _nudged(weight, _NUDGED_SHARES[precision], generator)
+            weights[name] = weight.requires_grad_(spec.trainable)
+        return weights
+
+
+def _nudged(weight: Tensor, share: float, generator: torch.Generator) -> Tensor:
+    """Move a share of the values by their last bit, so that all that follows rounds anew."""
+    draws = torch.rand(weight.shape, generator=generator)
+    towards = torch.where(draws < share / 2, 2 * weight, 0)
+    return torch.where(draws < share, weight.nextafter(towards), weight)
 
 
 def _on_host(part: Fragment) -> Fragment:
