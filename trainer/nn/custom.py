@@ -26,6 +26,7 @@ from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec, UnitSpec
 from trainer.nn.batch import Batch, seed_of
 from trainer.nn.custom_checks import blank_batch, changing_buffer, loss_growth
+from trainer.nn.decay import MapWeights, with_decay
 from trainer.nn.linear import Linear, Projections
 from trainer.nn.state import WeightSource
 from trainer.nn.unit import RankContext, Unit
@@ -139,6 +140,7 @@ def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
     if not any(param.requires_grad for param in names):
         raise InputError(f"model._target_={model._target_} has no parameter to train.")
     units, hidden, vocabularies = [], 0, []
+    maps: set[str] = set()
 
     def note_table(table: nn.Module, inputs: tuple[Any, ...]) -> None:
         if inputs and inputs[0] is tokens:
@@ -149,7 +151,9 @@ def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
             table.register_forward_pre_hook(note_table)
     for index, module in enumerate(modules):
         last = index == len(modules) - 1
-        x, flops, kept = _trace(index, module, x, batch)
+        with MapWeights(module.parameters(), x) as weights:
+            x, flops, kept = _trace(index, module, x, batch)
+        maps.update(names[param] for param in weights.found)
         hidden = hidden or (x.shape[-1] if x.dim() else 1)
         if x.shape != (wanted := () if last else (1, seq_len, hidden)):
             what = "the summed loss, a scalar" if last else "(sequences, seq_len, hidden)"
@@ -165,6 +169,7 @@ def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
         printed = re.sub(" at 0x[0-9a-f]+", "", repr(module))  # addresses differ in every process
         block = TracedBlock(kind, hidden, tuple(params), printed, flops / seq_len, kept / seq_len)
         units.append(UnitSpec.of(str(index), block, **{n: names[p] for n, p in own.items()}))
+    units = [with_decay(unit, maps) for unit in units]
     with_count, with_length = loss_growth(modules[-1], seq_len, hidden)
     if not with_count:
         raise InputError(
