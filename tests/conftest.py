@@ -14,7 +14,6 @@ for name in ("WANDB_API_KEY", "WANDB_BASE_URL"):
     os.environ.pop(name, None)
 # peft imports bitsandbytes, which would fetch a kernel from the hub with this package and run it.
 sys.modules["kernels"] = None
-os.environ["USE_HUB_KERNELS"] = "NO"  # from_pretrained would do the same, and insist on the package
 
 # The edit loop's subset: each package's core, with few fresh processes.
 QUICK = (
