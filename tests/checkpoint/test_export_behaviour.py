@@ -72,7 +72,7 @@ def test_a_run_on_text_stops_where_its_documents_end(train, tmp_path, source, eo
     assert stop_tokens(tmp_path / "out") == [expected] * 2
 
 
-def test_an_adapter_brings_all_templates_and_their_stop_tokens(train, tmp_path, source, capsys):
+def test_an_adapter_brings_all_templates_and_their_stop_tokens(train, tmp_path, source):
     (source / "additional_chat_templates").mkdir()
     for name in ("tool_use", "rag"):
         (source / f"additional_chat_templates/{name}.jinja").write_text(TEMPLATES[name])
@@ -82,7 +82,7 @@ def test_an_adapter_brings_all_templates_and_their_stop_tokens(train, tmp_path, 
     shutil.rmtree(source / "additional_chat_templates")
     export(tmp_path / "run", tmp_path / "adapter")
     stops = [END, IM_END, EOT]
-    assert f"Generate with eos_token_id={stops}" in capsys.readouterr().out
+    assert stop_tokens(tmp_path / "adapter/base") == [stops] * 2
     assert GenerationConfig.from_pretrained(tmp_path / "adapter").eos_token_id == stops
     assert AutoTokenizer.from_pretrained(tmp_path / "adapter").chat_template == TEMPLATES
     export(tmp_path / "run", tmp_path / "merged", merge=True)

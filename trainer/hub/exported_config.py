@@ -9,6 +9,9 @@ from trainer.models.family import family_of
 from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
 
+# The release whose format the adapters have. That of experts' adapters changed in 0.19.
+PEFT_VERSION = "0.22.0"
+
 
 def model_settings(architecture: Architecture, seq_len: int) -> dict[str, Any]:
     """config.json for a built-in model, in the spelling that old and new releases both read."""
@@ -52,6 +55,21 @@ def as_trained(source: dict[str, Any], stop_tokens: list[int], vocab: int) -> di
     }
 
 
+def generation_settings(source: dict[str, Any]) -> dict[str, Any]:
+    """What `generate` goes by: generation_config.json, or else the stop tokens in config.json."""
+    if source["generation_config"]:
+        return dict(source["generation_config"])
+    settings = source["config"]
+    if settings.get("eos_token_id") is None:
+        settings = settings.get("text_config") or settings
+    return {"eos_token_id": settings.get("eos_token_id")}
+
+
+def is_quantized(settings: dict[str, Any]) -> bool:
+    parts = (settings, settings.get("text_config") or {})
+    return any(part.get("quantization_config") for part in parts)
+
+
 def with_length(
     settings: dict[str, Any], architecture: Architecture, seq_len: int
 ) -> dict[str, Any]:
@@ -91,6 +109,7 @@ def peft_settings(
     alpha = lora_scale(lora) * lora.rank if lora.alpha is None else float(lora.alpha)
     return {
         "peft_type": "LORA",
+        "peft_version": PEFT_VERSION,
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
         "revision": revision,

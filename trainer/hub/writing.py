@@ -22,7 +22,8 @@ from trainer.hub.names import (
     trained_tables,
 )
 from trainer.hub.tensor_files import LazyTensor, write_tensors
-from trainer.models.parameters import ParamSpec, Shard
+from trainer.hub.usage import CAUSAL_LM
+from trainer.models.parameters import NF4_BLOCK, ParamSpec, Shard
 from trainer.models.units import ModelSpec
 
 SHARD_BYTES = 5 * 10**9
@@ -41,7 +42,19 @@ class NativeExport:
 
     def __init__(self, model: ModelSpec) -> None:
         assert model.architecture
-        self.model, self.vocab = model, model.architecture.vocab
+        self.model = model
+        self.vocab = model.architecture.vocab
+        self.model_class = CAUSAL_LM
+
+    def unrounded_modules(self, rounded: set[str]) -> tuple[str, ...] | None:
+        """What bitsandbytes must skip to round just these parameters, or None if it cannot.
+
+        It rounds no experts, and takes GPT-2's q, k and v as one tensor.
+        """
+        params = [self.model.params[name] for name in rounded]
+        if any(param.is_expert or param.numel % NF4_BLOCK for param in params):
+            return None
+        return (HEAD.removesuffix(".weight"),)
 
     def write_model(self, folder: Path, source: dict[str, Any], weights: _Weights) -> None:
         """`source` gives the settings and the tensors' names and types, as `record` does."""

@@ -1,8 +1,9 @@
 """Writes a model that the library computed, in the form in which it was published."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from trainer import console
 from trainer.config.schema import LoraConfig, ModelConfig
 from trainer.errors import InputError
-from trainer.hub.exported_config import peft_settings
+from trainer.hub.exported_config import is_quantized, peft_settings
 from trainer.hub.names import PEFT_PREFIX
 from trainer.hub.tensor_files import LazyTensor
+from trainer.hub.usage import CAUSAL_LM
 from trainer.hub.writing import StackAdapter, with_stack_adapters, write_model_files, write_settings
 from trainer.library.skeleton import class_names, cleaned
 from trainer.library.weights import Conversions, LibraryWeights
@@ -51,6 +53,22 @@ class LibraryExport:
         }
         self._conversions = Conversions(library.settings, self._tensors)
         self.vocab = len(self._conversions.module.get_input_embeddings().weight)
+        own = type(self._conversions.module).__name__
+        self.model_class = CAUSAL_LM if class_names(self._settings)[1] == own else own
+
+    def unrounded_modules(self, rounded: set[str]) -> tuple[str, ...] | None:
+        """What bitsandbytes must skip to round just these parameters, or None if it cannot.
+
+        It rounds no experts and no subclass of a linear map, and transposes a Conv1D first.
+        """
+        modules = self._conversions.module.named_modules()
+        linear = [path for path, module in modules if type(module) is nn.Linear]
+        if not rounded <= {f"{path}.weight" for path in linear}:
+            return None
+        owners = {owner for name in rounded for owner in _prefixes(name)}
+        others = (path for path in linear if path not in owners)
+        outermost = (next(p for p in _prefixes(path) if p not in owners) for path in others)
+        return tuple(dict.fromkeys(outermost))
 
     def _unchanged(self, name: str) -> Tensor:
         try:
@@ -67,7 +85,8 @@ class LibraryExport:
     def write_model(self, folder: Path, source: dict[str, Any], weights: WeightSource) -> None:
         settings, params = dict(source["config"]), self.model.params
         settings.pop("auto_map", None)  # the export holds no code
-        if settings.pop("quantization_config", None):
+        if is_quantized(settings):
+            settings = _without_quantization(settings)
             console.say("The published model was quantized. The export is not: it holds bf16.")
         lora = any(map(is_adapter, params))
         names = {name for name, param in params.items() if lora or param.trainable}
@@ -115,9 +134,22 @@ class LibraryExport:
         tables = {path: lazy(name) for path, name in names.items() if params[name].trainable}
         tied = len(set(names.values())) == 1
         settings = peft_settings(lora, base, revision, targets, transposed, list(tables), tied)
-        if class_names(self._settings)[1] != (own := type(module)).__name__:
+        if self.model_class != CAUSAL_LM:
             # For CAUSAL_LM, peft would load a class in which the modules have other names.
-            mapping = {"base_model_class": own.__name__, "parent_library": own.__module__}
+            mapping = {"base_model_class": self.model_class, "parent_library": module.__module__}
             settings |= {"task_type": None, "auto_mapping": mapping}
         named = {PEFT_PREFIX + name: tensor for name, tensor in (tensors | tables).items()}
         return with_stack_adapters(settings, named, stacks)
+
+
+def _prefixes(path: str) -> Iterator[str]:
+    """The paths of a module's owners from the outermost on, and its own."""
+    return accumulate(path.split("."), "{}.{}".format)
+
+
+def _without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantization(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key != "quantization_config"
+    }

@@ -31,7 +31,7 @@ def bitsandbytes() -> Any:
     except ImportError as error:
         raise InputError(
             f"lora.quantize=nf4 needs the bitsandbytes package ({error}). Run "
-            "`pip install bitsandbytes` on every host, or use lora.quantize=none."
+            "`pip install bitsandbytes` on every host, or train with lora.quantize=none."
         ) from None
     finally:
         del modules["kernels"]
@@ -91,3 +91,10 @@ def dense(weight: Tensor) -> Tensor:
     ]
     flat = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(-1)
     return flat[: math.prod(held.shape)].view(held.shape)[held.index]
+
+
+def rounded(values: Tensor) -> Tensor:
+    """The values in fp32 that a 4-bit weight has once it is given these."""
+    weight = quantized_parameter(tuple(values.shape), (), values.device, torch.float32)
+    assign(weight, values)
+    return dense(weight)

@@ -43,8 +43,8 @@ def settled_lora(config: Config, model: ModelSpec) -> LoraConfig:
     tables = [name for name in _TABLES if name in (*untrained, *(lora.also_train or ()))]
     tokens = list(dict.fromkeys(token for each in untrained.values() for token in each))
     finding = (
-        f"The data uses {_listed(tokens)}, which the base model has never been trained on. Adapters "
-        "alone cannot tell such a token from other unused ones, and may never learn to stop."
+        f"The data uses {_listed(tokens)}, which the base model has never been trained on. "
+        "Adapters alone cannot tell such a token from other unused ones, and may never stop."
     )
     has_adapters = start and stored_lora(start.manifest).rank
     if start and has_adapters:
