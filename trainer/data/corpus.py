@@ -72,7 +72,7 @@ def open_corpus(
     facts = stored.read_facts(entry.facts)
     if not facts.is_chat:
         shards = [TokenFile(tokens, starts)]
-        windows = Windows(shards, 0, tokens.length, data.seq_len, facts.eos_id, True)
+        windows = Windows(shards, 0, tokens.length, data.seq_len, None, True)
         return Corpus(source, entry.digest, *_split(source, windows, fraction), tokenizer, entry)
 
     held = max(1, round(starts.length * fraction)) if fraction else 0

@@ -55,7 +55,7 @@ def open_data(config: Config, vocab: int | None) -> tuple[Dataset, dict[str, Dat
         replace(
             stream,
             provenance=stream.fingerprint | provenance.details(config, train),
-            has_chats=any(corpus.is_chat for corpus in train),
+            has_chats=any(corpus.facts and corpus.facts.has_chats for corpus in train),
             summary=[
                 *(preview.usage(c, config.data.seq_len) for c in train),
                 *(line for held in held_out.values() for line in held.summary),
