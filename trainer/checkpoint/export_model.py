@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer import console
 from trainer.checkpoint import base as frozen
+from trainer.checkpoint.adapters import with_stored_targets
 from trainer.checkpoint.architecture import read_architecture
 from trainer.checkpoint.export_tokenizer import ExportedTokenizer
 from trainer.checkpoint.manifest import Base, Checkpoint, Manifest, open_checkpoint, verify_files
@@ -142,7 +143,8 @@ def _writer(
 
         return LibraryExport(source, config.model, manifest.shapes, manifest.pieces), source, source
     architecture = read_architecture(manifest.architecture)
-    model = native_spec(config.model.kind, architecture, config.lora, seq_len)
+    lora = with_stored_targets(config.lora, manifest)
+    model = native_spec(config.model.kind, architecture, lora, seq_len)
     source = source or builtin_source(model, seq_len)
     longer = source | {"config": with_length(source["config"], architecture, seq_len)}
     return NativeExport(model), source, longer

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -23,6 +24,7 @@ def rounded_names(lora: LoraConfig, model: ModelSpec) -> set[str]:
 
         return quantized_names(skeleton(json.loads(model.library.settings), "eager"))
     assert model.architecture
+    lora = replace(lora, targets=None)  # they may not suit this model, and change no rounding
     params = native_spec(model.kind, model.architecture, lora, seq_len=1).params
     return {name for name, param in params.items() if param.quantized}
 

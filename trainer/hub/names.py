@@ -7,6 +7,7 @@ from typing import NamedTuple
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.family import Family, family_of
 from trainer.models.parameters import ParamSpec
+from trainer.models.targets import hub_path
 from trainer.models.units import ModelSpec
 
 HEAD = "lm_head.weight"
@@ -63,8 +64,7 @@ def stacks_experts(names: Iterable[str]) -> bool:
 
 def stack_name(model: ModelSpec, param: ParamSpec) -> str:
     """The name in `transformers` of the stacked experts that a parameter is, or adapts."""
-    _, layer, _, projection, _ = param.name.split(".")
-    return f"{model_family(model).body_prefix}layers.{layer}.mlp.experts.{projection}"
+    return hub_path(model_family(model), param.name.rpartition(".")[0], stacked=True)
 
 
 def _one_by_one(model: ModelSpec, param: ParamSpec) -> dict[str, HubTensor]:

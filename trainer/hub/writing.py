@@ -79,9 +79,9 @@ class NativeExport:
         tensors = {
             n: _lazy(t, "F32", weights) for n, t in hub_tensors(model, adapters=True).items()
         }
-        if not model.experts:
+        if not (model.experts or any("." in name for name in lora.targets or ())):
             return settings, tensors
-        # PEFT would take a short name, such as down_proj, for the experts' projection too.
+        # PEFT would take a short name, such as down_proj, for other projections of that name too.
         paths = (name.removeprefix(PEFT_PREFIX).partition(".lora_B") for name in tensors)
         settings["target_modules"] = [path for path, found, _ in paths if found]
 
@@ -107,7 +107,15 @@ def with_stack_adapters(
     for n, (module, stack) in enumerate(zip(modules, stacks.values(), strict=True)):
         wrapper = PEFT_PREFIX + module + ".base_layer" * modules[n + 1 :].count(module)
         tensors[f"{wrapper}.lora_A.weight"], tensors[f"{wrapper}.lora_B.weight"] = _matrices(stack)
-    return settings | ({"target_parameters": list(stacks)} if stacks else {}), tensors
+    if not stacks:
+        return settings, tensors
+    settings = settings | {"target_parameters": list(stacks)}
+    # A joined projection may have twice the rank. Its alpha grows alike, so the scale stays.
+    factors = {path: stack.first.shape[1] // settings["r"] for path, stack in stacks.items()}
+    if wider := {path: factor for path, factor in factors.items() if factor > 1}:
+        for key, usual in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha")):
+            settings[key] = {path: settings[usual] * factor for path, factor in wider.items()}
+    return settings, tensors
 
 
 def _matrices(stack: StackAdapter) -> tuple[LazyTensor, LazyTensor]:

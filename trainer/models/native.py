@@ -1,14 +1,18 @@
 """Assembles the units of a native family's model, with LoRA where it is asked for."""
 
+from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 from trainer.config.keys import show
 from trainer.config.schema import LoraConfig
 from trainer.errors import InputError
 from trainer.models.architecture import Architecture
+from trainer.models.blocks.experts import ExpertsBlock
 from trainer.models.blocks.residual import Adapters, ResidualBlock, ResidualStream
 from trainer.models.blocks.vocabulary import EmbeddingBlock, HeadBlock
-from trainer.models.family import Family, family_of
+from trainer.models.family import family_of
+from trainer.models.targets import Targets, hub_path
 from trainer.models.units import ModelSpec, UnitSpec
 
 
@@ -16,26 +20,37 @@ def lora_scale(lora: LoraConfig) -> float:
     return 2.0 if lora.alpha is None or not lora.rank else lora.alpha / lora.rank
 
 
-def _adapted(block: ResidualBlock, family: Family, lora: LoraConfig) -> ResidualBlock:
-    names = {each.name: family.hub_name(each.name) for each in block.projections}
-    joined = {theirs for theirs in names.values() if list(names.values()).count(theirs) > 1}
-    targets = tuple(
-        (ours, theirs if theirs in joined else ours)
-        for ours, theirs in names.items()
-        if lora.targets is None or theirs in lora.targets
-    )
-    return replace(block, adapters=Adapters(lora.rank, lora_scale(lora), targets))
+def _adapted(
+    layers: list[list[ResidualBlock]], name: str, lora: LoraConfig
+) -> list[list[ResidualBlock]]:
+    family = family_of(name)
+    maps: list[str] = []
+    stacks: list[str] = []
 
+    def paths(layer: int, block: ResidualBlock) -> dict[str, str]:
+        unit = f"layers.{layer}.{block.kind}"
+        stacked = isinstance(block, ExpertsBlock)
+        return {p.name: hub_path(family, f"{unit}.{p.name}", stacked) for p in block.projections}
 
-def _check_lora(lora: LoraConfig, name: str, blocks: list[ResidualBlock]) -> None:
-    names = (family_of(name).hub_name(each.name) for b in blocks for each in b.projections)
-    known = list(dict.fromkeys(names))
-    if lora.targets is not None and not (lora.targets and set(lora.targets) <= set(known)):
-        raise InputError(
-            f"lora.targets={show(lora.targets)} does not name projections of {name}. "
-            f"Choose among lora.targets={show(known)}."
+    for n, layer in enumerate(layers):
+        for block in layer:
+            (stacks if isinstance(block, ExpertsBlock) else maps).extend(paths(n, block).values())
+    ranks = Targets(name, maps, stacks, family.mixture_names[1:]).ranks(lora.targets, lora.rank)
+
+    @cache  # equal layers share their blocks, and so what those have worked out
+    def with_adapters(block: ResidualBlock, adapters: Adapters) -> ResidualBlock:
+        return replace(block, adapters=adapters)
+
+    def adapted(layer: int, block: ResidualBlock) -> ResidualBlock:
+        own = {ours: path for ours, path in paths(layer, block).items() if path in ranks}
+        uses = Counter(own.values())
+        targets = tuple(
+            (ours, family.hub_name(ours) if uses[path] > 1 else ours) for ours, path in own.items()
         )
-    check_also_train(lora)
+        doubled = tuple(ours for ours, path in own.items() if ranks[path] > lora.rank)
+        return with_adapters(block, Adapters(lora.rank, lora_scale(lora), targets, doubled))
+
+    return [[adapted(n, block) for block in layer] for n, layer in enumerate(layers)]
 
 
 def check_also_train(lora: LoraConfig) -> None:
@@ -57,10 +72,9 @@ def native_spec(kind: str, architecture: Architecture, lora: LoraConfig, seq_len
     quantized = lora.quantize != "none"
     stream = ResidualStream(a.hidden, family.norm, a.norm_eps, a.dropout, fused, frozen, quantized)
     layers = family.layers(a, stream)
-    blocks = {block: block for layer in layers for block in layer}
     if frozen:
-        _check_lora(lora, a.family, list(blocks))
-        blocks = {block: _adapted(block, family, lora) for block in blocks}
+        layers = _adapted(layers, a.family, lora)
+        check_also_train(lora)
 
     def trains(table: str) -> bool:
         tables = lora.also_train or ()
@@ -70,11 +84,7 @@ def native_spec(kind: str, architecture: Architecture, lora: LoraConfig, seq_len
     tied = {"weight": "embedding.weight"} if a.tie_embeddings else {}
     units = (
         UnitSpec.of("embedding", embedding),
-        *(
-            UnitSpec.of(f"layers.{n}.{b.kind}", blocks[b])
-            for n, own in enumerate(layers)
-            for b in own
-        ),
+        *(UnitSpec.of(f"layers.{n}.{b.kind}", b) for n, own in enumerate(layers) for b in own),
         UnitSpec.of("head", HeadBlock(stream, a.vocab, trains("head")), **tied),
     )
     return ModelSpec(
