@@ -16,7 +16,7 @@ from trainer.models.blocks.residual import Adapters
 from trainer.nn.batch import Batch
 from trainer.nn.grouped import GroupedLinear, Groups
 from trainer.nn.linear import projections
-from trainer.nn.mixture import add_router_loss, mix
+from trainer.nn.mixture import add_router_loss, mix, padding_of
 from trainer.nn.unit import RankContext
 
 _NAME = "stagewise"
@@ -62,11 +62,12 @@ class SparseLayer:
         self._logits: list[Tensor] = []
         self._choices: list[Tensor] = []
         self._rankings: dict[int, list[Tensor]] = defaultdict(list)
-        self.begin_call(0)
 
-    def begin_call(self, tokens: int) -> None:
+    def begin_call(self, batch: Batch, offset: int, tokens: int) -> None:
         """A microbatch is one call of the layer, or one for each document."""
-        self._tokens, self._ranked = tokens, 0
+        self._tokens = tokens
+        self._ranked = 0
+        self._padding = padding_of(self._context, batch)[offset : offset + tokens]
         self._empty_calls: list[Callable[[], Tensor]] = []
 
     def _route(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +94,10 @@ class SparseLayer:
         finish = module._apply_post_expert_norm if module.has_post_expert_norm else None
 
         def run(x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-            return mix(context, self._name, x, choices, weights, count, compute, finish)
+            padding = self._padding[: len(x)]
+            return mix(
+                context, self._name, x, choices, weights, count, compute, finish, padding=padding
+            )
 
         rows = x.to(context.dtype)
         none = rows.new_empty(0, x.shape[1], requires_grad=rows.requires_grad)

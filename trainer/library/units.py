@@ -89,7 +89,7 @@ class LibraryUnit(Unit):
             else:
                 hidden = states[n].view(*part.tokens.shape, *model.state)
                 if self.sparse:
-                    self.sparse.begin_call(part.tokens.numel())
+                    self.sparse.begin_call(batch, offset, part.tokens.numel())
                 y = split.layer(self.index, hidden, calls[n][self.index], self.sparse)
             results.append(y.reshape(part.tokens.numel(), -1).to(self.hidden_dtype))
         if self.sparse:
