@@ -3,8 +3,10 @@
 import hashlib
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.config.schema import Config, ModelConfig
-from trainer.data import tokenizer_files
-from trainer.data.decoding import read_text
-from trainer.data.stored import digest_of
+from trainer.data import store, tokenizer_files
+from trainer.data.auto_tokenizer import Pipeline, Unreadable, pipeline_of
+from trainer.data.stored import READER_VERSION, digest_of
 from trainer.data.tokenizer_files import FAST, settings
 from trainer.errors import InputError
 
@@ -31,7 +33,7 @@ _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]
 class Bytes:
     """The tokenizer that makes a token of each byte of UTF-8."""
 
-    name = digest = "bytes"
+    name = digest = files_digest = pipeline_digest = "bytes"
     size = 256
     eos_id = None
     adds_space = False
@@ -54,37 +56,65 @@ class Bytes:
 
 
 class HuggingFace:
-    """A Hugging Face tokenizer. It loads its vocabulary only when that is needed."""
+    """The tokenizer that `AutoTokenizer` builds from these files. Its pipeline is cached, and is
+    loaded only when that is needed."""
 
     def __init__(self, name: str, files: dict[str, Path]) -> None:
-        self.name, self.files = name, files
+        self.name = name
+        self.files = files
 
     @cached_property
     def digest(self) -> str:
-        names = (
-            [FAST] if FAST in self.files else sorted(set(tokenizer_files.SLOW) & set(self.files))
-        )
-        hashes = [hashlib.sha256(self.files[name].read_bytes()).hexdigest() for name in names]
-        return digest_of(hashes, self._named)
+        """Of the vocabulary's files and the named tokens, as every release's checkpoints hold."""
+        hashes = map(_sha256, tokenizer_files.vocabulary_files(self.files))
+        return digest_of(list(hashes), self._named)
 
     @cached_property
+    def files_digest(self) -> str:
+        """Of everything in the files that `AutoTokenizer` gets to see."""
+        contents = tokenizer_files.pipeline_inputs(self.files).items()
+        return digest_of({name: hashlib.sha256(content).hexdigest() for name, content in contents})
+
+    @cached_property
+    def pipeline_digest(self) -> str:
+        """Of all that decides the ids, so it outlasts an edit or an upgrade that changes none."""
+        key = digest_of("pipeline digest", self._cache_key)
+        return str(store.remembered(key, lambda: digest_of(self._pipeline, self.named_tokens)))
+
+    @property
     def definition(self) -> str:
-        """The text of tokenizer.json."""
-        if FAST in self.files:
-            return read_text(self.files[FAST])
-        from transformers import AutoTokenizer
+        """The pipeline, in the format of tokenizer.json."""
+        return self._pipeline["definition"]
 
-        folder = next(iter(self.files.values())).parent
-        try:
-            converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            return str(converted.backend_tokenizer.to_str())
-        except Exception as error:  # it fails in many ways, for remote code too
-            raise self._unreadable(error) from None
+    @property
+    def _hub_name(self) -> str:
+        return "" if Path(self.name).expanduser().exists() else self.name
 
-    def _unreadable(self, error: Exception) -> InputError:
+    @cached_property
+    def _cache_key(self) -> str:
+        versions = [version(package) for package in ("transformers", "tokenizers")]
+        return digest_of("pipeline", self.files_digest, self._hub_name, versions, READER_VERSION)
+
+    @cached_property
+    def _pipeline(self) -> Pipeline:
+        pipeline: Pipeline = store.remembered(self._cache_key, self._build_pipeline)
+        return pipeline
+
+    def _build_pipeline(self) -> Pipeline:
+        # In a folder of its own, the library finds nothing that the cache's key does not cover.
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in tokenizer_files.pipeline_inputs(self.files).items():
+                Path(folder, name).write_bytes(content)
+            try:
+                return pipeline_of(Path(folder), self._hub_name)
+            except Unreadable as error:
+                raise self._unreadable(str(error).replace(folder, self.name)) from None
+
+    def _unreadable(self, cause: str) -> InputError:
         return InputError(
-            f"The tokenizer {self.name} cannot be loaded ({str(error).strip()[:200]}). "
-            "Give data.tokenizer a Hugging Face tokenizer.json, or a folder that has one."
+            f"The tokenizer {self.name} cannot be loaded ({cause.strip()[:200].rstrip('.')}). "
+            "Give data.tokenizer a Hugging Face tokenizer.json or a folder that has one, or "
+            "tokenize the data yourself and name the .npy files in data.path."
         )
 
     @cached_property
@@ -98,7 +128,8 @@ class HuggingFace:
             backend.no_truncation()
             probe = backend.encode("a")
         except Exception as error:  # tokenizers raises nothing narrower
-            raise self._unreadable(error) from None
+            raise self._unreadable(str(error)) from None
+        backend.encode_special_tokens = self._pipeline["splits_specials"]
         opening = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
         # It would add its tokens to every piece of a long text, and trim spaces off offsets.
         backend.post_processor = None
@@ -128,10 +159,16 @@ class HuggingFace:
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
+        """What the files name comes first, then the model's config, then the class's defaults."""
         added = self.added_tokens
         usual = next((text for text in _USUAL_END_TOKENS if text in added.values()), None)
-        given = {name: v if isinstance(v, str) else added.get(v) for name, v in self._named.items()}
-        given["eos_token"] = given["eos_token"] or usual
+        given: dict[str, str | None] = dict(self._pipeline["named_tokens"])
+        for name, value in self._named.items():
+            if isinstance(value, str):
+                given.setdefault(name, value)
+            elif value in added:
+                given[name] = added[value]
+        given.setdefault("eos_token", usual)
         return {name: text for name, text in given.items() if text}
 
     @property
@@ -167,6 +204,10 @@ class HuggingFace:
 
 
 Tokenizer = Bytes | HuggingFace
+
+
+def _sha256(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 def _table(pairs: list[tuple[int, int]]) -> NDArray[np.int64]:
@@ -221,13 +262,9 @@ def save_tokenizer(config: Config, folder: Path, templates: dict[str, str] | Non
         return
     if templates is None:
         templates = tokenizer_files.chat_templates(config.data.chat_template, tokenizer.files)
-    options = {
-        name: value
-        for name, value in settings(tokenizer.files, "tokenizer_config.json").items()
-        if name not in ("chat_template", "auto_map") and not name.endswith(("_file", "_files"))
-    }
-    options |= tokenizer.named_tokens
-    # The generic class takes tokenizer.json as it is, as training did; a model's class may not.
+    options = tokenizer_files.options(tokenizer.files) | tokenizer.named_tokens
+    options.pop("auto_map", None)
+    # The generic class takes the pipeline as training had it; a model's class would rebuild it.
     options["tokenizer_class"] = "PreTrainedTokenizerFast"
     options["model_input_names"] = ["input_ids", "attention_mask"]
     if type(options.get("model_max_length")) is int:

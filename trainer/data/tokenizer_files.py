@@ -1,5 +1,6 @@
 """Finds a tokenizer's files, on disk or on the Hugging Face hub, and reads their settings."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +12,14 @@ from trainer.hub.client import Repository, is_offline
 from trainer.hub.files import read_json
 
 FAST = "tokenizer.json"
-SLOW = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_ADDED = "added_tokens.json"
+SLOW = ("tokenizer.model", "vocab.json", "merges.txt", _ADDED)
+_OTHER_VOCABULARIES = (
+    *("tekken.json", "tiktoken.model", "vocab.txt"),
+    *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),
+)
+_OPTIONS = "tokenizer_config.json"
+_SETTINGS = (_OPTIONS, "special_tokens_map.json", "config.json")
 _TEMPLATE = "chat_template.jinja"
 _NAMED = "additional_chat_templates"
 _WRAPPED = {"text_config", "vision_config", "audio_config"}
@@ -37,7 +44,7 @@ def find_files(
         files = {name: repository.file(name) if repository else folder / name for name in names}
         return {name: file for name, file in files.items() if file and file.is_file()}
 
-    vocabulary = found(FAST) or found(*SLOW)
+    vocabulary = found(FAST) or found(*SLOW, *_OTHER_VOCABULARIES)
     if not vocabulary:
         if repository and is_offline() and key == "data.tokenizer":
             raise InputError(
@@ -49,12 +56,14 @@ def find_files(
         snapshot = next(iter(vocabulary.values())).parent
         repository = replace(repository, revision=snapshot.name)  # all files are of one commit
     files = vocabulary | found(*_SETTINGS, _TEMPLATE, *(SLOW if everything else ()))
+    if _reads_added_tokens(files):
+        files |= found(_ADDED)
     if repository:
         files |= found(*(n for n in repository.names_in(_NAMED, snapshot) if n.endswith(".jinja")))
     else:
         files |= _in_folder(folder)
     has_jinja = any(name.endswith(".jinja") for name in files)
-    if has_jinja or settings(files, "tokenizer_config.json").get("chat_template"):
+    if has_jinja or settings(files, _OPTIONS).get("chat_template"):
         return files
     # Only a wrapper has a processor, so other models that are cached need no further request.
     if repository and not _WRAPPED & settings(files, "config.json").keys():
@@ -66,10 +75,56 @@ def settings(files: dict[str, Path], name: str) -> dict[str, Any]:
     return read_json(files[name]) if name in files else {}
 
 
+def options(files: dict[str, Path]) -> dict[str, Any]:
+    """Return tokenizer_config.json without its templates, and without paths to other files."""
+    return {
+        name: value
+        for name, value in settings(files, _OPTIONS).items()
+        if name != "chat_template" and not name.endswith(("_file", "_files"))
+    }
+
+
+def _reads_added_tokens(files: dict[str, Path]) -> bool:
+    """transformers reads added_tokens.json only for settings from before they listed those."""
+    return "added_tokens_decoder" not in settings(files, _OPTIONS)
+
+
+def vocabulary_files(files: dict[str, Path]) -> list[Path]:
+    for names in ([FAST], sorted(SLOW), _OTHER_VOCABULARIES):
+        if found := [files[name] for name in names if name in files]:
+            return found
+    return []
+
+
+def pipeline_inputs(files: dict[str, Path]) -> dict[str, bytes]:
+    """Return the content of each file that decides the ids, with JSON in plain UTF-8."""
+    names = {FAST} if FAST in files else {*SLOW, *_OTHER_VOCABULARIES} - {_ADDED}
+    if _reads_added_tokens(files):
+        names.add(_ADDED)
+    contents = {}
+    for name in names & files.keys():
+        file = files[name]
+        contents[name] = read_text(file).encode() if name.endswith(".json") else file.read_bytes()
+    for name in files.keys() & _SETTINGS:
+        values = _typed(options(files)) if name == _OPTIONS else settings(files, name)
+        contents[name] = json.dumps(values).encode()
+    return contents
+
+
+def _typed(values: dict[str, Any]) -> dict[str, Any]:
+    """Mark each named token that is a mapping, or transformers would refuse it."""
+    return {
+        name: {"__type": "AddedToken"} | value
+        if name.endswith("_token") and isinstance(value, dict)
+        else value
+        for name, value in values.items()
+    }
+
+
 def named_tokens(files: dict[str, Path]) -> dict[str, str]:
     """Such as bos_token and eos_token."""
     names = {}
-    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+    for file in ("special_tokens_map.json", _OPTIONS):
         for name, value in settings(files, file).items():
             text = value.get("content") if isinstance(value, dict) else value
             if name.endswith("_token") and isinstance(text, str):
@@ -103,7 +158,7 @@ def chat_templates(given: str | None, files: dict[str, Path]) -> dict[str, str]:
 def _in_folder(folder: Path) -> dict[str, Path]:
     paths = [
         folder / _TEMPLATE,
-        folder / "tokenizer_config.json",
+        folder / _OPTIONS,
         *folder.glob(f"{_NAMED}/*.jinja"),
     ]
     return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
@@ -114,7 +169,7 @@ def _own_templates(files: dict[str, Path]) -> dict[str, str]:
     named = {Path(name).stem: files[name] for name in sorted(files) if name.startswith(_NAMED)}
     if jinja := ({DEFAULT: files[_TEMPLATE]} if _TEMPLATE in files else {}) | named:
         return {name: text for name, file in jinja.items() if (text := _jinja_in(file))}
-    file = files.get(PROCESSOR_TEMPLATE) or files.get("tokenizer_config.json")
+    file = files.get(PROCESSOR_TEMPLATE) or files.get(_OPTIONS)
     return _templates_in(file) if file else {}
 
 
