@@ -5,7 +5,8 @@ reader or tokenizer gives other tokens, the run resumes at its place and says so
 """
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,11 +19,13 @@ from trainer.data.corpus import Corpus
 from trainer.data.ledger import counted
 from trainer.data.prepare import open_corpora
 from trainer.data.preview import names
+from trainer.data.side_files import is_side_file
 from trainer.data.sources import find_sources
 from trainer.data.stored import READER_VERSION, digest_of
 from trainer.errors import InputError
 
 _DIGESTS = ("data.path", "data.tokenizer")
+_NOT_EDITED = "has not been edited"
 _GOES_ON = "The run goes on at its place, so this epoch may repeat or skip some sequences."
 
 
@@ -55,18 +58,21 @@ def data_changes(
         return Changes(refusals, [])
 
     keys = _key_changes(config, train, stored, stored_keys, stored_template)
-    is_other_reader = stored.get("reader") != str(READER_VERSION)
     chosen = [
         change.line
         for change in keys
-        if not (is_other_reader and _is_way_out(config, vocab, change))
+        if not (_is_other_reader(stored) and _is_way_out(config, vocab, change))
     ]
     if "sources" in stored:
-        files = _file_changes(config, train, json.loads(stored["sources"]), stored_keys)
+        files = _file_changes(config, train, stored, stored_keys)
     else:
         files = _unrecorded_files(config, train, stored_keys)
     refusals += chosen + files.refusals
     return Changes(refusals, [] if refusals else files.notices)
+
+
+def _is_other_reader(stored: dict[str, str]) -> bool:
+    return stored.get("reader") != str(READER_VERSION)
 
 
 def _tokenizer_change(config: Config, stored_keys: dict[str, Any]) -> str:
@@ -127,8 +133,9 @@ def _is_way_out(config: Config, vocab: int | None, change: _KeyChange) -> bool:
 
 
 def _file_changes(
-    config: Config, train: list[Corpus], then: list[dict[str, Any]], stored_keys: dict[str, Any]
+    config: Config, train: list[Corpus], stored: dict[str, str], stored_keys: dict[str, Any]
 ) -> Changes:
+    then = json.loads(stored["sources"])
     now = provenance.sources(train)
     if len(then) != len(now):
         return Changes([f"data.path had {counted(len(then), 'source')} and now has {len(now)}"], [])
@@ -142,15 +149,54 @@ def _file_changes(
         if old["digest"] == new["digest"]:
             continue
         sizes = f"It had {old['tokens']:,} tokens and now has {new['tokens']:,}"
-        if old["content"] == new["content"]:
+        sameness = _NOT_EDITED if old["content"] == new["content"] else None
+        if not sameness and _is_other_reader(stored):
+            sameness = _sameness(old, new, corpus)
+        if sameness:
             changes.notices.append(
-                f"{corpus.source.name} has not been edited, but this version reads it differently "
-                f"from the one that started the run. {sizes}. {_GOES_ON}"
+                f"{corpus.source.name} {sameness}, but this version reads it differently from "
+                f"the one that started the run. {sizes}. {_GOES_ON}"
             )
-        else:
-            where = _where(config, stored_keys) if len(now) == 1 else corpus.source.name
-            changes.refusals.append(f"{where} holds other data: {_edits(old, new)}. {sizes}")
+            continue
+        where = _where(config, stored_keys) if len(now) == 1 else corpus.source.name
+        line = f"{where} holds other data: {_edits(old, new)}. {sizes}"
+        for folder in corpus.source.left_out.folders:
+            line += f". To read the folder and not the Megatron prefix, write {folder}/"
+        changes.refusals.append(line)
     return changes
+
+
+def _sameness(old: dict[str, Any], new: dict[str, Any], corpus: Corpus) -> str | None:
+    """Say how far the files are known to be the run's, or return None if they are not. An earlier
+    version may have read side files with them, or a cache in place of a Megatron prefix."""
+    left_out = corpus.source.left_out
+    if not old["files"]:  # too many to be listed
+        fits = 0 < old["count"] - new["count"] <= len(left_out.side_files)
+        return "has as many files as it had, side files apart" if fits else None
+    side_names = {file.name for file in left_out.side_files}
+    data = [f for f in old["files"] if f[0] not in side_names and not is_side_file(Path(f[0]))]
+    if not data and left_out.folders:
+        return "is a Megatron prefix, of which the run read only the cache"
+    if data != new["files"]:
+        return None
+    files = _find_again(old["files"], [*corpus.source.files, *left_out.side_files])
+    if files is None:  # The other tool has cleared its cache.
+        return "has files of the same names and sizes, side files apart"
+    with suppress(InputError):
+        if provenance.content_of(files, not corpus.entry) == old["content"]:
+            return _NOT_EDITED
+    return None
+
+
+def _find_again(listed: list[list[Any]], files: list[Path]) -> list[Path] | None:
+    """Return the files of these names and sizes, in the order listed, if all are there."""
+    places = defaultdict(list)
+    for file in reversed(files):
+        places[file.name, file.stat().st_size].append(file)
+    try:
+        return [places[name, size].pop() for name, size in listed]
+    except IndexError:
+        return None
 
 
 def _unrecorded_files(config: Config, train: list[Corpus], stored_keys: dict[str, Any]) -> Changes:

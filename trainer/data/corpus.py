@@ -1,12 +1,14 @@
 """Opens one source as rows for training, and rows that are held out."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 
-from trainer.config.schema import Config
+from trainer.config.schema import Config, DataConfig
 from trainer.data import store, stored, token_files
+from trainer.data.kinds import KINDS, suffix
 from trainer.data.packing import PackedChats, pack
-from trainer.data.sources import KINDS, Source, suffix
+from trainer.data.sources import Source
 from trainer.data.tokenizer import Bytes, Tokenizer, load_tokenizer, tokenizer_source
 from trainer.data.tokenizing import is_tokenized, tokenized
 from trainer.data.windows import TokenFile, Windows
@@ -46,7 +48,7 @@ class Corpus:
             starts = self.entry.arrays["starts"]
             edges = [starts[n] if n < starts.length else rows.end for n in edges]
         else:
-            edges = rows.edges
+            edges = [edge for edge in rows.edges if edge < rows.end] + [rows.end]
         # The last token of a file is only a label.
         extents = ((a // rows.seq_len, (b - 2) // rows.seq_len + 1) for a, b in pairwise(edges))
         return [range(first, min(end, len(rows))) for first, end in extents]
@@ -57,14 +59,7 @@ def open_corpus(
 ) -> Corpus:
     data = config.data
     if _holds_tokens(source, data.format):
-        shards = [token_files.open_shard(file) for file in source.files]
-        length = sum(shard.tokens.length for shard in shards)
-        if length < 2:
-            raise InputError(f"{source.name} has no token to train on. Check the files.")
-        content = token_files.scan(shards, vocab)
-        digest = stored.digest_of(content, data.eos_id)
-        windows = Windows(shards, 0, length, data.seq_len, data.eos_id, False, vocab)
-        return Corpus(source, digest, *_split(source, windows, fraction), content=content)
+        return _of_token_files(source, data, vocab, fraction)
 
     tokenizer = _tokenizer(config, vocab)
     entry = tokenized(source, config, tokenizer, vocab)
@@ -86,6 +81,33 @@ def open_corpus(
             f"starts within data.seq_len={data.seq_len} tokens. Raise data.seq_len."
         )
     return Corpus(source, entry.digest, rows, held_out, tokenizer, entry)
+
+
+def _of_token_files(source: Source, data: DataConfig, vocab: int | None, fraction: float) -> Corpus:
+    shards = [token_files.open_shard(file) for file in source.files]
+    content = token_files.scan(shards, vocab)
+    length = sum(shard.tokens.length for shard in shards)
+    digest = stored.digest_of(content, data.eos_id)
+    if data.max_records and (kept := _length_of_records(shards, data, digest)) < length:
+        length = kept
+        digest = stored.digest_of(digest, kept)
+    if length < 2:
+        raise InputError(f"{source.name} has no token to train on. Check the files.")
+    windows = Windows(shards, 0, length, data.seq_len, data.eos_id, False, vocab)
+    return Corpus(source, digest, *_split(source, windows, fraction), content=content)
+
+
+def _length_of_records(shards: list[TokenFile], data: DataConfig, digest: str) -> int:
+    """A record of a token file is a document."""
+    unmarked = [shard.tokens.path for shard in shards if not shard.documents]
+    if unmarked and data.eos_id is None:
+        raise InputError(
+            f"data.max_records={data.max_records} counts documents, but {unmarked[0]} has no index "
+            "of them. Give the token that ends a document as data.eos_id, or leave "
+            "data.max_records out."
+        )
+    count = partial(token_files.length_of_documents, shards, data.max_records or 0, data.eos_id)
+    return int(store.remembered(stored.digest_of("documents", digest, data.max_records), count))
 
 
 def opens_quickly(source: Source, config: Config) -> bool:
@@ -120,7 +142,8 @@ def _tokenizer(config: Config, vocab: int | None) -> Tokenizer:
     if isinstance(tokenizer, Bytes) and tokenizer_source(config) and (vocab or 0) > _TOY_VOCAB:
         raise InputError(
             f"model.pretrained={config.model.pretrained} has no tokenizer. "
-            "Name the one that it was trained with as data.tokenizer."
+            "Name the one that it was trained with as data.tokenizer. For records that hold "
+            "input_ids, use data.tokenizer=bytes."
         )
     return tokenizer
 

@@ -1,17 +1,20 @@
 """What a checkpoint stores about the data that it was trained on."""
 
 import json
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from trainer.config.fields import Affects
 from trainer.config.keys import affecting
 from trainer.config.schema import Config
+from trainer.data import token_files
 from trainer.data.corpus import Corpus
 from trainer.data.store import content_digest
 from trainer.data.stored import READER_VERSION, digest_of
 from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokenizer_files import chat_templates
-from trainer.data.windows import Windows
+from trainer.data.windows import TokenFile, Windows
 
 _LISTED_FILES = 256  # Every manifest holds this many names of each source at most.
 
@@ -31,11 +34,16 @@ def fingerprint(config: Config, corpora: list[Corpus], shuffle: bool) -> dict[st
 
 def details(config: Config, corpora: list[Corpus]) -> dict[str, str]:
     """Return the facts with which `changes` explains a changed fingerprint."""
-    return {
+    facts = {
         "reader": str(READER_VERSION),
         "templates": digest_of(templates(config, corpora)),
         "sources": json.dumps(sources(corpora)),
     }
+    tokenizer = tokenizer_of(corpora)
+    if tokenizer and tokenizer.files:
+        facts["tokenizer_files"] = tokenizer.files_digest
+        facts["tokenizer_pipeline"] = tokenizer.pipeline_digest
+    return facts
 
 
 def tokenizer_of(corpora: list[Corpus]) -> Tokenizer | None:
@@ -45,6 +53,12 @@ def tokenizer_of(corpora: list[Corpus]) -> Tokenizer | None:
 
 def is_same_tokenizer(stored: dict[str, str], tokenizer: Tokenizer) -> bool:
     """Say whether it is the tokenizer of the run that stored this, if that run had one."""
+    if "tokenizer_files" in stored:
+        # An upgrade of transformers may change the pipeline, and a harmless edit the files.
+        return (
+            stored["tokenizer_files"] == tokenizer.files_digest
+            or stored["tokenizer_pipeline"] == tokenizer.pipeline_digest
+        )
     return stored.get("data.tokenizer", "none") in ("none", tokenizer.digest)
 
 
@@ -61,13 +75,23 @@ def sources(corpora: list[Corpus]) -> list[dict[str, Any]]:
     return [_source(corpus) | {"share": str(corpus.source.weight / total)} for corpus in corpora]
 
 
+def content_of(files: Sequence[Path], are_tokens: bool) -> str:
+    """Return the `content` of a source with these files, from a version that read no index but
+    Megatron's."""
+    if not are_tokens:
+        return content_digest(files)
+    shards = [token_files.open_shard(file) for file in files]
+    return token_files.scan([s if s.offsets else TokenFile(s.tokens) for s in shards], None)
+
+
 def _source(corpus: Corpus) -> dict[str, Any]:
     files = corpus.source.files
     if corpus.entry:
         content, tokens = content_digest(files), corpus.entry.arrays["tokens"].length
     else:
-        assert isinstance(corpus.rows, Windows)
-        content, tokens = corpus.content, corpus.rows.edges[-1]
+        last = corpus.held_out or corpus.rows
+        assert isinstance(last, Windows)
+        content, tokens = corpus.content, last.end
     listed = files if len(files) <= _LISTED_FILES else ()
     return {
         "digest": corpus.digest,

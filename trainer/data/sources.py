@@ -13,15 +13,11 @@ from typing import Any
 from trainer.config.rules import named_sets
 from trainer.config.schema import DataConfig
 from trainer.data import folders, splits
+from trainer.data.cards import ReaderOptions
+from trainer.data.kinds import KINDS, suffix
+from trainer.data.side_files import is_per_token_array, is_side_file
 from trainer.errors import InputError
 
-KINDS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".bin", ".idx", ".npy"), "tokens"),
-    **dict.fromkeys((".csv", ".tsv"), "table"),
-    ".parquet": "parquet",
-}
 _NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict"}
 _RUN_FILES = {
     *("resolved.yaml", "metrics.jsonl", "summary.json", "plan.json", "trace.json", "report.html"),
@@ -38,6 +34,8 @@ class LeftOut:
     splits: list[Path] = field(default_factory=list)  # files of another split
     repeats: list[Path] = field(default_factory=list)  # further paths to the same file
     runs: list[Path] = field(default_factory=list)
+    side_files: list[Path] = field(default_factory=list)  # other tools' indexes and caches
+    folders: list[Path] = field(default_factory=list)  # with the name of a Megatron prefix
 
 
 @dataclass(frozen=True)
@@ -50,11 +48,7 @@ class Source:
     left_out: LeftOut = field(default_factory=LeftOut)
     named: frozenset[Path] = frozenset()  # files that no folder or glob stands for
     optional: frozenset[Path] = frozenset()  # tables that a folder holds beside other data
-
-
-def suffix(file: Path) -> str:
-    """Return the file's ending, whatever its case and compression."""
-    return Path(file.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+    options: ReaderOptions = field(default_factory=ReaderOptions)
 
 
 def located(data: DataConfig) -> DataConfig:
@@ -127,9 +121,11 @@ def absolute(value: Any) -> Any:
         return value
     path = os.path.expanduser(value)
     is_glob = glob.has_magic(path) and not _literal(path)
-    return os.path.normpath(
+    whole = os.path.normpath(
         os.path.join(glob.escape(os.getcwd()) if is_glob else os.getcwd(), path)
     )
+    # Only its final slash tells a folder from a Megatron prefix of the same name.
+    return f"{whole}/" if path.endswith(("/", ".")) and _is_prefix(whole) else whole
 
 
 def find_sources(key: str, value: Any) -> list[Source]:
@@ -163,7 +159,9 @@ def _source(key: str, value: Any, weight: float) -> Source:
     named: set[Path] = set()
     optional: set[Path] = set()
     for path in paths:
-        pattern, inside = os.path.expanduser(path), set[Path]()
+        pattern = os.path.expanduser(path)
+        inside: set[Path] = set()
+        side_files_before = len(left_out.side_files)
         try:
             listed = list(_expand(key, pattern, left_out, inside))
         except OSError as error:
@@ -173,6 +171,11 @@ def _source(key: str, value: Any, weight: float) -> Source:
             ) from None
         # A Megatron index is reached through its tokens.
         found = [f.with_suffix(".bin") if f.suffix == ".idx" else f for f in listed]
+        if not found and len(left_out.side_files) > side_files_before:
+            raise InputError(
+                f"{key}={path} gives only other tools' side files, such as "
+                f"{left_out.side_files[-1]}. Name the data that they belong to."
+            )
         if not found:
             raise InputError(
                 f"{key}={path} holds no data file. A folder gives its files that end in "
@@ -183,7 +186,9 @@ def _source(key: str, value: Any, weight: float) -> Source:
         files.update(dict.fromkeys(found))
         if os.path.isfile(_literal(pattern) or ""):
             named.update(found)
-        elif not all(map(_is_table, found)):
+            continue
+        _refuse_masks(f"{key}={path}", found)
+        if not all(map(_is_table, found)):
             optional.update(filter(_is_table, inside))
     for file in files:
         if not file.is_file():
@@ -195,6 +200,15 @@ def _source(key: str, value: Any, weight: float) -> Source:
     return Source(
         f"{key}={name}", kept, share, left_out, frozenset(named), frozenset(optional - named)
     )
+
+
+def _refuse_masks(shown: str, files: list[Path]) -> None:
+    if mask := next(filter(is_per_token_array, files), None):
+        raise InputError(
+            f"{shown} takes in {mask}, which by its name holds a mask, labels or positions, but "
+            "every token of a token file is trained on. To keep a mask, write records with "
+            "input_ids and loss_mask. To train on all tokens, list only the files that hold tokens."
+        )
 
 
 def _is_table(file: Path) -> bool:
@@ -214,19 +228,32 @@ def _each_once(files: list[Path], left_out: LeftOut) -> tuple[Path, ...]:
 
 
 def _literal(path: str) -> str | None:
-    """Return the path if it exists, or else the token file of which it is a Megatron prefix."""
+    """Return the path if it exists, or else the token file of which it is a Megatron prefix.
+
+    A prefix wins over a folder, since Megatron keeps its cache in a folder of that name.
+    """
+    if os.path.isdir(path) and _is_prefix(path):
+        return f"{path}.bin"
     return next((name for name in (path, f"{path}.bin") if os.path.exists(name)), None)
+
+
+def _is_prefix(path: str) -> bool:
+    return os.path.isfile(f"{path}.bin") and os.path.isfile(f"{path}.idx")
 
 
 def _expand(key: str, path: str, left_out: LeftOut, inside: set[Path]) -> Iterator[Path]:
     """Files that only their folder stands for are also added to `inside`."""
     literal = _literal(path)
+    if literal and literal != path and os.path.isdir(path):
+        left_out.folders.append(Path(path))
     for match in [Path(literal)] if literal else folders.matches(path, left_out.runs):
         if not literal and _is_of_a_run(match):
             left_out.runs.append(match)
         elif match.is_dir():
             inside.update(files := list(_in_folder(key, match, left_out)))
             yield from files
+        elif is_side_file(match):
+            left_out.side_files.append(match)
         else:
             yield match
 
@@ -248,7 +275,11 @@ def _in_folder(key: str, folder: Path, left_out: LeftOut) -> Iterator[Path]:
     files: list[Path] = []
     for file in folders.files_in(folder, left_out.runs):
         is_of_the_run = is_run and file.relative_to(folder).parts[0] in _RUN_FILES
-        if not (file.stem.lower() in _NOT_DATA or is_of_the_run):
+        if file.stem.lower() in _NOT_DATA or is_of_the_run:
+            continue
+        if is_side_file(file):
+            left_out.side_files.append(file)
+        else:
             (files if suffix(file) in KINDS else left_out.unknown).append(file)
     if any(KINDS[suffix(file)] == "tokens" for file in files):
         left_out.unknown += filter(_is_table, files)
