@@ -104,6 +104,8 @@ def read_history(folder: Path, starts: list[int]) -> History:
                 if line.strip() and line.endswith(b"\n"):  # or else it is still being written
                     damaged.append(number)
                 continue
+            if not row.get("train/loss") and row.get("train/grad_norm") == 0:
+                _leave_out_loss(row, latest)
             replanned = any(row[k] != latest[k] for k in NEW_PLAN if k in row and k in latest)
             latest.update(row)
             step, last_line = row["step"], line
@@ -143,6 +145,14 @@ def parts_of(stage: Container[str]) -> list[str]:
 def held_out_sets(metrics: Iterable[str]) -> list[str]:
     """Return the names of the held-out sets that have a loss among these metrics."""
     return [found[1] for name in metrics if (found := _SET_LOSS.fullmatch(name))]
+
+
+def _leave_out_loss(row: Row, latest: Row) -> None:
+    """A step with no trained token has no loss, for which versions up to 0.2.0 logged a 0."""
+    if latest.get("train/loss") is None:
+        row["train/loss"] = None
+    else:
+        row.pop("train/loss", None)
 
 
 def _is_latest(name: str) -> bool:

@@ -34,7 +34,10 @@ class Run:
 def read_state(folder: Path) -> Json:
     """The part of the summary that does not come from the metrics."""
     stored = read_json(folder / RUNNING) or read_json(folder / SUMMARY) or {}
-    return {key: stored[key] for key in _STATE if key in stored}
+    state = {key: stored[key] for key in _STATE if key in stored}
+    if state.get("status") == "completed" and state.get("diverged"):  # as version 0.2.0 wrote it
+        state.update(status="failed", cause="The run has diverged.")
+    return state
 
 
 def read_run(folder: Path, **changes: str | None) -> Run:
@@ -55,6 +58,7 @@ def read_summary(folder: Path) -> Json | None:
 
 def has_completed(folder: Path) -> bool:
     try:
-        return (read_summary(folder) or {}).get("status") == "completed"
+        summary = read_summary(folder) or {}
     except InputError:  # a host's crash can empty the summary
         return False
+    return summary.get("status") == "completed" and not summary.get("diverged")

@@ -88,5 +88,5 @@ def _parts(names: Sequence[str], ranks: Sequence[RankStep], step_s: float) -> di
     return {**parts, "other_s": step_s - sum(parts.values())}
 
 
-def finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -1,6 +1,5 @@
 """Records a run in its folder and shows it on the terminal. Only rank 0 does this."""
 
-import math
 import time
 import traceback
 from collections import deque
@@ -148,7 +147,7 @@ class Tracker:
             record = replace(record, metrics={**record.metrics, **self._at_start})
         row = self._metrics.row(record, len(self._state.get("recuts", ())))
         if record.skipped:
-            what = "gradient" if math.isfinite(record.loss) else "loss"
+            what = "loss" if finite(record.loss) is None else "gradient"
             console.say(
                 f"Warning: step {record.step} was skipped, as its {what} was not finite. Its "
                 f"batch is not trained on (train/skipped_steps is now {record.skipped_steps})."
@@ -190,7 +189,9 @@ class Tracker:
                     show_run(run)
                 console.say(f"Report: {self.folder / REPORT}")
         finally:
-            self._wandb.close(status)
+            # A sweep in W&B has to hear that this run gives no result, and there is no hurry.
+            diverged = status == "failed" and self._state.get("diverged")
+            self._wandb.close("completed" if diverged else status)
 
     def _snapshot(self) -> list[Json]:
         """Put on disk what a report needs beyond the metrics, and return this start's findings."""

@@ -177,6 +177,8 @@ class Follower:
             self._run.log({}, step=self._step, commit=True)
         status = summary["status"].replace("running", "failed")
         metrics = {name: value for name, value in summary.items() if "/" in name}
+        if status == "failed" and summary.get("diverged"):  # a sweep would rank it by any of them
+            metrics = dict.fromkeys(metrics)
         kinds = ", ".join(finding["kind"] for finding in summary["findings"])
         self._run.summary.update({**metrics, "status": status, "findings": kinds})
         if self._run.offline:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 MOST_SKIPPED_IN_A_ROW = 3
 _EXPLODED = 2  # a loss has exploded at this many times that of an untrained model
 _LARGE_VOCAB = 2**18  # stands in where a custom model does not give its own
+_UNIFORM_TOLERANCE = 1e-3
 
 
 @dataclass
@@ -14,21 +15,53 @@ class Health:
 
     vocab: int | None
     sound_step: int  # the last step whose weights a later step has used with a sound result
-    first_loss: float | None = None
+    first_loss: float | None = None  # the highest with which the run began on any of its data
     diverged: bool = False
+    data_from_step: int = 1
     skipped_in_a_row: int = 0
+    collapsed: bool = False  # the weights overflow a norm, so the model only guesses uniformly
 
     @property
     def hopeless(self) -> bool:
         return self.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW
 
-    def observe(self, step: int, loss: float, grad_norm: float) -> None:
+    def observe(self, step: int, loss: float | None, grad_norm: float) -> bool:
+        """Return whether the step was sound. One with no trained token shows nothing."""
+        if loss is None:
+            return False
         skipped = not math.isfinite(loss + grad_norm)
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
-        if self.first_loss is None and not skipped and grad_norm > 0:
-            self.first_loss = loss
-        untrained_loss = max(math.log(self.vocab or _LARGE_VOCAB), abs(self.first_loss or loss))
-        if self.hopeless or not math.isfinite(loss) or loss > _EXPLODED * untrained_loss:
+        learns = not skipped and grad_norm > 0
+        begins_new_data = step == self.data_from_step and not self.diverged
+        if learns and (self.first_loss is None or begins_new_data):
+            self.first_loss = max(loss, self.first_loss or 0.0, key=abs)
+        if grad_norm == 0 and self.first_loss is not None:
+            self.collapsed |= math.isclose(loss, self._uniform_loss, rel_tol=_UNIFORM_TOLERANCE)
+        elif learns:
+            self.collapsed = False
+        if self.hopeless or self.collapsed or self._has_exploded(loss):
             self.diverged = True
-        elif not skipped and grad_norm > 0:  # weights that overflow a norm give no gradient at all
-            self.sound_step, self.diverged = step - 1, False
+            return False
+        if learns:
+            self.sound_step = step - 1
+            self.diverged = False
+        return learns
+
+    def observe_retest(self, step: int, loss: float | None) -> None:
+        """Judge the weights after `step` by their loss on a batch that was sound before.
+
+        That tests the last update, and tells a hard batch from broken weights.
+        """
+        if loss is not None:
+            self.diverged = self.collapsed or self._has_exploded(loss)
+        if not self.diverged:
+            self.sound_step = step
+
+    @property
+    def _uniform_loss(self) -> float:
+        return math.log(self.vocab or _LARGE_VOCAB)
+
+    def _has_exploded(self, loss: float) -> bool:
+        first_loss = loss if self.first_loss is None else self.first_loss
+        untrained_loss = max(self._uniform_loss, abs(first_loss))
+        return not math.isfinite(loss) or loss > _EXPLODED * untrained_loss

@@ -19,7 +19,10 @@ def train(
     stop_signal: Callable[[], int],
     agree: Callable[[dict[str, str]], None],
 ) -> int:
-    """Return the exit status, which is 0, or 128 + N after saving on signal N."""
+    """Return the exit status, which is 0, or 128 + N after saving on signal N.
+
+    A run that ends diverged has failed.
+    """
     run = TrainingRun(config, world)
     if run.has_completed():
         return 0
@@ -32,6 +35,8 @@ def train(
         cause = stopping.explain(run, error)
         stopping.finish_save(run)
         run.close("failed", str(cause))
+        if isinstance(error, stopping.Diverged):
+            world.barrier()  # a rank that has failed ends the job, and rank 0 needs time for W&B
         if cause is error:
             raise
         raise cause from error
@@ -43,20 +48,23 @@ def train(
 
 def _loop(run: TrainingRun, stop_signal: Callable[[], int]) -> int:
     """Return the signal that stopped the run before its last step, or 0."""
-    stepper, evaluator = Stepper(run), Evaluator(run)
+    stepper = Stepper(run)
+    evaluator = Evaluator(run)
     saver = Saver(run, stepper)
     evaluator.begin()
     for step in run.steps:
         run.set_batch_size(step)
-        record, last = stepper.take(step), step == run.last_step
+        record = stepper.take(step)
+        last = step == run.last_step
         saver.observe(record)
         if saver.health.hopeless:
             run.log(record)
             raise stopping.divergence(run, saver.health, step)
-        signal, failure = stopping.reason_to_stop(run, stop_signal(), last)
-        ends, evaluates = bool(last or signal), evaluator.is_due(step) and not failure
+        signal, failure, overdue = stopping.interruption(run, stop_signal(), saver.overdue, last)
+        ends = bool(last or signal)
+        evaluates = evaluator.is_due(step) and not failure
         # The step is saved before it is evaluated, so that a failed evaluation cannot lose it.
-        if saved := saver.is_due(step, ends, evaluates):
+        if saved := saver.is_due(step, ends or overdue, evaluates):
             saver.save(record, ends, evaluates)
         else:
             run.log(record, evaluates)
@@ -64,10 +72,15 @@ def _loop(run: TrainingRun, stop_signal: Callable[[], int]) -> int:
             raise RunError(f"{failure} Step {step} was {'saved' if saved else 'not saved'}.")
         if evaluates:
             evaluator.evaluate(step)
-        if ends and saver.health.diverged:
-            run.say(f"Warning: {stopping.divergence(run, saver.health, step)}")
         if signal and not last:
+            if saver.health.diverged:  # it may only have met a hard batch
+                saver.judge_last_weights()
+            if saver.health.diverged:
+                run.say(f"Warning: {stopping.divergence(run, saver.health, step)}")
             return signal
         run.rebalance(record)
         collect_garbage(step)
+    saver.judge_last_weights()
+    if saver.health.diverged:
+        raise stopping.divergence(run, saver.health, stepper.position.step)
     return 0

@@ -96,7 +96,7 @@ class TrainingRun:
         if self.world.rank == 0:
             show_plan(self.plan, self.model, console.terminal(), hosts, brief=True)
             rate = rate_notices(config.optim, self.steps, layout.global_batch_size)
-            for line in (*self.data.summary, *rate, *model_notices(config, self.model, self.data)):
+            for line in (*self.data.summary, *rate, *model_notices(config, self.model)):
                 console.say(line)
         require_room_to_offload(config, self.model, layout, self.world)
         self.session = Session(config, self.model, layout, self.world, self.checkpoints.weights)

@@ -25,8 +25,12 @@ def core_wait_s() -> float:
 
 
 class Stepper:
+    """`sequences` are those of the latest step, or before the first, the last that were read."""
+
     def __init__(self, run: TrainingRun) -> None:
         self._run, self.position = run, run.resumed
+        read = run.resumed.sequences
+        self.sequences = range(max(0, read - run.plan.layout.global_batch_size), read)
         stored, earlier = run.resumed.extra, run.checkpoints.earlier
         self.noise = NoiseScale(*stored.get("noise", ()))
         # Version 0.1.0 stored only the number of updates.
@@ -57,11 +61,12 @@ class Stepper:
         self.skipped_steps += result.skipped
         tokens = self.position.tokens + count * run.config.data.seq_len
         self.position = Position(step, first + count, tokens)
+        self.sequences = range(first, first + count)
         run.world.doing("waiting for the other ranks' measurements")
         timings = run.world.gather(result.timings._replace(totals=totals))
         return StepRecord(
             step,
-            result.loss,
+            result.loss if result.supervised or result.skipped else None,
             result.grad_norm,
             lr,
             tokens,
@@ -71,10 +76,17 @@ class Stepper:
             skipped_steps=self.skipped_steps,
             critical_batch_size=self.noise.critical_batch_size if probed else None,
             metrics={}
-            if (routing := result.router_loss) is None
+            if (routing := result.router_loss) is None or not result.supervised
             else {"train/router_loss": routing},
             dealing_gain=self._dealing_gain,
         )
+
+    def loss_on(self, sequences: range) -> float | None:
+        """Return the present weights' loss on up to one batch of the training data."""
+        session = self._run.session
+        batches = session.batches(self.position.step, sequences.start, sequences.stop)
+        loss, supervised = session.engine.eval_batch([replace(b, draw=None) for b in batches])
+        return loss / supervised if supervised else None
 
     @cached_property
     def _dealing_gain(self) -> float:

@@ -3,6 +3,7 @@
 import traceback
 from dataclasses import replace
 from signal import SIGINT
+from typing import NamedTuple
 
 from trainer.checkpoint.resume import how_to_resume, last_undiverged
 from trainer.config.schema import Config
@@ -13,10 +14,25 @@ from trainer.training.health import Health
 from trainer.training.run import TrainingRun
 
 _CANNOT_GO_ON = 1000  # a reason to stop that is larger than every signal's number
+# One maximum over the ranks carries these and the signal, so a step needs no second collective.
+_OVERDUE = -1
+_NOTHING = -2
 
 
-def reason_to_stop(run: TrainingRun, signal: int, last: bool) -> tuple[int, str | None]:
-    """Return the signal that the ranks agree on, and why the run cannot go on if it cannot."""
+class Diverged(RunError):
+    """All ranks raise this in the same step."""
+
+
+class Interruption(NamedTuple):
+    """What the ranks agree on after a step."""
+
+    signal: int
+    failure: str | None  # why the run cannot go on
+    overdue: bool  # the time between two saves has passed on some rank
+
+
+def interruption(run: TrainingRun, signal: int, overdue: bool, last: bool) -> Interruption:
+    """Every rank calls this with its own `signal`, and with what its own clock says."""
     failure = None if last else run.session.reading_failure()
     if tracker := run.tracker:
         signal = signal or SIGINT * tracker.stop_requested
@@ -26,10 +42,12 @@ def reason_to_stop(run: TrainingRun, signal: int, last: bool) -> tuple[int, str 
                 f"run.dir={tracker.folder} was deleted or moved to another file system while "
                 "the run was using it, so it was made again and the run has stopped."
             )
-    signal = run.world.largest(_CANNOT_GO_ON if failure else signal)
-    if signal == _CANNOT_GO_ON:
+    if failure:
+        signal = _CANNOT_GO_ON
+    agreed = run.world.largest(signal or (_OVERDUE if overdue else _NOTHING))
+    if agreed == _CANNOT_GO_ON:
         failure = next(filter(None, run.world.all_gather(failure)))
-    return signal, failure
+    return Interruption(max(agreed, 0), failure, agreed == _OVERDUE)
 
 
 def finish_save(run: TrainingRun) -> None:
@@ -42,8 +60,12 @@ def finish_save(run: TrainingRun) -> None:
         traceback.print_exc()
 
 
-def divergence(run: TrainingRun, health: Health, step: int) -> RunError:
+def divergence(run: TrainingRun, health: Health, step: int) -> Diverged:
     symptom = f"The run has diverged: by step {step} its loss has exploded or is not finite."
+    if health.collapsed:
+        symptom = (
+            f"The run has diverged: by step {step} its weights overflow, and have no gradient."
+        )
     if health.hopeless:
         symptom = (
             f"The loss or gradient was not finite in steps "
@@ -57,7 +79,7 @@ def divergence(run: TrainingRun, health: Health, step: int) -> RunError:
         message += f" The last sound checkpoint is {sound}, which export and resume will use."
     elif run.config.checkpoint.enabled:
         message += " No checkpoint here is known to be sound, so use another run.dir."
-    return RunError(message)
+    return Diverged(message)
 
 
 def how_to_go_on(run: TrainingRun) -> str:
