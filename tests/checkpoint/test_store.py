@@ -267,7 +267,7 @@ def test_another_run_is_refused_with_the_difference(run, tmp_path, section, keys
 
 def test_milestones_outlive_the_key_that_made_them(run, tmp_path):
     run(config_for(tmp_path, keep=1, keep_every=3), range(1, 8))
-    outcome = run(config_for(tmp_path, keep=1), range(8, 11))
+    outcome = run(config_for(tmp_path, keep=1, keep_every=0), range(8, 11))
     assert "checkpoint.keep_every was 3 and is now 0" in outcome["said"]
     assert listing(tmp_path) == ["step-10", "step-3", "step-6"]
     run(config_for(tmp_path, keep=1, keep_every=4), range(11, 14))
@@ -348,11 +348,16 @@ def test_a_lora_checkpoint_leaves_its_base_out_and_finds_it_again(run, tmp_path)
     forgetful = changed(config, "checkpoint", init_from=None)
     assert run(forgetful)["built"]["embedding.weight"] == table
 
+    def lose_the_copy():
+        shutil.rmtree(next(tmp_path.glob("lora/checkpoints/base-*")))
+
+    lose_the_copy()
     (tmp_path / "base").rename(tmp_path / "moved")
     assert "checkpoint.init_from set to where it is now" in run(forgetful)["error"]
     moved = changed(config, "checkpoint", init_from=str(tmp_path / "moved"))
     assert run(moved)["built"]["embedding.weight"] == table
 
+    lose_the_copy()
     run(config_for(tmp_path / "base"), [4])
     assert "are not those that the checkpoint was trained with" in run(config)["error"]
 

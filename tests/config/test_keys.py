@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from trainer.config.compose import compose
-from trainer.config.keys import TYPES, build
+from trainer.config.keys import TYPES, build, values_of
 from trainer.errors import InputError
 
 NUMBERS = [key for key, kind in TYPES.items() if kind in (int, float, int | None, float | None)]
@@ -71,3 +71,17 @@ def test_the_manual_names_every_key():
     sections["hardware"] += (docs / "planning.md").read_text()
     keys = [key.split(".") for key in TYPES if not key.endswith(".kind")]
     assert [key for key in keys if not re.search(f"{key[1]}[`:]", sections[key[0]])] == []
+
+
+@pytest.mark.parametrize(
+    ("key", "keys"),
+    [
+        ("data.seq_len", ["model=llama3_8b"]),
+        ("data.seq_len", ["model.pretrained=a"]),
+        ("optim.lr", ["model.pretrained=a", "lora.rank=4"]),
+    ],
+)
+def test_a_refusal_names_the_default_that_this_model_has(key, keys):
+    default = values_of(compose(keys))[key]
+    with pytest.raises(InputError, match=f"The default is {default:g}\\.$"):
+        compose([*keys, f"{key}=auto"])

@@ -1,9 +1,11 @@
-import errno
 import gc
 import io
 import math
+import resource
 import tracemalloc
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -162,19 +164,43 @@ def test_a_run_whose_first_rank_died_is_ended_from_its_folder(run):
     assert "rank 0 was killed" in (run.folder / "report.html").read_text()
 
 
-def test_a_full_disk_is_one_warning(run, capsys, monkeypatch):
-    def full(row, leave_open):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@contextmanager
+def full_disk(run, room_bytes):
+    """No file can grow further than metrics.jsonl is now, with so much more."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    size = (run.folder / "metrics.jsonl").stat().st_size + room_bytes
+    with patch("trainer.console.say") as say:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            yield say
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
+
+@pytest.mark.parametrize("room_bytes", [0, 100, 5000])
+def test_a_briefly_full_disk_is_one_warning_and_loses_no_row(run, room_bytes):
     tracker = run.train(1, 2, status=None)
-    with monkeypatch.context() as patch:
-        patch.setattr(tracker._journal, "append", full)
-        tracker.log(run.record(3))
-        tracker.log(run.record(4))
-    tracker.log(run.record(5))
+    with full_disk(run, room_bytes) as say:
+        for step in range(3, 12):
+            tracker.log(run.record(step), evaluation_follows=step % 3 == 0)
+            if step % 3 == 0:
+                tracker.log_evaluation(step, {"eval/loss": step})
+    tracker.log(run.record(12))
     tracker.close("completed")
-    assert steps(run) == [1, 2, 5]
-    assert capsys.readouterr().out.count("No space left") == 1
+    assert steps(run) == list(range(1, 13))
+    assert [row["eval/loss"] for row in run.rows() if "eval/loss" in row] == [3, 6, 9]
+    assert str(say.call_args_list).count("cannot write records") == 1
+
+
+def test_rows_that_never_find_room_are_counted_and_missed_on_resuming(run, capsys):
+    tracker = run.train(1, 2, status=None)
+    with full_disk(run, 100) as say:
+        for step in (3, 4, 5):
+            tracker.log(run.record(step))
+        tracker.close("stopped")
+    assert "lacks its last 3 rows" in str(say.call_args_list)
+    run.train(6, 7)
+    assert steps(run) == [1, 2, 6, 7] and "lacks steps 3 to 5" in capsys.readouterr().out
 
 
 def test_a_fault_in_the_findings_does_not_end_the_run(run, capsys, monkeypatch):

@@ -216,6 +216,18 @@ def test_nothing_is_uploaded_after_wandbs_own_command_turned_that_off(
     assert "no login" not in capsys.readouterr().out
 
 
+def test_a_diverged_run_leaves_a_sweep_nothing_to_rank_it_by(tmp_path, server):
+    run = SimulatedRun(tmp_path / "run", "wandb.mode=auto")
+    tracker = run.train(1, 2, status=None)
+    tracker.log(run.record(3, loss=None, grad_norm=0.0))
+    tracker.log(run.record(4, loss=90.0))
+    tracker.note(diverged=True)
+    tracker.close("failed", "The run has diverged.")
+    assert [row.get("train/loss") for row in server.history] == [6, 3, None, 90]
+    assert server.summary["status"] == "failed"
+    assert server.summary.get("train/loss") is server.summary.get("train/tokens_per_s") is None
+
+
 def test_the_stop_button_reaches_the_run(tmp_path, server, capsys):
     server.stopped = True
     tracker = SimulatedRun(tmp_path / "run", "wandb.mode=online").train(1, 3, status=None)

@@ -18,7 +18,7 @@ from tests.launch.jobs import STAGEWISE
 from tests.training.runs import column, summary, write_sequences
 from trainer.checkpoint.changes import stored_config
 from trainer.checkpoint.manifest import open_checkpoint
-from trainer.cli import main
+from trainer.cli import jobs, main
 from trainer.config.mesh import Mesh
 from trainer.data.prepare import open_held_out
 from trainer.errors import InputError, RunError
@@ -76,6 +76,45 @@ def test_each_named_set_has_its_loss_and_all_their_tokens_have_one(run):
     assert column("eval/code/loss") == pytest.approx(column("eval/loss", "alone"), abs=1e-5)
     web, code, whole = (summary()[f"eval/{name}loss"] for name in ("web/", "code/", ""))
     assert web > code + 0.1 and whole == pytest.approx((21 * web + 7 * code) / 28)
+
+
+def counts(record, prefix="eval/"):
+    return record[f"{prefix}sequences"], record[f"{prefix}total_sequences"]
+
+
+def test_eval_reads_the_whole_set_and_every_evaluation_says_how_much_it_read(run, evaluate):
+    write_sequences("large.npy", 150, seed=3)
+    common = "data.path=train.npy train.steps=1 model.init_std=0.3"
+    sets = "data.eval_path={large:large.npy,mixed:[web.npy,code.npy]}"
+    assert "on 156 of 178 sequences" in run(f"{common} {sets} train.eval_at_start=true").said
+    assert counts(summary(), "eval/large/") == (128, 150)
+    assert "on 128 of 150 sequences" in Path("run/report.html").read_text()
+    run(f"{common} {sets} train.eval_batches=40 run.dir=whole")
+    found = evaluate("run mesh.pp=1")
+    assert losses(found) == pytest.approx(losses(summary("whole")), abs=1e-5)
+    assert abs(found["eval/large/loss"] - summary()["eval/large/loss"]) > 1e-3
+    assert (counts(found), counts(found, "eval/mixed/")) == ((178, 178), (28, 28))
+    assert counts(evaluate("run mesh.pp=1 train.eval_batches=2")) == (16, 178)
+
+
+def test_the_runs_own_sample_size_holds_only_for_its_own_held_out_data(run, evaluate):
+    run("data.path=train.npy train.steps=1 data.eval_path=code.npy train.eval_batches=1")
+    assert counts(evaluate("run mesh.pp=1")) == counts(summary()) == (4, 7)
+    assert counts(evaluate("run mesh.pp=1 train.eval_batches=auto")) == (7, 7)
+    assert counts(evaluate("run mesh.pp=1 data.eval_path=web.npy")) == (21, 21)
+
+
+def test_a_live_run_leaves_the_checkpoint_that_eval_is_about_to_read(run, evaluate):
+    common = f"data.path=train.npy {SETS} checkpoint.every=1 checkpoint.keep=1"
+    run(f"{common} train.steps=1")
+    start = jobs.start
+
+    def after_more_saves(*args):
+        run(f"{common} train.steps=3")
+        return start(*args)
+
+    with patch.object(jobs, "start", after_more_saves):
+        assert evaluate("run/checkpoints/step-1 mesh.pp=1")["step"] == 1
 
 
 def test_the_start_loss_is_that_of_the_first_weights_and_outlasts_a_resume(run):

@@ -76,6 +76,34 @@ def test_a_failed_background_save_fails_the_run_before_the_next_save(run):
     assert summary()["status"] == "failed" and summary()["steps"] < 39
 
 
+def no_room(stack, world):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    stack.enter_context(patch("trainer.checkpoint.saving.write_tensors", side_effect=full))
+
+
+def test_a_failed_save_speaks_of_earlier_checkpoints_only_if_there_are_any(run):
+    first = run("train.steps=1", no_room).result
+    assert "no checkpoint yet" in first and "resume" not in first and "Earlier" not in first
+    run("train.steps=1")
+    assert "Earlier checkpoints are whole" in run("train.steps=2", no_room).result
+
+
+@pytest.mark.parametrize(
+    ("keys", "steps"),
+    [
+        ("data.path=second.npy checkpoint.new_data=true train.epochs=1", 5),
+        ("data.path=first.npy train.global_batch_size=8 train.tokens=384", 4),
+    ],
+)
+def test_a_resumed_run_announces_the_length_that_it_has(run, keys, steps):
+    write_sequences("first.npy", 40)
+    write_sequences("second.npy", 12, seed=1)
+    run("data.path=first.npy train.steps=2")
+    run(keys)
+    assert summary()["steps"] == steps
+    assert f"The run of {steps} steps" in Path("run/plan.json").read_text()
+
+
 def test_the_best_checkpoint_is_kept_across_a_resume_and_exported(run):
     """Training on three token values first helps on a set with six, and then harms."""
     write_sequences("narrow.npy", 50, values=3)

@@ -8,6 +8,8 @@ from pathlib import Path
 from trainer import console
 from trainer.checkpoint.changes import stored_config
 from trainer.checkpoint.folder import offered
+from trainer.checkpoint.holding import Holds
+from trainer.checkpoint.manifest import Checkpoint, open_checkpoint
 from trainer.cli import jobs
 from trainer.config.compose import compose_evaluation
 from trainer.config.presets import Presets
@@ -20,11 +22,18 @@ from trainer.training.preflight import launchable, run_folder
 
 
 def execute(options: Namespace) -> int:
-    checkpoint, _ = offered(options.source)
+    with Holds() as holds:  # a live run must not delete it while the ranks start
+        checkpoint, _ = offered(options.source, holds.before(open_checkpoint))
+        return _evaluate(options, checkpoint)
+
+
+def _evaluate(options: Namespace, checkpoint: Checkpoint) -> int:
     outside = place.detect()
     leads = not (outside and outside.rank)
     trained, presets = stored_config(checkpoint.manifest.config), Presets(options.config_dir)
-    # The ranks choose the checkpoint, since a live run may have deleted this one by then.
+    if checkpoint.manifest.version == "0.1.0":  # it stored a default, which nobody had given
+        trained = replace(trained, train=replace(trained.train, eval_batches=None))
+    # The ranks choose again, since only they compare the files with their checksums.
     source = options.source.expanduser().absolute()
     config = compose_evaluation(options.overrides, presets, trained, source)
     task = "eval-json" if options.json else "eval"

@@ -7,6 +7,7 @@ and a key cannot choose its option.
 
 import re
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from trainer.config.batch import outdated_batch_keys
 from trainer.config.keys import DEFAULTS, SPECS, Values, build, flatten, nest, show, unknown_key
 from trainer.config.overrides import Settings, merge, read
 from trainer.config.presets import Presets
-from trainer.config.schema import CheckpointConfig, Config, DataConfig, RunConfig
+from trainer.config.schema import OUTPUTS, CheckpointConfig, Config, DataConfig, RunConfig
 from trainer.console.redaction import REDACTED
 from trainer.errors import InputError
 
@@ -33,7 +34,9 @@ _OF_AN_EVALUATION = (
     *("model.", "lora.", "data.", "optim.", "train.seed", "train.precision"),
     *("train.eval_batches", "train.hang_timeout_s"),
 )
+_RETENTION = ("checkpoint.keep", "checkpoint.keep_every", "checkpoint.keep_best")
 _SPLITTING = {"mesh.pp", "mesh.tp", "mesh.cp"}
+_SUGGESTING = ("model.suggests", "model.kind", "lora.rank")  # these decide other keys' defaults
 # Without a global batch of its own, an evaluation fits every mesh.dp.
 _EVALUATION_BATCH = {"train.micro_batch_size": 1, "schedule.microbatches": 16}
 
@@ -46,9 +49,17 @@ def compose(
     if not earlier:
         return _compose(presets.values({}), command_line, presets)
     before = stored.load(earlier / "resolved.yaml" if earlier.is_dir() else earlier)
-    config = _compose(_earlier_values(before, command_line), command_line, presets, earlier)
+    values = _earlier_values(before, command_line)
+    config = _compose(values, deepcopy(command_line), presets, earlier)
+    if _has_checkpoints(config.run):  # what that run keeps is not for another run to lower
+        config = _compose(values | dict.fromkeys(_RETENTION), command_line, presets, earlier)
     inherited.announce(config, before, earlier)
     return config
+
+
+def _has_checkpoints(run: RunConfig) -> bool:
+    folder = run.dir or (run.name and OUTPUTS / run.name)
+    return bool(folder and any(Path(folder).expanduser().glob("checkpoints/step-*")))
 
 
 def compose_evaluation(
@@ -64,7 +75,7 @@ def compose_evaluation(
             )
     taken = {k: v for k, v in keys.values_of(trained).items() if k.startswith(_OF_AN_EVALUATION)}
     if any(key in command_line.values for key in rules.HELD_OUT_KEYS):
-        taken |= {key: DEFAULTS[key] for key in rules.HELD_OUT_KEYS}
+        taken |= {key: DEFAULTS[key] for key in (*rules.HELD_OUT_KEYS, "train.eval_batches")}
     taken |= {"checkpoint.init_from": str(checkpoint), "checkpoint.enabled": False}
     taken |= {"train.steps": 1, **_EVALUATION_BATCH}  # epochs would open the training data
     values = {k: v for k, v in presets.values({}).items() if not k.startswith(_OF_AN_EVALUATION)}
@@ -100,8 +111,9 @@ def _compose(
     experiment = presets.experiment(command_line.options.pop("experiment", "none"))
     for settings in (experiment, command_line):
         values = _lay_over(values, settings, presets)
+    defaults = _with_suggestions({key: values[key] for key in _SUGGESTING if key in values})
     values = _interpolate(_with_suggestions(values))
-    config = build(values)
+    config = build(values, defaults)
     rules.check_options(values)
     rules.check(config)
     lora_keys = [key for key in command_line.values if key.startswith("lora.")]

@@ -72,11 +72,15 @@ def nest(values: Values) -> dict[str, Values]:
 DEFAULTS = values_of(Config())
 
 
-def build(values: Values) -> Config:
-    """Every config is made here, so this is also where a process learns its secrets."""
+def build(values: Values, suggested: Values | None = None) -> Config:
+    """Every config is made here, so this is also where a process learns its secrets.
+
+    `suggested` has the defaults that the model's preset changes, for the messages.
+    """
     _check_size(values)
     redaction.learn([values.get(key) for key in SECRET_KEYS])
-    checked = {key: _checked(key, value) for key, value in values.items()}
+    defaults = DEFAULTS | (suggested or {})
+    checked = {key: _checked(key, value, defaults) for key, value in values.items()}
     return Config(**{name: _SECTIONS[name](**keys) for name, keys in nest(checked).items()})
 
 
@@ -145,7 +149,7 @@ def holds_mapping(key: str) -> bool:
     return get_origin(_bare(key)) is dict
 
 
-def _checked(key: str, value: Any) -> Any:
+def _checked(key: str, value: Any, defaults: Values) -> Any:
     if key not in TYPES:
         raise unknown_key(key)
     wanted, spec = _bare(key), SPECS[key]
@@ -164,7 +168,7 @@ def _checked(key: str, value: Any) -> Any:
     try:
         return _typed(key, wanted, value)
     except ValueError as rule:
-        example = f" The default is {show(DEFAULTS[key])}." if DEFAULTS[key] else ""
+        example = f" The default is {show(defaults[key])}." if defaults[key] else ""
         raise InputError(f"{key}={show(value)} is not allowed. Give {rule}.{example}") from None
 
 

@@ -11,7 +11,6 @@ from trainer.config.schema import Config, TrainConfig
 class RunLength:
     steps: int  # the number of the last step
     tokens: int  # trained on by the end of that step
-    steps_by_size: dict[int, int]  # how many of the steps that are left have each global batch size
     limit: str  # the key of `train` that ends the run: steps, tokens or epochs
 
 
@@ -22,7 +21,7 @@ def batch_size_at(train: TrainConfig, step: int) -> int:
 
 def sequences_left(train: TrainConfig, step: int, last_step: int) -> int:
     """Return how many sequences the steps after `step` hold, up to and including `last_step`."""
-    return sum(size * count for size, count in _steps_by_size(train, step, last_step).items())
+    return sum(size * count for size, count in steps_by_size(train, step, last_step).items())
 
 
 def last_sequence(train: TrainConfig, epoch_length: int | None) -> int | None:
@@ -56,11 +55,10 @@ def run_length(
     if not last_steps:
         return None
     limit = min(last_steps, key=last_steps.__getitem__)
-    steps_by_size = _steps_by_size(train, step, last_steps[limit])
     read = sequences_left(train, step, last_steps[limit])
     if end is not None:  # only train.epochs cuts its last batch short
         read = min(read, max(0, end - sequences))
-    return RunLength(last_steps[limit], tokens + read * seq_len, steps_by_size, limit)
+    return RunLength(last_steps[limit], tokens + read * seq_len, limit)
 
 
 def _phases(train: TrainConfig) -> list[tuple[float, int]]:
@@ -70,7 +68,8 @@ def _phases(train: TrainConfig) -> list[tuple[float, int]]:
     return [*ramp, (math.inf, train.global_batch_size)]
 
 
-def _steps_by_size(train: TrainConfig, step: int, last_step: int) -> dict[int, int]:
+def steps_by_size(train: TrainConfig, step: int, last_step: int) -> dict[int, int]:
+    """Return how many of the steps after `step` have each global batch size."""
     counts: dict[int, int] = {}
     for phase_end, size in _phases(train):
         if (count := int(min(phase_end, last_step)) - step) > 0:

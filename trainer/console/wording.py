@@ -14,6 +14,15 @@ def loss(value: float | None) -> str:
     return MISSING if value is None else f"{value:.4f}"
 
 
+def coverage(results: dict[str, Any], prefix: str = "eval/") -> str:
+    """Say how much of a held-out set was evaluated. Runs up to version 0.2.0 did not record it."""
+    read = results.get(f"{prefix}sequences")
+    total = results.get(f"{prefix}total_sequences")
+    if read is None or total is None:
+        return ""
+    return f"on {read:,} of {total:,} sequence{'s' * (total != 1)}"
+
+
 def figure(value: float | None) -> str:
     return MISSING if value is None else f"{value:.4g}"
 

@@ -13,9 +13,12 @@ def sample_size(eval_batches: int | None, batch_size: int | None) -> int:
 
 def quotas(sources: list[tuple[int, Fraction]], count: int) -> list[int]:
     """Shares `count` rows among sources of (size, weight): one each first, then by weight."""
+    sizes = [size for size, _ in sources]
+    if count >= sum(sizes):
+        return sizes
     taken = [0] * len(sources)
     waiting = [(Fraction(0), n) for n in range(len(sources))]
-    for _ in range(min(count, sum(size for size, _ in sources))):
+    for _ in range(count):
         _, n = heapq.heappop(waiting)
         size, weight = sources[n]
         taken[n] += 1

@@ -24,11 +24,11 @@ from trainer.launch import hosts, slurm
 from trainer.launch.input_files import InputFiles
 from trainer.launch.job import resuming
 from trainer.launch.start import start
-from trainer.report.ranking import Cell
+from trainer.report.ranking import Cell, has_diverged
 from trainer.report.sweep import write_sweep
 from trainer.runs.files import CONFIG
 from trainer.runs.ownership import protect_users_files
-from trainer.runs.run import read_summary
+from trainer.runs.run import has_completed, read_run, read_state, read_summary
 from trainer.training.preflight import launchable, locate, run_folder
 
 _LONGEST_NAME = 100
@@ -94,7 +94,7 @@ class _Job:
         try:
             config = self._placed(locate(shared.compose(varied)), label, varied)
             folder = Path(str(config.run.dir))
-            if _status(folder) == "completed":
+            if _has_finished(folder):
                 console.say("Done by an earlier call.")
                 return _result(config)
             config = resuming(config) if folder.exists() else config
@@ -169,7 +169,14 @@ class _Job:
 
 def _status(folder: Path) -> str:
     """A run that left no summary was killed."""
-    return (read_summary(folder) or {}).get("status", "failed")
+    return read_state(folder).get("status", "running").replace("running", "failed")
+
+
+def _has_finished(folder: Path) -> bool:
+    """A job that took all its steps and diverged would only do so again."""
+    summary = read_summary(folder) or {}
+    took_all_steps = summary.get("steps") == summary.get("planned_steps")
+    return has_completed(folder) or (took_all_steps and bool(summary.get("diverged")))
 
 
 def _started(config: Config) -> Record:
@@ -177,12 +184,12 @@ def _started(config: Config) -> Record:
 
 
 def _result(config: Config) -> Record:
-    summary = read_summary(Path(str(config.run.dir))) or {}
+    run = read_run(Path(str(config.run.dir)))
     record = _started(config)
-    if summary.get("status") != "completed":
+    if run.summary["status"] != "completed" or has_diverged(run):
         return record
     name = config.run.objective or "train/tokens_per_s"
-    value = summary.get(name)
+    value = run.summary.get(name)
     if not isinstance(value, int | float) or not math.isfinite(value):
         console.tell(f"run.objective={name} is not in this job's summary.json.")
         return record

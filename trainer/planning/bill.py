@@ -5,7 +5,7 @@ None of this affects the layout, so a plan that is reused on resuming is billed 
 
 from dataclasses import replace
 
-from trainer.config.length import run_length
+from trainer.config.length import RunLength, run_length, steps_by_size
 from trainer.config.schema import Config
 from trainer.config.shipped import shipped_hardware
 from trainer.console import wording
@@ -21,31 +21,36 @@ _ASSUMED_STEPS = 1000
 _RATES = ("_tflops", "_node_gb_per_s", "memory_gb_per_s", "_efficiency", "_us")  # their keys' ends
 
 
-def with_bill(config: Config, model: ModelSpec, plan: Plan) -> Plan:
-    """Return the plan with the figures for the whole run, and the sentences that explain them."""
+def with_bill(
+    config: Config, model: ModelSpec, plan: Plan, resumed: RunLength | None = None
+) -> Plan:
+    """Return the plan with the figures for the whole run, and the sentences that explain them.
+
+    `resumed` is the length of a run that has begun, which other data or batches may have changed.
+    """
     train = replace(config.train, global_batch_size=plan.layout.global_batch_size)
     config = resolve_hardware(replace(config, train=train))
-    plan = _with_length(config, model, plan)
+    plan = _with_length(config, model, plan, resumed)
     plan = replace(plan, bill=(*plan.bill, *_checked(config, plan)))
     return with_host_memory(config, model, plan)
 
 
-def _with_length(config: Config, model: ModelSpec, plan: Plan) -> Plan:
+def _with_length(config: Config, model: ModelSpec, plan: Plan, resumed: RunLength | None) -> Plan:
     train, layout, epoch_length = config.train, plan.layout, None
-    if train.epochs is not None:
+    if train.epochs is not None and not resumed:
         from trainer.data.prepare import open_data, peek
 
         if peek(config, model.vocab, 1):
             # Only the training data is known to be at hand.
             data = replace(config.data, eval_path=None, eval_split=None)
             epoch_length = open_data(replace(config, data=data), model.vocab)[0].epoch_length
-    known = run_length(config, epoch_length)
+    known = resumed or run_length(config, epoch_length)
     length = known or run_length(replace(config, train=replace(train, steps=_ASSUMED_STEPS)))
     assert length
     each = layout.micro_batch_size * layout.mesh.dp
     total_s = sum(
         steps * with_microbatches(config, model, plan, batch // each).predicted.step_s
-        for batch, steps in length.steps_by_size.items()
+        for batch, steps in steps_by_size(train, 0, length.steps).items()
     )
     hours, price = total_s * layout.mesh.size / 3600, config.hardware.price_per_hour
     days, cost = total_s / 86_400, None if price is None else hours * price
@@ -63,7 +68,7 @@ def _with_length(config: Config, model: ModelSpec, plan: Plan) -> Plan:
         bill.append(f"At {price:g} a device-hour, it costs {cost:,.2f}.")
     elif config.hardware.device == "cuda":
         bill.append("Set hardware.price_per_hour to see its cost.")
-    if train.epochs is not None and epoch_length is None:
+    if train.epochs is not None and epoch_length is None and not resumed:
         bill.append(
             f"This assumes {steps}, because the length of train.epochs={train.epochs:g} is known "
             "only once the data is prepared. Run `stagewise prepare` with the same overrides."

@@ -102,7 +102,7 @@ def _job(cell: Cell) -> Json:
         "folder": str(run.folder) if run else None,
         "objective": objective or None,
         "objective_value": summary.get(objective),
-        "diverged": run is not None and _has_diverged(run),
+        "diverged": run is not None and has_diverged(run),
         "findings": summary.get("findings", []),
         "losses": {name: line for name in drawn if (line := points(curves.get(name), _POINTS))},
     }
@@ -116,7 +116,7 @@ def _objective(cell: Cell) -> str:
     return cell.objective or ""
 
 
-def _has_diverged(run: Run) -> bool:
+def has_diverged(run: Run) -> bool:
     """A run of version 0.1.0 stored no verdict, so its cause and its last loss are judged."""
     if "diverged" in run.summary:
         return run.summary["diverged"]

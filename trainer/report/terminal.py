@@ -27,6 +27,8 @@ def show_run(run: Run) -> None:
     losses = f"Loss {wording.loss(summary['train/loss'])}"
     if "eval/loss" in summary:
         losses += f", held out {wording.loss(summary['eval/loss'])}"
+        if summary.get("eval/sequences") != summary.get("eval/total_sequences"):
+            losses += f" {wording.coverage(summary)}"
     if sets := held_out_sets(summary):
         each = (f"{name} {wording.loss(summary[f'eval/{name}/loss'])}" for name in sets)
         losses += printable(f" ({', '.join(each)})")

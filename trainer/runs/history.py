@@ -133,7 +133,8 @@ def read_history(folder: Path, starts: list[int]) -> History:
     for name in held_out_sets(summary):  # a set may be gone since a resume
         own, overall = (curves[key].steps[-1:] for key in (f"eval/{name}/loss", "eval/loss"))
         if own and own < overall and summary[f"eval/{name}/loss"] is not None:
-            del summary[f"eval/{name}/loss"]
+            for metric in ("loss", "sequences", "total_sequences"):
+                summary.pop(f"eval/{name}/{metric}", None)
     return History(dict(curves), summary, last_step, tuple(damaged))
 
 

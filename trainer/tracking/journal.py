@@ -10,46 +10,66 @@ from trainer.runs.history import METRICS, Row, parse_row
 
 
 class Journal:
-    """A row that still awaits its evaluation is open: it is on disk, but without its line end."""
+    """A row that still awaits its evaluation is open: it is on disk, but without its line end.
+
+    What a full disk refuses waits in memory, and is written with the next row.
+    """
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        self._file = (folder / METRICS).open("a+b")
+        self._file = (folder / METRICS).open("a+b", buffering=0)
         self.last_row: Row = {}
         self._last_start = 0
         self._open = False
-        self._file.truncate(self._size_before(first_step))
+        self._written = self._size_before(first_step)
+        self._waiting = bytearray()
+        self._file.truncate(self._written)
+
+    @property
+    def waiting_rows(self) -> int:
+        return self._waiting.count(b"\n")
 
     def append(self, row: Row, leave_open: bool = False) -> None:
         self._end_line()
-        self.last_row, self._last_start = row, self._file.seek(0, os.SEEK_END)
+        self.last_row = row
+        self._last_start = self._written + len(self._waiting)
         self._open = leave_open
-        self._file.write(json.dumps(row, allow_nan=False).encode() + b"\n" * (not leave_open))
-        self._file.flush()
+        self._waiting += json.dumps(row, allow_nan=False).encode() + b"\n" * (not leave_open)
+        self._flush()
         if "train/checkpoint_s" in row:  # a resume will count on every row up to this one
             os.fsync(self._file.fileno())
 
     def amend(self, metrics: Row) -> None:
         """Add to the last row and end it. The stages stay last, where readers expect them."""
         row = {**self.last_row, **metrics}
-        self._file.truncate(self._last_start)
+        if self._last_start < self._written:
+            self._written = self._file.truncate(self._last_start)
+        del self._waiting[self._last_start - self._written :]
         self._open = False
         self.append(dict(sorted(row.items(), key=lambda item: item[0].startswith("stage/"))))
 
     def copy_to(self, folder: Path) -> None:
         """Go on in a new file with all the rows so far, after the old one was deleted."""
-        with self._file as old:
-            self._file = (folder / METRICS).open("a+b")
-            old.seek(0)
-            shutil.copyfileobj(old, self._file)
+        with (folder / METRICS).open("ab") as new:
+            self._file.seek(0)
+            shutil.copyfileobj(self._file, new)
+        self._file.close()
+        self._file = (folder / METRICS).open("a+b", buffering=0)
 
     def close(self) -> None:
         with self._file:
             self._end_line()
+            self._flush()
 
     def _end_line(self) -> None:
         if self._open:
-            self._file.write(b"\n")
+            self._waiting += b"\n"
             self._open = False
+
+    def _flush(self) -> None:
+        while self._waiting:
+            count = self._file.write(self._waiting)
+            self._written += count
+            del self._waiting[:count]
 
     def _size_before(self, step: int) -> int:
         """Return the file's size up to the end of the last whole row before `step`."""

@@ -1,5 +1,6 @@
 """Records a run in its folder and shows it on the terminal. Only rank 0 does this."""
 
+import re
 import time
 import traceback
 from collections import deque
@@ -81,6 +82,11 @@ class Tracker:
         for stale in (SUMMARY, REPORT) if first_step > 1 else (SUMMARY, REPORT, TRACE):
             (folder / stale).unlink(missing_ok=True)
         self._journal = Journal(folder, first_step)
+        if (logged := self._journal.last_row.get("step", first_step)) < first_step - 1:
+            console.say(
+                f"Warning: {folder / METRICS} lacks steps {logged + 1:,} to {first_step - 1:,}, "
+                "which an earlier start saved but could not log."
+            )
         self._metrics = Metrics(config, model, plan)
         self._diagnosis = Diagnosis(config, model, plan)
         self._progress = Progress(config, first_step, last_step, model.kind == "emulated")
@@ -164,15 +170,15 @@ class Tracker:
                 cost_s = time.monotonic() - began
                 self._snapshot_due = began + max(_SHORTEST_PAUSE_S, _PAUSE_PER_COST * cost_s)
 
-    def log_evaluation(self, step: int, losses: dict[str, float]) -> None:
+    def log_evaluation(self, step: int, results: dict[str, float]) -> None:
         """Complete the row of `step`, which was logged first in case the evaluation failed.
 
         Step 0 has no row, so its losses go into step 1's, each under the name `start_loss`.
         """
-        metrics = {name: finite(loss) for name, loss in losses.items()}
+        metrics = {name: finite(value) for name, value in results.items()}
         self._progress.evaluated(step, metrics)
         if step == 0:
-            self._at_start = {f"{k.removesuffix('loss')}start_loss": v for k, v in losses.items()}
+            self._at_start = {re.sub("/loss$", "/start_loss", k): v for k, v in results.items()}
         elif self.lacks_evaluation(step):
             with self._surviving_the_disk():
                 self._journal.amend(metrics)
@@ -182,6 +188,12 @@ class Tracker:
             self._progress.close()
             with self._surviving_the_disk():
                 self._journal.close()
+            if lost := self._journal.waiting_rows:
+                console.say(
+                    f"Warning: {self.folder / METRICS} could not be written to the end, and lacks "
+                    f"its last {lost:,} row{'s' * (lost > 1)}."
+                )
+            with self._surviving_the_disk():
                 if self._recent:
                     self._snapshot()
                 run = mark_ended(self.folder, status, cause)
@@ -220,8 +232,12 @@ class Tracker:
 
     @contextmanager
     def _surviving_the_disk(self) -> Iterator[None]:
-        """Lose some records, and not the run, when the disk is full for a while."""
+        """A disk that is full for a while delays the records, and does not end the run."""
         try:
             yield
         except OSError as error:
-            self._say_once("disk", f"Warning: cannot write records to {self.folder}: {error}")
+            self._say_once(
+                "disk",
+                f"Warning: cannot write records to {self.folder}: {error}. They are kept in "
+                "memory until there is room, or until the run ends.",
+            )

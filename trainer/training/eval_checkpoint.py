@@ -1,6 +1,8 @@
 """What the ranks of `stagewise eval` do: load a checkpoint's weights alone, and evaluate them."""
 
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from trainer import console
@@ -34,11 +36,14 @@ def evaluate_checkpoint(
     manifest = loader.stored.manifest
     run_batch_size = stored_config(manifest.config).train.global_batch_size
     assert run_batch_size
+    batches = config.train.eval_batches or sys.maxsize  # only training samples by default
+    config = replace(config, train=replace(config.train, eval_batches=batches))
     sets = open_held_out(config, model.vocab, run_batch_size)
     samples = held_out.samples(sets, config, run_batch_size)
     data = repr([sorted(s.fingerprint.items()) for s in sets.values()])
     agree(library_version(model) | {"the held-out data": data})
-    sampled = sum(sample.epoch_length for sample in samples.values())
+    coverage = held_out.coverage(samples, sets)
+    sampled = coverage["eval/sequences"]
     notices += on_first(world, lambda: check_held_out(config, manifest, sets, sampled))
     with console.json_only(as_json):
         layout = shared_plan(config, model.frozen(), world, profiles=False).layout
@@ -70,6 +75,7 @@ def evaluate_checkpoint(
             "checkpoint": str(loader.stored.folder),
             "step": manifest.position.step,
             **{name: finite(loss) for name, loss in losses.items()},
+            **coverage,
             **({"emulated": True} if model.kind == "emulated" else {}),
             **({"notices": notices} if notices else {}),
         }

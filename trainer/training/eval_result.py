@@ -1,7 +1,7 @@
 """The result of `stagewise eval`, which the ranks and the command that waits for SLURM show."""
 
 from trainer import console
-from trainer.console.wording import loss
+from trainer.console.wording import coverage, loss
 from trainer.runs.files import Json
 
 RESULT_FILE = "eval.json"  # among the evaluation's logs, and never in the run
@@ -14,8 +14,10 @@ def show_result(result: Json, as_json: bool) -> None:
         return
     for notice in result.get("notices", ()):
         console.say(notice)
-    metrics = {name: value for name, value in result.items() if name.startswith("eval/")}
+    metrics = {name: value for name, value in result.items() if name.endswith("/loss")}
     width = max(map(len, metrics))
     console.say(f"The loss of {result['checkpoint']}{' (emulated)' * ('emulated' in result)}:")
     for name, value in metrics.items():
-        console.say(f"  {name:<{width}}  {loss(value)}")
+        console.say(
+            f"  {name:<{width}}  {loss(value)}  {coverage(result, name.removesuffix('loss'))}"
+        )

@@ -9,6 +9,7 @@ class Evaluator:
     def __init__(self, run: TrainingRun) -> None:
         self._run, sets, earlier = run, run.held_out, run.checkpoints.earlier
         self._samples = held_out.samples(sets, run.config, run.plan.layout.global_batch_size)
+        self._coverage = held_out.coverage(self._samples, sets)
         chooses_best = run.config.checkpoint.keep_best and run.world.rank == 0
         self._digest = held_out.digest(self._samples) if chooses_best else ""
         if (every := run.config.train.eval_every) and not sets:
@@ -17,9 +18,8 @@ class Evaluator:
                 "Add data.eval_path=FILE."
             )
         if earlier and sets:
-            sampled, whole = (
-                sum(each.epoch_length for each in some.values()) for some in (self._samples, sets)
-            )
+            sampled = self._coverage["eval/sequences"]
+            whole = self._coverage["eval/total_sequences"]
             for notice in evaluation_notices(earlier, sampled, whole):
                 run.say(notice)
 
@@ -34,7 +34,7 @@ class Evaluator:
         if step:
             run.checkpoints.record_evaluation(step, losses.get("eval/loss"), self._digest)
         if run.tracker and losses:
-            run.tracker.log_evaluation(step, losses)
+            run.tracker.log_evaluation(step, losses | self._coverage)
         run.session.engine.watch.laps()
 
     def begin(self) -> None:

@@ -1,4 +1,4 @@
-"""Measures the loss on a fixed sample of each held-out set."""
+"""Measures the loss on each held-out set, or on a fixed sample of it."""
 
 import hashlib
 from collections.abc import Mapping
@@ -33,6 +33,16 @@ def losses(engine: Engine, sets: Mapping[str, Dataset]) -> dict[str, float]:
     whole = sum(loss for loss, _ in sums.values()), sum(count for _, count in sums.values())
     named = {f"eval/{name}/loss": each for name, each in sums.items() if name}
     return {key: loss / n for key, (loss, n) in {"eval/loss": whole, **named}.items() if n}
+
+
+def coverage(sampled: Mapping[str, Dataset], sets: Mapping[str, Dataset]) -> dict[str, int]:
+    """Return how many sequences are read and how many there are, by their metrics' names."""
+    counts = {}
+    for metric, data in (("sequences", sampled), ("total_sequences", sets)):
+        lengths = {name: each.epoch_length for name, each in data.items()}
+        counts[f"eval/{metric}"] = sum(lengths.values())
+        counts |= {f"eval/{name}/{metric}": count for name, count in lengths.items() if name}
+    return counts
 
 
 def summed_loss(engine: Engine, sample: Dataset) -> tuple[float, int]:

@@ -20,6 +20,7 @@ from trainer.config.stored import to_dict
 from trainer.console import wording
 from trainer.data.prepare import open_data, open_held_out
 from trainer.parallel.world import World
+from trainer.planning.bill import with_bill
 from trainer.planning.plan import Plan
 from trainer.planning.planner import with_microbatches
 from trainer.report.plan import show_plan
@@ -60,9 +61,17 @@ class TrainingRun:
         self.last_sequence = last_sequence(config.train, data.epoch_length)
         length = run_length(config, data.epoch_length, at.step, at.sequences, at.tokens)
         assert length, "every composed config gives a length"
-        self.last_step, self._limit = length.steps, length.limit
+        self._length = length
+        self.last_step = length.steps
+        self.plan = self._billed(self.plan)
         self.steps = range(at.step + 1, self.last_step + 1)
         self.tracker: Tracker | None = None
+
+    def _billed(self, plan: Plan) -> Plan:
+        """The planner counts the run's length from step 1. Only rank 0 shows and stores a bill."""
+        if self.world.rank or not self.checkpoints.resumed:
+            return plan
+        return with_bill(self.config, self.model, plan, self._length)
 
     def _earlier_recuts(self) -> StoredRecuts:
         """Return the re-cuts of earlier starts, unless this start begins the run anew."""
@@ -80,7 +89,7 @@ class TrainingRun:
         """Return whether no step is left and the records say so. Such a run is left untouched."""
         if self.steps:
             return False
-        train, step, key = self.config.train, self.resumed.step, self._limit
+        train, step, key = self.config.train, self.resumed.step, self._length.limit
         completed = self.world.broadcast(has_completed(Path(str(self.config.run.dir))))
         self.say(
             f"There is {'nothing to do' if completed else 'no step left'}: the run has reached "
@@ -141,7 +150,7 @@ class TrainingRun:
             return
         left = sequences_left(self.config.train, record.step, self.last_step)
         if self.rebalancer.after(record, left / self.session.layout.global_batch_size):
-            self.plan = self.rebalancer.plan
+            self.plan = self._billed(self.rebalancer.plan)
             if self.tracker:
                 self.tracker.replace_plan(self.plan)
                 self.tracker.reschedule(self.rebalancer.present)
