@@ -14,6 +14,7 @@ from trainer.checkpoint.collective_io import on_first, open_verified
 from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.kept_base import located_base
 from trainer.checkpoint.manifest import Checkpoint
+from trainer.checkpoint.rounding import rounded_names, with_rounding
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
@@ -106,7 +107,9 @@ class CheckpointLoader:
             return values
 
         if start and resume.stored_lora(start.manifest).rank and not self._config.lora.rank:
-            return frozen.merged_weights(start, self._model, choose)
+            rounded = rounded_names(resume.stored_lora(start.manifest), self._model)
+            as_trained = with_rounding(choose, rounded & self.base.sums.keys())
+            return frozen.merged_weights(start, self._model, as_trained)
         return choose
 
     def check_frozen_weights(self) -> None:
