@@ -5,6 +5,8 @@ python -m benchmarks.finetune [before] [full] [lora] [nf4] [nf4_transformers]
 
 import argparse
 import json
+import os
+import re
 import shlex
 import subprocess
 import sys
@@ -23,22 +25,34 @@ RECIPE = shlex.split(f"""
 WAYS = {"full": ["optim.lr=2e-4"], "lora": ["optim.lr=2e-3", "lora.rank=16", "train.steps=20"]}
 WAYS["nf4"] = [*WAYS["lora"], "lora.quantize=nf4"]
 WAYS["nf4_transformers"] = [*WAYS["nf4"], "model.backend=transformers"]
-
-
-def stagewise(*arguments: object) -> None:
-    command = [sys.executable, "-m", "trainer", *map(str, arguments)]
-    subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
-
-
-def examine(name: str, adapter: bool = False) -> dict[str, Any]:
-    """The held-out loss as `transformers` computes it, and its greedy answers."""
-    import torch
-    from peft import AutoPeftModelForCausalLM
+BEFORE = f"""
     from transformers import AutoModelForCausalLM, AutoTokenizer
+    model = AutoModelForCausalLM.from_pretrained("{BASE}", dtype="float32")
+    tokenizer = AutoTokenizer.from_pretrained("{BASE}")
+"""
 
-    loader = AutoPeftModelForCausalLM if adapter else AutoModelForCausalLM
-    model = loader.from_pretrained(name, dtype=torch.float32).eval()
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+
+def stagewise(*arguments: object) -> str:
+    command = [sys.executable, "-m", "trainer", *map(str, arguments)]
+    said = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
+    print(said, file=sys.stderr)
+    return said
+
+
+def examine(loading: str) -> dict[str, Any]:
+    """The held-out loss and the greedy answers of the model that the indented lines load."""
+    import torch
+
+    from trainer.nn.quantized import bitsandbytes
+
+    # Left to themselves, transformers and peft would fetch kernels from the hub.
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    bitsandbytes()
+    names: dict[str, Any] = {}
+    exec("\n".join(re.findall("^    (.*)", loading, re.MULTILINE)), names)
+    model = names["model"]
+    tokenizer = names["tokenizer"]
+    tokenizer.padding_side = "left"
     lines = (ROOT / "examples/ferry/held_out.jsonl").read_text().splitlines()
     chats = [json.loads(line)["messages"] for line in lines]
     prompts = tokenizer.apply_chat_template(
@@ -68,14 +82,14 @@ def fine_tune(way: str, folder: Path) -> dict[str, Any]:
     began = time.monotonic()
     stagewise(*RECIPE, *WAYS[way], f"run.dir={folder / 'run'}", "wandb.mode=disabled")
     train_s = round(time.monotonic() - began)
-    stagewise("export", folder / "run", folder / "export")
+    loading = stagewise("export", folder / "run", folder / "export")
     rows = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
     return {
         "train_s": train_s,
         "eval/loss": {
             row["step"]: round(row["eval/loss"], 4) for row in rows if "eval/loss" in row
         },
-        **examine(str(folder / "export"), adapter=way != "full"),
+        **examine(loading),
     }
 
 
@@ -86,7 +100,7 @@ def main() -> None:
         if way not in ("before", *WAYS):
             parser.error(f"{way} is not among before, {', '.join(WAYS)}")
         with tempfile.TemporaryDirectory() as folder:
-            result = examine(BASE) if way == "before" else fine_tune(way, Path(folder))
+            result = examine(BEFORE) if way == "before" else fine_tune(way, Path(folder))
         print(json.dumps({way: result}, indent=2), flush=True)
 
 

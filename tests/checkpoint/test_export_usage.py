@@ -9,7 +9,9 @@ from transformers import AutoModelForCausalLM, pipeline
 
 from tests.checkpoint import chats
 from tests.checkpoint.chats import END, IM_END, answer, exported, held_out_loss, save_base
+from tests.checkpoint.references import tensors_in
 from tests.data.samples import chat
+from tests.library.test_weights import in_mxfp4, rewritten
 from trainer.checkpoint.export import export
 from trainer.nn.quantized import bitsandbytes
 
@@ -79,6 +81,19 @@ def test_lora(pool, tmp_path, capsys, kind, base, options, has_own_base, obstacl
     assert said[said.index("To load") :] in (out / "README.md").read_text()
     advice = said.partition("For a server, export with --merge")[2]
     assert obstacle in advice if obstacle else not advice
+
+
+def test_an_adapter_for_a_model_that_was_published_quantized(pool, tmp_path, capsys):
+    plain = save_base("gpt_oss", tmp_path / "plain")
+    files = {}
+    for name, tensor in tensors_in(plain).items():
+        files |= in_mxfp4(name, tensor)[0]
+    settings = {"quant_method": "mxfp4"}
+    source = rewritten(plain, tmp_path / "source", lambda _: files, quantization_config=settings)
+    loss = chats.fine_tune(pool, chats.job(tmp_path, source, LORA, f"data.tokenizer={plain}"))
+    model, tokenizer, _ = exported(capsys, tmp_path / "run", tmp_path / "adapter")
+    assert not hasattr(model.config, "quantization_config")
+    assert_is_the_run(model, tokenizer, loss)
 
 
 def test_an_adapter_stops_however_it_is_loaded(pool, tmp_path):
