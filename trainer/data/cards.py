@@ -35,6 +35,9 @@ class ReaderOptions:
     column_names: list[str] | None = None  # if no row is to name them
 
 
+NO_OPTIONS = ReaderOptions()
+
+
 def given_options(builder_config: Any) -> dict[str, Any]:
     """Return the options of a `datasets.BuilderConfig` that decide which records it gives."""
     given = {}
@@ -63,6 +66,8 @@ def reader_options(dataset: str, given: dict[str, Any]) -> ReaderOptions:
             dialect[name] = given[name]
     if dialect.get("delimiter") == r"\t":  # as YAML reads it outside double quotes
         dialect["delimiter"] = "\t"
+    if dialect or names:  # Only a row of names shows its separator.
+        dialect.setdefault("delimiter", ",")
     header = given.get("header")
     return ReaderOptions(
         encoding=given.get("encoding"),

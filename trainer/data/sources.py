@@ -13,7 +13,7 @@ from typing import Any
 from trainer.config.rules import named_sets
 from trainer.config.schema import DataConfig
 from trainer.data import folders, splits
-from trainer.data.cards import ReaderOptions
+from trainer.data.cards import NO_OPTIONS, ReaderOptions
 from trainer.data.kinds import KINDS, suffix
 from trainer.data.side_files import is_per_token_array, is_side_file
 from trainer.errors import InputError
@@ -48,7 +48,7 @@ class Source:
     left_out: LeftOut = field(default_factory=LeftOut)
     named: frozenset[Path] = frozenset()  # files that no folder or glob stands for
     optional: frozenset[Path] = frozenset()  # tables that a folder holds beside other data
-    options: ReaderOptions = field(default_factory=ReaderOptions)
+    options: ReaderOptions = NO_OPTIONS
 
 
 def located(data: DataConfig) -> DataConfig:
