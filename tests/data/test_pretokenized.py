@@ -98,6 +98,8 @@ def test_prepare_shows_the_targets_and_counts_records_without_any(tmp_path, smal
         ({"labels": [2, 3, -100]}, "id 1 and the label 2.* Do not shift"),
         ({"labels": [1, 2]}, "'labels' has a length of 2"),
         ({"loss_mask": [0, 0.5, 1]}, "not a list of whole numbers"),
+        ({"labels": None}, "'labels' is empty"),
+        ({"loss_mask": ""}, "'loss_mask' is empty"),
         ({"loss_mask": [0, 2, 1]}, "Write 1 or 0"),
         ({"response_mask": [0, 1, 1]}, "rename it to 'loss_mask'"),
         ({"attention_mask": [1, 0, 1]}, "a 0 between tokens"),

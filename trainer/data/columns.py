@@ -130,7 +130,7 @@ def with_ways_out(error: BadRecord, record: Any, data: DataConfig, padded: bool)
     """Add to a refusal the overrides that answer it."""
     ways = [way for _, way in unnamed(record, data, padded, OPTIONAL_ROLES)]
     field = error.field if isinstance(error, UnclearWeight) else None
-    if ways and field in map(plain, record):
+    if ways and field and field in map(plain, record):
         override = _override((data.fields or {}) | {"weight": field}, data)
         ways.insert(0, f"If {field!r} is 1 for a good answer and 0 for a bad one, add: {override}")
     return BadRecord("\n  ".join([str(error), *ways]))

@@ -105,16 +105,17 @@ def read_record(record: Any, data: DataConfig, padded: bool, ledger: Ledger) -> 
         return content_of(record, data)
     fields = _filled(record)
     if _is_pretokenized(fields, data):
+        pretokenized.refuse_empty_targets(with_plain_names(record), fields)
         # A list under `loss_mask` marks tokens, and a single value the record.
         own = {name: value for name, value in fields.items() if not pretokenized.is_list(value)}
         return pretokenized.documents(fields) if _is_learned(own, fields, data, ledger) else None
     fields |= _empty_halves(record, fields)
-    if _is_geminis(fields, data):
+    if _GEMINI_CHAT in fields and _is_geminis(fields, data):
         fields["messages"] = fields[_GEMINI_CHAT]
     chats = _chat_fields(fields, data, ledger)
     if chats is None:
         if "text" in fields and not data.field:
-            if _may_hold_ids(data):
+            if fields.keys() & pretokenized.TARGETS and _may_hold_ids(data):
                 pretokenized.refuse_targets_without_ids(fields)
             return content_of(fields, data)
         no_chats = {name: None for name in record if plain(name) in CHAT_FIELDS}
@@ -166,7 +167,7 @@ def _is_pretokenized(fields: dict[str, Any], data: DataConfig) -> bool:
 def _is_geminis(fields: dict[str, Any], data: DataConfig) -> bool:
     """Search indexes keep plain text under the same name, so the value decides."""
     has_other = data.field or _names_content(data) or fields.keys() & CHAT_FIELDS
-    return not has_other and looks_like_a_chat(fields.get(_GEMINI_CHAT))
+    return not has_other and looks_like_a_chat(fields[_GEMINI_CHAT])
 
 
 def _is_learned(

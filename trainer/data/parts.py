@@ -186,7 +186,8 @@ def _call(fields: dict[str, Any], tool_names: dict[str, Any]) -> dict[str, Any]:
     name = fields.get("name", fields.get("toolname"))
     if not name:
         raise BadRecord(f"the tool call {brief(fields)} has no 'name'. Mend the record.")
-    arguments = next((fields[key] for key in ("input", "args", "arguments") if key in fields), {})
+    names = ("input", "args", "arguments")
+    arguments: Any = next((fields[key] for key in names if key in fields), {})
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     if (call_id := _call_id(fields)) is None:
         return call

@@ -1,5 +1,6 @@
 """Reads records that hold `input_ids`, with the labels or masks that say which are trained on."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -55,6 +56,16 @@ def refuse_targets_without_ids(fields: dict[str, Any]) -> None:
             raise BadRecord(
                 f"the field {name!r} marks tokens, but the record has no {IDS!r}. Write the "
                 "tokens under that name. To train on all of the text, add: data.format=text"
+            )
+
+
+def refuse_empty_targets(columns: Collection[str], fields: dict[str, Any]) -> None:
+    """An empty cell where the targets belong must not mean that every token is trained on."""
+    for name in () if has_targets(fields) else TARGETS:
+        if name in columns and fields.get(name, "") == "":
+            raise BadRecord(
+                f"the field {name!r} is empty, so it is not clear which tokens are trained on. "
+                "Fill it, or remove it to train on all of them."
             )
 
 

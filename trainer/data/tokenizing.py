@@ -123,8 +123,7 @@ class _Output:
         self._eos_id = tokenizer.eos_id if given_eos_id is None else given_eos_id
         size = max(tokenizer.size, (self._eos_id or 0) + 1)
         self._dtype = "u1" if size <= 1 << 8 else "<u2" if size <= 1 << 16 else "<u4"
-        self._opening = np.array(tokenizer.opening, np.uint32)
-        self._closing = np.array([] if self._eos_id is None else [self._eos_id], np.uint32)
+        self._opening = tokenizer.opening
         self._ends_of_turn = end_of_turn_tokens(tokenizer, templates)
         self._splits_ids = given_eos_id is not None
         # A token that also starts a document, or ends a turn, cannot tell where a document ends.
@@ -175,12 +174,15 @@ class _Output:
         self, example: Example, ids: NDArray[Any], offsets: NDArray[Any] | None
     ) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
         """Add the start and end tokens that a text lacks. For a chat, also return its mask."""
-        before = after = self._closing[:0]
-        if example.opens and not np.array_equal(ids[: len(self._opening)], self._opening):
+        before: list[int] = []
+        after: list[int] = []
+        if example.opens and ids[: len(self._opening)].tolist() != self._opening:
             before = self._opening
-        if example.closes and not (len(ids) and ids[-1] == self._eos_id):
-            after = self._closing
-        piece = np.concatenate([before, ids, after])
+        if example.closes and self._eos_id is not None and ids[-1:].tolist() != [self._eos_id]:
+            after = [self._eos_id]
+        piece = ids
+        if before or after:
+            piece = np.concatenate([np.array(before, np.uint32), ids, np.array(after, np.uint32)])
         if example.trained is None or offsets is None:
             return piece, None
         # A token is trained if more spans start before its end than end by its start.

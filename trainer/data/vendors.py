@@ -46,7 +46,9 @@ def _definitions(tool: Any) -> list[Any]:
 
 
 def _function(fields: dict[str, Any]) -> dict[str, Any]:
-    function = {name: fields[name] for name in ("name", "description") if name in fields}
+    function: dict[str, Any] = {
+        name: fields[name] for name in ("name", "description") if name in fields
+    }
     for name in ("parameters", "parametersjsonschema", "inputschema"):
         if name in fields:
             function["parameters"] = _json_schema(keyed(fields[name]).get("json", fields[name]))
