@@ -9,10 +9,12 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from trainer.config.compose import compose
 from trainer.config.schema import ModelConfig
 from trainer.data.tokenizer_files import chat_templates, find_files
 from trainer.errors import InputError
 from trainer.hub.files import GENERATION, WEIGHTS, fetch_weights, optional_file, pinned
+from trainer.training.preflight import preflight
 
 NAME, COMMIT = "harbour/pilot", "c" * 40
 NAMED = "additional_chat_templates"
@@ -127,6 +129,16 @@ def test_a_404_means_absent(hub, as_a_mirror_does):
     fetch_weights(model)
     assert find_files("data.tokenizer", NAME, None, everything=True) == files
     assert not hub.requests
+
+
+@pytest.mark.parametrize("with_its_base", [True, False])
+def test_an_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(hub, with_its_base):
+    hub.files["adapter_config.json"] = "{}"
+    if not with_its_base:
+        del hub.files["config.json"]
+    with pytest.raises(InputError, match=f'(?s)PEFT adapter.*from_pretrained."{NAME}"'):
+        preflight(compose([f"model.pretrained={NAME}"]))
+    assert not any(WEIGHTS in path for path in hub.requests)
 
 
 def test_offline_on_purpose_uses_the_cache_and_remembers_nothing(hub, monkeypatch):

@@ -1,7 +1,8 @@
 import json
+import re
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import huggingface_hub
 import pytest
@@ -79,6 +80,7 @@ def test_a_silent_file_means_what_it_means_to_transformers(model, family):
         (LLAMA | {"rope_parameters": {"full_attention": {}}}, "rope_parameters="),
         (LLAMA | {"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor=null"),
         (LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        (LLAMA | {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config="),
         (LLAMA | {"hidden_act": "gelu"}, 'hidden_act="gelu"'),
         (LLAMA | {"sliding_window": 16}, "sliding_window=16"),
         (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config="),
@@ -103,6 +105,38 @@ def test_what_would_be_computed_differently_is_refused_by_name(model, settings, 
         pretrained_architecture(model(settings))
 
 
+# These change no loss and no gradient of a causal language model.
+INERT = re.compile(
+    r"(bos|eos)_token_id|initializer_range|use_cache|pretraining_tp|summary_.*"
+    r"|reorder_and_upcast_attn"  # asks for scores in fp32, which the native kernels have
+)
+# With these, no setting is without effect only because another one is off.
+ACTIVE = {"output_router_logits": True, "router_aux_loss_coef": 0.5, "attn_pdrop": 0.0}
+DEPENDENT = {"sliding_window", "max_window_layers", "max_position_embeddings"}
+
+
+@pytest.mark.parametrize("family", family_names())
+def test_a_native_family_leaves_out_no_setting_of_the_librarys_class(model, family):
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    def read(settings):
+        try:
+            return pretrained_architecture(model(settings)), dropout_notice(model(settings))
+        except InputError:
+            return None
+
+    theirs = CONFIG_MAPPING[family]()
+    settings = {"model_type": family} | ACTIVE
+    names = {f.name for f in fields(theirs)} - {f.name for f in fields(PreTrainedConfig)}
+    ignored = set()
+    for name in filter(lambda name: not INERT.fullmatch(name), names):
+        value = settings.get(name, getattr(theirs, name))
+        others = [not value] if isinstance(value, bool) else [0.25, 2, [0], "other"]
+        if all(read(settings | {name: other}) == read(settings) for other in others):
+            ignored.add(name)
+    assert read(settings) and ignored <= DEPENDENT
+
+
 def test_a_window_that_is_switched_off_is_no_obstacle(model):
     unused = {"sliding_window": 16, "use_sliding_window": False, "max_window_layers": 1}
     assert pretrained_architecture(model(QWEN2 | unused)) == pretrained_architecture(model(QWEN2))
@@ -120,6 +154,7 @@ def test_dropout_is_imported_unless_overridden_and_attention_dropout_is_announce
     assert "attn_pdrop=0.1), which is not applied" in dropout_notice(model(GPT2))
     assert "attention_dropout=0.2" in dropout_notice(model(LLAMA | {"attention_dropout": 0.2}))
     assert dropout_notice(model(LLAMA)) is None
+    assert dropout_notice(model(GPT2, dropout=0.0)) is None
 
 
 def test_describing_needs_neither_weights_nor_heavy_imports(model):
@@ -159,6 +194,7 @@ def test_a_fetched_model_in_shards_is_found_without_asking_the_hub(tmp_path, mon
     lacking.mkdir(parents=True)
     (lacking / "model.safetensors").touch()
     (held / "part-1.safetensors").touch()
+    (held / "config.json").write_text("{}")
     index = {"weight_map": {"w": "part-1.safetensors"}}
     (held / "model.safetensors.index.json").write_text(json.dumps(index))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))

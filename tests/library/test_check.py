@@ -97,6 +97,38 @@ def test_what_cannot_be_split_is_refused_with_its_cause(published, plant, owner,
     assert outcome == "refused" and cause in why
 
 
+def _remembering_the_longest(forward, rope, x, position_ids):
+    longest = max(vars(rope).get("longest", 0), position_ids.shape[1])
+    vars(rope)["longest"] = longest
+    return forward(rope, x, position_ids / max(1, longest / rope.config.max_position_embeddings))
+
+
+def _drifting(forward, mlp, x):
+    vars(mlp)["calls"] = vars(mlp).get("calls", 0) + 1
+    return forward(mlp, x) * (1 + 1e-4 * mlp.calls)
+
+
+def _rescaling_to_evaluate(forward, mlp, x):
+    if not mlp.training:
+        mlp.up_proj.weight.div_(2)
+    return forward(mlp, x)
+
+
+@pytest.mark.parametrize(
+    ("owner", "fault", "cause"),
+    [
+        (llama.LlamaRotaryEmbedding, _remembering_the_longest, "keeps state from one call"),
+        (llama.LlamaMLP, _drifting, "keeps state from one call"),
+        (llama.LlamaMLP, _rescaling_to_evaluate, "changes .*up_proj.weight as it runs"),
+    ],
+)
+def test_state_that_outlives_a_call_is_refused(described, plant, owner, fault, cause):
+    settings = tiny.small_settings("llama", num_hidden_layers=2, max_position_embeddings=100)
+    plant(owner, fault)
+    with pytest.raises(InputError, match=cause):
+        described(settings, "model.backend=transformers", "data.seq_len=128")
+
+
 def test_a_rope_that_follows_the_length_is_never_packed(described):
     factors = {"short_factor": [1.0] * 48, "long_factor": [9.0] * 48}
     settings = tiny.default_settings("phi3", num_hidden_layers=2, max_position_embeddings=512)

@@ -121,6 +121,7 @@ class _Trial:
         kept = (x for x in stored_tensors(whole) if x[1] in names or x[2].numel() <= _SMALL_VALUES)
         self._weights = {name: _random(tensor) for _, name, tensor in kept}
         self._batch = _packed_batch(length, self._outline.model.vocab)
+        self._refuse_state()
         self._eager = self._reference("eager")
         self._draws = self._examine()
 
@@ -187,10 +188,38 @@ class _Trial:
         grads = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
         if not all(grad.isfinite().all() for grad in grads):
             raise ValueError("the copy's gradients are not finite")
-        for name, weight in weights.items():
-            if not torch.equal(weight, self._weights[name]):
-                raise Refused(f"It changes {name} as it runs, which replicas would not share.")
         return _Result(loss.item(), dict(zip(trained, grads, strict=True)))
+
+    @torch.no_grad()
+    def _refuse_state(self) -> None:
+        """A document's loss must not follow from the calls before it, in training or evaluation.
+
+        Both lengths lie beyond the shrunken context, where RoPE and its like begin to adapt.
+        """
+        model = skeleton(self._settings, "eager")
+        whole = WholeModel(model, layers_of(model), seed_document)
+        whole.recomputes = False
+        weights = {name: weight.clone() for name, weight in self._weights.items()}
+
+        def losses(sequence: int, length: int, training: bool = True) -> Tensor:
+            model.train(training)
+            tokens = self._batch.tokens[sequence, None, :length]
+            batch = Batch(tokens, tokens, torch.arange(length)[None], draw=(0, 0))
+            found = whole.losses(weights, batch)
+            for name, weight in weights.items():
+                if not torch.equal(weight, self._weights[name]):
+                    raise Refused(f"It changes {name} as it runs, which replicas would not share.")
+            return found
+
+        shorter = max(1, self._length // 2)
+        first = losses(0, shorter)
+        for training in (True, False):
+            losses(1, self._length, training)
+            if not torch.allclose(first, losses(0, shorter), 1e-6, 1e-6, equal_nan=True):
+                raise Refused(
+                    "It keeps state from one call to the next, so a document's loss would depend "
+                    "on the documents before it."
+                )
 
     @torch.no_grad()
     def _examine(self) -> bool:

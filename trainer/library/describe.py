@@ -16,8 +16,8 @@ from trainer.config.cache import cache_dir
 from trainer.config.schema import Config, ModelConfig
 from trainer.errors import InputError
 from trainer.hub.files import config_file, read_json, text_settings
-from trainer.hub.quantized import check_quantization
 from trainer.library.check import Verdict, self_check
+from trainer.library.dequantize import check_quantization
 from trainer.library.probe import outline
 from trainer.library.skeleton import (
     Json,
@@ -26,7 +26,9 @@ from trainer.library.skeleton import (
     cleaned,
     config_of,
     full_settings,
+    is_same_class,
     model_class,
+    respelled,
     skeleton,
 )
 from trainer.library.structure import unit_specs
@@ -41,7 +43,7 @@ from trainer.nn.batch import seed_of
 from trainer.planning.rates import value_bytes
 from trainer.runs.files import write_text
 
-_CACHE_FORMAT = 4
+_CACHE_FORMAT = 5
 _MOST = {"layers": 10_000, "experts": 100_000}
 
 
@@ -73,11 +75,13 @@ def library_spec(config: Config) -> ModelSpec:
 
 def _refuse_remote_code(settings: Json) -> None:
     """Many models still name their remote code after the library has taken it over."""
-    model_class(settings)
-    own, remote = {str(name).lower() for name in class_names(settings)}, settings.get("auto_map")
+    model_class(cleaned(settings))
+    remote = settings.get("auto_map")
     for key, path in remote.items() if isinstance(remote, dict) else ():
         names_the_model = re.fullmatch("AutoModel(ForCausalLM|ForImageTextToText)?", key)
-        if names_the_model and str(path).rpartition(".")[2].lower() not in own:
+        name = str(path).rpartition(".")[2]
+        is_known = any(is_same_class(name, own) for own in class_names(respelled(settings)))
+        if names_the_model and not is_known:
             raise Refused(f"Its auto_map asks for the remote code {path}, which never runs here.")
 
 
@@ -208,8 +212,10 @@ def _length_notices(whole: Any, source: ModelConfig, seq_len: int) -> list[str]:
                 f"data.seq_len={seq_len} is more than the {key}={length} of "
                 f"model.pretrained={source.pretrained}."
             )
-            if not getattr(text, "rope_parameters", None):
+            if not (rope := getattr(text, "rope_parameters", None)):
                 raise InputError(f"{said} Use data.seq_len={length} or less.")
+            if "dynamic" in str(rope):  # it is made for that, and follows each document's length
+                return []
             return [f"{said} RoPE is not rescaled, so the loss at later positions may start high."]
     return []
 

@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from trainer.library import attention as own_attention
 from trainer.library.dtypes import raise_to_fp32
+from trainer.library.state import keep_calls_apart
 
 Json = dict[str, Any]
 
@@ -21,8 +22,9 @@ Json = dict[str, Any]
 _IGNORED = re.compile(
     r"_?(attn|experts)_implementation.*|auto_map|(quantization|fusion)_config|return_dict"
     r"|output_(hidden_states|attentions|router_logits)|_name_or_path|transformers_version"
-    r"|gradient_checkpointing"
+    r"|gradient_checkpointing|transformers_weights"
 )
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}  # the library applies this only inside Kimi K2.5
 _INDEX = re.compile(r"idx|index$|(^|_)id$|layer_n|number|depth")
 
 own_attention.register()
@@ -32,18 +34,31 @@ class Refused(Exception):
     """Why a model cannot be trained, as a sentence that starts with "It" or "Its"."""
 
 
-def cleaned(settings: Json) -> Any:
-    if "__float__" in settings:  # the library's way to write infinity
-        return float(settings["__float__"])
-    return {
-        key: _cleaned_value(value) for key, value in settings.items() if not _IGNORED.fullmatch(key)
-    }
+def cleaned(settings: Json) -> Json:
+    """A config.json as the library is to read it, under the library's own `model_type`."""
+    settings = _cleaned_value(respelled(settings))
+    # AutoConfig does this too. Mistral's own class would give all layers the same window.
+    if settings.get("model_type") == "mistral" and "layer_types" in settings:
+        names = [str(name) for name in settings.get("architectures") or ()]
+        classes = [name.replace("Mistral", "Ministral") for name in names]
+        return settings | {"model_type": "ministral", "architectures": classes}
+    return settings
+
+
+def respelled(settings: Json) -> Json:
+    """The settings with a `model_type` that the library knows, where it has another name there."""
+    known = _OTHER_NAMES.get(str(settings.get("model_type")))
+    return settings | {"model_type": known} if known else settings
 
 
 def _cleaned_value(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_cleaned_value, value))
-    return cleaned(value) if isinstance(value, dict) else value
+    if not isinstance(value, dict):
+        return value
+    if "__float__" in value:  # the library's way to write infinity
+        return float(value["__float__"])
+    return {key: _cleaned_value(item) for key, item in value.items() if not _IGNORED.fullmatch(key)}
 
 
 def full_settings(model: Any) -> Json:
@@ -62,6 +77,11 @@ def class_names(settings: Json) -> tuple[Any, Any, Any]:
     )
 
 
+def is_same_class(name: object, own: object) -> bool:
+    """Publishers and the library differ in case and in underscores, as in KimiK25 and Kimi_K25."""
+    return str(name).replace("_", "").lower() == str(own).replace("_", "").lower()
+
+
 def model_class(settings: Json) -> Any:
     """The language model that the settings name. Only the library's own classes are considered."""
     *with_heads, headless = class_names(settings)
@@ -75,7 +95,7 @@ def model_class(settings: Json) -> Any:
     # The headless class is a language model too where its embedding is tied.
     for name in given if isinstance(given, list) else [given]:
         for own in known:
-            if name == headless or str(name).lower() == own.lower():
+            if name == headless or is_same_class(name, own):
                 return getattr(transformers, own)
     raise Refused(f"It has architectures={json.dumps(given)}, and not {' or '.join(known)}.")
 
@@ -111,6 +131,7 @@ def skeleton(settings: Json, attention: str, dtype: torch.dtype = torch.float32)
         vars(param)["_is_hf_initialized"] = True
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
+    keep_calls_apart(model)
     return model
 
 

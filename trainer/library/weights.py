@@ -16,9 +16,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.hub.files import PROCESSORS, config_file, optional_file, read_json
-from trainer.hub.quantized import dequantized
 from trainer.hub.tensor_files import DTYPES, LazyTensor
 from trainer.hub.weights import published_settings, published_tensors
+from trainer.library.dequantize import dequantized
 from trainer.library.skeleton import full_settings, layers_of, skeleton, stored_tensors
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.parameters import ParamSpec, Shard
