@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from trainer.checkpoint.adapters import described_as_stored
 from trainer.checkpoint.architecture import read_architecture
 from trainer.checkpoint.changes import stored_config
 from trainer.checkpoint.folder import first_sound
@@ -25,7 +26,7 @@ def settle_model(config: Config) -> tuple[Config, ModelSpec]:
     if not manifest:  # a checkpoint says itself what its weights are
         refuse_adapter(config.model)
     config = replace(config, model=replace(config.model, backend=_backend(config, manifest)))
-    model = describe(config)
+    config, model = described_as_stored(config, manifest, describe)
     if model.router_loss is None or config.model.router_loss is not None:
         return config, model
     if origin and manifest and not origin.weights_only:
