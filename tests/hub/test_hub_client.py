@@ -133,10 +133,10 @@ def test_a_404_means_absent(hub, as_a_mirror_does):
 
 @pytest.mark.parametrize("with_its_base", [True, False])
 def test_an_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(hub, with_its_base):
-    hub.files["adapter_config.json"] = "{}"
+    hub.files["adapter_config.json"] = '{"base_model_name_or_path": "harbour/base"}'
     if not with_its_base:
         del hub.files["config.json"]
-    with pytest.raises(InputError, match=f'(?s)PEFT adapter.*from_pretrained."{NAME}"'):
+    with pytest.raises(InputError, match=f'(?s)PEFT adapter.*"harbour/base".*m, "{NAME}"'):
         preflight(compose([f"model.pretrained={NAME}"]))
     assert not any(WEIGHTS in path for path in hub.requests)
 

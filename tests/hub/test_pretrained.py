@@ -110,8 +110,8 @@ INERT = re.compile(
     r"(bos|eos)_token_id|initializer_range|use_cache|pretraining_tp|summary_.*"
     r"|reorder_and_upcast_attn"  # asks for scores in fp32, which the native kernels have
 )
-# With these, no setting is without effect only because another one is off.
 ACTIVE = {"output_router_logits": True, "router_aux_loss_coef": 0.5, "attn_pdrop": 0.0}
+# These count only with a window that is switched on, or with a RoPE that is scaled.
 DEPENDENT = {"sliding_window", "max_window_layers", "max_position_embeddings"}
 
 
@@ -134,6 +134,8 @@ def test_a_native_family_leaves_out_no_setting_of_the_librarys_class(model, fami
         others = [not value] if isinstance(value, bool) else [0.25, 2, [0], "other"]
         if all(read(settings | {name: other}) == read(settings) for other in others):
             ignored.add(name)
+    if family == "gpt2":  # its embedding has no padding row in the library either
+        ignored.remove("pad_token_id")
     assert read(settings) and ignored <= DEPENDENT
 
 

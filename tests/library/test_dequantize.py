@@ -46,7 +46,7 @@ def in_fp8(scale_name, block, scale_type=torch.float32):
 def in_fp4(weight):
     rows, columns = weight.shape
     codes = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8)
-    return {"weight": codes, "scale": powers_of_two(rows, columns // 32).to(torch.float8_e8m0fnu)}
+    return {"weight": codes, "scale": powers_of_two(rows, columns // 16).to(torch.float8_e8m0fnu)}
 
 
 def in_integers(form, weights):
@@ -84,7 +84,7 @@ def as_the_library_reads(source, settings):
         ("llama", FP8, in_fp8("scale", (16, 16), torch.float8_e8m0fnu)),
         ("qwen3_moe", FP8, in_fp8("qscale_weight", (16, 16))),
         ("llama", FP8 | {"expert_dtype": "fp4"}, in_fp4),
-        ("llama", FP8 | {"quant_method": "mxfp8"}, in_fp8("weight_scale_inv", (1, 32))),
+        ("llama", FP8 | {"quant_method": "mxfp8"}, in_fp8("weight_scale_inv", (1, 16))),
         ("qwen3_moe", compressed("float-quantized", CHANNELS), in_fp8("weight_scale", None)),
         ("qwen3_moe", compressed("pack-quantized", INT4), in_integers("pack-quantized", INT4)),
         ("llama", compressed("pack-quantized", INT8), in_integers("pack-quantized", INT8)),
@@ -143,7 +143,8 @@ def test_kimi_trains_as_published_and_its_export_loads(train, published, tmp_pat
     exported, report = auto.from_pretrained(
         tmp_path / "out", dtype=torch.float32, output_loading_info=True
     )
-    assert not any(report.values()) and not exported.is_quantized
+    assert not any(report.values())
+    assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
     assert losses == pytest.approx(tiny.sgd(exported, tmp_path / "run", 1), abs=1e-5)
 
 

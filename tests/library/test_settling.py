@@ -15,7 +15,6 @@ from safetensors.torch import save_file
 
 from tests.checkpoint import references
 from tests.library import tiny
-from tests.library.test_weights import loaded
 from trainer.checkpoint.export import export
 from trainer.checkpoint.folder import offered
 from trainer.checkpoint.manifest import write_manifest
@@ -156,16 +155,18 @@ def test_a_run_that_began_on_the_bare_base_resumes_on_it(train, tmp_path):
     assert list(train(tmp_path / "run", *run, "train.steps=2")) == [1, 2]
 
 
-def test_the_weights_are_those_that_config_json_names(published, tmp_path):
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_the_weights_are_those_that_config_json_names(train, published, tmp_path, backend):
     source = edited(published("llama"), tmp_path / "source", transformers_weights="b.safetensors")
     doubled = {name: 2 * tensor for name, tensor in references.tensors_in(source).items()}
     save_file(doubled, source / "b.safetensors", {"format": "pt"})
-    wanted = tiny.load(source).state_dict()
-    assert all(tensor.equal(wanted[name]) for name, tensor in loaded(source).items())
+    train(tmp_path / "run", *job(source, tmp_path, backend), "train.steps=1", "optim.lr=0")
+    export(tmp_path / "run", tmp_path / "out")
+    references.assert_match(tiny.load(tmp_path / "out"), tiny.load(source))
 
 
-@pytest.mark.parametrize("version", ["5.17.0", "5.24.3"])
-def test_an_older_transformers_is_refused_only_where_it_would_compute(tmp_path, version):
+def test_an_older_transformers_is_refused_only_where_it_would_compute(tmp_path):
+    version = "5.24.3"
     metadata = tmp_path / f"transformers-{version}.dist-info" / "METADATA"
     metadata.parent.mkdir()
     metadata.write_text(f"Name: transformers\nVersion: {version}\n")

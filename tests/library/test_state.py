@@ -12,7 +12,7 @@ from benchmarks.architectures import on_two_stages
 from tests.library import tiny
 from tests.library.test_settling import edited
 from trainer.config.compose import compose
-from trainer.data.sequences import Sequences
+from trainer.data.sequences import IGNORED, Sequences
 from trainer.library.check import oracle
 from trainer.library.weights import LibraryWeights
 from trainer.nn.batch import microbatches
@@ -20,7 +20,8 @@ from trainer.training.describe import describe
 
 CONTEXT = 6
 # Beyond the context: a shorter one after a longer one, in either order, and one of its very length.
-DOCUMENTS = [[12, 8], [CONTEXT, 14], [9, 11]]
+DOCUMENTS = [[12, 8], [CONTEXT, 14], [9, 11], [1, 19]]
+PADDING = 14  # of the last sequence, which leaves a document that ends within the context
 DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
 LONG = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": CONTEXT}
 LONG |= {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
@@ -30,7 +31,8 @@ BY_KIND = {"full_attention": DYNAMIC, "sliding_attention": DYNAMIC | {"factor": 
 def each_alone(model, sequences):
     total = 0.0
     for tokens, labels, positions in zip(*map(torch.tensor, sequences), strict=True):
-        for start, stop in pairwise([*np.flatnonzero(positions == 0), len(tokens)]):
+        end = len(tokens) - PADDING * bool(labels[-1] == IGNORED)
+        for start, stop in pairwise([*np.flatnonzero(positions == 0), end]):
             logits = deepcopy(model)(tokens[None, start:stop], use_cache=False).logits[0]
             total += F.cross_entropy(logits, labels[start:stop], reduction="sum").item()
     return total
@@ -46,10 +48,12 @@ def test_rope_follows_each_documents_own_length(published, tmp_path, kind, rope,
     config = compose([f"model.pretrained={source}", "data.seq_len=20", "train.precision=fp32"])
     model = describe(config)
     weights = LibraryWeights(config.model, model)
-    tokens, labels = np.random.default_rng(0).integers(100, size=(2, 3, 20))
+    tokens, labels = np.random.default_rng(0).integers(100, size=(2, 4, 20))
+    tokens[-1, -PADDING:] = 0
+    labels[-1, -PADDING - 1 :] = IGNORED
     positions = np.array([np.concatenate([*map(np.arange, each)]) for each in DOCUMENTS])
     sequences = Sequences(tokens, labels, positions)
-    (batch,) = microbatches(sequences, 3, torch.device("cpu"), draw=(0, 0))
+    (batch,) = microbatches(sequences, 4, torch.device("cpu"), draw=(0, 0))
 
     wanted = pytest.approx(each_alone(tiny.load(source), sequences), rel=1e-6)
     assert on_two_stages(model, weights, batch)[0] == wanted

@@ -62,22 +62,26 @@ def config_file(model: ModelConfig, refresh: bool = False) -> Path:
 
 def refuse_adapter(model: ModelConfig) -> None:
     """`from_pretrained` applies an adapter that it finds, also beside a whole model's files."""
-    if not optional_file(model, ADAPTER):
+    if not (adapter := optional_file(model, ADAPTER)):
         return
-    source = json.dumps(str(local_folder(model) or model.pretrained))
+    folder = local_folder(model)
+    source = json.dumps(str(folder or model.pretrained))
     source += f", revision={json.dumps(model.revision)}" if model.revision else ""
-    # The adapter is loaded again through peft, because only that can merge it.
+    # The library takes the base from beside the adapter only in a folder.
+    is_beside = folder and (folder / "config.json").is_file()
+    base = str(folder if is_beside else read_json(adapter).get("base_model_name_or_path"))
+    # A subfolder that does not exist keeps the library from applying the adapter already.
+    bare = f'{json.dumps(base)}, adapter_kwargs={{"subfolder": "none"}}'
     steps = [
         "import peft, transformers as t",
-        f"m = t.AutoModelForCausalLM.from_pretrained({source})",
-        'm.delete_adapter("default")',
+        f"m = t.AutoModelForCausalLM.from_pretrained({bare})",
         f'peft.PeftModel.from_pretrained(m, {source}).merge_and_unload().save_pretrained("merged")',
     ]
     keys = "model.pretrained=merged"
     if optional_file(model, "tokenizer_config.json"):
         steps.append(f't.AutoTokenizer.from_pretrained({source}).save_pretrained("merged")')
     else:
-        keys += ", with its base model as data.tokenizer"
+        keys += f" data.tokenizer={base}"
     raise InputError(
         f"model.pretrained={model.pretrained} holds a PEFT adapter ({ADAPTER}), and only whole "
         f"models are imported. Merge it with this command, and then use {keys}:\n"
@@ -89,6 +93,11 @@ def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """The part of a config.json that describes the language model, as in `get_text_config`."""
     parts = (settings.get(key) for key in ("decoder", "generator", "text_config"))
     return next((part for part in parts if isinstance(part, dict)), settings)
+
+
+def quantization_of(settings: dict[str, Any]) -> Any:
+    """A wrapper may have its `quantization_config` in its text model's settings."""
+    return settings.get("quantization_config") or text_settings(settings).get("quantization_config")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Trains a model through the modules of `transformers`, where no native family computes it."""
 
 import importlib.metadata
-import os
 
 from packaging.version import Version
 
@@ -9,9 +8,6 @@ from trainer.errors import InputError
 
 # Older ones compute experts past Stagewise's interface, and call GPU kernels on a CPU.
 _OLDEST = "5.25"
-
-# Otherwise the library may fetch kernels from the hub, and run them.
-os.environ["USE_HUB_KERNELS"] = "NO"
 
 # This comes before the package's imports, which an older library may not even offer.
 if Version(_installed := importlib.metadata.version("transformers")) < Version(f"{_OLDEST}.dev0"):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from trainer.data.sequences import Sequences
+from trainer.data.sequences import IGNORED, Sequences
 from trainer.library import attention
 from trainer.library.hidden_state import first_fp32_layer
 from trainer.library.mixtures import mixtures_in
@@ -31,6 +31,7 @@ from trainer.library.skeleton import (
     stored_tensors,
 )
 from trainer.library.split import Split
+from trainer.library.state import follows_length, unpadded_positions
 from trainer.library.structure import unit_specs
 from trainer.library.units import LibraryUnit, seed_document
 from trainer.models.blocks.library import LibraryModel
@@ -87,6 +88,8 @@ def oracle(model: LibraryModel, dtype: torch.dtype, routing: Any = None) -> Whol
         kernel = "sdpa" if model_class(settings)._supports_sdpa else "eager"
     whole = skeleton(settings, kernel, dtype)
     plain = WholeModel(whole, layers := layers_of(whole), seed_document, model.lora_scale)
+    if follows_length(whole):
+        plain.positions = unpadded_positions
     if routing:
         mixtures = mixtures_in(whole, layers) if model.own_experts else []
         plain.follow(routing, mixtures, model.router_loss)
@@ -314,8 +317,11 @@ def _random(tensor: Tensor) -> Tensor:
 
 
 def _packed_batch(length: int, vocab: int) -> Batch:
-    """Two sequences, whose documents include one of a single token."""
+    """Two sequences, with a document of a single token, and padding at the end."""
     tokens, labels = np.random.default_rng(0).integers(vocab, size=(2, 2, length))
+    padding = slice(length - length // 8, length)
+    tokens[1, padding] = 0
+    labels[1, padding] = IGNORED
     cuts = [length * 5 // 8, length * 5 // 8 + 1], [length // 6]
     positions = [np.concatenate([*map(np.arange, np.diff([0, *c, length]))]) for c in cuts]
     sequences = Sequences(tokens, labels, np.stack(positions))

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.errors import InputError
-from trainer.hub.files import text_settings
+from trainer.hub.files import quantization_of
 from trainer.hub.tensor_files import LazyTensor
 
 Json = dict[str, Any]
@@ -34,11 +34,6 @@ _ACTIVATION_SCALES = (
     *("input_scale", "input_global_scale", "input_zero_point"),
 )
 _WAY_OUT = "Use the model's unquantized weights."
-
-
-def quantization_of(settings: Json) -> Any:
-    """A wrapper may have its `quantization_config` in its text model's settings."""
-    return settings.get("quantization_config") or text_settings(settings).get("quantization_config")
 
 
 def check_quantization(settings: Json, shown: str) -> None:

@@ -10,6 +10,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from trainer.library.experts import SparseLayer, call_experts
 from trainer.library.mixtures import mixtures_in
 from trainer.library.quantized import stashing_packed, with_values
 from trainer.library.skeleton import layers_of, skeleton, stored_tensors
+from trainer.library.state import follows_length, unpadded_positions
 from trainer.models.blocks.library import LibraryModel
 from trainer.nn.batch import Batch
 from trainer.nn.embedding import look_up
@@ -92,6 +94,7 @@ class Split:
         self.module = skeleton(json.loads(model.settings), model.attention, context.dtype)
         self.layers, self.products = layers_of(self.module), Products(context)
         self.mixtures = mixtures_in(self.module, self.layers)
+        self._hides_padding = follows_length(self.module) and not model.packs
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         self.stand_ins = []  # kept, so that their ids stay theirs
         for path, name, tensor in list(stored_tensors(self.module)):
@@ -135,7 +138,8 @@ class Split:
     def run(self, batch: Batch, stub: Stub) -> Tensor:
         """The logits of the model's own forward, in which `stub` stands in for every layer."""
         self.set_mode(batch)
-        positions = {"position_ids": batch.positions} if self.model.packs else {}
+        needs_positions = self.model.packs or self._hides_padding
+        positions = {"position_ids": batch.positions} if needs_positions else {}
         self._stub, token = stub, attention.CURRENT.set(batch)
         try:
             with self.products:
@@ -163,6 +167,10 @@ class Split:
         """For each part of the microbatch, every layer's arguments. The latest ones are kept."""
         if self._recorded[0] is not batch:
             self._recorded = None, []
+            if self._hides_padding:
+                lengths = [part.tokens.numel() for part in parts]
+                own = unpadded_positions(batch).flatten().split(lengths)
+                parts = [replace(p, positions=o[None]) for p, o in zip(parts, own, strict=True)]
             self._recorded = batch, [self._record(part) for part in parts]
         return self._recorded[1]
 

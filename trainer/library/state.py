@@ -1,8 +1,11 @@
-"""Makes each call of the library's model independent of the calls before it."""
+"""Makes a document's result independent of the calls before it, and of the padding after it."""
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from trainer.data.sequences import IGNORED
+from trainer.nn.batch import Batch
 
 _ORIGINAL = "original_inv_freq"
 
@@ -23,3 +26,16 @@ def _forget_lengths(rope: nn.Module, args: Any) -> None:
         kind = name.removesuffix(_ORIGINAL)
         rope._buffers[f"{kind}inv_freq"] = rope._buffers[name]
         vars(rope)[f"{kind}max_seq_len_cached"] = rope.original_max_seq_len
+
+
+def follows_length(model: Any) -> bool:
+    """Whether the model's RoPE depends on the largest position of a call."""
+    kinds = str([getattr(module, "rope_type", None) for module in model.modules()])
+    return "dynamic" in kinds or "longrope" in kinds
+
+
+def unpadded_positions(batch: Batch) -> Tensor:
+    """Padding continues a sequence's last document, and with position 0 it does not lengthen it."""
+    is_real = batch.unpadded.clone()
+    is_real[:, 1:] |= batch.labels[:, :-1] != IGNORED  # a document may end with token 0
+    return batch.positions * is_real
