@@ -1,4 +1,4 @@
-"""A stored run is told how its data differs, and resumes if only a correction has changed it.
+"""A stored run is told how its data differs, and resumes if only this version reads it otherwise.
 
 Version 0.1.0 wrote the fixture: a run of two steps, and its prepared data. Never write it again.
 """
@@ -8,12 +8,16 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.data.samples import chat, config_for, epoch, jsonl, opened, trained_runs
+from tests.data.samples import chat, config_for, epoch, jsonl, megatron, opened, trained_runs
 from trainer.checkpoint.export import export
 from trainer.config.compose import compose
+from trainer.data import sources
 from trainer.data.changes import data_changes
+from trainer.data.provenance import is_same_tokenizer
+from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import InputError
 from trainer.training.preflight import locate, ready
 
@@ -141,3 +145,76 @@ def test_changed_files_and_weights_are_named(refusals, tmp_path):
     assert "the content or the order of its files has changed" in line
     (line,) = refusals({}, {"path": tmp_path / "a.jsonl"})
     assert line.startswith(f"data.path was {tmp_path} and") and "gone: b.jsonl, c.jsonl" in line
+
+
+def as_version_0_2_stored(provenance):
+    """It had an earlier reader, and recorded a tokenizer only by its vocabulary."""
+    return {k: v for k, v in provenance.items() if not k.startswith("tokenizer_")} | {"reader": "4"}
+
+
+def changes(stored, path, then=None, **now):
+    keys = asdict(config_for(path, **then or {}).data)
+    return data_changes(config_for(path, **now), None, stored, keys, None)
+
+
+@pytest.mark.parametrize("pattern", ["", "log*", "log"])
+def test_a_run_that_read_side_files_resumes_without_them(tmp_path, monkeypatch, pattern):
+    megatron(tmp_path / "log", [[np.arange(100)]])
+    (tmp_path / "log").mkdir()
+    cache = tmp_path / "log/log_train_indexmap_9ns_8sl_1s_shuffle_idx.npy"
+    np.save(cache, np.arange(30))
+    with monkeypatch.context() as earlier:
+        earlier.setattr(sources, "is_side_file", lambda file: False)
+        earlier.setattr(sources, "_is_prefix", lambda path: False)
+        stored = as_version_0_2_stored(opened(tmp_path / pattern).provenance)
+    refusals, (notice,) = changes(stored, tmp_path / pattern)
+    assert not refusals and "30 tokens and now has 100" in notice
+    if pattern == "log":  # The run never read the tokens, so it cannot know of an edit.
+        return
+    megatron(tmp_path / "log", [[np.arange(1, 101)]])
+    assert "holds other data" in changes(stored, tmp_path / pattern).refusals[0]
+    megatron(tmp_path / "log", [[np.arange(100)]])
+    cache.unlink()
+    assert not changes(stored, tmp_path / pattern).refusals
+    np.save(tmp_path / "log2.npy", np.arange(9))
+    assert "new: log2.npy" in changes(stored, tmp_path / pattern).refusals[0]
+
+
+def test_a_key_may_change_where_the_runs_own_value_is_now_refused(tmp_path):
+    (file := tmp_path / "a.txt").write_bytes("Zażółć gęślą jaźń\n".encode("cp1250"))
+    guessed = opened(file, encoding="latin-1").provenance
+    stored = as_version_0_2_stored(guessed)
+    assert changes(stored, file, encoding="latin-1") == ([], [])
+    refusals, (notice,) = changes(stored, file, encoding="cp1250")
+    assert not refusals and "has not been edited" in notice
+    refusals, _ = changes(stored, file, encoding="cp1250", eos_id=0)
+    assert refusals == ["data.eos_id was unset and is now 0"]
+    refusals, _ = changes(guessed, file, {"encoding": "latin-1"}, encoding="cp1250")
+    assert refusals == ["data.encoding was latin-1 and is now cp1250"]
+    file.write_bytes("Zażółć gęślą jaźń!\n".encode("cp1250"))
+    assert "holds other data" in changes(stored, file, encoding="cp1250").refusals[0]
+
+
+def test_a_tokenizer_that_is_read_anew_is_told_from_one_that_is_edited(tmp_path, small):
+    def edit(**options):
+        file = folder / "tokenizer_config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | options))
+
+    def found(stored):
+        found = changes(stored, file, {"tokenizer": folder}, tokenizer=folder)
+        tokenizer = load_tokenizer(config_for(None, tokenizer=folder))
+        assert is_same_tokenizer(stored, tokenizer) != bool(found.refusals)
+        return found
+
+    folder = shutil.copytree(small.folder, tmp_path / "tokenizer")
+    file = jsonl(tmp_path / "a.jsonl", [{"text": "a <call> to an object"}])
+    stored = opened(file, tokenizer=folder).provenance
+    edit(model_max_length=99)
+    assert found(stored) == ([], [])
+    edit(added_tokens_decoder={"400": {"content": "<call>"}})
+    assert "that tokenizer's files have changed" in found(stored).refusals[0]
+    # Version 0.2.0 ignored that setting, and so stored the same with it as without.
+    assert "reads it differently" in found(as_version_0_2_stored(stored)).notices[0]
+    # An upgrade of transformers builds another pipeline from the same files.
+    files = opened(file, tokenizer=folder).provenance["tokenizer_files"]
+    assert "reads it differently" in found(stored | {"tokenizer_files": files}).notices[0]
