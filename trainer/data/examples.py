@@ -14,11 +14,12 @@ from trainer.data.chat import ChatTemplate, Span
 from trainer.data.columnar import columnar_records
 from trainer.data.decoding import BLOCK, text_blocks
 from trainer.data.fields import BadRecord, Chat, MissingField, Pair, check_length, named_columns
+from trainer.data.kinds import KINDS, suffix
 from trainer.data.layouts import OPTIONAL_ROLES, Content, is_read, read_record, with_chats
 from trainer.data.ledger import Issue, Ledger
 from trainer.data.pretokenized import Tokens
 from trainer.data.record_files import Form, contents
-from trainer.data.sources import KINDS, Source, suffix
+from trainer.data.sources import Source
 from trainer.data.tables import later_header
 from trainer.data.targets import render_targets
 from trainer.data.tokenizer import Bytes, Tokenizer
@@ -111,7 +112,8 @@ class Reader:
             self.bytes_read = bytes_before + file.stat().st_size
 
     def _file(self, number: int, file: Path, raw: BinaryIO) -> Iterator[Example]:
-        form, records = contents(file, raw, self._data, file in self._source.optional)
+        is_optional = file in self._source.optional
+        form, records = contents(file, raw, self._data, is_optional, self._source.options)
         if form is Form.TEXT and KINDS.get(suffix(file)) == "table":
             self.notes.append(f"{file.name} has no column 'text', and is read as it stands.")
         most = self._data.max_records

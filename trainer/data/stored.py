@@ -57,7 +57,6 @@ class SourceFacts:
     issues: dict[Issue, Tally]
     documents_per_file: list[int]
     misfit: str = ""  # the error to give if `data.fields` fits no other source either
-    eos_id = None
 
 
 def write_facts(facts: SourceFacts) -> dict[str, Any]:

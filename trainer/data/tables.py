@@ -4,10 +4,11 @@ import csv
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from trainer.data import records
+from trainer.data.cards import NO_OPTIONS, ReaderOptions
 from trainer.data.fields import brief, plain
 from trainer.data.ledger import counted
 from trainer.errors import InputError
@@ -20,11 +21,14 @@ _QUOTING = "A cell with a separator, a line break or a quote goes in quotes, wit
 
 
 def table_records(
-    file: Path, blocks: Iterator[str], needed: Callable[[str], bool]
+    file: Path,
+    blocks: Iterator[str],
+    needed: Callable[[str], bool],
+    options: ReaderOptions = NO_OPTIONS,
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield each row with the line on which it starts. The first row names the columns."""
-    header: list[str] = []
-    for place, cells in _rows(file, blocks):
+    header = options.column_names or []
+    for place, cells in islice(_rows(file, blocks, options), options.skipped_rows, None):
         if not header:
             header = _header(file, place, cells, needed)
         elif len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
@@ -67,9 +71,12 @@ def _header(file: Path, place: str, cells: list[str], needed: Callable[[str], bo
     return _names(cells)
 
 
-def _rows(file: Path, blocks: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
+def _rows(
+    file: Path, blocks: Iterator[str], options: ReaderOptions = NO_OPTIONS
+) -> Iterator[tuple[str, list[str]]]:
     """Yield the rows that are not blank."""
-    lines, skipped = _lines(file, blocks), 0
+    skipped = options.skipped_lines
+    lines = islice(lines_of(file, blocks), skipped, None)
     while (first := next(lines, "")).isspace():
         skipped += 1
     if named := _NAMED_SEPARATOR.fullmatch(first):
@@ -79,9 +86,8 @@ def _rows(file: Path, blocks: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
         separator = max(_NO_SEPARATOR + _SEPARATORS, key=unquoted.count)
     is_spaced = 0 < first.count(f"{separator} ") == first.count(separator)
     csv.field_size_limit(records.RECORD_LIMIT)
-    reader = csv.reader(
-        chain([first], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True
-    )
+    dialect = options.dialect or {"delimiter": separator, "skipinitialspace": is_spaced}
+    reader = csv.reader(chain([first], lines), strict=True, **dialect)
     while True:
         place = f"line {skipped + reader.line_num + 1}"
         try:
@@ -96,7 +102,7 @@ def _rows(file: Path, blocks: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
             yield place, cells
 
 
-def _lines(file: Path, blocks: Iterator[str]) -> Iterator[str]:
+def lines_of(file: Path, blocks: Iterator[str]) -> Iterator[str]:
     """Split at \\n alone, and hold no line that is longer than a record may be."""
     parts: list[str] = []
     number, held = 1, 0

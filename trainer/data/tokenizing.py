@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from trainer import console
 from trainer.config.schema import Config, DataConfig
 from trainer.data import store, stored
+from trainer.data.cards import NO_OPTIONS
 from trainer.data.examples import Example, Kind, Reader, sample
+from trainer.data.kinds import KINDS, suffix
 from trainer.data.ledger import sentences
-from trainer.data.sources import KINDS, Source, suffix
+from trainer.data.sources import Source
 from trainer.data.tokenizer import Encoded, Tokenizer, vocabulary_advice
 from trainer.data.tokenizer_files import chat_templates
 from trainer.data.turn_ends import end_of_turn_tokens, writes_end_token
@@ -32,7 +34,9 @@ def _key(source: Source, data: DataConfig, tokenizer: Tokenizer) -> str:
     content = store.content_digest(source.files) if source.files else stored.digest_of(sample())
     kinds = [KINDS.get(suffix(file), suffix(file)) for file in source.files]
     kinds += [f"optional {n}" for n, file in enumerate(source.files) if file in source.optional]
-    return stored.source_key(content, kinds, tokenizer.digest, data, templates)
+    if source.options != NO_OPTIONS:
+        kinds.append(repr(source.options))
+    return stored.source_key(content, kinds, tokenizer.pipeline_digest, data, templates)
 
 
 def is_tokenized(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool:
