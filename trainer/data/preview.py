@@ -54,6 +54,10 @@ def _file_notices(source: Source) -> list[str]:
         lines.append(
             f"each file is read once, which leaves out the links {names(left_out.repeats)}."
         )
+    if left_out.side_files:
+        lines.append(f"skipped other tools' side files: {names(left_out.side_files)}.")
+    for folder in left_out.folders:
+        lines.append(f"read as a Megatron prefix. To read the folder instead, write {folder}/")
     if left_out.runs:
         lines.append(f"skipped {names(left_out.runs)}: what a run wrote is not data.")
     splits = {file: split_in_name(file) for file in source.files if file not in source.named}
