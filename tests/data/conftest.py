@@ -17,6 +17,9 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     """A tokenizer of 400 tokens."""
+    # Without torch in this process, each test's new cache would start another for the tokenizer.
+    import torch  # noqa: F401
+
     folder = tmp_path_factory.mktemp("tokenizer")
     backend = write_tokenizer(folder)
     return SimpleNamespace(
