@@ -149,6 +149,8 @@ def _file_changes(
         if old["digest"] == new["digest"]:
             continue
         sizes = f"It had {old['tokens']:,} tokens and now has {new['tokens']:,}"
+        if old["tokens"] == new["tokens"]:
+            sizes = f"It still has {counted(new['tokens'], 'token')}"
         sameness = _NOT_EDITED if old["content"] == new["content"] else None
         if not sameness and _is_other_reader(stored):
             sameness = _sameness(old, new, corpus)
@@ -176,7 +178,7 @@ def _sameness(old: dict[str, Any], new: dict[str, Any], corpus: Corpus) -> str |
     side_names = {file.name for file in left_out.side_files}
     data = [f for f in old["files"] if f[0] not in side_names and not is_side_file(Path(f[0]))]
     if not data and left_out.folders:
-        return "is a Megatron prefix, of which the run read only the cache"
+        return "gave the run only the cache beside its Megatron prefix"
     if data != new["files"]:
         return None
     files = _find_again(old["files"], [*corpus.source.files, *left_out.side_files])
@@ -206,9 +208,9 @@ def _unrecorded_files(config: Config, train: list[Corpus], stored_keys: dict[str
     if config.data.dataset or not _is_same_place(stored_keys["path"], config.data.path):
         return Changes([f"{where} holds other data than the run was trained on ({size} now)"], [])
     notice = (
-        f"{where} gives other tokens than the run was trained on ({size} now). This version reads "
-        "some data differently from the one that started the run, which recorded no files, so "
-        f"they could not be checked for edits. {_GOES_ON}"
+        f"{where} gives other tokens than the run was trained on ({size} now), perhaps because "
+        "this version reads it differently. The run recorded no files, so they could not be "
+        f"checked for edits. {_GOES_ON}"
     )
     return Changes([], [notice])
 
