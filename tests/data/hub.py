@@ -4,8 +4,10 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 NAME = "harbour/log"
@@ -16,7 +18,11 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
-        self.commits, self.refs, self.requests, self.failure = {}, {}, [], None
+        self.commits = {}
+        self.refs = {}
+        self.requests = []
+        self.failure = None  # the status and the code of every answer
+        self.failure_of = lambda action, path: None  # the same, for some requests
 
     def push(self, files):
         """Make `files`, a mapping from paths to bytes, the new head of main."""
@@ -34,8 +40,8 @@ class Handler(BaseHTTPRequestHandler):
         form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
         name, action, revision, path = route.groups()
         self.commit = hub.refs.get(revision or "main", revision)
-        if hub.failure:
-            return self.answer(*hub.failure)
+        if failure := hub.failure or hub.failure_of(action, path):
+            return self.answer(*failure)
         if name != NAME:
             return self.answer(404, "RepoNotFound")
         if (files := hub.commits.get(self.commit)) is None:
@@ -93,6 +99,8 @@ def serving(folder, monkeypatch):
         monkeypatch.setenv("HF_ENDPOINT", hub.address)
         monkeypatch.setenv("HF_HUB_CACHE", str(folder))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        no_waits = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
+        monkeypatch.setattr("huggingface_hub.utils._http.time", no_waits)
         huggingface_hub.close_session()
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub

@@ -1,12 +1,15 @@
 """Data sets by name and by folder, and the same tokens wherever the records live."""
 
 import json
+import shutil
 import sys
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
 import pytest
+import yaml
 from huggingface_hub import constants
 
 from tests.data.hub import NAME
@@ -255,3 +258,111 @@ def test_a_run_resumes_on_the_same_records_in_another_place(tmp_path):
 
     assert not refusals()
     assert "data.split=test, which holds other data" in refusals(split="test")[0]
+
+
+SHARDS = {f"data/train-{n}.jsonl": lines(*(f"shard {n}, {c}" for c in "abc")) for n in range(5)}
+
+
+def fetched(hub):
+    return sorted({path.rpartition("/")[2] for path in hub.requests if path.endswith(".jsonl")})
+
+
+@pytest.mark.parametrize(("records", "shards"), [(1, 1), (3, 1), (7, 3), (99, 5)])
+def test_max_records_fetches_only_the_shards_that_it_reads(hub, records, shards):
+    dataset = f"{NAME}@{hub.push(SHARDS)}"
+    config = config_for(None, dataset=dataset, max_records=records)
+    assert peek(config, None, 1) is None
+    texts = [f"shard {n}, {c}" for n in range(5) for c in "abc"]
+    assert documents(None, dataset=dataset, max_records=records) == texts[:records]
+    assert fetched(hub) == [f"train-{n}.jsonl" for n in range(shards)]
+    hub.requests.clear()
+    assert peek(config, None, 1) is not None and not hub.requests
+    assert documents(None, dataset=dataset) == texts
+
+
+def test_the_size_is_told_and_checked_before_the_download(hub, monkeypatch, capsys):
+    hub.push(SHARDS)
+    size = sum(map(len, SHARDS.values()))
+    disk = SimpleNamespace(free=size - 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: disk)
+    with pytest.raises(InputError, match=f"5 files of {size} bytes, but .* data.max_records"):
+        opened(None, dataset=NAME)
+    assert not fetched(hub)
+    assert len(documents(None, dataset=NAME, max_records=2)) == 2
+    capsys.readouterr()
+    assert len(documents(None, dataset=NAME)) == 15
+    assert f"downloading 4 files of {size * 4 // 5} bytes" in capsys.readouterr().err
+
+
+def test_a_format_that_cannot_be_read_is_refused_before_the_download(hub):
+    hub.push({"train.xml": b"<log/>"})
+    with pytest.raises(InputError, match="holds train.xml, which is not Parquet"):
+        opened(None, dataset=NAME)
+    assert not [path for path in hub.requests if path.endswith(".xml")]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("failing", [None, "revision", "tree", "resolve"])
+def test_a_busy_hub_is_asked_again(hub, failing, status):
+    hub.push({"train.jsonl": lines("at last")})
+    failures = [(status, None)] * 2
+    hub.failure_of = lambda action, _: failures.pop() if failures and action == failing else None
+    assert documents(None, dataset=NAME) == ["at last"] and not failures
+
+
+@pytest.mark.parametrize("is_card_open", [False, True])
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_gate_on_the_files_alone_names_the_token(hub, status, is_card_open):
+    def gate(action, path):
+        is_shut = action == "resolve" and not (is_card_open and path == "README.md")
+        return (status, "GatedRepo") if is_shut else None
+
+    hub.push({"README.md": b"Ask first.", "train.jsonl": lines("secret")})
+    hub.failure_of = gate
+    with pytest.raises(InputError, match="is gated.*HF_TOKEN"):
+        opened(None, dataset=NAME)
+
+
+def with_card(folder, name, content, options):
+    card = {"configs": [{"config_name": "default", "data_files": name, **options}]}
+    (folder / "README.md").write_text(f"---\n{yaml.safe_dump(card)}---\n")
+    (folder / name).write_bytes(content)
+    return {file.name: file.read_bytes() for file in (folder / "README.md", folder / name)}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.csv", b"one; or|two\ntext\n", {"column_names": ["text"]}),
+        ("a.csv", b"1|a, b, c\n2|d\n", {"names": ["n", "text"], "sep": "|"}),
+        ("a.csv", b"x,y\n1,one\n", {"column_names": ["n", "text"], "header": 0}),
+        ("a.csv", b"A title\n\nn,text\n1,one\n", {"header": 1}),
+        ("a.csv", b"A title\ntext\nn,text\n1,one\n", {"skiprows": 2}),
+        ("a.tsv", b'n\ttext\n1\t"one" said\n2\t"two\n', {"quoting": 3}),
+        ("a.csv", b"n,text\n1,'a, b'\n", {"quotechar": "'"}),
+        ("a.csv", b"text,label\none,FALSE\n", {"usecols": ["text"]}),
+        ("a.csv", "text\nżółć\n".encode("cp1250"), {"encoding": "cp1250"}),
+        ("a.json", b'{"data": [{"text": "no"}], "rows": [{"text": "yes"}]}', {"field": "rows"}),
+        ("a.txt", b"One.\nTwo.\n\nThree.", {}),
+        ("a.txt", b"One.\nTwo.\n", {"keep_linebreaks": True}),
+        ("a.txt", b"One.\nTwo.\n\nThree.", {"sample_by": "paragraph"}),
+        ("a.txt", b"One.\nTwo.\n\nThree.\n", {"sample_by": "document"}),
+    ],
+)
+def test_a_cards_options_give_the_records_of_the_library(tmp_path, name, content, options):
+    (folder := tmp_path / "set").mkdir()
+    with_card(folder, name, content, options)
+    loaded = datasets.load_dataset(str(folder), cache_dir=tmp_path / "library")["train"]
+    assert documents(None, dataset=folder) == [text for text in loaded["text"] if text]
+
+
+def test_a_card_on_the_hub_is_applied_or_refused(hub, tmp_path):
+    def read(**options):
+        commit = hub.push(with_card(tmp_path, "a.csv", b"text\nsecond\n", options))
+        return documents(None, dataset=f"{NAME}@{commit}")
+
+    assert read() == ["second"]
+    assert read(column_names=["text"]) == ["text", "second"]
+    for name, value in {"comment": "#", "nrows": 1, "sep": "::", "header": None}.items():
+        with pytest.raises(InputError, match=f"reader option {name}: .* call save_to_disk"):
+            read(**{name: value})

@@ -66,7 +66,7 @@ def reader_options(dataset: str, given: dict[str, Any]) -> ReaderOptions:
             dialect[name] = given[name]
     if dialect.get("delimiter") == r"\t":  # as YAML reads it outside double quotes
         dialect["delimiter"] = "\t"
-    if dialect or names:  # Only a row of names shows its separator.
+    if dialect or names or "header" in given:  # The first line need not show the separator.
         dialect.setdefault("delimiter", ",")
     header = given.get("header")
     return ReaderOptions(

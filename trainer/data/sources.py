@@ -90,25 +90,17 @@ def local_files(data: DataConfig, trains: bool = True, missing_ok: bool = False)
         found += [source for sources in held_out_sources(data).values() for source in sources]
     files = []
     for source in found:
-        files += [
-            *source.files,
-            *(f.with_suffix(".idx") for f in source.files if f.suffix == ".bin"),
-        ]
+        files += source.files
+        files += [f.with_suffix(".idx") for f in source.files if f.suffix == ".bin"]
+        files += [f.with_name(f"{f.name}.index") for f in source.files if f.suffix == ".ds"]
     return files
 
 
 def _split(data: DataConfig, key: str, split: str | None) -> Source:
-    files = tuple(splits.files_of(data, key, split))
-    for file in files:
-        if suffix(file) != ".arrow" and KINDS.get(suffix(file), "tokens") == "tokens":
-            raise InputError(
-                f"data.dataset={data.dataset} holds {file.name}, which is not Parquet, Arrow, "
-                "JSON, CSV or text. Load it with the datasets library, call save_to_disk, and "
-                "give that folder."
-            )
+    files, options = splits.files_of(data, key, split)
     chosen = {"data.dataset": data.dataset, "data.subset": data.subset, key: split}
     name = " ".join(f"{key}={value}" for key, value in chosen.items() if value)
-    return Source(name, files, named=frozenset(files))
+    return Source(name, tuple(files), named=frozenset(files), options=options)
 
 
 def absolute(value: Any) -> Any:

@@ -9,16 +9,23 @@ import os
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any, TypedDict
 
 from trainer import console
 from trainer.config.keys import either
 from trainer.config.schema import DataConfig
 from trainer.data import hub_sets, store
-from trainer.data.stored import digest_of
+from trainer.data.cards import ReaderOptions, given_options, reader_options
+from trainer.data.kinds import KINDS, suffix
+from trainer.data.record_files import count_records
+from trainer.data.stored import READER_VERSION, digest_of
 from trainer.errors import InputError
 
-_SAVED_SPLITS, _SAVED_FILES = "dataset_dict.json", "state.json"
+_SAVED_SPLITS = "dataset_dict.json"
+_SAVED_FILES = "state.json"
+_FETCH_LESS = "With data.max_records=N, only the files that hold the first N records are fetched."
 
 
 def is_on_hub(dataset: str) -> bool:
@@ -55,31 +62,67 @@ def pinned(data: DataConfig, earlier: str | None = None) -> DataConfig:
     return data
 
 
+class _Listing(TypedDict):
+    splits: dict[str, list[str]]  # the paths of each one's files
+    options: dict[str, Any]  # as `cards.given_options` returns them
+
+
 def is_on_disk(data: DataConfig) -> bool:
     """Say whether the training split can be opened without a request to the hub."""
     if not data.dataset or not is_on_hub(data.dataset):
         return True
     name, _, commit = data.dataset.partition("@")
-    splits = store.recalled(_listing_key(name, commit, data.subset)) or {}
-    paths = splits.get(data.split or "train", [])
+    listing = store.recalled(_listing_key(name, commit, data.subset))
+    paths = listing["splits"].get(data.split or "train", []) if listing else []
+    if data.max_records:
+        paths = store.recalled(_first_shards_key(name, commit, paths, data)) or []
     return bool(paths) and all(hub_sets.cached(name, commit, path) for path in paths)
 
 
-def files_of(data: DataConfig, key: str, split: str | None) -> list[Path]:
-    """Return the files of the split that the config's `key` names."""
-    dataset, subset = str(data.dataset), data.subset
+def files_of(data: DataConfig, key: str, split: str | None) -> tuple[list[Path], ReaderOptions]:
+    """Return the files of the split that the config's `key` names, and how they are read."""
+    dataset = str(data.dataset)
     if not is_on_hub(dataset):
         folder = Path(dataset).expanduser()
-        return [folder / path for path in _chosen(dataset, _in_folder(folder, subset), key, split)]
-    name, commit = dataset.partition("@")[0], hub_sets.commit_of(dataset)
-    splits = store.remembered(
-        _listing_key(name, commit, subset), lambda: _listing(name, commit, subset)
+        listing = _in_folder(folder, data.subset)
+        paths = _chosen(dataset, listing["splits"], key, split)
+        return [folder / path for path in paths], reader_options(dataset, listing["options"])
+    name = dataset.partition("@")[0]
+    commit = hub_sets.commit_of(dataset)
+    listing = store.remembered(
+        _listing_key(name, commit, data.subset), partial(_listing, name, commit, data.subset)
     )
-    return hub_sets.downloaded(name, commit, _chosen(name, splits, key, split))
+    paths = _chosen(name, listing["splits"], key, split)
+    options = reader_options(name, listing["options"])
+    if data.max_records:
+        paths = store.remembered(
+            _first_shards_key(name, commit, paths, data),
+            partial(_first_shards, name, commit, paths, data, options),
+        )
+    advice = _FETCH_LESS if len(paths) > 1 and not data.max_records else ""
+    return hub_sets.downloaded(name, commit, paths, advice), options
+
+
+def _first_shards(
+    name: str, commit: str, paths: list[str], data: DataConfig, options: ReaderOptions
+) -> list[str]:
+    """Fetch one file after another, until they hold `data.max_records` records."""
+    wanted = data.max_records or 0
+    for count, path in enumerate(paths, 1):
+        (file,) = hub_sets.downloaded(name, commit, [path])
+        wanted -= count_records(file, data, wanted, options)
+        if not wanted:
+            return paths[:count]
+    return paths
 
 
 def _listing_key(name: str, commit: str, subset: str | None) -> str:
-    return digest_of("splits", name, commit, subset)
+    return digest_of("listing", name, commit, subset)
+
+
+def _first_shards_key(name: str, commit: str, paths: list[str], data: DataConfig) -> str:
+    keys = (data.subset, data.max_records, data.format, data.field, data.fields, data.encoding)
+    return digest_of("first shards", name, commit, paths, keys, READER_VERSION)
 
 
 def _chosen(dataset: str, splits: dict[str, list[str]], key: str, split: str | None) -> list[str]:
@@ -89,10 +132,17 @@ def _chosen(dataset: str, splits: dict[str, list[str]], key: str, split: str | N
         )
     if not splits[wanted]:
         raise InputError(f"The split {wanted!r} of data.dataset={dataset} is empty. Use another.")
+    for file in map(Path, splits[wanted]):
+        if suffix(file) != ".arrow" and KINDS.get(suffix(file), "tokens") == "tokens":
+            raise InputError(
+                f"data.dataset={dataset} holds {file.name}, which is not Parquet, Arrow, JSON, "
+                "CSV or text. Load it with the datasets library, call save_to_disk, and give that "
+                "folder."
+            )
     return splits[wanted]
 
 
-def _in_folder(folder: Path, subset: str | None) -> dict[str, list[str]]:
+def _in_folder(folder: Path, subset: str | None) -> _Listing:
     if not folder.is_dir():
         raise InputError(
             f"data.dataset={folder} is not a folder. Give one that save_to_disk wrote, or a name "
@@ -116,14 +166,14 @@ def _in_folder(folder: Path, subset: str | None) -> dict[str, list[str]]:
             splits[split] = [os.path.join(name, file["filename"]) for file in state["_data_files"]]
             if not name and state.get("_split"):  # a lone split also goes by the name it had
                 splits[state["_split"]] = splits[split]
-        return splits
+        return _Listing(splits=splits, options={})
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(
             f"data.dataset={folder} is not whole ({error}). Copy or save it again."
         ) from None
 
 
-def _listing(source: str, commit: str | None, subset: str | None) -> dict[str, list[str]]:
+def _listing(source: str, commit: str | None, subset: str | None) -> _Listing:
     """Return the paths of each split's files within the repository or folder `source`."""
     import datasets
 
@@ -131,12 +181,13 @@ def _listing(source: str, commit: str | None, subset: str | None) -> dict[str, l
     datasets.disable_progress_bars()
     # With a cache of its own, the library cannot fall back on another commit that it once read.
     with hub_sets.requests_for(source), tempfile.TemporaryDirectory() as empty:
+        load = partial(
+            datasets.load_dataset_builder, source, subset, revision=commit, cache_dir=empty
+        )
         try:
-            builder = datasets.load_dataset_builder(
-                source, subset, revision=commit, cache_dir=empty
-            )
+            builder = hub_sets.retried(source, commit, load) if commit else load()
         except (ValueError, RuntimeError, FileNotFoundError) as error:
-            if error.__cause__ and commit:
+            if commit and (error.__cause__ or hub_sets.is_gated(error)):
                 raise
             raise _unreadable(source, commit, subset, error) from None
     root = f"hf://datasets/{source}@{commit}/" if commit else f"{Path(source).resolve()}/"
@@ -149,7 +200,7 @@ def _listing(source: str, commit: str | None, subset: str | None) -> dict[str, l
                 "cannot be pinned. Download its files, and name them in data.path."
             )
         splits[str(split)] = [file.removeprefix(root) for file in files]
-    return splits
+    return _Listing(splits=splits, options=given_options(builder.config))
 
 
 def _unreadable(
