@@ -59,6 +59,8 @@ class WholeModel:
         self._rows = self._running_rows = torch.arange(0)  # the tokens' places in the global batch
         self.routing: Any = None
         self.recomputes = True
+        # Gives a batch's positions, for a model in which padding must not count towards a length.
+        self.positions: Callable[[Any], Tensor] | None = None
         for index, layer in enumerate(layers):
             vars(layer)["forward"] = partial(self._layer, index, layer, layer.forward)
 
@@ -107,7 +109,10 @@ class WholeModel:
                 self._rows = batch.place(sequence) * len(positions) + torch.arange(start, stop)
                 self._seed(*self._place, "embedding")
                 tokens, labels = (t[sequence, start:stop] for t in (batch.tokens, batch.labels))
-                logits = self._model(input_ids=tokens[None], use_cache=False).logits[0]
+                inputs = {"input_ids": tokens[None]}
+                if self.positions:
+                    inputs["position_ids"] = self.positions(batch)[sequence, None, start:stop]
+                logits = self._model(**inputs, use_cache=False).logits[0]
                 terms.append(F.cross_entropy(logits.float(), labels, reduction="none").cpu())
         return torch.cat(terms[::-1])
 
