@@ -68,3 +68,12 @@ def test_only_what_the_environment_lacks_is_unpacked(tmp_path):
     wheel(tmp_path, "foreign", {"foreign.py": ""}, tag="cp27-cp27m-win32")
     assert wheels.unpack(tmp_path, tmp_path / "site") == ["deepspeed 0.1", "unheard-of 0.1"]
     assert sorted(os.listdir(tmp_path / "site")) == ["deepspeed.py", "unheard_of.py"]
+
+
+def test_another_transformers_is_replaced_along_with_what_is_too_old_for_ours(tmp_path):
+    needs = ["huggingface-hub<0.2", "tokenizers>=0.1", "pytest<0.2; extra == 'testing'"]
+    metadata = "Name: transformers\n" + "".join(f"Requires-Dist: {each}\n" for each in needs)
+    wheel(tmp_path, "transformers", {"transformers-0.1.dist-info/METADATA": metadata})
+    for name in ("huggingface_hub", "tokenizers", "pytest"):
+        wheel(tmp_path, name, {f"{name}.py": ""})
+    assert wheels.unpack(tmp_path, tmp_path / "site") == ["transformers 0.1", "huggingface-hub 0.1"]
