@@ -187,6 +187,7 @@ def test_auto_is_native_only_where_a_family_is_exact(described):
         ({"model_type": "unheard_of"}, "", "remote code never runs"),
         ({"model_type": "t5"}, "", "no causal language model"),
         ({"model_type": "bert", "num_hidden_layers": 2}, "", "not causal"),
+        ({"model_type": "big_bird", "num_hidden_layers": 2}, "", "replaces some of its modules"),
         (GEMMA | {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "", "remote code mine"),
         (GEMMA | {"auto_map": {"AutoModel": "mine.SparseGemmaModel"}}, "", "remote code mine"),
         (GEMMA | {"architectures": ["GemmaForTokenClassification"]}, "", "not GemmaForCausalLM"),

@@ -166,18 +166,17 @@ def test_the_weights_are_those_that_config_json_names(train, published, tmp_path
 
 
 def test_an_older_transformers_is_refused_only_where_it_would_compute(tmp_path):
-    version = "5.24.3"
-    metadata = tmp_path / f"transformers-{version}.dist-info" / "METADATA"
-    metadata.parent.mkdir()
-    metadata.write_text(f"Name: transformers\nVersion: {version}\n")
-
-    def plan(kind):
+    def plan(kind, version):
+        metadata = tmp_path / "transformers-0.dist-info" / "METADATA"
+        metadata.parent.mkdir(exist_ok=True)
+        metadata.write_text(f"Name: transformers\nVersion: {version}\n")
         (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
         words = f"plan model.pretrained={tmp_path} hardware=h100 hardware.devices=8 mesh.pp=8"
         command = [sys.executable, "-m", "trainer", *words.split()]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
-    refusal = plan("gemma")
-    assert refusal.returncode == 2
-    assert f"needs transformers 5.25 or newer, and {version} is installed" in refusal.stderr
-    assert plan("llama").returncode == 0
+    for kind, version in (("gpt_oss", "5.17.0"), ("qwen3_next", "5.24.3")):
+        refusal = plan(kind, version)
+        assert refusal.returncode == 2
+        assert f"needs transformers 5.25 or newer, and {version} is installed" in refusal.stderr
+    assert plan("llama", "5.17.0").returncode == 0

@@ -80,8 +80,11 @@ def _follow(split: Split) -> Outline:
         return given[-1].clone()
 
     tokens, positions = torch.ones(1, _TOKENS, dtype=torch.long), torch.arange(_TOKENS)[None]
+    modules = list(split.module.modules())
     with uses:
         logits = split.run(Batch(tokens, tokens, positions, draw=(0, 0)), stub)
+    if modules != list(split.module.modules()):
+        raise Refused("It replaces some of its modules as it runs, depending on its input.")
     if len(given) != len(split.layers):
         raise Refused("It does not run each of its layers once and in order.")
     if given[0].shape[:2] != tokens.shape or len({hidden.shape for hidden in given}) > 1:
