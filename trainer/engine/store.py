@@ -21,6 +21,8 @@ from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 
 _LARGE_VALUES = 2**22
+_DOT_VALUES = 2**30  # cuBLAS counts them in 32 bits
+_CHAIN_VALUES = 1024
 
 
 class ParameterStore:
@@ -141,22 +143,22 @@ class ParameterStore:
 
         Unless the gradients have been `reduced`, they add up to the mean over the replicas.
         """
-        squares = [torch.zeros((), device=self._world.device)]
+        squares = [torch.zeros((), dtype=torch.float64, device=self._world.device)]
         for flat in self._flats:
             if not reduced or self._writes(flat):
                 run = flat.own if reduced else slice(0, len(flat.gradients))
-                squares += [torch.dot(piece, piece) for piece in self._counted_pieces(flat, run)]
-        return torch.stack(squares).double().sum() / (1 if reduced else self._mesh.dp)
+                squares += map(_sum_of_squares, self._counted_pieces(flat, run))
+        return torch.stack(squares).sum() / (1 if reduced else self._mesh.dp)
 
     def _counted_pieces(self, flat: Flat, run: slice) -> Iterator[Tensor]:
-        # A CPU sums in one long fp32 chain, which loses digits on more values than this.
-        size, start, stop = 2**30 if flat.gradients.is_cuda else 2**18, run.start, 0
+        start = run.start
+        stop = 0
         for param in flat.bucket.params:
             begin, stop = stop, stop + param.numel()
             if self._names.get(param) not in self._counted:
-                yield from flat.gradients[start : min(begin, run.stop)].split(size)
+                yield from flat.gradients[start : min(begin, run.stop)].split(_DOT_VALUES)
                 start = max(start, stop)
-        yield from flat.gradients[start : min(stop, run.stop)].split(size)
+        yield from flat.gradients[start : min(stop, run.stop)].split(_DOT_VALUES)
 
     def step(self, lr: float, divisor: float) -> None:
         """The fused kernel divides the gradients as it reads them, so clipping costs no pass."""
@@ -217,3 +219,13 @@ class ParameterStore:
             found += [flat.weights, flat.gradients]
             found += [] if self._host else [flat.master, *flat.moments.values()]
         return found
+
+
+def _sum_of_squares(values: Tensor) -> Tensor:
+    """A CPU adds in one fp32 chain, where small squares vanish beside large ones. So it is given
+    short rows, which is no slower."""
+    if values.is_cuda:
+        return torch.dot(values, values).double()
+    rows, rest = values.tensor_split([len(values) - len(values) % _CHAIN_VALUES])
+    norms = torch.linalg.vector_norm(rows.view(-1, _CHAIN_VALUES), dim=1).double()
+    return torch.dot(norms, norms) + torch.dot(rest, rest)
