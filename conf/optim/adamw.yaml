@@ -1,4 +1,4 @@
-# Norms and biases are not decayed.
+# Only the weights of linear maps, experts and embeddings decay.
 kind: adamw
 betas: [0.9, 0.95]
 eps: 1.0e-8
