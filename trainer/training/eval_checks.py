@@ -11,9 +11,11 @@ from trainer.checkpoint.manifest import Manifest
 from trainer.config.rules import HELD_OUT_KEYS
 from trainer.config.schema import Config, DataConfig
 from trainer.data.preview import names
+from trainer.data.provenance import is_same_tokenizer
 from trainer.data.sequences import Dataset
 from trainer.data.sources import local_files, training_sources
 from trainer.data.splits import is_on_hub
+from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import InputError
 
 
@@ -22,8 +24,8 @@ def check_held_out(
 ) -> list[str]:
     """Refuse another tokenizer, and return the notices. `sampled` counts sequences."""
     trained = stored_config(manifest.config)
-    digests = {each.fingerprint["data.tokenizer"] for each in sets.values()} - {"none"}
-    if (own := manifest.data["data.tokenizer"]) != "none" and digests - {own}:
+    is_tokenized = any(each.fingerprint["data.tokenizer"] != "none" for each in sets.values())
+    if is_tokenized and not is_same_tokenizer(manifest.data, load_tokenizer(config)):
         raise InputError(
             f"The tokenizer ({config.data.tokenizer or 'the default'}) has other tokens than the "
             f"one that the checkpoint was trained with ({trained.data.tokenizer or 'the default'})"
