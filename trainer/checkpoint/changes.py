@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.checkpoint.manifest import Manifest
 from trainer.config import stored
-from trainer.config.keys import DEFAULTS, flatten, nest, show
+from trainer.config.keys import DEFAULTS, RETENTION_KEYS, flatten, nest, show
 from trainer.config.rules import holds_out
 from trainer.config.schema import Config
 from trainer.errors import InputError
@@ -44,11 +44,20 @@ def change_notice(tree: dict[str, Any], config: Config, own_folder: bool) -> str
         key: f"\n  {key} was {show(value)} and is now {show(now[key])}"
         for then in earlier
         for key, value in _values(then).items()
-        if value != now[key] and key not in _UNLISTED
+        if _differs(key, value, now[key])
     }
     if not holds_out(config.data):  # older runs stored a default here, which had no effect
         changes.pop("train.eval_batches", None)
     return f"\nThese keys differ from the last start:{''.join(changes.values())}" if changes else ""
+
+
+def _differs(key: str, then: object, now: object) -> bool:
+    if key in RETENTION_KEYS:
+        if now is None:  # it will be as it was
+            return False
+        if then is None:  # version 0.1.0 had no checkpoint.keep_best
+            return bool(now)
+    return then != now and key not in _UNLISTED
 
 
 def evaluation_notices(manifest: Manifest, sampled: int, held_out: int) -> list[str]:

@@ -11,7 +11,7 @@ from trainer import __version__
 from trainer.checkpoint import folder, resume
 from trainer.checkpoint.base import imported_weights
 from trainer.checkpoint.changes import change_notice
-from trainer.checkpoint.collective_io import on_first, say_once
+from trainer.checkpoint.collective_io import on_first, open_verified, say_once
 from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.loading import CheckpointLoader, held_reader
 from trainer.checkpoint.manifest import Checkpoint, Manifest, Position
@@ -76,7 +76,10 @@ class Checkpoints:
                 self._writer.keep_bases(self._loader.base_places)
 
     def _start_from(self, origin: resume.Origin) -> Checkpoint:
-        stored, damaged = folder.first_sound(origin.folders, held_reader(self._world, self._holds))
+        # Only this job deletes the checkpoints in its own folder.
+        world = self._world
+        read = partial(open_verified, world) if origin.own else held_reader(world, self._holds)
+        stored, damaged = folder.first_sound(origin.folders, read)
         manifest, notices = stored.manifest, list(origin.notices)
         if origin.weights_only:
             notes = resume.check_init(self._config, self._model, stored)

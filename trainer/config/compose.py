@@ -34,7 +34,6 @@ _OF_AN_EVALUATION = (
     *("model.", "lora.", "data.", "optim.", "train.seed", "train.precision"),
     *("train.eval_batches", "train.hang_timeout_s"),
 )
-_RETENTION = ("checkpoint.keep", "checkpoint.keep_every", "checkpoint.keep_best")
 _SPLITTING = {"mesh.pp", "mesh.tp", "mesh.cp"}
 _SUGGESTING = ("model.suggests", "model.kind", "lora.rank")  # these decide other keys' defaults
 # Without a global batch of its own, an evaluation fits every mesh.dp.
@@ -52,7 +51,8 @@ def compose(
     values = _earlier_values(before, command_line)
     config = _compose(values, deepcopy(command_line), presets, earlier)
     if _has_checkpoints(config.run):  # what that run keeps is not for another run to lower
-        config = _compose(values | dict.fromkeys(_RETENTION), command_line, presets, earlier)
+        values |= dict.fromkeys(keys.RETENTION_KEYS)
+        config = _compose(values, command_line, presets, earlier)
     inherited.announce(config, before, earlier)
     return config
 

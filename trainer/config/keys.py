@@ -29,6 +29,7 @@ _FIELDS = {
 TYPES: dict[str, Any] = {key: field.type for key, field in _FIELDS.items()}
 SPECS = {key: spec_of(field) for key, field in _FIELDS.items()}
 SECRET_KEYS = [key for key, spec in SPECS.items() if spec.secret]
+RETENTION_KEYS = ("checkpoint.keep", "checkpoint.keep_every", "checkpoint.keep_best")
 
 
 def affects(key: str, what: Affects) -> bool:
