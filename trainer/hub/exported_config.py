@@ -3,6 +3,7 @@
 from typing import Any
 
 from trainer.config.schema import LoraConfig
+from trainer.hub.files import quantization_of
 from trainer.hub.names import hub_tensors
 from trainer.models.architecture import Architecture
 from trainer.models.family import family_of
@@ -66,8 +67,7 @@ def generation_settings(source: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_quantized(settings: dict[str, Any]) -> bool:
-    parts = (settings, settings.get("text_config") or {})
-    return any(part.get("quantization_config") for part in parts)
+    return bool(quantization_of(settings))
 
 
 def with_length(

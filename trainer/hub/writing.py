@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainer.config.schema import LoraConfig
 from trainer.hub.exported_config import peft_settings
-from trainer.hub.files import GENERATION, INDEX, WEIGHTS
+from trainer.hub.files import GENERATION, INDEX, WEIGHTS, WEIGHTS_KEY
 from trainer.hub.names import (
     HEAD,
     PEFT_PREFIX,
@@ -131,7 +131,9 @@ def _matrices(stack: StackAdapter) -> tuple[LazyTensor, LazyTensor]:
 
 
 def write_model_files(folder: Path, source: dict[str, Any], tensors: dict[str, LazyTensor]) -> None:
-    write_settings(folder / "config.json", source["config"])
+    # The weights are written under their usual names, whatever the published ones were.
+    settings = {key: value for key, value in source["config"].items() if key != WEIGHTS_KEY}
+    write_settings(folder / "config.json", settings)
     if source["generation_config"] is not None:
         write_settings(folder / GENERATION, source["generation_config"])
     write_shards(folder, tensors)

@@ -17,7 +17,7 @@ from trainer.hub.names import PEFT_PREFIX
 from trainer.hub.tensor_files import LazyTensor
 from trainer.hub.usage import CAUSAL_LM
 from trainer.hub.writing import StackAdapter, with_stack_adapters, write_model_files, write_settings
-from trainer.library.skeleton import class_names, cleaned
+from trainer.library.skeleton import class_names, cleaned, respelled
 from trainer.library.weights import Conversions, LibraryWeights
 from trainer.models.blocks.library import LibraryBlock, LibraryModel
 from trainer.models.blocks.residual import is_adapter
@@ -54,7 +54,7 @@ class LibraryExport:
         self._conversions = Conversions(library.settings, self._tensors)
         self.vocab = len(self._conversions.module.get_input_embeddings().weight)
         own = type(self._conversions.module).__name__
-        self.model_class = CAUSAL_LM if class_names(self._settings)[1] == own else own
+        self.model_class = CAUSAL_LM if class_names(source["config"])[1] == own else own
 
     def unrounded_modules(self, rounded: set[str]) -> tuple[str, ...] | None:
         """What bitsandbytes must skip to round just these parameters, or None if it cannot.
@@ -83,7 +83,7 @@ class LibraryExport:
         return tensor.make()
 
     def write_model(self, folder: Path, source: dict[str, Any], weights: WeightSource) -> None:
-        settings, params = dict(source["config"]), self.model.params
+        settings, params = dict(respelled(source["config"])), self.model.params
         settings.pop("auto_map", None)  # the export holds no code
         if is_quantized(settings):
             settings = _without_quantization(settings)
