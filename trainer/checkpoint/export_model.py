@@ -27,7 +27,7 @@ from trainer.hub.exported_config import (
     with_length,
 )
 from trainer.hub.files import GENERATION
-from trainer.hub.usage import Usage, needs_eager_attention, serving_advice
+from trainer.hub.usage import Usage, serving_advice
 from trainer.hub.writing import NativeExport, write_adapter, write_settings
 from trainer.models.native import native_spec
 from trainer.models.parameters import ParamSpec, Shard
@@ -63,7 +63,6 @@ class ModelExport:
             folder=str(out),
             model_class=self._writer.model_class,
             precision=config.train.precision,
-            eager=needs_eager_attention(self._source["config"]),
             has_tokenizer=tokenizer.has_files,
         )
 

@@ -17,7 +17,6 @@ class Usage:
     folder: str
     model_class: str
     precision: str
-    eager: bool
     has_tokenizer: bool
     base: str | None = None
     revision: str | None = None
@@ -43,8 +42,6 @@ class Usage:
         lines = []
         if self.revision:
             arguments.append(f"revision={_literal(self.revision)}")
-        if self.eager:
-            arguments.append('attn_implementation="eager"')
         if self.unrounded is not None:
             arguments.append("quantization_config=nf4")
             lines += [
@@ -63,11 +60,6 @@ class Usage:
             loading = f"PreTrainedTokenizerFast.from_pretrained({_literal(self.folder)})"
             lines.append(f"tokenizer = {loading}")
         return lines
-
-
-def needs_eager_attention(settings: dict[str, Any]) -> bool:
-    """The library's default attention leaves out the cap that Gemma 2 puts on the scores."""
-    return bool((settings.get("text_config") or settings).get("attn_logit_softcapping"))
 
 
 def serving_advice(adapter: dict[str, Any], usage: Usage, has_own_base: bool) -> str | None:

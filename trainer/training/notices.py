@@ -5,7 +5,7 @@ from trainer.hub.config import dropout_notice, length_notice
 from trainer.models.units import ModelSpec
 
 
-def model_notices(config: Config, model: ModelSpec, data: object = None) -> list[str]:
+def model_notices(config: Config, model: ModelSpec) -> list[str]:
     notices: list[str | None] = list(model.notices)
     if model.kind == "hf" and model.architecture:
         notices += [
