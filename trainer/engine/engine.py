@@ -80,7 +80,8 @@ class Engine(StagedEngine):
         self.context, self.store, self.layout, self.world = context, store, layout, world
         self.watch, self.place, self._clip = watch, place, config.optim.clip
         self._model = model
-        links = Links(layout, world, _boundary_shape(config, model, layout), context.dtype)
+        hidden_dtype = torch.float32 if model.fp32_hidden else context.dtype
+        links = Links(layout, world, _boundary_shape(config, model, layout), hidden_dtype)
         world.connect([tp_group, context.cp.group, context.ep.group, *store.groups()])
         if weights and fresh:
             store.load(weights(fresh))
