@@ -50,7 +50,7 @@ class StepRecord:
     """One step of the whole job, as rank 0 logs it."""
 
     step: int
-    loss: float
+    loss: float | None  # None where the step had no trained token
     grad_norm: float
     lr: float
     tokens: int  # since the start of training
