@@ -36,6 +36,7 @@ class RankStep:
     experts_s: float = 0.0  # the part of `busy_s` that went into its experts, with recomputation
     # For each of its layers with experts: the rows that each of its own experts got in the step.
     expert_rows: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    expert_padding: dict[int, tuple[int, ...]] = field(default_factory=dict)  # among those rows
     core_wait_s: float = 0.0  # how long it was ready to run while others had the host's cores
     # What each of its microbatches should cost, given their documents. Empty if all cost the same.
     microbatch_costs: tuple[float, ...] = ()
