@@ -49,7 +49,8 @@ def doctor(runner: Runner, _earlier: Results) -> dict:
     """Records the machine, and shows at once where torch cannot use the GPU."""
     runner.stagewise("machine", "doctor", "mesh=single")
     report = json.loads((runner.scratch / "machine/doctor/doctor.json").read_text())
-    keys = ("name", "versions", "attention", "bf16_tflops", "fp32_tflops", "memory_gb_per_s")
+    keys = ["name", "versions", "attention", "passed_over"]
+    keys += ["bf16_tflops", "fp32_tflops", "memory_gb_per_s"]
     warnings = [finding["message"] for finding in report["findings"]]
     return {key: report["ranks"][0][key] for key in keys} | {"warnings": warnings}
 
@@ -139,6 +140,11 @@ def billion(runner: Runner, _earlier: Results) -> dict:
     }
 
 
+def attention(runner: Runner, _earlier: Results) -> dict:
+    runner.python("-m", "benchmarks.gpu_check.attention", "cpu" if runner.reduced else "cuda")
+    return json.loads((runner.scratch / "attention.json").read_text())
+
+
 def transformers_loop(runner: Runner, earlier: Results) -> dict:
     runner.python("-m", "benchmarks.gpu_check.plain_loop", "cpu" if runner.reduced else "cuda")
     plain, ours = (
@@ -158,6 +164,7 @@ PARTS = (
     Part("pipeline", 4, pipeline),
     Part("resume", 7, resume),
     Part("billion", 9, billion),
+    Part("attention", 2, attention),
     Part("transformers_loop", 5, transformers_loop),
 )
 

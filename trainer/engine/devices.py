@@ -3,7 +3,7 @@
 import torch
 
 from trainer.errors import InputError
-from trainer.nn.attention_kernels import use_newest_kernel
+from trainer.nn.attention_kernels import switch_cudnn_off
 from trainer.planning.hardware import BF16_CAPABILITY, driver_version
 
 # The oldest driver for each major version of CUDA.
@@ -19,7 +19,7 @@ def usable_gpu(local_rank: int) -> torch.device:
         torch.ones(1, device=device).sum().item()
     except (AssertionError, RuntimeError) as error:  # a build without CUDA raises the first
         raise InputError(_why_unusable(str(error).strip().partition("\n")[0])) from None
-    use_newest_kernel(device)
+    switch_cudnn_off()
     return device
 
 

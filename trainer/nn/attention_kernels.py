@@ -4,9 +4,9 @@ Inputs are (sequences, seq_len, heads, head_dim), and results (tokens, heads x h
 counts the query itself.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from importlib import import_module
 from inspect import signature
 from typing import Any
 
@@ -16,67 +16,39 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from trainer.models.blocks.attention import FLASH_HEAD_SIZES
+from trainer.nn import flash
 from trainer.nn.attention_tiles import TiledAttention, gains_from_tiles
-from trainer.nn.batch import Batch, Documents
+from trainer.nn.batch import Batch
 
 # The flash kernel takes grouped heads in every version. Only newer wrappers must be told so.
 _GROUPING: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 )
 _BANDED_QUERIES = 1024  # at most, in one call under a window's mask
-# By the GPU's generation, the kernels that are newer than FlashAttention-2, the newest first.
-_NEWER_KERNELS = {
-    9: {"FA4": "flash_attn.cute.interface", "FA3": "flash_attn_interface"},
-    10: {"FA4": "flash_attn.cute.interface"},
-}
-_USUAL_HEAD_SIZE = 128
-_tried_head_sizes = {_USUAL_HEAD_SIZE}
 
 
-def use_newest_kernel(device: torch.device) -> None:
-    """Make `varlen_attn` use the newest FlashAttention that is installed and runs on this GPU."""
-    attention = torch.nn.attention
-    for name, module in _NEWER_KERNELS.get(torch.cuda.get_device_capability(device)[0], {}).items():
-        with suppress(Exception):  # a broken installation may raise anything
-            import_module(module)
-            attention.activate_flash_attention_impl(name)
-            if _newer_kernel_works(device, _USUAL_HEAD_SIZE):
-                return
-            attention.restore_flash_attention_impl()
+def switch_cudnn_off() -> None:
+    """PyTorch prefers cuDNN's attention on Hopper and Blackwell, which takes about a second to
+    build a plan for each new shape. Code that is called for each document meets thousands."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def _try_head_size(device: torch.device, head_dim: int) -> None:
-    """Go back to PyTorch's own kernel if the newer one fails on a size that is new to it."""
-    attention = torch.nn.attention
-    if head_dim not in _tried_head_sizes and attention.current_flash_attention_impl():
-        _tried_head_sizes.add(head_dim)
-        if not _newer_kernel_works(device, head_dim):
-            attention.restore_flash_attention_impl()
-
-
-@torch.enable_grad()
-def _newer_kernel_works(device: torch.device, head_dim: int) -> bool:
-    """Try both directions on grouped heads, two documents and a window, against plain products."""
-    tokens, generator = 256, torch.Generator(device).manual_seed(0)
-    positions = torch.arange(tokens, device=device)[None] % 160
-    edges = torch.tensor([0, 160, tokens], dtype=torch.int32, device=device)
-    batch = Batch(positions, positions, positions, Documents([160, tokens - 160], edges))
-    x = torch.randn(1, tokens, 4, head_dim, generator=generator, device=device).bfloat16()
-    q, k, v = x.requires_grad_().split([2, 1, 1], 2)
+@contextmanager
+def cudnn_if_whole(batch: Batch) -> Iterator[None]:
+    """Allow cuDNN's attention where each sequence is one document, since those shapes repeat."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(batch.documents is None)
     try:
-        results = torch.cat(fused(q, k, v, batch, 100)), unfused(q, k, v, batch, 100)
-        ours, plain = (
-            torch.autograd.grad(y.square().sum(), x, retain_graph=True)[0] for y in results
-        )
-    except Exception:  # each of these packages refuses in its own way
-        return False
-    return bool((ours - plain).norm() < 0.05 * plain.norm())
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = None) -> list[Tensor]:
     """Attend without storing scores. The result comes in runs of tokens, for the caller to join."""
-    (sequences, seq_len), flash = q.shape[:2], _has_flash(q)
-    if q.is_cuda and not flash and (copies := q.shape[2] // k.shape[2]) > 1:
+    sequences, seq_len = q.shape[:2]
+    has_flash = q.is_cuda and _flash_takes(q.dtype, q.shape[-1])
+    if q.is_cuda and not has_flash and (copies := q.shape[2] // k.shape[2]) > 1:
         # Grouped heads would go to the kernel that stores scores.
         k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
     window = min(window or seq_len, seq_len)
@@ -84,34 +56,43 @@ def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = No
         return [_attend(q, k, v)]
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     lengths = batch.documents.lengths if batch.documents else [seq_len] * sequences
-    if flash:
-        _try_head_size(q.device, q.shape[-1])
+    if has_flash:
         if batch.documents:
             edges = batch.documents.edges
         else:
             edges = torch.arange(0, len(q) + 1, seq_len, dtype=torch.int32, device=q.device)
         longest = max(lengths)
-        sides = window - 1 if window < longest else -1, 0
-        out = varlen_attn(q, k, v, edges, edges, longest, longest, window_size=sides, **_GROUPING)
-        assert isinstance(out, Tensor)
-        return [out.flatten(1)]
+        return [_varlen(q, k, v, edges, longest, window if window < longest else None).flatten(1)]
     documents = zip(*(x.unsqueeze(0).split(lengths, 1) for x in (q, k, v)), strict=True)
     return [run for q, k, v in documents for run in _windowed(q, k, v, window)]
 
 
-def kernel_name(device: torch.device, dtype: torch.dtype, head_dim: int, packed: bool) -> str:
-    """What `fused` calls for such heads, in words. A window counts as `packed`."""
-    if not packed:
-        return "scaled_dot_product_attention"
-    if _has_flash(torch.empty(head_dim, device=device, dtype=dtype)):
-        version = torch.nn.attention.current_flash_attention_impl() or "flash attention"
-        return f"varlen_attn ({version})"
-    return "scaled_dot_product_attention, once for each document"
+def _varlen(
+    q: Tensor, k: Tensor, v: Tensor, edges: Tensor, longest: int, window: int | None
+) -> Tensor:
+    heads = flash.Heads(q.shape[1], k.shape[1], q.shape[2], windowed=window is not None)
+    if newer := flash.choose(q.device, heads).kernel:
+        return newer(q, k, v, edges, longest, window)
+    sides = window - 1 if window else -1, 0
+    out = varlen_attn(q, k, v, edges, edges, longest, longest, window_size=sides, **_GROUPING)
+    assert isinstance(out, Tensor)
+    return out
 
 
-def _has_flash(q: Tensor) -> bool:
+def choice(
+    device: torch.device, dtype: torch.dtype, heads: flash.Heads, packed: bool
+) -> flash.Choice:
+    """What `fused` calls for such heads."""
+    if not (packed or heads.windowed):
+        return flash.Choice("scaled_dot_product_attention", None, ())
+    if device.type == "cuda" and _flash_takes(dtype, heads.size):
+        return flash.choose(device, heads)
+    return flash.Choice("scaled_dot_product_attention, once for each document", None, ())
+
+
+def _flash_takes(dtype: torch.dtype, head_dim: int) -> bool:
     """Training refuses bf16 on the GPUs that are too old for the kernel."""
-    return q.is_cuda and q.dtype == torch.bfloat16 and q.shape[-1] in FLASH_HEAD_SIZES
+    return dtype == torch.bfloat16 and head_dim in FLASH_HEAD_SIZES
 
 
 def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]:

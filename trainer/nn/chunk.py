@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from trainer.models.units import ModelSpec, Recompute
+from trainer.nn.attention_kernels import cudnn_if_whole
 from trainer.nn.batch import Batch
 from trainer.nn.step import Collected, StepContext
 
@@ -99,8 +100,9 @@ class Chunk:
         return grad
 
     def _run(self, units: range, x: Tensor, batch: Batch) -> tuple[Tensor, _Roots, Collected]:
-        for index in units:
-            x = self._modules[index](x, batch)
+        with cudnn_if_whole(batch):
+            for index in units:
+                x = self._modules[index](x, batch)
         found = self._step.collect()
         edges = [get_gradient_edge(loss) for loss in found.losses if loss.requires_grad]
         return x, _Roots(get_gradient_edge(x) if x.requires_grad else None, edges), found
