@@ -20,8 +20,9 @@ from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.planning.plan import Layout
 from trainer.schedule import registry, transfers
-from trainer.schedule.actions import Action, Receive, Send
-from trainer.schedule.simulator import peak_stash
+from trainer.schedule.actions import Action, ChunkCost, Receive, Send
+from trainer.schedule.posting import posted_late
+from trainer.schedule.simulator import peak_stash, simulate
 from trainer.training.describe import describe
 
 CPU = torch.device("cpu")
@@ -99,6 +100,16 @@ def test_every_schedule_finishes_with_the_right_gradients_and_stash(name, stages
     alone = registry.build("gpipe", 1, count)
     torch.testing.assert_close(gradients, run(alone, transfers.programs(alone))[0])
     assert [o.most_stashed / schedule.chunks for o in outcomes] == list(peak_stash(schedule))
+
+
+@pytest.mark.parametrize("name", registry.NAMES)
+def test_receives_that_are_posted_late_give_the_same_gradients(name):
+    schedule = registry.build(name, 3, 5, 2 if name == "interleaved" else None)
+    costs = [ChunkCost(1 + chunk / 10, 1, 1) for chunk in range(len(schedule.placement))]
+    early = transfers.programs(schedule, costs, 0.01)
+    late = posted_late(early, simulate(schedule, costs, 0.01))
+    assert late != early
+    torch.testing.assert_close(run(schedule, late)[0], run(schedule, early)[0], rtol=0, atol=0)
 
 
 def test_the_transport_catches_sends_that_cross():

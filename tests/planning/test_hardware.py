@@ -99,6 +99,22 @@ def test_the_budget_leaves_room_for_cuda_nccl_and_fragmentation(mesh, communicat
     assert plan.budget_gib == pytest.approx(16 - 0.8 - 1.5 - 0.5 * communicators)
 
 
+@pytest.mark.parametrize(
+    ("job", "groups", "all_to_all_gb"),
+    [
+        ("hardware=h100 mesh.dp=8 mesh.ep=8", 2, 3.28),  # as measured in NCCL's issue 1685
+        ("hardware=h100 mesh.dp=1 mesh.cp=2 mesh.ep=2", 2, 3.28 / 7),  # they share a group
+        ("hardware=h100 mesh.dp=2 mesh.cp=2 mesh.ep=4", 3, 3.28 * (1 + 3) / 7),
+        ("hardware=h100 mesh.dp=8 mesh.ep=8 hardware.devices_per_node=4", 2, 3.28 * 3.5 / 7),
+        ("hardware=rtx4090 mesh.dp=4 mesh.ep=4", 2, 3.28 * 3 / 8 / 7),
+    ],
+)
+def test_the_budget_leaves_room_for_each_peer_of_an_all_to_all(job, groups, all_to_all_gb):
+    plan = planned(f"model=tiny_moe hardware.memory_gib=16 mesh.pp=1 mesh.tp=1 {job}")
+    reserved_gib = 16 - 0.8 - 1.5 - 0.5 * groups - plan.budget_gib
+    assert reserved_gib * 2**30 / 1e9 == pytest.approx(all_to_all_gb, rel=0.005)
+
+
 @pytest.mark.parametrize("where", ["hardware=auto", "hardware=h100 mesh.pp=4 mesh.dp=1"])
 def test_an_emulated_model_runs_on_the_cpu_beside_gpus(gpus, where):
     gpus(2)

@@ -32,7 +32,8 @@ class Observer(TorchDispatchMode):
         self.phase, self.doing, self._control = "set-up", doing, control
         self.faults = Counter()
         self.held = self.peak = 0
-        self.groups = {}  # of each group that works on the device, the phase of its first use
+        self.groups = set()  # those that work on the device
+        self._connected = set()  # each group with each collective that set-up has run on it
         self.moved = Counter()  # the bytes that each operation has read and written
         self._storages, self._inside = set(), False
 
@@ -90,7 +91,11 @@ class Observer(TorchDispatchMode):
         if on_device == (group is self._control):
             self.faults[f"wrong device: {operation} on a group of the other back end"] += 1
         if on_device:
-            self.groups.setdefault(group.group_name, self.phase)
+            self.groups.add(group.group_name)
+            if self.phase == "set-up":
+                self._connected.add((group.group_name, operation))
+            elif (group.group_name, operation) not in self._connected:
+                self.faults[f"not connected: set-up has not run {operation} on its group"] += 1
 
     def _hold(self, storage):
         if (key := storage._cdata) not in self._storages:

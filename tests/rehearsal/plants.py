@@ -38,3 +38,9 @@ def blocking_copy():
 
 def leaking_an_activation():
     return _after_each_forward([].append)
+
+
+def connecting_by_one_sum():
+    from trainer.parallel import connecting
+
+    return patch.multiple(connecting, SUMS=(), EXCHANGES=())

@@ -141,8 +141,7 @@ def train(config, model, layout, rank, documents, plant):
             if "device" not in str(error).lower():
                 raise
             observer.faults[f"wrong device: {error}"] += 1
-    late = sum(phase != "set-up" for phase in observer.groups.values())
-    return Rehearsed(list(observer.faults), observer.peak, len(observer.groups), late)
+    return Rehearsed(list(observer.faults), observer.peak, len(observer.groups))
 
 
 def plain_process(config, model):
@@ -152,7 +151,7 @@ def plain_process(config, model):
         weights = {n: torch.empty(p.shape, requires_grad=True) for n, p in model.params.items()}
         (batch,) = _batches(config, 1, 1, documents=4)
         plain_model(config, model)[0].losses(weights, batch).sum().backward()
-    return Rehearsed(list(observer.faults), observer.peak, 0, 0)
+    return Rehearsed(list(observer.faults), observer.peak, 0)
 
 
 def traffic(config, model, unit):

@@ -19,7 +19,6 @@ class Rehearsed(NamedTuple):
     faults: list[str]
     peak_bytes: int
     groups: int  # those that were used on the device
-    late_groups: int  # those that set-up had not used
 
 
 def build_shim(folder):

@@ -60,7 +60,6 @@ def rehearse_plan(runner, config, model, plan, stages=None, plant=None):
         found = runner.run("train", config, model, plan.layout, rank, documents, plant)
         faults, ratio = found.faults, plan.stages[stage].memory_gib * GIB / found.peak_bytes
         faults += [f"above the plan: stage {stage} takes {1 / ratio:.4f} of it"] * (ratio < 1)
-        faults += ["a group is first used after set-up"] * found.late_groups
         faults += ["more groups than are reserved for"] * (found.groups > reserved)
         yield faults, ratio
 
@@ -110,6 +109,13 @@ def test_a_planted_fault_is_caught(runner, plant, fault):
     job = f"{SHORT} schedule=1f1b schedule.microbatches=8 memory=none"
     ((faults, _),) = rehearse(runner, job, [1], plant)
     assert faults and all(found.startswith(fault) for found in faults), faults
+
+
+@pytest.mark.parametrize(("axis", "collective"), [("cp", "alltoall"), ("tp", "reduce_scatter")])
+def test_a_collective_that_set_up_has_not_run_is_caught(runner, axis, collective):
+    job = f"{SHORT} schedule=1f1b schedule.microbatches=1 memory=none mesh.{axis}=2"
+    ((faults, _),) = rehearse(runner, job, [1], plants.connecting_by_one_sum)
+    assert any(fault.startswith("not connected") and collective in fault for fault in faults)
 
 
 def test_verify_holds_one_unit_on_the_device_and_never_all_scores(runner):

@@ -23,12 +23,12 @@ from trainer.nn.batch import Batch
 from trainer.nn.build import rank_context
 from trainer.nn.mixture import ROUTER_LOSS
 from trainer.nn.state import WeightSource
+from trainer.parallel import connecting
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 from trainer.schedule.actions import Action, Program
-from trainer.schedule.transfers import forward_only
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,12 @@ class Engine(StagedEngine):
         self.context, self.store, self.layout, self.world = context, store, layout, world
         self.watch, self.place, self._clip = watch, place, config.optim.clip
         self._model = model
+        self._program = layout.step_programs(world.on_nccl)[place.stage]
         hidden_dtype = torch.float32 if model.fp32_hidden else context.dtype
         links = Links(layout, world, _boundary_shape(config, model, layout), hidden_dtype)
-        world.connect([tp_group, context.cp.group, context.ep.group, *store.groups()])
+        world.doing("connecting to its peers")
+        world.connect([context.cp.group, context.ep.group], connecting.EXCHANGES)
+        world.connect([tp_group, *store.groups()], connecting.SUMS)
         if weights and fresh:
             store.load(weights(fresh))
         self._executor = Executor(layout, context, module.chunks, links, world.doing)
@@ -93,6 +96,7 @@ class Engine(StagedEngine):
     def reschedule(self, layout: Layout) -> None:
         """Go on with a layout that differs only in its number or order of microbatches."""
         self.layout, self.memory.peak_bytes = layout, 0
+        self._program = layout.step_programs(self.world.on_nccl)[self.place.stage]
         self.__dict__.pop("_forward_program", None)
 
     def train_batch(self, batches: Sequence[Batch], lr: float) -> StepResult:
@@ -106,8 +110,7 @@ class Engine(StagedEngine):
             terms = self._open(batches)
             opening = watch.switch("other")
             batches, reduction = self._own(batches), store.reduction()
-            program = self.layout.programs[self.place.stage]
-            execution = self._executor.run(program, batches, reduction)
+            execution = self._executor.run(self._program, batches, reduction)
             store.reduce(reduction)
             watch.switch("optimizer")
             share = store.squared_norm()
@@ -175,7 +178,7 @@ class Engine(StagedEngine):
         """
         program = tuple(
             order
-            for order in self.layout.programs[self.place.stage]
+            for order in self._program
             if (order if isinstance(order, Action) else order.transfer.producer).microbatch == 0
         )
         self.store.clear_gradients()
@@ -188,7 +191,7 @@ class Engine(StagedEngine):
 
     @cached_property
     def _forward_program(self) -> Program:
-        return forward_only(self.layout.schedule)[self.place.stage]
+        return self.layout.evaluation_programs(self.world.on_nccl)[self.place.stage]
 
     def _loss(
         self, execution: Execution, batches: Sequence[Batch]

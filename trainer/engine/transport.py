@@ -27,7 +27,7 @@ class Links:
     ) -> None:
         self._shape, self._dtype, self._device = shape, dtype, world.device
         # gloo, which ranks that share a GPU use, sends host memory only.
-        self._wire = world.device if dist.get_backend() == "nccl" else torch.device("cpu")
+        self._wire = world.device if world.on_nccl else torch.device("cpu")
         self._peers: dict[int, tuple[int, dist.ProcessGroup]] = {}
         mesh, placement = layout.mesh, layout.schedule.placement
         edges = zip(placement, placement[1:], strict=False)

@@ -2,13 +2,14 @@
 
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from trainer.config.mesh import Mesh
+from trainer.parallel import connecting
 
 T = TypeVar("T")
 
@@ -28,6 +29,11 @@ class World:
         self.host = socket.gethostname()
         self.activity: tuple[float, object] = (time.monotonic(), "starting")
         self._groups: dict[tuple[tuple[int, ...], bool], dist.ProcessGroup] = {}
+        self._connected: set[tuple[dist.ProcessGroup, connecting.Collective]] = set()
+
+    @property
+    def on_nccl(self) -> bool:
+        return bool(dist.get_backend() == "nccl")
 
     def group(self, ranks: Iterable[int], link: bool = False) -> dist.ProcessGroup:
         """The group of these ranks, which is made once in a job. Every rank must ask for it.
@@ -36,7 +42,7 @@ class World:
         """
         if (key := (tuple(ranks), link)) not in self._groups:
             options = None
-            if link and dist.get_backend() == "nccl":
+            if link and self.on_nccl:
                 options = dist.ProcessGroupNCCL.Options()
                 options.config.max_ctas = _LINK_THREAD_BLOCKS
             self._groups[key] = dist.new_group(list(key[0]), pg_options=options)
@@ -47,11 +53,18 @@ class World:
         groups = [(ranks, self.group(ranks)) for ranks in mesh.groups(axis, size)]
         return next(group for ranks, group in groups if self.rank in ranks)
 
-    def connect(self, groups: Iterable[dist.ProcessGroup | None]) -> None:
-        """NCCL takes a group's memory at its first use, when the allocator may have left none."""
+    def connect(
+        self, groups: Iterable[dist.ProcessGroup | None], kinds: Sequence[connecting.Collective]
+    ) -> None:
+        """Use each group once. On NCCL, run these collectives on it too, once in a job."""
         for group in groups:
-            if group is not None and group.size() > 1:
-                dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+            if group is None or group.size() == 1:
+                continue
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+            for collective in kinds if self.on_nccl else ():
+                if (group, collective) not in self._connected:
+                    self._connected.add((group, collective))
+                    connecting.connect(collective, group, self.device)
 
     def doing(self, what: object) -> None:
         """Tell the watchdog that this rank moves. `str(what)` reads well after "rank 3 is"."""

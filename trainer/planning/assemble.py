@@ -26,6 +26,8 @@ def assemble(candidate: Candidate) -> Plan:
         work.batch.sequences,
         work.state.zero,
         work.batch.compiled,
+        candidate.costs,
+        trial.transfer_s,
     )
     cuts = tuple(map(work.model.cut, candidate.bounds[1:-1]))
     stages = _stages(candidate, layout)

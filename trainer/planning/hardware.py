@@ -23,6 +23,12 @@ _MOST_USED = {"cuda": 0.9, "cpu": 0.8}
 # What a GPU holds beside a rank's tensors.
 _CONTEXT_GIB = 1.5  # CUDA's context, the loaded kernels, and the workspaces of cuBLAS and cuDNN
 _COMMUNICATOR_GIB = 0.5  # NCCL's buffers for one group of ranks
+# An all-to-all has buffers for each peer, on each of its channels. NCCL takes 32 channels over
+# NVLink, which makes the 3.3 GB that it was seen to take on 8 H100s, and up to 4 over other links.
+_CHANNEL_GIB = 14 / 1024
+_NVLINK_CHANNELS = 32
+_OTHER_CHANNELS = 4
+_NVLINK_GB_PER_S = 100  # PCIe is slower
 _FRAGMENTED = 0.05  # the share of the card that the allocator may hold unused
 
 
@@ -258,6 +264,18 @@ def communicators(mesh: Mesh, experts: bool = False) -> int:
     return links + tied_weights + shared_heads + len(groups) + deepspeeds_own
 
 
+def all_to_all_gib(hardware: HardwareConfig, mesh: Mesh) -> float:
+    """What NCCL holds on one GPU for the all-to-alls of cp and ep."""
+    assert hardware.devices_per_node and hardware.intra_node_gb_per_s
+    has_nvlink = hardware.intra_node_gb_per_s >= _NVLINK_GB_PER_S
+    channels = 0
+    for size, stride in {(mesh.axes[axis], mesh.strides[axis]) for axis in ("cp", "ep")}:
+        in_node = min(size, max(1, hardware.devices_per_node // stride))
+        nvlink_peers = in_node - 1 if has_nvlink else 0
+        channels += _NVLINK_CHANNELS * nvlink_peers + _OTHER_CHANNELS * (size - 1 - nvlink_peers)
+    return channels * _CHANNEL_GIB
+
+
 def budget_bytes(config: Config, mesh: Mesh, stage: int = 0) -> float:
     """What the tensors of one of a stage's ranks may take."""
     if given := config.memory.budget_gib:
@@ -268,7 +286,8 @@ def budget_bytes(config: Config, mesh: Mesh, stage: int = 0) -> float:
     if hardware.device == "cpu":
         return most_gib * GIB / min(mesh.size, hardware.devices_per_node)
     groups = communicators(mesh, bool(config.mesh.ep or config.model.experts))
-    left_gib = hardware.memory_gib * (1 - _FRAGMENTED) - _CONTEXT_GIB - _COMMUNICATOR_GIB * groups
+    nccl_gib = _COMMUNICATOR_GIB * groups + all_to_all_gib(hardware, mesh)
+    left_gib = hardware.memory_gib * (1 - _FRAGMENTED) - _CONTEXT_GIB - nccl_gib
     return max(0.0, min(most_gib, left_gib)) * GIB
 
 

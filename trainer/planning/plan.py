@@ -4,7 +4,7 @@ Users' scripts and old checkpoints rely on the stored names, so each is spelled 
 that the first release did not write must have a default when it is read.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 from trainer.config.mesh import Mesh
@@ -14,6 +14,8 @@ from trainer.planning.costs import UnitCost
 from trainer.runs.files import FORMAT, Json
 from trainer.schedule import registry, transfers
 from trainer.schedule.actions import Action, ActionKind, ChunkCost, Program, Schedule
+from trainer.schedule.checker import check, check_blocking
+from trainer.schedule.posting import posted_late
 from trainer.schedule.simulator import simulate
 from trainer.schedule.timeline import Timeline
 
@@ -30,6 +32,9 @@ class Layout:
     micro_batch_size: int
     zero: int
     compiled: bool = False
+    # The planned times, by which receives are posted on NCCL. Without them, all chunks are alike.
+    chunk_costs: tuple[ChunkCost, ...] = field(default=(), compare=False)
+    transfer_s: tuple[float, ...] = field(default=(), compare=False)
 
     @property
     def global_batch_size(self) -> int:
@@ -37,6 +42,26 @@ class Layout:
 
     def units(self, chunk: int) -> range:
         return range(self.bounds[chunk], self.bounds[chunk + 1])
+
+    def step_programs(self, on_nccl: bool) -> tuple[Program, ...]:
+        """Posting receives later takes no more buffers, so the planned memory holds for both."""
+        if not on_nccl:
+            return self.programs
+        late = posted_late(self.programs, self._timeline(self.schedule))
+        check(self.schedule, late)
+        return late
+
+    def evaluation_programs(self, on_nccl: bool) -> tuple[Program, ...]:
+        programs = transfers.forward_only(self.schedule)
+        if not on_nccl:
+            return programs
+        late = posted_late(programs, self._timeline(self.schedule.forwards()))
+        check_blocking(self.schedule.name, late)
+        return late
+
+    def _timeline(self, schedule: Schedule) -> Timeline:
+        costs = self.chunk_costs or (ChunkCost(1.0, 1.0, 1.0),) * len(schedule.placement)
+        return simulate(schedule, costs, self.transfer_s or 0.0)
 
 
 @dataclass(frozen=True)
@@ -283,6 +308,8 @@ def _read(stored: Json) -> Plan:
             stored["micro_batch_size"],
             stored["zero"],
             detail.get("compiled", False),
+            costs,
+            transfer_s,
         ),
         cuts=tuple(stored["cuts"]),
         costs=stored["costs"],

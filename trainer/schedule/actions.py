@@ -1,6 +1,6 @@
 """What a stage does in a step, as data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Literal, NamedTuple
@@ -61,6 +61,11 @@ class Schedule:
             if kind != "W" and is_remote(chunk - onward):
                 return order[n:]
         return order
+
+    def forwards(self) -> "Schedule":
+        """The schedule of an evaluation pass."""
+        actions = tuple(tuple(a for a in order if a.kind == "F") for order in self.actions)
+        return replace(self, actions=actions)
 
     def chunks_of(self, stage: int) -> list[int]:
         return [chunk for chunk, holder in enumerate(self.placement) if holder == stage]

@@ -6,7 +6,6 @@ order. The earliest transfer that is still open then always has both its stages 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from trainer.schedule.actions import Action, ChunkCost, Program, Receive, Schedule, Send
 from trainer.schedule.graph import Graph
@@ -43,5 +42,4 @@ def programs(
 
 def forward_only(schedule: Schedule) -> tuple[Program, ...]:
     """The programs of an evaluation pass."""
-    forwards = tuple(tuple(a for a in order if a.kind == "F") for order in schedule.actions)
-    return programs(replace(schedule, actions=forwards))
+    return programs(schedule.forwards())
