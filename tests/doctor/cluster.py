@@ -39,6 +39,10 @@ class Cluster:
         if step in ("link", "group"):
             within = len({self.hosts[member] for member in arguments[0]}) == 1
             return (10.0, 350.0, True) if within else (30.0, 45.0, True)
+        if step == "transfer":
+            return 30.0, 40.0, True, 1.5 + rank / 10
+        if step == "exchange":
+            return 20.0, 200.0 + rank, True, 0.4
         if step == "reach":
             return [None] * len(arguments[0])
         gpu = {"device": "cuda:0", "name": "NVIDIA H100 80GB HBM3", "uuid": f"GPU-{rank}"}

@@ -60,6 +60,34 @@ def test_the_groups_are_those_that_the_job_uses():
     assert [(group.kind, group.ranks) for group in shared] == [("dp", [0, 1])]
 
 
+@pytest.mark.parametrize(
+    ("mesh", "exchanging"),
+    [("mesh.dp=4 mesh.ep=4", [[0, 1, 2, 3]]), ("mesh.dp=2 mesh.cp=2 mesh.ep=1", [[0, 1], [2, 3]])],
+)
+def test_the_groups_of_cp_and_ep_run_an_all_to_all(mesh, exchanging):
+    job = f"model=tiny_moe hardware=h100 mesh.pp=1 mesh.tp=1 {mesh}"
+    report = Cluster(hosts=list("aaaa"), overrides=tuple(job.split())).examine()
+    measured = [group for group in report.groups if group.all_to_all_gb_per_s]
+    assert [group.ranks for group in measured] == exchanging
+    assert (measured[0].all_to_all_gb_per_s, measured[0].all_to_all_gib) == (200.0, 0.4)
+    assert "all-to-all GiB" in render(report.to_json())
+
+
+def test_links_between_stages_are_also_measured_as_nccl_trains_on_them():
+    report = Cluster().examine()
+    figures = {(*c.ranks,): (c.transfer_gb_per_s, c.product_slowdown) for c in report.links}
+    assert figures[0, 2] == (40.0, 1.7) and figures[0, 1] == (None, None)
+    assert "beside a receive" in render(report.to_json())
+    on_gloo = Cluster(on("join", range(6), "gloo")).examine()
+    assert "beside a receive" not in render(on_gloo.to_json())
+
+
+def test_the_report_says_why_a_kernel_was_passed_over():
+    reason = "FlashAttention-4 is not used, because it fails."
+    report = Cluster(on("load", [2, 3], lambda found: found | {"passed_over": [reason]})).examine()
+    assert f"On b:\n  driver 580.1\n  {reason}" in render(report.to_json())
+
+
 def test_a_gpu_is_held_to_its_own_model_and_memory():
     small = {"name": "NVIDIA GeForce RTX 3090", "memory_gib": 24.0, "free_memory_gib": 23.0}
     loaded = on("load", [4, 5], lambda found: found | small)

@@ -1,6 +1,8 @@
 """The measurements themselves, and the orders that ask for them."""
 
+import os
 import threading
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -9,8 +11,11 @@ import torch.distributed as dist
 
 from trainer.config.compose import compose
 from trainer.doctor import devices, orders, reach, transfers
+from trainer.doctor.probe import Probe
+from trainer.engine import startup
 from trainer.errors import RunError
 from trainer.nn import attention_kernels as attention
+from trainer.parallel.world import World
 
 CPU = torch.device("cpu")
 
@@ -21,19 +26,53 @@ def _measure(world, spoiled):
     def spoil(tensor, *arguments, **options):
         real(tensor, *arguments, **options)
         if spoiled and world.rank == 1 and tensor.numel() > 1000:
-            tensor[777] += 1
+            tensor.view(-1)[777] += 1
 
     group = dist.new_group([0, 1])
     with patch.object(dist, real.__name__, spoil):
         link = transfers.Link(1 - world.rank, group, CPU).measure()
-        return link, transfers.measure_group(group, CPU)
+        return link, transfers.measure_group(group, CPU), transfers.measure_exchange(group, CPU)
 
 
-@pytest.mark.parametrize("spoiled", [None, "recv", "all_reduce"])
+@pytest.mark.parametrize("spoiled", [None, "recv", "all_reduce", "all_to_all_single"])
 def test_one_changed_value_is_noticed(pool, spoiled):
-    first, (link, group) = pool(2).run(_measure, spoiled)
-    assert (link.intact, group.intact) == (spoiled != "recv", spoiled != "all_reduce")
+    first, second = pool(2).run(_measure, spoiled)
+    intact = [spoiled != name for name in ("recv", "all_reduce", "all_to_all_single")]
+    assert [reading.intact for reading in second] == intact
     assert all(each.intact and each.gb_per_s > 0 and each.latency_us > 0 for each in first)
+
+
+def _transfer_as_on_nccl(world):
+    """The limits of the groups that carried a large message, and the step's result."""
+    posted, limits, used = [], {}, set()
+    new_group, irecv = dist.new_group, dist.irecv
+
+    def limited_group(ranks, pg_options=None):
+        group = new_group(ranks)
+        limits[group] = pg_options and pg_options.config.max_ctas
+        return group
+
+    def receive(tensor, peer, group):
+        used.add(limits[group])
+        posted.append(work := irecv(tensor, peer, group))
+        return SimpleNamespace(wait=lambda: (work.wait(), posted.clear()))
+
+    nccl = SimpleNamespace(Options=lambda: SimpleNamespace(config=SimpleNamespace()))
+    probe = Probe(compose(["train.precision=fp32"]))
+    with (
+        patch.dict(os.environ),
+        patch.object(startup, "join", lambda *_: World(CPU, world.control)),
+        patch.multiple(dist, get_backend=lambda: "nccl", new_group=limited_group, irecv=receive),
+        patch.object(dist, "ProcessGroupNCCL", nccl, create=True),
+        patch.object(devices, "product_timer", lambda *_: lambda: 3.0 if posted else 2.0),
+    ):
+        probe.join(0, [[0, 1]], [[0, 1]])
+        return used, probe.transfer([0, 1])
+
+
+def test_a_product_is_timed_beside_a_receive_that_is_limited_as_in_training(pool):
+    for limits, (_, _, intact, slowdown) in pool(2).run(_transfer_as_on_nccl):
+        assert (limits, intact, slowdown) == ({4}, True, 1.5)
 
 
 def test_one_wrong_value_of_a_product_is_noticed():
@@ -50,9 +89,9 @@ def test_one_wrong_value_of_a_product_is_noticed():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_kernel_that_ignores_documents_is_noticed(precision):
     config, real = compose([f"train.precision={precision}"]), attention.fused
-    assert "each document" in devices.check_attention(config, CPU)
+    assert "each document" in devices.check_attention(config, CPU).name
 
-    def leaky(q, k, v, batch):
+    def leaky(q, k, v, batch, window):
         return real(q, k, v, devices._batch(CPU, 128, 1))
 
     with patch.object(attention, "fused", leaky), pytest.raises(RunError, match="wrong result"):

@@ -13,6 +13,7 @@ import torch
 from trainer import console
 from trainer.config.compose import compose
 from trainer.errors import RunError
+from trainer.nn import attention_kernels, flash
 from trainer.planning.costs import Profile, UnitCost
 from trainer.planning.planner import make_plan
 from trainer.training import profiler, profiles
@@ -61,6 +62,35 @@ def test_sizes_are_cached_and_measured_again_together(rounds, tmp_path):
 
     next((tmp_path / "profiles").iterdir()).write_text("[")
     assert set(profiles.local_profiles(*job())) == set(rounds) == {1, 2, 4}
+
+
+@pytest.mark.parametrize(
+    ("module", "distribution"),
+    [("fla", "fla_core"), ("mamba_ssm", "mamba_ssm"), ("transformers", "transformers")],
+)
+def test_another_version_of_a_kernels_package_is_profiled_again(
+    rounds, monkeypatch, tmp_path, module, distribution
+):
+    one = job("train.micro_batch_size=1")
+    profiles.local_profiles(*one)
+    for version in ("98.0", "99.0"):
+        info = tmp_path / version / f"{distribution}-{version}.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {distribution}\nVersion: {version}\n")
+        (tmp_path / version / f"{module}.py").touch()
+        monkeypatch.syspath_prepend(tmp_path / version)
+        rounds.clear()
+        profiles.local_profiles(*one)
+        assert rounds
+
+
+def test_another_attention_kernel_is_profiled_again(rounds, monkeypatch):
+    for name, is_new in (("one", True), ("another", True), ("one", False)):
+        chosen = flash.Choice(name, None, ())
+        monkeypatch.setattr(attention_kernels, "choice", lambda *_, chosen=chosen: chosen)
+        rounds.clear()
+        profiles.local_profiles(*job("train.micro_batch_size=1"))
+        assert bool(rounds) == is_new
 
 
 @pytest.fixture

@@ -14,8 +14,10 @@ import torch
 import trainer
 from trainer.config.schema import Config, HardwareConfig
 from trainer.data.sequences import Sequences
+from trainer.engine import kernels
 from trainer.errors import RunError
 from trainer.nn import attention_kernels as attention
+from trainer.nn import flash
 from trainer.nn.batch import Batch, microbatches
 from trainer.nn.unit import DTYPES
 from trainer.planning.hardware import BF16_CAPABILITY, GIB, driver_version, resolve_hardware
@@ -31,6 +33,7 @@ class _Sizes(NamedTuple):
 
 _SIZES = {"cuda": _Sizes(8192, 2**29, 4096, 16), "cpu": _Sizes(256, 2**25, 256, 1)}
 _TIMED_HEAD_DIM = 128
+_CHECKED_LENGTH = 64
 _LEAST_TRIALS, _TRIALS_S = 3, 0.15
 _SMALL_KERNELS = 200
 # Far above rounding, and far below what a wrong product or a wrong mask gives.
@@ -39,8 +42,9 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 2e-2}
 
 def versions() -> dict[str, str]:
     found = {"stagewise": trainer.__version__, "python": platform.python_version()}
-    found |= {name: importlib.metadata.version(name) for name in ("deepspeed", "transformers")}
+    found["deepspeed"] = importlib.metadata.version("deepspeed")
     found["torch"] = str(torch.__version__)
+    found |= kernels.package_versions()
     if driver := driver_version():
         found["driver"] = driver
     if torch.version.cuda:
@@ -69,25 +73,25 @@ def identify(config: Config, device: torch.device) -> dict[str, Any]:
     }
 
 
-def check_attention(config: Config, device: torch.device) -> str:
-    """Check the kernel that training would use on the model's head size, and return its name."""
-    model, dtype = describe(config), DTYPES[config.train.precision]
-    if model.library:
-        return f"{model.library.attention} attention in transformers (not checked here)"
-    if (architecture := model.architecture) is None:
-        return "none" if config.model.kind == "emulated" else "the model's own"
-    if architecture.attention == "unfused":
-        return "plain products (model.attention=unfused)"
-    packed = config.data.document_mask or bool(architecture.sliding_window)
-    name = attention.kernel_name(device, dtype, architecture.head_dim, packed)
-    batch = _batch(device, 64, 2 if packed else 1)
+def check_attention(config: Config, device: torch.device) -> flash.Choice:
+    """Return the kernel that training would use. That of a native model is checked on its heads."""
+    model = describe(config)
+    chosen = kernels.attention_kernel(config, model, device)
+    if model.architecture is None or model.architecture.attention == "unfused":
+        return chosen
+    heads = kernels.attention_heads(config, model)
+    dtype = DTYPES[config.train.precision]
+    window = _CHECKED_LENGTH // 2 if heads.windowed else None
+    batch = _batch(device, _CHECKED_LENGTH, 2 if config.data.document_mask else 1)
     q, k, v = (
-        torch.randn(*batch.tokens.shape, heads, architecture.head_dim, device=device, dtype=dtype)
-        for heads in (2, 1, 1)
+        torch.randn(*batch.tokens.shape, count, heads.size, device=device, dtype=dtype)
+        for count in (heads.queries, heads.keys, heads.keys)
     )
-    wanted = attention.unfused(q.float(), k.float(), v.float(), batch)
-    _require_close(torch.cat(attention.fused(q, k, v, batch)), wanted, dtype, name)
-    return name
+    wanted = attention.unfused(q.float(), k.float(), v.float(), batch, window)
+    with attention.cudnn_if_whole(batch):
+        found = torch.cat(attention.fused(q, k, v, batch, window))
+    _require_close(found, wanted, dtype, chosen.name)
+    return chosen
 
 
 def benchmark(config: Config, device: torch.device) -> dict[str, float]:
@@ -109,9 +113,26 @@ def benchmark(config: Config, device: torch.device) -> dict[str, float]:
     return rates
 
 
+def product_timer(config: Config, device: torch.device) -> Callable[[], float]:
+    """Return a function that times a product in the job's precision, and allocates nothing."""
+    size = _SIZES[device.type].matrix
+    dtype = DTYPES[config.train.precision]
+    left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
+    return lambda: _best_s(device, lambda: torch.mm(left, right, out=out))
+
+
+def outside_torch_gib(device: torch.device) -> float:
+    """The memory of a GPU that is in use, and that torch's allocator does not hold."""
+    if device.type != "cuda":
+        return 0.0
+    free, total = torch.cuda.mem_get_info(device)
+    return (total - free - torch.cuda.memory_reserved(device)) / GIB
+
+
 def synchronize(device: torch.device) -> None:
+    """Wait for this rank's own work, and not for a receive that it has only posted."""
     if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        torch.cuda.current_stream(device).synchronize()
 
 
 def _best_s(device: torch.device, work: Callable[[], object]) -> float:
@@ -154,7 +175,8 @@ def _attention_tflops(config: Config, device: torch.device, sizes: _Sizes) -> fl
     q, k, v = (torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for _ in "qkv")
 
     def forward_and_backward() -> None:
-        outputs = attention.fused(q, k, v, batch)
+        with attention.cudnn_if_whole(batch):
+            outputs = attention.fused(q, k, v, batch)
         torch.autograd.grad(outputs, (q, k, v), [out.detach() for out in outputs])
 
     product_flops = 2 * documents * sizes.heads * sizes.seq_len**2 * _TIMED_HEAD_DIM

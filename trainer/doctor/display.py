@@ -11,6 +11,14 @@ from trainer.doctor.readings import listed
 
 _Json = dict[str, Any]
 
+# These columns are shown only where something was measured for them.
+_FURTHER_COLUMNS = {
+    "transfer_gb_per_s": "GB/s as stages send",
+    "product_slowdown": "product's time beside a receive",
+    "all_to_all_gb_per_s": "all-to-all GB/s",
+    "all_to_all_gib": "all-to-all GiB",
+}
+
 
 def show(report: _Json, as_json: bool) -> None:
     """`report` is what `Report.to_json` gives, which may have come through a file."""
@@ -54,20 +62,24 @@ def _software(devices: Sequence[_Json]) -> str:
             text = ", ".join(f"{name} {version}" for name, version in device["versions"].items())
             if device["attention"]:
                 text += f"\n  attention: {device['attention']}"
+            text += "".join(f"\n  {sentence}" for sentence in device["passed_over"])
             hosts[text][device["host"]] = None
     return "\n".join(f"On {listed([*names])}:\n  {text}" for text, names in hosts.items())
 
 
 def _connections(title: str, connections: Sequence[_Json]) -> str:
     content = {True: "intact", False: "CORRUPTED", None: "not measured"}
+    further = [key for key in _FURTHER_COLUMNS if any(c[key] is not None for c in connections)]
     rows = [
         [
             *(c["kind"], listed(c["ranks"]), listed([*dict.fromkeys(c["hosts"])])),
             *(_number(c["latency_us"]), _number(c["gb_per_s"]), content[c["intact"]]),
+            *(_number(c[key]) for key in further),
         ]
         for c in connections
     ]
-    return _table([title, "ranks", "hosts", "latency µs", "GB/s", "content"], rows)
+    head = [title, "ranks", "hosts", "latency µs", "GB/s", "content"]
+    return _table(head + [_FURTHER_COLUMNS[key] for key in further], rows)
 
 
 def _verdict(report: _Json) -> str:

@@ -42,6 +42,7 @@ class Examination:
             self._check_routes(addresses)
             self._join()
             self._check_connections()
+            self._check_uses()
         except _CannotGoOn:
             pass
         outliers.add_warnings(report, self._config)
@@ -113,8 +114,9 @@ class Examination:
         report.links = topology.links(mesh, hosts, experts)
         report.groups = topology.groups(mesh, hosts, experts)
         groups = list(dict.fromkeys(tuple(each.ranks) for each in report.links + report.groups))
+        stage_links = [link.ranks for link in report.links if link.kind == "pp"]
         port = self._alone("reserve_port", {0: ()}, "opening a port")[0]
-        arguments = dict.fromkeys(self._everyone, (port, groups))
+        arguments = dict.fromkeys(self._everyone, (port, groups, stage_links))
         answers = self._ask("join", arguments, self._timeout_s, True)
         self._note_silence(answers, "joining the others")
         if report.ok:
@@ -142,23 +144,45 @@ class Examination:
                     if time.monotonic() < deadline:
                         self._measure(step, together)
 
+    def _check_uses(self) -> None:
+        """Measure the transfers between stages and the all-to-alls as training runs them."""
+        report = self._report
+        mesh = Mesh.of(self._config.mesh)
+        exchanging = mesh.groups("cp") + mesh.groups("ep")
+        on_nccl = report.backend == "nccl"
+        for step, connections in (
+            ("transfer", [link for link in report.links if link.kind == "pp" and on_nccl]),
+            ("exchange", [group for group in report.groups if group.ranks in exchanging]),
+        ):
+            for together in topology.rounds(connections, "hosts" if self._on_cpus else "ranks"):
+                self._measure(step, together)
+
     def _measure(self, step: str, connections: Sequence[Connection]) -> None:
         report = self._report
         arguments = {rank: (each.ranks,) for each in connections for rank in each.ranks}
         answers = self._ask(step, arguments, self._timeout_s, True)
-        self._note_silence(answers, f"using a {step}")
+        is_link = step in ("link", "transfer")
+        self._note_silence(answers, "using a link" if is_link else "using a group")
         for each in connections:
             name = f"The {each.kind} group of {report.name(each.ranks)}"
-            if step == "link":
+            if is_link:
                 name = "The link between {} and {}".format(*(report.name([r]) for r in each.ranks))
             if not all(rank in answers.results for rank in each.ranks):
                 if set(each.ranks).isdisjoint(answers.silent):
                     self._note_failure(name, each.ranks, answers)
                 continue
-            latencies, rates, intact = zip(*(answers.results[r] for r in each.ranks), strict=True)
+            results = (answers.results[rank] for rank in each.ranks)
+            latencies, rates, intact, *costs = zip(*results, strict=True)
             # The slower direction counts, and the best of the attempts.
-            each.latency_us = min(max(latencies), each.latency_us or float("inf"))
-            each.gb_per_s = max(min(rates), each.gb_per_s or 0.0)
+            if step == "transfer":
+                each.transfer_gb_per_s = min(rates)
+                each.product_slowdown = max(costs[0])
+            elif step == "exchange":
+                each.all_to_all_gb_per_s = min(rates)
+                each.all_to_all_gib = max(costs[0]) if report.backend == "nccl" else None
+            else:
+                each.latency_us = min(max(latencies), each.latency_us or float("inf"))
+                each.gb_per_s = max(min(rates), each.gb_per_s or 0.0)
             if not all(intact) and each.intact is not False:
                 remedy = (
                     "Do not train on it. Check the cable and the adapters, and within a host try "

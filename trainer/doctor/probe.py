@@ -12,6 +12,8 @@ from trainer.config.schema import Config
 from trainer.doctor import devices, reach, transfers
 from trainer.engine import startup
 from trainer.engine.devices import require_precision, usable_gpu
+from trainer.parallel.listening import listener
+from trainer.parallel.world import World
 
 _DAY_S = 86400.0  # rank 0 keeps the deadlines, and torch's would end a rank that it could name
 
@@ -23,11 +25,11 @@ class Probe:
         self._wire = self._device
         self._server: socket.socket | None = None
         self._reserved: socket.socket | None = None
-        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self._world: World
 
     def listen(self) -> tuple[str, int]:
         address = reach.gloo_address()
-        self._server = reach.listen(address, int(os.environ["WORLD_SIZE"]))
+        self._server = listener(address)  # the kernel completes connections, so none is accepted
         return address, self._server.getsockname()[1]
 
     def reach(self, targets: Sequence[tuple[str, int]], timeout_s: float) -> list[str | None]:
@@ -44,7 +46,8 @@ class Probe:
         startup.preload()
         startup.tune_process(int(os.environ["LOCAL_WORLD_SIZE"]))
         found = devices.identify(self._config, self._device)
-        return found | {"attention": devices.check_attention(self._config, self._device)}
+        attention = devices.check_attention(self._config, self._device)
+        return found | {"attention": attention.name, "passed_over": attention.passed_over}
 
     def benchmark(self) -> dict[str, float]:
         return devices.benchmark(self._config, self._device)
@@ -56,19 +59,36 @@ class Probe:
         self._reserved.bind(("", 0))
         return self._reserved.getsockname()[1]
 
-    def join(self, port: int, groups: Sequence[list[int]]) -> str:
+    def join(self, port: int, groups: Sequence[list[int]], stage_links: Sequence[list[int]]) -> str:
         """Meet the others as training does. Every rank must make every group, in one order."""
         os.environ["MASTER_PORT"] = str(port)  # the doctor's orders have taken the launcher's
-        startup.join(self._device.type, _DAY_S)
-        self._groups = {tuple(ranks): dist.new_group(ranks) for ranks in groups}
-        backend = str(dist.get_backend())
-        if backend == "nccl":  # ranks that share a GPU use gloo, and send through the host
+        self._world = world = startup.join(self._device.type, _DAY_S)
+        for ranks in groups:
+            world.group(ranks)
+        if world.on_nccl:  # ranks that share a GPU use gloo, and send through the host
             self._wire = self._device
-        return backend
+            for ranks in stage_links:
+                world.group(ranks, link=True)
+        return str(dist.get_backend())
 
     def link(self, ranks: list[int]) -> transfers.Reading:
-        (peer,) = set(ranks) - {dist.get_rank()}
-        return transfers.Link(peer, self._groups[tuple(ranks)], self._wire).measure()
+        return self._end_of(ranks, between_stages=False).measure()
+
+    def transfer(self, ranks: list[int]) -> tuple[float, float, bool, float]:
+        """The reading of a link as stages use it, and how much its waiting slows a product."""
+        end = self._end_of(ranks, between_stages=True)
+        reading = end.measure()
+        return *reading, end.product_slowdown(devices.product_timer(self._config, self._device))
+
+    def _end_of(self, ranks: list[int], between_stages: bool) -> transfers.Link:
+        (peer,) = set(ranks) - {self._world.rank}
+        return transfers.Link(peer, self._world.group(ranks, link=between_stages), self._wire)
 
     def group(self, ranks: list[int]) -> transfers.Reading:
-        return transfers.measure_group(self._groups[tuple(ranks)], self._wire)
+        return transfers.measure_group(self._world.group(ranks), self._wire)
+
+    def exchange(self, ranks: list[int]) -> tuple[float, float, bool, float]:
+        """The reading of a group's all-to-all, and the GiB that NCCL took for it."""
+        before_gib = devices.outside_torch_gib(self._wire)
+        reading = transfers.measure_exchange(self._world.group(ranks), self._wire)
+        return *reading, devices.outside_torch_gib(self._wire) - before_gib

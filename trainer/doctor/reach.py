@@ -35,12 +35,6 @@ def gloo_address() -> str:
     return usable[interface]
 
 
-def listen(address: str, peers: int) -> socket.socket:
-    """The kernel completes the connections, so nobody needs to accept them."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address, 0), family=family, backlog=peers)
-
-
 def refusals(targets: Sequence[tuple[str, int]], timeout_s: float) -> list[str | None]:
     """For each address and port, why it cannot be reached, or None."""
 

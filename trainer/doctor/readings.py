@@ -24,6 +24,7 @@ class Device:
     visible_gpus: int | None = None
     versions: dict[str, str] = field(default_factory=dict)
     attention: str | None = None
+    passed_over: Sequence[str] = ()  # why each newer attention kernel that is installed is not used
     bf16_tflops: float | None = None
     fp32_tflops: float | None = None
     attention_tflops: float | None = None
@@ -45,6 +46,12 @@ class Connection:
     latency_us: float | None = None
     gb_per_s: float | None = None
     intact: bool | None = None  # whether every value arrived as it was sent
+    # Of a link between stages on NCCL, whose kernels training holds to a few thread blocks.
+    transfer_gb_per_s: float | None = None
+    product_slowdown: float | None = None  # a product's time beside a waiting receive, over alone
+    # Of a group that cp or ep uses.
+    all_to_all_gb_per_s: float | None = None
+    all_to_all_gib: float | None = None  # what NCCL took of each GPU for it
 
     @property
     def crosses_hosts(self) -> bool:

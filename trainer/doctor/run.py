@@ -1,7 +1,6 @@
 """`stagewise doctor` on one rank. Every rank obeys rank 0, which also leads the examination."""
 
 import os
-import socket
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from trainer import console
 from trainer.config.schema import Config
 from trainer.doctor import orders, preset
 from trainer.doctor.display import show
@@ -16,6 +16,7 @@ from trainer.doctor.examination import Examination
 from trainer.doctor.probe import Probe
 from trainer.doctor.task import HOSTS_VARIABLE, REPORT_FILE, DoctorTask
 from trainer.errors import RunError
+from trainer.parallel.listening import listener
 from trainer.runs.files import write_json
 
 
@@ -27,7 +28,8 @@ def run_doctor(config: Config, task: DoctorTask, doing: Callable[[str], None]) -
     leader = orders.Orders(_store(host=True), doing)
     # In a thread, so that rank 0 can still report when its own device or link is stuck.
     threading.Thread(target=_serve, args=(config, rank), daemon=True).start()
-    report = Examination(config, hosts, leader.ask).run()
+    with console.json_only(True):  # notices go to the log, since the report has all that they say
+        report = Examination(config, hosts, leader.ask).run()
     failure = None
     if not report.ok:
         logs = Path(str(config.run.dir), "logs")
@@ -57,14 +59,11 @@ def _serve(config: Config, rank: int) -> None:
 def _store(host: bool = False) -> dist.Store:
     """A rank that cannot reach it keeps trying, until rank 0 has named it and ended the job."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    listener = None
-    if host and address == "127.0.0.1":  # left alone, the store listens on every interface
-        listener = socket.create_server((address, port), backlog=socket.SOMAXCONN).detach()
     return dist.TCPStore(
         address,
         port,
         is_master=host,
         timeout=timedelta(days=1),
         wait_for_workers=False,
-        master_listen_fd=listener,
+        master_listen_fd=listener(address, port).detach() if host else None,
     )

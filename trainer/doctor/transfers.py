@@ -1,6 +1,7 @@
 """Timing the traffic between ranks, with its content checked."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ _LONG_ENOUGH_S = 0.04  # messages grow until they take this long, so a slow link
 _PINGS, _TRIALS = 20, 3
 _MOST_PINGING_S = 1.0
 _SCRAMBLE = 2_654_435_761  # any large odd number
+_AWAITED_BYTES = 2**23
+_KEPT_WAITING_S = 0.5  # longer than it takes to time a product
 _STOP, _PING = -1, 0
 
 
@@ -43,6 +46,33 @@ class Link:
             return Reading(*self._send_all(), self._receive_all())
         intact = self._receive_all()
         return Reading(*self._send_all(), intact)
+
+    def product_slowdown(self, product_s: Callable[[], float]) -> float:
+        """How many times longer this end's product takes while a receive waits for its sender."""
+        alone_s = product_s()
+        if dist.get_rank() < self._peer:
+            beside_s = self._beside_a_receive(product_s)
+            self._keep_waiting()
+        else:
+            self._keep_waiting()
+            beside_s = self._beside_a_receive(product_s)
+        return beside_s / alone_s
+
+    def _beside_a_receive(self, product_s: Callable[[], float]) -> float:
+        # NCCL gives a large message all the thread blocks that the group allows.
+        buffer = torch.empty(_AWAITED_BYTES, dtype=torch.uint8, device=self._wire)
+        self._tell(_PING)
+        work = dist.irecv(buffer, self._peer, self._group)
+        assert work is not None
+        seconds = product_s()
+        work.wait()
+        return seconds
+
+    def _keep_waiting(self) -> None:
+        payload = torch.empty(_AWAITED_BYTES, dtype=torch.uint8, device=self._wire)
+        self._hear()
+        time.sleep(_KEPT_WAITING_S)
+        dist.send(payload, self._peer, self._group)
 
     def _send_all(self) -> tuple[float, float]:
         self._round_trip_s(_PING)  # NCCL connects on first use
@@ -104,32 +134,70 @@ class Link:
 
 def measure_group(group: dist.ProcessGroup, wire: torch.device) -> Reading:
     """Time all-reduces. The rate is the bus bandwidth, which compares with that of one link."""
-    members, place = dist.get_world_size(group), dist.get_rank(group)
+    members = group.size()
+
+    def prepare(size_bytes: int) -> _Trial:
+        # Small whole numbers, whose sum is exact in any order.
+        base = (pattern(size_bytes, wire) % 251).float()
+        values = base + group.rank()
+        wanted = base * members + sum(range(members))
+        return _Trial(lambda: dist.all_reduce(values, group=group), values, wanted)
+
+    return _measure_collective(prepare, 2 * (members - 1) / members, group, wire)
+
+
+def measure_exchange(group: dist.ProcessGroup, wire: torch.device) -> Reading:
+    """Time all-to-alls. The rate is that at which a rank sends to all the others together."""
+    members = group.size()
+
+    def prepare(size_bytes: int) -> _Trial:
+        words = pattern(max(4, size_bytes // members), wire)
+        ranks = torch.arange(members, dtype=torch.int32, device=wire)[:, None]
+        # Each word also tells its sender and its receiver.
+        sent = words ^ (group.rank() * members + ranks)
+        wanted = words ^ (ranks * members + group.rank())
+        arrived = torch.zeros_like(sent)
+        return _Trial(lambda: dist.all_to_all_single(arrived, sent, group=group), arrived, wanted)
+
+    return _measure_collective(prepare, (members - 1) / members, group, wire)
+
+
+class _Trial(NamedTuple):
+    run: Callable[[], object]
+    result: Tensor
+    wanted: Tensor
+
+
+def _measure_collective(
+    prepare: Callable[[int], _Trial],
+    moved_share: float,
+    group: dist.ProcessGroup,
+    wire: torch.device,
+) -> Reading:
+    """`moved_share` is what a rank sends, as a share of the size that is prepared."""
     intact = True
 
     def best_s(size_bytes: int) -> float:
         nonlocal intact
-        # Small whole numbers, whose sum is exact in any order.
-        base = (pattern(size_bytes, wire) % 251).float()
-        wanted, times = base * members + sum(range(members)), []
+        times = []
         for _ in range(_TRIALS + 1):
-            values = base + place
+            trial = prepare(size_bytes)
             dist.all_reduce(torch.zeros(1, device=wire), group=group)  # start together
             synchronize(wire)
             began = time.perf_counter()
-            dist.all_reduce(values, group=group)
+            trial.run()
             synchronize(wire)
             times.append(time.perf_counter() - began)
-            intact &= torch.equal(values, wanted)
+            intact &= torch.equal(trial.result, trial.wanted)
         # Every member must come to the same decision about the next size.
         slowest = torch.tensor(times, device=wire)
         dist.all_reduce(slowest, dist.ReduceOp.MAX, group)
         return float(slowest.min())
 
-    latency_s, size = best_s(4), _SMALLEST_BYTES
+    latency_s = best_s(4)
+    size = _SMALLEST_BYTES
     while (seconds := best_s(size)) < _LONG_ENOUGH_S + 2 * latency_s:
         if size >= _LARGEST_BYTES[wire.type]:
             break
         size *= 4
-    moved_bytes = 2 * size * (members - 1) / members
-    return Reading(latency_s * 1e6, moved_bytes / seconds / 1e9, intact)
+    return Reading(latency_s * 1e6, moved_share * size / seconds / 1e9, intact)

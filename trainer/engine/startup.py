@@ -6,7 +6,6 @@ import gc
 import importlib
 import logging
 import os
-import socket
 import warnings
 from datetime import timedelta
 
@@ -15,6 +14,7 @@ import torch.distributed as dist
 
 from trainer.engine.devices import usable_gpu
 from trainer.garbage import collection_paused
+from trainer.parallel.listening import listener
 from trainer.parallel.world import World
 
 # DeepSpeed and torch import these while the first engine is built, which takes seconds per rank.
@@ -90,12 +90,12 @@ def join(device: str, timeout_s: float) -> World:
 
 
 def _open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
-    """Left alone, torch's store listens on every interface, whatever address it is given."""
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    if rank or address != "127.0.0.1":
+    if rank:
         return next(dist.rendezvous("env://", timeout=timeout))[0]
-    listener = socket.create_server((address, port), backlog=size).detach()
-    return dist.TCPStore(address, port, size, True, timeout, master_listen_fd=listener)
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
+    server = listener(address, port).detach()
+    return dist.TCPStore(address, port, size, True, timeout, master_listen_fd=server)
 
 
 def _devices_are_shared(store: dist.Store, rank: int, size: int, device: torch.device) -> bool:

@@ -22,6 +22,7 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.data.prepare import peek
 from trainer.engine.devices import require_precision, usable_gpu
+from trainer.engine.kernels import attention_kernel, package_versions
 from trainer.engine.startup import tune_process
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import seed_of
@@ -44,6 +45,7 @@ class Device(NamedTuple):
     name: str  # the GPU's UUID or the host's name, which ranks that share it have in common
     memory_gib: float | None = None  # of a GPU
     busy: int = 1  # the ranks that can compute on it at one time
+    kernels: tuple[str, ...] = ()  # the attention kernel and the packages' versions
 
 
 class _Task(NamedTuple):
@@ -68,10 +70,11 @@ def local_profiles(config: Config, model: ModelSpec) -> Profiles:
         places = [torch.device("cuda", index) for index in range(size if is_here else 1)]
     devices, task = [describe_device(place, size) for place in places], _task(config, model)
     kinds: dict[str, Profiles] = {}
-    for place, device in zip(places, devices, strict=True):
-        if device.kind not in kinds:
+    for place, bare in zip(places, devices, strict=True):
+        if bare.kind not in kinds:
             if place.type == "cuda":
                 require_precision(usable_gpu(place.index), config.train.precision)
+            device = _with_kernels(bare, config, model, place)
             if not (found := _cached(config, model, task, device)):
                 found = _measure(config, model, task, place, device.busy - 1)
                 _store(config, model, task, device, found)
@@ -83,6 +86,7 @@ def shared_profiles(config: Config, model: ModelSpec, world: World) -> Profiles:
     """Profile on the ranks at the same time, as they will compute. Only rank 0 gets the result."""
     world.doing("profiling")
     own = describe_device(world.device, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    own = _with_kernels(own, config, model, world.device)
     devices = world.all_gather(own)
     firsts = {device.kind: device for device in reversed(devices)}
     task = on_first(world, partial(_task, config, model))
@@ -122,6 +126,11 @@ def describe_device(place: torch.device, ranks_on_host: int) -> Device:
     kind = next((line for line in lines if line.startswith("model name")), platform.machine())
     room = max(1, len(os.sched_getaffinity(0)) // (threads := torch.get_num_threads()))
     return Device(f"{kind}, {threads} threads", platform.node(), busy=min(ranks_on_host, room))
+
+
+def _with_kernels(device: Device, config: Config, model: ModelSpec, place: torch.device) -> Device:
+    versions = (f"{name} {version}" for name, version in package_versions().items())
+    return device._replace(kernels=(attention_kernel(config, model, place).name, *versions))
 
 
 def _task(config: Config, model: ModelSpec) -> _Task:
@@ -230,7 +239,7 @@ def by_stage(
 def _cache_path(config: Config, model: ModelSpec, task: _Task, device: Device, size: int) -> Path:
     mesh = Mesh.of(config.mesh)
     key = seed_of(
-        (__version__, torch.__version__, device.kind, device.busy),
+        (__version__, torch.__version__, device.kind, device.busy, device.kernels),
         (size, config.data.seq_len, config.train.precision, config.optim.kind),
         (mesh.tp, mesh.sequence_parallel, mesh.cp, mesh.ep, config.model.compile is True),
         list(model.blocks),  # their keys cover adapters and 4-bit weights

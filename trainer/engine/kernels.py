@@ -1,0 +1,62 @@
+"""Which kernels a job's speed depends on. The profile's key and `doctor` both read this."""
+
+from importlib import metadata
+from importlib.util import find_spec
+
+import torch
+
+from trainer.config.mesh import Mesh
+from trainer.config.schema import Config
+from trainer.models.units import ModelSpec
+from trainer.nn import attention_kernels, flash
+from trainer.nn.unit import DTYPES
+
+# By the module that is imported, the distributions that may bring it.
+_PACKAGES = {
+    "transformers": ("transformers",),
+    "triton": ("triton",),
+    "bitsandbytes": ("bitsandbytes",),
+    "flash_attn": ("flash-attn-4", "flash-attn"),
+    "flash_attn_interface": ("flash-attn-3",),
+    "fla": ("fla-core", "flash-linear-attention"),
+    "mamba_ssm": ("mamba-ssm",),
+    "causal_conv1d": ("causal-conv1d",),
+}
+_USUAL_HEADS = flash.Heads(queries=4, keys=2, size=128, windowed=False)
+
+
+def package_versions() -> dict[str, str]:
+    """The installed packages that bring kernels or choose among them. None is imported."""
+    return {module: _version(names) for module, names in _PACKAGES.items() if find_spec(module)}
+
+
+def _version(distributions: tuple[str, ...]) -> str:
+    found = (each.version for name in distributions for each in metadata.distributions(name=name))
+    return next(found, "unknown")  # a source folder on the path has none
+
+
+def attention_heads(config: Config, model: ModelSpec) -> flash.Heads:
+    """The heads that one rank attends with. Only a native model's are known before it runs."""
+    if (architecture := model.architecture) is None:
+        return _USUAL_HEADS
+    mesh = Mesh.of(config.mesh)
+    shards = mesh.tp * mesh.cp
+    return flash.Heads(
+        queries=architecture.heads // shards,
+        keys=max(1, architecture.kv_heads // shards),
+        size=architecture.head_dim,
+        windowed=(architecture.sliding_window or config.data.seq_len) < config.data.seq_len,
+    )
+
+
+def attention_kernel(config: Config, model: ModelSpec, device: torch.device) -> flash.Choice:
+    """The kernel that serves the model's attention on this device."""
+    if model.library and model.library.attention in ("sdpa", "eager"):
+        return flash.Choice(f"{model.library.attention} attention in transformers", None, ())
+    if not (model.library or model.architecture):
+        return flash.Choice("none" if model.kind == "emulated" else "the model's own", None, ())
+    if model.architecture and model.architecture.attention == "unfused":
+        return flash.Choice("plain products (model.attention=unfused)", None, ())
+    heads = attention_heads(config, model)
+    dtype = DTYPES[config.train.precision]
+    return attention_kernels.choice(device, dtype, heads, config.data.document_mask)
