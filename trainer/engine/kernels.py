@@ -5,7 +5,6 @@ from importlib.util import find_spec
 
 import torch
 
-from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.models.units import ModelSpec
 from trainer.nn import attention_kernels, flash
@@ -39,8 +38,7 @@ def attention_heads(config: Config, model: ModelSpec) -> flash.Heads:
     """The heads that one rank attends with. Only a native model's are known before it runs."""
     if (architecture := model.architecture) is None:
         return _USUAL_HEADS
-    mesh = Mesh.of(config.mesh)
-    shards = mesh.tp * mesh.cp
+    shards = (config.mesh.tp or 1) * (config.mesh.cp or 1)
     return flash.Heads(
         queries=architecture.heads // shards,
         keys=max(1, architecture.kv_heads // shards),
