@@ -16,6 +16,7 @@ from tests.data.samples import config_for, epoch, jsonl, opened
 from trainer.data import examples
 from trainer.data.tokenizer import load_tokenizer, save_tokenizer
 from trainer.errors import InputError
+from trainer.hub.client import Repository
 
 TEXT = "The object's <call> isn't 12345 </s>cafe\u0301 camelCase  target\n"
 GENERIC_REGEX = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+|\s+"
@@ -143,8 +144,6 @@ def test_mistrals_regex_is_corrected_for_its_own_vocabulary(tmp_path, end, is_mi
 
 
 def test_a_class_that_the_library_corrects_by_the_models_name(folder, small, monkeypatch):
-    from trainer.hub.client import Repository
-
     with_a_class_that_rebuilds(folder)
     monkeypatch.setattr(Repository, "file", lambda _, name: folder / name)
     monkeypatch.setattr(Repository, "names_in", lambda *_: [])
@@ -164,7 +163,15 @@ def test_the_models_own_code_never_runs(tmp_path, folder, small):
     assert not (tmp_path / "ran").exists()
 
 
-def test_preparing_imports_neither_torch_nor_transformers(tmp_path, folder):
+def test_a_tokenizer_that_exists_only_as_python_is_refused(tmp_path):
+    update(tmp_path / "vocab.json", **{"<unk>": 0, "a": 1})
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    update(tmp_path / "tokenizer_config.json", tokenizer_class="CTRLTokenizer")
+    with pytest.raises(InputError, match="CTRLTokenizer has no form .* tokenize the data yourself"):
+        ids_of(tmp_path)
+
+
+def test_loading_imports_neither_torch_nor_transformers(folder):
     with_added_tokens_decoder(folder)
     program = (
         "import sys\n"

@@ -21,7 +21,8 @@ _LISTED_FILES = 256  # Every manifest holds this many names of each source at mo
 
 def fingerprint(config: Config, corpora: list[Corpus], shuffle: bool) -> dict[str, str]:
     """Return, by config key, all that decides which sequence stands at which position."""
-    data, total = config.data, sum(corpus.source.weight for corpus in corpora)
+    data = config.data
+    total = sum(corpus.source.weight for corpus in corpora)
     tokenizer = tokenizer_of(corpora)
     order = affecting(config, Affects.DATA_ORDER)
     order |= {"data.shuffle": shuffle, "data.eval_fraction": float(data.eval_fraction)}
@@ -87,11 +88,13 @@ def content_of(files: Sequence[Path], are_tokens: bool) -> str:
 def _source(corpus: Corpus) -> dict[str, Any]:
     files = corpus.source.files
     if corpus.entry:
-        content, tokens = content_digest(files), corpus.entry.arrays["tokens"].length
+        content = content_digest(files)
+        tokens = corpus.entry.arrays["tokens"].length
     else:
         last = corpus.held_out or corpus.rows
         assert isinstance(last, Windows)
-        content, tokens = corpus.content, last.end
+        content = corpus.content
+        tokens = last.end
     listed = files if len(files) <= _LISTED_FILES else ()
     return {
         "digest": corpus.digest,

@@ -88,7 +88,7 @@ def local_files(data: DataConfig, trains: bool = True, missing_ok: bool = False)
         found += training_sources(data) if trains or data.eval_fraction else []
     with suppress(*ignored):
         found += [source for sources in held_out_sources(data).values() for source in sources]
-    files = []
+    files: list[Path] = []
     for source in found:
         files += source.files
         files += [f.with_suffix(".idx") for f in source.files if f.suffix == ".bin"]
