@@ -58,7 +58,9 @@ def save_base(kind, folder, stop=IM_END, edit=None, dtype=torch.float32, **setti
             edit(model)
     model.to(dtype).save_pretrained(folder)
     write_tokenizer(folder)
-    (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
+    # Without a class, the tokenizer would get the rules and tokens that the model's type has.
+    names = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(names))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder
 
