@@ -3,24 +3,19 @@
 A field that changes the meaning of a chat is honoured or refused here.
 """
 
-import json
-import math
 import re
 from contextlib import suppress
 from typing import Any
 
 from trainer.config.schema import DataConfig
-from trainer.data import flags, parts, pretokenized, vendors
+from trainer.data import flags, pretokenized, vendors
 from trainer.data.fields import (
     CHAT_FIELDS,
-    FLAGGED_PARTS,
-    REASONING_FIELDS,
     BadRecord,
     Chat,
     Message,
     Pair,
     brief,
-    check_length,
     content_of,
     is_used,
     leaves,
@@ -31,15 +26,13 @@ from trainer.data.fields import (
     with_plain_names,
 )
 from trainer.data.ledger import Issue, Ledger
+from trainer.data.messages import CALLERS, RESULTS, filled_fields, read_messages, unpadded
 from trainer.data.pretokenized import IDS, Tokens
 
 Content = str | Chat | Pair | list[Tokens]
 
-_CALLERS = ("function_call", "tool_call")
-_RESULTS = ("observation", "function_response", "tool_response")
 _ANSWERS = ("completion", "output", "response")
 _INPUTS = ("input", "context")
-_PARTIAL_FLAGS = ("train_detail", "training_detail")
 _VARIABLES = ("chat_template_kwargs", "documents")
 _GEMINI_CHAT = "contents"
 _COLUMNS = {"instruction", "question", "chosen", "rejected", "role", _GEMINI_CHAT, *_ANSWERS}
@@ -73,7 +66,7 @@ def is_message(value: Any) -> bool:
         return False
     fields = with_plain_names(value)
     role = fields.get("role") or fields.get("from")
-    known = isinstance(role, str) and (role_of(role) or plain(role) in _CALLERS + _RESULTS)
+    known = isinstance(role, str) and (role_of(role) or plain(role) in CALLERS + RESULTS)
     return bool(known) and not any(name in fields for name in (*CHAT_FIELDS, *_ANSWERS))
 
 
@@ -103,7 +96,7 @@ def read_record(record: Any, data: DataConfig, padded: bool, ledger: Ledger) -> 
         record = {"messages": record}
     if not isinstance(record, dict):
         return content_of(record, data)
-    fields = _filled(record)
+    fields = filled_fields(record)
     if _is_pretokenized(fields, data):
         pretokenized.refuse_empty_targets(with_plain_names(record), fields)
         # A list under `loss_mask` marks tokens, and a single value the record.
@@ -123,10 +116,10 @@ def read_record(record: Any, data: DataConfig, padded: bool, ledger: Ledger) -> 
     if not _is_learned(fields, fields, data, ledger):
         return None
     for name, turns in chats.items():
-        fields[name] = _messages(turns, padded, ledger) if isinstance(turns, list) else turns
+        fields[name] = read_messages(turns, padded, ledger) if isinstance(turns, list) else turns
     for name in (*vendors.TOOL_FIELDS, *_VARIABLES):
         if padded and name in fields:
-            fields[name] = _unpadded(fields[name])
+            fields[name] = unpadded(fields[name])
     fields["tools"] = vendors.tool_definitions(fields)
     system = next((fields[name] for name in vendors.SYSTEM_FIELDS if fields.get(name)), "")
     fields["system"] = system = vendors.system_prompt(system)
@@ -180,16 +173,6 @@ def _is_learned(
         flags.refuse_rewards(fields)
     flags.refuse_media(fields)
     return True
-
-
-def _filled(record: dict[str, Any]) -> dict[str, Any]:
-    """Drop the fields that a table left empty: null, pandas' NaN, or a cell with no chat."""
-    return {
-        name: value
-        for name, value in with_plain_names(record).items()
-        if value is not None and not (isinstance(value, float) and math.isnan(value))
-        if not (value == "" and plain(name) in CHAT_FIELDS)
-    }
 
 
 def _empty_halves(record: dict[str, Any], fields: dict[str, Any]) -> dict[str, str]:
@@ -270,7 +253,7 @@ def _unread_question(name: str) -> BadRecord:
 
 
 def _is_question(turn: Any) -> bool:
-    fields = _filled(turn) if isinstance(turn, dict) else {}
+    fields = filled_fields(turn) if isinstance(turn, dict) else {}
     return role_of(str(fields.get("role") or fields.get("from"))) == "user"
 
 
@@ -298,94 +281,6 @@ def _alpaca(fields: dict[str, Any], answer: Any) -> list[Message]:
     ]
 
 
-def _messages(turns: list[Any], padded: bool, ledger: Ledger) -> list[Any]:
-    check_length(messages=len(turns))
-    messages = []
-    tool_names: dict[str, Any] = {}
-    for turn in turns:
-        if not isinstance(turn, dict):
-            messages.append(turn)  # for `fields` to refuse
-            continue
-        message = _with_content(turn)
-        flags.refuse_rewards(message)
-        flags.refuse_media(message)
-        if isinstance(message.get("content"), list):
-            message["content"] = _unpadded(message["content"]) if padded else message["content"]
-            simple = map(_filled, parts.messages_of(message, tool_names))
-            messages += [_message(one, padded, ledger) for one in simple]
-        else:
-            messages.append(_message(message, padded, ledger))
-    check_length(messages=len(messages))
-    return messages
-
-
-def _with_content(turn: dict[str, Any]) -> Message:
-    """Return the turn with what it says under `content`."""
-    given = with_plain_names(turn)
-    message = _filled(turn)
-    message.pop(FLAGGED_PARTS, None)
-    texts = ("content", "value", "text", "refusal", "parts")
-    if any(name in given for name in (*texts, "function_call", *REASONING_FIELDS)):
-        message["content"] = next((message[name] for name in texts if message.get(name)), "")
-        if not isinstance(given.get("content", ""), str | list | None):
-            message["content"] = given["content"]  # a number, say, which `fields` refuses
-    if message.pop("parts", None) and "from" not in message:
-        message.setdefault("role", "user")  # Gemini's default
-    return message
-
-
-def _message(message: Message, padded: bool, ledger: Ledger) -> Message:
-    role = plain(str(message.get("role") or message.get("from")))
-    if role in _RESULTS:
-        message["role"] = "tool"
-    elif role in _CALLERS:
-        message |= {"role": "assistant", "function_call": message.get("content"), "content": ""}
-    if message.get("function_call") and not message.get("tool_calls"):
-        functions = _listed(parsed(message["function_call"], "function_call"))
-        message["tool_calls"] = [{"type": "function", "function": one} for one in functions]
-    if calls := message.get("tool_calls"):
-        calls = parsed(_unpadded(calls) if padded else calls, "tool_calls")
-        message["tool_calls"] = [_call(call, ledger) for call in _listed(calls)]
-    if partial := next((name for name in _PARTIAL_FLAGS if message.get(name)), None):
-        raise BadRecord(
-            f"the field {partial!r} marks characters of a turn. Write the content as parts in its "
-            'place: [{"type": "text", "text": …, "train": false}, …].'
-        )
-    wanted = flags.is_wanted(message)
-    if role in _CALLERS or role_of(role) == "assistant":
-        if wanted is False:
-            ledger.count(Issue.MARKED_TURN)
-            message["weight"] = 0
-        elif FLAGGED_PARTS in message:
-            ledger.count(Issue.MARKED_PART)
-        return message
-    if wanted and FLAGGED_PARTS not in message and isinstance(message.get("content"), str):
-        message[FLAGGED_PARTS] = {"content": [(0, len(message["content"]))]}
-    if FLAGGED_PARTS in message:
-        ledger.count(Issue.MARKED_CONTEXT)
-    return message
-
-
-def _call(call: Any, ledger: Ledger) -> Any:
-    """Return the tool call, with its arguments as a mapping."""
-    if not isinstance(call, dict) or not isinstance(call.get("function", {}), dict):
-        raise BadRecord(
-            f'the tool call {brief(call)} is not an object. Write {{"name": …, "arguments": …}}.'
-        )
-    if "function" in call:
-        return call | {"function": _call(call["function"], ledger)}
-    if "arguments" not in call:
-        return call
-    arguments = call["arguments"] or {}
-    with suppress(ValueError):
-        while isinstance(arguments, str):  # some files encode them twice
-            arguments = json.loads(arguments)
-    if not isinstance(arguments, dict):
-        ledger.count(Issue.RAW_ARGUMENTS)
-        return call
-    return call | {"arguments": arguments}
-
-
 def _variables(fields: dict[str, Any]) -> dict[str, Any] | None:
     """Return what the record gives the template beside its messages and tools."""
     variables = parsed(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
@@ -398,18 +293,3 @@ def _variables(fields: dict[str, Any]) -> dict[str, Any] | None:
         with suppress(BadRecord):
             variables["documents"] = parsed(fields["documents"], "documents")
     return variables or None
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _unpadded(value: Any) -> Any:
-    """Parquet gives each object the fields of all the others as nulls, and maps as pairs."""
-    if isinstance(value, list) and value and isinstance(value[0], tuple):
-        value = {str(name): inner for name, inner in value}
-    if isinstance(value, list):
-        return [_unpadded(inner) for inner in value]
-    if not isinstance(value, dict):
-        return value
-    return {name: _unpadded(inner) for name, inner in value.items() if inner is not None}
