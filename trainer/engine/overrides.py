@@ -115,6 +115,13 @@ class Flat(NamedTuple):
     moments: dict[str, Tensor]
 
 
+class _HostMasters(list[Tensor]):
+    """Drops each master that DeepSpeed makes on the device before it adds the accumulator there."""
+
+    def append(self, master: Tensor) -> None:
+        super().append(torch.zeros(len(master), dtype=torch.float32, device="cpu"))
+
+
 class FlatOptimizer(bf16_optimizer.BF16_Optimizer):
     """DeepSpeed's flat weights, fp32 accumulators and partitioned state, for fp32 weights too.
 
@@ -147,15 +154,15 @@ class FlatOptimizer(bf16_optimizer.BF16_Optimizer):
 
     def _setup_for_real_optimizer(self) -> None:
         self.real_dp_process_group = self._partitions
+        if self._offload:
+            self.fp32_groups_flat_partition = _HostMasters()
         super()._setup_for_real_optimizer()
 
     def _split_flat_tensor(self, flat_tensor: Tensor, num_elem_list: list[int]) -> list[Tensor]:
         """DeepSpeed calls this right after it has made a group's master on the device."""
         n, masters = len(self.bf16_groups) - 1, self.fp32_groups_flat_partition
         own = self.bf16_partitioned_groups[n][self._partitions[n].rank()]
-        if self._offload:
-            masters[n] = torch.zeros(len(own), dtype=torch.float32, device="cpu")
-        elif own.dtype == torch.float32:
+        if own.dtype == torch.float32 and not self._offload:
             masters[n] = own.data
         return super()._split_flat_tensor(flat_tensor, num_elem_list)
 
