@@ -42,7 +42,7 @@ def test_three_sgd_steps_match_transformers(train, tmp_path, family, mesh):
     ("family", "lora"),
     [
         ("qwen3_moe", "schedule=zb_h1"),
-        ("qwen3_moe", "lora.targets=[gate_proj,up_proj]"),  # of the dense layer alone
+        ("qwen3_moe", "lora.targets=[gate_proj,up_proj]"),  # the experts' have twice the rank
         ("mixtral", "lora.targets=[gate_up_proj]"),
     ],
 )
