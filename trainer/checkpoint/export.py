@@ -1,5 +1,6 @@
 """Exports a checkpoint of any mesh as a Hugging Face folder, in one process."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from trainer.checkpoint.best import best_candidates
 from trainer.checkpoint.draft import drafting
 from trainer.checkpoint.export_model import ModelExport, open_sound
 from trainer.checkpoint.export_tokenizer import ExportedTokenizer
+from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.manifest import Checkpoint
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.keys import build, flatten
@@ -25,11 +27,13 @@ def export(source: Path, out: Path, merge: bool = False, best: bool = False) -> 
         raise InputError(f"{out} exists already, and is never overwritten. Name a new folder.")
     if out.is_mount():
         raise InputError(f"{out} is a mount point. Name a new folder in it, such as {out}/model.")
-    stored, passed_over = _best(source) if best else folder.offered(source, open_sound)
+    holds = Holds()
+    read = holds.before(open_sound)
+    stored, passed_over = _best(source, read) if best else folder.offered(source, read)
     for reason in passed_over:
         console.say(reason)
     try:
-        with drafting(out) as draft:
+        with holds, drafting(out) as draft:
             what, advice = _write(stored, draft, out, merge)
     except OSError as error:
         raise RunError(f"Exporting to {out} failed, and left nothing there: {error}.") from None
@@ -38,9 +42,9 @@ def export(source: Path, out: Path, merge: bool = False, best: bool = False) -> 
         console.say(f"\n{paragraph}")
 
 
-def _best(source: Path) -> tuple[Checkpoint, list[str]]:
+def _best(source: Path, read: Callable[[Path], Checkpoint]) -> tuple[Checkpoint, list[str]]:
     losses = best_candidates(source)
-    stored, damaged = folder.first_sound(list(losses), open_sound)
+    stored, damaged = folder.first_sound(list(losses), read)
     chosen = f"The best checkpoint is {stored.folder.name}, with an eval/loss of "
     return stored, [*map(str, damaged), f"{chosen}{losses[stored.folder]:.4f}."]
 

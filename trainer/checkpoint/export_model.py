@@ -14,6 +14,7 @@ from trainer.checkpoint import base as frozen
 from trainer.checkpoint.adapters import with_stored_targets
 from trainer.checkpoint.architecture import read_architecture
 from trainer.checkpoint.export_tokenizer import ExportedTokenizer
+from trainer.checkpoint.kept_base import located_base
 from trainer.checkpoint.manifest import Base, Checkpoint, Manifest, open_checkpoint, verify_files
 from trainer.checkpoint.rounding import rounded_names, with_rounding
 from trainer.checkpoint.tensors import read_shard
@@ -160,8 +161,7 @@ def _tell_of_length(source: dict[str, Any], trained: dict[str, Any]) -> None:
 
 
 def _checked_base(stored: Checkpoint, model: ModelSpec) -> WeightSource:
-    base = stored.manifest.base
-    assert base
+    base = located_base(stored)
     if origins := [*base.checkpoints, *filter(None, [base.pretrained])]:
         console.say(f"The checkpoint names its frozen weights as those of {', '.join(origins)}.")
     weights = frozen.base_weights(base, model, open_sound)
