@@ -1,12 +1,14 @@
 """Finds the rows of a token table that pretraining has left untrained."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from trainer.checkpoint import base as frozen
+from trainer.checkpoint.kept_base import located_base
 from trainer.checkpoint.manifest import Checkpoint, open_checkpoint
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config
@@ -54,6 +56,7 @@ def _reader(
         return partial(read_shard, start, table)
     if start and start.manifest.base:
         base = frozen.inherited_base(start.manifest, config, model)
+        base = replace(base, checkpoints=located_base(start).checkpoints)
         return partial(frozen.base_weights(base, model, open_checkpoint), table)
     if model.kind == "hf":
         return partial(frozen.imported_weights(config.model, model), table)
