@@ -1,5 +1,6 @@
 import math
 import random
+import tracemalloc
 from itertools import combinations, product
 
 import numpy as np
@@ -196,3 +197,30 @@ def test_frozen_weights_have_no_gradient_or_moments():
     (stage,) = planner.make_plan(config, model, {}).stages
     adapters = sum(param.numel for param in model.params.values() if param.trainable)
     assert (stage.gradients_gib * GIB, stage.optimizer_gib * GIB) == (4 * adapters, 8 * adapters)
+
+
+@pytest.mark.parametrize(
+    ("preset", "layers", "most_kib"), [("tiny", 160, 40), ("emulated", 2000, 4)]
+)
+def test_a_layer_of_a_deep_model_takes_little_memory_to_plan(preset, layers, most_kib):
+    """Anything that is kept for each unit of each run of units would take several times more."""
+    config, model = settled(f"model={preset} model.layers={layers} mesh.pp=2")
+    work = Workload(config, model, Mesh.of(config.mesh), 1)
+    tracemalloc.start()
+    try:
+        choices = work.stashes.choices(0, len(model.units), work.modes)
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes / layers / 1024 < most_kib
+    assert {len(choice.recompute) for choice in choices} == {len(model.units)}
+
+
+def test_runs_of_units_share_a_key_only_if_they_cost_the_same():
+    factors = random.Random(0).choices([1, 2], k=24)
+    config, model = settled("model=emulated model.layers=24 mesh.pp=2")
+    costs = [UnitCost(factor, 1, 1) for factor in (3, *factors, 4)]
+    work = Workload(config, model, Mesh.of(config.mesh), 1, units=costs)
+    spans = combinations(range(len(costs) + 1), 2)
+    pairs = {(work.span_key(start, stop), tuple(costs[start:stop])) for start, stop in spans}
+    assert len(pairs) == len(dict(pairs)) == len({run for _, run in pairs})
