@@ -59,7 +59,7 @@ class WholeModel:
         self._rows = self._running_rows = torch.arange(0)  # the tokens' places in the global batch
         self.routing: Any = None
         self.recomputes = True
-        # Gives a batch's positions, for a model in which padding must not count towards a length.
+        self.hides_padding = False  # for a model whose results depend on a document's length
         self.positions: Callable[[Any], Tensor] | None = None
         for index, layer in enumerate(layers):
             vars(layer)["forward"] = partial(self._layer, index, layer, layer.forward)
@@ -110,8 +110,8 @@ class WholeModel:
                 self._seed(*self._place, "embedding")
                 tokens, labels = (t[sequence, start:stop] for t in (batch.tokens, batch.labels))
                 inputs = {"input_ids": tokens[None]}
-                if self.positions:
-                    inputs["position_ids"] = self.positions(batch)[sequence, None, start:stop]
+                if self.hides_padding or self.positions:
+                    inputs["position_ids"] = _positions_without_padding(tokens, labels)[None]
                 logits = self._model(**inputs, use_cache=False).logits[0]
                 terms.append(F.cross_entropy(logits.float(), labels, reduction="none").cpu())
         return torch.cat(terms[::-1])
@@ -153,6 +153,13 @@ class WholeModel:
             return weight
         a, b = (self._weights[f"{owner}.lora_{letter}"].float() for letter in "ab")
         return (weight + b @ a * self._lora_scale).to(weight.dtype)
+
+
+def _positions_without_padding(tokens: Tensor, labels: Tensor) -> Tensor:
+    """A document ends with its last target, or its last token that is not 0."""
+    positions = torch.arange(len(tokens), device=tokens.device)
+    ends = torch.cat([positions[:1], positions[tokens != 0], positions[labels >= 0] + 1])
+    return positions * (positions <= ends.max())
 
 
 def _stores(module: nn.Module) -> list[dict[str, Any]]:
