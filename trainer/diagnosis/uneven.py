@@ -33,10 +33,14 @@ def expert_imbalance(ranks: Sequence[RankStep]) -> float:
 
 
 def expert_load(ranks: Iterable[RankStep], mesh: Mesh) -> dict[int, list[float]]:
-    """Return, by layer, each expert's rows over the mean. `ranks` may come from several steps."""
+    """Return, by layer, each expert's tokens over the mean, without padding.
+
+    `ranks` may come from several steps.
+    """
     rows: dict[int, np.ndarray] = {}
     for rank in ranks:
         for layer, own in rank.expert_rows.items():
             by_holder = rows.setdefault(layer, np.zeros((mesh.ep, len(own))))
-            by_holder[mesh.position(rank.rank, "ep")] += own
+            tokens = np.subtract(own, rank.expert_padding.get(layer, 0))
+            by_holder[mesh.position(rank.rank, "ep")] += tokens
     return {n: (rows[n].ravel() / (rows[n].mean() or 1)).round(2).tolist() for n in sorted(rows)}

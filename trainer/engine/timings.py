@@ -84,6 +84,7 @@ def summarize(
         ep_s=by_use["ep"],
         experts_s=by_use["experts"],
         expert_rows={layer: tuple(rows) for layer, (rows, _) in routed.items()},
+        expert_padding={layer: tuple(padding) for layer, (_, padding) in routed.items()},
     )
     if place.dp or place.cp or place.tp:
         return RankTimings(totals, (), {}, {})

@@ -53,7 +53,7 @@ def mix(
     compute: Callable[[Tensor, Groups], Tensor],
     finish: Callable[[Tensor, Tensor], Tensor] | None = None,
     *,
-    padding: Tensor | None = None,
+    padding: Tensor,
 ) -> Tensor:
     """Each token's weighted sum of its experts' results.
 
@@ -65,8 +65,6 @@ def mix(
     they would crowd a few experts.
     """
     ep = context.ep
-    if padding is None:
-        padding = choices.new_zeros(len(choices), dtype=torch.bool)
     padding = padding[:, None].expand_as(choices).flatten()
     turns = torch.arange(choices.numel(), device=choices.device) % experts
     choices = torch.where(padding, turns, choices.flatten())
