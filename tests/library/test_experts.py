@@ -72,9 +72,7 @@ def test_lora_on_transposed_experts_equals_peft(train, published, tmp_path):
     ],
 )
 def test_verify_matches(pool, published, tmp_path, kind, options):
-    # With the default, Qwen3-Next's norm magnifies the rounding of a document's first token.
-    source = published(kind, **{"rms_norm_eps": 0.01} if kind == "qwen3_next" else {})
-    run = run_of(source, tmp_path, f"mesh.pp=1 partition=analytic {options}")
+    run = run_of(published(kind), tmp_path, f"mesh.pp=1 partition=analytic {options}")
     cases.assert_matches(pool(2), run, _checks)
 
 

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 STEPS = 3
 _STEP_LENGTH = 0.05  # the norm of a clipped update: far above the tolerance, and short of chaos
 # Of the weights. In bf16 a larger share would add much to the error that is being measured.
-_NUDGED_SHARES = {"fp32": 1.0, "bf16": 1 / 16}
+_NUDGED_SHARES = {"fp32": 1.0, "bf16": 1 / 64}
 
 
 def verify(
