@@ -10,7 +10,8 @@ import pytest
 from tests.checkpoint.stand_in import config_for, job
 from tests.training.runs import saved, write_sequences
 from trainer.checkpoint import export as exporting
-from trainer.checkpoint.manifest import open_checkpoint, verify_files
+from trainer.checkpoint.draft import drafting
+from trainer.checkpoint.manifest import open_checkpoint
 from trainer.config import stored
 
 EVERY_STEP = "checkpoint.every=1"
@@ -88,11 +89,11 @@ def test_a_live_run_leaves_the_checkpoint_that_is_being_exported(run):
     common = f"{EVERY_STEP} checkpoint.keep=1"
     run(f"{common} train.steps=1")
 
-    def after_more_saves(checkpoint):
+    def after_more_saves(out):
         run(f"{common} train.steps=3")
-        verify_files(checkpoint)
+        return drafting(out)
 
-    with patch.object(exporting, "verify_files", after_more_saves):
+    with patch.object(exporting, "drafting", after_more_saves):
         exporting.export(Path("run"), Path("out"))
     assert steps() == [1, 3]
     run(f"{common} train.steps=4")
