@@ -108,6 +108,11 @@ def _drifting(forward, mlp, x):
     return forward(mlp, x) * (1 + 1e-4 * mlp.calls)
 
 
+def _replacing(forward, model, **options):
+    model.norm = llama.LlamaRMSNorm(model.config.hidden_size)
+    return forward(model, **options)
+
+
 def _rescaling_to_evaluate(forward, mlp, x):
     if not mlp.training:
         mlp.up_proj.weight.div_(2)
@@ -118,6 +123,7 @@ def _rescaling_to_evaluate(forward, mlp, x):
     ("owner", "fault", "cause"),
     [
         (llama.LlamaRotaryEmbedding, _remembering_the_longest, "keeps state from one call"),
+        (llama.LlamaModel, _replacing, "replaces some of its modules"),
         (llama.LlamaMLP, _drifting, "keeps state from one call"),
         (llama.LlamaMLP, _rescaling_to_evaluate, "changes .*up_proj.weight as it runs"),
     ],
@@ -187,7 +193,6 @@ def test_auto_is_native_only_where_a_family_is_exact(described):
         ({"model_type": "unheard_of"}, "", "remote code never runs"),
         ({"model_type": "t5"}, "", "no causal language model"),
         ({"model_type": "bert", "num_hidden_layers": 2}, "", "not causal"),
-        ({"model_type": "big_bird", "num_hidden_layers": 2}, "", "replaces some of its modules"),
         (GEMMA | {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "", "remote code mine"),
         (GEMMA | {"auto_map": {"AutoModel": "mine.SparseGemmaModel"}}, "", "remote code mine"),
         (GEMMA | {"architectures": ["GemmaForTokenClassification"]}, "", "not GemmaForCausalLM"),

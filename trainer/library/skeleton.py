@@ -14,7 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from trainer.library import attention as own_attention
 from trainer.library.dtypes import raise_to_fp32
-from trainer.library.state import keep_calls_apart
+from trainer.library.state import keep_calls_apart, switch_off_state
 
 Json = dict[str, Any]
 
@@ -108,6 +108,7 @@ def config_of(settings: Json) -> Any:
         text = config.get_text_config(decoder=True)
         if hasattr(text, "tie_word_embeddings"):
             config.tie_word_embeddings = text.tie_word_embeddings
+    switch_off_state(config)
     return config
 
 

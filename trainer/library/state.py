@@ -10,14 +10,21 @@ from trainer.nn.batch import Batch
 _ORIGINAL = "original_inv_freq"
 
 
+def switch_off_state(config: Any) -> None:
+    """Change the settings by which a model would rework itself as it runs."""
+    # RWKV would divide its weights in place to evaluate, which serves only fp16's narrow range.
+    if hasattr(config, "rescale_every"):
+        config.rescale_every = 0
+    # BigBird drops its sparse attention, which is not causal, for good at the first short input.
+    if getattr(config, "attention_type", None) == "block_sparse":
+        config.attention_type = "original_full"
+
+
 def keep_calls_apart(model: Any) -> None:
-    """Switch off the state that is known. The self-check refuses a model that has any other."""
+    """Reset the state that is known. The self-check refuses a model that has any other."""
     for module in model.modules():
         if "dynamic" in str(getattr(module, "rope_type", "")):
             module.register_forward_pre_hook(_forget_lengths)
-    # RWKV would divide its weights in place to evaluate, which serves only fp16's narrow range.
-    if hasattr(model.config, "rescale_every"):
-        model.config.rescale_every = 0
 
 
 def _forget_lengths(rope: nn.Module, args: Any) -> None:
