@@ -31,7 +31,7 @@ from trainer.library.skeleton import (
     stored_tensors,
 )
 from trainer.library.split import Split
-from trainer.library.state import follows_length, unpadded_positions
+from trainer.library.state import follows_length
 from trainer.library.structure import unit_specs
 from trainer.library.units import LibraryUnit, seed_document
 from trainer.models.blocks.library import LibraryModel
@@ -88,8 +88,7 @@ def oracle(model: LibraryModel, dtype: torch.dtype, routing: Any = None) -> Whol
         kernel = "sdpa" if model_class(settings)._supports_sdpa else "eager"
     whole = skeleton(settings, kernel, dtype)
     plain = WholeModel(whole, layers := layers_of(whole), seed_document, model.lora_scale)
-    if follows_length(whole):
-        plain.positions = unpadded_positions
+    plain.hides_padding = follows_length(whole)
     if routing:
         mixtures = mixtures_in(whole, layers) if model.own_experts else []
         plain.follow(routing, mixtures, model.router_loss)
