@@ -247,6 +247,25 @@ def test_under_hardware_auto_each_gpu_has_its_own_times_and_memory(monkeypatch, 
 
 
 @pytest.mark.parametrize(
+    ("cards", "shares_gib"), [("aa", [12, 12]), ("aaab", [8, 8]), ("aabc", [12, 24])]
+)
+def test_ranks_that_share_a_gpu_are_planned_for_their_share(monkeypatch, cards, shares_gib):
+    config, model = job(f"mesh.dp={len(cards) // 2} partition=analytic")
+    config = replace(config, hardware=replace(config.hardware, kind="auto", device="cuda"))
+    devices = [profiles.Device("a kind", name, 24.0) for name in cards]
+    world = SimpleNamespace(
+        device=torch.device("cuda"), on_nccl=False, all_gather=lambda _: devices
+    )
+    monkeypatch.setattr(profiles, "describe_device", lambda *_: devices[0])
+    plan = make_plan(profiles.with_shared_budgets(config, world), model, {})
+    reserve_gib = 1.5 + 0.5 * (3 + (len(cards) > 2))
+    wanted = [0.95 * share - reserve_gib for share in shares_gib]
+    assert [stage.budget_gib for stage in plan.stages] == pytest.approx(wanted)
+    given = replace(config, memory=replace(config.memory, budget_gib=20))
+    assert profiles.with_shared_budgets(given, world) == given
+
+
+@pytest.mark.parametrize(
     "overrides",
     ["mesh.cp=2", "model=tiny_moe mesh.dp=2 mesh.ep=2", "lora.rank=4 lora.quantize=nf4"],
 )

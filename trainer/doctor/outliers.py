@@ -165,7 +165,7 @@ def _warn_of_gpu_memory(report: Report, config: Config) -> None:
                 "shared_device",
                 ranks,
                 f"One GPU is shared by {report.name(ranks)}, so the whole job uses gloo, not NCCL.",
-                "Start one rank for each GPU, or set memory.budget_gib to each rank's share.",
+                "Start one rank for each GPU. Otherwise each rank is planned for its share of it.",
             )
         elif free_gib < _FREE_SHARE * planned_gib and not config.memory.budget_gib:
             report.warn(

@@ -224,8 +224,7 @@ def by_stage(
     memories = [min(device.memory_gib or 0.0 for device in stage) for stage in stages]
     budgets: tuple[float, ...] = ()
     if config.hardware.kind == "auto" and len(set(memories)) > 1:
-        own = (replace(config, hardware=replace(config.hardware, memory_gib=m)) for m in memories)
-        budgets = tuple(budget_bytes(each, mesh, n) / GIB for n, each in enumerate(own))
+        budgets = _budgets_gib(config, memories)
     for size in sorted(set.intersection(*map(set, kinds.values()))):
         totals = {kind: _total_s(model, found[size]) for kind, found in kinds.items()}
         fastest = min(totals, key=totals.__getitem__)
@@ -234,6 +233,24 @@ def by_stage(
             kinds[fastest][size], slowness=slowness * (len(kinds) > 1), budgets_gib=budgets
         )
     return result
+
+
+def with_shared_budgets(config: Config, world: World) -> Config:
+    """Divide each GPU among the ranks that share it, unless the user has set the budget."""
+    if world.device.type != "cuda" or world.on_nccl or config.memory.budget_gib:
+        return config
+    devices = world.all_gather(describe_device(world.device, 1))
+    shares_gib = [(device.memory_gib or 0.0) / devices.count(device) for device in devices]
+    mesh = Mesh.of(config.mesh)
+    least_gib = [min(shares_gib[rank] for rank in mesh.stage_ranks(n)) for n in range(mesh.pp)]
+    budgets = list(_budgets_gib(config, least_gib))
+    return replace(config, memory=replace(config.memory, budget_gib=budgets))
+
+
+def _budgets_gib(config: Config, memories_gib: Sequence[float]) -> tuple[float, ...]:
+    """The default budget of each stage, given the memory that one of its ranks has."""
+    own = (replace(config, hardware=replace(config.hardware, memory_gib=m)) for m in memories_gib)
+    return tuple(budget_bytes(each, Mesh.of(config.mesh), n) / GIB for n, each in enumerate(own))
 
 
 def _cache_path(config: Config, model: ModelSpec, task: _Task, device: Device, size: int) -> Path:
