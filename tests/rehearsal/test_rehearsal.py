@@ -74,6 +74,7 @@ def test_a_step_stays_on_the_device_never_waits_and_fits_its_plan(runner, option
     [
         ("gemma3_text", "schedule=zb_v memory=none"),
         ("qwen3_moe", "schedule=zb_h1 memory=recompute mesh.dp=2"),
+        ("ernie4_5_moe", "schedule=1f1b memory=none memory.offload=optimizer"),  # routers in fp32
         ("bloom", "schedule=1f1b memory=none lora.rank=16 data.document_mask=false"),
     ],
 )
