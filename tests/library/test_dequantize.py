@@ -21,6 +21,7 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [16, 16]}
 CHANNELS = {"type": "float", "num_bits": 8, "strategy": "channel"}
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 16}
 INT8 = {"type": "int", "num_bits": 8, "strategy": "channel"}
+NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
 
 
 def compressed(form, *schemes, **others):
@@ -60,6 +61,15 @@ def in_integers(form, weights):
     return quantize
 
 
+def in_nvfp4(weight):
+    rows, columns = weight.shape
+    return {
+        "weight_packed": torch.randint(256, (rows, columns // 2), dtype=torch.uint8),
+        "weight_scale": (64 * powers_of_two(rows, columns // 16)).to(torch.float8_e4m3fn),
+        "weight_global_scale": torch.tensor([4.0]),
+    }
+
+
 def quantized(tensors, quantize, wanted="proj.weight"):
     files = {name: tensor for name, tensor in tensors.items() if not name.endswith(wanted)}
     for name in tensors.keys() - files.keys():
@@ -88,6 +98,7 @@ def as_the_library_reads(source, settings):
         ("qwen3_moe", compressed("float-quantized", CHANNELS), in_fp8("weight_scale", None)),
         ("qwen3_moe", compressed("pack-quantized", INT4), in_integers("pack-quantized", INT4)),
         ("llama", compressed("pack-quantized", INT8), in_integers("pack-quantized", INT8)),
+        ("llama", compressed("nvfp4-pack-quantized", NVFP4), in_nvfp4),
         ("llama", compressed("int-quantized", INT8), in_integers("int-quantized", INT8)),
     ],
 )
