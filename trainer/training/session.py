@@ -26,7 +26,7 @@ from trainer.planning.plan import Layout, Plan
 from trainer.planning.planner import make_plan, needs_profile
 from trainer.training import compiling
 from trainer.training.dealing import Dealer, Share
-from trainer.training.profiles import shared_profiles
+from trainer.training.profiles import shared_profiles, with_shared_budgets
 
 
 def shared_plan(
@@ -51,6 +51,7 @@ def shared_plan(
     config = compiling.settle(config, model, world)
     if earlier and config.model.compile:
         return earlier
+    config = with_shared_budgets(config, world)
     profiles = profiles and on_first(world, partial(needs_profile, config))
     measured = shared_profiles(config, model, world) if profiles else {}
     world.doing("waiting for rank 0 to plan" if world.rank else "planning")
