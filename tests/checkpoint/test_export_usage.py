@@ -51,6 +51,23 @@ def test_a_whole_model(pool, tmp_path, capsys, kind, base):
 
 
 @pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [
+        ("llama", torch.bfloat16, ""),
+        ("gemma2", torch.float16, ""),
+        ("mistral3", torch.bfloat16, NF4),
+    ],
+)
+def test_a_run_in_fp32_is_not_rounded_to_its_source(pool, tmp_path, capsys, kind, dtype, options):
+    source = save_base(kind, tmp_path / "source", dtype=dtype)
+    config = chats.job(tmp_path, source, *options.split(), "train.steps=2", "optim.lr=1e-4")
+    loss = chats.fine_tune(pool, config)
+    model, tokenizer, _ = exported(capsys, tmp_path / "run", tmp_path / "out", merge=True)
+    assert held_out_loss(model, tokenizer) == pytest.approx(loss, abs=1e-5)
+    assert type(model).from_pretrained(tmp_path / "out").dtype == torch.float32
+
+
+@pytest.mark.parametrize(
     ("kind", "base", "options", "has_own_base", "obstacle"),
     [
         ("llama", "chat", LORA, False, None),

@@ -1,12 +1,14 @@
 """Exports a model whole, with its adapters merged, or as an adapter with the right base."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import mode
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from trainer import console
@@ -24,12 +26,14 @@ from trainer.hub.exported_config import (
     as_trained,
     builtin_source,
     generation_settings,
+    in_fp32,
     is_quantized,
     with_length,
 )
 from trainer.hub.files import GENERATION
 from trainer.hub.usage import Usage, serving_advice
 from trainer.hub.writing import NativeExport, write_adapter, write_settings
+from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import native_spec
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
@@ -39,6 +43,7 @@ if TYPE_CHECKING:
     from trainer.library.export import LibraryExport
 
 _BASE = "base"
+_NARROW_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def open_sound(path: Path) -> Checkpoint:
@@ -69,14 +74,14 @@ class ModelExport:
 
     def write_whole(self, draft: Path) -> tuple[str, list[str]]:
         stored = self._stored
-        self._writer.write_model(draft, self._trained, partial(read_shard, stored))
+        self._write_model(draft, partial(read_shard, stored), stored.holds)
         if stored.manifest.base:  # what it has copied from the source must be what training used
             _read_frozen(self._model, _checked_base(stored, self._model))
         return "a Hugging Face model", [self._usage.text()]
 
     def write_merged(self, draft: Path) -> tuple[str, list[str]]:
         weights = frozen.merged_weights(self._stored, self._model, self._trained_base())
-        self._writer.write_model(draft, self._trained, weights)
+        self._write_model(draft, weights)
         return "a Hugging Face model with the adapters merged", [self._usage.text()]
 
     def write_adapter(self, draft: Path) -> tuple[str, list[str]]:
@@ -93,6 +98,23 @@ class ModelExport:
         advice = [*filter(None, [usage.text(), serving_advice(settings, usage, bool(reason))])]
         (draft / "README.md").write_text("\n\n".join(["# LoRA adapter", *advice]) + "\n", "utf-8")
         return f"a PEFT adapter for {usage.base}", advice
+
+    def _write_model(
+        self, folder: Path, weights: WeightSource, has: Callable[[ParamSpec], bool] = bool
+    ) -> None:
+        """Keep the source's types, unless they would round what a run in fp32 has evaluated.
+
+        `has` tells which parameters `weights` gives.
+        """
+        source = self._trained
+        dtype = _NARROW_TYPES.get(mode(source["dtypes"].values()))
+        if dtype and self._config.train.precision == "fp32":
+            params = (p for p in self._model.params.values() if has(p) and not is_adapter(p.name))
+            tensors = (weights(param, param.shard()).float() for param in params)
+            if not all(tensor.equal(tensor.to(dtype).float()) for tensor in tensors):
+                console.say("The run was in fp32, and so is the export: 16 bits would round it.")
+                source = in_fp32(source)
+        self._writer.write_model(folder, source, weights)
 
     def _trained_base(self) -> WeightSource:
         return with_rounding(_checked_base(self._stored, self._model), self._rounded)
@@ -119,7 +141,7 @@ class ModelExport:
         place = Path(self._usage.folder, _BASE)
         console.say(f"The adapter's base is written to {place}, because {reason}.")
         (draft / _BASE).mkdir()
-        self._writer.write_model(draft / _BASE, self._trained, self._trained_base())
+        self._write_model(draft / _BASE, self._trained_base())
         self._tokenizer.write(draft / _BASE)
         return replace(self._usage, base=str(place))
 

@@ -56,6 +56,19 @@ def as_trained(source: dict[str, Any], stop_tokens: list[int], vocab: int) -> di
     }
 
 
+def in_fp32(source: dict[str, Any]) -> dict[str, Any]:
+    """The source's record, with every 16-bit tensor and the stated type widened to fp32."""
+
+    def widened(settings: dict[str, Any]) -> dict[str, Any]:
+        parts = {key: widened(value) for key, value in settings.items() if isinstance(value, dict)}
+        stated = [key for key in ("dtype", "torch_dtype") if settings.get(key)]
+        return settings | parts | dict.fromkeys(stated, "float32")
+
+    narrow = [name for name, dtype in source["dtypes"].items() if dtype in ("BF16", "F16")]
+    dtypes = source["dtypes"] | dict.fromkeys(narrow, "F32")
+    return source | {"config": widened(source["config"]), "dtypes": dtypes}
+
+
 def generation_settings(source: dict[str, Any]) -> dict[str, Any]:
     """What `generate` goes by: generation_config.json, or else the stop tokens in config.json."""
     if source["generation_config"]:

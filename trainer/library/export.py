@@ -87,7 +87,7 @@ class LibraryExport:
         settings.pop("auto_map", None)  # the export holds no code
         if is_quantized(settings):
             settings = _without_quantization(settings)
-            console.say("The published model was quantized. The export is not: it holds bf16.")
+            console.say("The published model was quantized. The export is not.")
         lora = any(map(is_adapter, params))
         names = {name for name, param in params.items() if lora or param.trainable}
 
@@ -95,6 +95,9 @@ class LibraryExport:
             return weights(params[name], params[name].shard())
 
         tensors = self._conversions.replaced(names, read)
+        for name, dtype in source["dtypes"].items():
+            if dtype == "F32":  # it may have been widened
+                tensors[name] = tensors[name]._replace(dtype=dtype)
         write_model_files(folder, source | {"config": settings}, tensors)
         for name, content in source["files"].items():
             write_settings(folder / Path(name).name, content)
