@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.data.samples import jsonl, opened
+from tests.data.samples import epoch, jsonl, opened, trained_runs
 from trainer.data import examples
+from trainer.errors import InputError
 
 TURNS = "{% for m in messages %}<|head|>{{ m.content }}END{% endfor %}"
 RENDERED = "<|head|>Which pier?</s><|head|>Pier five.</s>"
@@ -59,3 +60,41 @@ def test_data_that_trains_the_end_of_a_turn_counts_as_chats(tmp_path, small, rec
     file = jsonl(tmp_path / "a.jsonl", [record])
     data = opened(file, tokenizer=small.folder, chat_template=TURNS.replace("END", "<|eot|>"))
     assert data.has_chats is has_chats
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}"
+)
+INST = (
+    "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "form"),
+    [
+        (CHATML, "<|im_start|>user\n{}?<|im_end|>\n<|im_start|>assistant\n{}.<|im_end|></s>"),
+        (INST, "[INST] {}? [/INST] {}.</s>"),
+    ],
+)
+def test_no_rendered_chat_is_cut_at_the_edge_of_a_sequence(tmp_path, small, template, form):
+    def runs(records, **keys):
+        file = jsonl(tmp_path / "a.jsonl", [{"text": text} for text in records])
+        data = opened(file, tokenizer=small.folder, chat_template=template, **keys)
+        return trained_runs(epoch(data), small.decode)
+
+    chats = [form.format(f"Pier {n}", "Yes " * n) for n in range(7)]
+    assert runs([*chats, " "]) == chats
+    assert runs(chats, format="text") != chats
+    # One plain text makes the source a corpus, of which nothing is truncated.
+    story = "The tide came in. " * 40
+    assert "".join(runs([*chats, story])).endswith(f"{story}</s>")
+    assert "".join(runs([f"{story}</s>{story}"])) == f"{story}</s>{story}</s>"
+
+
+def test_empty_answers_are_not_blamed_on_a_rejected_one(tmp_path):
+    records = [{"prompt": "Tide?", "completion": "", "label": label} for label in (True, False)]
+    with pytest.raises(InputError, match=r"(?s)dropped 1 record.*no record has .* a completion"):
+        opened(jsonl(tmp_path / "a.jsonl", records))

@@ -1,6 +1,7 @@
 """Renders chats with a Hugging Face chat template, and finds what the assistant says in them."""
 
 import json
+import os
 import re
 from bisect import bisect_right
 from contextlib import suppress
@@ -139,6 +140,13 @@ class ChatTemplate:
                 said = "".join(text[start:end] for start, end in spans).rstrip()
                 endings += [stop for stop in self._frame.findall(said)[-1:] if said.endswith(stop)]
         return [ending for ending in dict.fromkeys(endings) if ending]
+
+    def answer_header(self) -> str:
+        """Return what stands between a question and any answer, in training and in generation."""
+        chat = Chat([{"role": "user", "content": _HOLE}])
+        texts = (self._render(chat, prompt=True), self._render(chat, [*chat.messages, _BLANK_TURN]))
+        headers = [text.replace(_MARK, "").partition(_HOLE)[2] for text in texts]
+        return os.path.commonprefix(headers).strip()
 
     def without_frame(self, turn: str) -> str:
         """Remove from a rendered turn what the template writes around every answer."""

@@ -23,6 +23,7 @@ from trainer.data.sources import Source
 from trainer.data.tables import later_header
 from trainer.data.targets import render_targets
 from trainer.data.tokenizer import Bytes, Tokenizer
+from trainer.data.turn_ends import answer_header
 from trainer.errors import InputError
 
 _TEMPLATE_FOR_BYTES = (
@@ -78,6 +79,9 @@ class Reader:
         self._templates = templates
         self._compiled: dict[str, ChatTemplate] = {}
         self._announced: set[str] = set()  # roles that a column fills unasked
+        self._answer_header = answer_header(tokenizer, templates)
+        # Whether every text so far is a record that the chat template has rendered.
+        self.is_rendered = bool(source.files and self._answer_header) and data.format != "text"
         self.ledger = Ledger()
         self.kind: Kind | None = None
         self.records = 0  # read so far, with those that were dropped
@@ -122,6 +126,7 @@ class Reader:
             try:
                 if form is Form.TEXT:
                     self._expect(Kind.TEXT)
+                    self.is_rendered = False
                     yield from self._document(number, None, _one_final_newline(record))
                 else:
                     yield from self._record(number, place, record, form)
@@ -199,6 +204,8 @@ class Reader:
         elif isinstance(content, str):
             if content:  # An empty cell may stand among chats too.
                 self._expect(Kind.TEXT)
+            if self.is_rendered and content.strip():
+                self.is_rendered = bool(content.partition(self._answer_header)[2].strip())
             yield from self._document(number, place, [_encodable(content)])
         elif content is not None:
             yield from self._chat(number, place, content)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from trainer.config.schema import DataConfig
 from trainer.data.ledger import Issue, Tally
 
-READER_VERSION = 6  # Raise it whenever the same files give other tokens than before.
+READER_VERSION = 7  # Raise it whenever the same files give other tokens than before.
 PACKING_COUNTS = ("chats", "tokens", "trained", "truncated", "dropped")
 _ISSUE_NAMES = {
     Issue.ANSWER: "ANSWER",
@@ -49,7 +49,7 @@ class LargestToken(NamedTuple):
 class SourceFacts:
     """What was learned about a source while it was read."""
 
-    is_chat: bool  # whether it has targets, and its documents are packed whole
+    is_chat: bool  # whether it has a mask, and its documents are packed whole
     is_pretokenized: bool
     has_chats: bool  # whether it teaches the model to end a turn, as rendered chats do too
     empty_records: int

@@ -85,8 +85,12 @@ def tokenized(
         if output.tokens <= output.documents.total():
             raise _nothing_to_train_on(source, reader)
         kind = reader.kind or Kind.TEXT
+        # Packed whole, no answer of a rendered chat is cut off from its question.
+        is_rendered = kind is Kind.TEXT and reader.is_rendered
+        if is_rendered:
+            output.mark_all_trained()
         facts = stored.SourceFacts(
-            is_chat=kind.has_targets,
+            is_chat=kind.has_targets or is_rendered,
             is_pretokenized=kind.is_pretokenized,
             has_chats=kind is Kind.CHATS or output.trains_end_of_turn,
             empty_records=reader.empty,
@@ -103,14 +107,16 @@ def tokenized(
 
 
 def _nothing_to_train_on(source: Source, reader: Reader) -> InputError:
-    start = f"{source.name} has no token to train on:"
-    if causes := sentences(reader.ledger.issues, [file.name for file in source.files]):
-        return InputError("\n  ".join([start, *causes]))
+    causes = sentences(reader.ledger.issues, [file.name for file in source.files])
     lacks = {
         Kind.CHATS: "no record has an assistant's turn or a completion",
         Kind.LABELLED_IDS: "no record's labels and masks mark a token after its first",
     }.get(reader.kind or Kind.TEXT, "it holds no text")
-    return InputError(f"{start} {lacks}. Check the files, and data.fields.")
+    lacks += ". Check the files, and data.fields."
+    if causes and reader.empty:
+        causes.append(f"Apart from that, {lacks}")
+    said = "".join(f"\n  {cause}" for cause in causes) or f" {lacks}"
+    return InputError(f"{source.name} has no token to train on:{said}")
 
 
 class _Output:
@@ -173,6 +179,10 @@ class _Output:
         if len(tokens) and int(tokens.max()) > self.largest.id:
             example = batch[np.searchsorted(ends, tokens.argmax(), "right")]
             self.largest = stored.LargestToken(int(tokens.max()), example.file, example.place)
+
+    def mark_all_trained(self) -> None:
+        for first in range(0, self.tokens, BATCH_CHARACTERS):
+            self._writer.append("trained", np.ones(min(BATCH_CHARACTERS, self.tokens - first)), "?")
 
     def _framed(
         self, example: Example, ids: NDArray[Any], offsets: NDArray[Any] | None

@@ -1,6 +1,9 @@
-"""The tokens with which chat templates end a turn."""
+"""What chat templates write at the end of a turn, and between two turns."""
 
-from trainer.data.chat import turn_endings
+from contextlib import suppress
+
+from trainer.data.chat import ChatTemplate, turn_endings
+from trainer.data.fields import BadRecord
 from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokenizer_files import DEFAULT
 from trainer.errors import InputError
@@ -19,6 +22,14 @@ def end_of_turn_tokens(tokenizer: Tokenizer, templates: dict[str, str]) -> list[
             if len(ids) and ids[-1] in tokenizer.added_tokens:
                 tokens.append(int(ids[-1]))
     return tokens
+
+
+def answer_header(tokenizer: Tokenizer, templates: dict[str, str]) -> str:
+    """Return the text by which a rendered chat is known, or "" if there is none."""
+    with suppress(InputError, BadRecord):
+        source = templates.get(DEFAULT, "")
+        return ChatTemplate(source, tokenizer.named_tokens, tokenizer.specials).answer_header()
+    return ""
 
 
 def writes_end_token(tokenizer: Tokenizer, templates: dict[str, str]) -> bool:
