@@ -124,7 +124,7 @@ def test_a_wrapper_is_exported_whole_with_its_types(train, tmp_path):
     source = tiny.save_tiny(tiny.small_settings("mistral3"), tmp_path / "source", torch.bfloat16)
     (source / "preprocessor_config.json").write_text('{"do_resize": true}')
     run = [f"model.pretrained={source}", *tiny.documents(tmp_path), "mesh.pp=2", "train.steps=1"]
-    train(tmp_path / "run", *run, "optim.lr=0.01")
+    train(tmp_path / "run", *run, "optim.lr=0.01", "train.precision=bf16")
     export(tmp_path / "run", tmp_path / "out")
     ours, theirs = tensors_in(tmp_path / "out"), tensors_in(source)
     assert {name: t.dtype for name, t in ours.items()} == dict.fromkeys(theirs, torch.bfloat16)
