@@ -76,7 +76,7 @@ def test_a_quantized_model_is_exported_as_the_numbers_that_it_stands_for(
     run = [f"model.pretrained={source}", *tiny.documents(tmp_path), "mesh.pp=2", "train.steps=1"]
     losses = train(tmp_path / "run", *run, "optim.lr=0")
     export(tmp_path / "run", tmp_path / "out")
-    assert "The export is not: it holds bf16" in capsys.readouterr().out
+    assert "was quantized. The export is not" in capsys.readouterr().out
     exported = tensors_in(tmp_path / "out")
     assert exported.keys() == pairs.keys()
     assert all(exported[name].equal(numbers) for name, (_, numbers) in pairs.items())
