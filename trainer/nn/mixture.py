@@ -16,7 +16,7 @@ from trainer.nn import grouped
 from trainer.nn.batch import Batch
 from trainer.nn.grouped import Groups
 from trainer.nn.unit import RankContext
-from trainer.parallel.exchange import Exchange, Splits
+from trainer.parallel.exchange import Splits
 
 ROUTER_LOSS = "router_loss"  # the name of its tally; the others are named after their units
 
@@ -37,7 +37,6 @@ class _Order(NamedTuple):
 class _Route(NamedTuple):
     leaving: _Order  # by expert, and so by rank
     groups: Groups  # of this rank's experts
-    counts: Tensor  # for each of them: all its rows, and those that are padding
     sent: Splits = None
     received: Splits = None
     arriving: _Order | None = None  # from the order of the senders to that of the experts
@@ -68,8 +67,7 @@ def mix(
     padding = padding[:, None].expand_as(choices).flatten()
     turns = torch.arange(choices.numel(), device=choices.device) % experts
     choices = torch.where(padding, turns, choices.flatten())
-    route = context.step.once(partial(_route, choices, padding, experts, ep))
-    context.step.tally(name, route.counts)
+    route = context.step.once(partial(_route, context, name, choices, padding, experts))
     rows = _Spread.apply(x, route.leaving) if len(x) else x
     if route.arriving:
         rows = _Reorder.apply(ep(rows, route.sent, route.received), *route.arriving)
@@ -84,21 +82,27 @@ def mix(
     return _Combine.apply(rows, weights.to(rows.dtype), route.leaving)
 
 
-def _route(choices: Tensor, padding: Tensor, experts: int, ep: Exchange) -> _Route:
+def _route(
+    context: RankContext, name: str, choices: Tensor, padding: Tensor, experts: int
+) -> _Route:
+    """Also tally two counts for each of this rank's experts: all its rows, and the padding."""
+    ep = context.ep
     tallied = torch.stack([torch.ones_like(choices), padding.long()])
     counts = choices.new_zeros(2, experts).scatter_add_(1, choices.expand(2, -1), tallied)
     if ep.size == 1:
-        return _Route(_Order.of(choices), Groups(counts[0], ep.watch), counts)
+        context.step.tally(name, counts)
+        return _Route(_Order.of(choices), Groups(counts[0], ep.watch))
     own = experts // ep.size
     by_sender = ep.send(counts.T).T
     arrived = by_sender[0]
     own_counts = by_sender.reshape(2, ep.size, own).sum(1).contiguous()
+    context.step.tally(name, own_counts)
     table = torch.stack([counts[0], arrived]).view(2, ep.size, own)
     numbers = grouped.read_counts(torch.cat([table.sum(2).flatten(), own_counts[0]]))
     sent, received, sizes = numbers[: ep.size], numbers[ep.size : -own], numbers[-own:]
     arriving = _Order.of(torch.repeat_interleave(arrived, output_size=sum(received)) % own)
     groups = Groups(own_counts[0], ep.watch, sizes)
-    return _Route(_Order.of(choices), groups, own_counts, sent, received, arriving)
+    return _Route(_Order.of(choices), groups, sent, received, arriving)
 
 
 def padding_of(context: RankContext, batch: Batch) -> Tensor:
