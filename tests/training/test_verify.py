@@ -105,6 +105,7 @@ def _faulty(world, fault, overrides):
     from trainer.engine import overrides as deepspeed
 
     train_batch, update = engine.Engine.train_batch, store.ParameterStore.step
+    squared_norm = store.ParameterStore.squared_norm
 
     def without_a_microbatch(self, batches, lr):
         dropped = replace(batches[-1], labels=batches[-1].labels * 0 - 100)
@@ -114,6 +115,7 @@ def _faulty(world, fault, overrides):
         "dropped microbatch": (engine.Engine, "train_batch", without_a_microbatch),
         "no tied sum": (deepspeed.StagedModule, "get_tied_weights_and_groups", lambda self: []),
         "no tp sum": (store.ParameterStore, "_sum_copies", lambda self: None),
+        "long norm": (store.ParameterStore, "squared_norm", lambda self: 1.2 * squared_norm(self)),
         "long update": (
             store.ParameterStore,
             "step",
@@ -132,6 +134,7 @@ def _faulty(world, fault, overrides):
         ("dropped microbatch", "mesh.pp=2", "gradients"),
         ("no tied sum", "mesh.pp=2 model.tie_embeddings=true", "gradients"),
         ("no tp sum", "mesh.tp=2 mesh.pp=1", "gradients"),
+        ("long norm", "mesh.pp=2", "grad_norm"),
         ("long update", "mesh.pp=2", "weights"),
     ],
 )

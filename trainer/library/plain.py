@@ -60,7 +60,6 @@ class WholeModel:
         self.routing: Any = None
         self.recomputes = True
         self.hides_padding = False  # for a model whose results depend on a document's length
-        self.positions: Callable[[Any], Tensor] | None = None
         for index, layer in enumerate(layers):
             vars(layer)["forward"] = partial(self._layer, index, layer, layer.forward)
 
@@ -110,7 +109,7 @@ class WholeModel:
                 self._seed(*self._place, "embedding")
                 tokens, labels = (t[sequence, start:stop] for t in (batch.tokens, batch.labels))
                 inputs = {"input_ids": tokens[None]}
-                if self.hides_padding or self.positions:
+                if self.hides_padding:
                     inputs["position_ids"] = _positions_without_padding(tokens, labels)[None]
                 logits = self._model(**inputs, use_cache=False).logits[0]
                 terms.append(F.cross_entropy(logits.float(), labels, reduction="none").cpu())

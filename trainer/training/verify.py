@@ -36,8 +36,8 @@ if TYPE_CHECKING:
 
 STEPS = 3
 _STEP_LENGTH = 0.05  # the norm of a clipped update: far above the tolerance, and short of chaos
-# Of the weights. In bf16 a larger share would add much to the error that is being measured.
-_NUDGED_SHARES = {"fp32": 1.0, "bf16": 1 / 64}
+# Of the weights. In bf16 more would add to the error, and fewer leave the first layer's as it was.
+_NUDGED_SHARES = {"fp32": 1.0, "bf16": 1 / 16}
 
 
 def verify(
@@ -148,10 +148,10 @@ class _PlainProcess:
     def first_norm(self) -> float:
         """The norm of the first step's gradient."""
         masters = self._initial()
-        return self._step(0, masters, {}, _sgd(1.0, math.inf), "fp32").grad_norm
+        return self._step(0, masters, None, _sgd(1.0, math.inf), "fp32").grad_norm
 
     def repeat(self, mesh_steps: list[Step], optim: OptimConfig) -> Iterator[Versions]:
-        """Take each step from the weights and with the experts that the mesh had in it.
+        """Take each step with the weights, experts and clipping that the mesh had in it.
 
         From weights of its own, it would carry one step's rounding into the next, where a sharp
         loss magnifies it.
@@ -159,7 +159,7 @@ class _PlainProcess:
         masters = self._initial()
         precision = self._config.train.precision
         for number, ours in enumerate(mesh_steps):
-            step = partial(self._step, number, masters, ours.choices, optim)
+            step = partial(self._step, number, masters, ours, optim)
             exact = step("fp32")
             rounded = None if precision == "fp32" else step(precision)
             yield Versions(ours, exact, rounded, partial(step, precision))
@@ -170,14 +170,14 @@ class _PlainProcess:
         self,
         number: int,
         masters: dict[str, Tensor],
-        choices: dict[str, Tensor],
+        ours: Step | None,
         optim: OptimConfig,
         precision: str,
         nudge_seed: int | None = None,
     ) -> Step:
         model = self._model
         routing = self._routing
-        routing.choices = choices
+        routing.choices = ours.choices if ours else {}
         routing.rankings = {}
         oracle = self._oracle(precision)[0]
         weights = self._weights(masters, precision, nudge_seed)
@@ -203,8 +203,10 @@ class _PlainProcess:
             terms.append(losses.detach().double())
             router_loss += uneven.item()
         length = norm(*totals.values()) / count
+        # The norm has a check of its own. Clipping by another would pass its error to every tensor.
+        clipped = ours.grad_norm if ours and math.isfinite(ours.grad_norm) else length
         for total in totals.values():
-            total /= count * max(1, length / optim.clip)
+            total /= count * max(1, clipped / optim.clip)
         updated = {name: masters[name] - optim.lr * total for name, total in totals.items()}
         shares = torch.cat(terms) / count
         return replace(
