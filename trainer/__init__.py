@@ -6,4 +6,4 @@ import os
 os.environ["USE_HUB_KERNELS"] = "NO"
 
 __all__: list[str] = []
-__version__ = "0.2.0"
+__version__ = "0.3.0"

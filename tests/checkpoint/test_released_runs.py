@@ -14,11 +14,13 @@ from peft import PeftModel
 
 from tests.checkpoint.references import load
 from tests.library.tiny import summed_loss
-from trainer.checkpoint.changes import stored_config
+from trainer.checkpoint.changes import change_notice, stored_config
 from trainer.checkpoint.export import export
 from trainer.checkpoint.folder import offered
 from trainer.cli import main
+from trainer.config.compose import compose
 from trainer.data.prepare import open_data
+from trainer.training.preflight import preflight
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/release-0.2"
 WRITTEN_IN = "/tmp/fixture"
@@ -51,6 +53,15 @@ def test_it_resumes_on_another_mesh_with_the_losses_that_the_release_had(train, 
     assert summary["status"] == "completed"
     last = json.loads(Path(name, "metrics.jsonl").read_text().splitlines()[-1])
     assert last["eval/loss"] == pytest.approx(expected(name, "held_out_losses")[4], abs=1e-5)
+
+
+def test_the_same_command_changes_no_key(name):
+    manifest = offered(Path(name))[0].manifest
+    overrides = "hardware=cpu partition=analytic wandb.mode=disabled mesh=single train.steps=2"
+    config, _ = preflight(
+        compose([*RUNS[name]["overrides"], *overrides.split(), f"run.dir={name}"])
+    )
+    assert change_notice(manifest.config, config, own_folder=True) == ""
 
 
 def test_it_reports(name, capsys):

@@ -15,6 +15,11 @@ from trainer.runs.files import CONFIG
 
 # These only say where the checkpoint is, which the run announces anyway.
 _UNLISTED = ("run.dir", "checkpoint.resume")
+# Values that mean the same once a run has stored them.
+_SAME: dict[str, tuple[object, ...]] = {
+    "lora.also_train": ([], None),
+    "model.backend": ("auto", "native"),
+}
 
 
 def stored_config(tree: dict[str, Any]) -> Config:
@@ -57,7 +62,8 @@ def _differs(key: str, then: object, now: object) -> bool:
             return False
         if then is None:  # version 0.1.0 had no checkpoint.keep_best
             return bool(now)
-    return then != now and key not in _UNLISTED
+    same = _SAME.get(key, ())
+    return then != now and key not in _UNLISTED and not (then in same and now in same)
 
 
 def evaluation_notices(manifest: Manifest, sampled: int, held_out: int) -> list[str]:
