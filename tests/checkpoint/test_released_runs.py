@@ -6,6 +6,7 @@ Gemma 2, and `experts` a DeepSeek-V3, through transformers. Each was saved after
 
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -61,7 +62,9 @@ def test_the_same_command_changes_no_key(name):
     config, _ = preflight(
         compose([*RUNS[name]["overrides"], *overrides.split(), f"run.dir={name}"])
     )
-    assert change_notice(manifest.config, config, own_folder=True) == ""
+    changed = re.findall(r"(\S+) was ", change_notice(manifest.config, config, own_folder=True))
+    # The list that `experts` gave now means more, so it is rewritten to name the run's adapters.
+    assert changed == (["lora.targets"] if name == "experts" else [])
 
 
 def test_it_reports(name, capsys):
