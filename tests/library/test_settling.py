@@ -98,6 +98,19 @@ def test_attention_dropout_is_applied_unless_the_user_asks_for_what_is_only_nati
         assert describe(compose([*run, native])).architecture.family == family
 
 
+@pytest.mark.parametrize(
+    "key", ["mesh.tp=2", "mesh.cp=2", "model.compile=true", "memory=selective"]
+)
+def test_a_native_key_on_an_earlier_run_with_dropout_has_a_way_out(tmp_path, key):
+    source = references.save_tiny("gpt2", tmp_path / "source")
+    config, _ = preflight(compose([*ONE_RANK, f"model.pretrained={source}", "data.seq_len=20"]))
+    earlier = tmp_path / "resolved.yaml"
+    earlier.write_text(stored.dump(config))
+    with pytest.raises(InputError, match=f"{key} needs a native family.*model.backend=native"):
+        describe(compose([key], earlier=earlier))
+    assert describe(compose([key, "model.backend=native"], earlier=earlier)).architecture
+
+
 def test_a_native_run_stays_native(train, tmp_path):
     source = references.save_tiny("gpt2", tmp_path / "source")
     folder = tmp_path / "run"

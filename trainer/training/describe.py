@@ -1,6 +1,7 @@
 """From a config to the description of its model."""
 
 import importlib.metadata
+from contextlib import suppress
 from dataclasses import replace
 
 from trainer.config.schema import Config
@@ -51,10 +52,32 @@ def _described(config: Config) -> ModelSpec:
     elif chosen_backend(config) != "transformers":
         architecture = pretrained_architecture(model)
     else:
+        _refuse_native_keys(config)
         from trainer.library.describe import library_spec
 
         return library_spec(config)
     return native_spec(model.kind, architecture, config.lora, seq_len)
+
+
+def _refuse_native_keys(config: Config) -> None:
+    """A model that is not native only for its attention dropout has another way to these keys."""
+    model, mesh = config.model, config.mesh
+    keys = {
+        f"mesh.tp={mesh.tp}": (mesh.tp or 1) > 1,
+        f"mesh.cp={mesh.cp}": (mesh.cp or 1) > 1,
+        "model.compile=true": model.compile,
+        "memory=selective": config.memory.kind == "selective",
+    }
+    if not (asked := next(filter(keys.get, keys), None)):
+        return
+    with suppress(NotNative):
+        pretrained_architecture(model)
+        if dropout_notice(model):
+            raise InputError(
+                f"{asked} needs a native family, and transformers computes {model.pretrained} to "
+                "apply its attention dropout. Leave it out, or start a run without that dropout "
+                "with model.backend=native."
+            )
 
 
 def chosen_backend(config: Config, was_native: bool = False) -> str:
