@@ -4,6 +4,7 @@ import errno
 import io
 import json
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -230,6 +231,32 @@ def test_a_job_runs_again_once_an_input_was_edited(override, file, pretended, ca
         assert len(pretended) == jobs_so_far
         assert table()[0]["folder"] == pretended[text == "new"].name
     assert capsys.readouterr().out.count("input files have changed") == 1
+
+
+@pytest.mark.parametrize("key", ["checkpoint.init_from", "checkpoint.resume"])
+def test_a_job_outlives_its_starting_checkpoint_but_not_a_newer_one(key, pretended):
+    def save(step):
+        Path(f"base/checkpoints/step-{step}").mkdir(parents=True)
+        Path(f"base/checkpoints/step-{step}/manifest.json").write_text(str(step))
+
+    def jobs_so_far():
+        assert main(["-m", "run.dir=sweep", "data.path=a.txt", f"{key}=base"]) == 0
+        assert table()[0]["folder"] == pretended[-1].name
+        return len(pretended)
+
+    Path("a.txt").write_text("old")
+    save(1)
+    save(2)
+    assert jobs_so_far() == 1
+    shutil.rmtree("base/checkpoints/step-1")
+    assert jobs_so_far() == 1
+    save(3)
+    assert jobs_so_far() == 2
+    os.utime(pretended[0], (0, 0))
+    shutil.rmtree("base")
+    assert jobs_so_far() == 2
+    Path("a.txt").write_text("new")
+    assert jobs_so_far() == 3
 
 
 def test_a_job_named_by_its_config_alone_holds_until_its_data_is_newer(pretended):

@@ -152,9 +152,9 @@ class _Job:
 
     def _folder(self, words: str, digest: str, inputs: InputFiles) -> Path:
         """The folder's name ends in the digests of the job's config and of its input files."""
-        ending = digest + inputs.digest()
-        if same := next(self.sweep.glob(f"*-{ending}"), None):
-            return same
+        for pattern in inputs.patterns():
+            if same := list(self.sweep.glob(f"*-{digest}{pattern}")):
+                return max(same, key=os.path.getmtime)
         # A folder whose name says nothing of the inputs is judged by its age.
         for earlier in self.sweep.glob(f"*-{digest}"):
             if not inputs.changed_since(earlier / CONFIG):
@@ -164,7 +164,7 @@ class _Job:
                 f"This job's input files have changed since {earlier_ones[0]} was started, so it "
                 "runs again in a new folder."
             )
-        return self.sweep / f"{words}-{ending}"
+        return self.sweep / f"{words}-{digest}{inputs.mark()}"
 
 
 def _status(folder: Path) -> str:
