@@ -7,7 +7,7 @@ import pytest
 
 from tests.launch.jobs import SMALL, STAGEWISE
 from trainer.launch import node, rendezvous
-from trainer.launch.place import detect
+from trainer.launch.place import Place, detect
 
 
 def test_a_local_job_listens_on_loopback_only(launch, tmp_path):
@@ -40,6 +40,23 @@ def test_an_outside_launchers_ranks_on_one_host_meet_on_loopback(variables, one_
     if one_host:
         with rendezvous._listen(place, 1) as server:
             assert server.getsockname()[0] == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("resolved", "bound"),
+    [
+        (["192.0.2.7"], "192.0.2.7"),
+        (["127.0.1.1", "2001:db8::7", "192.0.2.7", "192.0.2.7"], "192.0.2.7"),
+        (["198.51.100.1", "192.0.2.7"], ""),  # the other hosts may know either
+        (["127.0.1.1"], ""),
+    ],
+)
+def test_rank_0_listens_wherever_its_name_may_lead(resolved, bound, monkeypatch):
+    families = [socket.AF_INET6 if ":" in each else socket.AF_INET for each in resolved]
+    found = [(kind, 0, 0, "", (each, 9)) for kind, each in zip(families, resolved, strict=True)]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    monkeypatch.setattr(socket, "create_server", lambda address, **_: address)
+    assert rendezvous._server(Place("srun", 0, 2, 0, 1, "node1", 9), 9) == (bound, 9)
 
 
 def test_nccl_also_keeps_to_loopback_unless_the_user_chose(monkeypatch):

@@ -158,10 +158,15 @@ def _server(place: Place, port: int) -> socket.socket:
     """Listen at the master's address alone, if this host can tell which of its addresses that is.
 
     It cannot where its own name resolves to loopback, as on Debian, or to a NAT's outer address.
+    Nor can it where the name resolves to several: systemd gives a host's own name those of all
+    its interfaces, and the other hosts may know only one of them.
     """
     if place.one_host:
         return socket.create_server((LOOPBACK, port), backlog=place.size)
-    for family, address in _resolved(place.address, port):
+    found = _resolved(place.address, port)
+    for family, address in found:
+        if any(kind == family and other != address for kind, other in found):
+            break
         try:
             return socket.create_server(address, family=family, backlog=place.size)
         except OSError as error:
