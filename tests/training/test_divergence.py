@@ -134,8 +134,10 @@ def test_a_diverged_job_gives_its_sweep_no_objective_and_does_not_run_again(
     )
     sweep = ["-m", *TINY.split(), "run.dir=sweep", "train.steps=3", "optim.lr=30,0.003"]
     sweep += ["run.objective=train/loss", "+hydra.callbacks.hearer._target_=hearer.Hearer"]
-    assert main(sweep) == 1
-    assert "optim.lr=30 failed: The run has diverged" in capfd.readouterr().out
+    assert main([*sweep, "launcher.max_restarts=2"]) == 1
+    output = capfd.readouterr()
+    assert "optim.lr=30 failed: The run has diverged" in output.out
+    assert "Restart" not in output.err
     with patch.object(multirun, "start", side_effect=AssertionError):
         assert main(sweep) == 1
     (calm,) = Path("sweep").glob("optim.lr=0.003-*")

@@ -17,6 +17,7 @@ from trainer.launch.supervisor import Peer, Seat, Supervisor
 from trainer.launch.wire import LOOPBACK, reserved_port
 from trainer.runs import rundir
 from trainer.runs.files import CONFIG, write_text
+from trainer.runs.run import read_summary
 
 
 def run_job(
@@ -55,7 +56,8 @@ def run_job(
             return ending
 
         def hopeless() -> bool:
-            return task != "train" or bool(stop.number) or any(p.channel.closed for p in others)
+            lost_a_host = any(peer.channel.closed for peer in others)
+            return task != "train" or bool(stop.number) or lost_a_host or ended_diverged(folder)
 
         ending = with_restarts(attempt, restarts, hopeless)
         cut_short = task == "train" and ending.cause and ending.status != InputError.exit_status
@@ -75,6 +77,15 @@ def with_restarts(
         causes.tell(f"Restart {count} of {restarts} (launcher.max_restarts).")
         ending = attempt()
     return ending
+
+
+def ended_diverged(folder: Path) -> bool:
+    """Whether the run took all its steps and diverged, as it would on another try."""
+    try:
+        summary = read_summary(folder) or {}
+    except InputError:  # a host's crash can empty the summary
+        return False
+    return bool(summary.get("diverged")) and summary.get("steps") == summary.get("planned_steps")
 
 
 def resuming(config: Config) -> Config:

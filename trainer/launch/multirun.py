@@ -22,7 +22,7 @@ from trainer.console.redaction import redacted
 from trainer.errors import InputError, RunError, StagewiseError
 from trainer.launch import hosts, slurm
 from trainer.launch.input_files import InputFiles
-from trainer.launch.job import resuming
+from trainer.launch.job import ended_diverged, resuming
 from trainer.launch.start import start
 from trainer.report.ranking import Cell, has_diverged
 from trainer.report.sweep import write_sweep
@@ -94,7 +94,7 @@ class _Job:
         try:
             config = self._placed(locate(shared.compose(varied)), label, varied)
             folder = Path(str(config.run.dir))
-            if _has_finished(folder):
+            if has_completed(folder) or ended_diverged(folder):
                 console.say("Done by an earlier call.")
                 return _result(config)
             config = resuming(config) if folder.exists() else config
@@ -170,13 +170,6 @@ class _Job:
 def _status(folder: Path) -> str:
     """A run that left no summary was killed."""
     return read_state(folder).get("status", "running").replace("running", "failed")
-
-
-def _has_finished(folder: Path) -> bool:
-    """A job that took all its steps and diverged would only do so again."""
-    summary = read_summary(folder) or {}
-    took_all_steps = summary.get("steps") == summary.get("planned_steps")
-    return has_completed(folder) or (took_all_steps and bool(summary.get("diverged")))
 
 
 def _started(config: Config) -> Record:

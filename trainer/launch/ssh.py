@@ -15,6 +15,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import IO, TextIO
 
 from trainer import console
@@ -24,7 +25,7 @@ from trainer.errors import InputError
 from trainer.launch import agent, causes, handover, processes
 from trainer.launch.causes import Ending
 from trainer.launch.hosts import deepspeed_env, read_hostfile
-from trainer.launch.job import resuming, with_restarts
+from trainer.launch.job import ended_diverged, resuming, with_restarts
 from trainer.launch.rank import set_up_timeout_s
 from trainer.launch.rendezvous import link_timeout_s
 from trainer.launch.signals import Stop
@@ -68,8 +69,11 @@ def run(config: Config, task: str) -> int:
                 causes.tell(ending.text)
             return ending
 
+        def hopeless() -> bool:
+            return bool(stop.number) or ended_diverged(Path(str(config.run.dir)))
+
         restarts = config.launcher.max_restarts if task == "train" else 0
-        return with_restarts(attempt, restarts, lambda: bool(stop.number)).status
+        return with_restarts(attempt, restarts, hopeless).status
 
 
 def passed_environment() -> dict[str, str]:
