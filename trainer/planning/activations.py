@@ -74,7 +74,9 @@ class StashTable:
     def choices(self, start: int, stop: int, modes: tuple[Recompute, ...]) -> list[StashCost]:
         """Return the ways to recompute these units, from the fastest to the smallest."""
         # Grow layer by layer from the longest known beginning, which chunks thereby share.
-        units, missing, done = self._model.units, [], stop
+        units = self._model.units
+        missing = []
+        done = stop
         while done > start and (self._span_key(start, done), modes) not in self._known:
             missing.append(done)
             done -= 2 if done - 1 > start and units[done - 2].kind == "attention" else 1

@@ -13,6 +13,7 @@ from trainer.training.plain import Ranking
 
 _FEW_VALUES = 32  # in fewer, two sound processes' rounding errors often differ twofold
 _MOST_SAMPLES = 8  # of a step's rounding error, beside the first
+_USUAL_BF16_ERROR = 0.02  # of a gradient. A model with less does not magnify rounding
 
 
 @dataclass
@@ -90,6 +91,8 @@ def _measured_checks(number: int, versions: Versions, samples: int) -> list[Chec
     """
     ours, exact, rounded, nudged = versions
     found = list(_step_checks(number, ours, exact, rounded))
+    if rounded and _relative_error(rounded.gradients, exact.gradients) <= _USUAL_BF16_ERROR:
+        return found
     for seed in range(samples):
         if _all_match(found):
             break

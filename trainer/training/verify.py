@@ -147,8 +147,9 @@ class _PlainProcess:
 
     def first_norm(self) -> float:
         """The norm of the first step's gradient."""
-        masters = self._initial()
-        return self._step(0, masters, None, _sgd(1.0, math.inf), "fp32").grad_norm
+        step = self._step(0, self._initial(), None, _sgd(1.0, math.inf), "fp32")
+        self._oracle.cache_clear()  # the mesh needs the device that holds its token tables
+        return step.grad_norm
 
     def repeat(self, mesh_steps: list[Step], optim: OptimConfig) -> Iterator[Versions]:
         """Take each step with the weights, experts and clipping that the mesh had in it.
