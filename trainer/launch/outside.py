@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import os
 import resource
+import signal
 import threading
 import time
 from pathlib import Path
@@ -99,7 +100,8 @@ def _follow(launchers: list[psutil.Process], place: Place) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         while all(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in launchers):
             time.sleep(_POLL_S)
-    if signals.terminal_closed.wait(_POLL_S):  # that kills `deepspeed`, while the job saves
+    time.sleep(_POLL_S)  # for our own copy of a signal to arrive
+    if signal.SIGHUP in signals.heard:  # a closed terminal kills `deepspeed`, while the job saves
         return
     if place.local_rank == 0:
         causes.tell(causes.LAUNCHER_DIED.text)

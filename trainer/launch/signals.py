@@ -2,14 +2,13 @@
 
 import contextlib
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _ECHO_S = 0.1  # `timeout` and its like signal a process, and then its whole group
 
-terminal_closed = threading.Event()  # set once a `Stop` of this process has heard SIGHUP
+heard: set[int] = set()  # the signals that any `Stop` of this process has got
 
 
 @contextlib.contextmanager
@@ -51,8 +50,7 @@ class Stop:
 
     def _handle(self, number: int, _frame: object) -> None:
         self.merge(number)
-        if number == signal.SIGHUP:
-            terminal_closed.set()
+        heard.add(number)
         if number == signal.SIGINT:
             self._interrupted_at = self._interrupted_at or time.monotonic()
             self.urgent = self.urgent or time.monotonic() - self._interrupted_at > _ECHO_S
