@@ -12,6 +12,7 @@ from tests.checkpoint.references import load, save_tiny, token_file
 from tests.data.samples import SPECIALS, jsonl
 from trainer.checkpoint.export import export
 from trainer.config.compose import compose
+from trainer.config.stored import dump
 from trainer.errors import InputError
 from trainer.planning.planner import DoesNotFit, make_plan
 from trainer.training.describe import describe
@@ -110,6 +111,14 @@ def unseen(tmp_path):
     return save_base("llama", tmp_path / "source", edit=chats.forget_chat_tokens)
 
 
+def test_a_lora_run_with_tables_is_repeated_as_a_full_run(tmp_path, unseen):
+    earlier = tmp_path / "resolved.yaml"
+    earlier.write_text(dump(chats.job(tmp_path, unseen, "lora.rank=2")))
+    assert compose(["lora.rank=4"], earlier=earlier).lora.also_train == ["embedding", "head"]
+    model = describe(compose(["lora.rank=0"], earlier=earlier))
+    assert all(param.trainable for param in model.params.values())
+
+
 def test_the_tables_must_fit_in_memory(tmp_path):
     source = save_base("llama", tmp_path / "big", edit=chats.forget_chat_tokens, vocab_size=2**16)
     frozen = chats.job(tmp_path, source, "lora.rank=2", "lora.also_train=[]")
@@ -132,10 +141,13 @@ def test_a_run_keeps_its_tables(pool, tmp_path, capsys, unseen, given, tables):
     chats.fine_tune(pool, resumed)
 
 
-def test_adapters_that_go_on_to_new_tokens_are_refused_with_a_way_out(pool, tmp_path, unseen):
+@pytest.mark.parametrize("stored", [[], ["lora.also_train=[]"]])
+def test_adapters_that_go_on_to_new_tokens_are_refused_with_a_way_out(
+    pool, tmp_path, unseen, stored
+):
     text = jsonl(tmp_path / "text.jsonl", [{"text": "The wind is in the west."}] * 8)
     short = ["lora.rank=2", "train.steps=1"]
-    chats.fine_tune(pool, chats.job(tmp_path, unseen, *short, f"data.path={text}"))
+    chats.fine_tune(pool, chats.job(tmp_path, unseen, *short, *stored, f"data.path={text}"))
     later = f"run.dir={tmp_path / 'later'}"
     for start in (["checkpoint.new_data=true"], [later, f"checkpoint.init_from={tmp_path}/run"]):
         with pytest.raises(InputError, match="cannot gain a token table.*export --merge"):

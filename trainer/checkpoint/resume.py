@@ -111,7 +111,9 @@ def pin_revision(config: Config) -> Config:
         earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
         if model.revision is None and earlier.model.pretrained == model.pretrained:
             model = replace(model, revision=earlier.model.revision)
-        if tables_open and earlier.lora.rank:
+        # That the tables stayed frozen says nothing about other data.
+        has_other_data = origin.weights_only or config.checkpoint.new_data
+        if tables_open and (earlier.lora.also_train or not has_other_data):
             config = replace(config, lora=replace(config.lora, also_train=earlier.lora.also_train))
         earlier_dataset = None if origin.weights_only else earlier.data.dataset
     if config.data.dataset:

@@ -192,6 +192,8 @@ def _earlier_values(config: Config, command_line: Settings) -> Values:
         values["mesh.dp"] = None
     if config.model.kind != "hf" and command_line.values.get("model.pretrained"):
         del values["optim.lr"]  # a rate for random weights would wreck pretrained ones
+    if command_line.values.get("lora.rank") == 0:
+        values["lora.also_train"] = None  # the run may have chosen them, and now all weights train
     return stored.map_text(values, _literal)
 
 
