@@ -20,14 +20,14 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.checkpoint.references import tensors_in
-from tests.library import tiny
+from tests.transformers_backend import tiny
+from trainer.backends.transformers.export import LibraryExport
+from trainer.backends.transformers.skeleton import full_settings, layers_of, skeleton
+from trainer.backends.transformers.units import seed_document
+from trainer.backends.transformers.weights import LibraryWeights
 from trainer.config.schema import Config, DataConfig, ModelConfig, TrainConfig
 from trainer.data.sequences import Sequences
 from trainer.errors import InputError
-from trainer.library.export import LibraryExport
-from trainer.library.skeleton import full_settings, layers_of, skeleton
-from trainer.library.units import seed_document
-from trainer.library.weights import LibraryWeights
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch, microbatches
 from trainer.nn.build import lone_context

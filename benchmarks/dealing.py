@@ -13,7 +13,7 @@ import numpy as np
 from tests.pool import Ranks
 from trainer.config.compose import compose
 from trainer.parallel.world import World
-from trainer.planning import documents
+from trainer.planning.costs import documents
 from trainer.report.terminal import table
 from trainer.training.preflight import plan_ahead, preflight
 

@@ -67,12 +67,12 @@ def race(world: World, jobs: list[list[str]]) -> list[tuple[Plan, list[float]]]:
     Every matrix product also waits, as a host does for its device, so that the stages need no core
     each. The profiler, which reads a thread's CPU time, is therefore given the wall clock.
     """
-    from trainer.nn import products
+    from trainer.nn import matmul
     from trainer.training.session import Session, shared_plan
 
     time.thread_time = time.perf_counter
     for name in ("forward_product", "logits_product", "input_gradient", "add_weight_gradient"):
-        setattr(products, name, _waiting(getattr(products, name)))
+        setattr(matmul, name, _waiting(getattr(matmul, name)))
     plans, sessions = [], []
     for job in jobs:
         config, model = preflight(compose(job), world.size)

@@ -25,8 +25,8 @@ from tokenizers import Tokenizer
 
 from tests.resident import status_bytes
 from trainer.config.schema import Config, DataConfig
-from trainer.data.examples import sample
 from trainer.data.prepare import open_data, prepare
+from trainer.data.records.examples import sample
 from trainer.data.tokenizer import load_tokenizer
 from trainer.data.tokenizer_files import FAST
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from trainer.engine.startup import tune_process
-from trainer.nn import products
+from trainer.nn import matmul
 
 # Tokens, inputs and outputs of attention, the MLP and a piece of the head.
 SHAPES = {
@@ -18,7 +18,7 @@ SHAPES = {
 }
 ROUNDS = 101
 RULES = {
-    "ours": products.uses_onednn,
+    "ours": matmul.uses_onednn,
     "MKL": lambda *_, **__: False,
     "oneDNN": lambda *_, **__: True,
 }
@@ -29,7 +29,7 @@ def race(product, repeats: int) -> dict[str, float]:
     seconds: dict[str, list[float]] = {name: [] for name in RULES}
     for turn in range(ROUNDS):
         for name in list(RULES)[:: (-1) ** turn]:
-            with patch.object(products, "uses_onednn", RULES[name]):
+            with patch.object(matmul, "uses_onednn", RULES[name]):
                 began = time.thread_time()
                 for _ in range(repeats):
                     product()
@@ -44,15 +44,15 @@ def three_products(tokens: int, inputs: int, outputs: int) -> dict:
     x, grad = torch.randn(tokens, inputs), torch.randn(tokens, outputs)
     weight, total = torch.randn(outputs, inputs), torch.zeros(outputs, inputs)
     return {
-        "F": lambda: products.forward_product(x, weight),
-        "I": lambda: products.input_gradient(grad, weight),
-        "W": lambda: products.add_weight_gradient(total, grad, x),
+        "F": lambda: matmul.forward_product(x, weight),
+        "I": lambda: matmul.input_gradient(grad, weight),
+        "W": lambda: matmul.add_weight_gradient(total, grad, x),
     }
 
 
 def main() -> None:
     tune_process(local_ranks=2**20)  # one thread, as a rank of the workloads has
-    print(f"The kind of AMD processor that the rule sees: {products.amd_generation()}.")
+    print(f"The kind of AMD processor that the rule sees: {matmul.amd_generation()}.")
     print("Each back end's time over ours, as MKL/oneDNN:")
     ratios = []
     for workload, shapes in SHAPES.items():

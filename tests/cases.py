@@ -28,7 +28,7 @@ def session(world, overrides):
 
 
 def checks(world, overrides):
-    from trainer.training.verify import compare
+    from trainer.verify.run import compare
 
     config, model, plan = planned(world, overrides)
     return compare(config, model, plan.layout, world)

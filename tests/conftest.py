@@ -18,7 +18,12 @@ sys.modules["kernels"] = None
 # The edit loop's subset: each package's core, with few fresh processes.
 QUICK = (
     *("config/", "schedule/", "hub/", "planning/test_planner", "planning/test_partition"),
-    *("models/test_blocks", "engine/test_engine", "engine/test_executor", "library/test_check"),
+    *(
+        "models/test_blocks",
+        "engine/test_engine",
+        "engine/test_executor",
+        "transformers_backend/test_check",
+    ),
     *("data/test_chat", "data/test_layouts", "data/test_stream", "checkpoint/test_format"),
     *("checkpoint/test_export.", "training/test_train", "training/test_verify"),
     *("tracking/test_metrics", "report/test_command", "report/test_formats"),

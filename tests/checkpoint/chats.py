@@ -8,9 +8,9 @@ import torch.nn.functional as F
 import transformers
 
 from tests.data.samples import SPECIALS, chat, jsonl, write_tokenizer
-from trainer.checkpoint.export import export
 from trainer.config.compose import compose
 from trainer.config.mesh import Mesh
+from trainer.export.command import export
 from trainer.training.preflight import ready
 
 END, IM_START, IM_END = (SPECIALS.index(t) for t in ("</s>", "<|im_start|>", "<|im_end|>"))

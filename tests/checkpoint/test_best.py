@@ -13,8 +13,8 @@ from tests.checkpoint.stand_in import config_for, truth
 from tests.checkpoint.test_background import Rank, held_writer, whole
 from tests.checkpoint.test_resume import RUN
 from tests.checkpoint.test_store import flip, talking
-from trainer.checkpoint.export import export
 from trainer.errors import InputError
+from trainer.export.command import export
 from trainer.training.describe import describe
 
 

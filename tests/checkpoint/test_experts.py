@@ -13,8 +13,8 @@ from tests.checkpoint import references
 from tests.checkpoint.references import MIXTURES, load, save_tiny, tensors_in, token_file
 from tests.checkpoint.test_export import trained
 from tests.checkpoint.test_pretrained import assert_same_bits
-from trainer.checkpoint.export import export
 from trainer.config.compose import compose
+from trainer.export.command import export
 from trainer.hub import weights
 from trainer.training.describe import describe
 

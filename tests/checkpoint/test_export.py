@@ -11,9 +11,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tests.checkpoint import references
 from tests.checkpoint.references import load, tensors_in, token_file
 from tests.checkpoint.stand_in import changed, config_for, job
-from trainer.checkpoint.export import export
 from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import InputError, RunError
+from trainer.export.command import export
 from trainer.hub import writing
 
 SHAPE = "model.layers=2 model.hidden=32 model.heads=4 model.mlp=40 model.vocab=259 mesh.pp=2"

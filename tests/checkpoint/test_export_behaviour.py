@@ -14,14 +14,14 @@ from tests.checkpoint import references
 from tests.checkpoint.references import load, save_tiny, token_file
 from tests.checkpoint.stand_in import changed, config_for, job
 from tests.data.samples import SPECIALS, chat, jsonl, write_tokenizer
-from trainer.checkpoint.draft import drafting
-from trainer.checkpoint.export import export
 from trainer.checkpoint.manifest import open_checkpoint, write_manifest
 from trainer.config.compose import compose
 from trainer.config.schema import ModelConfig
 from trainer.data.prepare import open_data
 from trainer.data.tokenizer_files import chat_templates, find_files
 from trainer.errors import InputError
+from trainer.export.command import export
+from trainer.export.draft import drafting
 from trainer.hub.config import length_notice
 from trainer.training.describe import describe
 

@@ -11,8 +11,8 @@ from tests.checkpoint import chats
 from tests.checkpoint.chats import END, IM_END, answer, exported, held_out_loss, save_base
 from tests.checkpoint.references import tensors_in
 from tests.data.samples import chat
-from tests.library.test_weights import in_mxfp4, rewritten
-from trainer.checkpoint.export import export
+from tests.transformers_backend.test_weights import in_mxfp4, rewritten
+from trainer.export.command import export
 from trainer.nn.quantized import bitsandbytes
 
 LORA = "lora.rank=4"

@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from tests.checkpoint.references import load, loss_at
 from tests.report.mutations import mutations
 from trainer.checkpoint.changes import change_notice, evaluation_notices, stored_config
-from trainer.checkpoint.export import export
 from trainer.checkpoint.manifest import open_checkpoint, write_manifest
 from trainer.checkpoint.resume import plan_inputs
 from trainer.config.stored import to_dict
 from trainer.errors import InputError
+from trainer.export.command import export
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-v1"
 

@@ -14,13 +14,13 @@ import pytest
 from peft import PeftModel
 
 from tests.checkpoint.references import load
-from tests.library.tiny import summed_loss
+from tests.transformers_backend.tiny import summed_loss
 from trainer.checkpoint.changes import change_notice, stored_config
-from trainer.checkpoint.export import export
 from trainer.checkpoint.folder import offered
 from trainer.cli import main
 from trainer.config.compose import compose
 from trainer.data.prepare import open_data
+from trainer.export.command import export
 from trainer.training.preflight import preflight
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/release-0.2"

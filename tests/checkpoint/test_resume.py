@@ -7,13 +7,13 @@ import torch
 from safetensors.torch import load_file
 
 from tests.users_models import awkward
-from trainer.checkpoint.export import export
 from trainer.checkpoint.folder import candidates
 from trainer.checkpoint.manifest import open_checkpoint
 from trainer.checkpoint.resume import resume_command
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.compose import compose
 from trainer.config.schema import Config, RunConfig
+from trainer.export.command import export
 from trainer.models.parameters import ParamSpec
 
 RUN = shlex.split("""

@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 
 from tests.checkpoint.stand_in import MODEL, changed, config_for, job, truth
 from trainer.checkpoint import collective_io
-from trainer.checkpoint.export import export
 from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.loading import open_weights
 from trainer.checkpoint.manifest import Damaged, Position, open_checkpoint, verify_files
@@ -23,6 +22,7 @@ from trainer.checkpoint.resume import check_resume
 from trainer.checkpoint.tensors import tensor_key
 from trainer.config.mesh import Mesh
 from trainer.errors import InputError
+from trainer.export.command import export
 from trainer.hub.tensor_files import write_tensors
 from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec, UnitSpec

@@ -10,10 +10,10 @@ from tests.checkpoint import chats, references
 from tests.checkpoint.chats import IM_END, save_base
 from tests.checkpoint.references import load, save_tiny, token_file
 from tests.data.samples import SPECIALS, jsonl
-from trainer.checkpoint.export import export
 from trainer.config.compose import compose
 from trainer.config.stored import dump
 from trainer.errors import InputError
+from trainer.export.command import export
 from trainer.planning.planner import DoesNotFit, make_plan
 from trainer.training.describe import describe
 

@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from tests.checkpoint.references import load, save_tiny
 from tests.data.samples import SPECIALS, jsonl, write_tokenizer
-from trainer.checkpoint.export import export
+from trainer.export.command import export
 
 TEMPLATE = "{% for m in messages %}<|head|>{{ m.role }}:{{ m.content }}<|eot|>{% endfor %}"
 QUESTION = "<|head|>user:Tide?<|eot|><|head|>assistant:"

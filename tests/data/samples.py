@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from trainer.config.compose import compose
 from trainer.config.schema import Config, DataConfig, TrainConfig
-from trainer.data.examples import sample
 from trainer.data.prepare import open_data
+from trainer.data.records.examples import sample
 from trainer.data.sequences import IGNORED
 
 SPECIALS = ["<s>", "</s>", "<|eot|>", "<|head|>", "<|im_start|>", "<|im_end|>"]

@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from tests.data.samples import config_for, epoch, jsonl, opened
-from trainer.data import examples
+from trainer.data.records import examples
 from trainer.data.tokenizer import load_tokenizer, save_tokenizer
 from trainer.errors import InputError
 from trainer.hub.client import Repository

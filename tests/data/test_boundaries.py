@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.data.samples import epoch, jsonl, opened, trained_runs
-from trainer.data import examples
+from trainer.data.records import examples
 from trainer.errors import InputError
 
 TURNS = "{% for m in messages %}<|head|>{{ m.content }}END{% endfor %}"

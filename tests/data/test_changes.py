@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 from tests.data.samples import chat, config_for, epoch, jsonl, megatron, opened, trained_runs
-from trainer.checkpoint.export import export
 from trainer.config.compose import compose
-from trainer.data import sources
 from trainer.data.changes import data_changes
 from trainer.data.provenance import is_same_tokenizer
+from trainer.data.sources import paths as sources
 from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import InputError
+from trainer.export.command import export
 from trainer.training.preflight import locate, ready
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "corrected-v1"

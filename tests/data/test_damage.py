@@ -22,8 +22,8 @@ from tests.data.samples import (
     opened,
     parquet,
 )
-from trainer.data import arrays
 from trainer.data.prepare import open_data, prepare
+from trainer.data.store import arrays
 from trainer.errors import InputError, RunError, StagewiseError
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "data-v1"
@@ -122,7 +122,7 @@ def test_damaged_prepared_data_is_rebuilt(cache, capsys):
 
 
 def test_a_zeroed_cache_is_seen_after_it_was_found_sound(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr("trainer.data.store._SETTLED_S", -1)
+    monkeypatch.setattr("trainer.data.store.cache._SETTLED_S", -1)
     file = jsonl(tmp_path / "a.jsonl", [{"text": "sound"}])
     assert documents(file) == documents(file) == ["sound"]
     (tokens,) = cache.glob("*/tokens.bin")

@@ -29,8 +29,8 @@ from trainer.checkpoint.resume import pin_revision
 from trainer.config.compose import compose
 from trainer.data.changes import data_changes
 from trainer.data.prepare import open_data, open_held_out, peek, prepare
-from trainer.data.sources import local_files, located
-from trainer.data.splits import pinned
+from trainer.data.sources.paths import local_files, located
+from trainer.data.sources.splits import pinned
 from trainer.errors import InputError
 from trainer.training.preflight import ready
 

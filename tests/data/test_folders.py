@@ -149,7 +149,7 @@ def test_a_sample_is_distinct_rows_and_misses_no_file(sizes, count):
 
 def test_a_peek_prepares_only_small_data(tmp_path, monkeypatch):
     config = config_for(fill(tmp_path, "a.jsonl"), seq_len=4)
-    monkeypatch.setattr("trainer.data.store._SETTLED_S", -1)
+    monkeypatch.setattr("trainer.data.store.cache._SETTLED_S", -1)
     with monkeypatch.context() as large:
         large.setattr(corpus, "_QUICK_BYTES", 0)
         assert peek(config, None, 1) is None

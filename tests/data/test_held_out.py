@@ -6,7 +6,7 @@ import pytest
 
 from tests.data.samples import chat, config_for, epoch, jsonl, trained_runs
 from trainer.data.prepare import open_data, open_held_out, prepare
-from trainer.data.sources import local_files, located
+from trainer.data.sources.paths import local_files, located
 from trainer.errors import InputError
 
 

@@ -16,8 +16,8 @@ from tests.data.samples import (
     parquet,
     trained_runs,
 )
-from trainer.data import fields, records
 from trainer.data.prepare import prepare
+from trainer.data.records import fields, json_files
 from trainer.errors import InputError
 
 TEMPLATE = (
@@ -245,13 +245,13 @@ def test_a_list_of_messages_is_a_chat_and_a_lone_message_is_refused(tmp_path):
 
 @pytest.mark.parametrize("size", [1, 7, 500])
 def test_a_wrapped_list_past_the_record_limit_is_read_as_records(monkeypatch, size):
-    monkeypatch.setattr(records, "RECORD_LIMIT", 200)
+    monkeypatch.setattr(json_files, "RECORD_LIMIT", 200)
     rows = [{"text": f"record {n}"} for n in range(100)]
 
     def read(value):
         text = json.dumps(value, indent=0)
         blocks = (text[at : at + size] for at in range(0, len(text), size))
-        return list(records.json_records(Path("a"), blocks, lambda name: name == "text"))
+        return list(json_files.json_records(Path("a"), blocks, lambda name: name == "text"))
 
     found = read({"version": 123456789, "data": rows, "licence": {"name": "free"}})
     assert found == [(f"line {4 + 3 * n}", row) for n, row in enumerate(rows)]
@@ -262,7 +262,7 @@ def test_a_wrapped_list_past_the_record_limit_is_read_as_records(monkeypatch, si
 
 
 def test_a_long_record_is_the_same_when_it_is_read_field_by_field(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "_WRAPPER_SIZE", 10)
+    monkeypatch.setattr(json_files, "_WRAPPER_SIZE", 10)
     rows = [{"id": n, "text": f"record {n}", "data": [{"text": "a source"}]} for n in range(3)]
     assert documents(jsonl(tmp_path / "a.jsonl", rows)) == [row["text"] for row in rows]
 
@@ -282,7 +282,7 @@ def test_a_chat_past_a_limit_is_refused(write, monkeypatch):
 
 
 def test_a_nested_parquet_record_has_the_limit_of_all_records(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "RECORD_LIMIT", 1000)
+    monkeypatch.setattr(json_files, "RECORD_LIMIT", 1000)
     for size in (1500, 9000):
         with pytest.raises(InputError, match="row 1: the record is longer than the limit of 1,000"):
             opened(parquet(tmp_path / "a.parquet", [chat("q", "a" * size)]))

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from tests.data.samples import chat, config_for, documents, jsonl, opened, parquet
 from trainer.config.schema import DataConfig
-from trainer.data import records
 from trainer.data.prepare import prepare
-from trainer.data.record_files import count_records
-from trainer.data.sources import absolute, find_sources
+from trainer.data.records import json_files
+from trainer.data.records.files import count_records
+from trainer.data.sources.paths import absolute, find_sources
 from trainer.errors import InputError
 
 TEXTS = ["The café\nopens.", "It closes."]
@@ -177,7 +177,7 @@ VALUES = st.recursive(
 def test_json_is_read_across_any_block_edge(values, indent, size):
     for text in (json.dumps(values, indent=indent), "\n".join(map(json.dumps, values))):
         blocks = (text[at : at + size] for at in range(0, len(text), size))
-        assert [record for _, record in records.json_records(Path("a"), blocks)] == values
+        assert [record for _, record in json_files.json_records(Path("a"), blocks)] == values
 
 
 GOOD = '{"text": "é"}\n'.encode() * 9000
@@ -211,10 +211,10 @@ def test_bad_data_names_file_line_and_cause(tmp_path, cache, name, content, mess
 
 
 def test_a_record_past_the_limit_is_refused_before_it_is_all_read(monkeypatch):
-    monkeypatch.setattr(records, "RECORD_LIMIT", 1000)
+    monkeypatch.setattr(json_files, "RECORD_LIMIT", 1000)
     blocks = iter(['{"text": "short"}\n{"text": "', *["x" * 100] * 1000])
     with pytest.raises(InputError, match="a, line 2: .* limit of 1,000"):
-        list(records.json_records(Path("a"), blocks))
+        list(json_files.json_records(Path("a"), blocks))
     assert len(list(blocks)) > 980
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.data.samples import documents, jsonl, opened, trained_runs
-from trainer.data import store
+from trainer.data.store import cache as store
 from trainer.errors import InputError
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "data-v1"
@@ -28,7 +28,7 @@ def forbid(monkeypatch, target):
 def test_data_is_tokenized_once_wherever_it_lies(file, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_SETTLED_S", -1)
     opened(file)
-    forbid(monkeypatch, "trainer.data.store.Writer")
+    forbid(monkeypatch, "trainer.data.store.cache.Writer")
     assert documents(shutil.copy(file, tmp_path / "b.jsonl")) == ["first"]
     forbid(monkeypatch, "hashlib.file_digest")
     assert documents(file, seed=3) == ["first"]

@@ -6,8 +6,8 @@ import struct
 import pytest
 
 from tests.data.samples import chat, jsonl, opened
-from trainer.data import stored
-from trainer.data.ledger import Issue, Tally
+from trainer.data.records.ledger import Issue, Tally
+from trainer.data.store import entries as stored
 
 
 @pytest.fixture

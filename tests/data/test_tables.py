@@ -16,8 +16,8 @@ from tests.data.samples import (
     table,
     trained_runs,
 )
-from trainer.data import records
 from trainer.data.prepare import prepare
+from trainer.data.records import json_files
 from trainer.errors import InputError
 
 TEXTS = ["007", "NA", 'A "café", or; not\tso', "two\n\nlines", " 1e3 ", "a\x0cb"]
@@ -60,7 +60,7 @@ def test_one_column_needs_no_quotes(tmp_path):
 def test_a_cell_may_be_as_long_as_a_record(tmp_path, monkeypatch):
     texts = ["word " * 30_000, "line\n" * 20_000]
     assert documents(table(tmp_path / "a.csv", [{"text": text} for text in texts])) == texts
-    monkeypatch.setattr(records, "RECORD_LIMIT", 70_000)
+    monkeypatch.setattr(json_files, "RECORD_LIMIT", 70_000)
     for text in texts:
         with pytest.raises(InputError, match="line 3: the record is longer than the limit"):
             opened(table(tmp_path / "b.csv", [{"text": "short"}, {"text": text}]))

@@ -6,7 +6,7 @@ import jinja2
 import pytest
 
 from tests.data.samples import call, chat, config_for, epoch, jsonl, trained_runs
-from trainer.data import chat as chats
+from trainer.data.chat import template as chats
 from trainer.data.prepare import open_data, prepare
 from trainer.errors import InputError
 

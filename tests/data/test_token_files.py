@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tests.data.samples import config_for, epoch, megatron, opened
-from trainer.data import token_files
 from trainer.data.prepare import prepare
 from trainer.data.sequences import IGNORED
-from trainer.data.sources import absolute
+from trainer.data.sources import token_files
+from trainer.data.sources.paths import absolute
 from trainer.errors import InputError
 
 TOKENS = np.arange(100, 123)

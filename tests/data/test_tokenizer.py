@@ -6,8 +6,9 @@ from tokenizers import Tokenizer, models, normalizers, trainers
 
 from tests.data.samples import chat, config_for, epoch, jsonl, opened, trained_runs
 from trainer.config.schema import ModelConfig
-from trainer.data import examples, tokenizing
 from trainer.data.prepare import open_data
+from trainer.data.records import examples
+from trainer.data.store import tokenizing
 from trainer.data.tokenizer import load_tokenizer, save_tokenizer
 from trainer.errors import InputError
 

@@ -11,7 +11,7 @@ from trainer.config.presets import Presets
 from trainer.config.request import Request
 from trainer.doctor import preset, topology
 from trainer.doctor.display import render
-from trainer.planning.rates import Rates
+from trainer.planning.costs.rates import Rates
 
 
 def on(steps, ranks, change):

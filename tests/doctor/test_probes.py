@@ -14,7 +14,7 @@ from trainer.doctor import devices, orders, reach, transfers
 from trainer.doctor.probe import Probe
 from trainer.engine import startup
 from trainer.errors import RunError
-from trainer.nn import attention_kernels as attention
+from trainer.nn.attention import kernels as attention
 from trainer.parallel.world import World
 
 CPU = torch.device("cpu")

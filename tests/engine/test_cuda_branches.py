@@ -22,8 +22,8 @@ def _as_on_cuda(world, overrides):
     import torch.nn.functional as F
 
     from trainer.engine.engine import Engine
-    from trainer.nn import attention_kernels as attention
     from trainer.nn import fused
+    from trainer.nn.attention import kernels as attention
 
     calls, train_batch = Counter(), Engine.train_batch
     reduce_scatter = dist.reduce_scatter_tensor

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.library import tiny
+from tests.transformers_backend import tiny
 from trainer.config.compose import compose
 from trainer.training.preflight import preflight
 
@@ -18,7 +18,7 @@ def _allowed(world, overrides):
 
     from trainer.engine.devices import usable_gpu
     from trainer.training.session import shared_plan
-    from trainer.training.verify import compare
+    from trainer.verify.run import compare
 
     seen, sdpa = set(), F.scaled_dot_product_attention
 

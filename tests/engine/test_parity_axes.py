@@ -34,7 +34,7 @@ def test_experts_under_every_schedule(pool, row):
 def one_sided(world, overrides):
     """Every token chooses experts 0 and 1, since a large first feature decides its scores."""
     from trainer.nn import build, weights
-    from trainer.training import verify
+    from trainer.verify import run
 
     def biased(model, seed):
         def draw(param, shard):
@@ -49,7 +49,7 @@ def one_sided(world, overrides):
 
     with (
         patch.object(build, "random_weights", biased),
-        patch.object(verify, "random_weights", biased),
+        patch.object(run, "random_weights", biased),
     ):
         rows = cases.session(world, overrides).step(1, 0.0).timings.totals.expert_rows
         assert rows and all(any(own) == (world.rank % 4 == 0) for own in rows.values())

@@ -5,8 +5,8 @@ import pytest
 
 from trainer.config.compose import compose
 from trainer.errors import InputError
-from trainer.launch import hosts, ssh
-from trainer.launch.agent import READY
+from trainer.launch.cluster import hosts, ssh
+from trainer.launch.cluster.agent import READY
 
 CLEAN = "node1 slots=8\nme@10.0.0.2 slots=4\n"
 

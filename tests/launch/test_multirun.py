@@ -16,7 +16,7 @@ import yaml
 from trainer.cli import main
 from trainer.config import stored
 from trainer.config.compose import compose
-from trainer.launch import multirun
+from trainer.launch.sweeps import multirun
 from trainer.planning import planner
 from trainer.tracking.ending import mark_ended
 

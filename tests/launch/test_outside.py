@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.launch.jobs import SMALL, STAGEWISE, wait_for
-from tests.library import tiny
+from tests.transformers_backend import tiny
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.errors import InputError

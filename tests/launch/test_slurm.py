@@ -9,7 +9,7 @@ import pytest
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.errors import InputError
-from trainer.launch import sbatch, slurm
+from trainer.launch.cluster import sbatch, slurm
 from trainer.launch.start import start
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from trainer.nn.attention_tiles import TiledAttention, gains_from_tiles
+from trainer.nn.attention.tiles import TiledAttention, gains_from_tiles
 
 
 @pytest.mark.parametrize(("length", "kv_heads"), [(256, 4), (257, 2), (333, 1)])

@@ -9,7 +9,7 @@ from tests.planning.plans import settled
 from trainer.engine.memory import distinct_bytes
 from trainer.models.blocks.block import Microbatch
 from trainer.models.family import family_names
-from trainer.nn import products
+from trainer.nn import matmul
 from trainer.nn.batch import Batch
 from trainer.nn.build import rank_context
 from trainer.nn.gradients import attach_accumulator
@@ -44,7 +44,7 @@ def units(overrides, selective=False):
 
 @pytest.mark.parametrize("overrides", MODELS)
 def test_the_flops_of_each_pass_are_those_stated(overrides, monkeypatch):
-    monkeypatch.setattr(products, "amd_generation", lambda: None)  # oneDNN is not counted
+    monkeypatch.setattr(matmul, "amd_generation", lambda: None)  # oneDNN is not counted
 
     def addmm_(total, a, b, **kwargs):
         return 2 * a[0] * a[1] * b[1]

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from trainer.nn import head, products
+from trainer.nn import head, matmul
 from trainer.nn.mlp import swiglu
 
 
@@ -38,7 +38,7 @@ def test_the_heads_softmax_gives_pytorchs_loss_and_gradient(softmax, scale):
     generator = torch.Generator().manual_seed(0)
     x, table = (torch.randn(rows, 16, generator=generator) for rows in (9, 501))
     labels = torch.randint(501, (9, 1), generator=generator)
-    logits = products.logits_product(x * scale, table)
+    logits = matmul.logits_product(x * scale, table)
     torch.testing.assert_close(logits, x * scale @ table.T, atol=1e-5 * scale, rtol=0)
     exact = logits.double().requires_grad_()
     expected = F.cross_entropy(exact, labels[:, 0], reduction="none")

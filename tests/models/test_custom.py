@@ -9,10 +9,10 @@ from torch import nn
 from tests import cases, users_models
 from tests.checkpoint import references
 from tests.checkpoint.conftest import train as train
+from trainer.backends.custom.units import Seeded, custom_spec, users_units
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.nn.batch import Batch
-from trainer.nn.custom import Seeded, custom_spec, users_units
 
 
 def _checks(world, overrides):

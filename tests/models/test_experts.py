@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from tests import cases
 from tests.models.test_blocks import units
 from tests.planning.plans import settled
+from trainer.backends.custom.units import _trace
 from trainer.data.sequences import IGNORED
 from trainer.engine.memory import distinct_bytes
 from trainer.errors import InputError
 from trainer.models.blocks.block import Microbatch
 from trainer.nn import quantized
-from trainer.nn.custom import _trace
 
 MOE = "model=tiny_moe model.layers=2 model.expert_mlp=24 mesh.pp=1"
 

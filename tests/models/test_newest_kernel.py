@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainer.data.sequences import Sequences
-from trainer.nn import attention_kernels, flash
+from trainer.nn.attention import flash, kernels
 from trainer.nn.batch import microbatches
 
 CPU = torch.device("cpu")
@@ -68,7 +68,7 @@ def gpu(monkeypatch):
             module = package(version, flaws[version], calls) if version in flaws else None
             monkeypatch.setitem(sys.modules, name, module)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
-        monkeypatch.setattr(attention_kernels, "varlen_attn", varlen_attn)
+        monkeypatch.setattr(kernels, "varlen_attn", varlen_attn)
         return calls
 
     flash.choose.cache_clear()
@@ -83,8 +83,8 @@ def attend(window, lengths=(24, 16)):
     generator = torch.Generator().manual_seed(0)
     q, k, v = torch.randn(1, 40, 4, 16, generator=generator).bfloat16().split([2, 1, 1], 2)
     with patch.object(torch.Tensor, "is_cuda", property(lambda _: True)), torch.no_grad():
-        found = torch.cat(attention_kernels.fused(q, k, v, batch, window))
-    wanted = attention_kernels.unfused(q.float(), k.float(), v.float(), batch, window)
+        found = torch.cat(kernels.fused(q, k, v, batch, window))
+    wanted = kernels.unfused(q.float(), k.float(), v.float(), batch, window)
     torch.testing.assert_close(found.float(), wanted, atol=0.02, rtol=0.02)
 
 
@@ -142,8 +142,8 @@ def test_on_a_gpu_the_chosen_kernel_is_right_and_leaves_dropout_working(window):
     positions = np.arange(512)[None] % 200
     (batch,) = microbatches(Sequences(positions, positions, positions), 1, device)
     q, k, v = torch.randn(1, 512, 8, 64, device=device).bfloat16().split([4, 2, 2], 2)
-    found = torch.cat(attention_kernels.fused(q, k, v, batch, window))
-    wanted = attention_kernels.unfused(q.float(), k.float(), v.float(), batch, window)
+    found = torch.cat(kernels.fused(q, k, v, batch, window))
+    wanted = kernels.unfused(q.float(), k.float(), v.float(), batch, window)
     torch.testing.assert_close(found.float(), wanted, atol=0.02, rtol=0.02)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         F.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3, dropout_p=0.1, is_causal=True)

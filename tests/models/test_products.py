@@ -8,7 +8,7 @@ import torch
 
 from tests import cases
 from tests.engine import test_memory
-from trainer.nn import products
+from trainer.nn import matmul
 from trainer.nn.grouped import GroupedLinear, Groups
 from trainer.parallel.stopwatch import Stopwatch
 
@@ -30,34 +30,34 @@ def test_the_rule_reads_the_processor(vendor, family, instructions, small, usual
         patch.object(Path, "read_text", return_value=info),
         patch.object(torch.backends.cpu, "get_cpu_capability", return_value=instructions),
         patch.object(torch.backends.mkl, "is_available", return_value=True),
-        patch.object(products, "amd_generation", products.amd_generation.__wrapped__),
+        patch.object(matmul, "amd_generation", matmul.amd_generation.__wrapped__),
     ):
         x = torch.empty(256, 256)
         for outputs, chosen in [(64, small), (704, usual), (16384, wide)]:
-            assert "".join(p for p in "FIW" if products.uses_onednn(x, outputs, p)) == chosen
+            assert "".join(p for p in "FIW" if matmul.uses_onednn(x, outputs, p)) == chosen
 
 
 @pytest.mark.parametrize("generation", ["Zen 4", "Zen 5"])
 def test_logits_are_laid_out_so_that_onednn_need_not_copy_their_gradient(generation, monkeypatch):
-    monkeypatch.setattr(products, "amd_generation", lambda: generation)
-    assert products.logits_product(torch.ones(64, 64), torch.ones(8192, 64)).is_contiguous()
-    assert products.logits_product(torch.ones(64, 64), torch.ones(256, 64)).T.is_contiguous()
+    monkeypatch.setattr(matmul, "amd_generation", lambda: generation)
+    assert matmul.logits_product(torch.ones(64, 64), torch.ones(8192, 64)).is_contiguous()
+    assert matmul.logits_product(torch.ones(64, 64), torch.ones(256, 64)).T.is_contiguous()
 
 
 def test_small_thin_and_bf16_products_stay_with_the_default():
-    with patch.object(products, "amd_generation", lambda: "Zen 5"):
-        assert not products.uses_onednn(torch.empty(64, 64), 64, "F")
-        assert not products.uses_onednn(torch.empty(4096, 4096), 16, "F")
-        assert not products.uses_onednn(torch.empty(256, 256, dtype=torch.bfloat16), 704, "F")
-        chosen = [products.uses_onednn(torch.empty(128, 128), 128, product) for product in "FIW"]
+    with patch.object(matmul, "amd_generation", lambda: "Zen 5"):
+        assert not matmul.uses_onednn(torch.empty(64, 64), 64, "F")
+        assert not matmul.uses_onednn(torch.empty(4096, 4096), 16, "F")
+        assert not matmul.uses_onednn(torch.empty(256, 256, dtype=torch.bfloat16), 704, "F")
+        chosen = [matmul.uses_onednn(torch.empty(128, 128), 128, product) for product in "FIW"]
         assert chosen == [True, True, False]
 
 
 @pytest.mark.parametrize("onednn", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_experts_rows_are_padded_to_few_shapes_for_onednn_alone(dtype, onednn, monkeypatch):
-    monkeypatch.setattr(products, "amd_generation", lambda: "Zen 5" if onednn else "older")
-    monkeypatch.setattr(products, "bf16_uses_onednn", lambda: onednn)
+    monkeypatch.setattr(matmul, "amd_generation", lambda: "Zen 5" if onednn else "older")
+    monkeypatch.setattr(matmul, "bf16_uses_onednn", lambda: onednn)
     sizes, width = [0, *range(65, 129, 5)], 256
     generator = torch.Generator().manual_seed(0)
     # Small integers make every sum exact, in whichever order it is taken.
@@ -80,10 +80,10 @@ def test_experts_rows_are_padded_to_few_shapes_for_onednn_alone(dtype, onednn, m
 
 
 def _on_onednn(world, function, overrides):
-    onednn, calls = products._onednn, []
+    onednn, calls = matmul._onednn, []
     with (
-        patch.object(products, "amd_generation", lambda: "Zen 5"),
-        patch.object(products, "_onednn", lambda *args: calls.append(1) or onednn(*args)),
+        patch.object(matmul, "amd_generation", lambda: "Zen 5"),
+        patch.object(matmul, "_onednn", lambda *args: calls.append(1) or onednn(*args)),
     ):
         result = function(world, overrides)
     assert calls

@@ -9,13 +9,14 @@ import pytest
 from tests.planning.plans import composed, planned, settled
 from trainer.config.mesh import Mesh
 from trainer.errors import InputError
-from trainer.planning import floors, planner
+from trainer.planning import planner
+from trainer.planning.costs.rates import Rates
+from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import GIB, communicators
-from trainer.planning.meshes import possible_meshes
-from trainer.planning.options import Option
 from trainer.planning.plan import Plan
-from trainer.planning.rates import Rates
-from trainer.planning.workload import Workload
+from trainer.planning.search import lower_bounds
+from trainer.planning.search.meshes import possible_meshes
+from trainer.planning.search.options import Option
 from trainer.report.plan import show_plan
 from trainer.training.preflight import plan_ahead
 
@@ -107,7 +108,7 @@ def test_estimates_count_every_kind_of_layer():
     work = Workload(config, mixed, Mesh(2), 1)
     whole = work.stashes.choices(1, 9, ("none",))[0]
     assert work.stashes.all_layers(work.modes)[0].kept == pytest.approx(whole.kept)
-    assert floors.recompute_s(work, Option("1f1b", 1, 4, 1)) == 0
+    assert lower_bounds.recompute_s(work, Option("1f1b", 1, 4, 1)) == 0
 
 
 def test_cp_is_searched_only_for_long_sequences_and_chosen_where_it_is_faster():

@@ -4,7 +4,7 @@ from itertools import combinations, pairwise
 import pytest
 
 from tests.planning.plans import planned, settled
-from trainer.planning import partition
+from trainer.planning.search import partition
 
 
 def all_bounds(units, parts):

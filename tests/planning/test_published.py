@@ -7,7 +7,7 @@ import pytest
 from tests.planning.plans import planned, settled
 from trainer.cli import main
 from trainer.models.blocks.vocabulary import HeadBlock
-from trainer.planning import rates
+from trainer.planning.costs import rates
 from trainer.planning.hardware import GIB
 
 # Qi et al., Zero Bubble Pipeline Parallelism (arXiv 2401.10241): stages, microbatches, chunks,

@@ -9,14 +9,14 @@ import pytest
 from tests.planning.plans import changed, planned, settled
 from trainer.config.mesh import Mesh
 from trainer.planning import planner
-from trainer.planning.activations import StashCost
-from trainer.planning.costs import Profile, UnitCost
-from trainer.planning.cutting import Cutting, Effort
-from trainer.planning.floors import cut_floors_s, floor_s
+from trainer.planning.costs.table import Profile, UnitCost
+from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import GIB
-from trainer.planning.options import Option
-from trainer.planning.trial import Trial
-from trainer.planning.workload import Workload
+from trainer.planning.memory.activations import StashCost
+from trainer.planning.search.cutting import Cutting, Effort
+from trainer.planning.search.lower_bounds import cut_floors_s, floor_s
+from trainer.planning.search.options import Option
+from trainer.planning.search.trial import Trial
 from trainer.schedule import registry
 
 SCHEDULES = [("gpipe", 1), ("1f1b", 1), ("zb_h1", 1), ("zb_v", 2), ("v_half", 2)]

@@ -8,9 +8,9 @@ from tests.planning.plans import planned, settled
 from trainer.config.shipped import shipped_hardware
 from trainer.errors import InputError
 from trainer.planning import hardware, planner
-from trainer.planning.analytic import analytic_profile
+from trainer.planning.costs.analytic import analytic_profile
+from trainer.planning.costs.workload import microbatch
 from trainer.planning.hardware import Gpu
-from trainer.planning.workload import microbatch
 
 JOB = "model=llama3_8b lora.rank=16 data.seq_len=2048 schedule=1f1b train.micro_batch_size=1"
 PAIR = f"{JOB} hardware.stages=[a100_40g,rtx3090]"

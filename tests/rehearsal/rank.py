@@ -41,7 +41,7 @@ from trainer.nn.unit import unit_class  # noqa: E402
 from trainer.parallel.stopwatch import Stopwatch  # noqa: E402
 from trainer.parallel.tensor import TensorParallel  # noqa: E402
 from trainer.parallel.world import World  # noqa: E402
-from trainer.training.verify import plain_model  # noqa: E402
+from trainer.verify.run import plain_model  # noqa: E402
 
 
 def _batches(config, count, size, documents):

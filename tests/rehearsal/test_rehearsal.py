@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.library.tiny import default_settings
 from tests.planning.plans import settled
 from tests.rehearsal import plants
 from tests.rehearsal.runner import Runner, build_shim
+from tests.transformers_backend.tiny import default_settings
 from trainer.models.blocks.block import Microbatch
 from trainer.planning.hardware import GIB, communicators
 from trainer.planning.planner import make_plan

@@ -8,7 +8,7 @@ import pytest
 from tests.report.simulated import EMULATED, Cluster, planned, slow_layers
 from tests.report.test_findings import LLAMA, the_finding
 from trainer.diagnosis.findings import Diagnosis
-from trainer.planning.documents import uneven_span_s
+from trainer.planning.costs.documents import uneven_span_s
 from trainer.schedule.graph import Graph
 from trainer.tracking.metrics import Metrics
 

@@ -9,7 +9,7 @@ from tests.report.simulated import EMULATED, Cluster, planned
 from tests.report.test_findings import LLAMA
 from trainer.diagnosis import remedies
 from trainer.diagnosis.recutting import RecutPolicy, patience
-from trainer.planning.costs import UnitCost
+from trainer.planning.costs.table import UnitCost
 from trainer.runs.recuts import Recut
 
 PIPELINE = [*EMULATED, "model.layers=24", "mesh.dp=1", "partition.rebalance=true"]

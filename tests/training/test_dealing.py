@@ -7,7 +7,7 @@ from tests import cases
 from trainer.config.compose import compose
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED
-from trainer.planning import documents
+from trainer.planning.costs import documents
 from trainer.planning.planner import make_plan
 from trainer.schedule.graph import Graph
 from trainer.training.dealing import Dealer

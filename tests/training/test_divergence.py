@@ -12,7 +12,7 @@ from tests.training.runs import TINY, at_step_2, column, saved, summary, write_s
 from tests.training.test_rough_handling import spoiled, terminate
 from trainer.checkpoint.folder import offered
 from trainer.cli import main
-from trainer.launch import multirun
+from trainer.launch.sweeps import multirun
 from trainer.runs.run import read_run
 
 CONSTANT = "optim.lr_decay=constant"

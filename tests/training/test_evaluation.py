@@ -23,7 +23,7 @@ from trainer.config.mesh import Mesh
 from trainer.data.prepare import open_held_out
 from trainer.errors import InputError, RunError
 from trainer.runs.files import read_json
-from trainer.training.eval_checks import check_held_out
+from trainer.training.evaluation.checks import check_held_out
 
 SETS = "data.eval_path={web:web.npy,code:code.npy}"
 
@@ -36,7 +36,7 @@ def _sets(run):
 
 
 def evaluate_on_rank(world, config):
-    from trainer.training.eval_checkpoint import evaluate_checkpoint
+    from trainer.training.evaluation.command import evaluate_checkpoint
 
     with patch("trainer.checkpoint.loading.CheckpointLoader.load", side_effect=AssertionError):
         return evaluate_checkpoint(config, world, True, lambda facts: None)
@@ -191,7 +191,7 @@ def deleted_while_read(world, config):
         shutil.rmtree(Path(config.checkpoint.init_from, "checkpoints/step-1"))
         return Engine(*args, **options)
 
-    with patch("trainer.training.eval_checkpoint.Engine", engine):
+    with patch("trainer.training.evaluation.command.Engine", engine):
         with pytest.raises(RunError, match=r"step-1 was deleted while it was being read"):
             evaluate_on_rank(world, config)
         return 0

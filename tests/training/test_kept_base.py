@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 from tests.training.runs import column, saved, summary, write_sequences
 from tests.training.test_evaluation import evaluate  # noqa: F401
-from trainer.checkpoint.export import export
+from trainer.export.command import export
 
 LORA = "lora.rank=2 optim.lr=0.02 optim.lr_decay=constant data.eval_path=held.npy"
 

@@ -13,8 +13,8 @@ import torch
 from trainer import console
 from trainer.config.compose import compose
 from trainer.errors import RunError
-from trainer.nn import attention_kernels, flash
-from trainer.planning.costs import Profile, UnitCost
+from trainer.nn.attention import flash, kernels
+from trainer.planning.costs.table import Profile, UnitCost
 from trainer.planning.planner import make_plan
 from trainer.training import profiler, profiles
 from trainer.training.describe import describe
@@ -87,7 +87,7 @@ def test_another_version_of_a_kernels_package_is_profiled_again(
 def test_another_attention_kernel_is_profiled_again(rounds, monkeypatch):
     for name, is_new in (("one", True), ("another", True), ("one", False)):
         chosen = flash.Choice(name, None, ())
-        monkeypatch.setattr(attention_kernels, "choice", lambda *_, chosen=chosen: chosen)
+        monkeypatch.setattr(kernels, "choice", lambda *_, chosen=chosen: chosen)
         rounds.clear()
         profiles.local_profiles(*job("train.micro_batch_size=1"))
         assert bool(rounds) == is_new
@@ -305,7 +305,7 @@ def test_a_stored_plan_is_made_again_only_if_its_kernels_no_longer_build(pool):
 
 
 def _verified_after_a_slow_profile(world, cache, as_json):
-    from trainer.training.verify import verify
+    from trainer.verify.run import verify
 
     measure, shown = profiler.measure_those_that_fit, io.StringIO()
 

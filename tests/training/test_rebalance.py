@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.library import tiny
 from tests.training.runs import TINY, column, saved, summary, train_on_rank
+from tests.transformers_backend import tiny
 from trainer.config.compose import compose
 from trainer.diagnosis.recutting import Proposal, RecutPolicy
 from trainer.errors import InputError, RunError
@@ -220,7 +220,7 @@ def with_simulated_times(stack, world):
         observe(self, cluster.record(self._model, self._diagnosis._plan, record.step))
 
     stack.enter_context(patch.object(RecutPolicy, "observe", observing))
-    stack.enter_context(patch("trainer.nn.emulated._Pace.wait"))
+    stack.enter_context(patch("trainer.backends.emulated.units._Pace.wait"))
 
 
 def test_a_slow_rank_is_relieved_during_a_ramp_and_the_records_show_it(run):

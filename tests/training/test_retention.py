@@ -9,10 +9,10 @@ import pytest
 
 from tests.checkpoint.stand_in import config_for, job
 from tests.training.runs import saved, write_sequences
-from trainer.checkpoint import export as exporting
-from trainer.checkpoint.draft import drafting
 from trainer.checkpoint.manifest import open_checkpoint
 from trainer.config import stored
+from trainer.export import command as exporting
+from trainer.export.draft import drafting
 
 EVERY_STEP = "checkpoint.every=1"
 

@@ -15,12 +15,12 @@ from safetensors.numpy import load_file
 
 from tests.training.runs import at_step_2, column, command_in, saved, summary, write_sequences
 from tests.training.test_train import rows
-from trainer.checkpoint.export import export
 from trainer.checkpoint.resume import how_to_resume
 from trainer.cli import main
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.errors import InputError, RunError
+from trainer.export.command import export
 from trainer.training.preflight import ready
 
 

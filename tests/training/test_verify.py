@@ -14,7 +14,7 @@ from trainer.config.compose import compose
 from trainer.diagnosis.uneven import expert_load
 from trainer.training.preflight import preflight
 from trainer.training.session import Session, shared_plan
-from trainer.training.verify import compare
+from trainer.verify.run import compare
 
 SIZES = {
     "vocab_size": 260,

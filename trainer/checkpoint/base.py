@@ -24,7 +24,7 @@ from trainer.nn.state import WeightSource
 from trainer.nn.weights import random_weights
 
 if TYPE_CHECKING:
-    from trainer.library.weights import LibraryWeights
+    from trainer.backends.transformers.weights import LibraryWeights
 
 ShardSums = dict[tuple[str, Shard], int]
 _MODULUS = 1 << 64
@@ -34,7 +34,7 @@ _PARTS = 8
 def imported_weights(source: ModelConfig, model: ModelSpec) -> "PretrainedWeights | LibraryWeights":
     if not model.library:
         return PretrainedWeights(source, model)
-    from trainer.library.weights import LibraryWeights
+    from trainer.backends.transformers.weights import LibraryWeights
 
     return LibraryWeights(source, model)
 

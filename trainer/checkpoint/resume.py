@@ -117,7 +117,7 @@ def pin_revision(config: Config) -> Config:
             config = replace(config, lora=replace(config.lora, also_train=earlier.lora.also_train))
         earlier_dataset = None if origin.weights_only else earlier.data.dataset
     if config.data.dataset:
-        from trainer.data import splits
+        from trainer.data.sources import splits
 
         config = replace(config, data=splits.pinned(config.data, earlier_dataset))
     return replace(config, model=pinned(model)) if model.kind == "hf" else config

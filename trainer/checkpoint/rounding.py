@@ -19,8 +19,8 @@ def rounded_names(lora: LoraConfig, model: ModelSpec) -> set[str]:
     if lora.quantize == "none":
         return set()
     if model.library:
-        from trainer.library.skeleton import skeleton
-        from trainer.library.structure import quantized_names
+        from trainer.backends.transformers.skeleton import skeleton
+        from trainer.backends.transformers.structure import quantized_names
 
         return quantized_names(skeleton(json.loads(model.library.settings), "eager"))
     assert model.architecture

@@ -14,7 +14,8 @@ from trainer.doctor.display import show
 from trainer.doctor.readings import blank_report
 from trainer.doctor.task import DEFAULT_TIMEOUT_S, REPORT_FILE, DoctorTask
 from trainer.errors import InputError, RunError
-from trainer.launch import hosts, outside, place, slurm
+from trainer.launch import outside, place
+from trainer.launch.cluster import hosts, slurm
 from trainer.launch.start import start
 from trainer.planning.hardware import require_present
 from trainer.runs.files import read_json

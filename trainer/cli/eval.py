@@ -15,9 +15,10 @@ from trainer.config.compose import compose_evaluation
 from trainer.config.presets import Presets
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
-from trainer.launch import hosts, place, slurm
+from trainer.launch import place
+from trainer.launch.cluster import hosts, slurm
 from trainer.runs.files import CONFIG, read_json
-from trainer.training.eval_result import RESULT_FILE, show_result
+from trainer.training.evaluation.result import RESULT_FILE, show_result
 from trainer.training.preflight import launchable, run_folder
 
 

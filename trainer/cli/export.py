@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from trainer.checkpoint.export import export
+from trainer.export.command import export
 
 
 def execute(options: Namespace) -> int:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainer.config.schema import Config
-from trainer.launch import hosts, place
-from trainer.training.eval_result import EVAL_TASKS
+from trainer.launch import place
+from trainer.launch.cluster import hosts
+from trainer.training.evaluation.result import EVAL_TASKS
 
 
 def start(config: Config, task: str) -> int:

@@ -6,14 +6,14 @@ from argparse import Namespace
 
 from trainer import console
 from trainer.config.request import Request
-from trainer.launch import hosts
+from trainer.launch.cluster import hosts
 from trainer.planning.planner import DoesNotFit
 from trainer.training.preflight import plan_ahead
 
 
 def execute(request: Request, options: Namespace) -> int:
     if request.is_sweep():
-        from trainer.launch.multirun_plan import plan_sweep
+        from trainer.launch.sweeps.multirun_plan import plan_sweep
 
         return plan_sweep(request, options.json)
     config = request.compose()

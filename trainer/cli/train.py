@@ -8,7 +8,7 @@ from trainer.config.request import Request
 
 def execute(request: Request, options: Namespace) -> int:
     if request.is_sweep():
-        from trainer.launch.multirun import sweep
+        from trainer.launch.sweeps.multirun import sweep
 
         return sweep(request)
     return jobs.start(request.compose(), "train")

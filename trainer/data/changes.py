@@ -16,12 +16,12 @@ from trainer.config.keys import DEFAULTS, affecting
 from trainer.config.schema import Config
 from trainer.data import provenance
 from trainer.data.corpus import Corpus
-from trainer.data.ledger import counted
 from trainer.data.prepare import open_corpora
 from trainer.data.preview import names
-from trainer.data.side_files import is_side_file
-from trainer.data.sources import find_sources
-from trainer.data.stored import READER_VERSION, digest_of
+from trainer.data.records.ledger import counted
+from trainer.data.sources.paths import find_sources
+from trainer.data.sources.side_files import is_side_file
+from trainer.data.store.entries import READER_VERSION, digest_of
 from trainer.errors import InputError
 
 _DIGESTS = ("data.path", "data.tokenizer")

@@ -5,12 +5,13 @@ from functools import partial
 from itertools import accumulate, pairwise
 
 from trainer.config.schema import Config, DataConfig
-from trainer.data import store, stored, token_files
 from trainer.data.kinds import KINDS, suffix
 from trainer.data.packing import PackedChats, pack
-from trainer.data.sources import Source
+from trainer.data.sources import token_files
+from trainer.data.sources.paths import Source
+from trainer.data.store import cache, entries
+from trainer.data.store.tokenizing import is_tokenized, tokenized
 from trainer.data.tokenizer import Bytes, Tokenizer, load_tokenizer, tokenizer_source
-from trainer.data.tokenizing import is_tokenized, tokenized
 from trainer.data.windows import TokenFile, Windows
 from trainer.errors import InputError
 
@@ -25,7 +26,7 @@ class Corpus:
     rows: Windows | PackedChats
     held_out: Windows | PackedChats | None
     tokenizer: Tokenizer | None = None  # token files need none
-    entry: store.CacheEntry | None = None
+    entry: cache.CacheEntry | None = None
     content: str = ""  # for token files, a digest that no setting changes
 
     @property
@@ -33,8 +34,8 @@ class Corpus:
         return isinstance(self.rows, PackedChats)
 
     @property
-    def facts(self) -> stored.SourceFacts | None:
-        return stored.read_facts(self.entry.facts) if self.entry else None
+    def facts(self) -> entries.SourceFacts | None:
+        return entries.read_facts(self.entry.facts) if self.entry else None
 
     def rows_by_file(self) -> list[range]:
         """Return the rows of each file. The corpus must be read whole and in order."""
@@ -64,7 +65,7 @@ def open_corpus(
     tokenizer = _tokenizer(config, vocab)
     entry = tokenized(source, config, tokenizer, vocab)
     tokens, starts = entry.arrays["tokens"], entry.arrays["starts"]
-    facts = stored.read_facts(entry.facts)
+    facts = entries.read_facts(entry.facts)
     if not facts.is_chat:
         shards = [TokenFile(tokens, starts)]
         windows = Windows(shards, 0, tokens.length, data.seq_len, None, True)
@@ -87,10 +88,10 @@ def _of_token_files(source: Source, data: DataConfig, vocab: int | None, fractio
     shards = [token_files.open_shard(file) for file in source.files]
     content = token_files.scan(shards, vocab)
     length = sum(shard.tokens.length for shard in shards)
-    digest = stored.digest_of(content, data.eos_id)
+    digest = entries.digest_of(content, data.eos_id)
     if data.max_records and (kept := _length_of_records(shards, data, digest)) < length:
         length = kept
-        digest = stored.digest_of(digest, kept)
+        digest = entries.digest_of(digest, kept)
     if length < 2:
         raise InputError(f"{source.name} has no token to train on. Check the files.")
     windows = Windows(shards, 0, length, data.seq_len, data.eos_id, False, vocab)
@@ -107,7 +108,7 @@ def _length_of_records(shards: list[TokenFile], data: DataConfig, digest: str) -
             "data.max_records out."
         )
     count = partial(token_files.length_of_documents, shards, data.max_records or 0, data.eos_id)
-    return int(store.remembered(stored.digest_of("documents", digest, data.max_records), count))
+    return int(cache.remembered(entries.digest_of("documents", digest, data.max_records), count))
 
 
 def opens_quickly(source: Source, config: Config) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data import store, stored
 from trainer.data.order import order_key, shuffled
+from trainer.data.store import cache, entries
 from trainer.data.stream import Row
 
 _OPEN_ROWS = 256
@@ -17,8 +17,8 @@ _OPEN_ROWS = 256
 
 @dataclass(frozen=True)
 class PackedChats:
-    chats: store.CacheEntry
-    packing: store.CacheEntry
+    chats: cache.CacheEntry
+    packing: cache.CacheEntry
 
     def __len__(self) -> int:
         return self.packing.arrays["edges"].length - 1
@@ -42,14 +42,14 @@ class PackedChats:
 
 
 def pack(
-    chats: store.CacheEntry, seq_len: int, in_order: bool, share: tuple[int, int] | None = None
+    chats: cache.CacheEntry, seq_len: int, in_order: bool, share: tuple[int, int] | None = None
 ) -> PackedChats:
     """Pack all chats, or the range `share` of one fixed shuffle, so that shares never overlap."""
     count, width = chats.arrays["starts"].length, seq_len + 1
     low, high = share or (0, count)
 
-    def build(writer: store.Writer) -> dict[str, Any]:
-        facts = dict.fromkeys(stored.PACKING_COUNTS, 0)
+    def build(writer: cache.Writer) -> dict[str, Any]:
+        facts = dict.fromkeys(entries.PACKING_COUNTS, 0)
 
         def sizes(order: Iterable[int]) -> Iterator[tuple[int, int]]:
             for chat in order:
@@ -78,11 +78,11 @@ def pack(
             writer.append("chats", [chat for row in some for chat in row], "<i8")
         return facts
 
-    key = stored.packing_key(chats.digest, seq_len, in_order, low, high)
-    return PackedChats(chats, store.cached(key, build))
+    key = entries.packing_key(chats.digest, seq_len, in_order, low, high)
+    return PackedChats(chats, cache.cached(key, build))
 
 
-def _extent(chats: store.CacheEntry, chat: int) -> tuple[int, int]:
+def _extent(chats: cache.CacheEntry, chat: int) -> tuple[int, int]:
     first, *following = chats.arrays["starts"].read(chat, chat + 2).tolist()
     return first, following[0] if following else chats.arrays["tokens"].length
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from trainer import console
 from trainer.config.schema import Config, DataConfig
 from trainer.data import preview, provenance
-from trainer.data.columns import check_roles
 from trainer.data.corpus import Corpus, open_corpus, opens_quickly
+from trainer.data.records.columns import check_roles
 from trainer.data.sampling import quotas, sample_size
 from trainer.data.sequences import Dataset, Sequences
-from trainer.data.sources import Source, held_out_sources, training_sources
-from trainer.data.splits import is_on_disk
+from trainer.data.sources.paths import Source, held_out_sources, training_sources
+from trainer.data.sources.splits import is_on_disk
 from trainer.data.stream import Part, Stream
 from trainer.errors import InputError
 

@@ -5,11 +5,11 @@ from itertools import groupby
 from pathlib import Path
 
 from trainer.data.corpus import Corpus
-from trainer.data.folders import split_in_name
-from trainer.data.ledger import counted, sentences
 from trainer.data.packing import PackedChats
+from trainer.data.records.ledger import counted, sentences
 from trainer.data.sequences import IGNORED, Dataset
-from trainer.data.sources import Source
+from trainer.data.sources.folders import split_in_name
+from trainer.data.sources.paths import Source
 from trainer.data.tokenizer import Bytes
 from trainer.data.windows import Windows
 

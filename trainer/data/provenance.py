@@ -8,10 +8,10 @@ from typing import Any
 from trainer.config.fields import Affects
 from trainer.config.keys import affecting
 from trainer.config.schema import Config
-from trainer.data import token_files
 from trainer.data.corpus import Corpus
-from trainer.data.store import content_digest
-from trainer.data.stored import READER_VERSION, digest_of
+from trainer.data.sources import token_files
+from trainer.data.store.cache import content_digest
+from trainer.data.store.entries import READER_VERSION, digest_of
 from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokenizer_files import chat_templates
 from trainer.data.windows import TokenFile, Windows

@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.config.schema import Config, ModelConfig
-from trainer.data import store, tokenizer_files
+from trainer.data import tokenizer_files
 from trainer.data.auto_tokenizer import Pipeline, Unreadable, pipeline_of
-from trainer.data.stored import READER_VERSION, digest_of
+from trainer.data.store import cache
+from trainer.data.store.entries import READER_VERSION, digest_of
 from trainer.data.tokenizer_files import FAST, settings
 from trainer.errors import InputError
 
@@ -79,7 +80,7 @@ class HuggingFace:
     def pipeline_digest(self) -> str:
         """Of all that decides the ids, so it outlasts an edit or an upgrade that changes none."""
         key = digest_of("pipeline digest", self._cache_key)
-        return str(store.remembered(key, lambda: digest_of(self._pipeline, self.named_tokens)))
+        return str(cache.remembered(key, lambda: digest_of(self._pipeline, self.named_tokens)))
 
     @property
     def definition(self) -> str:
@@ -97,7 +98,7 @@ class HuggingFace:
 
     @cached_property
     def _pipeline(self) -> Pipeline:
-        pipeline: Pipeline = store.remembered(self._cache_key, self._build_pipeline)
+        pipeline: Pipeline = cache.remembered(self._cache_key, self._build_pipeline)
         return pipeline
 
     def _build_pipeline(self) -> Pipeline:

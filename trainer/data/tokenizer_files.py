@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainer.data.decoding import read_text
+from trainer.data.records.decoding import read_text
 from trainer.errors import InputError
 from trainer.hub.client import Repository, is_offline
 from trainer.hub.files import read_json

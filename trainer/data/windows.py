@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.arrays import StoredArray
+from trainer.data.store.arrays import StoredArray
 from trainer.data.stream import Row
 from trainer.errors import InputError
 

@@ -10,8 +10,8 @@ import numpy as np
 from trainer.config.schema import Config
 from trainer.diagnosis.evidence import Evidence, StagePair, link, steady_excess
 from trainer.diagnosis.remedies import Change, Remedies, Remedy
-from trainer.planning.options import divisors
 from trainer.planning.plan import Plan
+from trainer.planning.search.options import divisors
 from trainer.schedule.graph import Graph
 
 LEAST_GAIN = 0.02

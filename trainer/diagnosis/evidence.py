@@ -13,7 +13,13 @@ import numpy as np
 from trainer.config.mesh import Mesh
 from trainer.diagnosis.uneven import expert_imbalance
 from trainer.models.units import ModelSpec
-from trainer.planning.measured import MOSTLY, Measured, attribute, comparable_units, predicted_s
+from trainer.planning.costs.measured import (
+    MOSTLY,
+    Measured,
+    attribute,
+    comparable_units,
+    predicted_s,
+)
 from trainer.planning.plan import Layout, Plan
 from trainer.schedule.actions import ChunkCost
 from trainer.schedule.graph import Graph

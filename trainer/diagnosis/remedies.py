@@ -7,10 +7,10 @@ from typing import NamedTuple
 from trainer.config.schema import Config, PartitionConfig, ScheduleConfig
 from trainer.diagnosis.evidence import Evidence
 from trainer.errors import InputError
-from trainer.planning.costs import UnitCost
+from trainer.planning.costs.table import UnitCost
+from trainer.planning.costs.workload import Workload
 from trainer.planning.plan import Plan
 from trainer.planning.planner import replan
-from trainer.planning.workload import Workload
 
 
 class Change(NamedTuple):

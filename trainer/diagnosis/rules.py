@@ -15,7 +15,7 @@ from trainer.diagnosis.advice import CLEARLY_SLOW, NEAR_LIMIT, UNEVEN, Advice, A
 from trainer.diagnosis.evidence import Evidence, link, steady_excess
 from trainer.diagnosis.overrun import against_plan, most_grown
 from trainer.diagnosis.uneven import imbalance
-from trainer.planning.documents import uneven_span_s
+from trainer.planning.costs.documents import uneven_span_s
 from trainer.planning.hardware import GIB, with_rates
 
 # Shares of the step, below which a run counts as healthy.

@@ -16,8 +16,8 @@ from trainer.config.schema import Config, HardwareConfig
 from trainer.data.sequences import Sequences
 from trainer.engine import kernels
 from trainer.errors import RunError
-from trainer.nn import attention_kernels as attention
-from trainer.nn import flash
+from trainer.nn.attention import flash
+from trainer.nn.attention import kernels as attention
 from trainer.nn.batch import Batch, microbatches
 from trainer.nn.unit import DTYPES
 from trainer.planning.hardware import BF16_CAPABILITY, GIB, driver_version, resolve_hardware

@@ -13,7 +13,7 @@ from trainer.config.schema import Config
 from trainer.config.shipped import SHIPPED
 from trainer.doctor.readings import Report
 from trainer.errors import InputError
-from trainer.planning.rates import attention_gain
+from trainer.planning.costs.rates import attention_gain
 from trainer.runs.files import write_text
 
 _HEADER = "# Measured by `stagewise doctor`. Rates that are left out have their usual defaults.\n"

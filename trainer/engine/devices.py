@@ -3,7 +3,7 @@
 import torch
 
 from trainer.errors import InputError
-from trainer.nn.attention_kernels import switch_cudnn_off
+from trainer.nn.attention.kernels import switch_cudnn_off
 from trainer.planning.hardware import BF16_CAPABILITY, driver_version
 
 # The oldest driver for each major version of CUDA.

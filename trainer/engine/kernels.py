@@ -7,7 +7,7 @@ import torch
 
 from trainer.config.schema import Config
 from trainer.models.units import ModelSpec
-from trainer.nn import attention_kernels, flash
+from trainer.nn.attention import flash, kernels
 from trainer.nn.unit import DTYPES
 
 # By the module that is imported, the distributions that may bring it.
@@ -57,4 +57,4 @@ def attention_kernel(config: Config, model: ModelSpec, device: torch.device) -> 
         return flash.Choice("plain products (model.attention=unfused)", None, ())
     heads = attention_heads(config, model)
     dtype = DTYPES[config.train.precision]
-    return attention_kernels.choice(device, dtype, heads, config.data.document_mask)
+    return kernels.choice(device, dtype, heads, config.data.document_mask)

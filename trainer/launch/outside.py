@@ -26,7 +26,7 @@ from trainer.launch.node import Node
 from trainer.launch.place import Place, detect
 from trainer.launch.rank import arrival_timeout_s
 from trainer.launch.supervisor import Peer
-from trainer.training.eval_result import EVAL_TASKS
+from trainer.training.evaluation.result import EVAL_TASKS
 from trainer.training.preflight import preflight, ready
 
 _POLL_S = 0.5

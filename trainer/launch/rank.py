@@ -11,7 +11,7 @@ from trainer.config.schema import Config
 from trainer.doctor.task import DoctorTask
 from trainer.errors import InputError
 from trainer.garbage import collection_paused
-from trainer.training.eval_result import EVAL_TASKS
+from trainer.training.evaluation.result import EVAL_TASKS
 
 if TYPE_CHECKING:
     from trainer.parallel.world import World
@@ -105,9 +105,9 @@ class Rank:
 
             return train(self._config, world, self._stop_signal, agree)
         if self._task in EVAL_TASKS:
-            from trainer.training.eval_checkpoint import evaluate_checkpoint
+            from trainer.training.evaluation.command import evaluate_checkpoint
 
             return evaluate_checkpoint(self._config, world, self._task == "eval-json", agree)
-        from trainer.training.verify import verify
+        from trainer.verify.run import verify
 
         return verify(self._config, world, self._task == "verify-json", agree)

@@ -18,7 +18,8 @@ from trainer.config import stored
 from trainer.config.keys import flatten
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
-from trainer.launch import causes, hosts
+from trainer.launch import causes
+from trainer.launch.cluster import hosts
 from trainer.launch.place import Place
 from trainer.launch.rank import check_agreement
 from trainer.launch.supervisor import Peer, Seat

@@ -2,7 +2,7 @@
 
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
-from trainer.launch import slurm, ssh
+from trainer.launch.cluster import slurm, ssh
 from trainer.launch.job import run_job
 from trainer.launch.supervisor import Seat
 

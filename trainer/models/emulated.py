@@ -13,7 +13,7 @@ HIDDEN = 4
 
 @dataclass(frozen=True)
 class EmulatedBlock(TracedBlock):
-    module = "trainer.nn.emulated.EmulatedUnit"
+    module = "trainer.backends.emulated.units.EmulatedUnit"
 
     seconds: tuple[float, ...] = (0.0, 0.0, 0.0)  # F, I and W of one microbatch
     slow_ranks: tuple[int, ...] = ()

@@ -5,10 +5,10 @@ from typing import Literal
 
 import torch
 
+from trainer.backends.custom.units import users_units
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.models.units import ModelSpec
-from trainer.nn.custom import users_units
 from trainer.nn.step import StepContext
 from trainer.nn.unit import DTYPES, RankContext
 from trainer.nn.weights import random_weights

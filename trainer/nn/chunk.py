@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from trainer.models.units import ModelSpec, Recompute
-from trainer.nn.attention_kernels import cudnn_if_whole
+from trainer.nn.attention.kernels import cudnn_if_whole
 from trainer.nn.batch import Batch
 from trainer.nn.step import Collected, StepContext
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.nn import products
+from trainer.nn import matmul
 from trainer.nn.linear import Linear
 from trainer.parallel.stopwatch import Stopwatch
 
@@ -20,10 +20,10 @@ def read_counts(counts: Tensor) -> list[int]:
     return counts.flatten().tolist()
 
 
-def _reaches_onednn(rows: Tensor, outputs: int, product: products.Product) -> bool:
+def _reaches_onednn(rows: Tensor, outputs: int, product: matmul.Product) -> bool:
     if type(rows) is Tensor and rows.is_cpu and rows.dtype == torch.bfloat16:
-        return products.bf16_uses_onednn()
-    return products.uses_onednn(rows, outputs, product)
+        return matmul.bf16_uses_onednn()
+    return matmul.uses_onednn(rows, outputs, product)
 
 
 def _padded(rows: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class GroupedLinear(Linear):
                 if not len(rows):
                     continue
                 if _reaches_onednn(rows, matrix.shape[1], "I"):
-                    result.copy_(products.input_gradient(_padded(rows), matrix)[: len(rows)])
+                    result.copy_(matmul.input_gradient(_padded(rows), matrix)[: len(rows)])
                 else:
                     torch.mm(rows, matrix, out=result)
             return y
@@ -106,7 +106,7 @@ class GroupedLinear(Linear):
                     continue
                 if _reaches_onednn(rows, len(own), "W"):
                     grad, rows = _padded(grad), _padded(rows)
-                products.add_weight_gradient(own, grad, rows)
+                matmul.add_weight_gradient(own, grad, rows)
 
     def bias_gradient(self, grad: Tensor) -> Tensor:
         """A product adds in a fixed order, which CUDA's `index_add_` does not."""

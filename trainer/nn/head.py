@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.data.sequences import IGNORED
 from trainer.models.blocks.vocabulary import HeadBlock
-from trainer.nn import fused, products
+from trainer.nn import fused, matmul
 from trainer.nn.batch import Batch
 from trainer.nn.gradients import rows_of
 from trainer.nn.linear import Linear
@@ -90,9 +90,9 @@ class _Loss(torch.autograd.Function):
         tp, tables = head.context.tp, list(head.tables())
         x, supervised = tp.all_tokens(own), labels != IGNORED
         softmax = _cpu_softmax if x.is_cpu else _eager_softmax
-        product: Callable[[Tensor, Tensor], Tensor] = products.logits_product
+        product: Callable[[Tensor, Tensor], Tensor] = matmul.logits_product
         if head.context.compiled:  # the fused kernels are faster with a token's logits in one row
-            softmax, product = _fused_softmax, products.forward_product
+            softmax, product = _fused_softmax, matmul.forward_product
         losses, grad = x.new_empty(len(x), 1, dtype=torch.float32), torch.empty_like(x)
         size = head.block.piece(len(x), tp.size, head.context.device.type == "cuda")
         for start in range(0, len(x), size):

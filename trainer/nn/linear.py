@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.models.blocks.residual import Adapters
-from trainer.nn import products
+from trainer.nn import matmul
 from trainer.nn.gradients import accumulator
 from trainer.nn.quantized import dense
 from trainer.nn.unit import RankContext
@@ -29,10 +29,10 @@ class Linear:
         return dense(self.weight).mT if self.transposed else dense(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        return products.forward_product(x, self.matrix(), self.bias)
+        return matmul.forward_product(x, self.matrix(), self.bias)
 
     def input_gradient(self, grad: Tensor, onto: Tensor | None) -> Tensor:
-        return products.input_gradient(grad, self.matrix(), onto)
+        return matmul.input_gradient(grad, self.matrix(), onto)
 
     def add_gradients(self, grad: Tensor, x: Tensor) -> None:
         if self.weight.requires_grad:
@@ -42,7 +42,7 @@ class Linear:
             accumulator(self.bias).add_(self.bias_gradient(grad))
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        products.add_weight_gradient(total, left, right)
+        matmul.add_weight_gradient(total, left, right)
 
     def bias_gradient(self, grad: Tensor) -> Tensor:
         return grad.sum(0, dtype=torch.float32)

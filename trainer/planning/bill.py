@@ -10,12 +10,12 @@ from trainer.config.schema import Config
 from trainer.config.shipped import shipped_hardware
 from trainer.console import wording
 from trainer.models.units import ModelSpec
-from trainer.planning.explain import count
+from trainer.planning.costs.rates import value_bytes
 from trainer.planning.hardware import resolve_hardware, with_rates
-from trainer.planning.hosts import with_host_memory
+from trainer.planning.memory.hosts import with_host_memory
 from trainer.planning.plan import Plan
 from trainer.planning.ramp import with_microbatches
-from trainer.planning.rates import value_bytes
+from trainer.planning.search.explain import count
 
 _ASSUMED_STEPS = 1000
 _RATES = ("_tflops", "_node_gb_per_s", "memory_gb_per_s", "_efficiency", "_us")  # their keys' ends

@@ -10,7 +10,7 @@ from typing import cast
 from trainer.config.mesh import Mesh
 from trainer.errors import InputError
 from trainer.models.units import Recompute
-from trainer.planning.costs import UnitCost
+from trainer.planning.costs.table import UnitCost
 from trainer.runs.files import FORMAT, Json
 from trainer.schedule import registry, transfers
 from trainer.schedule.actions import Action, ActionKind, ChunkCost, Program, Schedule

@@ -15,26 +15,26 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.garbage import collection_paused
 from trainer.models.units import ModelSpec
-from trainer.planning import explain
-from trainer.planning.assemble import assemble
 from trainer.planning.bill import with_bill
-from trainer.planning.costs import Profile, UnitCost
+from trainer.planning.costs.measured import from_run
+from trainer.planning.costs.rates import value_bytes
+from trainer.planning.costs.table import Profile, UnitCost
+from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import host_memory_gib, is_present, resolve_hardware
-from trainer.planning.hosts import check_offload
-from trainer.planning.measured import from_run
-from trainer.planning.meshes import (
+from trainer.planning.memory.hosts import check_offload
+from trainer.planning.plan import Alternative, Plan
+from trainer.planning.ramp import with_microbatches as with_microbatches
+from trainer.planning.remedy import Remedy, changed, other_changes, smallest_change, words
+from trainer.planning.search import explain
+from trainer.planning.search.assemble import assemble
+from trainer.planning.search.joint import estimate_s, fits, search
+from trainer.planning.search.meshes import (
     analytic_workloads,
     check_layout,
     possible_meshes,
     rank_meshes,
 )
-from trainer.planning.options import batch_shapes, budget_override, mesh_overrides
-from trainer.planning.plan import Alternative, Plan
-from trainer.planning.ramp import with_microbatches as with_microbatches
-from trainer.planning.rates import value_bytes
-from trainer.planning.remedy import Remedy, changed, other_changes, smallest_change, words
-from trainer.planning.search import estimate_s, fits, search
-from trainer.planning.workload import Workload
+from trainer.planning.search.options import batch_shapes, budget_override, mesh_overrides
 
 _PROFILED_SIZES = 4
 _AFTER_RUNNING_OUT = 0.8  # of the memory that was predicted for the stage

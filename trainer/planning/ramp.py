@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from trainer.config.schema import Config
 from trainer.models.units import ModelSpec
-from trainer.planning.assemble import assemble
+from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import GIB
 from trainer.planning.plan import Plan
-from trainer.planning.trial import Candidate, StageLoad, Trial
-from trainer.planning.workload import Workload
+from trainer.planning.search.assemble import assemble
+from trainer.planning.search.trial import Candidate, StageLoad, Trial
 from trainer.schedule import registry
 
 _ROUNDING = 1 + 1e-9

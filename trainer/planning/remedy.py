@@ -13,12 +13,17 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
+from trainer.planning.costs.rates import value_bytes
+from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import with_rates
-from trainer.planning.meshes import analytic_workloads, check_layout, context_splits, make_mesh
-from trainer.planning.options import batch_shapes, divisors
-from trainer.planning.rates import value_bytes
-from trainer.planning.search import estimate_s, fits, search
-from trainer.planning.workload import Workload
+from trainer.planning.search.joint import estimate_s, fits, search
+from trainer.planning.search.meshes import (
+    analytic_workloads,
+    check_layout,
+    context_splits,
+    make_mesh,
+)
+from trainer.planning.search.options import batch_shapes, divisors
 
 Overrides = dict[str, Any]  # by config key
 

@@ -12,8 +12,8 @@ from rich.console import Console
 from trainer.console import wording
 from trainer.models.blocks.experts import routing_room
 from trainer.models.units import ModelSpec
-from trainer.planning.explain import count, crossing, size
 from trainer.planning.plan import Alternative, Plan
+from trainer.planning.search.explain import count, crossing, size
 from trainer.report.drawing import draw
 from trainer.report.terminal import printable, table
 

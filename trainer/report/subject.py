@@ -7,7 +7,7 @@ from trainer.config import stored
 from trainer.config.rules import named_sets
 from trainer.config.schema import Config, DataConfig
 from trainer.errors import InputError
-from trainer.planning.explain import count
+from trainer.planning.search.explain import count
 from trainer.runs.files import CONFIG
 from trainer.runs.run import Run
 

@@ -10,7 +10,7 @@ from trainer.config.schema import Config
 from trainer.data.sequences import Dataset, Sequences
 from trainer.errors import RunError
 from trainer.models.units import ModelSpec
-from trainer.planning import documents
+from trainer.planning.costs import documents
 from trainer.planning.plan import Layout, Plan
 
 _SIMULATED_STEPS = 4

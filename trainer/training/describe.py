@@ -44,7 +44,7 @@ def _described(config: Config) -> ModelSpec:
     if model.kind == "emulated":
         return emulated_spec(model)
     if model.kind == "custom":
-        from trainer.nn.custom import custom_spec
+        from trainer.backends.custom.units import custom_spec
 
         return custom_spec(model, seq_len)
     if model.kind != "hf":
@@ -53,7 +53,7 @@ def _described(config: Config) -> ModelSpec:
         architecture = pretrained_architecture(model)
     else:
         _refuse_native_keys(config)
-        from trainer.library.describe import library_spec
+        from trainer.backends.transformers.describe import library_spec
 
         return library_spec(config)
     return native_spec(model.kind, architecture, config.lora, seq_len)

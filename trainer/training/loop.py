@@ -7,7 +7,7 @@ from trainer.errors import RunError
 from trainer.garbage import collect_garbage, collection_paused
 from trainer.parallel.world import World
 from trainer.training import stopping
-from trainer.training.evaluation import Evaluator
+from trainer.training.evaluation.during_training import Evaluator
 from trainer.training.run import TrainingRun
 from trainer.training.saving import Saver
 from trainer.training.stepping import Stepper

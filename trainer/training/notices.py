@@ -14,7 +14,7 @@ def model_notices(config: Config, model: ModelSpec) -> list[str]:
             length_notice(config.model, config.data.seq_len),
         ]
     if model.library:
-        from trainer.library.weights import LibraryWeights
+        from trainer.backends.transformers.weights import LibraryWeights
 
         notices += LibraryWeights(config.model, model).notices()
     return [notice for notice in notices if notice]

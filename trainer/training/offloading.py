@@ -5,8 +5,8 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.parallel.world import World
+from trainer.planning.memory.state import ModelState
 from trainer.planning.plan import Layout
-from trainer.planning.state import ModelState
 
 
 def require_room_to_offload(config: Config, model: ModelSpec, layout: Layout, world: World) -> None:

@@ -20,21 +20,21 @@ from trainer.config.batch import resolve_batch, with_default_batch
 from trainer.config.keys import show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import OUTPUTS, Config, MeshConfig, RunConfig
-from trainer.data import sources
+from trainer.data.sources import paths
 from trainer.errors import InputError
 from trainer.hub.files import fetch_weights
 from trainer.models.units import ModelSpec
 from trainer.planning import planner
+from trainer.planning.costs.measured import with_run_mesh
 from trainer.planning.hardware import (
     best_precision,
     own_memory_gib,
     require_present,
     resolve_hardware,
 )
-from trainer.planning.hosts import check_offload
-from trainer.planning.measured import with_run_mesh
-from trainer.planning.meshes import given_axes, possible_meshes, product_words
+from trainer.planning.memory.hosts import check_offload
 from trainer.planning.plan import Plan
+from trainer.planning.search.meshes import given_axes, possible_meshes, product_words
 from trainer.runs import allocation
 from trainer.runs.ownership import protect_users_files
 from trainer.training.describe import describe
@@ -163,7 +163,7 @@ def launchable(config: Config, world_size: int | None, trains: bool = True) -> C
     else:
         probe, model = preflight(located, world_size, trains)
     if not (config.launcher.dry_run or config.launcher.setup):  # the setup may fetch the data
-        sources.local_files(located.data, trains=trains)
+        paths.local_files(located.data, trains=trains)
     _check_checkpoint(probe, model, trains)
     if unnamed_job:
         return replace(located, run=config.run)  # the folder is named after the job
@@ -231,7 +231,7 @@ def locate(config: Config) -> Config:
         config,
         run=replace(config.run, dir=run_folder(config.run)),
         data=replace(
-            sources.located(data),
+            paths.located(data),
             tokenizer=_absolute_if_on_disk(data.tokenizer),
             chat_template=_absolute_if_on_disk(data.chat_template),
         ),

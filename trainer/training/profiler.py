@@ -23,7 +23,7 @@ from trainer.nn.gradients import attach_accumulator, lay_end_to_end
 from trainer.nn.unit import RankContext, unit_class
 from trainer.parallel.stopwatch import COLLECTIVES, Stopwatch
 from trainer.parallel.tensor import TensorParallel
-from trainer.planning.costs import Profile, UnitCost
+from trainer.planning.costs.table import Profile, UnitCost
 from trainer.schedule.actions import Action
 
 _CACHE_BYTES = 2**25

@@ -27,8 +27,8 @@ from trainer.engine.startup import tune_process
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import seed_of
 from trainer.parallel.world import World
-from trainer.planning.costs import Profile, UnitCost
-from trainer.planning.documents import SAMPLED_SEQUENCES, visible_pairs
+from trainer.planning.costs.documents import SAMPLED_SEQUENCES, visible_pairs
+from trainer.planning.costs.table import Profile, UnitCost
 from trainer.planning.hardware import GIB, budget_bytes
 from trainer.planning.planner import micro_batch_sizes
 from trainer.runs.files import write_text

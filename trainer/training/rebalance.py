@@ -15,9 +15,9 @@ from trainer.engine.moving import Parked, release_engine, state_bytes
 from trainer.engine.timings import RankTimings, timeline
 from trainer.models.units import ModelSpec
 from trainer.planning.hardware import GIB
+from trainer.planning.memory.state import ModelState
 from trainer.planning.plan import Layout, Plan
 from trainer.planning.planner import with_microbatches
-from trainer.planning.state import ModelState
 from trainer.runs.recuts import Recut
 from trainer.schedule.records import StepRecord
 from trainer.training.session import Session

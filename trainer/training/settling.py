@@ -50,6 +50,6 @@ def _stored_router_weight(manifest: Manifest, model: ModelSpec) -> float | None:
         return read_architecture(manifest.architecture).router_loss
     if not (manifest.source and model.library):  # another model, whose resume is refused
         return model.router_loss
-    from trainer.library.describe import published_router_weight
+    from trainer.backends.transformers.describe import published_router_weight
 
     return published_router_weight(manifest.source["config"])

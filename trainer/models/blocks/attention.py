@@ -19,7 +19,7 @@ class Rope(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionBlock(ResidualBlock):
-    module = "trainer.nn.attention.Attention"
+    module = "trainer.nn.attention.unit.Attention"
     kind = "attention"
 
     heads: int

@@ -62,7 +62,7 @@ class Work:
 
 @dataclass(frozen=True)
 class LibraryBlock(Block):
-    module = "trainer.library.units.LibraryUnit"
+    module = "trainer.backends.transformers.units.LibraryUnit"
 
     kind: UnitKind
     model: LibraryModel

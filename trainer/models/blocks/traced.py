@@ -9,7 +9,7 @@ from trainer.models.parameters import ParamSpec
 
 @dataclass(frozen=True)
 class TracedBlock(Block):
-    module = "trainer.nn.custom.CustomUnit"
+    module = "trainer.backends.custom.units.CustomUnit"
 
     kind: UnitKind
     hidden: int

@@ -1,0 +1,1 @@
+"""Layers that wait instead of computing."""

@@ -1,0 +1,63 @@
+"""Offers Stagewise's attention kernels to the library, so that packed documents need no mask."""
+
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from trainer.nn.attention.kernels import fused
+from trainer.nn.batch import Batch
+
+NAME = "stagewise"
+CURRENT: ContextVar[Batch] = ContextVar("the batch of the running forward")
+
+_HARMLESS = ("position_ids", "cache_position", "position_embeddings")
+
+
+class _Visible(NamedTuple):
+    """Takes a mask's place. A model that computes with its mask fails on it, and gets another."""
+
+    batch: Batch
+    window: int | None
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, _mask)
+
+
+def _mask(local_size: int | None = None, use_vmap: bool = False, **others: Any) -> Any:
+    if use_vmap:
+        raise NotImplementedError("The model adds a rule of its own to the mask.")
+    return _Visible(CURRENT.get(), local_size)
+
+
+def _attend(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: _Visible,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """The inputs are (sequences, heads, seq_len, head_dim), and the result has heads third."""
+    batch, window = attention_mask
+    for name, value in options.items():
+        used = isinstance(value, Tensor) or (isinstance(value, float) and value)
+        if used and name not in _HARMLESS:
+            raise NotImplementedError(f"The kernel has no {name}.")
+    if (window or None) != (sliding_window or None):
+        raise NotImplementedError("The mask has a limit that is not the layer's sliding window.")
+    size, value_size = q.shape[-1], v.shape[-1]
+    if scaling is not None and abs((factor := scaling * size**0.5) - 1) > 1e-9:
+        q = q * factor
+    if value_size < size:
+        v = F.pad(v, (0, size - value_size))
+    runs = fused(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), batch, window)
+    joined = runs[0] if len(runs) == 1 else torch.cat(runs)
+    return joined.view(*batch.tokens.shape, -1, size)[..., :value_size].contiguous(), None

@@ -1,0 +1,141 @@
+"""Computes the experts of the library's layers with Stagewise's dispatch and grouped products."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from trainer.backends.transformers.mixtures import Mixture
+from trainer.models.blocks.library import LibraryModel
+from trainer.models.blocks.residual import Adapters
+from trainer.nn.batch import Batch
+from trainer.nn.grouped import GroupedLinear, Groups
+from trainer.nn.linear import projections
+from trainer.nn.mixture import add_router_loss, mix, padding_of
+from trainer.nn.unit import RankContext
+
+_NAME = "stagewise"
+
+
+def call_experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """The library's way in. Like any torch function, it is handed to the active mode."""
+    arguments = module, hidden_states, top_k_index, top_k_weights
+    return handle_torch_function(call_experts, (hidden_states,), *arguments)
+
+
+ALL_EXPERTS_FUNCTIONS.register(_NAME, call_experts)
+
+
+class SparseLayer:
+    """The mixtures of one layer. The model's own code chooses the experts, and this runs them.
+
+    `params` holds the layer's parameters under their names within it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        model: LibraryModel,
+        context: RankContext,
+        mixtures: list[Mixture],
+        params: Mapping[str, Tensor],
+    ) -> None:
+        self._name, self._model, self._context, self._params = name, model, context, params
+        self._mixtures = {mixture.experts: mixture for mixture in mixtures}
+        self.routing = False  # whether a module that routes tokens is running
+        self._forget()
+        for mixture in mixtures:
+            mixture.experts.config._experts_implementation = _NAME
+            parent = mixture.parent
+            vars(parent)["forward"] = partial(self._route, parent.forward)
+            if model.router_loss and mixture.router:
+                mixture.router.register_forward_hook(partial(self._note_logits, mixture))
+
+    def _forget(self) -> None:
+        self._logits: list[Tensor] = []
+        self._choices: list[Tensor] = []
+        self._rankings: dict[int, list[Tensor]] = defaultdict(list)
+
+    def begin_call(self, batch: Batch, offset: int, tokens: int) -> None:
+        """A microbatch is one call of the layer, or one for each document."""
+        self._tokens = tokens
+        self._ranked = 0
+        self._padding = padding_of(self._context, batch)[offset : offset + tokens]
+        self._empty_calls: list[Callable[[], Tensor]] = []
+
+    def _route(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.routing = True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self.routing = False
+
+    def _note_logits(self, mixture: Mixture, router: Any, args: Any, result: Any) -> None:
+        self._logits.append(mixture.logits(result))
+
+    def top_k(self, input: Tensor, k: int, dim: int = -1, **options: Any) -> Any:
+        """A recomputation keeps the first choice, since the rows were sent accordingly."""
+        indices = self._context.step.once(lambda: input.detach().topk(k, dim, **options).indices)
+        if self._tokens in (len(indices), indices.shape[:2].numel()):
+            self._rankings[self._ranked].append(indices.reshape(self._tokens, -1))
+        self._ranked += 1
+        return torch.return_types.topk((input.gather(dim, indices), indices))
+
+    def experts(self, module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        context, count = self._context, len(module.down_proj) * self._context.ep.size
+        compute = partial(self.compute, self._mixtures[module])
+        finish = module._apply_post_expert_norm if module.has_post_expert_norm else None
+
+        def run(x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+            padding = self._padding[: len(x)]
+            return mix(
+                context, self._name, x, choices, weights, count, compute, finish, padding=padding
+            )
+
+        rows = x.to(context.dtype)
+        none = rows.new_empty(0, x.shape[1], requires_grad=rows.requires_grad)
+        self._empty_calls.append(partial(run, none, choices[:0], weights.new_empty(0)))
+        self._choices.append(choices)
+        return run(rows, choices.long(), weights).to(x.dtype)
+
+    def compute(self, mixture: Mixture, rows: Tensor, groups: Groups) -> Tensor:
+        module, (up, down) = mixture.experts, mixture.projections
+        activate = module._apply_gate if module.has_gate else module.act_fn
+        inner = activate(self._project(mixture, up, rows, groups))
+        return self._project(mixture, down, inner.to(rows.dtype), groups)
+
+    def _project(self, mixture: Mixture, name: str, rows: Tensor, groups: Groups) -> Tensor:
+        module, path = mixture.experts, f"{mixture.path}.{name}"
+        linear = partial(GroupedLinear, groups, transposed=module.is_transposed)
+        base = linear(getattr(module, name), getattr(module, f"{name}_bias", None))
+        adapters, keys = Adapters(), [f"{path}.lora_a", f"{path}.lora_b"]
+        matrices = [self._params[key] for key in keys if key in self._params]
+        if matrices:
+            adapters = Adapters(scale=self._model.lora_scale, targets=((path, path),))
+        # `lora_b @ lora_a` has the weight's shape, so a transposed weight swaps their roles.
+        params = dict(zip(keys, matrices[:: -1 if module.is_transposed else 1], strict=False))
+        return projections(self._context, {path: base}, False, adapters, params, linear)(rows)[0]
+
+    def end_microbatch(self, batch: Batch, calls: int) -> list[Tensor]:
+        """Report the routing, and serve the ranks that have more documents than these `calls`.
+
+        The results have no rows. The layer's output must include them, so that the backward repeats
+        their exchanges too.
+        """
+        context = self._context
+        missing = batch.calls - calls if context.ep.size > 1 and not self._model.packs else 0
+        served = [call() for _ in range(missing) for call in self._empty_calls]
+        for number, parts in self._rankings.items() if context.step.choices is not None else ():
+            context.step.chose(f"{self._name}.{number}", batch, torch.cat(parts))
+        if self._logits:
+            probs = torch.cat(self._logits).softmax(1, dtype=torch.float32)
+            add_router_loss(context, batch, probs, torch.cat(self._choices))
+        self._forget()
+        return served

@@ -1,0 +1,125 @@
+"""A small copy of a model's settings that keeps its kinds of layer and its heads' sizes."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trainer.backends.transformers.skeleton import Json, full_settings, layer_kinds
+
+VOCAB = 128
+
+_LAYERS = re.compile(r"(num|n)_(hidden_)?(layers?|blocks)|decoder_layers|num_decoder_layers")
+_HEADS = re.compile(r"(^|_)(heads|query_groups)(_per_layer)?$|^n_head|num_.*heads")
+_WIDTH = re.compile(
+    r"(attention_)?hidden_size|n_embd|n_embed|d_model|emb_dim|embed_dim|embedding_(dim|size)"
+    r"|word_embed_proj_dim|lru_width|mamba_d_ssm"
+)
+_INNER = re.compile(r"intermediate|ffn|(^|_)d_?ff$|n_inner|lora_rank|mlp_dim|expert_(dim|hidden)")
+_EXPERTS = re.compile(r"(num|n)_(local_|routed_)?experts")
+_CHOSEN = re.compile(r"experts_per_tok|moe_top_?k|moe_k$|top_k_experts|^top_k$")
+_LENGTH = re.compile(r"window|chunk|index_topk|position_embeddings|floor_scale")
+
+
+def _mapped(settings: Json, change: Callable[[str, Any], Any]) -> Json:
+    return {
+        key: _mapped(value, change) if isinstance(value, dict) else change(key, value)
+        for key, value in settings.items()
+    }
+
+
+def _numbers(settings: Json, change: Callable[[str, int], int]) -> Json:
+    """Change each positive whole number, also in lists."""
+
+    def each(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [each(key, item) for item in value]
+        return change(key, value) if type(value) is int and value > 0 else value
+
+    return _mapped(settings, each)
+
+
+def shrunken(model: Any, seq_len: int, length: int) -> Iterator[Json]:
+    """Candidates, the smallest first. Their windows lie within a test of `length` tokens."""
+    settings = full_settings(model)
+    text = model.config.get_text_config(decoder=True)
+    inner = next((key for key, value in vars(model.config).items() if value is text), None)
+    own = settings[inner] if inner else settings
+
+    def visible(key: str, value: Any) -> Any:
+        """A limit that training would reach must be reached by the test too."""
+        if "softcap" in key and value:
+            return 1.0
+        if key.endswith("chunk_size") and "attention" not in key and value:
+            return min(value, max(2, length // 3))  # of a scan, which would pad the test to it
+        reached = _LENGTH.search(key) and type(value) is int and 1 < value < seq_len
+        return min(value, max(2, length // 3)) if reached and "layers" not in key else value
+
+    kinds = layer_kinds(model, sizes=False)
+    fewest = max(3, *(kinds.index(kind) + 1 for kind in kinds))
+    for layers in dict.fromkeys((min(fewest, len(kinds)), len(kinds))):
+        for narrow in (_narrow(_thin(own)), _thin(own), own):
+            small = _mapped(_shallow(narrow, len(kinds), layers), visible)
+            whole = settings | {inner: small} if inner else small
+            yield whole if narrow is own else _with_tokens_in_range(whole)
+
+
+def _shallow(settings: Json, layers: int, kept: int) -> Json:
+    def cut(key: str, value: Any) -> Any:
+        if isinstance(value, list | str) and len(value) == layers and "token" not in key:
+            return value[:kept] if isinstance(value, list) or "pattern" in key else value
+        if isinstance(value, list) and re.search(r"layers?(_ids|_indices|_idxs?)?$", key):
+            return [n for n in value if type(n) is not int or n < kept]
+        return kept if _LAYERS.fullmatch(key) and value == layers else value
+
+    return settings if kept == layers else _mapped(settings, cut)
+
+
+def _thin(settings: Json) -> Json:
+    """Shrink the sizes that no other size depends on."""
+
+    def small(key: str, value: int) -> int:
+        rules = (
+            ("vocab" in key, VOCAB),
+            (_INNER.search(key) and value >= 64, 64),
+            (_EXPERTS.search(key), 8),
+            (_CHOSEN.search(key) or key in ("n_group", "num_expert_group"), 2),
+            (key == "topk_group", 1),
+        )
+        return min(value, next((most for applies, most in rules if applies), value))
+
+    return _numbers(settings, small)
+
+
+def _narrow(settings: Json) -> Json:
+    """Divide the width and every number of heads by one factor, which keeps their relations."""
+    widths, heads = [], []
+
+    def note(key: str, value: int) -> int:
+        widths.extend([value] * bool(_WIDTH.fullmatch(key)))
+        grouped = re.search(r"key|kv|group|index", key)
+        heads.extend([value] * bool(_HEADS.search(key) and not grouped))
+        return value
+
+    _numbers(settings, note)
+    common, least = math.gcd(*widths, *heads), min(heads, default=min(widths, default=0) // 32)
+    # The experts' grouped product needs rows that are a multiple of 16 bytes.
+    whole = (n for n in range(2, least // 2 + 1) if common % n == 0)
+    aligned = [n for n in whole if not any(width // n % 8 for width in widths)]
+    factor = max(aligned, default=least if least and common % least == 0 else 1)  # or a single head
+    queries = max(heads, default=0) // factor
+
+    def small(key: str, value: int) -> int:
+        if _HEADS.search(key) or key in ("n_groups", "mamba_n_groups", "o_groups"):
+            divided = max(1, value // factor)
+            return divided if value % factor == 0 else math.gcd(divided, queries)
+        return value // factor if _WIDTH.fullmatch(key) else value
+
+    return _numbers(settings, small)
+
+
+def _with_tokens_in_range(settings: Json) -> Json:
+    def moved(key: str, value: int) -> int:
+        return min(value, VOCAB - 1) if re.search(r"token_(id|index)s?$|pad_index", key) else value
+
+    return _numbers(settings, moved)

@@ -1,0 +1,240 @@
+"""Works out a unit's costs by running it on fake tensors, which have shapes but no values."""
+
+import logging
+import math
+import weakref
+from collections import Counter, defaultdict
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.graph import get_gradient_edge
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from trainer.backends.transformers.experts import SparseLayer
+from trainer.backends.transformers.mixtures import Mixture
+from trainer.backends.transformers.split import Split
+from trainer.backends.transformers.units import LibraryUnit, head_piece
+from trainer.data.sequences import Sequences
+from trainer.models.blocks.block import Footprint
+from trainer.models.blocks.library import LibraryBlock, Routed, Work
+from trainer.models.units import UnitSpec
+from trainer.nn.attention.kernels import forget_masks
+from trainer.nn.batch import microbatches
+from trainer.nn.build import lone_context
+from trainer.nn.gradients import accumulator, attach_accumulator
+from trainer.nn.grouped import Groups
+from trainer.nn.step import Job
+
+_SHORT = 256  # tokens
+_LOOP_CALLS = 16  # so many more operations for twice the tokens mean a loop over them
+aten = torch.ops.aten
+
+logging.getLogger(FakeTensorMode.__module__).disabled = True  # it logs the failures that we handle
+
+
+class Trace(NamedTuple):
+    work: tuple[Work, ...]
+    held: Footprint
+    unreached: tuple[str, ...] = ()  # the trainable parameters that get no gradient, by local name
+    routed: tuple[Routed, ...] = ()
+
+
+def trace(spec: UnitSpec, dtype: torch.dtype, seq_len: int, packed: bool) -> Trace:
+    """Each unit gets a new copy of the model, so that no trace depends on which came before it."""
+    assert isinstance(spec.block, LibraryBlock)
+    context = lone_context(dtype, seq_len)
+    split = context.shared(Split, spec.block.model, context)  # its buffers keep their values
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    forget_masks()
+    try:
+        with fake, torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            unit = LibraryUnit(spec, context)
+            for param in (param for param in unit.own.values() if param.requires_grad):
+                attach_accumulator(param, torch.empty_like(param))
+            return _whole_sequence(unit, packed)
+    except Exception:  # shapes depend on values, as where tokens are picked for each expert
+        text = split.module.config.get_text_config(decoder=True)
+        per_token = getattr(text, "num_experts_per_tok", None) or spec.block.expert_count
+        return _estimate(spec, dtype.itemsize, seq_len, per_token)
+    finally:
+        forget_masks()
+
+
+def _whole_sequence(unit: LibraryUnit, packed: bool) -> Trace:
+    """A layer that loops over its tokens is traced on short sequences, and extrapolated."""
+    seq_len, at = unit.context.seq_len, partial(_trace, unit, packed)
+    if unit.block.kind == "head":
+        one = at(piece := head_piece(seq_len, unit.block.model.vocab))
+        whole = _scaled(one, seq_len / piece)
+        return whole._replace(held=whole.held._replace(workspace=one.held.workspace))
+    if seq_len <= 2 * _SHORT or unit.block.kind == "embedding":
+        return at(seq_len)
+    short, long = at(_SHORT), at(2 * _SHORT)
+    loops = long.work[0].calls >= short.work[0].calls + _LOOP_CALLS
+    return _scaled(long, seq_len / (2 * _SHORT)) if loops else at(seq_len)
+
+
+def _scaled(found: Trace, factor: float) -> Trace:
+    def scale(work: Work) -> Work:
+        sizes = "calls", "flops", "attention_flops", "activation_bytes"
+        return replace(work, **{name: round(getattr(work, name) * factor) for name in sizes})
+
+    held = Footprint(*(size * factor for size in found.held))
+    routed = tuple(each._replace(stash=each.stash * factor) for each in found.routed)
+    return Trace(tuple(map(scale, found.work)), held, found.unreached, routed)
+
+
+def _estimate(spec: UnitSpec, value_bytes: int, seq_len: int, per_token: int) -> Trace:
+    """As if a token went through each matrix of its experts and all others, and both ends of each
+    product were stashed twice.
+    """
+    matrices = [param for param in spec.params if len(param.shape) > 1 + param.is_expert]
+    uses = {param: per_token if param.is_expert else 1 for param in matrices}
+    values = sum(n * p.numel // (p.shape[0] if p.is_expert else 1) for p, n in uses.items())
+    sizes = {p: n * sum(p.shape[-2:]) * seq_len * value_bytes for p, n in uses.items()}
+    ends, stashed = sum(sizes.values()), 2 * sum(size for p, size in sizes.items() if p.is_expert)
+    assert isinstance(spec.block, LibraryBlock)
+    routed = (Routed(per_token, math.prod(spec.block.model.state), stashed),) * bool(stashed)
+    passes = "FIW" if any(param.trainable for param in matrices) else "FI"
+    work = (Work(p, len(matrices), 2 * values * seq_len, 0, ends, values * 4) for p in passes)
+    return Trace(tuple(work), Footprint(2 * ends, ends, ends), (), routed)
+
+
+def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
+    context, block = unit.context, unit.block
+    positions = np.arange(length)[None] % max(1, length - packed)  # the costliest sequence
+    (batch,) = microbatches(Sequences(positions, positions, positions), 1, context.device, (0, 0))
+    trained = {name: param for name, param in unit.own.items() if param.requires_grad}
+    source = torch.empty(length, math.prod(block.model.state), dtype=unit.hidden_dtype)
+    meter = _Meter([*unit.own.values(), *map(accumulator, trained.values())])
+    vars(context.step)["defer"] = meter.weight_gradient
+    calls: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+    if unit.sparse:
+        vars(unit.sparse)["compute"] = partial(_one_expert, unit.sparse, meter, calls)
+    with meter:
+        x = batch.tokens if block.kind == "embedding" else source.requires_grad_().clone()
+        y = unit(x, batch)
+        outputs = context.step.collect().losses or [y] * y.requires_grad
+        roots, shape = list(map(get_gradient_edge, outputs)), y.shape
+        del x, y, outputs
+        stash, meter.phase = meter.held, "I"
+        if roots:
+            torch.autograd.backward(roots, [torch.empty(shape, dtype=unit.hidden_dtype)])
+    pending = 0 if block.kind == "head" else sum(meter.pending.values())
+    unreached = (n for n, p in trained.items() if _key(accumulator(p)) not in meter.written)
+    work = tuple(replace(Work(phase), **meter.work[phase]) for phase in "FIW")
+    held = Footprint(stash, pending, meter.peak - stash)
+    columns = (zip(*each, strict=True) for each in calls.values())
+    routed = tuple(Routed(sum(rows) // length, max(w), sum(kept)) for rows, w, kept in columns)
+    return Trace(work, held, () if meter.guessed else tuple(unreached), routed)
+
+
+def _one_expert(
+    layer: SparseLayer, meter: "_Meter", calls: Any, mixture: Mixture, rows: Tensor, groups: Groups
+) -> Tensor:
+    """Fake tensors have no counts, so the first expert gets all the rows.
+
+    `calls` gets the number of rows, their width, and the bytes that the experts have kept.
+    """
+    sizes, before = [len(rows)] + [0] * (len(groups.counts) - 1), meter.held
+    y = SparseLayer.compute(layer, mixture, rows, Groups(groups.counts, groups.watch, sizes))
+    calls[mixture.path].append((*rows.shape, meter.held - before))
+    return y
+
+
+def _key(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+class _Meter(TorchDispatchMode):
+    """Counts each pass's arithmetic and traffic, and the bytes that are alive."""
+
+    def __init__(self, resident: list[Tensor]) -> None:
+        super().__init__()
+        self.phase, self.held, self.peak = "F", 0, 0
+        self.work: dict[str, Any] = defaultdict(Counter)
+        self.pending: dict[Any, int] = {}  # the sizes of the storages that W reads
+        self.written: set[int] = set()
+        self.guessed = False  # whether the model has read a value, which fake tensors lack
+        self._resident = set(map(_key, resident))
+        self._alive: dict[int, int] = {}  # for each storage, a number that is never used again
+        self._older: set[int] = set()
+        self._count = 0
+
+    def weight_gradient(self, job: Job) -> None:
+        phase, self.phase, self._older = self.phase, "W", set(self._alive.values())
+        job()
+        self.phase = phase
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is aten._local_scalar_dense.default:
+            self.guessed = True
+            return False if args[0].dtype == torch.bool else 0
+        result = _grouped(*args, **kwargs) if _is_grouped(func) else func(*args, **kwargs)
+        inputs, outputs = (
+            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+            for tree in ((args, kwargs), result)
+        )
+        if func.is_view or func.namespace == "prim" or not outputs:
+            return result
+        work = self.work[self.phase]
+        work["calls"] += 1
+        work.update(_flops(func, args, kwargs, result))
+        for tensor in inputs + outputs:
+            moved = min(tensor.nbytes, tensor.untyped_storage().nbytes())
+            if _key(tensor) not in self._resident:
+                work["activation_bytes"] += moved
+            elif "index" not in func.__name__:  # looking up rows does not move the table
+                work["weight_bytes"] += moved
+            if self.phase == "W" and (number := self._alive.get(_key(tensor))) in self._older:
+                self.pending[number] = tensor.untyped_storage().nbytes()
+        for tensor in outputs:
+            self._hold(tensor)
+        return result
+
+    def _hold(self, tensor: Tensor) -> None:
+        key, storage = _key(tensor), tensor.untyped_storage()
+        if key in self._resident:
+            self.written.add(key)
+        elif key not in self._alive:
+            self._count += 1
+            self._alive[key] = self._count
+            self.held += storage.nbytes()
+            self.peak = max(self.peak, self.held)
+            weakref.finalize(storage, self._release, key, storage.nbytes())
+
+    def _release(self, key: int, size: int) -> None:
+        del self._alive[key]
+        self.held -= size
+
+
+def _is_grouped(func: Any) -> bool:
+    return func.overloadpacket is aten._grouped_mm
+
+
+def _grouped(a: Tensor, b: Tensor, offs: Tensor, *others: Any, **options: Any) -> Tensor:
+    """The experts' product, which torch can fake only in bf16."""
+    groups = offs.shape if b.dim() == 2 else ()
+    return a.new_empty(*groups, a.shape[0], b.shape[-1])
+
+
+def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> dict[str, float]:
+    if "flash_attention" in func.__name__:
+        backward = "backward" in func.__name__
+        q, k = args[backward : backward + 2]
+        named = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
+        visible = 0.5 if named.get("is_causal") else 1.0
+        return {"attention_flops": (10 if backward else 4) * q.numel() * k.shape[2] * visible}
+    if _is_grouped(func):
+        return {"flops": 2 * args[0].numel() * args[1].shape[-1]}
+    product = aten.addmm if func.overloadpacket is aten.addmm_ else func.overloadpacket
+    formula = flop_registry.get(product)
+    return {"flops": formula(*args, **kwargs, out_val=result)} if formula else {}

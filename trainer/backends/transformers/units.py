@@ -1,0 +1,145 @@
+"""The embedding, a layer or the head of the library's model, as a unit of the pipeline."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.backends.transformers.experts import SparseLayer
+from trainer.backends.transformers.split import Split
+from trainer.data.sequences import IGNORED
+from trainer.errors import InputError
+from trainer.models.blocks.library import LibraryBlock
+from trainer.models.blocks.residual import is_adapter
+from trainer.models.units import UnitSpec
+from trainer.nn.batch import Batch, seed_of
+from trainer.nn.unit import RankContext, Unit
+
+_LOGITS_AT_ONCE = 2**26
+
+
+def head_piece(seq_len: int, vocab: int) -> int:
+    """How many tokens' logits exist at once: a sequence has two pieces or more."""
+    return math.ceil(seq_len / max(2, math.ceil(seq_len * vocab / _LOGITS_AT_ONCE)))
+
+
+def seed_document(batch: Batch, sequence: int, start: int, unit: str) -> None:
+    """Seed what a unit draws for a document, whatever the layout and however often it runs."""
+    seed, device = seed_of(batch.draw, batch.place(sequence), start, unit), batch.tokens.device
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+class LibraryUnit(Unit):
+    """Hidden states travel as (tokens, features), whatever shape the model gives them."""
+
+    block: LibraryBlock
+
+    def __init__(self, spec: UnitSpec, context: RankContext, selective: bool = False) -> None:
+        super().__init__(spec, context, selective)
+        self.split: Split = context.shared(Split, self.block.model, context)
+        self.index = int(self.name.removeprefix("layers.")) if spec.kind == "layer" else None
+        tensors: dict[str, Tensor] = {p.name: context.parameter(p) for p in spec.params}
+        self.split.adopt(tensors, self.index)
+        first_fp32 = self.block.model.first_fp32_layer
+        self.hidden_dtype = context.dtype if first_fp32 is None else torch.float32
+        # An embedding in bf16 sends its result in fp32 too, so that all transfers are alike.
+        self._input_dtype = context.dtype if self.index == 0 and first_fp32 else self.hidden_dtype
+        self.sparse = None
+        if self.index is not None and self.block.expert_count:
+            mixtures = self.split.mixtures[self.index]
+            self.sparse = SparseLayer(self.name, self.block.model, context, mixtures, self.own)
+        adapters = (p.name for p in spec.params if is_adapter(p.name) and not p.is_expert)
+        self._adapted = {name.rpartition(".")[0] for name in adapters}
+        self._bypassed: set[str] = set()
+        for name in self._adapted:
+            matrices = tensors[f"{name}.lora_a"], tensors[f"{name}.lora_b"]
+            self.split.module.get_submodule(name).register_forward_hook(
+                partial(self._adapt, name, *matrices)
+            )
+
+    def _adapt(
+        self, name: str, a: Tensor, b: Tensor, module: nn.Module, args: tuple[Tensor], y: Tensor
+    ) -> Tensor:
+        self._bypassed.discard(name)
+        first, second = (a, b) if isinstance(module, nn.Linear) else (b.T, a.T)
+        narrow = F.linear(args[0].to(a.dtype), first)
+        return y + F.linear(narrow * self.block.model.lora_scale, second)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.block.kind == "head":
+            return self._loss(x, batch)
+        model, split, results = self.block.model, self.split, []
+        places = [(0, batch)] if model.packs else list(_documents(batch))
+        if self.index is not None:
+            x = x.to(self._input_dtype)
+            calls = split.calls(batch, [part for _, part in places])
+            states = x.split([part.tokens.numel() for _, part in places]) if places[1:] else [x]
+        self._bypassed = set(self._adapted)
+        for n, (offset, part) in enumerate(places):
+            if not model.packs:
+                seed_document(batch, *divmod(offset, batch.tokens.shape[1]), self.name)
+            if self.index is None:
+                y = split.embed(part)
+            else:
+                hidden = states[n].view(*part.tokens.shape, *model.state)
+                if self.sparse:
+                    self.sparse.begin_call(batch, offset, part.tokens.numel())
+                y = split.layer(self.index, hidden, calls[n][self.index], self.sparse)
+            results.append(y.reshape(part.tokens.numel(), -1).to(self.hidden_dtype))
+        if self.sparse:
+            served = self.sparse.end_microbatch(batch, len(places))
+            results += [rows.reshape(0, x.shape[1]) for rows in served]
+        if self._bypassed:
+            raise InputError(
+                f"The model reads the weight of {min(self._bypassed)} without calling that module, "
+                "so its adapter would have no effect. Choose lora.targets without it."
+            )
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+    def _loss(self, x: Tensor, batch: Batch) -> Tensor:
+        """Each piece's backward follows its forward at once, so its logits can be freed."""
+        learns, labels = torch.is_grad_enabled(), batch.labels.reshape(-1, 1)
+        size = head_piece(self.context.seq_len, self.block.model.vocab)
+        grad, losses = torch.empty_like(x), []
+        for start in range(0, len(x), size):
+            piece = slice(start, start + size)
+            hidden = x[piece].detach().requires_grad_(learns)
+            losses.append(self._piece(hidden, _one_document(batch, piece), labels[piece]))
+            if hidden.grad is not None:
+                grad[piece] = hidden.grad
+        if learns:
+            self.context.step.add_loss((x * grad).sum())  # a term whose gradient is `grad`
+        return torch.stack(losses).sum()
+
+    def _piece(self, hidden: Tensor, part: Batch, labels: Tensor) -> Tensor:
+        state = hidden.view(*part.tokens.shape, *self.block.model.state)
+        logits = self.split.run(part, lambda *_: state).flatten(0, 1)
+        supervised, rows = labels != IGNORED, labels.clamp(min=0)
+        scores = torch.log_softmax(logits.detach(), 1, dtype=torch.float32)
+        loss = -scores.gather(1, rows).mul_(supervised).sum()
+        if logits.requires_grad:
+            scores.exp_().scatter_add_(1, rows, -supervised.float()).mul_(supervised)
+            root, error = torch.autograd.graph.get_gradient_edge(logits), scores.to(logits.dtype)
+            del logits, scores
+            torch.autograd.backward([root], [error])
+        return loss
+
+
+def _documents(batch: Batch) -> Iterator[tuple[int, Batch]]:
+    """Each document as a batch of its own, with its offset among the microbatch's tokens."""
+    sequences, seq_len = batch.tokens.shape
+    lengths = batch.documents.lengths if batch.documents else [seq_len] * sequences
+    for end, length in zip(accumulate(lengths), lengths, strict=True):
+        yield end - length, _one_document(batch, slice(end - length, end))
+
+
+def _one_document(batch: Batch, span: slice) -> Batch:
+    tokens = batch.tokens.reshape(1, -1)[:, span]
+    positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+    return Batch(tokens, tokens, positions, draw=batch.draw)

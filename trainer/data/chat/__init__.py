@@ -1,0 +1,1 @@
+"""Renders chats, and finds the tokens that are trained on."""

@@ -1,0 +1,1 @@
+"""Reads files as records, and records as texts, chats or tokens."""

@@ -1,0 +1,307 @@
+"""Reads a source's files as a stream of texts that are ready to tokenize."""
+
+import re
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from trainer.config.schema import DataConfig
+from trainer.data.chat.targets import render_targets
+from trainer.data.chat.template import ChatTemplate, Span
+from trainer.data.chat.turn_ends import answer_header
+from trainer.data.kinds import KINDS, suffix
+from trainer.data.records import columns
+from trainer.data.records.columnar import columnar_records
+from trainer.data.records.decoding import BLOCK, text_blocks
+from trainer.data.records.fields import (
+    BadRecord,
+    Chat,
+    MissingField,
+    Pair,
+    check_length,
+    named_columns,
+)
+from trainer.data.records.files import Form, contents
+from trainer.data.records.layouts import OPTIONAL_ROLES, Content, is_read, read_record, with_chats
+from trainer.data.records.ledger import Issue, Ledger
+from trainer.data.records.pretokenized import Tokens
+from trainer.data.records.tables import later_header
+from trainer.data.sources.paths import Source
+from trainer.data.tokenizer import Bytes, Tokenizer
+from trainer.errors import InputError
+
+_TEMPLATE_FOR_BYTES = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+)
+# A space between two words starts a new token in every common tokenizer.
+_LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
+
+
+class Kind(Enum):
+    """What a source holds. Each value names it in a message."""
+
+    TEXT = "plain text"
+    CHATS = "chats"
+    IDS = "input_ids without labels or a mask"
+    LABELLED_IDS = "input_ids with labels or a mask"
+
+    @property
+    def has_targets(self) -> bool:
+        return self in (Kind.CHATS, Kind.LABELLED_IDS)
+
+    @property
+    def is_pretokenized(self) -> bool:
+        return self in (Kind.IDS, Kind.LABELLED_IDS)
+
+
+class Example(NamedTuple):
+    """A chat, a document, or a piece of a long document."""
+
+    file: int  # in the source
+    place: str  # in the file
+    text: str
+    opens: bool  # whether the tokenizer's start token goes before it
+    closes: bool  # whether the end token follows it
+    trained: list[Span] | None = None  # None for a document, all of which is trained on
+    tokens: Tokens | None = None  # in place of the text, for a pre-tokenized record
+    is_of_text_file: bool = False  # Unlike a record, such a file may hold many documents.
+
+
+class _NoContent(InputError):
+    """A record has no field with text or a chat."""
+
+
+class Reader:
+    """Reads one source."""
+
+    def __init__(
+        self, source: Source, data: DataConfig, tokenizer: Tokenizer, templates: dict[str, str]
+    ) -> None:
+        self._source = source
+        self._data = data
+        self._tokenizer = tokenizer
+        self._templates = templates
+        self._compiled: dict[str, ChatTemplate] = {}
+        self._announced: set[str] = set()  # roles that a column fills unasked
+        self._answer_header = answer_header(tokenizer, templates)
+        # Whether every text so far is a record that the chat template has rendered.
+        self.is_rendered = bool(source.files and self._answer_header) and data.format != "text"
+        self.ledger = Ledger()
+        self.kind: Kind | None = None
+        self.records = 0  # read so far, with those that were dropped
+        self.empty = 0  # records with no text, or no answer
+        self.bytes_read = 0
+        self.notes: list[str] = []
+        # Why the first record does not fit data.fields, if none does.
+        self.misfit: str | None = None
+
+    def __iter__(self) -> Iterator[Example]:
+        if not self._source.files:
+            topics = islice(sample().items(), self._data.max_records)
+            yield from (Example(0, name, text, True, True) for name, text in topics)
+        for number, file in enumerate(self._source.files):
+            if self.records == self._data.max_records:
+                return
+            bytes_before = self.bytes_read
+            records_before = self.records
+            try:
+                with file.open("rb") as raw:
+                    for example in self._file(number, file, raw):
+                        self.bytes_read = bytes_before + raw.tell()
+                        yield example
+            except _NoContent:
+                # A table of licences or ratings may describe the other files of its folder.
+                if file not in self._source.optional or self.records > records_before:
+                    raise
+                self.notes.append(
+                    f"skipped {file.name}, which has no column of text or chats, and no question "
+                    "with its answer."
+                )
+            self.bytes_read = bytes_before + file.stat().st_size
+
+    def _file(self, number: int, file: Path, raw: BinaryIO) -> Iterator[Example]:
+        is_optional = file in self._source.optional
+        form, records = contents(file, raw, self._data, is_optional, self._source.options)
+        if form is Form.TEXT and KINDS.get(suffix(file)) == "table":
+            self.notes.append(f"{file.name} has no column 'text', and is read as it stands.")
+        most = self._data.max_records
+        for place, record in islice(records, None if most is None else most - self.records):
+            where = f"{file}, {place}" if place else file
+            try:
+                if form is Form.TEXT:
+                    self._expect(Kind.TEXT)
+                    self.is_rendered = False
+                    yield from self._document(number, None, _one_final_newline(record))
+                else:
+                    yield from self._record(number, place, record, form)
+            except MissingField as error:
+                raise _NoContent(self._missing(file, place, record, str(error))) from None
+            except BadRecord as error:
+                raise InputError(f"{where}: {error}") from None
+            except RecursionError:
+                raise InputError(
+                    f"{where}: the record is nested too deeply. Mend or remove it."
+                ) from None
+            self.records += 1
+
+    def _missing(self, file: Path, place: str, record: dict[str, Any], what: str) -> str:
+        if suffix(file) in (".parquet", ".arrow"):  # The proposal needs the other columns too.
+            with file.open("rb") as raw:
+                record = next(columnar_records(file, raw, suffix(file) == ".parquet", bool))[1]
+        hint = ""
+        if KINDS.get(suffix(file)) == "table":
+            hint = " The first row must name the columns."
+            with file.open("rb") as raw:
+                head = next(text_blocks(file, raw, self._data.encoding), "")
+            if line := later_header(head, partial(is_read, data=self._data)):
+                return f"{file}, line {line}: the columns are named here. Remove the lines above."
+        return f"{file}, {place}: {columns.missing(record, self._data, what, hint)}"
+
+    def _renamed(self, number: int, place: str, record: Any) -> Any:
+        if not (self._data.fields and isinstance(record, dict)):
+            return record
+        if columns.absent(record, self._data):
+            self.ledger.count(Issue.ABSENT)
+        if (fitted := columns.renamed(record, self._data)) is not None:
+            self.misfit, record = "", fitted
+        elif self.misfit is None:
+            self.misfit = self._missing(self._source.files[number], place, record, "")
+        return columns.without(record, self._data.fields.keys() - named_columns(self._data).keys())
+
+    def _content(self, number: int, place: str, record: Any, form: Form) -> Content | None:
+        """Read a record, and name the columns that take part without being asked for."""
+        data = self._data
+        is_table = form is Form.TABLE
+        padded = form is Form.COLUMNAR
+        record = self._renamed(number, place, record)
+        record = with_chats(record, data) if is_table else record
+        try:
+            content = read_record(record, data, padded, self.ledger)
+        except MissingField:
+            raise
+        except BadRecord as error:
+            raise columns.with_ways_out(error, record, data, padded) from None
+        if (data.fields or is_table) and not isinstance(content, str):
+            quiet = self._announced if data.fields else self._announced | {"input", "output"}
+            roles = [role for role in OPTIONAL_ROLES if role not in quiet]
+            for role, way in columns.unnamed(record, data, padded, roles):
+                self._announced.add(role)
+                self.notes.insert(0, f"{self._source.files[number].name}, {place}: {way}")
+        return content
+
+    def _expect(self, kind: Kind) -> None:
+        if kind is Kind.TEXT and self._data.format == "chat":
+            raise BadRecord("this is plain text, but data.format=chat. Use data.format=auto.")
+        if self.kind is not None and self.kind is not kind:
+            both = " and ".join(sorted((self.kind.value, kind.value)))
+            raise BadRecord(
+                f"{both} meet here in one source. Keep them in separate files, and "
+                "mix those: data.path=[{path:a,weight:0.7},{path:b,weight:0.3}]."
+            )
+        self.kind = kind
+
+    def _record(self, number: int, place: str, record: Any, form: Form) -> Iterator[Example]:
+        self.ledger.place = number, place
+        content = self._content(number, place, record, form)
+        if isinstance(content, list):
+            yield from self._pretokenized(number, place, content)
+        elif isinstance(content, str):
+            if content:  # An empty cell may stand among chats too.
+                self._expect(Kind.TEXT)
+            if self.is_rendered and content.strip():
+                self.is_rendered = bool(content.partition(self._answer_header)[2].strip())
+            yield from self._document(number, place, [_encodable(content)])
+        elif content is not None:
+            yield from self._chat(number, place, content)
+
+    def _pretokenized(self, number: int, place: str, documents: list[Tokens]) -> Iterator[Example]:
+        if documents:
+            self._expect(Kind.IDS if documents[0].trained is None else Kind.LABELLED_IDS)
+        # Nothing predicts a document's first token.
+        kept = [one for one in documents if one.trained is None or one.trained[1:].any()]
+        self.empty += not kept
+        yield from (Example(number, place, "", False, False, tokens=one) for one in kept)
+
+    def _chat(self, number: int, place: str, content: Chat | Pair) -> Iterator[Example]:
+        self._expect(Kind.CHATS)
+        if isinstance(content, Pair) and not self._templates:
+            text, is_bare = content.prompt + content.completion, True
+            spans = [(len(content.prompt), len(text))] if content.completion.strip() else []
+        else:
+            if isinstance(content, Pair):
+                turns = zip(("user", "assistant"), content, strict=True)
+                content = Chat([{"role": role, "content": said} for role, said in turns])
+            (text, spans), is_bare = self._render(content), False
+        if spans:
+            check_length(utf8_bytes=len(_encodable(text).encode()))
+            yield Example(number, place, text, is_bare, is_bare, spans)
+        else:
+            self.empty += 1
+
+    def _render(self, chat: Chat) -> tuple[str, list[Span]]:
+        name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
+        if name not in self._compiled:
+            self._compiled[name] = self._compile(name)
+        return render_targets(self._compiled[name], chat, self.ledger)
+
+    def _compile(self, name: str) -> ChatTemplate:
+        tokenizer = self._tokenizer
+        if name not in self._templates and (self._templates or not isinstance(tokenizer, Bytes)):
+            others = f" named 'default', only {', '.join(self._templates)}" * bool(self._templates)
+            raise InputError(
+                f"{self._source.name} holds chats, but the tokenizer {tokenizer.name} has no chat "
+                f"template{others}. Give one with data.chat_template=FILE, or use a chat model."
+            )
+        source = self._templates.get(name) or _TEMPLATE_FOR_BYTES
+        return ChatTemplate(source, tokenizer.named_tokens, tokenizer.specials)
+
+    def _document(self, number: int, place: str | None, parts: Iterable[str]) -> Iterator[Example]:
+        """Cut a document into pieces, which bound the tokenizer's memory and use all cores."""
+        piece = partial(Example, number, is_of_text_file=place is None)
+        text = ""
+        line = 1
+        opens = True
+        for part in parts:
+            text, at = text + part, 0
+            while len(text) - at > BLOCK:
+                gap = _LAST_GAP.match(text, at, at + BLOCK)
+                cut = gap.end() if gap else text.rfind("\n", at, at + BLOCK) + 1 or at + BLOCK
+                yield piece(place or f"from line {line}", text[at:cut], opens, False)
+                line, opens = line + text.count("\n", at, cut), False
+                at = cut + bool(gap and self._tokenizer.adds_space)
+            text = text[at:]
+        if opens and (not text or text.isspace()):
+            self.empty += 1
+        else:
+            yield piece(place or f"from line {line}", text, opens, True)
+
+
+def sample() -> dict[str, str]:
+    """Return Python's own language reference, with a document for each topic."""
+    from pydoc_data.topics import topics
+
+    return topics
+
+
+def _one_final_newline(blocks: Iterable[str]) -> Iterator[str]:
+    """End the text with exactly one newline, because editors differ in how they end a file."""
+    held = ""
+    for block in blocks:
+        text = held + block
+        end = max(len(text.rstrip()), len(text) - BLOCK)
+        yield text[:end]
+        held = text[end:]
+    yield "\n"
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord(
+            f"the text holds {text[error.start]!a}, which is half of a character. Remove it."
+        ) from None
+    return text

@@ -1,0 +1,1 @@
+"""Finds the files of a source, in folders or on the hub."""

@@ -1,0 +1,273 @@
+"""Tokenizes a source into the cache, once."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer import console
+from trainer.config.schema import Config, DataConfig
+from trainer.data.chat.turn_ends import end_of_turn_tokens, writes_end_token
+from trainer.data.kinds import KINDS, suffix
+from trainer.data.records.examples import Example, Kind, Reader, sample
+from trainer.data.records.ledger import sentences
+from trainer.data.sources.cards import NO_OPTIONS
+from trainer.data.sources.paths import Source
+from trainer.data.store import cache, entries
+from trainer.data.tokenizer import Encoded, Tokenizer, vocabulary_advice
+from trainer.data.tokenizer_files import chat_templates
+from trainer.errors import InputError
+
+BATCH_CHARACTERS = 1 << 21
+_COST_OF_AN_EXAMPLE = 100  # in characters, so that a batch of tiny records is bounded too
+_PLAIN_PROGRESS_S = 30
+
+
+def _key(source: Source, data: DataConfig, tokenizer: Tokenizer) -> str:
+    templates = chat_templates(data.chat_template, tokenizer.files)
+    content = cache.content_digest(source.files) if source.files else entries.digest_of(sample())
+    kinds = [KINDS.get(suffix(file), suffix(file)) for file in source.files]
+    kinds += [f"optional {n}" for n, file in enumerate(source.files) if file in source.optional]
+    if source.options != NO_OPTIONS:
+        kinds.append(repr(source.options))
+    return entries.source_key(content, kinds, tokenizer.pipeline_digest, data, templates)
+
+
+def is_tokenized(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool:
+    """Say whether the source is known to be in the cache, without reading its files."""
+    if not cache.is_digested(source.files):
+        return False
+    return cache.existing(_key(source, data, tokenizer)) is not None
+
+
+def tokenized(
+    source: Source, config: Config, tokenizer: Tokenizer, vocab: int | None
+) -> cache.CacheEntry:
+    """Return the source's cache entry, and build it if needed."""
+    data = config.data
+    templates = chat_templates(data.chat_template, tokenizer.files)
+    stamps = cache.stamps(source.files)
+
+    def check(largest: entries.LargestToken, is_pretokenized: bool) -> None:
+        if vocab is None or largest.id < vocab:
+            return
+        where = source.files[largest.file] if source.files else "The sample"
+        if is_pretokenized:
+            raise InputError(
+                f"{where}, {largest.place}: 'input_ids' holds the id {largest.id}, beyond the "
+                f"model's vocabulary of {vocab}. Use a model with the tokenizer that wrote this "
+                "file, or read the records' text with data.format=text or data.format=chat."
+            )
+        raise InputError(
+            f"{where}, {largest.place}: the tokenizer {tokenizer.name} gives the id "
+            f"{largest.id}, beyond the model's vocabulary of {vocab}. "
+            f"{vocabulary_advice(config.model, tokenizer, largest.id)}"
+        )
+
+    def build(writer: cache.Writer) -> dict[str, Any]:
+        reader = Reader(source, data, tokenizer, templates)
+        output = _Output(writer, tokenizer, templates, data.eos_id)
+        with _progress(source) as advance:
+            for batch, encoded in _encoded(reader, tokenizer):
+                output.write(batch, encoded)
+                check(output.largest, batch[0].tokens is not None)
+                advance(reader.bytes_read)
+        if cache.stamps(source.files) != stamps:
+            raise InputError(
+                f"{source.name} changed while it was read. Start again once it is whole."
+            )
+        if output.tokens <= output.documents.total():
+            raise _nothing_to_train_on(source, reader)
+        kind = reader.kind or Kind.TEXT
+        # Packed whole, no answer of a rendered chat is cut off from its question.
+        is_rendered = kind is Kind.TEXT and reader.is_rendered
+        if is_rendered:
+            output.mark_all_trained()
+        facts = entries.SourceFacts(
+            is_chat=kind.has_targets or is_rendered,
+            is_pretokenized=kind.is_pretokenized,
+            has_chats=kind is Kind.CHATS or output.trains_end_of_turn,
+            empty_records=reader.empty,
+            notes=reader.notes[:10],
+            issues=reader.ledger.issues,
+            documents_per_file=[output.documents[file] for file in range(len(source.files))],
+            misfit=reader.misfit or "",
+        )
+        return entries.write_facts(facts) | entries.write_largest(output.largest)
+
+    entry = cache.cached(_key(source, data, tokenizer), build)
+    check(entries.read_largest(entry.facts), entries.read_facts(entry.facts).is_pretokenized)
+    return entry
+
+
+def _nothing_to_train_on(source: Source, reader: Reader) -> InputError:
+    causes = sentences(reader.ledger.issues, [file.name for file in source.files])
+    lacks = {
+        Kind.CHATS: "no record has an assistant's turn or a completion",
+        Kind.LABELLED_IDS: "no record's labels and masks mark a token after its first",
+    }.get(reader.kind or Kind.TEXT, "it holds no text")
+    lacks += ". Check the files, and data.fields."
+    if causes and reader.empty:
+        causes.append(f"Apart from that, {lacks}")
+    said = "".join(f"\n  {cause}" for cause in causes) or f" {lacks}"
+    return InputError(f"{source.name} has no token to train on:{said}")
+
+
+class _Output:
+    """Writes the tokens, where each document starts, and which tokens are trained on."""
+
+    def __init__(
+        self,
+        writer: cache.Writer,
+        tokenizer: Tokenizer,
+        templates: dict[str, str],
+        given_eos_id: int | None,
+    ) -> None:
+        self._writer = writer
+        self._eos_id = tokenizer.eos_id if given_eos_id is None else given_eos_id
+        size = max(tokenizer.size, (self._eos_id or 0) + 1)
+        self._dtype = "u1" if size <= 1 << 8 else "<u2" if size <= 1 << 16 else "<u4"
+        self._opening = tokenizer.opening
+        self._ends_of_turn = end_of_turn_tokens(tokenizer, templates)
+        self._splits_ids = given_eos_id is not None
+        # A token that also starts a document, or ends a turn, cannot tell where a document ends.
+        self._splits_files = self._eos_id not in (None, *tokenizer.opening) and (
+            given_eos_id is not None or not writes_end_token(tokenizer, templates)
+        )
+        self._continues = False
+        self.tokens = 0
+        self.documents: Counter[int] = Counter()  # by the number of their file
+        self.trains_end_of_turn = False
+        self.largest = entries.LargestToken(-1, 0, "")
+
+    def write(self, batch: list[Example], encoded: Encoded) -> None:
+        pieces = []
+        masks = []
+        starts: list[int] = []
+        ends = []
+        first = self.tokens
+        for example, (ids, offsets) in zip(batch, encoded, strict=True):
+            if example.tokens:
+                piece = example.tokens.ids
+                mask = example.tokens.trained
+            else:
+                piece, mask = self._framed(example, ids, offsets)
+            own_starts = self._starts(example, piece)
+            starts += own_starts
+            self.documents[example.file] += len(own_starts)
+            self.tokens += len(piece)
+            ends.append(self.tokens - first)
+            pieces.append(piece)
+            if mask is not None:
+                masks.append(mask)
+        tokens = np.concatenate(pieces)
+        # Given ids may lie beyond those of the tokenizer, which for a new model is `bytes`.
+        self._writer.append("tokens", tokens, "<u4" if batch[0].tokens else self._dtype)
+        self._writer.append("starts", starts, "<i8")
+        targets = tokens
+        if masks:
+            trained = np.concatenate(masks)
+            self._writer.append("trained", trained, "?")
+            targets = tokens[trained]
+        self.trains_end_of_turn |= any(token in targets for token in self._ends_of_turn)
+        if len(tokens) and int(tokens.max()) > self.largest.id:
+            example = batch[np.searchsorted(ends, tokens.argmax(), "right")]
+            self.largest = entries.LargestToken(int(tokens.max()), example.file, example.place)
+
+    def mark_all_trained(self) -> None:
+        for first in range(0, self.tokens, BATCH_CHARACTERS):
+            self._writer.append("trained", np.ones(min(BATCH_CHARACTERS, self.tokens - first)), "?")
+
+    def _framed(
+        self, example: Example, ids: NDArray[Any], offsets: NDArray[Any] | None
+    ) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
+        """Add the start and end tokens that a text lacks. For a chat, also return its mask."""
+        before: list[int] = []
+        after: list[int] = []
+        if example.opens and ids[: len(self._opening)].tolist() != self._opening:
+            before = self._opening
+        if example.closes and self._eos_id is not None and ids[-1:].tolist() != [self._eos_id]:
+            after = [self._eos_id]
+        piece = ids
+        if before or after:
+            piece = np.concatenate([np.array(before, np.uint32), ids, np.array(after, np.uint32)])
+        if example.trained is None or offsets is None:
+            return piece, None
+        # A token is trained if more spans start before its end than end by its start.
+        lows, highs = np.transpose(example.trained)
+        begun = np.searchsorted(lows, offsets[:, 1])
+        mask = begun > np.searchsorted(highs, offsets[:, 0], "right")
+        return piece, np.concatenate([np.zeros(len(before), bool), mask, np.ones(len(after), bool)])
+
+    def _starts(self, example: Example, piece: NDArray[Any]) -> list[int]:
+        """Return the documents that start in a piece, and note whether its last one goes on."""
+        if not len(piece):
+            self._continues &= not example.closes
+            return []
+        starts = [] if self._continues else [self.tokens]
+        self._continues = not (example.closes or example.trained or example.tokens)
+        if example.tokens:
+            splits = self._splits_ids and example.tokens.trained is None
+        else:
+            splits = self._splits_files and example.is_of_text_file
+        if splits:
+            starts += (np.flatnonzero(piece[:-1] == self._eos_id) + self.tokens + 1).tolist()
+            self._continues &= bool(piece[-1] != self._eos_id)
+        return starts
+
+
+def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    batch, size = [], 0
+    for example in examples:
+        batch.append(example)
+        size += len(example.tokens.ids if example.tokens else example.text) + _COST_OF_AN_EXAMPLE
+        if size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _encoded(reader: Reader, tokenizer: Tokenizer) -> Iterator[tuple[list[Example], Encoded]]:
+    """The tokenizer works on one batch while this thread stores the last and reads the next."""
+    with ThreadPoolExecutor(1) as worker:
+        waiting = []
+        for batch in _batches(reader):
+            texts = [example.text for example in batch]
+            future = worker.submit(tokenizer.encode, texts, reader.kind is Kind.CHATS)
+            waiting.append((batch, future))
+            if len(waiting) == 2:
+                done, future = waiting.pop(0)
+                yield done, future.result()
+        yield from ((done, future.result()) for done, future in waiting)
+
+
+@contextmanager
+def _progress(source: Source) -> Iterator[Callable[[int], None]]:
+    """Show a progress bar on a terminal, and elsewhere a line now and then."""
+    total = sum(file.stat().st_size for file in source.files)
+    if total and sys.stderr.isatty():
+        from rich import progress as bars
+        from rich.console import Console
+
+        columns = (bars.BarColumn(), bars.DownloadColumn(), bars.TimeRemainingColumn())
+        screen = Console(stderr=True)
+        with bars.Progress("Tokenizing", *columns, console=screen, transient=True) as bar:
+            task = bar.add_task("", total=total)
+            yield lambda done: bar.update(task, completed=done)
+        return
+    said = time.monotonic()
+
+    def advance(done: int) -> None:
+        nonlocal said
+        if total and time.monotonic() - said > _PLAIN_PROGRESS_S:
+            console.tell(f"Tokenizing {source.name}: {done / total:.0%}")
+            said = time.monotonic()
+
+    yield advance

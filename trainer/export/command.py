@@ -1,0 +1,77 @@
+"""Exports a checkpoint of any mesh as a Hugging Face folder, in one process."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from trainer import console
+from trainer.checkpoint import folder
+from trainer.checkpoint.best import best_candidates
+from trainer.checkpoint.holding import Holds
+from trainer.checkpoint.manifest import Checkpoint
+from trainer.checkpoint.tensors import read_shard
+from trainer.config.keys import build, flatten
+from trainer.errors import InputError, RunError
+from trainer.export.draft import drafting
+from trainer.export.model import ModelExport, open_sound
+from trainer.export.tokenizer import ExportedTokenizer
+from trainer.hub.tensor_files import LazyTensor
+from trainer.hub.writing import write_shards
+from trainer.models.parameters import ParamSpec
+
+
+def export(source: Path, out: Path, merge: bool = False, best: bool = False) -> None:
+    """`out` appears whole or not at all, and nothing in it is ever replaced."""
+    out = out.expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists already, and is never overwritten. Name a new folder.")
+    if out.is_mount():
+        raise InputError(f"{out} is a mount point. Name a new folder in it, such as {out}/model.")
+    holds = Holds()
+    read = holds.before(open_sound)
+    stored, passed_over = _best(source, read) if best else folder.offered(source, read)
+    for reason in passed_over:
+        console.say(reason)
+    try:
+        with holds, drafting(out) as draft:
+            what, advice = _write(stored, draft, out, merge)
+    except OSError as error:
+        raise RunError(f"Exporting to {out} failed, and left nothing there: {error}.") from None
+    console.say(f"Exported {stored.folder} to {out}, as {what}.")
+    for paragraph in advice:
+        console.say(f"\n{paragraph}")
+
+
+def _best(source: Path, read: Callable[[Path], Checkpoint]) -> tuple[Checkpoint, list[str]]:
+    losses = best_candidates(source)
+    stored, damaged = folder.first_sound(list(losses), read)
+    chosen = f"The best checkpoint is {stored.folder.name}, with an eval/loss of "
+    return stored, [*map(str, damaged), f"{chosen}{losses[stored.folder]:.4f}."]
+
+
+def _write(stored: Checkpoint, draft: Path, out: Path, merge: bool) -> tuple[str, list[str]]:
+    """Fill the draft, which will become `out`. Return what it holds, and how it is used."""
+    manifest = stored.manifest
+    config = build(flatten(manifest.config))
+    tokenizer = ExportedTokenizer(manifest, config)
+    tokenizer.write(draft)
+    if not (manifest.architecture or manifest.source):
+        _write_plain(stored, draft)
+        return "plain safetensors", []
+    model = ModelExport(stored, config, tokenizer, out)
+    if not (manifest.base and config.lora.rank):
+        return model.write_whole(draft)
+    return model.write_merged(draft) if merge else model.write_adapter(draft)
+
+
+def _write_plain(stored: Checkpoint, draft: Path) -> None:
+    """The user's function is not called: a checkpoint never makes code run."""
+    manifest = stored.manifest
+    params = [ParamSpec(name, tuple(manifest.shapes[name])) for name in manifest.pieces]
+    entries = {
+        p.name: LazyTensor("F32", p.shape, partial(read_shard, stored, p, p.shard()))
+        for p in params
+    }
+    write_shards(draft, entries)
+    if left_out := [name for name in manifest.shapes if name not in entries]:
+        console.say(f"Frozen parameters are left out, as in checkpoints: {', '.join(left_out)}.")

@@ -1,0 +1,212 @@
+"""Exports a model whole, with its adapters merged, or as an adapter with the right base."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import mode
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from trainer import console
+from trainer.checkpoint import base as frozen
+from trainer.checkpoint.adapters import with_stored_targets
+from trainer.checkpoint.architecture import read_architecture
+from trainer.checkpoint.kept_base import located_base
+from trainer.checkpoint.manifest import Base, Checkpoint, Manifest, open_checkpoint, verify_files
+from trainer.checkpoint.rounding import rounded_names, with_rounding
+from trainer.checkpoint.tensors import read_shard
+from trainer.config.schema import Config
+from trainer.errors import InputError
+from trainer.export.tokenizer import ExportedTokenizer
+from trainer.hub.exported_config import (
+    as_trained,
+    builtin_source,
+    generation_settings,
+    in_fp32,
+    is_quantized,
+    with_length,
+)
+from trainer.hub.files import GENERATION
+from trainer.hub.usage import Usage, serving_advice
+from trainer.hub.writing import NativeExport, write_adapter, write_settings
+from trainer.models.blocks.residual import is_adapter
+from trainer.models.native import native_spec
+from trainer.models.parameters import ParamSpec, Shard
+from trainer.models.units import ModelSpec
+from trainer.nn.state import WeightSource
+
+if TYPE_CHECKING:
+    from trainer.backends.transformers.export import LibraryExport
+
+_BASE = "base"
+_NARROW_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def open_sound(path: Path) -> Checkpoint:
+    stored = open_checkpoint(path)
+    verify_files(stored)
+    return stored
+
+
+class ModelExport:
+    """Each way of writing returns what the folder holds, and paragraphs on how it is used."""
+
+    def __init__(
+        self, stored: Checkpoint, config: Config, tokenizer: ExportedTokenizer, out: Path
+    ) -> None:
+        self._stored = stored
+        self._config = config
+        self._tokenizer = tokenizer
+        self._writer, self._source, longer = _writer(stored.manifest, config)
+        self._trained = as_trained(longer, tokenizer.stop_tokens, self._writer.vocab)
+        self._model = self._writer.model
+        self._rounded = rounded_names(config.lora, self._model)
+        self._usage = Usage(
+            folder=str(out),
+            model_class=self._writer.model_class,
+            precision=config.train.precision,
+            has_tokenizer=tokenizer.has_files,
+        )
+
+    def write_whole(self, draft: Path) -> tuple[str, list[str]]:
+        stored = self._stored
+        self._write_model(draft, partial(read_shard, stored), stored.holds)
+        if stored.manifest.base:  # what it has copied from the source must be what training used
+            _read_frozen(self._model, _checked_base(stored, self._model))
+        return "a Hugging Face model", [self._usage.text()]
+
+    def write_merged(self, draft: Path) -> tuple[str, list[str]]:
+        weights = frozen.merged_weights(self._stored, self._model, self._trained_base())
+        self._write_model(draft, weights)
+        return "a Hugging Face model with the adapters merged", [self._usage.text()]
+
+    def write_adapter(self, draft: Path) -> tuple[str, list[str]]:
+        base = self._stored.manifest.base
+        assert base
+        reason = self._why_own_base(base)
+        usage = self._write_base(draft, reason) if reason else self._with_published_base(base)
+        if (generation := generation_settings(self._trained)) != generation_settings(self._source):
+            write_settings(draft / GENERATION, generation)
+        own = partial(read_shard, self._stored)
+        lora = self._config.lora
+        settings, tensors = self._writer.adapter(lora, str(usage.base), usage.revision, own)
+        write_adapter(draft, settings, tensors)
+        advice = [*filter(None, [usage.text(), serving_advice(settings, usage, bool(reason))])]
+        (draft / "README.md").write_text("\n\n".join(["# LoRA adapter", *advice]) + "\n", "utf-8")
+        return f"a PEFT adapter for {usage.base}", advice
+
+    def _write_model(
+        self, folder: Path, weights: WeightSource, has: Callable[[ParamSpec], bool] = bool
+    ) -> None:
+        """Keep the source's types, unless they would round what a run in fp32 has evaluated.
+
+        `has` tells which parameters `weights` gives.
+        """
+        source = self._trained
+        dtype = _NARROW_TYPES.get(mode(source["dtypes"].values()))
+        if dtype and self._config.train.precision == "fp32":
+            params = (p for p in self._model.params.values() if has(p) and not is_adapter(p.name))
+            tensors = (weights(param, param.shard()).float() for param in params)
+            if not all(tensor.equal(tensor.to(dtype).float()) for tensor in tensors):
+                console.say("The run was in fp32, and so is the export: 16 bits would round it.")
+                source = in_fp32(source)
+        self._writer.write_model(folder, source, weights)
+
+    def _trained_base(self) -> WeightSource:
+        return with_rounding(_checked_base(self._stored, self._model), self._rounded)
+
+    def _why_own_base(self, base: Base) -> str | None:
+        """peft and transformers take all settings from the base, which is not ours to edit."""
+        if base.checkpoints or not base.pretrained:
+            return "it is no Hugging Face model yet"
+        if self._rounded and not self._is_rounded_alike():
+            return f"bitsandbytes would not round {base.pretrained} to 4 bits as the run did"
+        if is_quantized(self._source["config"]):
+            return f"the run computed with the dequantized weights of {base.pretrained}"
+        if generation_settings(self._trained) != generation_settings(self._source):
+            return f"{base.pretrained} does not stop at the token that ends this run's answers"
+        return None
+
+    def _is_rounded_alike(self) -> bool:
+        """Training rounds the published values, and transformers casts them to its type first."""
+        is_published_in_bf16 = mode(self._source["dtypes"].values()) == "BF16"
+        keeps_values = self._config.train.precision == "fp32" or is_published_in_bf16
+        return keeps_values and self._writer.unrounded_modules(self._rounded) is not None
+
+    def _write_base(self, draft: Path, reason: str) -> Usage:
+        place = Path(self._usage.folder, _BASE)
+        console.say(f"The adapter's base is written to {place}, because {reason}.")
+        (draft / _BASE).mkdir()
+        self._write_model(draft / _BASE, self._trained_base())
+        self._tokenizer.write(draft / _BASE)
+        return replace(self._usage, base=str(place))
+
+    def _with_published_base(self, base: Base) -> Usage:
+        weights = _checked_base(self._stored, self._model)
+        if not base.revision:
+            _warn_if_changed(self._model, weights)
+        _tell_of_length(self._source, self._trained)
+        unrounded = self._writer.unrounded_modules(self._rounded) if self._rounded else None
+        usage = replace(self._usage, base=base.pretrained, revision=base.revision)
+        return replace(usage, unrounded=unrounded)
+
+
+def _writer(
+    manifest: Manifest, config: Config
+) -> tuple["NativeExport | LibraryExport", dict[str, Any], dict[str, Any]]:
+    """The writer, the source's record, and that record with the length that was trained."""
+    source, seq_len = manifest.source or {}, config.data.seq_len
+    if not manifest.architecture:
+        from trainer.backends.transformers.export import LibraryExport
+
+        return LibraryExport(source, config.model, manifest.shapes, manifest.pieces), source, source
+    architecture = read_architecture(manifest.architecture)
+    lora = with_stored_targets(config.lora, manifest)
+    model = native_spec(config.model.kind, architecture, lora, seq_len)
+    source = source or builtin_source(model, seq_len)
+    longer = source | {"config": with_length(source["config"], architecture, seq_len)}
+    return NativeExport(model), source, longer
+
+
+def _tell_of_length(source: dict[str, Any], trained: dict[str, Any]) -> None:
+    """The stated length changes nothing that the model computes, but servers enforce it."""
+    length = trained["config"].get("max_position_embeddings")
+    if length != source["config"].get("max_position_embeddings"):
+        console.say(
+            f"The adapter was trained on {length} tokens, which is more than its base's "
+            "max_position_embeddings. For a server that enforces that limit, export with --merge."
+        )
+
+
+def _checked_base(stored: Checkpoint, model: ModelSpec) -> WeightSource:
+    base = located_base(stored)
+    if origins := [*base.checkpoints, *filter(None, [base.pretrained])]:
+        console.say(f"The checkpoint names its frozen weights as those of {', '.join(origins)}.")
+    weights = frozen.base_weights(base, model, open_sound)
+    sums: dict[str, frozen.ShardSums] = defaultdict(dict)  # experts are read one by one
+
+    def checked(param: ParamSpec, shard: Shard) -> Tensor:
+        values = weights(param, shard)
+        sums[param.name][param.name, shard] = frozen.shard_sum(values, shard)
+        frozen.check_sums(base, frozen.whole_sums(model, [sums[param.name]]))
+        return values
+
+    return checked
+
+
+def _read_frozen(model: ModelSpec, weights: WeightSource) -> None:
+    for param in model.params.values():
+        if not param.trainable:
+            weights(param, param.shard())
+
+
+def _warn_if_changed(model: ModelSpec, weights: WeightSource) -> None:
+    """A changed base does not stop the export, because the original may lie elsewhere."""
+    try:
+        _read_frozen(model, weights)
+    except InputError as error:
+        console.say(f"Warning: this adapter's base is not as it was. {error}")

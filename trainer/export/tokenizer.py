@@ -1,0 +1,55 @@
+"""The tokenizer of an export, and the tokens at which the exported model stops generating."""
+
+from pathlib import Path
+
+from trainer import console
+from trainer.checkpoint.manifest import Manifest
+from trainer.config.schema import Config
+from trainer.data.chat.turn_ends import end_of_turn_tokens
+from trainer.data.provenance import is_same_tokenizer
+from trainer.data.tokenizer import load_tokenizer, save_tokenizer, tokenizer_source
+from trainer.data.tokenizer_files import DEFAULT, chat_templates
+from trainer.errors import InputError
+
+
+class ExportedTokenizer:
+    """Finds the run's tokenizer again. If that fails, the weights are exported without it."""
+
+    def __init__(self, manifest: Manifest, config: Config) -> None:
+        self._config = config
+        self._templates: dict[str, str] | None = None
+        self.has_files = False
+        self.stop_tokens = [] if config.data.eos_id is None else [config.data.eos_id]
+        if source := tokenizer_source(config):
+            console.say(f"Reading the tokenizer from {source}, which the checkpoint names.")
+        try:
+            tokenizer = load_tokenizer(config, all_files=True)
+            if not is_same_tokenizer(manifest.data, tokenizer):
+                raise InputError(f"{source} no longer holds the one that the run used.")
+            if not self.stop_tokens and tokenizer.eos_id is not None:
+                self.stop_tokens.append(tokenizer.eos_id)
+            templates = _stored_templates(manifest) or chat_templates(None, tokenizer.files)
+        except InputError as error:
+            console.say(f"Warning: the export has no tokenizer. {error}")
+            return
+        self._templates = templates
+        self.has_files = bool(tokenizer.files)
+        # Token files may hold chats too, which only a template that the user named can tell.
+        if tokenizer.files and (manifest.chats is not False or config.data.chat_template):
+            turn_ends = end_of_turn_tokens(tokenizer, templates)
+            self.stop_tokens = list(dict.fromkeys([*self.stop_tokens, *turn_ends]))
+            if templates and not turn_ends:
+                console.say(
+                    "Warning: the chat template ends the assistant's turn with no special token, "
+                    "so generation will not stop there. Give stop strings when you generate."
+                )
+
+    def write(self, folder: Path) -> None:
+        if self._templates is not None:
+            save_tokenizer(self._config, folder, self._templates)
+
+
+def _stored_templates(manifest: Manifest) -> dict[str, str]:
+    """A manifest holds each template's text, so a value that looks like a path is not one."""
+    single = {DEFAULT: manifest.chat_template} if manifest.chat_template else {}
+    return manifest.chat_templates or single

@@ -1,0 +1,1 @@
+"""Starts a job on several hosts, over ssh or through SLURM."""

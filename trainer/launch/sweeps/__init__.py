@@ -1,0 +1,1 @@
+"""Runs and plans the jobs of a Hydra multirun."""

@@ -1,0 +1,1 @@
+"""What units, transfers and collectives take in time."""

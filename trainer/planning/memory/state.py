@@ -1,0 +1,162 @@
+"""What a rank holds of the parameters: their state's bytes, and the time to sum and update it."""
+
+import math
+from bisect import bisect
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer.config.mesh import Mesh
+from trainer.config.schema import Config
+from trainer.models.parameters import ParamSpec
+from trainer.models.units import ModelSpec
+from trainer.planning.costs.rates import Rates, value_bytes
+
+Span = tuple[int, int]  # a chunk's first unit, and the one after its last
+
+# Of one whole host's processors, as Ren et al. measured for ZeRO-Offload (arXiv 2101.06840).
+_HOST_VALUES_PER_S = 4e9
+
+
+class Held(NamedTuple):
+    """One rank's share of some units' parameters."""
+
+    weight_bytes: float = 0.0
+    dense: float = 0.0  # trainable values, and so are the next two
+    experts: float = 0.0
+    tied: float = 0.0  # those of the dense ones that several units share
+    units: float = 0.0
+    fp32: float = 0.0  # those of the dense ones that stay in fp32, and so need no masters
+
+    def over(self, stages: int) -> "Held":
+        return Held(*(size / stages for size in self))
+
+
+class StateBytes(NamedTuple):
+    """What a rank keeps on its device."""
+
+    weights: float
+    gradients: float
+    optimizer: float  # master weights and moments
+
+
+def moments(config: Config) -> int:
+    """The number of fp32 values that the optimizer keeps for each trainable one."""
+    return 2 if config.optim.kind == "adamw" else int(config.optim.betas[0] > 0)
+
+
+class ModelState:
+    """The parameters of one model on one mesh."""
+
+    def __init__(self, config: Config, model: ModelSpec, mesh: Mesh) -> None:
+        self._config, self._mesh, self._value_bytes = config, mesh, value_bytes(config)
+        self._rates, self._cuda = Rates.of(config), config.hardware.device == "cuda"
+        self._offloaded = config.memory.offload == "optimizer"
+        copied = mesh.axes["replicas"] > 1 or (model.experts and mesh.axes["expert_replicas"] > 1)
+        self.zero = int(bool(copied) if config.memory.zero == "auto" else config.memory.zero)
+        users = Counter(param.name for unit in model.units for param in unit.params)
+        # By name: the units that share a parameter, and one rank's share of it.
+        self._tied: dict[str, tuple[list[int], Held]] = {}
+        known: dict[object, Held] = {}  # most layers repeat an earlier one
+        self.kinds: list[object] = []  # equal for units that hold the same
+        own = [Held()]
+        for n, unit in enumerate(model.units):
+            tied = tuple(param for param in unit.params if users[param.name] > 1)
+            for param in tied:
+                share = self._share(param)
+                self._tied.setdefault(param.name, ([], share._replace(tied=share.dense)))[0].append(
+                    n
+                )
+            kind = unit.cost_key, tied, tuple(param.trainable for param in unit.params)
+            if kind not in known:
+                shares = (self._share(param) for param in unit.params if param not in tied)
+                known[kind] = _total([Held(units=1), *shares])
+            own.append(known[kind])
+            self.kinds.append(kind)
+        self._ends: list[list[float]] = np.cumsum(own, axis=0).T.tolist()
+        self.whole = self.held([(0, len(model.units))])
+
+    def _share(self, param: ParamSpec) -> Held:
+        ranks = self._mesh.axes[param.split_axis]
+        values = math.prod(param.largest_shard(ranks)) * param.trainable
+        dense, experts = (0, values) if param.is_expert else (values, 0)
+        weight_bytes = param.held_bytes(ranks, self._value_bytes)
+        return Held(weight_bytes, dense, experts, fp32=dense * param.stays_fp32)
+
+    def held(self, spans: Sequence[Span]) -> Held:
+        """The share of a rank that holds these chunks."""
+        held = Held(*(sum(ends[b] - ends[a] for a, b in spans) for ends in self._ends))
+        for users, share in self._tied.values():
+            if any(start <= user < stop for user in users for start, stop in spans):
+                held = _total([held, share])
+        return held
+
+    def updated(self, held: Held) -> float:
+        """The number of values whose optimizer state the rank keeps."""
+        if not self.zero:
+            return held.dense + held.experts
+        axes = self._mesh.axes
+        return held.dense / axes["replicas"] + held.experts / axes["expert_replicas"]
+
+    def device_bytes(self, held: Held) -> StateBytes:
+        values = moments(self._config) * self.updated(held)
+        if self._value_bytes == 2:
+            values += self.updated(held._replace(dense=held.dense - held.fp32))
+        gradients = 4 * (held.dense + held.experts)
+        return StateBytes(held.weight_bytes, gradients, 0 if self._offloaded else 4 * values)
+
+    def full_copy_bytes(self, held: Held) -> float:
+        """The rank's masters and moments in fp32, which offloading and a background save keep."""
+        return 4 * (1 + moments(self._config)) * self.updated(held)
+
+    def reduce_s(self, held: Held, beside_s: float = 0.0) -> float:
+        """The time that summing its gradients over the replicas adds to a stage's step.
+
+        On GPUs, each bucket is summed as soon as it is complete. `beside_s` is the time of the
+        actions that complete them after the stage's last transfer.
+        """
+        settings = self._config.deepspeed
+        size = 4 if settings.communication_data_type == "fp32" else 2
+        whole_s = self._over_replicas(size * held.dense, size * held.experts)
+        if not self._cuda:
+            return 2 * whole_s
+        # An all-reduce is a reduce-scatter and an all-gather, and ZeRO-1 needs only the first.
+        whole_s += self._over_replicas(size * held.tied, 0) if self.zero else whole_s
+        if size == 2:  # such sums wait for the step's last action
+            return whole_s
+        buckets = max(
+            1.0, min(held.units, (held.dense + held.experts) / settings.reduce_bucket_size)
+        )
+        return max(whole_s / buckets, whole_s - beside_s * (1 - 1 / buckets))
+
+    def optimizer_s(self, held: Held, update_s: float) -> float:
+        """The time of the update, given that of one value on the device."""
+        size = self._value_bytes
+        if self._offloaded and self._cuda:
+            neighbours = min(self._mesh.size, self._rates.devices_per_node)
+            update_s = max((4 + size) / self._rates.host_bytes, neighbours / _HOST_VALUES_PER_S)
+        gather_s = self._over_replicas(size * held.dense, size * held.experts) if self.zero else 0.0
+        return update_s * self.updated(held) + gather_s
+
+    def _over_replicas(self, dense_bytes: float, expert_bytes: float) -> float:
+        mesh, sizes = self._mesh, {"replicas": dense_bytes, "expert_replicas": expert_bytes}
+        return sum(
+            self._rates.gather(size, mesh.axes[axis], mesh.strides[axis])
+            for axis, size in sizes.items()
+            if size
+        )
+
+    def tied_s(self, bounds: Sequence[int], placement: Sequence[int]) -> float:
+        """The time to sum tied gradients between stages."""
+        total = 0.0
+        for users, share in self._tied.values():
+            stages = {placement[bisect(bounds, user) - 1] for user in users}
+            if share.dense and len(stages) > 1:
+                total += self._rates.send(4 * share.dense, self._mesh, min(stages), max(stages))
+        return total
+
+
+def _total(shares: Sequence[Held]) -> Held:
+    return Held(*map(sum, zip(*shares, strict=True)))

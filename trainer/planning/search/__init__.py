@@ -1,0 +1,1 @@
+"""The search for a mesh, a schedule and cuts."""

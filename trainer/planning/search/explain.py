@@ -1,0 +1,168 @@
+"""Why the winner won, and what holds it back."""
+
+import math
+from statistics import fmean
+
+from trainer.planning.costs.workload import Workload
+from trainer.planning.hardware import GIB
+from trainer.planning.plan import Alternative, Plan
+from trainer.planning.search.joint import SearchResult
+from trainer.planning.search.lower_bounds import least_budget_bytes
+from trainer.planning.search.options import Option, budget_override
+from trainer.planning.search.trial import Candidate
+
+_RUNNERS_UP = 6
+_WORTH_NAMING, _LARGE_BUBBLE = 0.005, 0.25
+_FILLING = 4  # microbatches per stage, which keep even 1F1B's bubble under a fifth
+
+
+def size(gib: float) -> str:
+    for unit, number in (("GiB", gib), ("MiB", gib * 2**10), ("KiB", gib * 2**20)):
+        if number >= 1:
+            return f"{number:.{2 if number < 10 else 1}f} {unit}"
+    return f"{gib * GIB:.0f} B"
+
+
+def count(number: int) -> str:
+    for unit, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
+        if number >= 0.9995 * scale:
+            return f"{number / scale:.3g}{unit}"
+    return str(number)
+
+
+def step_parts(candidate: Candidate) -> dict[str, float]:
+    """The step in seconds, by cause."""
+    work, loads = candidate.trial.workload, candidate.loads
+    microbatches, span_s = candidate.trial.schedule.microbatches, max(candidate.ends_s)
+    busy_s = microbatches * fmean(load.work_s for load in loads)
+    recompute_s = microbatches * fmean(sum(s.extra_s for s in load.stashes) for load in loads)
+    share, split = microbatches / len(loads), candidate.trial.schedule.split
+    tp_s = share * sum(sum(own.tp) - (0 if split else sum(own.hidden)) for own in work.collectives)
+    cp_s = share * 2 * sum(own.cp_s for own in work.collectives)
+    ep_s = share * 2 * sum(own.ep_s for own in work.collectives)
+    offloaded = work.config.memory.offload == "optimizer"
+    update_s = max(load.optimizer_s for load in loads)
+    return {
+        "arithmetic": busy_s - recompute_s - tp_s - cp_s - ep_s,
+        "the bubble": span_s - microbatches * candidate.slowest_s,
+        "uneven stages": microbatches * candidate.slowest_s - busy_s,
+        "recomputation": recompute_s,
+        "tensor-parallel collectives": tp_s,
+        "context-parallel exchanges": cp_s,
+        "the experts' exchanges": ep_s,
+        "gradient reduction": candidate.step_s - span_s - update_s,
+        "the offloaded optimizer" if offloaded else "the optimizer": update_s,
+    }
+
+
+def limit(candidate: Candidate) -> str:
+    parts = step_parts(candidate)
+    losses = sorted(list(parts.items())[1:], key=lambda part: -part[1])
+    named = [
+        f"{seconds / candidate.step_s:.1%} to {cause}"
+        for cause, seconds in losses
+        if seconds > _WORTH_NAMING * candidate.step_s
+    ]
+    if not named:
+        return "Only arithmetic limits the step."
+    starved = parts["the bubble"] > _LARGE_BUBBLE * candidate.step_s
+    return f"The step loses {', '.join(named)}.{_larger_batch(candidate) if starved else ''}"
+
+
+def _larger_batch(candidate: Candidate) -> str:
+    work, now = candidate.trial.workload, candidate.trial.schedule.microbatches
+    each, enough = work.batch.sequences * work.mesh.dp, _FILLING * work.mesh.pp
+    return (
+        f" train.global_batch_size={now * each} leaves each pipeline {now} "
+        f"microbatch{'es' * (now > 1)}; {enough * each} would fill it with {enough}."
+    ) * (now < enough)
+
+
+def lost_by(loser: Candidate, winner: Candidate, work_ratio: float = 1.0) -> str:
+    """`work_ratio` is the winner's global batch over the loser's."""
+    behind = loser.step_s * work_ratio / winner.step_s - 1 if winner.step_s else 0.0
+    if behind < 0.0005:
+        pace = f"{-behind:.1%} faster" if behind < -0.0005 else "as fast"
+        return f"{pace}, but no simpler or smaller"
+    ours, theirs = step_parts(winner), step_parts(loser)
+    cause = max(ours, key=lambda part: theirs[part] * work_ratio - ours[part])
+    return f"{behind:.1%} slower: {'more, smaller operations' if cause == 'arithmetic' else cause}"
+
+
+def _of_budget(needed_bytes: float, budget_bytes: float) -> str:
+    """Such as "77.2 GiB of 72", with as many digits as it takes to tell the two apart."""
+    unit = size(needed_bytes / GIB).split()[1]
+    scale = 1024 ** ("B", "KiB", "MiB", "GiB").index(unit)
+    needed, budget = needed_bytes / scale, budget_bytes / scale
+    digits = next((n for n in range(1, 5) if round(needed, n) != round(budget, n)), 5)
+    return f"{round(needed, digits):,g} {unit} of {round(budget, digits):,g}"
+
+
+def _shortfall(candidate: Candidate) -> str:
+    stage = candidate.rooms_bytes.index(min(candidate.rooms_bytes))
+    budget = candidate.trial.workload.budgets[stage]
+    return f"stage {stage} needs {_of_budget(candidate.loads[stage].peak_bytes, budget)}"
+
+
+def _not_simulated(work: Workload, option: Option, behind: float) -> str:
+    """`behind` is how much longer than the winner's step the option's lower bound is."""
+    if behind == math.inf:
+        return f"needs {_of_budget(least_budget_bytes(work, option), fmean(work.budgets))}"
+    if behind >= 0.0005:
+        return f"at least {behind:.1%} slower"
+    return f"not simulated; at most {max(0.0, -behind):.1%} faster"
+
+
+def option_overrides(option: Option) -> tuple[str, ...]:
+    return (
+        f"schedule={option.schedule}",
+        *([f"schedule.chunks={option.chunks}"] if option.chunks > 1 else []),
+        f"train.micro_batch_size={option.micro_batch_size}",
+    )
+
+
+def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ...]:
+    """The best of each other schedule, and the winning schedule's next best."""
+    schedule, work = winner.trial.schedule, winner.trial.workload
+    chosen = Option(schedule.name, schedule.chunks, schedule.microbatches, work.batch.sequences)
+    rows: dict[str, Alternative] = {}
+    for option, other in sorted(result.tried.items(), key=lambda item: item[1].merit):
+        if option != chosen and option.schedule not in rows:
+            step_s = None if other.excess_bytes else other.step_s
+            verdict = _shortfall(other) if other.excess_bytes else lost_by(other, winner)
+            rows[option.schedule] = Alternative(
+                option_overrides(option), step_s, other.peak_bytes / GIB, verdict
+            )
+    for option, floor_s in sorted(result.floors_s.items(), key=lambda item: item[1]):
+        if option.schedule not in rows and winner.step_s:
+            behind = floor_s / winner.step_s - 1
+            verdict = _not_simulated(result.workloads[option], option, behind)
+            step_s = floor_s if behind < math.inf else None
+            rows[option.schedule] = Alternative(option_overrides(option), step_s, None, verdict)
+    return tuple(rows.values())[:_RUNNERS_UP]
+
+
+def warnings(work: Workload) -> tuple[str, ...]:
+    mesh, node = work.mesh, work.rates.devices_per_node
+    if mesh.size > node and node % mesh.tp and work.config.hardware.device == "cuda":
+        return (crossing(mesh.tp, node),)
+    return ()
+
+
+def crossing(tp: int, node: int) -> str:
+    return (
+        f"mesh.tp={tp} crosses nodes of {node} device{'s' * (node > 1)}, so every layer waits for "
+        f"the network. Use a mesh.tp that divides {node}."
+    )
+
+
+def no_fit(plan: Plan, remedy: str) -> str:
+    number, stage = plan.fullest, plan.stages[plan.fullest]
+    budget = budget_override([own.budget_gib for own in plan.stages], 4)
+    state = stage.memory_gib - stage.activations_gib
+    return (
+        f"Nothing fits in {budget}. At best, stage {number} needs "
+        f"{size(stage.memory_gib)} ({size(state)} for weights, gradients and optimizer state), "
+        f"which is {size(stage.memory_gib - stage.budget_gib)} too much. "
+        f"The smallest change that fits: {remedy}"
+    )

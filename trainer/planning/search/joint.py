@@ -1,0 +1,158 @@
+"""The joint search on one mesh: schedule, chunks, microbatch size, cuts and recomputation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainer.config.batch import MAX_ACTIONS
+from trainer.planning.costs.workload import Workload
+from trainer.planning.search import lower_bounds
+from trainer.planning.search.cutting import FEW_ACTIONS, Cutting, Effort, starts
+from trainer.planning.search.options import PLAINEST, Option, batch_shapes, schedules
+from trainer.planning.search.trial import Candidate
+
+NEAR_TIE = 1.005
+_FIRST_EFFORT, _SECOND_EFFORT, _TOTAL_EFFORT = 6_000, 200_000, 400_000
+_WORTH_TRYING, _WORTH_MORE_EFFORT = 1.002, 1.15
+_FEW_UNITS = 32  # with more units, an estimate that nothing fits is trusted
+# Large options are tried until their actions add up to this.
+_ALLOWANCE, _ROUGH_ALLOWANCE = 250_000, 40_000
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    winner: Candidate  # the smallest, where nothing fits
+    tried: dict[Option, Candidate]
+    floors_s: dict[Option, float]  # of the options that were not tried
+    workloads: dict[Option, Workload]
+
+
+def _options(workloads: Sequence[Workload]) -> list[tuple[Workload, Option]]:
+    """List the open options, starting with the one that needs least memory."""
+    config, model, mesh = workloads[0].config, workloads[0].model, workloads[0].mesh
+    counts = batch_shapes(config, model, mesh)
+    options = [
+        (work, Option(name, chunks, counts[work.batch.sequences], work.batch.sequences))
+        for work in workloads
+        for name, chunks in schedules(config, model, mesh)
+    ]
+    return [(work, option) for work, option in options if option.actions(mesh.pp) <= MAX_ACTIONS]
+
+
+def estimate_s(workloads: Sequence[Workload]) -> float:
+    return min(lower_bounds.estimate_s(work, option) for work, option in _options(workloads))
+
+
+def can_beat(workloads: Sequence[Workload], step_s: float) -> bool:
+    return any(_floor_s(*pair, False, step_s) < step_s for pair in _options(workloads))
+
+
+def fits(work: Workload) -> bool:
+    """Whether a first try at any schedule fits, which is quicker to tell than which is best."""
+    if work.room_bytes < 0:
+        return False
+    options = [option for _, option in _options([work])]
+    few = len(work.units) <= _FEW_UNITS and options[0].actions(work.mesh.pp) <= FEW_ACTIONS
+    return any(_first_try(work, option).fits for option in (options if few else options[:1]))
+
+
+def _first_try(work: Workload, option: Option) -> Cutting:
+    cutting = Cutting(work, option)
+    if not cutting.fits:
+        cutting.balance()
+    if not cutting.fits:
+        cutting.improve(Effort(_FIRST_EFFORT))
+    return cutting
+
+
+def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
+    """The best of the options at each workload's microbatch size, given smallest size first.
+    A `rough` search is enough to compare meshes."""
+    stages, options = workloads[0].mesh.pp, _options(workloads)
+    cuttings: dict[Option, Cutting] = {}
+    floors_s: dict[Option, float] = {}
+    best_s, allowance = math.inf, _ROUGH_ALLOWANCE if rough else _ALLOWANCE
+    for work, option in sorted(options, key=lambda pair: lower_bounds.estimate_s(*pair)):
+        small = not rough and option.actions(stages) <= FEW_ACTIONS
+        if len(work.units) > _FEW_UNITS and lower_bounds.estimate_s(work, option) == math.inf:
+            small = False
+        first = all(other.schedule != option.schedule for other in floors_s)
+        floors_s[option] = _floor_s(work, option, small, best_s)
+        if small:
+            hopeful = floors_s[option] < best_s * NEAR_TIE or first
+        else:
+            baseline = first and option.schedule == PLAINEST and not rough
+            affordable = baseline or best_s == math.inf or option.actions(stages) <= allowance
+            hopeful = floors_s[option] < best_s and affordable
+        if hopeful:
+            allowance -= max(FEW_ACTIONS * (1 + 2 * rough), option.actions(stages))
+            cutting = cuttings[option] = Cutting(work, option)
+            if small:
+                cutting.balance()
+            cutting.improve(Effort(_FIRST_EFFORT), small and floors_s[option] < best_s)
+            best_s = min(best_s, cutting.step_s)
+    if best_s == math.inf:  # try the option that needs least memory, if only to say how much
+        work, option = options[0]
+        cutting = cuttings[option] = _first_try(work, option)
+        best_s = cutting.step_s
+    if not rough and (best_s < math.inf or len(workloads[0].units) <= _FEW_UNITS):
+        _look_closer(cuttings, floors_s, best_s)
+    tried = {option: cutting.best for option, cutting in cuttings.items()}
+    untried = {option: floor for option, floor in floors_s.items() if option not in tried}
+    return SearchResult(
+        _choose(cuttings), tried, untried, {option: work for work, option in options}
+    )
+
+
+def _floor_s(work: Workload, option: Option, small: bool, best_s: float) -> float:
+    """A lower bound on the step. For a large option only the starting cuts are considered."""
+    if small:
+        return lower_bounds.floor_s(work, option)
+    if (estimate := lower_bounds.estimate_s(work, option)) >= best_s:
+        return estimate
+    extra_s = option.microbatches * lower_bounds.recompute_s(work, option) / work.mesh.pp
+    plain_s = lower_bounds.cut_floors_s(work, option, np.array(starts(work, option))).min()
+    return max(estimate, plain_s + extra_s / 2)
+
+
+def _look_closer(
+    cuttings: dict[Option, Cutting], floors_s: dict[Option, float], best_s: float
+) -> None:
+    left: float = _TOTAL_EFFORT
+    for option, cutting in sorted(cuttings.items(), key=lambda item: item[1].best.merit):
+        if best_s * _WORTH_MORE_EFFORT < cutting.step_s < math.inf:
+            continue
+        if cutting.fits:
+            cutting.balance()
+        if left > 0 and min(floors_s[option] * _WORTH_TRYING, cutting.step_s) <= best_s:
+            effort = Effort(min(left, _SECOND_EFFORT))
+            left -= effort.left
+            cutting.improve(effort, fit_orders=True)
+            left += effort.left
+        best_s = min(best_s, cutting.step_s)
+
+
+def _choose(cuttings: dict[Option, Cutting]) -> Candidate:
+    """Choose the fastest. Among near ties, prefer the simplest schedule, and then less memory."""
+    found = [(cutting, candidate) for cutting in cuttings.values() for candidate in cutting.found]
+    best = min((candidate for _, candidate in found), key=lambda candidate: candidate.merit)
+    if best.excess_bytes:
+        return best
+    limit_s = best.step_s * NEAR_TIE
+    for option, cutting in cuttings.items():
+        if option.schedule == PLAINEST and (plain := cutting.uniform) and not plain.excess_bytes:
+            limit_s = min(limit_s, max(plain.step_s, best.step_s))
+
+    def simplicity(pair: tuple[Cutting, Candidate]) -> tuple[object, ...]:
+        cutting, candidate = pair
+        return (
+            cutting.option.complexity(cutting.work.mesh.pp),
+            candidate.recomputes,
+            not cutting.is_min_max(candidate),
+            candidate.peak_bytes,
+        )
+
+    ties = [(cutting, c) for cutting, c in found if not c.excess_bytes and c.step_s <= limit_s]
+    return min(ties, key=simplicity)[1]

@@ -1,0 +1,246 @@
+"""How the devices are split into pp × tp × cp × dp, and the experts among them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby, product
+
+from trainer.config.batch import resolve_batch
+from trainer.config.keys import either, show
+from trainer.config.mesh import Mesh
+from trainer.config.schema import Config
+from trainer.errors import InputError
+from trainer.models.units import ModelSpec
+from trainer.planning.costs.workload import Workload
+from trainer.planning.hardware import GIB, require_gpus, visible_gpus, with_rates
+from trainer.planning.plan import Alternative
+from trainer.planning.search import explain
+from trainer.planning.search.joint import can_beat, estimate_s, search
+from trainer.planning.search.options import (
+    batch_shapes,
+    divisors,
+    fixed_bounds,
+    mesh_overrides,
+    schedules,
+)
+from trainer.planning.search.trial import Candidate
+
+_CPU_STAGES = 2
+_RANKED = 6
+_SPARE_SEARCHES = 4  # beyond the meshes that are ranked, in case their estimates mislead
+_MOST_SIZES = 8
+_LEAST_CP_TOKENS = 4096  # of a sequence on each rank, where the search may divide it
+_MOST_EXPERT_SPLITS = 2  # that are searched with one pp, tp, cp and dp
+
+
+def analytic_workloads(config: Config, model: ModelSpec, mesh: Mesh) -> list[Workload]:
+    """Return a workload for each open microbatch size, except those that plainly cannot win."""
+    smallest, *sizes = batch_shapes(config, model, mesh)
+    first = Workload(config, model, mesh, smallest)
+    others = [Workload(config, model, mesh, size) for size in sizes if first.room_bytes > 0]
+    hopeful = sorted(others, key=lambda work: estimate_s([work]))[: _MOST_SIZES - 1]
+    return [first, *(work for work in others if work in hopeful)]
+
+
+def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
+    """Refuse a mesh that the model, the batch or the cuts cannot be laid on."""
+    if reason := _against_tp(config, model, mesh.tp):
+        allowed = [str(tp) for tp in range(1, 65) if not _against_tp(config, model, tp)]
+        raise InputError(f"mesh.tp={mesh.tp} {reason}. Use mesh.tp={either(allowed)}.")
+    if reason := _against_cp(model, mesh.cp, mesh.tp):
+        allowed = [str(cp) for cp in range(1, 65) if not _against_cp(model, cp, mesh.tp)]
+        raise InputError(f"mesh.cp={mesh.cp} {reason}. Use mesh.cp={either(allowed)}.")
+    _check_tokens(config.data.seq_len, mesh, model)
+    _check_experts(model, mesh)
+    _check_stage_lists(config, mesh)
+    batch_shapes(config, model, mesh)
+    fixed_bounds(config, model, range(schedules(config, model, mesh)[0][1] * mesh.pp))
+
+
+def _against_tp(config: Config, model: ModelSpec, tp: int) -> str | None:
+    if model.kind == "custom" and tp > 1:
+        return "needs a sharding table, which model=custom lacks"
+    return next(filter(None, (block.against_tp(tp) for block in model.blocks.values())), None)
+
+
+def _against_cp(model: ModelSpec, cp: int, tp: int) -> str | None:
+    return next(filter(None, (block.against_cp(cp, tp) for block in model.blocks.values())), None)
+
+
+def _check_tokens(seq_len: int, mesh: Mesh, model: ModelSpec) -> None:
+    parts = {"tp": mesh.tp if mesh.sequence_parallel else 1, "cp": mesh.cp}
+    if seq_len % (count := math.prod(parts.values())) == 0:
+        return
+    factors = [f"mesh.{axis}={n}" for axis, n in parts.items() if n > 1]
+    needs = "context parallelism" if seq_len % mesh.cp else "sequence parallelism"
+    can_gather = not (seq_len % mesh.cp or model.experts)
+    raise InputError(
+        f"{' × '.join(factors)} does not divide data.seq_len={seq_len}, as {needs} needs. "
+        f"Use data.seq_len={math.ceil(seq_len / count) * count}"
+        f"{' or mesh.sequence_parallel=false' * can_gather}."
+    )
+
+
+def _check_experts(model: ModelSpec, mesh: Mesh) -> None:
+    if not model.experts:
+        if mesh.ep > 1:
+            raise InputError(
+                f"mesh.ep={mesh.ep} divides a layer's experts, and this model has none that can "
+                "be divided. Leave mesh.ep out."
+            )
+        return
+    if mesh.tp > 1 and not mesh.sequence_parallel:
+        raise InputError(
+            f"mesh.sequence_parallel=false does not go with mesh.tp={mesh.tp} in a mixture of "
+            "experts, where each rank routes its own tokens. Leave it out, or use mesh.tp=1."
+        )
+    if mesh.ep not in (allowed := _expert_splits(model, mesh.stage_size)):
+        what, more = f"the model's {model.experts} experts", ""
+        if model.experts % mesh.ep == 0:
+            more = f", or mesh.dp={math.lcm(mesh.stage_size, mesh.ep) // (mesh.tp * mesh.cp)}"
+            what = f"the ranks of a stage, of which tp × cp × dp gives {mesh.stage_size}"
+        raise InputError(
+            f"mesh.ep={mesh.ep} does not divide {what}. Use mesh.ep={either(allowed)}{more}."
+        )
+
+
+def _check_stage_lists(config: Config, mesh: Mesh) -> None:
+    lists = {
+        "memory.budget_gib": config.memory.budget_gib,
+        "hardware.stages": config.hardware.stages,
+    }
+    for key, values in lists.items():
+        if values and isinstance(values, list) and len(values) != mesh.pp:
+            raise InputError(
+                f"{key}={show(values)} needs one value for each stage of mesh.pp={mesh.pp}. "
+                f"Use mesh.pp={len(values)}, or list {mesh.pp}."
+            )
+
+
+def _expert_splits(model: ModelSpec, stage_size: int) -> list[int]:
+    return divisors(math.gcd(model.experts or 1, stage_size))
+
+
+def make_mesh(config: Config, pp: int, tp: int, dp: int, cp: int = 1, ep: int = 1) -> Mesh:
+    return Mesh(pp, tp, dp, tp > 1 and config.mesh.sequence_parallel is not False, cp, ep)
+
+
+def given_axes(config: Config) -> dict[str, int]:
+    """The sizes that the config gives, of the axes whose product is the number of ranks."""
+    return {key: n for key in ("pp", "tp", "cp", "dp") if (n := getattr(config.mesh, key))}
+
+
+def product_words(given: dict[str, int]) -> tuple[str, str]:
+    """The given axes as a product, and the product that the number of ranks must equal."""
+    whole = "pp × tp × cp × dp" if "cp" in given else "pp × tp × dp"
+    return " × ".join(f"mesh.{key}={n}" for key, n in given.items()), whole
+
+
+def _devices(config: Config) -> int | None:
+    """The number of devices that the mesh must fill, or None if its own keys decide."""
+    hardware, asked = config.hardware, config.mesh
+    if hardware.devices or hardware.device == "cpu" or hardware.stages:
+        return hardware.devices
+    named = math.prod(given_axes(config).values())
+    if hardware.kind == "auto" and config.launcher.kind == "local":
+        require_gpus(named)
+        return None if asked.pp and asked.dp else len(visible_gpus())
+    node = with_rates(config).devices_per_node or 1
+    return None if (asked.pp and asked.dp) or node % named else node
+
+
+def possible_meshes(config: Config, model: ModelSpec) -> list[Mesh]:
+    """Return the meshes that agree with the config. If none works, raise the first one's error."""
+    meshes = list(_splits(config, model))
+    if not meshes:
+        devices, named = _devices(config), math.prod(given_axes(config).values())
+        factors, whole = product_words(given_axes(config))
+        raise InputError(
+            f"{factors} does not fill hardware.devices={devices}: {whole} must equal it. "
+            f"Use {named} devices, or factors of {devices} and leave mesh.dp out."
+        )
+    possible = []
+    for mesh in meshes:
+        with suppress(InputError):
+            check_layout(config, model, mesh)
+            possible.append(mesh)
+    if not possible:
+        check_layout(config, model, meshes[0])
+    return possible
+
+
+def _splits(config: Config, model: ModelSpec) -> Iterator[Mesh]:
+    for pp, tp, dp, cp in _factors(config, model):
+        eps = [1] if config.hardware.device == "cpu" else _expert_splits(model, tp * cp * dp)
+        for ep in [config.mesh.ep] if config.mesh.ep else eps:
+            yield make_mesh(config, pp, tp, dp, cp, ep)
+
+
+def _factors(config: Config, model: ModelSpec) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each pp, tp, dp and cp that the config allows."""
+    asked, devices = config.mesh, _devices(config)
+    cpu, cp = config.hardware.device == "cpu", asked.cp or 1
+    if devices is None:
+        yield asked.pp or (_CPU_STAGES if cpu else 1), asked.tp or 1, asked.dp or 1, cp
+        return
+    node = with_rates(config).devices_per_node or 1
+    weigh = not (asked.pp or cpu) and model.architecture
+    tps = [tp for tp in divisors(devices) if node % tp == 0] if weigh else [1]
+    if asked.pp and asked.dp:
+        tps = [max(1, devices // (asked.pp * asked.dp * cp))]
+    cps = context_splits(config, devices) if weigh and not asked.cp else [cp]
+    for cp, tp in product(cps, [asked.tp] if asked.tp else tps):
+        stages = [asked.pp] if asked.pp else divisors(devices)
+        for pp in sorted(stages, key=lambda pp: pp < _CPU_STAGES):
+            dp, left = divmod(devices, pp * tp * cp)
+            if dp and not left and asked.dp in (None, dp):
+                yield pp, tp, dp, cp
+
+
+def context_splits(config: Config, devices: int) -> list[int]:
+    """The values of mesh.cp that are worth weighing on so many devices."""
+    most = max(1, config.data.seq_len // _LEAST_CP_TOKENS)
+    return [cp for cp in divisors(devices) if cp <= most]
+
+
+def _promising(config: Config, model: ModelSpec, meshes: list[Mesh]) -> list[Mesh]:
+    """Of meshes that differ only in ep, keep the few that are estimated to be fastest."""
+
+    def step_s(mesh: Mesh) -> float:
+        return estimate_s([Workload(config, model, mesh, min(batch_shapes(config, model, mesh)))])
+
+    kept = []
+    for _, group in groupby(meshes, key=lambda mesh: replace(mesh, ep=1)):
+        alike = list(group)[::-1]  # where none seems to fit, the largest ep needs least memory
+        if len(alike) > _MOST_EXPERT_SPLITS:
+            alike.sort(key=step_s)
+        kept += alike[:_MOST_EXPERT_SPLITS][::-1]
+    return kept
+
+
+def rank_meshes(
+    config: Config, model: ModelSpec, meshes: list[Mesh], count: int = _RANKED
+) -> list[tuple[Mesh, Alternative]]:
+    """Return the best few meshes that fit, ranked by their analytic time per sequence."""
+    meshes = _promising(config, model, meshes)
+    workloads = {mesh: analytic_workloads(config, model, mesh) for mesh in meshes}
+    batches = {mesh: resolve_batch(config, mesh.dp).train.global_batch_size or 1 for mesh in meshes}
+    best: dict[Mesh, Candidate] = {}
+    for mesh in sorted(meshes, key=lambda mesh: estimate_s(workloads[mesh]) / batches[mesh]):
+        if len(best) == count + _SPARE_SEARCHES:
+            break
+        times = sorted(found.step_s / batches[other] for other, found in best.items())
+        last_s = times[count - 1] * batches[mesh] if len(times) >= count else math.inf
+        if not can_beat(workloads[mesh], last_s):
+            continue
+        if not (found := search(workloads[mesh], rough=True).winner).excess_bytes:
+            best[mesh] = found
+    ranked = sorted(best, key=lambda mesh: best[mesh].step_s / batches[mesh])[:count]
+    rows = []
+    for mesh in ranked:
+        found, ratio = best[mesh], batches[ranked[0]] / batches[mesh]
+        verdict = "chosen" if mesh == ranked[0] else explain.lost_by(found, best[ranked[0]], ratio)
+        overrides = (*mesh_overrides(mesh, model), f"schedule={found.trial.schedule.name}")
+        rows.append((mesh, Alternative(overrides, found.step_s, found.peak_bytes / GIB, verdict)))
+    return rows

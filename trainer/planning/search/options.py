@@ -1,0 +1,167 @@
+"""The schedules, chunk counts and microbatch sizes that a config leaves open."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import pairwise
+from math import ceil, gcd, isqrt
+from typing import NamedTuple
+
+from trainer.config.batch import resolve_batch, within_action_limit
+from trainer.config.keys import MAX_MICROBATCHES, show
+from trainer.config.mesh import Mesh
+from trainer.config.schema import Config, TrainConfig
+from trainer.errors import InputError
+from trainer.models.units import ModelSpec
+from trainer.planning.search.partition import Bounds, uniform
+from trainer.schedule import registry
+from trainer.schedule.actions import Schedule
+
+_CHUNKS = (2, 3, 4)
+PLAINEST = "1f1b"
+
+
+class Option(NamedTuple):
+    schedule: str
+    chunks: int
+    microbatches: int
+    micro_batch_size: int
+
+    def build(self, stages: int) -> Schedule:
+        return registry.build(self.schedule, stages, self.microbatches, self.chunks)
+
+    def outline(self, stages: int) -> "Outline":
+        return _outline(self.schedule, stages, self.chunks)
+
+    def actions(self, stages: int) -> int:
+        return (2 + self.outline(stages).split) * stages * self.chunks * self.microbatches
+
+    def complexity(self, stages: int) -> tuple[int, bool]:
+        return self.chunks, self.outline(stages).split
+
+
+class Outline(NamedTuple):
+    placement: tuple[int, ...]
+    split: bool  # whether the backward is run as I and W
+
+
+@cache
+def _outline(name: str, stages: int, chunks: int) -> Outline:
+    schedule = registry.build(name, stages, 1, chunks)
+    return Outline(schedule.placement, schedule.split)
+
+
+def mesh_overrides(mesh: Mesh, model: ModelSpec) -> tuple[str, ...]:
+    """The overrides that give this mesh. A mixture's open mesh.ep would be searched again."""
+    return (*mesh.overrides(), *["mesh.ep=1"] * (mesh.ep == 1 and model.experts > 0))
+
+
+def budget_override(budgets_gib: Sequence[float], digits: int) -> str:
+    """The override that gives each stage its budget, with one number where they are equal."""
+    each = [f"{size:.{digits}g}" for size in budgets_gib]
+    return "memory.budget_gib=" + (each[0] if len(set(each)) == 1 else f"[{','.join(each)}]")
+
+
+def divisors(number: int) -> list[int]:
+    low = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})
+
+
+def batch_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[int, int]:
+    """The number of microbatches at each size that keeps the global batch, and divides a ramp's."""
+    train = resolve_batch(config, mesh.dp).train
+    assert train.global_batch_size
+    _check_ramp(train, mesh.dp)
+    batches = [train.global_batch_size, *(size for _, size in train.batch_ramp)]
+    largest = max(batches) // mesh.dp
+    sizes = (
+        [train.micro_batch_size] if train.micro_batch_size else divisors(gcd(*batches) // mesh.dp)
+    )
+    most = {size: largest // size for size in sizes if largest // size <= MAX_MICROBATCHES}
+    if not most:
+        raise InputError(
+            f"train.batch_ramp={show(train.batch_ramp)} allows microbatches of at most "
+            f"{sizes[-1]}, which makes {largest // sizes[-1]} in a step, and the limit is "
+            f"{MAX_MICROBATCHES}. Use sizes that are closer together and share a larger factor."
+        )
+    plainest = Option(*schedules(config, model, mesh)[0], 1, 1)
+    sizes = list(within_action_limit(most, mesh.pp, plainest.actions(mesh.pp)))
+    # An emulated microbatch takes the same time at any size, so its size cannot be weighed.
+    sizes = sizes[:1] if model.kind == "emulated" else sizes
+    return {size: train.global_batch_size // mesh.dp // size for size in sizes}
+
+
+def _check_ramp(train: TrainConfig, dp: int) -> None:
+    each = dp * (train.micro_batch_size or 1)
+    if odd := [size for _, size in train.batch_ramp if size % each]:
+        factors = f"mesh.dp={dp}"
+        if train.micro_batch_size:
+            factors += f" × train.micro_batch_size={train.micro_batch_size} = {each}"
+        rounded = [[step, ceil(size / each) * each] for step, size in train.batch_ramp]
+        raise InputError(
+            f"train.batch_ramp={show(train.batch_ramp)} has a global batch of {odd[0]}, which is "
+            f"not a multiple of {factors}. Use 'train.batch_ramp={show(rounded)}', or factors "
+            "that divide every size."
+        )
+
+
+def schedules(config: Config, model: ModelSpec, mesh: Mesh) -> list[tuple[str, int]]:
+    """Return the open schedules with their chunks per stage, 1F1B first. Raise if none works."""
+    name, chunks = config.schedule.kind, _asked_chunks(config, model, mesh)
+    if name != "auto":
+        registry.build(name, 1, 1, chunks)  # refuses a name, or a number of chunks that it lacks
+    names = sorted(registry.KINDS, key=lambda n: n != PLAINEST) if name == "auto" else [name]
+    found = [
+        (name, count)
+        for name in names
+        for fixed in [registry.KINDS[name].chunks]
+        for count in ((fixed,) if fixed else (chunks,) if chunks else _CHUNKS)
+        if chunks in (None, count) and (fixed or count > 1 or len(names) == 1)
+    ]
+    most = model.layers if config.partition.kind == "uniform" else len(model.units)
+    possible = [(name, count) for name, count in found if count * mesh.pp <= most] or found[:1]
+    if (count := possible[0][1]) * mesh.pp > len(model.units):
+        way_out = f"mesh.pp={len(model.units) // count}" if count <= len(model.units) else ""
+        raise InputError(
+            f"mesh.pp={mesh.pp} with {count} chunk{'s' * (count > 1)} per stage needs "
+            f"{count * mesh.pp} units, and model.layers={model.layers} gives {len(model.units)}. "
+            f"Use {way_out + ' or less' if way_out else 'fewer schedule.chunks'}"
+            f"{', or schedule=1f1b' * (count > 1 and mesh.pp <= len(model.units))}."
+        )
+    return possible if mesh.pp > 1 else possible[:1]
+
+
+def _asked_chunks(config: Config, model: ModelSpec, mesh: Mesh) -> int | None:
+    chunks, cuts = config.schedule.chunks, config.partition.cuts
+    if cuts is None:
+        return chunks
+    kind = registry.KINDS.get(config.schedule.kind)
+    chunks = chunks or (kind and kind.chunks) or max(1, round((len(cuts) + 1) / mesh.pp))
+    if len(cuts) != (wanted := chunks * mesh.pp - 1):
+        way_out = "fewer stages or chunks"
+        if wanted < len(model.units):
+            example = [model.cut(bound) for bound in uniform(model, range(wanted + 1))[1:-1]]
+            way_out = f"cuts such as partition.cuts={show(example)}"
+        raise InputError(
+            f"partition.cuts={show(cuts)} has {len(cuts)}, and mesh.pp={mesh.pp} with {chunks} "
+            f"chunk{'s' * (chunks > 1)} per stage needs {wanted}. Use {way_out}."
+        )
+    return chunks
+
+
+def fixed_bounds(config: Config, model: ModelSpec, placement: Sequence[int]) -> Bounds | None:
+    """The cuts, where the config does not leave them to the search."""
+    cuts = config.partition.cuts
+    if cuts is None:
+        fixed = config.partition.kind == "uniform" or len(placement) == 1
+        return uniform(model, placement) if fixed else None
+    step = 1 / model.units_per_layer
+    if any(not 0 <= cut <= model.layers or cut % step for cut in cuts):
+        raise InputError(
+            f"partition.cuts={show(cuts)} has a cut that is not between two units. Use multiples "
+            f"of {step:g} from 0 to model.layers={model.layers}."
+        )
+    if any(a >= b for a, b in pairwise(cuts)):
+        raise InputError(
+            f"partition.cuts={show(cuts)} leaves a chunk empty. List different cuts, lowest first."
+        )
+    return (0, *map(model.bound, cuts), len(model.units))

@@ -1,0 +1,1 @@
+"""Measures held-out losses, during training and for `stagewise eval`."""

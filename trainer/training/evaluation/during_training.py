@@ -1,0 +1,48 @@
+"""Decides when a training run is evaluated, and records the losses."""
+
+from trainer.checkpoint.changes import evaluation_notices
+from trainer.training.evaluation import held_out
+from trainer.training.run import TrainingRun, is_multiple
+
+
+class Evaluator:
+    def __init__(self, run: TrainingRun) -> None:
+        self._run, sets, earlier = run, run.held_out, run.checkpoints.earlier
+        self._samples = held_out.samples(sets, run.config, run.plan.layout.global_batch_size)
+        self._coverage = held_out.coverage(self._samples, sets)
+        chooses_best = run.config.checkpoint.keep_best and run.world.rank == 0
+        self._digest = held_out.digest(self._samples) if chooses_best else ""
+        if (every := run.config.train.eval_every) and not sets:
+            run.say(
+                f"Warning: train.eval_every={every} does nothing, because no data is held out. "
+                "Add data.eval_path=FILE."
+            )
+        if earlier and sets:
+            sampled = self._coverage["eval/sequences"]
+            whole = self._coverage["eval/total_sequences"]
+            for notice in evaluation_notices(earlier, sampled, whole):
+                run.say(notice)
+
+    def is_due(self, step: int) -> bool:
+        due = step == self._run.last_step or is_multiple(step, self._run.config.train.eval_every)
+        return due and bool(self._samples)
+
+    def evaluate(self, step: int) -> None:
+        """Evaluate the weights after `step`. Step 0 stands for those that the run starts from."""
+        run = self._run
+        losses = held_out.losses(run.session.engine, self._samples)
+        if step:
+            run.checkpoints.record_evaluation(step, losses.get("eval/loss"), self._digest)
+        if run.tracker and losses:
+            run.tracker.log_evaluation(step, losses | self._coverage)
+        run.session.engine.watch.laps()
+
+    def begin(self) -> None:
+        """Evaluate a new run if asked, and a resumed one that ended just before an evaluation."""
+        run, step = self._run, self._run.resumed.step
+        missing = run.tracker is not None and run.tracker.lacks_evaluation(step)
+        if step == 0:
+            if run.config.train.eval_at_start:
+                self.evaluate(0)
+        elif self.is_due(step) and run.world.broadcast(missing):
+            self.evaluate(step)

@@ -1,0 +1,1 @@
+"""Compares a mesh with one plain process."""

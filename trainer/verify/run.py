@@ -1,0 +1,288 @@
+"""Runs a few steps on the mesh and in one plain process, and compares them."""
+
+import gc
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from trainer import console
+from trainer.backends.custom.units import Seeded, users_units
+from trainer.config.schema import Config, OptimConfig
+from trainer.data.prepare import open_data
+from trainer.data.sequences import IGNORED
+from trainer.models.native import lora_scale
+from trainer.models.parameters import NF4_BLOCK
+from trainer.models.units import ModelSpec
+from trainer.nn.batch import Batch, microbatches
+from trainer.nn.quantized import bitsandbytes
+from trainer.nn.state import Fragment, WeightSource
+from trainer.nn.unit import DTYPES
+from trainer.nn.weights import random_weights
+from trainer.parallel.world import World
+from trainer.planning.plan import Layout
+from trainer.training.describe import describe, library_version
+from trainer.training.session import Session, initial_weights, shared_plan
+from trainer.verify import oracle as plain
+from trainer.verify.comparison import Check, Step, Versions, checks, norm
+
+if TYPE_CHECKING:
+    from trainer.verify.transformers_oracle import WholeModel
+
+STEPS = 3
+_STEP_LENGTH = 0.05  # the norm of a clipped update: far above the tolerance, and short of chaos
+# Of the weights. In bf16 more would add to the error, and fewer leave the first layer's as it was.
+_NUDGED_SHARES = {"fp32": 1.0, "bf16": 1 / 16}
+
+
+def verify(
+    config: Config, world: World, as_json: bool, agree: Callable[[dict[str, str]], None]
+) -> int:
+    model = describe(config)
+    agree(library_version(model))
+    with console.json_only(as_json):
+        layout = shared_plan(config, model, world).layout
+        found = compare(config, model, layout, world)
+    matches = world.broadcast(all(check.matches for check in found))
+    if world.rank == 0:
+        console.say(
+            _as_json(found, matches) if as_json else _as_text(found, matches, config, layout)
+        )
+    return 0 if matches else 1
+
+
+def compare(config: Config, model: ModelSpec, layout: Layout, world: World) -> list[Check]:
+    """The checks, on rank 0. Both sides use clipped SGD, since Adam hides a wrong scale."""
+    waiting = "waiting for rank 0's plain process" if world.rank else "running one plain process"
+    world.doing(waiting)
+    optim = config.optim
+    if world.rank == 0:
+        process = _PlainProcess(config, model, layout, world)
+        clip = process.first_norm() / 2
+        optim = _sgd(_STEP_LENGTH / clip, clip) if 0 < clip < math.inf else _sgd(1.0, 1.0)
+    ours = _mesh_steps(replace(config, optim=world.broadcast(optim)), model, layout, world)
+    gc.collect()  # the plain process needs the engine's memory
+    world.doing(waiting)
+    return [] if world.rank else checks(process.repeat(ours, optim))
+
+
+def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) -> list[Step]:
+    session, steps = Session(config, model, layout, world), []
+    context, seq_len = session.engine.context, config.data.seq_len
+    for number in range(1, STEPS + 1):
+        chosen: list[tuple[str, Batch, Tensor]] = []
+        context.step.choices = chosen
+        trained = session.step(number, config.optim.lr)
+        own = [_on_host(part) for part in session.engine.store.fragments()]
+        parts = [part for each in world.gather(own) for part in each]
+        routed = []
+        for name, batch, indices in chosen:
+            tokens = torch.tensor(batch.places)[:, None] * seq_len + torch.arange(seq_len)
+            routed.append((name, context.tp.own_tokens(batch.own(tokens)), indices.cpu()))
+        choices: dict[str, Tensor] = {}
+        for name, tokens, indices in (part for each in world.gather(routed) for part in each):
+            if name not in choices:
+                choices[name] = indices.new_zeros(
+                    layout.global_batch_size * seq_len, indices.shape[1]
+                )
+            choices[name][tokens] = indices
+        if world.rank == 0:
+            step = Step(trained.loss, trained.grad_norm, *_assemble(parts, model))
+            steps.append(replace(step, router_loss=trained.router_loss, choices=choices))
+    return steps
+
+
+def _sgd(lr: float, clip: float) -> OptimConfig:
+    return OptimConfig("sgd", lr, [0.0, 0.0], weight_decay=0.0, clip=clip)
+
+
+def plain_model(
+    config: Config, model: ModelSpec, precision: str = "fp32", routing: plain.Routing | None = None
+) -> tuple["plain.PlainModel | WholeModel", WeightSource]:
+    """The oracle for this model, and its fresh weights."""
+    fresh, routing = random_weights(model, config.train.seed), routing or plain.Routing()
+    if model.library:
+        from trainer.backends.transformers.check import oracle
+
+        return oracle(model.library, DTYPES[precision], routing), fresh
+    units: list[plain.PlainUnit] = [partial(plain.emulated_unit, model.hidden)] * len(model.units)
+    if model.architecture:
+        numbers, scale = asdict(model.architecture), lora_scale(config.lora)
+        units = [plain.TransformerUnit(unit.name, numbers, scale, routing) for unit in model.units]
+    elif model.kind == "custom":
+        modules, fresh = users_units(config.model, config.train.seed, range(len(model.units)))
+        units = [partial(plain.users_unit, Seeded(m, str(n))) for n, m in modules.items()]
+    names = [[param.name for param in unit.params] for unit in model.units]
+    return plain.PlainModel(list(zip(units, names, strict=True))), fresh
+
+
+class _PlainProcess:
+    """In bf16 it has what every mixed-precision trainer has: fp32 masters and accumulators."""
+
+    def __init__(self, config: Config, model: ModelSpec, layout: Layout, world: World) -> None:
+        self._config, self._model, self._layout, self._device = config, model, layout, world.device
+        self._world = world
+        self._data = open_data(config, model.vocab)[0]
+        self._routing = plain.Routing()
+        self._oracle = cache(partial(plain_model, config, model, routing=self._routing))
+
+    def _initial(self) -> dict[str, Tensor]:
+        """A 4-bit weight is quantized whole by bitsandbytes itself, and written out again."""
+        fresh = self._oracle("fp32")[1]
+        source = initial_weights(self._config, self._model, fresh)
+        masters = {}
+        for name, spec in self._model.params.items():
+            values = source(spec, spec.shard()).to(getattr(torch, spec.dtype or "float32"))
+            if spec.quantized:
+                library, flat = bitsandbytes().functional, values.flatten().to(self._device)
+                packed = library.quantize_4bit(flat, blocksize=NF4_BLOCK, quant_type="nf4")
+                values = library.dequantize_4bit(*packed).cpu().reshape(spec.shape)
+            masters[name] = values
+        return masters
+
+    def first_norm(self) -> float:
+        """The norm of the first step's gradient."""
+        step = self._step(0, self._initial(), None, _sgd(1.0, math.inf), "fp32")
+        self._oracle.cache_clear()  # the mesh needs the device that holds its token tables
+        return step.grad_norm
+
+    def repeat(self, mesh_steps: list[Step], optim: OptimConfig) -> Iterator[Versions]:
+        """Take each step with the weights, experts and clipping that the mesh had in it.
+
+        From weights of its own, it would carry one step's rounding into the next, where a sharp
+        loss magnifies it.
+        """
+        masters = self._initial()
+        precision = self._config.train.precision
+        for number, ours in enumerate(mesh_steps):
+            step = partial(self._step, number, masters, ours, optim)
+            exact = step("fp32")
+            rounded = None if precision == "fp32" else step(precision)
+            yield Versions(ours, exact, rounded, partial(step, precision))
+            for name, weight in ours.weights.items():
+                masters[name] = weight.where(weight.isfinite(), exact.weights[name])
+
+    def _step(
+        self,
+        number: int,
+        masters: dict[str, Tensor],
+        ours: Step | None,
+        optim: OptimConfig,
+        precision: str,
+        nudge_seed: int | None = None,
+    ) -> Step:
+        model = self._model
+        routing = self._routing
+        routing.choices = ours.choices if ours else {}
+        routing.rankings = {}
+        oracle = self._oracle(precision)[0]
+        weights = self._weights(masters, precision, nudge_seed)
+        trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        totals = {name: torch.zeros_like(masters[name]) for name in trained}
+        size = self._layout.global_batch_size
+        sequences = self._data.read(number * size, size)
+        targets = sequences.labels != IGNORED
+        count = max(1, int(targets.sum()))
+        routers = max(1, int(targets.any(1).sum()) * model.sparse_layers)
+        draw = self._config.train.seed, number + 1
+        terms = []
+        router_loss = 0.0
+        for batch in microbatches(sequences, self._layout.micro_batch_size, self._device, draw):
+            self._world.doing(f"running step {number + 1} of one plain process")
+            routing.begin(batch)
+            losses = oracle.losses(weights, batch)
+            uneven = routing.loss() / routers
+            objective = losses.sum() + count * (model.router_loss or 0) * uneven
+            grads = torch.autograd.grad(objective, [*trained.values()], materialize_grads=True)
+            for name, grad in zip(trained, grads, strict=True):
+                totals[name] += grad
+            terms.append(losses.detach().double())
+            router_loss += uneven.item()
+        length = norm(*totals.values()) / count
+        # The norm has a check of its own. Clipping by another would pass its error to every tensor.
+        clipped = ours.grad_norm if ours and math.isfinite(ours.grad_norm) else length
+        for total in totals.values():
+            total /= count * max(1, clipped / optim.clip)
+        updated = {name: masters[name] - optim.lr * total for name, total in totals.items()}
+        shares = torch.cat(terms) / count
+        return replace(
+            Step(shares.sum().item(), length, totals, updated, count, shares),
+            router_loss=None if model.router_loss is None else router_loss,
+            rankings=routing.rankings,
+        )
+
+    def _weights(
+        self, masters: dict[str, Tensor], precision: str, nudge_seed: int | None
+    ) -> dict[str, Tensor]:
+        generator = torch.Generator().manual_seed(nudge_seed or 0)
+        weights = {}
+        for name, spec in self._model.params.items():
+            weight = masters[name].detach().to(getattr(torch, spec.dtype or "", DTYPES[precision]))
+            if nudge_seed is not None and weight.is_floating_point():
+                weight = _nudged(weight, _NUDGED_SHARES[precision], generator)
+            weights[name] = weight.requires_grad_(spec.trainable)
+        return weights
+
+
+def _nudged(weight: Tensor, share: float, generator: torch.Generator) -> Tensor:
+    """Move a share of the values by their last bit, so that all that follows rounds anew."""
+    draws = torch.rand(weight.shape, generator=generator)
+    towards = torch.where(draws < share / 2, 2 * weight, 0)
+    return torch.where(draws < share, weight.nextafter(towards), weight)
+
+
+def _on_host(part: Fragment) -> Fragment:
+    """Copies, because a pickled view would carry its whole buffer."""
+    weight, gradient = (t.to("cpu", copy=True) for t in (part.values["weight"], part.gradient))
+    return replace(part, values={"weight": weight}, gradient=gradient)
+
+
+def _assemble(
+    parts: list[Fragment], model: ModelSpec
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """A value that no rank holds is NaN, and so is one whose copies differ in any bit."""
+    trained = [param for param in model.params.values() if param.trainable]
+    wholes = [{p.name: torch.full(p.shape, math.nan) for p in trained} for _ in range(2)]
+    for part in sorted(parts, key=lambda part: not part.primary):
+        for whole, values in zip(wholes, (part.gradient, part.values["weight"]), strict=True):
+            shard = whole[part.param.name][part.shard.index(part.param.shape)]
+            flat = shard.flatten()
+            run = flat[part.offset : part.offset + len(values)]
+            run.copy_(values if part.primary else torch.where(run == values, run, math.nan))
+            shard.copy_(flat.view_as(shard).clone())
+    return wholes[0], wholes[1]
+
+
+def _as_json(checks: list[Check], matches: bool) -> str:
+    rows = [
+        {
+            key: None if isinstance(v, float) and not math.isfinite(v) else v
+            for key, v in asdict(check).items()
+        }
+        | {"matches": check.matches}
+        for check in checks
+    ]
+    return json.dumps({"matches": matches, "checks": rows}, indent=2)
+
+
+def _as_text(checks: list[Check], matches: bool, config: Config, layout: Layout) -> str:
+    lines = [
+        f"{'step':<6}{'quantity':<12}{'difference':>11}{'tolerance':>11}  nearest to its tolerance"
+    ]
+    for c in checks:
+        note = f"{c.parameter or ''}{'' if c.matches else '  DIFFERS'}"
+        lines.append(
+            f"{c.step:<6}{c.quantity:<12}{c.difference:>11.1e}{c.tolerance:>11.1e}  {note}".rstrip()
+        )
+    mesh, emulated = layout.mesh, " (emulated)" if config.model.kind == "emulated" else ""
+    lines.append(
+        f"{mesh}, {layout.schedule.name}, {config.train.precision}"
+        f"{emulated}: {'matches' if matches else 'DIFFERS from'} one plain process over {STEPS} "
+        "clipped SGD steps."
+    )
+    return "\n".join(lines)
