@@ -94,7 +94,7 @@ def examine(folder: Path) -> tuple[str, str]:
     tokens, labels = np.random.default_rng(1).integers(model.vocab, size=(2, 2, tiny.SEQ_LEN))
     positions = np.array([np.concatenate([*map(np.arange, lengths)]) for lengths in DOCUMENTS])
     sequences = Sequences(tokens, labels, positions)
-    (batch,) = microbatches(sequences, len(DOCUMENTS), torch.device("cpu"), draw=(0, 1))
+    (batch,) = microbatches(sequences, len(DOCUMENTS), torch.device("cpu"), dropout_seed=(0, 1))
     wanted, gradients = as_a_whole(folder, sequences, batch)
     loss, found = on_two_stages(model, weights, batch)
     norm = torch.stack([grad.norm() for grad in gradients.values()]).norm()

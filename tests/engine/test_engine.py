@@ -305,7 +305,9 @@ def _evaluated(world, overrides):
     weights = {name: draw(p, p.shard()) for name, p in model.params.items()}
     with torch.no_grad():
         loss = (
-            plain_model(session.config, model)[0].losses(weights, replace(batch, draw=None)).sum()
+            plain_model(session.config, model)[0]
+            .losses(weights, replace(batch, dropout_seed=None))
+            .sum()
         )
     return losses(session.engine, {"": held_out})["eval/loss"], (
         loss / (batch.labels >= 0).sum()

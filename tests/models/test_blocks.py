@@ -39,7 +39,7 @@ def units(overrides, selective=False):
     tokens = torch.arange(32).repeat(2, 1)
     for spec, module in zip(model.units[1:], modules[1:], strict=True):
         x = torch.randn(SIZE.tokens, 64, requires_grad=True)
-        yield spec.block, module, x, Batch(tokens, tokens, tokens, draw=(0, 0))
+        yield spec.block, module, x, Batch(tokens, tokens, tokens, dropout_seed=(0, 0))
 
 
 @pytest.mark.parametrize("overrides", MODELS)

@@ -62,7 +62,9 @@ def test_a_frozen_published_backbone_matches_one_process(pool, tmp_path):
 
 def test_a_unit_that_recomputes_its_own_dropout_is_refused():
     x, tokens = torch.ones(1, 4, 8, requires_grad=True), torch.zeros(1, 4)
-    y = Seeded(users_models.Checkpointed(8), "1")(x, Batch(tokens, tokens, tokens, draw=(0, 1)))
+    y = Seeded(users_models.Checkpointed(8), "1")(
+        x, Batch(tokens, tokens, tokens, dropout_seed=(0, 1))
+    )
     with pytest.raises(InputError, match="memory=recompute"):
         y.sum().backward()
 
@@ -201,7 +203,9 @@ def test_a_cache_that_is_filled_once_is_a_constant():
 def test_what_the_function_put_in_eval_mode_stays_there():
     _, frozen, live, _ = users_models.partly_frozen()
     x, tokens = torch.randn(2, 4, 8), torch.zeros(2, 4)
-    training, evaluating = (Batch(tokens, tokens, tokens, draw=draw) for draw in ((0, 1), None))
+    training, evaluating = (
+        Batch(tokens, tokens, tokens, dropout_seed=draw) for draw in ((0, 1), None)
+    )
     expected = frozen(x, None)
     for _ in range(2):
         assert torch.equal(Seeded(frozen, "1").train()(x, training), expected)

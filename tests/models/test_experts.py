@@ -140,6 +140,6 @@ def test_padding_is_spread_over_the_experts():
     tokens = batch.tokens * (batch.positions < 4)
     padded = replace(batch, tokens=tokens, labels=tokens.where(batch.positions < 4, IGNORED))
     module(x[:1].expand_as(x), padded)  # all tokens are alike, and choose the same two experts
-    rows, padding = dict(module.context.step.collect().tallies)[module.name].tolist()
+    rows, padding = dict(module.context.step.collect().sums)[module.name].tolist()
     assert sorted(rows) == [14] * 6 + [14 + 8] * 2
     assert padding == [14] * 8

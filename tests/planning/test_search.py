@@ -13,7 +13,7 @@ from trainer.planning.costs.table import Profile, UnitCost
 from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import GIB
 from trainer.planning.memory.activations import StashCost
-from trainer.planning.search.cutting import Cutting, Effort
+from trainer.planning.search.cutting import CutSearch, Effort
 from trainer.planning.search.lower_bounds import cut_floors_s, floor_s
 from trainer.planning.search.options import Option
 from trainer.planning.search.trial import Trial
@@ -134,7 +134,7 @@ def test_recomputation_is_the_cheapest_that_fits(name):
 def test_weighing_recomputation_uses_up_effort():
     config, model = settled("model=llama3_70b hardware=h100 mesh.pp=3 mesh.tp=8")
     work = Workload(config, model, Mesh.of(config.mesh), 1)
-    cutting = Cutting(work, Option("interleaved", 3, 16, 1))
+    cutting = CutSearch(work, Option("interleaved", 3, 16, 1))
     before = work.mixed
     cutting.improve(Effort(20_000))
     assert 0 < work.mixed - before < 12_000

@@ -9,7 +9,7 @@ from trainer.planning.planner import make_plan
 from trainer.report.drawing import draw
 from trainer.schedule.actions import ChunkCost
 from trainer.schedule.checker import check
-from trainer.schedule.registry import KINDS, Kind, build
+from trainer.schedule.registry import KINDS, ScheduleKind, build
 from trainer.schedule.simulator import simulate
 
 PAGE = (Path(__file__).parents[2] / "docs" / "schedules.md").read_text(encoding="utf-8")
@@ -27,7 +27,7 @@ def test_the_timelines_are_the_products_own():
 def test_the_example_schedule_is_planned_and_hides_slow_transfers(monkeypatch):
     example = {}
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], example)
-    monkeypatch.setitem(KINDS, "eager", Kind(example["eager"], chunks=1))
+    monkeypatch.setitem(KINDS, "eager", ScheduleKind(example["eager"], chunks=1))
     config, model, usual = planned([*EMULATED, "hardware.p2p_latency_ms=10"])
     plan = make_plan(replace(config, schedule=replace(config.schedule, kind="eager")), model, {})
     check(plan.layout.schedule, plan.layout.programs)

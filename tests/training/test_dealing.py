@@ -79,25 +79,25 @@ def test_dealing_evens_out_replicas_and_puts_light_microbatches_at_the_ends():
 @pytest.mark.parametrize("replicas", [2, 9, 17])
 def test_a_step_keeps_its_sequences_and_groups_stay_small(packed, replicas):
     found, whole = shares(f"{packed} mesh.dp={replicas}")
-    places = np.concatenate([share.places for share in found])
+    places = np.concatenate([share.global_indices for share in found])
     assert sorted(places) == list(range(8 * replicas)) != places.tolist()
     for replica, share in enumerate(found):
         group = documents.dealing_group(replicas, replica)
         assert replica in group and 1 < len(group) <= 8
-        assert set(share.places // 8) <= set(group)
+        assert set(share.global_indices // 8) <= set(group)
         for own, array in zip(share.sequences, whole, strict=True):
-            assert (own == array[share.places]).all()
+            assert (own == array[share.global_indices]).all()
 
 
 def test_costs_are_known_with_and_without_dealing_and_rates_do_not_change_it(packed):
     dealt, plain = (shares(f"{packed} schedule.balance={on}")[0] for on in (True, False))
-    assert [n for share in plain for n in share.places] == list(range(16))
+    assert [n for share in plain for n in share.global_indices] == list(range(16))
     even, uneven = (np.array([share.microbatch_costs for share in s]) for s in (dealt, plain))
     assert even.sum() == pytest.approx(uneven.sum())
     assert np.ptp(even) < np.ptp(uneven) and np.ptp(even.sum(1)) < np.ptp(uneven.sum(1))
     elsewhere = shares(f"{packed} hardware.attention_efficiency=0.01")[0]
     assert elsewhere[1].microbatch_costs != dealt[1].microbatch_costs
-    assert (elsewhere[1].places == dealt[1].places).all()
+    assert (elsewhere[1].global_indices == dealt[1].global_indices).all()
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_costs_are_known_with_and_without_dealing_and_rates_do_not_change_it(pac
 )
 def test_nothing_is_dealt_where_documents_do_not_change_the_cost(packed, overrides):
     found = shares(f"{packed} {overrides}")[0]
-    assert found[1].places.tolist() == list(range(8, 16))
+    assert found[1].global_indices.tolist() == list(range(8, 16))
     assert found[1].microbatch_costs == ()
 
 

@@ -78,7 +78,7 @@ def _differing(world, overrides, fault=None):
     from trainer.nn.step import StepContext
 
     update = ParameterStore.step
-    once = StepContext.once
+    once = StepContext.cache_for_recompute
 
     def with_one_long_gradient(self, *args):
         self.fragments()[-1].gradient.mul_(1.001)
@@ -92,7 +92,7 @@ def _differing(world, overrides, fault=None):
 
     plants = {
         "long gradient": (ParameterStore, "step", with_one_long_gradient),
-        "wrong expert": (StepContext, "once", with_one_wrong_expert),
+        "wrong expert": (StepContext, "cache_for_recompute", with_one_wrong_expert),
     }
     with ExitStack() as stack:
         if fault:

@@ -52,7 +52,7 @@ def test_no_dequantized_weight_outlives_its_product(published, monkeypatch, kind
     model, tokens = described(published(kind), *NF4), torch.arange(20)[None]
     spec, x = model.units[1], torch.randn(20, model.hidden, requires_grad=True)
     unit = unit_class(spec)(spec, lone_context(torch.float32, 20))
-    y = unit(x, Batch(tokens, tokens, tokens, draw=(0, 0)))
+    y = unit(x, Batch(tokens, tokens, tokens, dropout_seed=(0, 0)))
     assert y.requires_grad and y.isfinite().all()
     assert len(written) == sum(p.quantized for p in spec.params) > 0
     assert all(storage.expired() for storage in written)

@@ -53,7 +53,7 @@ def test_rope_follows_each_documents_own_length(published, tmp_path, kind, rope,
     labels[-1, -PADDING - 1 :] = IGNORED
     positions = np.array([np.concatenate([*map(np.arange, each)]) for each in DOCUMENTS])
     sequences = Sequences(tokens, labels, positions)
-    (batch,) = microbatches(sequences, 4, torch.device("cpu"), draw=(0, 0))
+    (batch,) = microbatches(sequences, 4, torch.device("cpu"), dropout_seed=(0, 0))
 
     wanted = pytest.approx(each_alone(tiny.load(source), sequences), rel=1e-6)
     assert on_two_stages(model, weights, batch)[0] == wanted

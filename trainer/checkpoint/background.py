@@ -48,13 +48,16 @@ class Background:
     def poll(self) -> None:
         """Raise the failure of a save that has ended. Every rank calls this, and all raise it."""
         if self._save and not self._world.largest(int(not self._save.done())):
-            ended, self._save = self._save, None
+            ended = self._save
+            self._save = None
             self._queued.remove(ended)
             ended.result()
 
     def wait(self) -> None:
         """Wait for all work, and raise its failure. A rank that has failed may call this alone."""
-        queued, self._queued, self._save = self._queued, [], None
+        queued = self._queued
+        self._queued = []
+        self._save = None
         while futures.wait(queued, timeout=0.1).not_done:
             # The watchdog is shown the writer's progress, so it ends the job only if that stops.
             if self._writers and self._writers.activity[0] > self._world.activity[0]:

@@ -87,12 +87,16 @@ def base_weights(
 
 def shard_sum(values: Tensor, shard: Shard) -> int:
     """A checksum of the fp32 bits that adds up over shards, so that any mesh finds the same."""
-    values, total, start = torch.atleast_1d(values.detach()), 0, shard.start
+    values = torch.atleast_1d(values.detach())
+    total = 0
+    start = shard.start
     others = tuple(d for d in range(values.dim()) if d != shard.dim)
     for part in values.chunk(_PARTS, shard.dim):  # so that the copy in fp32 stays small
-        bits, stop = part.float().numpy().view(np.uint32), start + part.shape[shard.dim]
+        bits = part.float().numpy().view(np.uint32)
+        stop = start + part.shape[shard.dim]
         odd = np.arange(start, stop, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
-        total, start = total + int((bits.sum(others, dtype=np.uint64) * odd).sum()), stop
+        total = total + int((bits.sum(others, dtype=np.uint64) * odd).sum())
+        start = stop
     return total % _MODULUS
 
 
@@ -130,7 +134,8 @@ def merged_weights(stored: Checkpoint, model: ModelSpec, weights: WeightSource) 
         if stored.holds(param):
             return read_shard(stored, param, shard)
         values = weights(param, shard)
-        module, scale = param.name.removesuffix(".weight"), lora_scale(stored_lora(manifest))
+        module = param.name.removesuffix(".weight")
+        scale = lora_scale(stored_lora(manifest))
         adapted = f"{module}.lora_b" in manifest.pieces
         if not (adapted and manifest.shapes[param.name] == [*param.shape]):
             return values

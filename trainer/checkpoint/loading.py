@@ -63,8 +63,11 @@ class CheckpointLoader:
         resumes: bool,
         holds: Holds,
     ) -> None:
-        self._config, self._model, self._world = config, model, world
-        self.stored, self._resumes = stored, resumes
+        self._config = config
+        self._model = model
+        self._world = world
+        self.stored = stored
+        self._resumes = resumes
         self._read = held_reader(world, holds)
         self.base = frozen.own_base(config)
         self.base_places: dict[str, Path] = {}
@@ -85,7 +88,8 @@ class CheckpointLoader:
 
     def weights(self, fallback: WeightSource) -> WeightSource:
         """Return the weights to build the model from. `fallback` gives those not stored."""
-        start, world = self.stored, self._world
+        start = self.stored
+        world = self._world
         from_base = fallback
         if start and start.manifest.base:
             own = fallback if self._model.kind == "custom" else None

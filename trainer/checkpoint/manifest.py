@@ -108,7 +108,8 @@ class Checkpoint:
 
 def _to_json(manifest: Manifest) -> dict[str, Any]:
     """Spell out every stored name, so that renaming a field cannot change the format."""
-    position, base = manifest.position, manifest.base
+    position = manifest.position
+    base = manifest.base
 
     def write_piece(piece: Piece) -> dict[str, Any]:
         shard = {"dim": piece.shard.dim, "start": piece.shard.start, "stop": piece.shard.stop}
@@ -152,7 +153,8 @@ def _from_json(stored: dict[str, Any]) -> Manifest:
         shard = Shard(piece["shard"]["dim"], piece["shard"]["start"], piece["shard"]["stop"])
         return Piece(piece["file"], shard, piece["offset"], piece["length"])
 
-    at, base = stored["position"], stored["base"]
+    at = stored["position"]
+    base = stored["base"]
     return Manifest(
         version=stored["version"],
         position=Position(at["step"], at["sequences"], at["tokens"], at["extra"]),

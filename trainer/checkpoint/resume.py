@@ -104,7 +104,8 @@ def pin_revision(config: Config) -> Config:
 
     The checkpoint also gives the token tables that LoRA trains.
     """
-    model, earlier_dataset = config.model, None
+    model = config.model
+    earlier_dataset = None
     tables_open = config.lora.rank and config.lora.also_train is None
     is_open = config.data.dataset or tables_open or (model.kind == "hf" and model.revision is None)
     if is_open and config.run.dir and (origin := find_origin(config)):
@@ -170,7 +171,8 @@ def _library_changes(manifest: Manifest, config: Config) -> list[str]:
             elif not _FREE_SETTINGS.search(key):
                 yield prefix + key, json.dumps(value)
 
-    then, now = (manifest.source or {}).get("config", {}), read_json(config_file(config.model))
+    then = (manifest.source or {}).get("config", {})
+    now = read_json(config_file(config.model))
     return _differences(dict(settings(then)), dict(settings(now)), "config.json's ")
 
 
@@ -178,7 +180,8 @@ def _architecture_changes(manifest: Manifest, model: ModelSpec, keys: tuple[str,
     if (manifest.config["model"].get("backend") == "transformers") != bool(model.library):
         backends = ["native", "transformers"][:: 1 if model.library else -1]
         return ["model.backend was {} and is now {}".format(*backends)]
-    then, now = manifest.architecture, architecture_json(model)
+    then = manifest.architecture
+    now = architecture_json(model)
     if not (then and now):
         return []
     then = write_architecture(read_architecture(then))
@@ -220,7 +223,8 @@ def _model_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list
     keys = tuple(name for name in names if affects(f"model.{name}", Affects.MODEL))
     changes = _architecture_changes(manifest, model, keys) + _lora_changes(manifest, config, model)
     if config.lora.rank and not changes:
-        then, now = stored_lora(manifest).quantize, config.lora.quantize
+        then = stored_lora(manifest).quantize
+        now = config.lora.quantize
         changes = _differences({"quantize": then}, {"quantize": now}, "lora.")
     if model.library and not changes:
         changes = _library_changes(manifest, config)
@@ -298,7 +302,8 @@ def _refusal(
 
 def check_init(config: Config, model: ModelSpec, stored: Checkpoint) -> list[str]:
     """Refuse weights that mean nothing in this model, and say where the two models differ."""
-    manifest, shown = stored.manifest, f"checkpoint.init_from={config.checkpoint.init_from}"
+    manifest = stored.manifest
+    shown = f"checkpoint.init_from={config.checkpoint.init_from}"
     shapes = {name: tuple(s) for name, s in manifest.shapes.items() if not is_adapter(name)}
     params = [param for param in model.params.values() if not is_adapter(param.name)]
     fresh = [param.name for param in params if shapes.get(param.name) != param.shape]

@@ -55,12 +55,14 @@ class CheckpointWriter:
     """Changes the run's `checkpoints` folder, and follows it if the run's folder is renamed."""
 
     def __init__(self, config: Config, world: World) -> None:
-        self._config, self._world = config, world
+        self._config = config
+        self._world = world
         self._root = world.broadcast(folder.checkpoints_folder(config))
         check_shared(world, self._root)
         self._anchor = Anchor(self._root.parent) if world.rank == 0 else None
         self._background = Background(world)
-        self.poll, self.wait = self._background.poll, self._background.wait
+        self.poll = self._background.poll
+        self.wait = self._background.wait
         self._snapshot: Snapshot | None = None
         self._may_copy = config.checkpoint.background
         self._pruner = Pruner(config.checkpoint)
@@ -192,7 +194,8 @@ class CheckpointWriter:
         written: Callable[[], None] = lambda: None,
     ) -> None:
         """Write again if the run's folder is renamed meanwhile, and once if it is deleted."""
-        name, was_deleted = f"step-{header.position.step}", False
+        name = f"step-{header.position.step}"
+        was_deleted = False
         while True:
             root = on_first(world, self._present_root)
             try:
@@ -243,9 +246,11 @@ def _write_part(world: World, fragments: list[Fragment], draft: Path) -> _RankPa
         world.doing(f"writing {draft / name}")
         return values
 
-    entries, pieces = {}, {}
+    entries = {}
+    pieces = {}
     for fragment in fragments:
-        param, length = fragment.param, fragment.values["weight"].numel()
+        param = fragment.param
+        length = fragment.values["weight"].numel()
         pieces[param.name] = Piece(name, fragment.shard, fragment.offset, length)
         for value, tensor in fragment.values.items():
             entry = LazyTensor("F32", (length,), partial(reporting, tensor))

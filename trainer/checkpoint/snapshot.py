@@ -64,7 +64,8 @@ def lack_of_room(world: World, size_bytes: int, limit_gib: float | None) -> str 
         free = min(r.free_on_host for r in ranks) - sum(r.peak - r.resident for r in ranks)
         if limit_gib is not None:
             free = min(free, int(limit_gib * _GIB) - sum(r.peak for r in ranks))
-        needed, room = sum(r.asked for r in ranks), max(0, free * _USABLE)
+        needed = sum(r.asked for r in ranks)
+        room = max(0, free * _USABLE)
         if needed > room:
             return f"{host} has room for {room / _GIB:.3g} GiB of the {needed / _GIB:.3g} GiB"
     return None
@@ -85,7 +86,8 @@ class Snapshot:
 
     def _pin(self, device: torch.device) -> None:
         """`pin_memory=True` would round the size up to a power of two."""
-        runtime, address = torch.cuda.cudart(), self._buffer.data_ptr()
+        runtime = torch.cuda.cudart()
+        address = self._buffer.data_ptr()
         if int(runtime.cudaHostRegister(address, self._buffer.nbytes, 0)) == 0:
             weakref.finalize(self, runtime.cudaHostUnregister, address).atexit = False
         else:

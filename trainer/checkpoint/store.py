@@ -45,9 +45,12 @@ class Checkpoints:
         data_provenance: dict[str, str],
         chats: bool | None = None,
     ) -> None:
-        self._config, self._model, self._world = config, model, world
+        self._config = config
+        self._model = model
+        self._world = world
         self._config_json = to_dict(config)
-        self._data, self._chats = data_provenance, chats
+        self._data = data_provenance
+        self._chats = chats
         self._source: dict[str, Any] | None = None
         self.resumed: Position | None = None
         self.earlier: Manifest | None = None  # of the checkpoint that is resumed
@@ -80,7 +83,8 @@ class Checkpoints:
         world = self._world
         read = partial(open_verified, world) if origin.own else held_reader(world, self._holds)
         stored, damaged = folder.first_sound(origin.folders, read)
-        manifest, notices = stored.manifest, list(origin.notices)
+        manifest = stored.manifest
+        notices = list(origin.notices)
         if origin.weights_only:
             notes = resume.check_init(self._config, self._model, stored)
             news = "\n".join([f"Starting from the weights of {stored.folder}.", *notes])
@@ -102,7 +106,9 @@ class Checkpoints:
                 news += change_notice(manifest.config, self._config, origin.own)
             if manifest.version != __version__:
                 news += f"\nVersion {manifest.version} wrote it, so the run is planned anew."
-            self.resumed, self.earlier, self._source = position, manifest, manifest.source
+            self.resumed = position
+            self.earlier = manifest
+            self._source = manifest.source
             is_diverged = partial(folder.is_diverged, stored.folder)
             self.resumed_diverged = on_first(self._world, is_diverged)
             same = resume.plan_inputs(manifest.config) == resume.plan_inputs(self._config_json)
@@ -177,7 +183,8 @@ class Checkpoints:
                 self._writer.record_loss(step, loss, hashlib.sha256(held_out.encode()).hexdigest())
 
     def _header(self, updates: int, position: Position, plan: dict[str, Any] | None) -> Manifest:
-        params, base = self._model.params, self._loader.base
+        params = self._model.params
+        base = self._loader.base
         trainable = {name: param for name, param in params.items() if param.trainable}
         sums = {name: value for name, value in base.sums.items() if name not in trainable}
         return Manifest(

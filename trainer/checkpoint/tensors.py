@@ -22,12 +22,14 @@ def _rectangles(flat: Tensor, offset: int, width: int) -> Iterator[tuple[int, in
         columns = min(width - column, len(flat))
         rows = len(flat) // width if columns == width else 1
         yield row, column, flat[: rows * columns].view(rows, columns)
-        flat, offset = flat[rows * columns :], offset + rows * columns
+        flat = flat[rows * columns :]
+        offset = offset + rows * columns
 
 
 def read_shard(stored: Checkpoint, param: ParamSpec, shard: Shard, value: str = "weight") -> Tensor:
     """Files are mapped, so only the shard is read, however the parameter was divided."""
-    pieces, shape = stored.manifest.pieces[param.name], param.shape or (1,)
+    pieces = stored.manifest.pieces[param.name]
+    shape = param.shape or (1,)
     if not param.numel:
         return torch.empty(shard.shape(param.shape))
     dim = pieces[0].shard.dim
@@ -35,7 +37,8 @@ def read_shard(stored: Checkpoint, param: ParamSpec, shard: Shard, value: str = 
         return read_shard(stored, param, Shard(dim, 0, shape[dim]), value)[shard.index(shape)]
     # Seen as a matrix with one row per index before `dim`, a shard is a band of columns.
     inner = math.prod(shape[dim + 1 :])
-    left, right = shard.start * inner, shard.stop * inner
+    left = shard.start * inner
+    right = shard.stop * inner
     result = torch.empty(math.prod(shape[:dim]), right - left, dtype=torch.float32)
     for piece in pieces:
         if piece.shard.stop <= shard.start or shard.stop <= piece.shard.start:
@@ -45,7 +48,8 @@ def read_shard(stored: Checkpoint, param: ParamSpec, shard: Shard, value: str = 
             flat = file.get_tensor(tensor_key(param.name, value))
             for row, column, block in _rectangles(flat, piece.offset, width):
                 first = piece.shard.start * inner + column
-                start, stop = max(first, left), min(first + block.shape[1], right)
+                start = max(first, left)
+                stop = min(first + block.shape[1], right)
                 if start < stop:
                     part = block[:, start - first : stop - first]
                     result[row : row + len(block), start - left : stop - left] = part

@@ -31,7 +31,8 @@ def execute(options: Namespace) -> int:
 def _evaluate(options: Namespace, checkpoint: Checkpoint) -> int:
     outside = place.detect()
     leads = not (outside and outside.rank)
-    trained, presets = stored_config(checkpoint.manifest.config), Presets(options.config_dir)
+    trained = stored_config(checkpoint.manifest.config)
+    presets = Presets(options.config_dir)
     if checkpoint.manifest.version == "0.1.0":  # it stored a default, which nobody had given
         trained = replace(trained, train=replace(trained.train, eval_batches=None))
     # The ranks choose again, since only they compare the files with their checksums.

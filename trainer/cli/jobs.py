@@ -29,7 +29,8 @@ def start(config: Config, task: str) -> int:
 
 def with_temporary_logs(config: Config, command: str, job: Callable[[Config], int]) -> int:
     """Run `job` in a temporary run folder, which stays only if it holds the logs of a failure."""
-    folder, status = tempfile.mkdtemp(prefix=f"stagewise-{command}-"), 0
+    folder = tempfile.mkdtemp(prefix=f"stagewise-{command}-")
+    status = 0
     try:
         status = job(replace(config, run=replace(config.run, dir=folder)))
         return status

@@ -9,7 +9,8 @@ from trainer.launch import place
 
 
 def execute(request: Request, options: Namespace) -> int:
-    config, task = request.compose(), "verify-json" if options.json else "verify"
+    config = request.compose()
+    task = "verify-json" if options.json else "verify"
     if config.launcher.kind == "slurm":
         raise InputError(
             "launcher=slurm returns once a job is queued, so it cannot give verify's verdict. "

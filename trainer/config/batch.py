@@ -9,7 +9,9 @@ from trainer.errors import InputError
 DEFAULT_GLOBAL_BATCH = 16
 MAX_ACTIONS = 2**20  # in one step of one pipeline; planning holds about 800 bytes for each
 
-_TOTAL, _SIZE, _COUNT = "train.global_batch_size", "train.micro_batch_size", "schedule.microbatches"
+_TOTAL = "train.global_batch_size"
+_SIZE = "train.micro_batch_size"
+_COUNT = "schedule.microbatches"
 
 
 def outdated_batch_keys(below: Values, given: Values, dp: object) -> set[str]:
@@ -77,7 +79,8 @@ def within_action_limit(counts: dict[int, int], stages: int, each: int) -> dict[
 def resolve_batch(config: Config, dp: int) -> Config:
     """Settle the global batch, and the microbatches' size and number unless both are open."""
     config = with_default_batch(config)
-    size, count = config.train.micro_batch_size, config.schedule.microbatches
+    size = config.train.micro_batch_size
+    count = config.schedule.microbatches
     known = {key: n for key, n in ((_SIZE, size), (_COUNT, count), ("mesh.dp", dp)) if n}
     product = (size or 1) * (count or 1) * dp
     factors = " × ".join(f"{key}={n}" for key, n in known.items())
@@ -95,7 +98,8 @@ def resolve_batch(config: Config, dp: int) -> Config:
             f"Use {_TOTAL}={-(-total // product) * product}, or factors that divide {total}."
         )
     if size or count:
-        size, count = size or total // product, count or total // product
+        size = size or total // product
+        count = count or total // product
         if count > MAX_MICROBATCHES:
             raise InputError(
                 f"{_TOTAL}={total} over {factors} makes {count} microbatches, and the limit is "

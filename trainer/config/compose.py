@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from trainer.config import inherited, keys, rules, stored
 from trainer.config.batch import outdated_batch_keys
 from trainer.config.keys import DEFAULTS, SPECS, Values, build, flatten, nest, show, unknown_key
-from trainer.config.overrides import Settings, merge, read
+from trainer.config.overrides import Choices, merge, read
 from trainer.config.presets import Presets
 from trainer.config.schema import OUTPUTS, CheckpointConfig, Config, DataConfig, RunConfig
 from trainer.console.redaction import REDACTED
@@ -44,7 +44,8 @@ def compose(
     overrides: Sequence[str], presets: Presets | None = None, earlier: Path | None = None
 ) -> Config:
     """`earlier` is the run folder of --from."""
-    presets, command_line = presets or Presets(), read(list(overrides))
+    presets = presets or Presets()
+    command_line = read(list(overrides))
     if not earlier:
         return _compose(presets.values({}), command_line, presets)
     before = stored.load(earlier / "resolved.yaml" if earlier.is_dir() else earlier)
@@ -92,7 +93,7 @@ def compose_evaluation(
     return config
 
 
-def _refuse_unread_data(data: DataConfig, command_line: Settings) -> None:
+def _refuse_unread_data(data: DataConfig, command_line: Choices) -> None:
     """An evaluation reads the training data only to take a share or a split out of it."""
     unread = ["data.path", "data.split"] + ["data.dataset", "data.subset"] * (not data.eval_split)
     given = [key for key in unread if command_line.values.get(key)]
@@ -105,7 +106,7 @@ def _refuse_unread_data(data: DataConfig, command_line: Settings) -> None:
 
 
 def _compose(
-    values: Values, command_line: Settings, presets: Presets, earlier: Path | None = None
+    values: Values, command_line: Choices, presets: Presets, earlier: Path | None = None
 ) -> Config:
     """`values` are the defaults, or else those that were stored in `earlier`."""
     experiment = presets.experiment(command_line.options.pop("experiment", "none"))
@@ -143,7 +144,7 @@ def run_settings(overrides: Sequence[str], presets: Presets) -> RunConfig:
     return build(_interpolate(values)).run
 
 
-def _lay_over(below: Values, settings: Settings, presets: Presets) -> Values:
+def _lay_over(below: Values, settings: Choices, presets: Presets) -> Values:
     options = rules.implied_options(settings.values, below) | settings.options
     usual = presets.values({})
     chosen = {
@@ -177,7 +178,7 @@ def _chosen_for(key: str) -> list[str]:
     return SPECS[key].chosen_for.split() if key in SPECS else []
 
 
-def _earlier_values(config: Config, command_line: Settings) -> Values:
+def _earlier_values(config: Config, command_line: Choices) -> Values:
     """An earlier run's config, less its folder and the devices that it happened to find."""
     values = keys.values_of(config)
     values |= {"run.dir": None, "run.name": None, "hardware.devices": None}

@@ -14,7 +14,8 @@ def announce(config: Config, stored: Config, source: object) -> None:
 
     Call this before anything acts on a config that was read from a run or a checkpoint.
     """
-    now, then = values_of(config), values_of(stored)
+    now = values_of(config)
+    then = values_of(stored)
     if config.model._target_ and config.model._target_ == stored.model._target_:
         targets.check_name(config.model._target_)
     if "{%" in str(now["data.chat_template"]) and not os.path.exists(now["data.chat_template"]):

@@ -34,7 +34,8 @@ def show_config(request: Request, part: str, package: str | None) -> None:
     if package:
         part = "hydra" if package.split(".")[0] == "hydra" else "job"
     if part != "job":
-        name, overrides = request.presets.primary, request.normalized()
+        name = request.presets.primary
+        overrides = request.normalized()
         request.hydra_settings()  # a fault in the files is told without a traceback
         request.application().show_cfg(name, overrides, "hydra", package, resolve=False)
     if part != "hydra":

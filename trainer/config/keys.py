@@ -86,7 +86,8 @@ def build(values: Values, suggested: Values | None = None) -> Config:
 
 
 def _check_size(values: Values) -> None:
-    pending, count = [(key, value, 0) for key, value in values.items()], 0
+    pending = [(key, value, 0) for key, value in values.items()]
+    count = 0
     while pending:
         key, value, depth = pending.pop()
         count += 1
@@ -123,7 +124,8 @@ def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
 
 def unknown_key(key: str) -> InputError:
     public = [known for known in TYPES if not known.endswith(".kind")]
-    section, name = key.partition(".")[0], key.rpartition(".")[2]
+    section = key.partition(".")[0]
+    name = key.rpartition(".")[2]
     moved = [known for known in public if known.endswith(f".{name}")]
     siblings = [known.partition(".")[2] for known in public if known.startswith(f"{section}.")]
     if moved:
@@ -153,7 +155,8 @@ def holds_mapping(key: str) -> bool:
 def _checked(key: str, value: Any, defaults: Values) -> Any:
     if key not in TYPES:
         raise unknown_key(key)
-    wanted, spec = _bare(key), SPECS[key]
+    wanted = _bare(key)
+    spec = SPECS[key]
     auto = value == "auto" and (wanted is not str or spec.auto)
     if wanted is Any:
         return value

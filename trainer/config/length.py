@@ -43,7 +43,8 @@ def run_length(
     The first of train.steps, train.tokens and train.epochs to be reached ends it. `epoch_length`
     is in sequences, and without it train.epochs is left out. With no limit the result is None.
     """
-    train, seq_len = config.train, config.data.seq_len
+    train = config.train
+    seq_len = config.data.seq_len
     last_steps = {}
     if train.steps is not None:
         last_steps["steps"] = train.steps
@@ -82,5 +83,6 @@ def _step_that_reaches(train: TrainConfig, step: int, sequences: int) -> int:
     """Return the step by which so many more sequences are read, counting from after `step`."""
     for last_step, size in _phases(train):
         count = int(max(0, min(last_step - step, math.ceil(Fraction(sequences, size)))))
-        step, sequences = step + count, sequences - count * size
+        step = step + count
+        sequences = sequences - count * size
     return step

@@ -38,7 +38,8 @@ class Mesh:
     def of(cls, resolved: MeshConfig) -> "Mesh":
         assert resolved.pp and resolved.tp and resolved.dp, "the mesh is not resolved yet"
         sharded = resolved.tp > 1 and bool(resolved.sequence_parallel)
-        cp, ep = resolved.cp or 1, resolved.ep or 1
+        cp = resolved.cp or 1
+        ep = resolved.ep or 1
         return cls(resolved.pp, resolved.tp, resolved.dp, sharded, cp, ep)
 
     @cached_property
@@ -79,7 +80,8 @@ class Mesh:
 
     def groups(self, axis: str, size: int | None = None) -> list[list[int]]:
         """The ranks that differ along this axis alone, in runs of `size` where that is given."""
-        size, stride = size or self.axes[axis], self.strides[axis]
+        size = size or self.axes[axis]
+        stride = self.strides[axis]
         firsts = (rank for rank in range(self.size) if self.position(rank, axis) % size == 0)
         return [list(range(first, first + size * stride, stride)) for first in firsts]
 

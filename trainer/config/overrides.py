@@ -31,7 +31,7 @@ _NOT_TEXT = re.compile(r"[+-]?([\d_.]+(e[+-]?[\d_]+)?|inf|nan)|true|false", re.I
 
 
 @dataclass
-class Settings:
+class Choices:
     """The options and values that one source asks for, such as the command line."""
 
     options: dict[str, str] = field(default_factory=dict)
@@ -82,7 +82,10 @@ def _check_key(key: str) -> None:
 
 def _split(text: str) -> list[str]:
     """Split at the commas that lie outside quotes and brackets."""
-    parts, start, depth, at = [], 0, 0, 0
+    parts = []
+    start = 0
+    depth = 0
+    at = 0
     while at < len(text):
         opens_value = at == 0 or text[at - 1] in "[{,: "
         if skipped := _ESCAPED.match(text, at) or (opens_value and _QUOTED.match(text, at)):
@@ -124,9 +127,9 @@ def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def read(overrides: list[str]) -> Settings:
+def read(overrides: list[str]) -> Choices:
     """Parse the overrides. Of two for one key, the later counts."""
-    settings = Settings()
+    settings = Choices()
     for override in map(normalize, overrides):
         if is_for_hydra(override):
             continue

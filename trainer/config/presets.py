@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config import yaml_limits
 from trainer.config.keys import Values, either, flatten, suggest
-from trainer.config.overrides import GROUPS, Settings
+from trainer.config.overrides import GROUPS, Choices
 from trainer.config.shipped import SHIPPED
 from trainer.errors import InputError
 
@@ -79,13 +79,14 @@ class Presets:
         values = _values(self.load(chosen, PRIMARY))
         return values | {"hardware.kind": self.choose("hardware", options.get("hardware", "auto"))}
 
-    def experiment(self, name: str) -> Settings:
+    def experiment(self, name: str) -> Choices:
         """An experiment, on top of --config-name if there is one."""
         name = self.choose("experiment", name)
         if name == "null" and self.primary == PRIMARY:
-            return Settings()
+            return Choices()
         composed = self.load([] if name == "null" else [choosing("experiment", name)])
-        choices, usual = composed.hydra.runtime.choices, default_choices()
+        choices = composed.hydra.runtime.choices
+        usual = default_choices()
         options = {
             group: str(choices[group])
             for group in GROUPS
@@ -93,7 +94,7 @@ class Presets:
         }
         plain = _values(self.load([f"{k}={v}" for k, v in options.items()], PRIMARY))
         inline = {k: v for k, v in _values(composed).items() if k not in plain or plain[k] != v}
-        return Settings(options, inline)
+        return Choices(options, inline)
 
 
 def choosing(group: str, name: str) -> str:

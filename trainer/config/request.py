@@ -52,7 +52,8 @@ def _for_hydra(presets: Presets, overrides: Sequence[str]) -> list[str]:
     """Keep Hydra's own settings, and the options of groups, whose files may hold more of them."""
     passed = []
     for override in overrides:
-        key, option = key_of(override), override.partition("=")[2].strip("'\"")
+        key = key_of(override)
+        option = override.partition("=")[2].strip("'\"")
         if is_for_hydra(override):
             passed.append(override)
         elif key in GROUPS and option and not is_sweep(override):

@@ -50,14 +50,16 @@ def check_options(values: Values) -> None:
                 f"Leave it out, or use {either(option(group, kind) for kind in _KINDS[key])}."
             )
     for key, kinds in _KINDS.items():
-        group, example = key.split(".")[0], SPECS[key].required
+        group = key.split(".")[0]
+        example = SPECS[key].required
         kind = kind_of(group, values)
         if example and kind in kinds and values.get(key) in (None, "auto"):
             raise InputError(f"With {option(group, kind)}, give {key}={example}.")
 
 
 def check(config: Config) -> None:
-    optim, name = config.optim, config.run.name
+    optim = config.optim
+    name = config.run.name
     _check_exclusive(config, "set the run's length", *LENGTH_KEYS)
     _check_ramp(config.train)
     _check_data(config)

@@ -13,7 +13,8 @@ MAX_MICROBATCHES = 65_536
 MAX_RANKS = 2**20
 OUTPUTS = Path("outputs")  # holds the folder of a run without run.dir
 
-NOTHING, RESULT = Affects.NOTHING, Affects.RESULT
+NOTHING = Affects.NOTHING
+RESULT = Affects.RESULT
 PLAN = Affects.PLAN | RESULT
 COSTS = Affects.COSTS | PLAN
 MODEL = Affects.MODEL | PLAN  # the cost keys of its units already tell the models' times apart

@@ -43,7 +43,9 @@ class Grid:
     def of(cls, request: Request) -> "Grid":
         sweeper = request.hydra_settings().sweeper
         listed = {key_of(str(key)) for key in sweeper.get("params") or ()}
-        shared, varied, for_hydra = [], [], []
+        shared = []
+        varied = []
+        for_hydra = []
         for override in request.normalized():
             key = key_of(override)
             if is_sweep(override) or key in listed:

@@ -62,7 +62,9 @@ def _library(package: str) -> str | None:
 @functools.cache
 def _dependencies() -> set[str]:
     """The top-level packages of all that installing Stagewise installs, and of the installer."""
-    pending, seen, packages = ["stagewise", "pip", "setuptools"], set(), set()
+    pending = ["stagewise", "pip", "setuptools"]
+    seen = set()
+    packages = set()
     while pending:
         if (name := pending.pop()) in seen:
             continue

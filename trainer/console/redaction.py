@@ -133,7 +133,8 @@ def _name_of(key: str, parent: str) -> str:
 
 
 def _without_named(text: str, found: list[str]) -> str:
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     for start, end in sorted(_secret_spans(text)):
         if start >= done:
             pieces += [text[done:start], REDACTED]

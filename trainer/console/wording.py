@@ -69,7 +69,9 @@ def layout(plan: dict[str, Any]) -> str:
 
 def outcome(summary: dict[str, Any]) -> str:
     """Say how the run ended, as in "failed after step 12 of 100"."""
-    status, steps, planned = summary["status"], summary["steps"], summary.get("planned_steps")
+    status = summary["status"]
+    steps = summary["steps"]
+    planned = summary.get("planned_steps")
     if status == "completed":
         return f"completed {steps:,} step{'' if steps == 1 else 's'}"
     ended = "not ended" if status == "running" else status

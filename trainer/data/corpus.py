@@ -64,7 +64,8 @@ def open_corpus(
 
     tokenizer = _tokenizer(config, vocab)
     entry = tokenized(source, config, tokenizer, vocab)
-    tokens, starts = entry.arrays["tokens"], entry.arrays["starts"]
+    tokens = entry.arrays["tokens"]
+    starts = entry.arrays["starts"]
     facts = entries.read_facts(entry.facts)
     if not facts.is_chat:
         shards = [TokenFile(tokens, starts)]

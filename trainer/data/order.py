@@ -27,7 +27,8 @@ def shuffled(index: int, length: int, key: int) -> int:
     half = max(2, ((length - 1).bit_length() + 1) // 2)
     low = (1 << half) - 1
     while True:
-        left, right = index >> half, index & low
+        left = index >> half
+        right = index & low
         for turn in range(_ROUNDS):
             left, right = right, left ^ (_scramble(key ^ (right * _ROUNDS + turn)) & low)
         index = (left << half) | right

@@ -36,7 +36,8 @@ class PackedChats:
 
     def row_of(self, chat: int) -> int:
         """Return the row that holds a chat. The rows must be in the order of the files."""
-        chats, edges = self.packing.arrays["chats"], self.packing.arrays["edges"]
+        chats = self.packing.arrays["chats"]
+        edges = self.packing.arrays["edges"]
         at = bisect_left(range(chats.length), chat, key=chats.__getitem__)
         return bisect_right(range(len(self)), at, key=edges.__getitem__) - 1
 
@@ -45,7 +46,8 @@ def pack(
     chats: cache.CacheEntry, seq_len: int, in_order: bool, share: tuple[int, int] | None = None
 ) -> PackedChats:
     """Pack all chats, or the range `share` of one fixed shuffle, so that shares never overlap."""
-    count, width = chats.arrays["starts"].length, seq_len + 1
+    count = chats.arrays["starts"].length
+    width = seq_len + 1
     low, high = share or (0, count)
 
     def build(writer: cache.Writer) -> dict[str, Any]:

@@ -16,20 +16,21 @@ from trainer.data.sampling import quotas, sample_size
 from trainer.data.sequences import Dataset, Sequences
 from trainer.data.sources.paths import Source, held_out_sources, training_sources
 from trainer.data.sources.splits import is_on_disk
-from trainer.data.stream import Part, Stream
+from trainer.data.stream import MixedSource, Stream
 from trainer.errors import InputError
 
 
 def prepare(config: Config, vocab: int | None, show: bool = False, trains: bool = True) -> None:
     """Download, tokenize and check the data, and say what of it is left out. Without `trains`,
     only the held-out data is prepared."""
-    seq_len, mask = config.data.seq_len, config.data.document_mask
+    seq_len = config.data.seq_len
+    mask = config.data.document_mask
     train, sets = open_corpora(config, vocab, trains=trains)
     for corpora in (train, *sets.values()):
         total = sum(corpus.source.weight for corpus in corpora)
         for corpus in corpora:
             if show:
-                alone = Stream([Part(corpus.rows, Fraction(1))], seq_len, mask, None, {})
+                alone = Stream([MixedSource(corpus.rows, Fraction(1))], seq_len, mask, None, {})
                 lines = preview.summary(corpus, seq_len, float(corpus.source.weight / total))
                 console.say("\n".join(lines + preview.marked_sample(corpus, alone)))
             for notice in preview.notices(corpus, seq_len):
@@ -48,7 +49,7 @@ def prepare(config: Config, vocab: int | None, show: bool = False, trains: bool 
 def open_data(config: Config, vocab: int | None) -> tuple[Dataset, dict[str, Dataset]]:
     """Open the training data and each held-out set. Prepare them if needed."""
     train, sets = open_corpora(config, vocab)
-    parts = [Part(corpus.rows, corpus.source.weight) for corpus in train]
+    parts = [MixedSource(corpus.rows, corpus.source.weight) for corpus in train]
     stream = _stream(config, train, parts, config.data.shuffle)
     held_out = _held_out(config, train, sets)
     return (
@@ -87,7 +88,8 @@ def open_corpora(
     config: Config, vocab: int | None, trains: bool = True
 ) -> tuple[list[Corpus], dict[str, list[Corpus]]]:
     """Open the sources of training and of each held-out set."""
-    data, fraction = config.data, config.data.eval_fraction
+    data = config.data
+    fraction = config.data.eval_fraction
     _check(data, vocab)
     try:
         sources = training_sources(data) if trains or fraction else []
@@ -118,7 +120,7 @@ def _held_out(
 ) -> dict[str, Dataset]:
     size = sample_size(config.train.eval_batches, run_batch_size or config.train.global_batch_size)
 
-    def opened(corpora: list[Corpus], parts: list[Part]) -> Dataset:
+    def opened(corpora: list[Corpus], parts: list[MixedSource]) -> Dataset:
         shares = quotas([(len(part.rows), part.weight) for part in parts], size)
         summary = [
             preview.evaluation(c, c.held_out or c.rows, config.data.seq_len, share)
@@ -127,10 +129,12 @@ def _held_out(
         return replace(_stream(config, corpora, parts, False), summary=summary)
 
     held_out = {
-        name: opened(corpora, [Part(c.rows, c.source.weight, c.rows_by_file()) for c in corpora])
+        name: opened(
+            corpora, [MixedSource(c.rows, c.source.weight, c.rows_by_file()) for c in corpora]
+        )
         for name, corpora in sets.items()
     }
-    if parts := [Part(c.held_out, c.source.weight) for c in train if c.held_out is not None]:
+    if parts := [MixedSource(c.held_out, c.source.weight) for c in train if c.held_out is not None]:
         held_out[""] = opened(train, parts)
     return held_out
 
@@ -163,7 +167,10 @@ def _without(source: Source, held: set[Path]) -> Source:
     return replace(source, files=files or source.files, left_out=left_out)
 
 
-def _stream(config: Config, corpora: list[Corpus], parts: list[Part], shuffle: bool) -> Stream:
-    data, fingerprint = config.data, provenance.fingerprint(config, corpora, shuffle)
+def _stream(
+    config: Config, corpora: list[Corpus], parts: list[MixedSource], shuffle: bool
+) -> Stream:
+    data = config.data
+    fingerprint = provenance.fingerprint(config, corpora, shuffle)
     seed = config.train.seed if shuffle else None
     return Stream(parts, data.seq_len, data.document_mask, seed, fingerprint)

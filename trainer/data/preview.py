@@ -22,7 +22,8 @@ _CONTROLS = {
 
 def notices(corpus: Corpus, seq_len: int) -> list[str]:
     """Describe everything in a source that is not trained on as it stands."""
-    name, lines = corpus.source.name, _file_notices(corpus.source)
+    name = corpus.source.name
+    lines = _file_notices(corpus.source)
     if facts := corpus.facts:
         lines += facts.notes
         files = [file.name for file in corpus.source.files]
@@ -42,7 +43,8 @@ def notices(corpus: Corpus, seq_len: int) -> list[str]:
 
 
 def _file_notices(source: Source) -> list[str]:
-    left_out, lines = source.left_out, []
+    left_out = source.left_out
+    lines = []
     if skipped := left_out.unknown:
         lines.append(f"skipped {len(skipped):,} of no known kind, such as {skipped[0]}.")
     if left_out.splits:

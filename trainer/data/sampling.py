@@ -33,7 +33,8 @@ def spread(length: int, count: int, files: Sequence[range]) -> list[int]:
     short = [rows for rows in files if rows and len(rows) * count <= 2 * length]
     middles = sorted({rows[len(rows) // 2] for rows in short})
     reserved = [middles[n] for n in _evenly(len(middles), min(len(middles), count // 2))]
-    chosen, passed = [], 0
+    chosen = []
+    passed = 0
     for row in _evenly(length - len(reserved), count - len(reserved)):
         while passed < len(reserved) and reserved[passed] <= row + passed:
             passed += 1

@@ -28,7 +28,7 @@ class Rows(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
+class MixedSource:
     """One source of a mixture."""
 
     rows: Rows
@@ -50,7 +50,7 @@ class _Chosen:
 
 @dataclass(frozen=True)
 class Stream:
-    parts: Sequence[Part]
+    parts: Sequence[MixedSource]
     seq_len: int
     document_mask: bool
     seed: int | None  # None keeps the order of the files
@@ -70,12 +70,13 @@ class Stream:
             for part, share in zip(self.parts, shares, strict=True)
             for row in spread(len(part.rows), share, part.files)
         ]
-        return replace(self, parts=[Part(_Chosen(chosen), Fraction(1))], seed=None)
+        return replace(self, parts=[MixedSource(_Chosen(chosen), Fraction(1))], seed=None)
 
     def read(self, first: int, count: int) -> Sequences:
         shape = (count, self.seq_len + 1)
         tokens = np.zeros(shape, np.int64)
-        trained, starts = np.zeros(shape, bool), np.zeros(shape, bool)
+        trained = np.zeros(shape, bool)
+        starts = np.zeros(shape, bool)
         draws = _draws([part.weight for part in self.parts], 0, first, count)
         for n, (source, draw) in enumerate(draws):
             rows = self.parts[source].rows

@@ -223,7 +223,8 @@ def tokenizer_source(config: Config) -> str | None:
 
 def load_tokenizer(config: Config, all_files: bool = False) -> Tokenizer:
     """`all_files` also finds the files that only other tools read."""
-    source, given = tokenizer_source(config), config.data.tokenizer
+    source = tokenizer_source(config)
+    given = config.data.tokenizer
     if source is None:
         return Bytes()
     key = "data.tokenizer" if given else "model.pretrained"

@@ -35,7 +35,8 @@ class TokenFile:
     def starts(self, low: int, high: int) -> list[int]:
         if self.documents is None:
             return []
-        documents, offsets = self.documents, self.offsets
+        documents = self.documents
+        offsets = self.offsets
 
         def start(entry: int) -> int:
             if offsets is None:

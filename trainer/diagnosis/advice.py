@@ -38,7 +38,8 @@ def _fullness(plan: Plan) -> float:
 
 class Adviser:
     def __init__(self, config: Config, evidence: Evidence) -> None:
-        self.evidence, self.plan = evidence, evidence.plan
+        self.evidence = evidence
+        self.plan = evidence.plan
         self.remedies = Remedies(config, evidence)
 
     def on_imbalance(self, stage: int, cost: float, clearly: bool) -> Advice | None:
@@ -74,8 +75,10 @@ class Adviser:
         )
 
     def on_bubble(self, ideal_idle: float, critical: float | None) -> Advice:
-        layout, attempt = self.plan.layout, self.remedies.attempt
-        count, size = layout.schedule.microbatches, layout.micro_batch_size
+        layout = self.plan.layout
+        attempt = self.remedies.attempt
+        count = layout.schedule.microbatches
+        size = layout.micro_batch_size
         # Idle time stays the same as microbatches are added. This many make it a sixth of the span.
         times = 2 ** max(1, math.ceil(math.log2(5 * ideal_idle / (1 - ideal_idle))))
         parts = max(n for n in range(1, times + 1) if size % n == 0)
@@ -107,7 +110,8 @@ class Adviser:
         if not remedy:
             return Advice(None, note)
         # The planner takes one latency for all links, so both layouts are timed here, link by link.
-        delays, usual = self.evidence.delays_s, median_low(self.evidence.delays_s.values())
+        delays = self.evidence.delays_s
+        usual = median_low(self.evidence.delays_s.values())
         old, new = (
             [delays.get(link(*pair), usual) for pair in pairwise(plan.layout.schedule.placement)]
             for plan in (self.plan, remedy.plan)
@@ -120,7 +124,8 @@ class Adviser:
     def on_memory(self, share: float) -> Advice:
         """`share` is how much of its limit the fullest rank takes."""
         now = _fullness(self.plan)
-        size, count = self.plan.layout.micro_batch_size, self.plan.layout.schedule.microbatches
+        size = self.plan.layout.micro_batch_size
+        count = self.plan.layout.schedule.microbatches
         changes = [
             Change(memory="selective"),
             Change(memory="recompute"),

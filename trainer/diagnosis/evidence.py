@@ -50,7 +50,8 @@ def steady_excess(ratios: np.ndarray, least: float) -> np.ndarray:
 
     It is steady if the median exceeds 1 by `least`, and three steps in four by half as much.
     """
-    middle, often = np.median(ratios, axis=0), (ratios >= 1 + least / 2).mean(axis=0)
+    middle = np.median(ratios, axis=0)
+    often = (ratios >= 1 + least / 2).mean(axis=0)
     return np.where((middle >= 1 + least) & (often >= 0.75), middle, 1.0)
 
 
@@ -75,7 +76,8 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, record: StepRecord, layout: Layout) -> "Sample":
-        mesh, ranks = layout.mesh, sorted(record.ranks, key=lambda rank: rank.rank)
+        mesh = layout.mesh
+        ranks = sorted(record.ranks, key=lambda rank: rank.rank)
         work_s = np.zeros((mesh.size, layout.schedule.chunks, 3))
         for rank in ranks:
             for (kind, chunk), time_s in rank.work_s.items():
@@ -130,12 +132,18 @@ class Evidence:
         hosts: Sequence[str],
         on_gpus: bool,
     ) -> None:
-        self.model, self.plan, self.samples, self.hosts = model, plan, samples, hosts
-        self.mesh, self.placement = plan.layout.mesh, list(plan.layout.schedule.placement)
-        self.graph, self.rated = graph, np.array(plan.rated or [1.0] * self.mesh.pp)
+        self.model = model
+        self.plan = plan
+        self.samples = samples
+        self.hosts = hosts
+        self.mesh = plan.layout.mesh
+        self.placement = list(plan.layout.schedule.placement)
+        self.graph = graph
+        self.rated = np.array(plan.rated or [1.0] * self.mesh.pp)
         self._unit_stages = np.repeat(self.placement, np.diff(plan.layout.bounds))
         self.step_s = float(np.median([sample.step_s for sample in samples]))
-        self._on_gpus, waits_s = on_gpus, self.times_s("core_wait_s").ravel()
+        self._on_gpus = on_gpus
+        waits_s = self.times_s("core_wait_s").ravel()
         if on_gpus:  # a GPU works through its queue meanwhile, so only an overrun can be the wait's
             waits_s = np.minimum(waits_s, max(0.0, self.step_s - plan.predicted.step_s))
         self.core_wait = waits_s / self.step_s  # by rank
@@ -148,8 +156,10 @@ class Evidence:
         self.fastest_s = np.median(totals, axis=0).min(axis=1)  # by stage
         # The lower median of a stage's ranks stands for a healthy one. The fastest does where it
         # is clearly faster, unless the median is known to keep to the plan.
-        order, stages = np.argsort(np.median(totals, axis=0), axis=1), np.arange(self.mesh.pp)
-        fastest, middle = order[:, 0], order[:, (totals.shape[2] - 1) // 2]
+        order = np.argsort(np.median(totals, axis=0), axis=1)
+        stages = np.arange(self.mesh.pp)
+        fastest = order[:, 0]
+        middle = order[:, (totals.shape[2] - 1) // 2]
         ratios = totals[:, stages, middle] / totals[:, stages, fastest]
         behind = steady_excess(ratios, _SLOW_BESIDE_PEERS) > 1
         behind &= self._beside_plan(self._work_s[:, stages, middle]) > 1
@@ -215,7 +225,8 @@ class Evidence:
     def _beside_plan(self, usual_s: np.ndarray) -> np.ndarray:
         """How much slower all of a stage's devices are than the other stages', given what its
         units should cost, or inf if that cannot be told. Forward and backward must agree."""
-        layout, stages = self.plan.layout, self.mesh.pp
+        layout = self.plan.layout
+        stages = self.mesh.pp
         units_s = predicted_s(self.plan)
         owner = self._unit_stages
         known = comparable_units(self.model, layout)

@@ -60,7 +60,9 @@ class Diagnosis:
 
     def __init__(self, config: Config, model: ModelSpec, plan: Plan, steps: int = 0) -> None:
         """`steps` is how many are kept. By default that depends on the size of the mesh."""
-        self._config, self._model, self._plan = config, model, plan
+        self._config = config
+        self._model = model
+        self._plan = plan
         layout = plan.layout
         window = _WINDOW_CHUNKS // (layout.mesh.size * layout.schedule.chunks)
         self._samples: deque[Sample] = deque(maxlen=steps or int(np.clip(window, *_WINDOW_STEPS)))
@@ -111,7 +113,8 @@ class Diagnosis:
     def evidence(self) -> Evidence | None:
         """Return None for the first few steps."""
         if self._evidence is None and len(self._samples) >= _FEWEST_STEPS:
-            samples, on_gpus = list(self._samples), self._config.hardware.device == "cuda"
+            samples = list(self._samples)
+            on_gpus = self._config.hardware.device == "cuda"
             self._evidence = Evidence(
                 self._model, self._plan, self._graph, samples, self._hosts, on_gpus
             )
@@ -150,10 +153,12 @@ class Diagnosis:
         cost = f"{symptom.cost:.0%} of every step" if symptom.cost >= 0.005 else "no time yet"
         cause = symptom.cause if advice.remedy else symptom.cause.replace(BAD_CUTS, "")
         message = f"{cause}\nThat costs {cost} {where}. {advice.note}".rstrip()
-        overrides, gain = [], 0.0
+        overrides = []
+        gain = 0.0
         if advice.remedy:
             # A remedy may mend other things too, but a finding takes credit only for its own.
-            overrides, gain = list(advice.remedy.overrides), min(advice.remedy.gain, symptom.cost)
+            overrides = list(advice.remedy.overrides)
+            gain = min(advice.remedy.gain, symptom.cost)
             if symptom.kind != "memory_pressure":
                 offer = f"Win back {gain:.0%}"
             else:
@@ -161,5 +166,6 @@ class Diagnosis:
                     f", at {-gain:.0%} more time a step," if gain < -0.005 else ""
                 )
             message += f" {offer} with:\n{shlex.join(overrides)}"
-        share, gain = round(float(symptom.cost), 4), round(float(gain), 4)
+        share = round(float(symptom.cost), 4)
+        gain = round(float(gain), 4)
         return Finding(symptom.kind, symptom.stage, symptom.rank, message, share, overrides, gain)

@@ -26,7 +26,8 @@ def against_plan(evidence: Evidence) -> str:
 
 def most_grown(evidence: Evidence) -> Part:
     """The parts are those of the step's critical path, so the first includes the bubble."""
-    plan, mesh = evidence.plan, evidence.mesh
+    plan = evidence.plan
+    mesh = evidence.mesh
     slowness = evidence.rated * evidence.slowness
     simulated_s = evidence.span_s(evidence.chunks_s(slowness))
     work_s = evidence.span_s(evidence.chunks_s(slowness / evidence.with_exchanges))

@@ -28,7 +28,9 @@ _SOON = 8  # a re-cut within so many times the patience of the one before double
 _DELIVERED = 1 / 3  # and so does one that won less than this share of its promise
 _SAME_PACE = 0.04  # cuts are not searched again until a stage's share has moved by this much
 # The cost of a move, until one has been timed.
-_BUILD_S, _COMPILE_S, _MOVED_BYTES_PER_S = 0.2, 60.0, 5e8
+_BUILD_S = 0.2
+_COMPILE_S = 60.0
+_MOVED_BYTES_PER_S = 5e8
 
 
 class Proposal(NamedTuple):
@@ -54,7 +56,9 @@ class RecutPolicy:
     def __init__(
         self, config: Config, model: ModelSpec, plan: Plan, recuts: Sequence[Recut] = ()
     ) -> None:
-        self._config, self._model, self._plan = config, model, plan
+        self._config = config
+        self._model = model
+        self._plan = plan
         self.recuts = list(recuts)
         self.reschedule(plan)
 
@@ -92,7 +96,8 @@ class RecutPolicy:
         shares = work_s / work_s.sum()
         if self._searched is not None and np.allclose(shares, self._searched, _SAME_PACE, 0):
             return None
-        self._searched, self._held = shares, 0
+        self._searched = shares
+        self._held = 0
         remedy = Remedies(self._config, evidence).attempt(Change(recut=True))
         if not remedy or remedy.gain < least or remedy.plan.cuts == self._plan.cuts:
             return None
@@ -109,7 +114,8 @@ class RecutPolicy:
     def moved(self, recut: Recut, plan: Plan, present: Plan) -> None:
         evidence = self._diagnosis.evidence()
         self.reschedule(present)
-        self._plan, self._before_s = plan, evidence.step_s if evidence else None
+        self._plan = plan
+        self._before_s = evidence.step_s if evidence else None
         self.recuts.append(recut)
 
     def _most_gain(self, evidence: Evidence) -> float:
@@ -131,7 +137,9 @@ class RecutPolicy:
     def _for_full_batch(self, found: Plan) -> Plan:
         """The first plan's unit costs are kept, so that a device's slowness never becomes the
         standard against which it is judged later."""
-        config, model, old = self._config, self._model, self._plan
+        config = self._config
+        model = self._model
+        old = self._plan
         plan = with_microbatches(config, model, found, old.layout.schedule.microbatches)
         plan = replace(plan, unit_costs=old.unit_costs, costs=old.costs)
         return with_bill(config, model, plan)

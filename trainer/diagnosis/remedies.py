@@ -32,7 +32,9 @@ class Remedy(NamedTuple):
 
 class Remedies:
     def __init__(self, config: Config, evidence: Evidence) -> None:
-        self._config, self._evidence, self._plan = config, evidence, evidence.plan
+        self._config = config
+        self._evidence = evidence
+        self._plan = evidence.plan
         self.searched = config.partition.kind not in ("uniform", "manual")
         self._tried: dict[Change, Remedy | None] = {}
 
@@ -53,7 +55,9 @@ class Remedies:
         return self._replan(Change())
 
     def _replan(self, change: Change) -> Plan | None:
-        config, layout, model = self._config, self._plan.layout, self._evidence.model
+        config = self._config
+        layout = self._plan.layout
+        model = self._evidence.model
         size = change.micro_batch_size or layout.micro_batch_size
         count = change.microbatches or layout.schedule.microbatches
         schedule = ScheduleConfig(layout.schedule.name, count, layout.schedule.chunks)
@@ -86,7 +90,9 @@ class Remedies:
 
     def _units(self, size: int) -> tuple[UnitCost, ...]:
         """The measured times, carried to another microbatch size by the hardware's rates."""
-        measured, model, mesh = self._evidence.measured, self._evidence.model, self._evidence.mesh
+        measured = self._evidence.measured
+        model = self._evidence.model
+        mesh = self._evidence.mesh
         if size == measured.micro_batch_size:
             return measured.units
         new, old = (
@@ -100,7 +106,9 @@ class Remedies:
     def _overrides(self, change: Change, plan: Plan) -> tuple[str, ...]:
         """Return overrides that give `plan` when they are appended to the run's own command.
         The changed keys come first, then those that only keep the planner from choosing anew."""
-        config, layout, old = self._config, plan.layout, self._plan.layout
+        config = self._config
+        layout = plan.layout
+        old = self._plan.layout
         changed = [f"memory={change.memory}"] if change.memory else []
         kept: list[str] = []
         if change.latency_ms:
@@ -117,7 +125,8 @@ class Remedies:
                     f"train.global_batch_size={total}",
                 ]
             )
-        name, chunks = layout.schedule.name, layout.schedule.chunks
+        name = layout.schedule.name
+        chunks = layout.schedule.chunks
         same = (name, chunks) == (old.schedule.name, old.schedule.chunks)
         schedule = [f"schedule={name}"]
         if name == "interleaved" or config.schedule.chunks:

@@ -135,10 +135,12 @@ class Rules:
     def _slow_devices(self) -> Iterator[Symptom]:
         evidence = self.evidence
         for stage in np.argsort(-evidence.slowness, kind="stable")[:_MOST_DEVICES_NAMED].tolist():
-            factor, ranks = evidence.slowness[stage], self.mesh.stage_ranks(stage)
+            factor = evidence.slowness[stage]
+            ranks = self.mesh.stage_ranks(stage)
             if factor == 1:
                 return
-            own, relief = np.arange(self.mesh.pp) == stage, evidence.allowed / evidence.rated
+            own = np.arange(self.mesh.pp) == stage
+            relief = evidence.allowed / evidence.rated
             cost = self._lost(np.where(own, factor / relief, 1.0))
             if relief[stage] > 1:  # the other stages do the work that it was spared
                 healthy = np.where(own, evidence.rated, evidence.allowed)
@@ -221,7 +223,8 @@ class Rules:
 
     def _slower_than_planned(self, explained: float) -> Iterator[Symptom]:
         """`explained` is the share of the step that other findings account for, except data's."""
-        evidence, planned_s = self.evidence, self.plan.predicted.step_s
+        evidence = self.evidence
+        planned_s = self.plan.predicted.step_s
         steps_s = [each.step_s - each.ranks["data_s"].max() for each in evidence.samples]
         rest_s = float(np.median(steps_s)) - explained * evidence.step_s
         if rest_s >= max(_FAR_SLOWER * planned_s, planned_s + _LEAST_OVERRUN_S):
@@ -275,7 +278,8 @@ class Rules:
     def _slow_replica(self) -> Iterator[Symptom]:
         """Only the first replica's transfers are timed. In another, a slow link shows as a span
         that is longer than its work accounts for."""
-        evidence, spans = self.evidence, self.evidence.replica_spans_s
+        evidence = self.evidence
+        spans = self.evidence.replica_spans_s
         replica = int(np.median(spans, axis=0).argmax())
         if not replica:
             return
@@ -310,7 +314,8 @@ class Rules:
             yield Symptom("data_starved", cause, cost, lambda: advice, stage, rank)
 
     def _memory_pressure(self) -> Iterator[Symptom]:
-        asked, stages = self.config.memory, range(self.mesh.pp)
+        asked = self.config.memory
+        stages = range(self.mesh.pp)
         limits_gib = [stage.budget_gib for stage in self.plan.stages]
         # Without a budget of the user's, a GPU's limit is its whole memory.
         if is_device := self.config.hardware.device == "cuda" and not asked.budget_gib:
@@ -320,7 +325,8 @@ class Rules:
             ]
         shares = np.array(self.peak_bytes) / GIB / np.repeat(limits_gib, self.mesh.stage_size)
         rank = int(shares.argmax())
-        share, stage = float(shares[rank]), self.mesh.place(rank).stage
+        share = float(shares[rank])
+        stage = self.mesh.place(rank).stage
         limit_gib = limits_gib[stage]
         # The planner recomputes as little as it can, and so fills a budget on purpose.
         if share < NEAR_LIMIT or (asked.kind == "auto" and share <= 1 and not is_device):

@@ -34,7 +34,8 @@ class _Sizes(NamedTuple):
 _SIZES = {"cuda": _Sizes(8192, 2**29, 4096, 16), "cpu": _Sizes(256, 2**25, 256, 1)}
 _TIMED_HEAD_DIM = 128
 _CHECKED_LENGTH = 64
-_LEAST_TRIALS, _TRIALS_S = 3, 0.15
+_LEAST_TRIALS = 3
+_TRIALS_S = 0.15
 _SMALL_KERNELS = 200
 # Far above rounding, and far below what a wrong product or a wrong mask gives.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 2e-2}
@@ -54,7 +55,7 @@ def versions() -> dict[str, str]:
 
 
 def identify(config: Config, device: torch.device) -> dict[str, Any]:
-    """The fields of `readings.Device` that name the device and its memory."""
+    """The fields of `readings.DeviceReading` that name the device and its memory."""
     threads = torch.get_num_threads()
     if device.type == "cpu":
         name = f"{platform.machine()}, {threads} thread{'s' * (threads > 1)}"
@@ -95,7 +96,7 @@ def check_attention(config: Config, device: torch.device) -> flash.Choice:
 
 
 def benchmark(config: Config, device: torch.device) -> dict[str, float]:
-    """Measure the rates of `readings.Device`. A wrong result raises RunError."""
+    """Measure the rates of `readings.DeviceReading`. A wrong result raises RunError."""
     sizes = _SIZES[device.type]
     if device.type == "cpu":  # work for every thread, yet little enough to fit one time slice
         threads = torch.get_num_threads()
@@ -170,7 +171,8 @@ def _memory_gb_per_s(device: torch.device, size_bytes: int) -> float:
 def _attention_tflops(config: Config, device: torch.device, sizes: _Sizes) -> float:
     """Plans count the causal half of two products forward and five backward, and so does this."""
     documents = 2 if config.data.document_mask else 1
-    batch, dtype = _batch(device, sizes.seq_len, documents), DTYPES[config.train.precision]
+    batch = _batch(device, sizes.seq_len, documents)
+    dtype = DTYPES[config.train.precision]
     shape = (*batch.tokens.shape, sizes.heads, _TIMED_HEAD_DIM)
     q, k, v = (torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for _ in "qkv")
 

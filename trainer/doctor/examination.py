@@ -15,7 +15,8 @@ from trainer.doctor.readings import Connection, Report, blank_report, listed
 Ask = Callable[[str, Mapping[int, Sequence[object]], float, bool], Answers]
 
 _IMPORT_TIMEOUTS = 6  # imports from a cold network file system take far longer than a check
-_RECHECKS, _MOST_RECHECKING_S = 3, 10.0
+_RECHECKS = 3
+_MOST_RECHECKING_S = 10.0
 _FIREWALL = "A firewall must let the hosts reach each other on any TCP port."
 _PATIENCE = "If the host is only slow, raise train.hang_timeout_s."
 
@@ -26,7 +27,8 @@ class _CannotGoOn(Exception):
 
 class Examination:
     def __init__(self, config: Config, hosts: Sequence[str], ask: Ask) -> None:
-        self._config, self._ask = config, ask
+        self._config = config
+        self._ask = ask
         self._timeout_s = config.train.hang_timeout_s
         self._on_cpus = config.hardware.device == "cpu"
         self._report = blank_report(config, hosts)
@@ -108,7 +110,8 @@ class Examination:
         raise _CannotGoOn
 
     def _join(self) -> None:
-        report, mesh = self._report, Mesh.of(self._config.mesh)
+        report = self._report
+        mesh = Mesh.of(self._config.mesh)
         hosts = [device.host for device in report.ranks]
         experts = self._config.mesh.ep is not None  # preflight sets it for every mixture
         report.links = topology.links(mesh, hosts, experts)
@@ -127,7 +130,8 @@ class Examination:
         report.backend = answers.results[0]
 
     def _check_connections(self) -> None:
-        report, config = self._report, self._config
+        report = self._report
+        config = self._config
         for step, connections, find_slow in (
             ("link", report.links, outliers.slow_links),
             ("group", report.groups, outliers.slow_groups),

@@ -18,7 +18,8 @@ from trainer.errors import StagewiseError
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-HELLO, BYE = "hello", "bye"
+HELLO = "hello"
+BYE = "bye"
 _POLL_S = 0.02
 _BEAT_S = 0.5
 _BEATS_MISSED_S = 4.0
@@ -37,7 +38,8 @@ class Orders:
     """Rank 0 sends its orders and collects the answers through this."""
 
     def __init__(self, store: "Store", doing: Callable[[str], None]) -> None:
-        self._store, self._doing = store, doing
+        self._store = store
+        self._doing = doing
         self._sent: Counter[int] = Counter()
 
     def ask(
@@ -50,7 +52,8 @@ class Orders:
             self._sent[rank] += 1
             self._store.set(f"order/{rank}/{number}", json.dumps([step, own]))
             pending[rank] = f"answer/{rank}/{number}"
-        answers, left_s = Answers(), timeout_s
+        answers = Answers()
+        left_s = timeout_s
         while pending and left_s > 0:
             self._doing(f"waiting for the doctor's step {step}")
             began = time.monotonic()
@@ -84,7 +87,8 @@ def obey(store: "Store", rank: int, probe: object) -> None:
     """Call the methods of `probe` that rank 0 names, until it says goodbye."""
     for number in itertools.count():
         step, arguments = json.loads(store.get(f"order/{rank}/{number}"))
-        result, error = None, None
+        result = None
+        error = None
         try:
             if step not in (HELLO, BYE):
                 result = getattr(probe, step)(*arguments)

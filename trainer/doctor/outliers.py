@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
-from trainer.doctor.readings import Connection, Device, Report, listed
+from trainer.doctor.readings import Connection, DeviceReading, Report, listed
 from trainer.planning.hardware import with_rates
 
 
@@ -53,9 +53,10 @@ class Slow:
     among_peers: bool  # False where it only falls short of the hardware's preset
 
 
-def slow_devices(devices: Sequence[Device], config: Config) -> dict[int, str]:
+def slow_devices(devices: Sequence[DeviceReading], config: Config) -> dict[int, str]:
     """The symptom of each rank whose device is slow. A GPU is compared with those of its model."""
-    limits, found = _LIMITS[str(config.hardware.device)], {}
+    limits = _LIMITS[str(config.hardware.device)]
+    found = {}
     kinds = defaultdict(list)
     for device in devices:
         kinds[device.name if config.hardware.device == "cuda" else None].append(device)
@@ -79,7 +80,8 @@ def slow_devices(devices: Sequence[Device], config: Config) -> dict[int, str]:
 
 def slow_links(links: Sequence[Connection], config: Config) -> Iterator[Slow]:
     """A link is compared with those that also stay within a host, or also leave one."""
-    limits, planned = _LIMITS[str(config.hardware.device)], with_rates(config)
+    limits = _LIMITS[str(config.hardware.device)]
+    planned = with_rates(config)
     for crossing in (False, True):
         peers = [link for link in links if link.gb_per_s and link.crosses_hosts == crossing]
         if not peers:
@@ -88,8 +90,10 @@ def slow_links(links: Sequence[Connection], config: Config) -> Iterator[Slow]:
         usual_us = statistics.median_low(link.latency_us or 0 for link in peers)
         expected = (planned.inter_node_gb_per_s if crossing else planned.intra_node_gb_per_s) or 0
         for link in peers:
-            rate, latency_us = link.gb_per_s or 0, link.latency_us or 0
-            carries, takes = f"carries {rate:.3g} GB/s", f"takes {latency_us:,.0f} µs a message"
+            rate = link.gb_per_s or 0
+            latency_us = link.latency_us or 0
+            carries = f"carries {rate:.3g} GB/s"
+            takes = f"takes {latency_us:,.0f} µs a message"
             if rate < limits.link * usual:
                 yield Slow(link, f"{carries}, where others like it carry {usual:.3g}", True)
             elif latency_us > max(limits.latency_us, _LATENCY_OVER_PEERS * usual_us):

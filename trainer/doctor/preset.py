@@ -39,7 +39,8 @@ def save(path: Path, report: Report, config: Config) -> None:
 def preset(report: Report, config: Config) -> dict[str, object]:
     """Take medians over devices and links, so that one faulty part does not shape every plan."""
     hardware = config.hardware
-    devices, on_gpus = report.ranks, hardware.device == "cuda"
+    devices = report.ranks
+    on_gpus = hardware.device == "cuda"
     reached = _median(device.tflops for device in devices)
     fp32 = _median(device.fp32_tflops for device in devices)
     # MFU is reported against the peak, so a known peak stays and the efficiency carries the rest.

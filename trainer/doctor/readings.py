@@ -10,7 +10,7 @@ _MOST_NAMED = 8
 
 
 @dataclass
-class Device:
+class DeviceReading:
     """One rank's device. A value stays None where its check did not run."""
 
     rank: int
@@ -75,7 +75,7 @@ class Report:
     mesh: dict[str, int]
     precision: str
     backend: str | None = None
-    ranks: list[Device] = field(default_factory=list)
+    ranks: list[DeviceReading] = field(default_factory=list)
     links: list[Connection] = field(default_factory=list)
     groups: list[Connection] = field(default_factory=list)
     findings: list[Problem] = field(default_factory=list)
@@ -107,7 +107,7 @@ class Report:
 def blank_report(config: Config, hosts: Sequence[str]) -> Report:
     mesh = {axis: getattr(config.mesh, axis) for axis in ("pp", "tp", "dp")}
     mesh |= {axis: n for axis in ("cp", "ep") if (n := getattr(config.mesh, axis) or 1) > 1}
-    devices = [Device(rank, host) for rank, host in enumerate(hosts)]
+    devices = [DeviceReading(rank, host) for rank, host in enumerate(hosts)]
     return Report(mesh, config.train.precision, ranks=devices)
 
 

@@ -21,7 +21,8 @@ from trainer.runs.files import write_json
 
 
 def run_doctor(config: Config, task: DoctorTask, doing: Callable[[str], None]) -> int:
-    rank, hosts = int(os.environ["RANK"]), os.environ[HOSTS_VARIABLE].split(" ")
+    rank = int(os.environ["RANK"])
+    hosts = os.environ[HOSTS_VARIABLE].split(" ")
     if rank:
         _serve(config, rank)
         return 0
@@ -58,7 +59,8 @@ def _serve(config: Config, rank: int) -> None:
 
 def _store(host: bool = False) -> dist.Store:
     """A rank that cannot reach it keeps trying, until rank 0 has named it and ended the job."""
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     return dist.TCPStore(
         address,
         port,

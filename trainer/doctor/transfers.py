@@ -13,12 +13,14 @@ from trainer.doctor.devices import synchronize
 _SMALLEST_BYTES = 2**16
 _LARGEST_BYTES = {"cuda": 2**28, "cpu": 2**24}
 _LONG_ENOUGH_S = 0.04  # messages grow until they take this long, so a slow link gets small ones
-_PINGS, _TRIALS = 20, 3
+_PINGS = 20
+_TRIALS = 3
 _MOST_PINGING_S = 1.0
 _SCRAMBLE = 2_654_435_761  # any large odd number
 _AWAITED_BYTES = 2**23
 _KEPT_WAITING_S = 0.5  # longer than it takes to time a product
-_STOP, _PING = -1, 0
+_STOP = -1
+_PING = 0
 
 
 class Reading(NamedTuple):
@@ -37,7 +39,9 @@ class Link:
     """One end of a link. Each end takes its turn as the sender, which decides the sizes."""
 
     def __init__(self, peer: int, group: dist.ProcessGroup, wire: torch.device) -> None:
-        self._peer, self._group, self._wire = peer, group, wire
+        self._peer = peer
+        self._group = group
+        self._wire = wire
         self._note = torch.zeros(1, dtype=torch.int64, device=wire)
 
     def measure(self) -> Reading:
@@ -79,7 +83,8 @@ class Link:
         pings: list[float] = []
         while len(pings) < _PINGS and sum(pings) < _MOST_PINGING_S:
             pings.append(self._round_trip_s(_PING))
-        latency_s, size = min(pings) / 2, _SMALLEST_BYTES
+        latency_s = min(pings) / 2
+        size = _SMALLEST_BYTES
         while True:
             payload = pattern(size, self._wire)
             seconds = min(self._transfer_s(payload) for _ in range(_TRIALS))
@@ -103,7 +108,8 @@ class Link:
         return time.perf_counter() - began
 
     def _receive_all(self) -> bool:
-        intact, wanted = True, torch.empty(0)
+        intact = True
+        wanted = torch.empty(0)
         while (size := self._hear()) != _STOP:
             if size == _PING:
                 self._tell(_PING)

@@ -24,7 +24,8 @@ def usable_gpu(local_rank: int) -> torch.device:
 
 
 def _why_unusable(reason: str) -> str:
-    driver, cuda = driver_version(), torch.version.cuda
+    driver = driver_version()
+    cuda = torch.version.cuda
     major = (driver or "").partition(".")[0]
     served = [n for n, oldest in _OLDEST_DRIVER.items() if major.isdigit() and int(major) >= oldest]
     if not served:

@@ -64,21 +64,30 @@ class Engine(StagedEngine):
     ) -> None:
         model = model if trains else model.frozen()
         require_precision(world.device, config.train.precision)
-        mesh, place, watch = layout.mesh, layout.mesh.place(world.rank), Stopwatch(world.device)
+        mesh = layout.mesh
+        place = layout.mesh.place(world.rank)
+        watch = Stopwatch(world.device)
         tp_group = world.along(mesh, "tp") if mesh.tp > 1 else None
-        sharded, overlap = mesh.sequence_parallel, config.mesh.tp_overlap
+        sharded = mesh.sequence_parallel
+        overlap = config.mesh.tp_overlap
         tp = TensorParallel(watch, mesh.tp, place.tp, sharded, tp_group, overlap)
         units = [n for chunk in layout.schedule.chunks_of(place.stage) for n in layout.units(chunk)]
         context = rank_context(
             config, model, units, tp, world.device, world.rank, mesh, world, layout.compiled
         )
         # The values come last, when the masters exist and the groups have their memory.
-        fresh, context.source = context.source, None
+        fresh = context.source
+        context.source = None
         module = StagedModule(model, layout, context, world)
         store = ParameterStore(config, model, layout, module, context, world)
         super().__init__(config, layout, module, store.optimizer)
-        self.context, self.store, self.layout, self.world = context, store, layout, world
-        self.watch, self.place, self._clip = watch, place, config.optim.clip
+        self.context = context
+        self.store = store
+        self.layout = layout
+        self.world = world
+        self.watch = watch
+        self.place = place
+        self._clip = config.optim.clip
         self._model = model
         self._program = layout.step_programs(world.on_nccl)[place.stage]
         hidden_dtype = torch.float32 if model.fp32_hidden else context.dtype
@@ -95,13 +104,15 @@ class Engine(StagedEngine):
 
     def reschedule(self, layout: Layout) -> None:
         """Go on with a layout that differs only in its number or order of microbatches."""
-        self.layout, self.memory.peak_bytes = layout, 0
+        self.layout = layout
+        self.memory.peak_bytes = 0
         self._program = layout.step_programs(self.world.on_nccl)[self.place.stage]
         self.__dict__.pop("_forward_program", None)
 
     def train_batch(self, batches: Sequence[Batch], lr: float) -> StepResult:
         """Take a step on this pipeline's microbatches. It is timed from the last `watch.laps()`."""
-        watch, store = self.watch, self.store
+        watch = self.watch
+        store = self.store
         with self.memory.measuring():
             watch.switch("optimizer")
             store.clear_gradients()
@@ -109,16 +120,18 @@ class Engine(StagedEngine):
             watch.switch("wait")
             terms = self._open(batches)
             opening = watch.switch("other")
-            batches, reduction = self._own(batches), store.reduction()
+            batches = self._own(batches)
+            reduction = store.reduction()
             execution = self._executor.run(self._program, batches, reduction)
             store.reduce(reduction)
             watch.switch("optimizer")
             share = store.squared_norm()
             watch.switch("wait")
-            shares = share, execution.tallies.get(ROUTER_LOSS, 0.0), *self._loss(execution, batches)
+            shares = share, execution.sums.get(ROUTER_LOSS, 0.0), *self._loss(execution, batches)
             squares, routing, loss, supervised = self._totals(*shares)
             count = max(supervised, 1)
-            loss, norm = loss / count, math.sqrt(squares) / count
+            loss = loss / count
+            norm = math.sqrt(squares) / count
             if supervised and math.isfinite(loss + norm):
                 self.world.doing("updating the weights")
                 watch.switch("optimizer")
@@ -142,12 +155,15 @@ class Engine(StagedEngine):
 
     def _own(self, batches: Sequence[Batch]) -> list[Batch]:
         """This rank's part of each microbatch."""
-        mesh, library = self.layout.mesh, self._model.library
+        mesh = self.layout.mesh
+        library = self._model.library
         if mesh.ep > 1 and library and not library.packs:
             # It is called once for each document, and ep's ranks must make equal numbers of calls.
             own = [len(b.documents.lengths if b.documents else b.tokens) for b in batches]
             dist.all_reduce(most := torch.tensor(own), dist.ReduceOp.MAX, self.world.control)
-            batches = [replace(b, calls=n) for b, n in zip(batches, most.tolist(), strict=True)]
+            batches = [
+                replace(b, max_documents=n) for b, n in zip(batches, most.tolist(), strict=True)
+            ]
         return [batch.part(mesh.cp, self.place.cp) for batch in batches]
 
     def eval_batch(self, batches: Sequence[Batch]) -> tuple[float, int]:

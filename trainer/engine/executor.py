@@ -42,7 +42,7 @@ class Execution:
 
     losses: list[Tensor] = field(default_factory=list)
     metrics: list[tuple[str, Tensor]] = field(default_factory=list)
-    tallies: dict[str, Tensor] = field(default_factory=dict)
+    sums: dict[str, Tensor] = field(default_factory=dict)
     sent: dict[Transfer, int] = field(default_factory=dict)
     arrived: dict[Transfer, int] = field(default_factory=dict)
     sent_bytes: int = 0
@@ -67,8 +67,11 @@ class Executor:
         transport: Transport,
         doing: Callable[[object], None],
     ) -> None:
-        self._chunks, self._transport, self._doing = chunks, transport, doing
-        self._step, self._watch = context.step, context.step.watch
+        self._chunks = chunks
+        self._transport = transport
+        self._doing = doing
+        self._step = context.step
+        self._watch = context.step.watch
         self._last_chunk = len(layout.schedule.placement) - 1
         self._ranks = next(ranks for ranks in layout.mesh.groups("pp") if context.rank in ranks)
         self._ready: dict[tuple[bool, int, int], Tensor] = {}
@@ -82,7 +85,8 @@ class Executor:
         early = reduction if reduction and reduction.overlaps else None
         last = _last_microbatches(program) if early else {}
         transfers = sum(not isinstance(order, Action) for order in program)
-        watch, execution = self._watch, Execution()
+        watch = self._watch
+        execution = Execution()
         receives: dict[Action, tuple[Transfer, Callable[[], Tensor]]] = {}
         sends: deque[tuple[Transfer, Callable[[], object]]] = deque()
         for order in program:
@@ -90,7 +94,8 @@ class Executor:
                 transfer = order.transfer
                 receives[transfer.consumer] = transfer, self._transport.receive(transfer.source)
             elif isinstance(order, Send):
-                transfer, transfers = order.transfer, transfers - 1
+                transfer = order.transfer
+                transfers = transfers - 1
                 execution.sent[transfer] = watch.switch("wait")
                 execution.sent_bytes += self._ready[_slot(transfer.consumer)].nbytes
                 sends.append((transfer, self._send(transfer)))
@@ -98,7 +103,8 @@ class Executor:
                     self._finish(*sends.popleft())
             else:
                 if order in receives:
-                    transfer, transfers = self._await(*receives.pop(order)), transfers - 1
+                    transfer = self._await(*receives.pop(order))
+                    transfers = transfers - 1
                     execution.arrived[transfer] = watch.switch("other")
                 if early and not transfers:
                     early.release()
@@ -130,14 +136,16 @@ class Executor:
         self, action: Action, batch: Batch, execution: Execution, finished: Finished | None
     ) -> None:
         kind, number, microbatch = action
-        chunk, key, last = self._chunks[number], (number, microbatch), number == self._last_chunk
+        chunk = self._chunks[number]
+        key = (number, microbatch)
+        last = number == self._last_chunk
         if kind == "F":
             y, stash = chunk.forward(
                 self._ready.pop(_slot(action)) if number else batch.tokens, batch, finished
             )
             execution.metrics += stash.metrics
-            for name, value in stash.tallies:
-                execution.tallies[name] = execution.tallies.get(name, 0) + value
+            for name, value in stash.sums:
+                execution.sums[name] = execution.sums.get(name, 0) + value
             if last:
                 execution.losses.append(y)
             else:

@@ -26,7 +26,8 @@ class MemoryMeter:
     are traced, and that figure stands for the later steps, which repeat them."""
 
     def __init__(self, device: torch.device, resident_bytes: int) -> None:
-        self._device, self.resident_bytes = device, resident_bytes
+        self._device = device
+        self.resident_bytes = resident_bytes
         self.peak_bytes = self.reserved_bytes = 0
 
     @contextmanager
@@ -65,7 +66,8 @@ def _allocations() -> Iterator[list[tuple[int, int]]]:
     """Addresses and signed sizes, from PyTorch's profiler with only its memory events on, which
     `torch.profiler` does not offer."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces its start and stop
-    state, extras = _profiler.ProfilerState.KINETO, _profiler._ExperimentalConfig()
+    state = _profiler.ProfilerState.KINETO
+    extras = _profiler._ExperimentalConfig()
     config = _profiler.ProfilerConfig(state, False, True, False, False, False, extras)
     activities = {_profiler.ProfilerActivity.CPU}
     changes: list[tuple[int, int]] = []

@@ -76,7 +76,8 @@ class Parked:
     """
 
     def __init__(self, engine: Engine, model: ModelSpec, in_memory: bool) -> None:
-        self._model, self._updates = model, engine.store.updates
+        self._model = model
+        self._updates = engine.store.updates
         held = dict(_held(engine, model))
         sizes = [len(live) for live in held.values()]
         copies = _buffer(sum(sizes), in_memory).split(sizes)
@@ -87,7 +88,8 @@ class Parked:
 
     def restore(self, engine: Engine) -> None:
         """Fill an engine that was built without weights. Every rank calls this."""
-        world, wanted = engine.world, dict(_held(engine, self._model))
+        world = engine.world
+        wanted = dict(_held(engine, self._model))
         world.doing("waiting for the other ranks to build their new stages")
         holders: dict[_Key, list[tuple[int, _Range]]] = defaultdict(list)
         parked = world.all_gather(list(self._copies))

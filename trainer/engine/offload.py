@@ -26,7 +26,8 @@ class HostOptimizer:
     weights go up. Two pinned buffers for each direction and type take turns."""
 
     def __init__(self, flats: Sequence[Flat], optim: OptimConfig, device: torch.device) -> None:
-        self._optim, self._cuda = optim, device.type == "cuda"
+        self._optim = optim
+        self._cuda = device.type == "cuda"
         self._pieces = [
             _Piece(
                 flat.gradients[flat.own][run],

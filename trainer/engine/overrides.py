@@ -72,7 +72,8 @@ class StagedModule(PipelineModule):
                 )
             specs.append(LayerSpec(unit_class(unit), unit, context, mode == "selective"))
             starts.append(len(specs))
-        self.schedule, mesh = layout.schedule, layout.mesh
+        self.schedule = layout.schedule
+        mesh = layout.mesh
         self.parts = [starts[bound] for bound in layout.bounds]
         # DeepSpeed's groups come from the job too, so that a new plan makes none again.
         with _replaced(deepspeed.comm, new_group=world.group):
@@ -137,7 +138,8 @@ class FlatOptimizer(bf16_optimizer.BF16_Optimizer):
         groups: Mapping[str, dist.ProcessGroup],
         offload: bool,
     ) -> None:
-        self._partitions, self._offload = [groups[bucket.axis] for bucket in buckets], offload
+        self._partitions = [groups[bucket.axis] for bucket in buckets]
+        self._offload = offload
         release_freed_memory()
         with _replaced(bf16_optimizer, see_memory_usage=_nothing):  # it collects all garbage
             super().__init__(
@@ -160,14 +162,16 @@ class FlatOptimizer(bf16_optimizer.BF16_Optimizer):
 
     def _split_flat_tensor(self, flat_tensor: Tensor, num_elem_list: list[int]) -> list[Tensor]:
         """DeepSpeed calls this right after it has made a group's master on the device."""
-        n, masters = len(self.bf16_groups) - 1, self.fp32_groups_flat_partition
+        n = len(self.bf16_groups) - 1
+        masters = self.fp32_groups_flat_partition
         own = self.bf16_partitioned_groups[n][self._partitions[n].rank()]
         if own.dtype == torch.float32 and not self._offload:
             masters[n] = own.data
         return super()._split_flat_tensor(flat_tensor, num_elem_list)
 
     def _flat(self, n: int, bucket: Bucket) -> Flat:
-        master, gradients = self.fp32_groups_flat_partition[n], self.fp32_groups_gradients_flat[n]
+        master = self.fp32_groups_flat_partition[n]
+        gradients = self.fp32_groups_gradients_flat[n]
         start = self._partitions[n].rank() * len(master)
         own = slice(start, start + len(master))
         if not self._offload:

@@ -20,7 +20,8 @@ class Reduction:
     def __init__(
         self, flats: Sequence[Flat], groups: Mapping[str, dist.ProcessGroup], dtype: torch.dtype
     ) -> None:
-        self._groups, self._dtype = groups, dtype
+        self._groups = groups
+        self._dtype = dtype
         self._waiting = [flat for flat in flats if groups[flat.bucket.axis].size() > 1]
         self._unfinished = {unit for flat in self._waiting for unit in flat.bucket.units}
         self._released = False

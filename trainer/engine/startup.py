@@ -25,7 +25,8 @@ _LATE_IMPORTS = (
     "trainer.engine.engine",
 )
 _NO_COMPILER = "TORCHDYNAMO_DISABLE"
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 @collection_paused()
@@ -76,9 +77,11 @@ def join(device: str, timeout_s: float) -> World:
     timeout = timedelta(seconds=timeout_s)
     # DeepSpeed's subgroups would get 30 minutes whatever it is told.
     vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
     store = _open_store(rank, size, timeout)
-    place, backend = torch.device("cpu"), "gloo"
+    place = torch.device("cpu")
+    backend = "gloo"
     if device == "cuda":
         place = usable_gpu(int(os.environ["LOCAL_RANK"]))
         os.environ["LOCAL_RANK"] = str(place.index)  # DeepSpeed takes it for the device's index

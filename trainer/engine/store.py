@@ -37,12 +37,18 @@ class ParameterStore:
         context: RankContext,
         world: World,
     ) -> None:
-        self.weights, self.updates = context.parameters, 0
-        self._specs, self._world, self._context = model.params, world, context
-        self._mesh, self._zero, self._watch = layout.mesh, layout.zero, context.step.watch
+        self.weights = context.parameters
+        self.updates = 0
+        self._specs = model.params
+        self._world = world
+        self._context = context
+        self._mesh = layout.mesh
+        self._zero = layout.zero
+        self._watch = context.step.watch
         self._names: dict[Tensor, str] = {w: n for n, w in self.weights.items() if w.requires_grad}
         self._sum_dtype = DTYPES[config.deepspeed.communication_data_type]
-        mesh, trained = layout.mesh, [p for p in model.params.values() if p.trainable]
+        mesh = layout.mesh
+        trained = [p for p in model.params.values() if p.trainable]
         axes = sorted({"replicas", *(param.replica_axis for param in trained)})
         self._replicas = {axis: world.along(mesh, axis) for axis in axes}
         sizes = sorted({param.tp_copies(mesh) for param in trained} - {1})
@@ -50,7 +56,8 @@ class ParameterStore:
         tied = module.get_tied_weights_and_groups()
         self._tied = [(weight, group) for weight, group in tied if group.size() > 1]
         units = [unit for chunk in module.chunks for unit in layout.units(chunk)]
-        size, offload = config.deepspeed.reduce_bucket_size, config.memory.offload != "none"
+        size = config.deepspeed.reduce_bucket_size
+        offload = config.memory.offload != "none"
         # A stage may have nothing to train, and an optimizer refuses that.
         stand_in = nn.Parameter(torch.zeros(1, device=context.device, dtype=context.dtype))
         buckets = sort_into_buckets(model, units, self.weights, mesh, size)
@@ -85,7 +92,8 @@ class ParameterStore:
             values = source(spec, self._context.held_shard(spec)).detach()
             assign(weight, values)
             if name in masters and (self._host or weight.dtype != torch.float32):
-                master, offset = masters[name].values["weight"], masters[name].offset
+                master = masters[name].values["weight"]
+                offset = masters[name].offset
                 master.copy_(values.reshape(-1)[offset : offset + len(master)])
             del values
             if spec.numel >= _LARGE_VALUES:  # or its temporary copies would fragment the heap
@@ -154,7 +162,8 @@ class ParameterStore:
         start = run.start
         stop = 0
         for param in flat.bucket.params:
-            begin, stop = stop, stop + param.numel()
+            begin = stop
+            stop = stop + param.numel()
             if self._names.get(param) not in self._counted:
                 yield from flat.gradients[start : min(begin, run.stop)].split(_DOT_VALUES)
                 start = max(start, stop)
@@ -188,10 +197,12 @@ class ParameterStore:
         """After a step, their gradients are the clipped ones that it applied."""
         found = []
         for flat in self._flats:
-            flats, size = {"weight": flat.master, **flat.moments}, len(flat.master)
+            flats = {"weight": flat.master, **flat.moments}
+            size = len(flat.master)
             begin = -flat.own.start  # of each parameter, in this rank's run
             for param in flat.bucket.params:
-                start, stop = max(begin, 0), min(begin + param.numel(), size)
+                start = max(begin, 0)
+                stop = min(begin + param.numel(), size)
                 if start < stop and param in self._names:
                     spec = self._specs[self._names[param]]
                     shard = spec.shard_of(self._mesh, self._world.rank)

@@ -56,7 +56,7 @@ def summarize(
         recorded[name].append(value)
     routed = {
         int(name.split(".")[1]): counts.tolist()
-        for name, counts in execution.tallies.items()
+        for name, counts in execution.sums.items()
         if name.startswith("layers.")
     }
     place = layout.mesh.place(world.rank)

@@ -25,11 +25,14 @@ class Links:
     def __init__(
         self, layout: Layout, world: World, shape: tuple[int, ...], dtype: torch.dtype
     ) -> None:
-        self._shape, self._dtype, self._device = shape, dtype, world.device
+        self._shape = shape
+        self._dtype = dtype
+        self._device = world.device
         # gloo, which ranks that share a GPU use, sends host memory only.
         self._wire = world.device if world.on_nccl else torch.device("cpu")
         self._peers: dict[int, tuple[int, dist.ProcessGroup]] = {}
-        mesh, placement = layout.mesh, layout.schedule.placement
+        mesh = layout.mesh
+        placement = layout.schedule.placement
         edges = zip(placement, placement[1:], strict=False)
         for low, high in sorted({(min(edge), max(edge)) for edge in edges if edge[0] != edge[1]}):
             for pair in zip(mesh.stage_ranks(low), mesh.stage_ranks(high), strict=True):

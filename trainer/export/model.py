@@ -159,7 +159,8 @@ def _writer(
     manifest: Manifest, config: Config
 ) -> tuple["NativeExport | LibraryExport", dict[str, Any], dict[str, Any]]:
     """The writer, the source's record, and that record with the length that was trained."""
-    source, seq_len = manifest.source or {}, config.data.seq_len
+    source = manifest.source or {}
+    seq_len = config.data.seq_len
     if not manifest.architecture:
         from trainer.backends.transformers.export import LibraryExport
 

@@ -13,7 +13,8 @@ def _read(model: ModelConfig) -> tuple[Family, Settings]:
     found = Settings(f"model.pretrained={model.pretrained}", read_json(config_file(model)))
     if found.get("model_type") not in family_names():
         raise found.unsupported("model_type", f"The native ones are {', '.join(family_names())}.")
-    family, values = family_of(found.get("model_type")), found.values
+    family = family_of(found.get("model_type"))
+    values = found.values
     aliased = {key: values[alias] for alias, key in family.aliases.items() if alias in values}
     return family, Settings(found.shown, family.defaults | values | aliased)
 

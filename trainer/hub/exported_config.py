@@ -42,7 +42,8 @@ def builtin_source(model: ModelSpec, seq_len: int) -> dict[str, Any]:
 
 def as_trained(source: dict[str, Any], stop_tokens: list[int], vocab: int) -> dict[str, Any]:
     """The source's settings, with the stop tokens that the run has taught the model."""
-    stop_tokens, settings = [token for token in stop_tokens if token < vocab], source["config"]
+    stop_tokens = [token for token in stop_tokens if token < vocab]
+    settings = source["config"]
     if settings.get("eos_token_id") is None and isinstance(settings.get("text_config"), dict):
         settings = settings | {
             "text_config": with_stop_tokens(settings["text_config"], stop_tokens)

@@ -37,7 +37,8 @@ def model_family(model: ModelSpec) -> Family:
 
 
 def _hub_name(family: Family, name: str) -> str:
-    names, hub = family.hub_names, family.hub_name
+    names = family.hub_names
+    hub = family.hub_name
     if name == "head.weight":
         return HEAD
     if name.startswith("head.norm."):

@@ -44,7 +44,8 @@ def write_tensors(path: Path, entries: Mapping[str, LazyTensor]) -> dict[str, An
     end = 0
     for name in names:
         entry = entries[name]
-        start, end = end, end + entry.size
+        start = end
+        end = end + entry.size
         header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -117,7 +117,8 @@ class PretrainedWeights:
 
     def _read_experts(self, param: ParamSpec, shard: Shard) -> Tensor:
         """Stack the shard's experts. The tensors of the others are not opened."""
-        values, row = torch.empty(shard.shape(param.shape)), 0
+        values = torch.empty(shard.shape(param.shape))
+        row = 0
         for location in self._locations[param.name]:
             if location.expert in range(shard.start, shard.stop):
                 part = self._headers[location.tensor].make()

@@ -71,9 +71,11 @@ class NativeExport:
         self, lora: LoraConfig, base: str, revision: str | None, weights: _Weights
     ) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
         """The settings and the tensors of a PEFT adapter."""
-        model, family = self.model, model_family(self.model)
+        model = self.model
+        family = model_family(self.model)
         adapted = (name.split(".")[-2] for name in model.params if name.endswith(".lora_b"))
-        targets, tables = list(dict.fromkeys(map(family.hub_name, adapted))), trained_tables(model)
+        targets = list(dict.fromkeys(map(family.hub_name, adapted)))
+        tables = trained_tables(model)
         tied = "head.weight" not in model.params
         settings = peft_settings(lora, base, revision, targets, family.transposed, [*tables], tied)
         tensors = {
@@ -103,7 +105,8 @@ def with_stack_adapters(
 
     PEFT wraps a module once for each of its adapted parameters, so the first lies innermost.
     """
-    tensors, modules = dict(tensors), [path.rpartition(".")[0] for path in stacks]
+    tensors = dict(tensors)
+    modules = [path.rpartition(".")[0] for path in stacks]
     for n, (module, stack) in enumerate(zip(modules, stacks.values(), strict=True)):
         wrapper = PEFT_PREFIX + module + ".base_layer" * modules[n + 1 :].count(module)
         tensors[f"{wrapper}.lora_A.weight"], tensors[f"{wrapper}.lora_B.weight"] = _matrices(stack)
@@ -121,7 +124,8 @@ def with_stack_adapters(
 def _matrices(stack: StackAdapter) -> tuple[LazyTensor, LazyTensor]:
     """PEFT's first matrix goes expert by expert, and its second has the experts innermost."""
     first, second = stack
-    (experts, rank, inputs), outputs = first.shape, second.shape[1]
+    (experts, rank, inputs) = first.shape
+    outputs = second.shape[1]
     return (
         LazyTensor("F32", (experts * rank, inputs), lambda: first.make().flatten(0, 1)),
         LazyTensor(

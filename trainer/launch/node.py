@@ -99,7 +99,8 @@ class Node:
         self._order = order
         self._training = False
         descriptors = self._supervisor.take_descriptors()
-        terminal, self._lock = descriptors[:1], descriptors[1:]
+        terminal = descriptors[:1]
+        self._lock = descriptors[1:]
         # A fork after CUDA's driver is initialised cannot use it, and importing DeepSpeed does so.
         fork = self._local and order["device"] == "cpu" and _preload(Path(order["folder"]))
         for number, local_rank, local_size in order["seats"]:

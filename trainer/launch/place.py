@@ -71,7 +71,8 @@ def _typed_into_srun_shell(environment: Mapping[str, str]) -> bool:
 
 
 def _torch_style(environment: Mapping[str, str]) -> Place:
-    size, address = int(environment["WORLD_SIZE"]), environment["MASTER_ADDR"]
+    size = int(environment["WORLD_SIZE"])
+    address = environment["MASTER_ADDR"]
     local_size = int(environment.get("LOCAL_WORLD_SIZE") or environment.get("LOCAL_SIZE") or 0)
     return Place(
         "torchrun" if "TORCHELASTIC_RUN_ID" in environment else "deepspeed",

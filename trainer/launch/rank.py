@@ -54,7 +54,8 @@ def check_agreement(views: Sequence[tuple[str, dict[str, str]]]) -> None:
         seen = [values.get(key, "unset") for _, values in views]
         usual = Counter(seen).most_common(1)[0][0]
         if odd := [rank for rank, value in enumerate(seen) if value != usual]:
-            first, other = odd[0], seen.index(usual)
+            first = odd[0]
+            other = seen.index(usual)
             hosts = ", ".join(dict.fromkeys(views[rank][0] for rank in odd))
             raise InputError(
                 f"The ranks disagree on {key}: rank {first} on {views[first][0]} has "

@@ -56,7 +56,8 @@ def _view(config: Config, place: Place) -> dict[str, str]:
 def join(config: Config, place: Place, timeout_s: float) -> Channel:
     """On every rank but 0."""
     deadline = time.monotonic() + timeout_s
-    address, port = LOOPBACK if place.one_host else place.address, place.port
+    address = LOOPBACK if place.one_host else place.address
+    port = place.port
     if store := _torchrun_store(place, timeout_s):
         port = int(store.get(_store_key()))
     while True:
@@ -84,7 +85,8 @@ def gather(config: Config, place: Place, peers: list[Peer], timeout_s: float) ->
     views = {0: (socket.gethostname(), _view(config, place))}
     own = LOOPBACK
     for channel, hello in _arrivals(config, place, views, timeout_s):
-        rank, address = hello["seat"][0], _plain(channel.socket.getpeername()[0])
+        rank = hello["seat"][0]
+        address = _plain(channel.socket.getpeername()[0])
         peers.append(Peer(channel, hello["host"], [Seat(*hello["seat"])], address))
         if rank in views or not 0 < rank < place.size:
             raise InputError(
@@ -104,7 +106,8 @@ def gather(config: Config, place: Place, peers: list[Peer], timeout_s: float) ->
 def _arrivals(
     config: Config, place: Place, here: Container[int], timeout_s: float
 ) -> Iterator[tuple[Channel, Any]]:
-    began, announced = time.monotonic(), False
+    began = time.monotonic()
+    announced = False
     strangers: list[Channel] = []
     with _listen(place, timeout_s) as server:
         while missing := [rank for rank in range(place.size) if rank not in here]:

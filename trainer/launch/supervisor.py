@@ -154,7 +154,8 @@ class Supervisor:
         self._now += min(time.monotonic() - began, 1.0)
 
     def _note(self, peer: Peer, message: Message) -> None:
-        kind, rank = message["kind"], message.get("rank", 0)
+        kind = message["kind"]
+        rank = message.get("rank", 0)
         self._stop.merge(message.get("signal", 0), message.get("urgent", False))
         if kind == "beat":
             if message["since"] != self._beats.get(rank, {}).get("since"):
@@ -163,7 +164,8 @@ class Supervisor:
         elif kind == "cleared":
             self._cleared.add(peer.channel)
         elif kind in ("ended", "died") and rank not in self._endings:
-            who, log = causes.name_ranks([rank], self._hosts), rundir.log_path(self._folder, rank)
+            who = causes.name_ranks([rank], self._hosts)
+            log = rundir.log_path(self._folder, rank)
             if kind == "ended":
                 self._endings[rank] = causes.reported(message, who, log)
             else:

@@ -39,7 +39,8 @@ class Channel:
         return self._inbox.popleft() if self._inbox else None
 
     def take_descriptors(self) -> list[int]:
-        taken, self._descriptors = self._descriptors, []
+        taken = self._descriptors
+        self._descriptors = []
         return taken
 
     def close(self) -> None:

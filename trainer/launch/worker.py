@@ -27,7 +27,8 @@ def _serve(task: str) -> int:
     config, token = handover.take()
     place = detect(lone_task=True)
     assert place, "only srun and DeepSpeed's node launcher start this module"
-    launcher, hardware = config.launcher, config.hardware
+    launcher = config.launcher
+    hardware = config.hardware
     if launcher.kind == "slurm" and launcher.gpus_per_node != 0 and not hardware.device:
         # GPUs are being paid for: if none shows, that is an error, not a run on CPUs.
         config = replace(config, hardware=replace(hardware, device="cuda"))

@@ -54,7 +54,8 @@ class Family:
         self, architecture: Architecture, stream: ResidualStream
     ) -> list[list[ResidualBlock]]:
         mlp = MlpBlock(stream, Adapters(), architecture.mlp, architecture.mlp_bias, self.activation)
-        a, attention = architecture, self.attention(architecture, stream)
+        a = architecture
+        attention = self.attention(architecture, stream)
         sizes = a.experts, a.experts_per_token, a.expert_mlp, a.normalize_choices
         sparse = ExpertsBlock(stream, Adapters(), *sizes) if a.experts else mlp
         return [[attention, mlp if n in a.dense_layers else sparse] for n in range(a.layers)]

@@ -62,13 +62,15 @@ def check_also_train(lora: LoraConfig) -> None:
 
 
 def native_spec(kind: str, architecture: Architecture, lora: LoraConfig, seq_len: int) -> ModelSpec:
-    a, family = architecture, family_of(architecture.family)
+    a = architecture
+    family = family_of(architecture.family)
     if a.positions and seq_len > a.positions:
         raise InputError(
             f"data.seq_len={seq_len} is more than the model's {a.positions} learned "
             f"positions. Use data.seq_len={a.positions} or less."
         )
-    fused, frozen = a.attention == "fused", lora.rank > 0
+    fused = a.attention == "fused"
+    frozen = lora.rank > 0
     quantized = lora.quantize != "none"
     stream = ResidualStream(a.hidden, family.norm, a.norm_eps, a.dropout, fused, frozen, quantized)
     layers = family.layers(a, stream)

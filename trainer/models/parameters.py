@@ -78,9 +78,12 @@ class ParamSpec:
         """The part of the rank at this position, among so many along the split axis."""
         if self.split_dim is None:
             return Shard(0, 0, self.shape[0] if self.shape else 1)
-        steps, copies = self.shape[self.split_dim] // self.split_step, self.copies(ranks)
-        parts, part = ranks // copies, position // copies
-        start, stop = part * steps // parts, (part + 1) * steps // parts
+        steps = self.shape[self.split_dim] // self.split_step
+        copies = self.copies(ranks)
+        parts = ranks // copies
+        part = position // copies
+        start = part * steps // parts
+        stop = (part + 1) * steps // parts
         return Shard(self.split_dim, start * self.split_step, stop * self.split_step)
 
     def shard_of(self, mesh: Mesh, rank: int) -> Shard:

@@ -81,7 +81,8 @@ class Settings:
 
 def read_experts(settings: Settings, width_key: str) -> dict[str, Any]:
     """The fields of an Architecture that every mixture of experts has."""
-    experts, chosen = settings.count("num_local_experts"), settings.count("num_experts_per_tok")
+    experts = settings.count("num_local_experts")
+    chosen = settings.count("num_experts_per_tok")
     if experts > _MOST_EXPERTS:
         raise settings.refusal("num_local_experts", f"The limit is {_MOST_EXPERTS:,} experts.")
     if chosen > experts:
@@ -114,19 +115,16 @@ def read_rope(settings: Settings) -> tuple[float, RopeScaling | None]:
     rope.only("rope_type", "default", "linear", "llama3", "yarn")
     rope.only("partial_rotary_factor", 1.0)
     settings.only("rope_interleaved", False)
-    theta, kind = (
-        rope.number("rope_theta", Architecture.rope_theta),
-        rope.get("rope_type", "default"),
-    )
+    theta = rope.number("rope_theta", Architecture.rope_theta)
+    kind = rope.get("rope_type", "default")
     if kind in ("default", "linear"):
         return theta, RopeScaling(kind, rope.number("factor")) if kind == "linear" else None
-    original, longest = (
-        "original_max_position_embeddings",
-        settings.count("max_position_embeddings"),
-    )
+    original = "original_max_position_embeddings"
+    longest = settings.count("max_position_embeddings")
     positions = settings.count(original, rope.count(original, longest))
     if kind == "llama3":
-        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        low = rope.number("low_freq_factor")
+        high = rope.number("high_freq_factor")
         return theta, RopeScaling(kind, rope.number("factor"), low, high, positions)
     factor = rope.number("factor", longest / positions)
     amplitude = 1 + (growth := 0.1 * math.log(max(factor, 1)))
@@ -135,6 +133,7 @@ def read_rope(settings: Settings) -> tuple[float, RopeScaling | None]:
             1 + growth * rope.number("mscale_all_dim")
         )
     amplitude = rope.number("attention_factor", amplitude)
-    low, high = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
+    low = rope.number("beta_slow", 1)
+    high = rope.number("beta_fast", 32)
     truncate = "truncate" not in given or rope.flag("truncate")
     return theta, RopeScaling(kind, factor, low, high, positions, amplitude, truncate)

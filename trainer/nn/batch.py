@@ -33,19 +33,19 @@ class Batch:
     labels: Tensor
     positions: Tensor
     documents: Documents | None = None  # None where each sequence is one document
-    draw: tuple[int, int] | None = None  # seed and step; None turns dropout off
-    places: Sequence[int] = ()  # of its sequences in the global batch; by default from 0 on
+    dropout_seed: tuple[int, int] | None = None  # seed and step; None turns dropout off
+    global_indices: Sequence[int] = ()  # of its sequences; by default from 0 on
     supervised: Sequence[int] = ()  # the number of targets in each sequence
-    calls: int = 1  # the most documents that any replica has in this microbatch, where that matters
+    max_documents: int = 1  # of any replica in this microbatch, where that matters
     whole: "Batch | None" = None  # under cp, the microbatch of which this is a run of positions
     start: int = 0  # where that run starts
 
     @property
     def first(self) -> int:
-        return self.place(0)
+        return self.global_index(0)
 
-    def place(self, sequence: int) -> int:
-        return self.places[sequence] if self.places else sequence
+    def global_index(self, sequence: int) -> int:
+        return self.global_indices[sequence] if self.global_indices else sequence
 
     def part(self, parts: int, number: int) -> "Batch":
         """The run of positions that one cp rank works on."""
@@ -74,7 +74,7 @@ class Batch:
         mask = torch.empty((len(self.tokens), *shape), dtype=torch.bool, device=device)
         generator = torch.Generator(device)
         for n, row in enumerate(mask):
-            generator.manual_seed(seed_of(self.draw, self.place(n), *key))
+            generator.manual_seed(seed_of(self.dropout_seed, self.global_index(n), *key))
             row.bernoulli_(1 - dropout, generator=generator)
         return mask
 
@@ -83,10 +83,10 @@ def microbatches(
     sequences: Sequences,
     size: int,
     device: torch.device,
-    draw: tuple[int, int] | None = None,
-    places: Sequence[int] | int = 0,
+    dropout_seed: tuple[int, int] | None = None,
+    global_indices: Sequence[int] | int = 0,
 ) -> list[Batch]:
-    """`places` has each sequence's place in the global batch, or the first of a run of places."""
+    """`global_indices` has each sequence's index in the global batch, or the first of a run."""
 
     def move(array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -95,15 +95,18 @@ def microbatches(
         )
 
     whole = move(np.stack(sequences))
-    if isinstance(places, int):
-        places = range(places, places + len(sequences.tokens))
-    supervised, batches = (sequences.labels != IGNORED).sum(1).tolist(), []
+    if isinstance(global_indices, int):
+        global_indices = range(global_indices, global_indices + len(sequences.tokens))
+    supervised = (sequences.labels != IGNORED).sum(1).tolist()
+    batches = []
     for start in range(0, len(sequences.tokens), size):
         positions = sequences.positions[start : start + size]
         edges = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
         packed = len(edges) > len(positions) + 1
         documents = Documents(np.diff(edges).tolist(), move(edges)) if packed else None
         own = whole[:, start : start + size]
-        at, targets = (tuple(map(int, each[start : start + size])) for each in (places, supervised))
-        batches.append(Batch(own[0], own[1], own[2], documents, draw, at, targets))
+        at, targets = (
+            tuple(map(int, each[start : start + size])) for each in (global_indices, supervised)
+        )
+        batches.append(Batch(own[0], own[1], own[2], documents, dropout_seed, at, targets))
     return batches

@@ -43,10 +43,13 @@ def rank_context(
     if model.kind == "custom":
         modules, source = users_units(config.model, config.train.seed, units)
     else:
-        modules, source = {}, random_weights(model, config.train.seed)
-    dtype, step = DTYPES[config.train.precision], StepContext(tp.watch)
+        modules = {}
+        source = random_weights(model, config.train.seed)
+    dtype = DTYPES[config.train.precision]
+    step = StepContext(tp.watch)
     by_name = {model.units[index].name: module for index, module in modules.items()}
-    axes, seq_len = (tp, exchange("cp"), exchange("ep")), config.data.seq_len
+    axes = (tp, exchange("cp"), exchange("ep"))
+    seq_len = config.data.seq_len
     return RankContext(device, dtype, seq_len, *axes, step, rank, source, by_name, compiled)
 
 

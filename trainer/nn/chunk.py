@@ -40,7 +40,7 @@ class _Stashed(NamedTuple):
 class Stash(NamedTuple):
     segments: list[_Stashed]
     metrics: list[tuple[str, Tensor]]  # those that the forward recorded
-    tallies: list[tuple[str, Tensor]]
+    sums: list[tuple[str, Tensor]]
     finished: Finished | None
 
 
@@ -53,7 +53,8 @@ class Chunk:
         units: range,
         step: StepContext,
     ) -> None:
-        self._step, self._modules = step, modules
+        self._step = step
+        self._modules = modules
         self._segments = [
             _Part(s, 0 < s.start < len(model.units) - 1 and recompute[s.start] == "full")
             for s in model.segments(units, recompute)
@@ -76,7 +77,7 @@ class Chunk:
             saved = (None, found.kept) if recomputed else (roots, [])
             stash.segments.append(_Stashed(units, x, *saved))
             stash.metrics.extend(found.metrics)
-            stash.tallies.extend(found.tallies)
+            stash.sums.extend(found.sums)
             x = y
         return x.detach(), stash
 

@@ -16,15 +16,19 @@ class Embedding(StreamUnit):
     block: EmbeddingBlock
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        table, rows, padding = self.own["weight"], tokens.flatten(), self.block.padding_token
-        tp, step = self.context.tp, self.context.step
+        table = self.own["weight"]
+        rows = tokens.flatten()
+        padding = self.block.padding_token
+        tp = self.context.tp
+        step = self.context.step
         if tp.size == 1:
             x = look_up(table, step, rows, padding)
         else:
             first = self.block.table.shard(tp.size, tp.rank).start
             # Other ranks' tokens are spread over the table, since adding to one row often is slow.
             inside = (rows - first) % len(table)
-            present, padding = inside == rows - first, None if padding is None else padding - first
+            present = inside == rows - first
+            padding = None if padding is None else padding - first
             x = tp.leave(_LookUp.apply(table, step, inside, present[:, None], padding))
         if self.block.positions:
             positions = tp.own_tokens(batch.positions.flatten())

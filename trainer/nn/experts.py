@@ -30,11 +30,14 @@ class Experts(StreamUnit):
     block: ExpertsBlock
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        block, context = self.block, self.context
+        block = self.block
+        context = self.context
         normed, x = self.branch(x)
         probs = Projections(context, [_Router(self.own["gate.weight"])])(normed)[0].softmax(1)
-        choices = context.step.once(lambda: probs.detach().topk(block.per_token).indices)
-        context.step.chose(self.name, batch, choices)
+        choices = context.step.cache_for_recompute(
+            lambda: probs.detach().topk(block.per_token).indices
+        )
+        context.step.record_routing(self.name, batch, choices)
         add_router_loss(context, batch, probs, choices)
         weights = probs.gather(1, choices)
         if block.normalize:
@@ -53,7 +56,8 @@ class Experts(StreamUnit):
         return x + self.dropout(y, batch)
 
     def _compute(self, rows: Tensor, groups: Groups) -> Tensor:
-        linear, adapters = partial(GroupedLinear, groups), self.block.adapters
+        linear = partial(GroupedLinear, groups)
+        adapters = self.block.adapters
         up, down = (
             projections(
                 self.context,

@@ -58,7 +58,8 @@ def rms_norm_backward(
 
     Given the scale, neither sum waits for the other, so the compiler takes both in one pass.
     """
-    unit, weighted = x * scale, grad.float() * weight
+    unit = x * scale
+    weighted = grad.float() * weight
     grad_x = (weighted - unit * (weighted * unit).mean(1, keepdim=True)) * scale
     grad_x = grad_x if residual is None else grad_x + residual
     return grad_x.to(x.dtype), (grad * unit).sum(0) if trained else None
@@ -83,7 +84,8 @@ def rotate(
     q: Tensor, k: Tensor, v: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, direction: int
 ) -> Tensor:
     """The turned queries and keys, and the values, side by side."""
-    cos, sin = cos[positions[:, 0]].float(), sin[positions[:, 0]].float() * direction
+    cos = cos[positions[:, 0]].float()
+    sin = sin[positions[:, 0]].float() * direction
 
     def turned(x: Tensor) -> Tensor:
         halves = x.unflatten(1, (-1, 2, sin.shape[2]))

@@ -54,7 +54,8 @@ def lay_end_to_end(params: Sequence[Tensor]) -> None:
     """Give parameters outside a store the flat buffers and accumulators that it would give them."""
     params = sorted(params, key=Tensor.dim, reverse=True)
     if params:
-        flat, sizes = torch.cat([p.detach().flatten() for p in params]), [p.numel() for p in params]
+        flat = torch.cat([p.detach().flatten() for p in params])
+        sizes = [p.numel() for p in params]
         totals = torch.zeros_like(flat, dtype=torch.float32).split(sizes)
         for param, values, total in zip(params, flat.split(sizes), totals, strict=True):
             param.data = values.view_as(param)

@@ -40,7 +40,9 @@ class Groups:
     """How many rows each expert has. `sizes` is the same on the host, if it is known there."""
 
     def __init__(self, counts: Tensor, watch: Stopwatch, sizes: list[int] | None = None) -> None:
-        self.counts, self.watch, self._sizes = counts, watch, sizes
+        self.counts = counts
+        self.watch = watch
+        self._sizes = sizes
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -73,7 +75,8 @@ class GroupedLinear(Linear):
         with self.groups.watch.aside("experts"):
             if self._has_kernel(x):
                 return F.grouped_mm(x, matrices, offs=self.groups.ends)
-            y, sizes = x.new_empty(len(x), matrices.shape[2]), self.groups.sizes
+            y = x.new_empty(len(x), matrices.shape[2])
+            sizes = self.groups.sizes
             for rows, matrix, result in zip(x.split(sizes), matrices, y.split(sizes), strict=True):
                 if not len(rows):
                     continue
@@ -105,7 +108,8 @@ class GroupedLinear(Linear):
                 if not len(rows):
                     continue
                 if _reaches_onednn(rows, len(own), "W"):
-                    grad, rows = _padded(grad), _padded(rows)
+                    grad = _padded(grad)
+                    rows = _padded(rows)
                 matmul.add_weight_gradient(own, grad, rows)
 
     def bias_gradient(self, grad: Tensor) -> Tensor:

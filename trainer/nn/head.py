@@ -31,8 +31,10 @@ class Head(StreamUnit):
 
     def tables(self) -> Iterator[tuple[int, Linear]]:
         """This rank's runs of the vocabulary, each with its first token."""
-        table, tp = self.own["weight"], self.context.tp
-        first, odd = self.block.table.shard(tp.size, tp.rank).start, len(table) % _ALIGNED_ROWS
+        table = self.own["weight"]
+        tp = self.context.tp
+        first = self.block.table.shard(tp.size, tp.rank).start
+        odd = len(table) % _ALIGNED_ROWS
         if table.is_cuda and 0 < odd < len(table):
             yield first, Linear(rows_of(table, 0, even := len(table) - odd))
             yield first + even, Linear(rows_of(table, even, len(table)))
@@ -51,8 +53,11 @@ class _Softmax(NamedTuple):
 
 def _eager_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
     """The probabilities are written over the logits."""
-    dtype, rows, logits = logits.dtype, labels.clamp(0, logits.shape[1] - 1), logits.float()
-    chosen, here = logits.gather(1, rows), (rows == labels).float()
+    dtype = logits.dtype
+    rows = labels.clamp(0, logits.shape[1] - 1)
+    logits = logits.float()
+    chosen = logits.gather(1, rows)
+    here = (rows == labels).float()
     nll = -torch.log_softmax(logits, 1, out=logits).gather(1, rows)
     total = chosen + nll  # any column gives it
 
@@ -65,8 +70,12 @@ def _eager_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
 
 def _cpu_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
     """It passes over the logits more often than the above, but takes each exponential only once."""
-    dtype, rows, logits = logits.dtype, labels.clamp(0, logits.shape[1] - 1), logits.float()
-    chosen, here, largest = logits.gather(1, rows), (rows == labels).float(), logits.amax(1, True)
+    dtype = logits.dtype
+    rows = labels.clamp(0, logits.shape[1] - 1)
+    logits = logits.float()
+    chosen = logits.gather(1, rows)
+    here = (rows == labels).float()
+    largest = logits.amax(1, True)
     sums = logits.sub_(largest).exp_().sum(1, True)
     total = largest + sums.log()
 
@@ -87,18 +96,23 @@ class _Loss(torch.autograd.Function):
     def forward(
         ctx: Any, own: Tensor, table: Tensor, labels: Tensor, head: Head, learns: bool
     ) -> Tensor:
-        tp, tables = head.context.tp, list(head.tables())
-        x, supervised = tp.all_tokens(own), labels != IGNORED
+        tp = head.context.tp
+        tables = list(head.tables())
+        x = tp.all_tokens(own)
+        supervised = labels != IGNORED
         softmax = _cpu_softmax if x.is_cpu else _eager_softmax
         product: Callable[[Tensor, Tensor], Tensor] = matmul.logits_product
         if head.context.compiled:  # the fused kernels are faster with a token's logits in one row
-            softmax, product = _fused_softmax, matmul.forward_product
-        losses, grad = x.new_empty(len(x), 1, dtype=torch.float32), torch.empty_like(x)
+            softmax = _fused_softmax
+            product = matmul.forward_product
+        losses = x.new_empty(len(x), 1, dtype=torch.float32)
+        grad = torch.empty_like(x)
         size = head.block.piece(len(x), tp.size, head.context.device.type == "cuda")
         for start in range(0, len(x), size):
             piece = slice(start, start + size)
             runs = [softmax(product(x[piece], t.matrix()), labels[piece] - at) for at, t in tables]
-            overall, losses[piece] = runs[0].total, runs[0].nll
+            overall = runs[0].total
+            losses[piece] = runs[0].nll
             if tp.size > 1 or len(runs) > 1:
                 sums = torch.stack([torch.stack(run[:2]) for run in runs])
                 sums = torch.stack([sums[:, 0].logsumexp(0), sums[:, 1].sum(0)])

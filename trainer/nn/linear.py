@@ -22,7 +22,9 @@ class Linear:
     def __init__(
         self, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
     ) -> None:
-        self.weight, self.bias, self.transposed = weight, bias, transposed
+        self.weight = weight
+        self.bias = bias
+        self.transposed = transposed
         self.trained = [p for p in (weight, bias) if p is not None and p.requires_grad]
 
     def matrix(self) -> Tensor:
@@ -56,7 +58,9 @@ class Projections:
     """
 
     def __init__(self, context: RankContext, maps: Sequence[Linear], column: bool = False) -> None:
-        self.maps, self.step, self.tp = maps, context.step, context.tp if column else None
+        self.maps = maps
+        self.step = context.step
+        self.tp = context.tp if column else None
         # A trained parameter puts the node in the graph even where the input needs no gradient.
         self.anchor = next((param for linear in maps for param in linear.trained), None)
 
@@ -82,9 +86,10 @@ class LoraProjections(Projections):
     ) -> None:
         targets = {name: first for name, first in adapters.targets if name in maps}
         firsts = list(dict.fromkeys(targets.values()))
-        narrowing = [linear(params[f"{first}.lora_a"]) for first in firsts]
-        super().__init__(context, [*maps.values(), *narrowing], column)
-        self._count, self._scale = len(maps), adapters.scale
+        lora_a = [linear(params[f"{first}.lora_a"]) for first in firsts]
+        super().__init__(context, [*maps.values(), *lora_a], column)
+        self._count = len(maps)
+        self._scale = adapters.scale
         # For each adapted map: its place among the results, its first matrix's, and its second.
         self._seconds = [
             (
@@ -122,7 +127,8 @@ class _Project(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, anchor: Tensor | None, projections: Projections, rebuild: Rebuild
     ) -> tuple[Tensor, ...]:
-        ctx.projections, ctx.rebuild = projections, None if anchor is None else rebuild
+        ctx.projections = projections
+        ctx.rebuild = None if anchor is None else rebuild
         if anchor is not None and rebuild is None:
             ctx.save_for_backward(x)
         whole = projections.whole(x)
@@ -131,8 +137,10 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         """In an undivided backward, each of tp's two collectives runs under a product."""
-        projections, grad_x = ctx.projections, None
-        pairs, tp = list(zip(projections.maps, grads, strict=True)), projections.tp
+        projections = ctx.projections
+        grad_x = None
+        pairs = list(zip(projections.maps, grads, strict=True))
+        tp = projections.tp
         trained = [(linear, grad) for linear, grad in pairs if linear.trained]
         overlaps = trained and tp and tp.overlap and not projections.step.defers
         whole = tp.start_all_tokens(_input(ctx)) if overlaps else None
@@ -154,7 +162,8 @@ def _input(ctx: Any) -> Tensor:
     if ctx.rebuild is None:
         return ctx.saved_tensors[0].detach()
     with ctx.projections.step.watch.aside("recompute"):
-        x, ctx.rebuild = ctx.rebuild(), None
+        x = ctx.rebuild()
+        ctx.rebuild = None
     return x
 
 

@@ -67,7 +67,9 @@ def mix(
     padding = padding[:, None].expand_as(choices).flatten()
     turns = torch.arange(choices.numel(), device=choices.device) % experts
     choices = torch.where(padding, turns, choices.flatten())
-    route = context.step.once(partial(_route, context, name, choices, padding, experts))
+    route = context.step.cache_for_recompute(
+        partial(_route, context, name, choices, padding, experts)
+    )
     rows = _Spread.apply(x, route.leaving) if len(x) else x
     if route.arriving:
         rows = _Reorder.apply(ep(rows, route.sent, route.received), *route.arriving)
@@ -90,16 +92,18 @@ def _route(
     tallied = torch.stack([torch.ones_like(choices), padding.long()])
     counts = choices.new_zeros(2, experts).scatter_add_(1, choices.expand(2, -1), tallied)
     if ep.size == 1:
-        context.step.tally(name, counts)
+        context.step.accumulate(name, counts)
         return _Route(_Order.of(choices), Groups(counts[0], ep.watch))
     own = experts // ep.size
     by_sender = ep.send(counts.T).T
     arrived = by_sender[0]
     own_counts = by_sender.reshape(2, ep.size, own).sum(1).contiguous()
-    context.step.tally(name, own_counts)
+    context.step.accumulate(name, own_counts)
     table = torch.stack([counts[0], arrived]).view(2, ep.size, own)
     numbers = grouped.read_counts(torch.cat([table.sum(2).flatten(), own_counts[0]]))
-    sent, received, sizes = numbers[: ep.size], numbers[ep.size : -own], numbers[-own:]
+    sent = numbers[: ep.size]
+    received = numbers[ep.size : -own]
+    sizes = numbers[-own:]
     arriving = _Order.of(torch.repeat_interleave(arrived, output_size=sum(received)) % own)
     groups = Groups(own_counts[0], ep.watch, sizes)
     return _Route(_Order.of(choices), groups, sent, received, arriving)
@@ -116,12 +120,15 @@ def add_router_loss(context: RankContext, batch: Batch, probs: Tensor, choices: 
     Both tensors have a row for each of this rank's tokens. The loss is linear in the probabilities,
     so the ranks that share a sequence need to share only their counts.
     """
-    step, experts, unpadded = context.step, probs.shape[1], (batch.whole or batch).unpadded
+    step = context.step
+    experts = probs.shape[1]
+    unpadded = (batch.whole or batch).unpadded
     sequences = torch.arange(len(unpadded), device=probs.device)[:, None].expand_as(unpadded)
     counted, sequence = (context.tp.own_tokens(batch.own(t)) for t in (unpadded, sequences))
 
     def count() -> Tensor:
-        places, ones = sequence[:, None] * experts + choices, counted[:, None].expand_as(choices)
+        places = sequence[:, None] * experts + choices
+        ones = counted[:, None].expand_as(choices)
         counts = choices.new_zeros(len(unpadded) * experts)
         counts.scatter_add_(0, places.flatten(), ones.flatten().long())
         for use, group in ("tp", context.tp.group), ("cp", context.cp.group):
@@ -130,9 +137,9 @@ def add_router_loss(context: RankContext, batch: Batch, probs: Tensor, choices: 
                     dist.all_reduce(counts, group=group)
         return counts.view(-1, experts) * experts / unpadded.sum(1, True).clamp(min=1).square()
 
-    factors = step.once(count)[sequence] * counted[:, None]
+    factors = step.cache_for_recompute(count)[sequence] * counted[:, None]
     loss = ((probs if step.router_scale else probs.detach()) * factors).sum()
-    step.tally(ROUTER_LOSS, loss)
+    step.accumulate(ROUTER_LOSS, loss)
     if step.router_scale:
         step.add_loss(loss * step.router_scale)
 
@@ -179,7 +186,8 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        (rows, weights), order = ctx.saved_tensors, ctx.order
+        (rows, weights) = ctx.saved_tensors
+        order = ctx.order
         spread = _copy_to_rows(grad, order)
         grad_weights = torch.linalg.vecdot(spread, rows)[order.places].view_as(weights)
         return spread.mul_(weights.flatten()[order.sources, None]), grad_weights, None

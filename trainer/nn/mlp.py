@@ -76,7 +76,8 @@ class _CpuSwiGlu(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, kept: bool, *wide: Tensor) -> Tensor:
-        ctx.kept, (gate, up) = kept, _halves(wide)
+        ctx.kept = kept
+        (gate, up) = _halves(wide)
         if kept or not any(ctx.needs_input_grad):
             y = gate.sigmoid().mul_(gate).mul_(up)
         else:
@@ -93,7 +94,8 @@ class _CpuSwiGlu(torch.autograd.Function):
         if ctx.kept:
             gate, up = _halves(wide)
             _silu_and_slope(gate, grad_up, grad_gate)
-            by_up, by_gate = grad_up, grad_gate.mul_(up)
+            by_up = grad_up
+            by_gate = grad_gate.mul_(up)
         torch.mul(by_gate, grad, out=grad_gate)
         torch.mul(by_up, grad, out=grad_up)
         return None, *grads

@@ -28,7 +28,8 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, scale = ctx.saved_tensors
-        grad, gain = grad.float().contiguous(), weight.float()
+        grad = grad.float().contiguous()
+        gain = weight.float()
         wanted = [True, ctx.needs_input_grad[1], False]
         grad_x, grad_gain, _ = torch.ops.aten.native_layer_norm_backward.default(
             grad, x.float(), gain.shape, torch.zeros_like(scale), scale, gain, None, wanted

@@ -23,7 +23,8 @@ class StreamUnit(Unit):
 
     def branch(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The normed stream, and the stream to which the unit is to add its result."""
-        weight, stream = self.own["norm.weight"], self.block.stream
+        weight = self.own["norm.weight"]
+        stream = self.block.stream
         if stream.norm == "layer":
             return F.layer_norm(x, weight.shape, weight, self.own["norm.bias"], stream.norm_eps), x
         if self.context.compiled:
@@ -31,8 +32,9 @@ class StreamUnit(Unit):
         return rms_norm(x, weight, stream.norm_eps), x
 
     def dropout(self, x: Tensor, batch: Batch) -> Tensor:
-        rate, tp = self.block.stream.dropout, self.context.tp
-        if not rate or batch.draw is None:
+        rate = self.block.stream.dropout
+        tp = self.context.tp
+        if not rate or batch.dropout_seed is None:
             return x
         size = (self.context.seq_len, self.block.stream.hidden)
         mask = batch.own(batch.keep_mask(size, rate, self.name))
@@ -47,12 +49,14 @@ class ResidualUnit(StreamUnit):
     def __init__(self, spec: UnitSpec, context: RankContext, selective: bool = False) -> None:
         super().__init__(spec, context, selective)
         *columns, row = (each.name for each in self.block.projections)
-        self.columns, self.row = self._projections(columns, True), self._projections([row], False)
+        self.columns = self._projections(columns, True)
+        self.row = self._projections([row], False)
         self.rebuilds_inputs = selective and self.block.stream.fused
         self._row_bias = f"{row}.bias"  # it is added once, after the sum over tp
 
     def _projections(self, names: list[str], column: bool) -> Projections:
-        own, adapters = self.own, self.block.adapters
+        own = self.own
+        adapters = self.block.adapters
         maps = {
             n: Linear(own[f"{n}.weight"], own.get(f"{n}.bias") if column else None) for n in names
         }
@@ -70,7 +74,8 @@ class ResidualUnit(StreamUnit):
         if not self.takes_joined or self.block.adapters.targets:
             return self.columns
         biases = [linear.bias for linear in maps if linear.bias is not None]
-        weight, bias = joined([m.weight for m in maps]), joined(biases) if biases else None
+        weight = joined([m.weight for m in maps])
+        bias = joined(biases) if biases else None
         if weight is None or (biases and bias is None):
             return self.columns
         return Projections(self.context, [Linear(weight, bias)], column=True)

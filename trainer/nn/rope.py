@@ -28,8 +28,10 @@ def rope_frequencies(rope: Rope, head_dim: int) -> Tensor:
             for turns in (scaling.high_turns, scaling.low_turns)
         )
         if scaling.truncate:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, head_dim - 1)
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, head_dim - 1)
         unchanged = 1 - (torch.arange(head_dim // 2) - first) / (last - first or 1e-3)
     return torch.lerp(frequencies / scaling.factor, frequencies, unchanged.clamp(0, 1))
 
@@ -50,13 +52,16 @@ class Rotary:
         return _Rotate.apply(q, k, self, batch)
 
     def turn(self, q: Tensor, k: Tensor, batch: Batch, direction: int) -> tuple[Tensor, Tensor]:
-        cos, sin = self._cos, self._sin
+        cos = self._cos
+        sin = self._sin
         if batch.documents or batch.whole:
-            cos, sin = cos[batch.positions], sin[batch.positions]
+            cos = cos[batch.positions]
+            sin = sin[batch.positions]
 
         def turned(x: Tensor) -> Tensor:
             out = x * cos
-            (low, high), (out_low, out_high) = x.chunk(2, -1), out.chunk(2, -1)
+            (low, high) = x.chunk(2, -1)
+            (out_low, out_high) = out.chunk(2, -1)
             out_low.addcmul_(high, sin, value=-direction)
             out_high.addcmul_(low, sin, value=direction)
             return out

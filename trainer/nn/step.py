@@ -17,8 +17,8 @@ T = TypeVar("T")
 class Collected(NamedTuple):
     losses: list[Tensor]
     metrics: list[tuple[str, Tensor]]
-    tallies: list[tuple[str, Tensor]]
-    kept: list[Any]  # the results of `once`
+    sums: list[tuple[str, Tensor]]
+    kept: list[Any]  # the results of `cache_for_recompute`
 
 
 class StepContext:
@@ -52,16 +52,16 @@ class StepContext:
         """Report a scalar. Its mean over a step and a stage is logged as `stage/N/<name>`."""
         self._collected.metrics.append((name, value.detach()))
 
-    def tally(self, name: str, value: Tensor) -> None:
+    def accumulate(self, name: str, value: Tensor) -> None:
         """Add to a sum over the step's microbatches. A recomputation does not add again."""
-        self._collected.tallies.append((name, value.detach()))
+        self._collected.sums.append((name, value.detach()))
 
-    def chose(self, name: str, batch: Batch, indices: Tensor) -> None:
+    def record_routing(self, name: str, batch: Batch, indices: Tensor) -> None:
         """Tell `verify` what a router chose, with a row for each of this rank's tokens."""
         if self.choices is not None:
             self.choices.append((name, batch, indices))
 
-    def once(self, compute: Callable[[], T]) -> T:
+    def cache_for_recompute(self, compute: Callable[[], T]) -> T:
         """`compute()`, except that a recomputation gets the result of the first forward."""
         if self._replayed:
             return self._replayed.popleft()
@@ -81,5 +81,6 @@ class StepContext:
 
     def collect(self) -> Collected:
         """What units have added and recorded since the last call."""
-        collected, self._collected = self._collected, Collected([], [], [], [])
+        collected = self._collected
+        self._collected = Collected([], [], [], [])
         return collected

@@ -46,8 +46,10 @@ class RankContext:
     def parameter(self, spec: ParamSpec) -> nn.Parameter:
         """This rank's shard. Units that ask for one name get one tensor."""
         if spec.name not in self.parameters:
-            held, axis = self.held_shard(spec), self.ep if spec.is_expert else self.tp
-            shape, dtype = held.shape(spec.shape), getattr(torch, spec.dtype or "", self.dtype)
+            held = self.held_shard(spec)
+            axis = self.ep if spec.is_expert else self.tp
+            shape = held.shape(spec.shape)
+            dtype = getattr(torch, spec.dtype or "", self.dtype)
             if spec.quantized:
                 own = spec.shard(axis.size, axis.rank)
                 index = () if own == held else own.index(shape)
@@ -76,7 +78,9 @@ class Unit(nn.Module):
 
     def __init__(self, spec: UnitSpec, context: RankContext, selective: bool = False) -> None:
         super().__init__()
-        self.name, self.context, self.selective = spec.name, context, selective
+        self.name = spec.name
+        self.context = context
+        self.selective = selective
         self.block: Any = spec.block
         pairs = zip(spec.block.params, spec.params, strict=True)
         self.own = {local.name: context.parameter(param) for local, param in pairs}

@@ -22,7 +22,11 @@ class Exchange:
         rank: int = 0,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self.watch, self.axis, self.size, self.rank, self.group = watch, axis, size, rank, group
+        self.watch = watch
+        self.axis = axis
+        self.size = size
+        self.rank = rank
+        self.group = group
 
     def __call__(self, x: Tensor, sent: Splits = None, received: Splits = None) -> Tensor:
         """Send each rank its run of rows, and return those that arrive, in the ranks' order."""

@@ -64,7 +64,8 @@ class Stopwatch:
     def laps(self) -> list[Lap]:
         """All laps since the last call, in seconds from the first. A new one starts at once."""
         self.switch("other")
-        marks, self._marks = self._marks, self._marks[-1:]
+        marks = self._marks
+        self._marks = self._marks[-1:]
         first = marks[0][2]
         if self._cuda:
             marks[-1][2].synchronize()

@@ -23,7 +23,10 @@ class TensorParallel:
         group: dist.ProcessGroup | None = None,
         overlap: bool = False,
     ) -> None:
-        self.watch, self.size, self.rank, self.group = watch, size, rank, group
+        self.watch = watch
+        self.size = size
+        self.rank = rank
+        self.group = group
         self.sequence_parallel = sequence_parallel and size > 1
         self.overlap = overlap and group is not None
 
@@ -67,7 +70,8 @@ class TensorParallel:
             own = torch.empty_like(self.own_tokens(partial))
             work = dist.reduce_scatter_tensor(own, partial, group=self.group, async_op=True)
         else:
-            own, work = partial, dist.all_reduce(partial, group=self.group, async_op=True)
+            own = partial
+            work = dist.all_reduce(partial, group=self.group, async_op=True)
         return lambda: self._after(work, own)
 
     def _after(self, work: Any, result: Tensor) -> Tensor:

@@ -36,7 +36,9 @@ def with_bill(
 
 
 def _with_length(config: Config, model: ModelSpec, plan: Plan, resumed: RunLength | None) -> Plan:
-    train, layout, epoch_length = config.train, plan.layout, None
+    train = config.train
+    layout = plan.layout
+    epoch_length = None
     if train.epochs is not None and not resumed:
         from trainer.data.prepare import open_data, peek
 
@@ -52,8 +54,10 @@ def _with_length(config: Config, model: ModelSpec, plan: Plan, resumed: RunLengt
         steps * with_microbatches(config, model, plan, batch // each).predicted.step_s
         for batch, steps in steps_by_size(train, 0, length.steps).items()
     )
-    hours, price = total_s * layout.mesh.size / 3600, config.hardware.price_per_hour
-    days, cost = total_s / 86_400, None if price is None else hours * price
+    hours = total_s * layout.mesh.size / 3600
+    price = config.hardware.price_per_hour
+    days = total_s / 86_400
+    cost = None if price is None else hours * price
 
     steps = f"{length.steps:,} step{'s' * (length.steps != 1)}"
     bill = [
@@ -92,7 +96,8 @@ def _amount(value: float) -> str:
 
 def _checked(config: Config, plan: Plan) -> list[str]:
     """Say how far the rates behind the prediction have been held against measurements."""
-    hardware, rates = config.hardware, with_rates(config)
+    hardware = config.hardware
+    rates = with_rates(config)
     if plan.costs == "emulated":
         return []
     if plan.costs != "analytic":

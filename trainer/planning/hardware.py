@@ -150,7 +150,8 @@ def _are_alike(gpus: tuple[Gpu, ...]) -> bool:
 
 def _with_stages(config: Config) -> Config:
     """Check `hardware.stages`, and fill in the device and the mesh.pp that it implies."""
-    hardware, names = config.hardware, config.hardware.stages
+    hardware = config.hardware
+    names = config.hardware.stages
     if not names:
         return config
     given = f"hardware.stages={show(names)}"
@@ -186,7 +187,8 @@ def with_rates(config: Config, mesh: Mesh | None = None, stage: int = 0) -> Hard
     base = _shipped("cpu" if hardware.device == "cpu" else _GPU_FILES[0])
     gpus = visible_gpus() if (hardware.kind, hardware.device) == ("auto", "cuda") else ()
     if hardware.stages:
-        files, gpus = [_shipped(name) for name in hardware.stages], ()
+        files = [_shipped(name) for name in hardware.stages]
+        gpus = ()
         least = {key: min(getattr(file, key) for file in files) for key in _SHARED}
         base = replace(files[stage], **least)
     elif gpus:
@@ -256,8 +258,10 @@ def require_gpus(ranks: int) -> None:
 
 def communicators(mesh: Mesh, experts: bool = False) -> int:
     """The most groups that one rank of this mesh uses on its device."""
-    links, tied_weights = min(mesh.pp - 1, 2), mesh.pp > 1
-    shared_heads, deepspeeds_own = mesh.tp > 2, 1
+    links = min(mesh.pp - 1, 2)
+    tied_weights = mesh.pp > 1
+    shared_heads = mesh.tp > 2
+    deepspeeds_own = 1
     axes = ["tp", "cp", "replicas", *(["ep", "expert_replicas"] if experts or mesh.ep > 1 else [])]
     # Axes that join the same ranks share one group.
     groups = {(mesh.axes[axis], mesh.strides[axis]) for axis in axes if mesh.axes[axis] > 1}

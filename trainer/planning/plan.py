@@ -225,7 +225,9 @@ class Plan:
         return simulate(self.layout.schedule, self.chunk_costs, self.transfer_s)
 
     def to_json(self) -> Json:
-        layout, mesh, schedule = self.layout, self.layout.mesh, self.layout.schedule
+        layout = self.layout
+        mesh = self.layout.mesh
+        schedule = self.layout.schedule
         order = [
             " ".join(f"{a.kind}{a.chunk}.{a.microbatch}" for a in actions)
             for actions in (schedule.actions if self.fitted else ())

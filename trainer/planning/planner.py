@@ -24,7 +24,7 @@ from trainer.planning.hardware import host_memory_gib, is_present, resolve_hardw
 from trainer.planning.memory.hosts import check_offload
 from trainer.planning.plan import Alternative, Plan
 from trainer.planning.ramp import with_microbatches as with_microbatches
-from trainer.planning.remedy import Remedy, changed, other_changes, smallest_change, words
+from trainer.planning.remedy import MemoryRemedy, changed, other_changes, smallest_change, words
 from trainer.planning.search import explain
 from trainer.planning.search.assemble import assemble
 from trainer.planning.search.joint import estimate_s, fits, search
@@ -45,7 +45,7 @@ _last_ranking: dict[str, list[tuple[Mesh, Alternative]]] = {}
 
 class DoesNotFit(InputError):
     def __init__(
-        self, message: str, plan: Plan | None = None, remedy: Remedy | None = None
+        self, message: str, plan: Plan | None = None, remedy: MemoryRemedy | None = None
     ) -> None:
         super().__init__(message)
         self.plan = plan  # the smallest layout

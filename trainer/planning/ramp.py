@@ -39,7 +39,8 @@ def with_microbatches(config: Config, model: ModelSpec, plan: Plan, count: int) 
 
 def _candidate(plan: Plan, trial: Trial) -> Candidate:
     """Load the stages as the plan does, where the search would choose their recomputation anew."""
-    layout, work = plan.layout, trial.workload
+    layout = plan.layout
+    work = trial.workload
     trial = trial.with_programs(plan.chunk_costs)
     loads = []
     for stage, chunks, live in zip(plan.stages, trial.chunks, trial.live, strict=True):

@@ -32,7 +32,7 @@ _MOST_GROWTH = 1024
 _LORA_RANK = 16
 
 
-class Remedy(NamedTuple):
+class MemoryRemedy(NamedTuple):
     overrides: tuple[str, ...]  # to append to the command
     adds_devices: bool
     tokens_per_s: float  # by a rough search with analytic times
@@ -40,7 +40,7 @@ class Remedy(NamedTuple):
 
 def smallest_change(
     config: Config, model: ModelSpec, mesh: Mesh, may_grow: bool = True
-) -> Remedy | None:
+) -> MemoryRemedy | None:
     """Return overrides under which the job fits, if any help. They keep the model and batch."""
     config = resolve_batch(config, mesh.dp)
     for change in _changes(config, model, mesh):
@@ -54,7 +54,7 @@ def smallest_change(
                         if fewer != change and fits(_workload(config, model, mesh, fewer)):
                             change = fewer
                 speed = _tokens_per_s(_workload(config, model, mesh, change))
-                return Remedy(words(change), "hardware.devices" in change, speed)
+                return MemoryRemedy(words(change), "hardware.devices" in change, speed)
     return None
 
 
@@ -99,7 +99,8 @@ def _workload(config: Config, model: ModelSpec, mesh: Mesh, change: Overrides) -
 
 def _loosenings(config: Config, mesh: Mesh) -> list[Overrides]:
     """What the user fixed and the planner could choose, the least intrusive first."""
-    train, schedule = config.train, config.schedule
+    train = config.train
+    schedule = config.schedule
     found: list[Overrides] = []
     if config.memory.zero == 0 and mesh.axes["replicas"] > 1:
         found.append({"memory.zero": 1})
@@ -142,7 +143,8 @@ def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Overrides
     total = config.train.global_batch_size or 1
     node = with_rates(config).devices_per_node or 1
     for devices in _device_counts(mesh.size, node):
-        grown, hopeful = devices > mesh.size, []
+        grown = devices > mesh.size
+        hopeful = []
         for pp, tp, dp, cp in _finer_splits(config, model, mesh, devices, node):
             change = {"mesh.pp": pp, "mesh.tp": tp, "mesh.dp": dp}
             change |= {"mesh.cp": cp} if cp > 1 else {}
@@ -165,7 +167,8 @@ def _finer_splits(
     config: Config, model: ModelSpec, mesh: Mesh, devices: int, node: int
 ) -> Iterator[tuple[int, int, int, int]]:
     """Yield each pp, tp, dp and cp on so many devices that divides the work more than `mesh`."""
-    tps, cps = [mesh.tp], [mesh.cp]
+    tps = [mesh.tp]
+    cps = [mesh.cp]
     if model.architecture:
         tps += [tp for tp in _TP if tp > mesh.tp and node % tp == 0]
         if config.hardware.device == "cuda":

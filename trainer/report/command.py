@@ -57,9 +57,11 @@ def _compare(folders: Sequence[Path], quiet: bool) -> tuple[Json, Path | None]:
         sweep.show_ranking(jobs)
     if len(folders) == 1:
         _written(folders[0] / sweep.TABLE, sweep.as_csv(folders[0], jobs))
-        path, title = folders[0] / REPORT, folders[0].resolve().name
+        path = folders[0] / REPORT
+        title = folders[0].resolve().name
     else:
-        path, title = Path(COMPARISON), f"{len(jobs)} runs"
+        path = Path(COMPARISON)
+        title = f"{len(jobs)} runs"
     rows = [{key: value for key, value in job.items() if key != "losses"} for job in jobs]
     result = {"format": FORMAT, "jobs": rows, "warnings": sweep.caveats(jobs)}
     return result, _written(path, sweep.as_page(path.parent, title, jobs))

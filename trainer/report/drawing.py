@@ -81,7 +81,8 @@ def _actions(events: Sequence[Event], cells: int, cell_s: float) -> Text:
 def _load(events: Sequence[Event], cells: int, cell_s: float) -> Text:
     busy = [0.0] * cells
     for _, start_s, end_s in events:
-        start, stop = start_s / cell_s, end_s / cell_s
+        start = start_s / cell_s
+        stop = end_s / cell_s
         for cell in range(int(start), min(cells, int(stop) + 1)):
             busy[cell] += min(stop, cell + 1) - max(start, cell)
     # Only a cell that is all but full or empty looks so: a stage that idles 10% must show.

@@ -136,9 +136,11 @@ def _packed(title: str, timeline: Timeline) -> Json:
     chunks = 1 + max(event.action.chunk for events in timeline.stages for event in events)
     stages = []
     for events in timeline.stages:
-        numbers, clock = [], 0
+        numbers = []
+        clock = 0
         for (kind, chunk, microbatch), start_s, end_s in events:
-            start, end = round(start_s / tick_s), round(end_s / tick_s)
+            start = round(start_s / tick_s)
+            end = round(end_s / tick_s)
             which = (microbatch * chunks + chunk) * len(_KINDS) + _KINDS.index(kind)
             numbers += [start - clock, end - start, which]
             clock = end

@@ -65,7 +65,9 @@ def show_plan(
 
 
 def _heading(plan: Plan, model: ModelSpec) -> Iterator[str]:
-    layout, mesh, schedule = plan.layout, plan.layout.mesh, plan.layout.schedule
+    layout = plan.layout
+    mesh = plan.layout.mesh
+    schedule = plan.layout.schedule
     params = sum(param.numel for param in model.params.values())
     features = ["sequence parallel"] * mesh.sequence_parallel + ["ZeRO-1"] * layout.zero
     active = f" ({count(model.active_params)} active)" * (model.experts > 0)
@@ -83,7 +85,8 @@ def _heading(plan: Plan, model: ModelSpec) -> Iterator[str]:
 
 
 def _contents(model: ModelSpec, units: range) -> str:
-    first, last = max(0, model.cut(units.start)), min(model.layers, model.cut(units.stop))
+    first = max(0, model.cut(units.start))
+    last = min(model.layers, model.cut(units.stop))
     parts = ["embedding"] * (units.start == 0)
     parts += [f"{first:g}-{last:g}"] * (last > first)
     return "+".join(parts + ["head"] * (units.stop == len(model.units)))
@@ -104,7 +107,8 @@ def _host_names(hosts: Sequence[str]) -> str:
 
 
 def _stages(plan: Plan, model: ModelSpec, hosts: Sequence[str] | None) -> str:
-    layout, rows = plan.layout, []
+    layout = plan.layout
+    rows = []
     unlike = len({stage.budget_gib for stage in plan.stages}) > 1
     offloaded = any(stage.host_memory_gib and not stage.optimizer_gib for stage in plan.stages)
     for number, stage in enumerate(plan.stages):
@@ -160,7 +164,8 @@ def _prediction(plan: Plan, brief: bool) -> Iterator[str]:
 
 def _warnings(plan: Plan, hosts: Sequence[str] | None) -> Sequence[str]:
     """The hosts, once known, may show a fault that the hardware's description did not."""
-    tp, hosts = plan.layout.mesh.tp, hosts or ()
+    tp = plan.layout.mesh.tp
+    hosts = hosts or ()
     known = any(text.startswith("mesh.tp=") for text in plan.warnings)
     if known or all(host == hosts[rank - rank % tp] for rank, host in enumerate(hosts)):
         return plan.warnings

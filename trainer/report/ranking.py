@@ -65,7 +65,8 @@ def highest_first(metric: str) -> bool:
 
 def caveats(jobs: Sequence[Json]) -> list[str]:
     """`jobs` may also be planned ones, which have no objective."""
-    notes, ranked = [], [job for job in jobs if job["rank"]]
+    notes = []
+    ranked = [job for job in jobs if job["rank"]]
     if len(sizes := sorted({job["global_batch_size"] for job in ranked})) > 1:
         notes.append(
             f"Warning: the jobs' global batches differ ({', '.join(map(str, sizes))}), so they do "
@@ -87,7 +88,8 @@ def _is_sound(job: Json) -> bool:
 def _job(cell: Cell) -> Json:
     run = read_run(cell.folder) if cell.folder and cell.status != "skipped" else None
     summary, stages = (run.summary, run.stages) if run else ({}, [])
-    reason, objective = cell.reason or summary.get("cause"), _objective(cell)
+    reason = cell.reason or summary.get("cause")
+    objective = _objective(cell)
     curves = run.history.curves if run else {}
     drawn = dict.fromkeys(name for name in (objective, "train/loss") if name.endswith("/loss"))
     return {

@@ -97,7 +97,10 @@ def read_history(folder: Path, starts: list[int]) -> History:
     sample: list[bytes] = []  # evenly spaced, for the stages' metrics, which are the bulk
     earlier: list[bytes] = []  # the same for the starts before the latest
     damaged: list[int] = []
-    start, seen, stride, last_line = 1, 0, 1, b""
+    start = 1
+    seen = 0
+    stride = 1
+    last_line = b""
     with (folder / METRICS).open("rb") as lines:
         for number, line in enumerate(lines, 1):
             if not (row := parse_head(line)):
@@ -108,18 +111,23 @@ def read_history(folder: Path, starts: list[int]) -> History:
                 _leave_out_loss(row, latest)
             replanned = any(row[k] != latest[k] for k in NEW_PLAN if k in row and k in latest)
             latest.update(row)
-            step, last_line = row["step"], line
+            step = row["step"]
+            last_line = line
             _extend(curves, row, stages=False)
             if step in starts or replanned:  # a median over two plans would mean nothing
                 earlier += sample
                 earlier = earlier[:: 1 + len(earlier) // _SAMPLED_ROWS]
-                start, seen, stride, sample = step, 0, 1, []
+                start = step
+                seen = 0
+                stride = 1
+                sample = []
             if step >= start + WARMUP_STEPS:
                 if seen % stride == 0:
                     sample.append(line)
                 seen += 1
                 if len(sample) > _SAMPLED_ROWS:
-                    sample, stride = sample[::2], stride * 2
+                    sample = sample[::2]
+                    stride = stride * 2
     for row in filter(None, map(parse_row, earlier + (sample or [last_line]))):
         _extend(curves, row, stages=True)
     last_step = latest.get("step", 0)

@@ -32,7 +32,8 @@ class Recut:
 
     @classmethod
     def from_json(cls, stored: Json) -> "Recut":
-        measured, stall_s = stored["measured_gain"], stored["stall_s"]
+        measured = stored["measured_gain"]
+        stall_s = stored["stall_s"]
         return cls(
             step=int(stored["step"]),
             old_cuts=tuple(map(float, stored["old_cuts"])),

@@ -13,7 +13,8 @@ def to_trace(timeline: Timeline, step: int, emulated: bool) -> Json:
         name = f"stage {stage} (emulated)" if emulated else f"stage {stage}"
         events.append({"ph": "M", "name": "process_name", "args": {"name": name}, **place})
         for (kind, chunk, microbatch), start_s, end_s in actions:
-            start, end = _us(start_s), _us(end_s)
+            start = _us(start_s)
+            end = _us(end_s)
             action = {"name": f"{kind}{microbatch}", "cat": "action", "ts": start}
             args = {"kind": kind, "chunk": chunk, "microbatch": microbatch}
             events.append({"ph": "X", **action, "dur": end - start, "args": args, **place})
@@ -31,7 +32,8 @@ def from_trace(trace: Json) -> Timeline:
     for event in trace["traceEvents"]:
         actions = stages.setdefault(event["pid"], [])
         if event.get("cat") == "action":
-            start, end = event["ts"], event["ts"] + event["dur"]
+            start = event["ts"]
+            end = event["ts"] + event["dur"]
             args = event["args"]
             action = Action(kind=args["kind"], chunk=args["chunk"], microbatch=args["microbatch"])
             actions.append(Event(action, start / 1e6, end / 1e6))

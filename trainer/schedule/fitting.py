@@ -46,12 +46,15 @@ def fit(
     )
     if equal or not policies:
         return plain
-    best, best_s = plain, Graph(plain).span_s(costs, transfer_s) * (1 - _LEAST_GAIN)
-    delays, room = delays_s(plain.placement, transfer_s), plain.most_stashed()
+    best = plain
+    best_s = Graph(plain).span_s(costs, transfer_s) * (1 - _LEAST_GAIN)
+    delays = delays_s(plain.placement, transfer_s)
+    room = plain.most_stashed()
     for policy in policies:
         play = _Play(plain, costs, delays, room, policy)
         if (span_s := play.run()) < best_s:
-            best, best_s = replace(plain, actions=tuple(map(tuple, play.orders))), span_s
+            best = replace(plain, actions=tuple(map(tuple, play.orders)))
+            best_s = span_s
     return best
 
 
@@ -64,8 +67,10 @@ class _Play:
         room: Sequence[int],
         policy: _Policy,
     ) -> None:
-        self.placement, self.policy = plain.placement, policy
-        self.costs, self.delays = costs, delays
+        self.placement = plain.placement
+        self.policy = policy
+        self.costs = costs
+        self.delays = delays
         stages = range(plain.stages)
         own = [plain.chunks_of(stage) for stage in stages]
         self.choices = [
@@ -92,9 +97,11 @@ class _Play:
         return max(self.free_s)
 
     def _choose(self, stage: int, now: float) -> Action | None:
-        owed, due = self.owed[stage], math.inf
+        owed = self.owed[stage]
+        due = math.inf
         for kind, chunk, first in self.choices[stage]:
-            n, arrivals = self.done[kind][chunk], self.arrivals[kind][chunk]
+            n = self.done[kind][chunk]
+            arrivals = self.arrivals[kind][chunk]
             if n == len(arrivals):
                 continue
             if kind == "F":

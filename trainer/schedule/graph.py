@@ -40,10 +40,12 @@ class Graph:
         # Per action: the one before it on its stage, the one that makes its input, the chunk
         # boundary between the two (-1 for none), and its place in the table of durations.
         self._nodes: list[tuple[int, int, int, int]] = []
-        placement, last = schedule.placement, len(schedule.placement) - 1
+        placement = schedule.placement
+        last = len(schedule.placement) - 1
         forwards = [[0] * schedule.microbatches for _ in placement]
         backwards = [[0] * schedule.microbatches for _ in placement]
-        done, latest = [0] * schedule.stages, [0] * schedule.stages
+        done = [0] * schedule.stages
+        latest = [0] * schedule.stages
         # A stage that cannot go on sleeps until its input, named by direction, chunk and
         # microbatch, is made.
         asleep: dict[tuple[bool, int, int], int] = {}
@@ -55,15 +57,18 @@ class Graph:
                 kind, chunk, n = order[index]
                 forward = kind == "F"
                 made, source = (forwards, chunk - 1) if forward else (backwards, chunk + 1)
-                producer, boundary = 0, -1
+                producer = 0
+                boundary = -1
                 if kind != "W" and 0 <= source <= last:
-                    producer, boundary = made[source][n], min(chunk, source)
+                    producer = made[source][n]
+                    boundary = min(chunk, source)
                     if not producer:
                         asleep[forward, source, n] = stage
                         break
                 self.actions.append(order[index])
                 self._nodes.append((latest[stage], producer, boundary, 4 * chunk + _COLUMN[kind]))
-                latest[stage], done[stage] = len(self._nodes), index + 1
+                latest[stage] = len(self._nodes)
+                done[stage] = index + 1
                 if kind != "W":
                     made[chunk][n] = latest[stage]
                     if (forward, chunk, n) in asleep:
@@ -88,10 +93,12 @@ class Graph:
         self, costs: Sequence[ChunkCost], transfer_s: float | Sequence[float] = 0.0
     ) -> list[float]:
         """When each action ends, by number. A transfer delays its consumer and occupies nobody."""
-        table, delays = self._table(costs), [*delays_s(self.schedule.placement, transfer_s), 0.0]
+        table = self._table(costs)
+        delays = [*delays_s(self.schedule.placement, transfer_s), 0.0]
         ends = [0.0]
         for before, producer, boundary, column in self._nodes:
-            free, arrival = ends[before], ends[producer] + delays[boundary]
+            free = ends[before]
+            arrival = ends[producer] + delays[boundary]
             ends.append((free if free > arrival else arrival) + table[column])
         return ends
 

@@ -14,19 +14,19 @@ from trainer.schedule.orders.zb_h1 import zb_h1
 from trainer.schedule.orders.zb_v import zb_v
 
 
-class Kind(NamedTuple):
+class ScheduleKind(NamedTuple):
     order: Callable[[int, int, int], Schedule]  # from stages, microbatches and chunks
     chunks: int | None  # per stage; None where any number works
     fitted: bool = False  # whether its F, I and W may be reordered to suit the costs
 
 
 KINDS = {
-    "gpipe": Kind(gpipe, chunks=1),
-    "1f1b": Kind(one_f_one_b, chunks=1),
-    "interleaved": Kind(interleaved, chunks=None),
-    "zb_h1": Kind(zb_h1, chunks=1, fitted=True),
-    "zb_v": Kind(zb_v, chunks=2, fitted=True),
-    "v_half": Kind(v_half, chunks=2, fitted=True),
+    "gpipe": ScheduleKind(gpipe, chunks=1),
+    "1f1b": ScheduleKind(one_f_one_b, chunks=1),
+    "interleaved": ScheduleKind(interleaved, chunks=None),
+    "zb_h1": ScheduleKind(zb_h1, chunks=1, fitted=True),
+    "zb_v": ScheduleKind(zb_v, chunks=2, fitted=True),
+    "v_half": ScheduleKind(v_half, chunks=2, fitted=True),
 }
 NAMES = tuple(KINDS)
 

@@ -17,7 +17,8 @@ def simulate(
     `costs` has one entry per chunk, and `transfer_s` one per boundary between chunks.
     """
     graph = Graph(schedule)
-    ends, delays = graph.ends_s(costs, transfer_s), delays_s(schedule.placement, transfer_s)
+    ends = graph.ends_s(costs, transfer_s)
+    delays = delays_s(schedule.placement, transfer_s)
     stages: list[list[Event]] = [[] for _ in schedule.actions]
     for action, end, duration in zip(
         graph.actions, ends[1:], graph.durations_s(costs), strict=True

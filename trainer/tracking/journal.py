@@ -80,7 +80,8 @@ class Journal:
             while end:
                 start = text.rfind(b"\n", 0, end - 1) + 1
                 if (row := parse_row(text[start:end])) and row["step"] < step:
-                    self.last_row, self._last_start = row, start
+                    self.last_row = row
+                    self._last_start = start
                     self._open = text[end - 1 : end] != b"\n"
                     break
                 end = start

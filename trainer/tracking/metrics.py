@@ -17,7 +17,8 @@ _DIGITS = 7  # of times and shares; losses keep every bit
 
 class Metrics:
     def __init__(self, config: Config, model: ModelSpec, plan: Plan) -> None:
-        layout, predicted = plan.layout, plan.predicted
+        layout = plan.layout
+        predicted = plan.predicted
         self._plan = plan
         self._parts = parts_of([f"{axis}_s" for axis in layout.mesh.named()])
         self._emulated = model.kind == "emulated"

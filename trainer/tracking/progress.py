@@ -19,7 +19,8 @@ _LONGEST_SILENCE_S = 60.0
 class Progress:
     def __init__(self, config: Config, first_step: int, last_step: int, emulated: bool) -> None:
         self._config = config
-        self._first_step, self._last_step = first_step, last_step
+        self._first_step = first_step
+        self._last_step = last_step
         self._label = "  (emulated)" if emulated else ""
         self._live = console.terminal().isatty()
         self._every = max(1, (last_step - first_step + 1) // _LINES)
@@ -30,7 +31,8 @@ class Progress:
         if self._recent and any(self._recent[-1][name] != row[name] for name in NEW_PLAN):
             self._recent.clear()
         self._recent.append(row)
-        step, now = row["step"], time.monotonic()
+        step = row["step"]
+        now = time.monotonic()
         at_an_end = step in (self._first_step, self._last_step)
         if self._live:
             if at_an_end or now - self._drawn_at >= _REDRAW_S:
@@ -59,7 +61,8 @@ class Progress:
         )
 
     def _draw(self, row: Row) -> None:
-        stream, text = console.terminal(), self._text(row)
+        stream = console.terminal()
+        text = self._text(row)
         columns = shutil.get_terminal_size().columns - 1
         width = max(0, min(30, columns - len(text) - 2))
         line = f"{bar(row['step'] / self._last_step, width, stream.encoding)}  {text}"

@@ -54,9 +54,14 @@ class Tracker:
         assert config.run.dir, "the run folder is not resolved yet"
         self._announced = folder = Path(config.run.dir)
         folder.mkdir(parents=True, exist_ok=True)
-        self._anchor, self._config, self._model = Anchor(folder), config, model
-        earlier, earlier_plan, planned = {}, None, plan.to_json()
-        self._planned, self._mesh = planned, plan.layout.mesh
+        self._anchor = Anchor(folder)
+        self._config = config
+        self._model = model
+        earlier = {}
+        earlier_plan = None
+        planned = plan.to_json()
+        self._planned = planned
+        self._mesh = plan.layout.mesh
         if first_step > 1:
             with suppress(InputError):  # a host's crash can empty these, and must not bar a resume
                 earlier, earlier_plan = read_state(folder), read_json(folder / PLAN)

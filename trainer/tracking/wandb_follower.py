@@ -39,7 +39,8 @@ _EXIT_CODES = {"completed": 0, "stopped": 255}  # W&B shows 255 as "killed"
 
 class Follower:
     def __init__(self, folder: Path, job: Json) -> None:
-        self._anchor, self._job = Anchor(folder), job
+        self._anchor = Anchor(folder)
+        self._job = job
         self._first_folder = folder
         stored = folder / CONFIG
         self._config = yaml.safe_load(stored.read_bytes()) if stored.exists() else None
@@ -108,7 +109,8 @@ class Follower:
     def _init(self, mode: Any) -> Any:
         import wandb
 
-        job, state = self._job, read_state(self._folder)
+        job = self._job
+        state = read_state(self._folder)
         probes = ("x_disable_meta", "x_disable_stats", "x_disable_machine_info")
         settings: Json = dict.fromkeys(probes, True) if mode == "offline" else {}
         tags = job["tags"] + ["emulated"] * state["emulated"]
@@ -142,7 +144,8 @@ class Follower:
     def _send(self, line: bytes) -> None:
         head = parse_head(line)
         if head and head["step"] > self._step and (row := parse_row(line)):
-            self._step, self._step_open = row["step"], True
+            self._step = row["step"]
+            self._step_open = True
             # Left open, so that panels can join this step and never use up the next one's number.
             self._run.log({k: v for k, v in row.items() if v is not None}, step=self._step)
 

@@ -33,7 +33,8 @@ def settle(config: Config, model: ModelSpec, where: World | torch.device) -> Con
     `plan` has no ranks, and gives its device.
     """
     world, device = (where, where.device) if isinstance(where, World) else (None, where)
-    asked, failure = config.model.compile, None
+    asked = config.model.compile
+    failure = None
     wanted = bool(model.architecture) and (
         device.type == _COMPILED_BY_DEFAULT if asked is None else asked
     )
@@ -74,7 +75,8 @@ def _results(
 
     Its weights are laid out as the store does, so that training runs the very same kernels.
     """
-    mesh, spec = Mesh.of(config.mesh), model.units[unit]
+    mesh = Mesh.of(config.mesh)
+    spec = model.units[unit]
     tp = TensorParallel(Stopwatch(device), mesh.tp, 0, mesh.sequence_parallel)
     context = rank_context(config, model, [unit], tp, device, 0, mesh, None, compiled)
     generator = torch.Generator(device).manual_seed(0)
@@ -93,7 +95,8 @@ def _results(
     positions = np.arange(config.data.seq_len)[None] % _LONGEST_DOCUMENT
     tokens = positions % (model.vocab or 1)
     (whole,) = microbatches(Sequences(tokens, tokens, positions), 1, device)
-    batch, modes = whole.part(mesh.cp, 0), ["none"] * len(model.units)
+    batch = whole.part(mesh.cp, 0)
+    modes = ["none"] * len(model.units)
     x = tp.own_tokens(random(batch.tokens.numel(), model.hidden))
     chunk = Chunk(model, modes, {unit: module}, range(unit, unit + 1), context.step)  # type: ignore[arg-type]
     y, stash = chunk.forward(x, batch)

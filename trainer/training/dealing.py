@@ -20,7 +20,7 @@ class Share(NamedTuple):
     """One replica's sequences of a step, in the order in which they run."""
 
     sequences: Sequences
-    places: NDArray[np.int64]  # of each in the global batch
+    global_indices: NDArray[np.int64]  # of each in the global batch
     microbatch_costs: tuple[float, ...]
 
 
@@ -28,7 +28,8 @@ class Dealer:
     """The outcome depends on the step's data and the layout alone, so the ranks need not talk."""
 
     def __init__(self, config: Config, model: ModelSpec, data: Dataset) -> None:
-        self._data, self._costs = data, documents.SequenceCosts(config, model)
+        self._data = data
+        self._costs = documents.SequenceCosts(config, model)
         self._deals = config.schedule.balance and self._costs.vary
         positions = np.arange(config.data.seq_len)[None]
         if self._costs.vary:
@@ -38,7 +39,8 @@ class Dealer:
 
     def share(self, layout: Layout, replica: int, first: int) -> Share:
         """Read from the global batch that starts at sequence `first`."""
-        size, count = layout.micro_batch_size, layout.global_batch_size // layout.mesh.dp
+        size = layout.micro_batch_size
+        count = layout.global_batch_size // layout.mesh.dp
         group = range(replica, replica + 1)
         if self._deals:
             group = documents.dealing_group(layout.mesh.dp, replica)

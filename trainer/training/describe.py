@@ -16,7 +16,8 @@ from trainer.models.units import ModelSpec
 
 def describe(config: Config) -> ModelSpec:
     """It reads no weights, and imports no torch for a native family."""
-    spec, model = _described(config), config.model
+    spec = _described(config)
+    model = config.model
     if model.router_loss and spec.router_loss is None:
         lack = "routers that allow no such loss" if spec.experts else "no experts"
         raise InputError(
@@ -40,7 +41,8 @@ def library_version(model: ModelSpec) -> dict[str, str]:
 
 
 def _described(config: Config) -> ModelSpec:
-    model, seq_len = config.model, config.data.seq_len
+    model = config.model
+    seq_len = config.data.seq_len
     if model.kind == "emulated":
         return emulated_spec(model)
     if model.kind == "custom":
@@ -61,7 +63,8 @@ def _described(config: Config) -> ModelSpec:
 
 def _refuse_native_keys(config: Config) -> None:
     """A model that is not native only for its attention dropout has another way to these keys."""
-    model, mesh = config.model, config.mesh
+    model = config.model
+    mesh = config.mesh
     keys = {
         f"mesh.tp={mesh.tp}": (mesh.tp or 1) > 1,
         f"mesh.cp={mesh.cp}": (mesh.cp or 1) > 1,

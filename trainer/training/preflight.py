@@ -225,7 +225,9 @@ def _with_own_folder(config: Config) -> Config:
 
 def locate(config: Config) -> Config:
     """Return the config with paths that mean the same in every working folder."""
-    data, rule, earlier = config.data, config.checkpoint, config.partition.from_run
+    data = config.data
+    rule = config.checkpoint
+    earlier = config.partition.from_run
     hostfile = config.launcher.hostfile
     return replace(
         config,

@@ -27,7 +27,9 @@ from trainer.planning.costs.table import Profile, UnitCost
 from trainer.schedule.actions import Action
 
 _CACHE_BYTES = 2**25
-_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_S = 2, 24, 1.0
+_FEWEST_ROUNDS = 2
+_MOST_ROUNDS = 24
+_ENOUGH_S = 1.0
 
 
 def measure_those_that_fit(
@@ -72,7 +74,8 @@ def measure(
     variants = []
     modes: tuple[Recompute, ...] = ("none", "selective") if model.architecture else ("none",)
     for mode in modes:
-        specs, recompute = {n: model.units[n] for n in chosen}, [mode] * len(model.units)
+        specs = {n: model.units[n] for n in chosen}
+        recompute = [mode] * len(model.units)
         modules = {n: unit_class(u)(u, context, mode == "selective") for n, u in specs.items()}
         variants.append(
             [Chunk(model, recompute, modules, range(n, n + 1), context.step) for n in chosen]
@@ -126,7 +129,7 @@ def _random_batch(
 ) -> Batch:
     tokens = np.random.default_rng(0).integers(model.vocab or 2, size=(size, len(positions)))
     sequences = Sequences(tokens, tokens, np.tile(positions, (size, 1)))
-    return microbatches(sequences, size, device, draw=(0, 0))[0]
+    return microbatches(sequences, size, device, dropout_seed=(0, 0))[0]
 
 
 def _round(
@@ -139,7 +142,10 @@ def _round(
         watch.switch("other")
         ballast.add_(1)
 
-    watch, x, stashes, jobs = context.tp.watch, batch.tokens, [], []
+    watch = context.tp.watch
+    x = batch.tokens
+    stashes = []
+    jobs = []
     cool()
     for unit, chunk in enumerate(chunks):
         watch.switch("forward", Action("F", unit, 0))

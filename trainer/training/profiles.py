@@ -64,11 +64,13 @@ def settled_here(config: Config, model: ModelSpec) -> Config:
 
 def local_profiles(config: Config, model: ModelSpec) -> Profiles:
     """Profile in this process, for a job that would run on this host. See `settled_here`."""
-    size, places = Mesh.of(config.mesh).size, [torch.device("cpu")]
+    size = Mesh.of(config.mesh).size
+    places = [torch.device("cpu")]
     if config.hardware.device == "cuda":
         is_here = config.hardware.kind == "auto" and size <= torch.cuda.device_count()
         places = [torch.device("cuda", index) for index in range(size if is_here else 1)]
-    devices, task = [describe_device(place, size) for place in places], _task(config, model)
+    devices = [describe_device(place, size) for place in places]
+    task = _task(config, model)
     kinds: dict[str, Profiles] = {}
     for place, bare in zip(places, devices, strict=True):
         if bare.kind not in kinds:
@@ -94,7 +96,8 @@ def shared_profiles(config: Config, model: ModelSpec, world: World) -> Profiles:
 
     def measure() -> Profiles:
         require_precision(world.device, config.train.precision)
-        turn, measuring = devices[: world.rank].count(own), min(own.busy, _MOST_ON_A_HOST)
+        turn = devices[: world.rank].count(own)
+        measuring = min(own.busy, _MOST_ON_A_HOST)
         stand_ins = 0 if turn else own.busy - measuring
         found = _measure(config, model, task, world.device, stand_ins) if turn < measuring else {}
         world.doing("waiting for the other ranks to profile")
@@ -176,7 +179,9 @@ def _load_of(ranks: int) -> Iterator[None]:
     done = threading.Event()
 
     def multiply() -> None:  # a long product leaves Python's lock to the profiler
-        x, weight, result = torch.ones(2048, 1024), torch.ones(1024, 1024), torch.ones(2048, 1024)
+        x = torch.ones(2048, 1024)
+        weight = torch.ones(1024, 1024)
+        result = torch.ones(2048, 1024)
         while not done.is_set():
             torch.mm(x, weight, out=result)
 
@@ -219,7 +224,8 @@ def by_stage(
 
     `devices` has an entry for each rank. A stage is as slow and as small as its weakest device.
     """
-    mesh, result = Mesh.of(config.mesh), {}
+    mesh = Mesh.of(config.mesh)
+    result = {}
     stages = [[devices[rank] for rank in mesh.stage_ranks(stage)] for stage in range(mesh.pp)]
     memories = [min(device.memory_gib or 0.0 for device in stage) for stage in stages]
     budgets: tuple[float, ...] = ()

@@ -39,8 +39,12 @@ class Rebalancer:
         make_room: Callable[[], None] = lambda: None,
         store: Callable[[Sequence[Recut], Plan], None] = lambda recuts, plan: None,
     ) -> None:
-        self._session, self._model, self._world = session, model, session.world
-        self._make_room, self._store, self._gave_up = make_room, store, False
+        self._session = session
+        self._model = model
+        self._world = session.world
+        self._make_room = make_room
+        self._store = store
+        self._gave_up = False
         self._has_failed = False
         self.plan = self.present = plan
         self.policy = RecutPolicy(session.config, model, plan, recuts)
@@ -83,8 +87,12 @@ class Rebalancer:
 
     def move(self, step: int, proposal: Proposal) -> bool:
         """Go on after `step` with the proposal's plan. Return False if there is no room to."""
-        session, world, model, began = self._session, self._world, self._model, time.perf_counter()
-        count, recut = session.layout.schedule.microbatches, self.policy.recut(step, proposal)
+        session = self._session
+        world = self._world
+        model = self._model
+        began = time.perf_counter()
+        count = session.layout.schedule.microbatches
+        recut = self.policy.recut(step, proposal)
         resized = partial(with_microbatches, session.config, model, proposal.plan, count)
         present = on_first(world, resized)
         self._make_room()
@@ -94,7 +102,8 @@ class Rebalancer:
                 "there",
                 "Free memory on that host.",
             )
-        in_memory, parked = self._has_room(proposal.plan), list[Parked]()
+        in_memory = self._has_room(proposal.plan)
+        parked = list[Parked]()
         try:
             on_all(world, lambda: parked.append(Parked(session.engine, model, in_memory)))
             on_first(world, partial(self._store, [*self.recuts, recut], proposal.plan))
@@ -111,7 +120,8 @@ class Rebalancer:
         session.engine = Engine(session.config, model, present.layout, world, weights=None)
         parked.pop().restore(session.engine)
         world.barrier()
-        self.plan, self.present = proposal.plan, present
+        self.plan = proposal.plan
+        self.present = present
         stall_s = round(time.perf_counter() - began, 3)
         self.policy.moved(replace(recut, stall_s=stall_s), self.plan, present)
         session.engine.watch.laps()
@@ -128,7 +138,8 @@ class Rebalancer:
 
     def _lack_of_room_to_offload(self, new: Plan) -> str | None:
         """Describe a host that cannot hold its stages' optimizer state under the new cuts."""
-        config, stage = self._session.config, self._session.engine.place.stage
+        config = self._session.config
+        stage = self._session.engine.place.stage
         if config.memory.offload == "none":
             return None
         state = ModelState(config, self._model, new.layout.mesh)
@@ -143,11 +154,13 @@ class Rebalancer:
 
     def _has_room(self, new: Plan) -> bool:
         """Return whether this rank's state may wait in host memory."""
-        engine, config = self._session.engine, self._session.config
+        engine = self._session.engine
+        config = self._session.config
         size = state_bytes(engine, self._model)
         stages = [plan.stages[engine.place.stage] for plan in (self.plan, new)]
         old_gib, new_gib = (s.weights_gib + s.gradients_gib + s.optimizer_gib for s in stages)
-        growth_gib, fits = stages[1].host_memory_gib - stages[0].host_memory_gib, True
+        growth_gib = stages[1].host_memory_gib - stages[0].host_memory_gib
+        fits = True
         if self._world.device.type == "cpu":  # there the budget is one of host memory
             fits = max(old_gib, new_gib) + size / GIB <= stages[1].budget_gib
             growth_gib += new_gib - old_gib

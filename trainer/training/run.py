@@ -49,7 +49,9 @@ class TrainingRun:
     """
 
     def __init__(self, config: Config, world: World) -> None:
-        self.config, self.world, self.model = config, world, describe(config)
+        self.config = config
+        self.world = world
+        self.model = describe(config)
         self.data = data = open_data(config, self.model.vocab)[0]
         self.held_out = open_held_out(config, self.model.vocab)
         self.checkpoints = Checkpoints(config, self.model, world, data.provenance, data.has_chats)
@@ -75,7 +77,8 @@ class TrainingRun:
 
     def _earlier_recuts(self) -> StoredRecuts:
         """Return the re-cuts of earlier starts, unless this start begins the run anew."""
-        folder, resumed = Path(str(self.config.run.dir)), self.checkpoints.resumed
+        folder = Path(str(self.config.run.dir))
+        resumed = self.checkpoints.resumed
         if not resumed and (has_completed(folder) or not self.config.partition.rebalance):
             return StoredRecuts()
         recuts, plan = read_recuts(folder, self._plan_inputs)
@@ -89,7 +92,9 @@ class TrainingRun:
         """Return whether no step is left and the records say so. Such a run is left untouched."""
         if self.steps:
             return False
-        train, step, key = self.config.train, self.resumed.step, self._length.limit
+        train = self.config.train
+        step = self.resumed.step
+        key = self._length.limit
         completed = self.world.broadcast(has_completed(Path(str(self.config.run.dir))))
         self.say(
             f"There is {'nothing to do' if completed else 'no step left'}: the run has reached "
@@ -100,7 +105,8 @@ class TrainingRun:
 
     def start(self, agree: Callable[[dict[str, str]], None]) -> None:
         """Build the engine, load its state, check that the ranks agree, and open the records."""
-        config, layout = self.config, self.plan.layout
+        config = self.config
+        layout = self.plan.layout
         hosts = self.world.gather(self.world.host)
         if self.world.rank == 0:
             show_plan(self.plan, self.model, console.terminal(), hosts, brief=True)
@@ -113,7 +119,8 @@ class TrainingRun:
         digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
         data = repr(sorted(self.data.fingerprint.items()))
         agree(library_version(self.model) | {"plan": digest, "data": data})
-        recuts, make_room = self._stored.recuts, self.checkpoints.drop_snapshot
+        recuts = self._stored.recuts
+        make_room = self.checkpoints.drop_snapshot
         self.rebalancer = Rebalancer(
             self.session, self.model, self.plan, recuts, make_room, self._store_recuts
         )
@@ -130,7 +137,8 @@ class TrainingRun:
 
     def set_batch_size(self, step: int) -> None:
         """Follow `train.batch_ramp`. Only the number of microbatches changes with the size."""
-        layout, size = self.session.layout, batch_size_at(self.config.train, step)
+        layout = self.session.layout
+        size = batch_size_at(self.config.train, step)
         if size == layout.global_batch_size:
             return
         count = size // (layout.micro_batch_size * layout.mesh.dp)

@@ -106,7 +106,8 @@ class Session:
 
             return reporting
 
-        self.config, self.world = config, world
+        self.config = config
+        self.world = world
         self.data = open_data(config, model.vocab)[0]
         world.doing("building its stage")
         self.engine = Engine(config, model, layout, world, initial)
@@ -126,15 +127,17 @@ class Session:
         """
         self.world.doing("reading data")
         self.engine.watch.switch("data")
-        layout, ahead, size = self.layout, self._ahead, self.layout.global_batch_size
+        layout = self.layout
+        ahead = self._ahead
+        size = self.layout.global_batch_size
         read = partial(self._dealer.share, layout, self.engine.place.dp)
         is_read = ahead and (ahead.first, ahead.size) == (first, size)
         share = ahead.share.result() if ahead and is_read else read(first)
-        sequences, places, self.microbatch_costs = share
+        sequences, global_indices, self.microbatch_costs = share
         if end is not None and end < first + size:
-            labels = np.where(places[:, None] < end - first, sequences.labels, IGNORED)
+            labels = np.where(global_indices[:, None] < end - first, sequences.labels, IGNORED)
             sequences = sequences._replace(labels=labels)
-        batches = self._microbatches(sequences, step, places.tolist())
+        batches = self._microbatches(sequences, step, global_indices.tolist())
         self._ahead = _Prefetch(first + size, size, self._reader.submit(read, first + size))
         return batches
 
@@ -142,17 +145,20 @@ class Session:
         """Return this replica's first microbatch before dealing, which is a fair sample."""
         layout = self.layout
         start = layout.global_batch_size // layout.mesh.dp * self.engine.place.dp
-        places = list(range(start, start + layout.micro_batch_size))
-        reading = self._reader.submit(self.data.read, first + start, len(places))
-        return self._microbatches(reading.result(), step, places)[0]
+        global_indices = list(range(start, start + layout.micro_batch_size))
+        reading = self._reader.submit(self.data.read, first + start, len(global_indices))
+        return self._microbatches(reading.result(), step, global_indices)[0]
 
     def dealing_gain(self, plan: Plan, first: int = 0) -> float:
         """Simulate the share of a step that `schedule.balance` saves, from sequence `first` on."""
         return self._reader.submit(self._dealer.gain, plan, first).result()
 
-    def _microbatches(self, sequences: Sequences, step: int, places: list[int]) -> list[Batch]:
-        size, draw = self.layout.micro_batch_size, (self.config.train.seed, step)
-        return microbatches(sequences, size, self.world.device, draw, places)
+    def _microbatches(
+        self, sequences: Sequences, step: int, global_indices: list[int]
+    ) -> list[Batch]:
+        size = self.layout.micro_batch_size
+        dropout_seed = (self.config.train.seed, step)
+        return microbatches(sequences, size, self.world.device, dropout_seed, global_indices)
 
     def reading_failure(self) -> str | None:
         """Return why the next batch cannot be read, if that is known already."""

@@ -28,10 +28,12 @@ class Stepper:
     """`sequences` are those of the latest step, or before the first, the last that were read."""
 
     def __init__(self, run: TrainingRun) -> None:
-        self._run, self.position = run, run.resumed
+        self._run = run
+        self.position = run.resumed
         read = run.resumed.sequences
         self.sequences = range(max(0, read - run.plan.layout.global_batch_size), read)
-        stored, earlier = run.resumed.extra, run.checkpoints.earlier
+        stored = run.resumed.extra
+        earlier = run.checkpoints.earlier
         self.noise = NoiseScale(*stored.get("noise", ()))
         # Version 0.1.0 stored only the number of updates.
         not_applied = run.resumed.step - earlier.updates if earlier else 0
@@ -39,8 +41,11 @@ class Stepper:
 
     def take(self, step: int) -> StepRecord:
         """Train on the next global batch. Only rank 0's record holds the ranks' timings."""
-        run, session, first = self._run, self._run.session, self.position.sequences
-        engine, size = session.engine, session.layout.global_batch_size
+        run = self._run
+        session = self._run.session
+        first = self.position.sequences
+        engine = session.engine
+        size = session.layout.global_batch_size
         few = engine.probe_sequences
         count = min(size, (run.last_sequence or first + size) - first)
         lr = learning_rate(run.config.optim, step, run.last_step, size)
@@ -85,7 +90,9 @@ class Stepper:
         """Return the present weights' loss on up to one batch of the training data."""
         session = self._run.session
         batches = session.batches(self.position.step, sequences.start, sequences.stop)
-        loss, supervised = session.engine.eval_batch([replace(b, draw=None) for b in batches])
+        loss, supervised = session.engine.eval_batch(
+            [replace(b, dropout_seed=None) for b in batches]
+        )
         return loss / supervised if supervised else None
 
     @cached_property

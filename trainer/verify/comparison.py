@@ -110,7 +110,8 @@ def _step_checks(number: int, ours: Step, exact: Step, rounded: Step | None) -> 
             difference = abs(getattr(ours, quantity) - value)
             yield Check(number, quantity, None, difference, room * abs(value))
     for quantity in ("gradients", "weights"):
-        found, wanted = getattr(ours, quantity), getattr(exact, quantity)
+        found = getattr(ours, quantity)
+        wanted = getattr(exact, quantity)
         whole = norm(*wanted.values())
         other = getattr(rounded, quantity) if rounded else wanted
         typical = _relative_error(other, wanted)

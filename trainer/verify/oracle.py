@@ -51,7 +51,7 @@ class Routing:
         for n, (ids, labels) in enumerate(zip(batch.tokens, batch.labels, strict=True)):
             if (labels != _NO_LABEL).any():
                 length = int(((ids != 0) | (labels != _NO_LABEL)).nonzero().max()) + 1
-                self._sequences.append(batch.place(n) * len(ids) + torch.arange(length))
+                self._sequences.append(batch.global_index(n) * len(ids) + torch.arange(length))
 
     def follow(self, name: str, scores: Tensor, k: int, tokens: Tensor) -> Tensor:
         """The indices for the top `k` along the last dimension. `tokens` is on the host."""
@@ -98,7 +98,8 @@ class PlainModel:
 
     def losses(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
         """The terms of the loss: one for each token, or only their sum from a user's own head."""
-        device, dtype = batch.tokens.device, next(iter(weights.values())).dtype
+        device = batch.tokens.device
+        dtype = next(iter(weights.values())).dtype
 
         def run(unit: PlainUnit, names: Sequence[str], x: Tensor) -> Tensor:
             x = x.to(device, dtype) if x.is_floating_point() else x
@@ -141,7 +142,9 @@ class TransformerUnit:
         self, name: str, architecture: Mapping[str, Any], lora_scale: float, routing: Routing
     ) -> None:
         self.routing = routing
-        self.name, self.architecture, self.lora_scale = name, architecture, lora_scale
+        self.name = name
+        self.architecture = architecture
+        self.lora_scale = lora_scale
 
     def __call__(self, x: Tensor, weights: dict[str, Tensor], batch: Any) -> Tensor:
         own = {name.removeprefix(f"{self.name}."): value for name, value in weights.items()}
@@ -167,12 +170,13 @@ class TransformerUnit:
         return torch.cat(_in_pieces(of, x.shape[1]))
 
     def dropout(self, x: Tensor, batch: Any) -> Tensor:
-        if not (rate := self.architecture["dropout"]) or batch.draw is None:
+        if not (rate := self.architecture["dropout"]) or batch.dropout_seed is None:
             return x
         return x * batch.keep_mask(x.shape[1:], rate, self.name) / (1 - rate)
 
     def norm(self, own: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
-        weight, eps = own[f"{name}.weight"], self.architecture["norm_eps"]
+        weight = own[f"{name}.weight"]
+        eps = self.architecture["norm_eps"]
         if f"{name}.bias" in own:
             return F.layer_norm(x, weight.shape, weight, own[f"{name}.bias"], eps)
         return F.rms_norm(x, weight.shape, weight, eps)
@@ -191,15 +195,18 @@ class TransformerUnit:
         return linear("down_proj", F.gelu(linear("up_proj", x), approximate="tanh"))
 
     def mixture(self, own: dict[str, Tensor], x: Tensor, batch: Any) -> Tensor:
-        rows, seq_len = x.flatten(0, 1), x.shape[1]
+        rows = x.flatten(0, 1)
+        seq_len = x.shape[1]
         tokens = torch.cat(
-            [batch.place(n) * seq_len + torch.arange(seq_len) for n in range(len(x))]
+            [batch.global_index(n) * seq_len + torch.arange(seq_len) for n in range(len(x))]
         )
         logits = F.linear(rows.float(), own["gate.weight"].float())
-        k, probs = self.architecture["experts_per_token"], logits.softmax(1)
+        k = self.architecture["experts_per_token"]
+        probs = logits.softmax(1)
         chosen = self.routing.follow(self.name, logits, k, tokens)
         self.routing.note(self.name, probs, chosen, tokens)
-        weights, y = probs.gather(1, chosen), torch.zeros_like(rows, dtype=torch.float32)
+        weights = probs.gather(1, chosen)
+        y = torch.zeros_like(rows, dtype=torch.float32)
         if self.architecture["normalize_choices"]:
             weights = weights / weights.sum(1, keepdim=True)
         stacks = {name: stack.unbind() for name, stack in own.items() if stack.dim() == 3}
@@ -212,15 +219,15 @@ class TransformerUnit:
         return y.to(x.dtype).view_as(x)
 
     def attend(self, own: dict[str, Tensor], x: Tensor, batch: Any) -> Tensor:
-        heads, index = (
-            (-1, self.architecture["head_dim"]),
-            torch.arange(x.shape[1], device=x.device),
-        )
+        heads = (-1, self.architecture["head_dim"])
+        index = torch.arange(x.shape[1], device=x.device)
         q, k, v = (self.linear(own, f"{name}_proj", x).unflatten(-1, heads) for name in "qkv")
         if "q_norm.weight" in own:
-            q, k = self.norm(own, "q_norm", q), self.norm(own, "k_norm", k)
+            q = self.norm(own, "q_norm", q)
+            k = self.norm(own, "k_norm", k)
         if not self.architecture["positions"]:
-            q, k = self.rotate(q, batch.positions), self.rotate(k, batch.positions)
+            q = self.rotate(q, batch.positions)
+            k = self.rotate(k, batch.positions)
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
 
         def of(queries: slice) -> Tensor:
@@ -241,12 +248,15 @@ class TransformerUnit:
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
     def frequency(self, n: int) -> float:
-        theta, size = self.architecture["rope_theta"], self.architecture["head_dim"]
-        frequency, kept = theta ** (-2 * n / size), 0.0
+        theta = self.architecture["rope_theta"]
+        size = self.architecture["head_dim"]
+        frequency = theta ** (-2 * n / size)
+        kept = 0.0
         if not (scaling := self.architecture["rope_scaling"]):
             return frequency
         most_turns = scaling["original_positions"] / math.tau
-        low, high = scaling["low_turns"], scaling["high_turns"]
+        low = scaling["low_turns"]
+        high = scaling["high_turns"]
         if scaling["kind"] == "llama3":
             kept = (most_turns * frequency - low) / (high - low)
         elif scaling["kind"] == "yarn":
@@ -254,7 +264,8 @@ class TransformerUnit:
             start, end = (
                 (math.floor(start), math.ceil(end)) if scaling["truncate"] else (start, end)
             )
-            start, end = max(0, start), min(size - 1, end)
+            start = max(0, start)
+            end = min(size - 1, end)
             kept = 1 - (n - start) / (end - start) if end != start else n <= start
         kept = min(1.0, max(0.0, kept))
         return frequency * (kept + (1 - kept) / scaling["factor"])

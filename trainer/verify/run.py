@@ -72,8 +72,10 @@ def compare(config: Config, model: ModelSpec, layout: Layout, world: World) -> l
 
 
 def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) -> list[Step]:
-    session, steps = Session(config, model, layout, world), []
-    context, seq_len = session.engine.context, config.data.seq_len
+    session = Session(config, model, layout, world)
+    steps = []
+    context = session.engine.context
+    seq_len = config.data.seq_len
     for number in range(1, STEPS + 1):
         chosen: list[tuple[str, Batch, Tensor]] = []
         context.step.choices = chosen
@@ -82,7 +84,7 @@ def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) 
         parts = [part for each in world.gather(own) for part in each]
         routed = []
         for name, batch, indices in chosen:
-            tokens = torch.tensor(batch.places)[:, None] * seq_len + torch.arange(seq_len)
+            tokens = torch.tensor(batch.global_indices)[:, None] * seq_len + torch.arange(seq_len)
             routed.append((name, context.tp.own_tokens(batch.own(tokens)), indices.cpu()))
         choices: dict[str, Tensor] = {}
         for name, tokens, indices in (part for each in world.gather(routed) for part in each):
@@ -105,14 +107,16 @@ def plain_model(
     config: Config, model: ModelSpec, precision: str = "fp32", routing: plain.Routing | None = None
 ) -> tuple["plain.PlainModel | WholeModel", WeightSource]:
     """The oracle for this model, and its fresh weights."""
-    fresh, routing = random_weights(model, config.train.seed), routing or plain.Routing()
+    fresh = random_weights(model, config.train.seed)
+    routing = routing or plain.Routing()
     if model.library:
         from trainer.backends.transformers.check import oracle
 
         return oracle(model.library, DTYPES[precision], routing), fresh
     units: list[plain.PlainUnit] = [partial(plain.emulated_unit, model.hidden)] * len(model.units)
     if model.architecture:
-        numbers, scale = asdict(model.architecture), lora_scale(config.lora)
+        numbers = asdict(model.architecture)
+        scale = lora_scale(config.lora)
         units = [plain.TransformerUnit(unit.name, numbers, scale, routing) for unit in model.units]
     elif model.kind == "custom":
         modules, fresh = users_units(config.model, config.train.seed, range(len(model.units)))
@@ -125,7 +129,10 @@ class _PlainProcess:
     """In bf16 it has what every mixed-precision trainer has: fp32 masters and accumulators."""
 
     def __init__(self, config: Config, model: ModelSpec, layout: Layout, world: World) -> None:
-        self._config, self._model, self._layout, self._device = config, model, layout, world.device
+        self._config = config
+        self._model = model
+        self._layout = layout
+        self._device = world.device
         self._world = world
         self._data = open_data(config, model.vocab)[0]
         self._routing = plain.Routing()
@@ -139,7 +146,8 @@ class _PlainProcess:
         for name, spec in self._model.params.items():
             values = source(spec, spec.shard()).to(getattr(torch, spec.dtype or "float32"))
             if spec.quantized:
-                library, flat = bitsandbytes().functional, values.flatten().to(self._device)
+                library = bitsandbytes().functional
+                flat = values.flatten().to(self._device)
                 packed = library.quantize_4bit(flat, blocksize=NF4_BLOCK, quant_type="nf4")
                 values = library.dequantize_4bit(*packed).cpu().reshape(spec.shape)
             masters[name] = values
@@ -279,7 +287,8 @@ def _as_text(checks: list[Check], matches: bool, config: Config, layout: Layout)
         lines.append(
             f"{c.step:<6}{c.quantity:<12}{c.difference:>11.1e}{c.tolerance:>11.1e}  {note}".rstrip()
         )
-    mesh, emulated = layout.mesh, " (emulated)" if config.model.kind == "emulated" else ""
+    mesh = layout.mesh
+    emulated = " (emulated)" if config.model.kind == "emulated" else ""
     lines.append(
         f"{mesh}, {layout.schedule.name}, {config.train.precision}"
         f"{emulated}: {'matches' if matches else 'DIFFERS from'} one plain process over {STEPS} "

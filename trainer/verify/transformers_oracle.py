@@ -29,7 +29,8 @@ class _TopK(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func in (torch.topk, Tensor.topk):
-            scores, k = args[0], result.indices.shape[-1]
+            scores = args[0]
+            k = result.indices.shape[-1]
             if (indices := self._choose(scores, k)) is not None:
                 return torch.return_types.topk((scores.gather(-1, indices), indices))
         return result
@@ -41,7 +42,9 @@ class WholeModel:
     def __init__(
         self, model: Any, layers: nn.ModuleList, seed: Seed, lora_scale: float = 0.0
     ) -> None:
-        self._model, self._seed, self._lora_scale = model.train(), seed, lora_scale
+        self._model = model.train()
+        self._seed = seed
+        self._lora_scale = lora_scale
         self._names: dict[Tensor, str] = {}
         for path, tensor in model.state_dict(keep_vars=True).items():
             self._names.setdefault(tensor, path)
@@ -68,14 +71,16 @@ class WholeModel:
         self.routing = routing
         for index, own in enumerate(mixtures):
             for mixture in own:
-                name, parent = f"layers.{index}", mixture.parent
+                name = f"layers.{index}"
+                parent = mixture.parent
                 vars(parent)["forward"] = partial(self._route, name, parent.forward)
                 if with_loss:
                     self._watch_router(name, mixture)
 
     def _route(self, name: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
         def choose(scores: Tensor, k: int) -> Tensor | None:
-            number, rows = next(self._rankings), self._running_rows
+            number = next(self._rankings)
+            rows = self._running_rows
             if len(rows) not in (len(scores), scores.shape[:2].numel()):
                 return None
             return self.routing.follow(f"{name}.{number}", scores, k, rows)
@@ -90,7 +95,8 @@ class WholeModel:
             logits[:] = [mixture.logits(result)]
 
         def called(experts: Any, args: Any, named: Any) -> None:
-            probs, choices = logits.pop().float().softmax(1), named.get("top_k_index", *args[1:2])
+            probs = logits.pop().float().softmax(1)
+            choices = named.get("top_k_index", *args[1:2])
             self.routing.note(name, probs, choices, self._running_rows)
 
         mixture.router.register_forward_hook(routed)
@@ -98,14 +104,17 @@ class WholeModel:
 
     def losses(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
         """One term for each token."""
-        self._weights, terms = weights, []
+        self._weights = weights
+        terms = []
         self._install(self._outside, batch.tokens.device)
         # The last document comes first, so that anything that a call leaves behind shows.
         for sequence, positions in reversed(list(enumerate(batch.positions.tolist()))):
             starts = [place for place, position in enumerate(positions) if not position]
             for start, stop in reversed(list(pairwise([*starts, len(positions)]))):
                 self._place = batch, sequence, start
-                self._rows = batch.place(sequence) * len(positions) + torch.arange(start, stop)
+                self._rows = batch.global_index(sequence) * len(positions) + torch.arange(
+                    start, stop
+                )
                 self._seed(*self._place, "embedding")
                 tokens, labels = (t[sequence, start:stop] for t in (batch.tokens, batch.labels))
                 inputs = {"input_ids": tokens[None]}
@@ -116,10 +125,12 @@ class WholeModel:
         return torch.cat(terms[::-1])
 
     def _layer(self, index: int, layer: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        place, rows = self._place, self._rows
+        place = self._place
+        rows = self._rows
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            self._running_rows, self._rankings = rows, count()
+            self._running_rows = rows
+            self._rankings = count()
             self._install(set(layer.modules()), place[0].tokens.device)
             self._seed(*place, f"layers.{index}")
             try:
@@ -147,7 +158,8 @@ class WholeModel:
                     slots[key] = moved[name]
 
     def _adapted(self, name: str) -> Tensor:
-        weight, owner = self._weights[name], name.removesuffix(".weight")
+        weight = self._weights[name]
+        owner = name.removesuffix(".weight")
         if f"{owner}.lora_a" not in self._weights:
             return weight
         a, b = (self._weights[f"{owner}.lora_{letter}"].float() for letter in "ab")

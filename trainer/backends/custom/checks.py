@@ -78,7 +78,8 @@ class _Scales(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        inputs, outputs = _tensors(args), _tensors(result)
+        inputs = _tensors(args)
+        outputs = _tensors(result)
         name = func.overloadpacket.__name__.removesuffix("_")
         if inputs and outputs and outputs[0].numel() and not func.is_view and "view" not in name:
             given = _named_arguments(func, args, kwargs)

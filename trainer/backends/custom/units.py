@@ -135,11 +135,14 @@ def _without_values(units: list[nn.Module]) -> list[nn.Module]:
 def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
     """Runs the model on the meta device, which holds and computes nothing."""
     modules = _without_values(_sketch(model) or _call(model))
-    names, batch = _global_names(modules), blank_batch(1, seq_len)
+    names = _global_names(modules)
+    batch = blank_batch(1, seq_len)
     x = tokens = batch.tokens
     if not any(param.requires_grad for param in names):
         raise InputError(f"model._target_={model._target_} has no parameter to train.")
-    units, hidden, vocabularies = [], 0, []
+    units = []
+    hidden = 0
+    vocabularies = []
     maps: set[str] = set()
 
     def note_table(table: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -182,7 +185,8 @@ def custom_spec(model: ModelConfig, seq_len: int) -> ModelSpec:
         "length. That is right if it scores one token of each sequence. If it is a mean over the "
         "tokens, return their sum, because Stagewise itself divides by their number."
     )
-    vocab, notices = min(vocabularies, default=None), () if with_length else (warning,)
+    vocab = min(vocabularies, default=None)
+    notices = () if with_length else (warning,)
     return ModelSpec("custom", tuple(units), hidden, vocab, notices=notices)
 
 
@@ -287,13 +291,15 @@ class Seeded(nn.Module):
 
     def __init__(self, unit: nn.Module, name: str) -> None:
         super().__init__()
-        self.unit, self.name = unit, name
+        self.unit = unit
+        self.name = name
         # A layer that the user's function put in eval mode stays there, whoever calls train().
         for layer in unit.modules():
             vars(layer).setdefault("_built_for_training", layer.training)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        draws, running = 0, True
+        draws = 0
+        running = True
 
         def drop(layer: nn.Dropout, x: Tensor) -> Tensor:
             nonlocal draws
@@ -308,10 +314,12 @@ class Seeded(nn.Module):
             return x * batch.keep_mask(x.shape[1:], layer.p, self.name, draws) / (1 - layer.p)
 
         for layer in self.unit.modules():
-            layer.training = batch.draw is not None and vars(layer).get("_built_for_training", True)
+            layer.training = batch.dropout_seed is not None and vars(layer).get(
+                "_built_for_training", True
+            )
             if type(layer) is nn.Dropout:
                 vars(layer)["forward"] = partial(drop, layer)
-        torch.manual_seed(seed_of(batch.draw, batch.first, self.name))
+        torch.manual_seed(seed_of(batch.dropout_seed, batch.first, self.name))
         y = self.unit(x.clone(), batch)  # the unit may work in place
         running = False
         return y

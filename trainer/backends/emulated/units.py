@@ -40,7 +40,8 @@ class EmulatedUnit(Unit):
         return ((x.float().mean(1) - labels % 256 / 256).square() * (labels != IGNORED)).sum()
 
     def _slowness(self, batch: Batch) -> float:
-        block, step = self.block, batch.draw[1] if batch.draw else 0
+        block = self.block
+        step = batch.dropout_seed[1] if batch.dropout_seed else 0
         first, last = block.slow_steps or (step, step)
         slow = self.context.rank in block.slow_ranks and first <= step <= last
         return block.slow_factor if slow else 1.0

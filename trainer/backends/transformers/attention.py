@@ -53,7 +53,8 @@ def _attend(
             raise NotImplementedError(f"The kernel has no {name}.")
     if (window or None) != (sliding_window or None):
         raise NotImplementedError("The mask has a limit that is not the layer's sliding window.")
-    size, value_size = q.shape[-1], v.shape[-1]
+    size = q.shape[-1]
+    value_size = v.shape[-1]
     if scaling is not None and abs((factor := scaling * size**0.5) - 1) > 1e-9:
         q = q * factor
     if value_size < size:

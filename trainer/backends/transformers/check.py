@@ -65,7 +65,8 @@ class _Result(NamedTuple):
 
 def self_check(model: Any, seq_len: int, unfused: bool) -> Verdict:
     """The fastest way to run this skeleton's model that gives the library's own results."""
-    kinds, length = set(layer_kinds(model, sizes=False)), min(_LENGTH, seq_len)
+    kinds = set(layer_kinds(model, sizes=False))
+    length = min(_LENGTH, seq_len)
     failures = []
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         for settings in shrunken(model, seq_len, length):
@@ -83,7 +84,8 @@ def self_check(model: Any, seq_len: int, unfused: bool) -> Verdict:
 
 def oracle(model: LibraryModel, dtype: torch.dtype, routing: Any = None) -> WholeModel:
     """The whole model, with the library's own attention and experts."""
-    settings, kernel = json.loads(model.settings), model.attention
+    settings = json.loads(model.settings)
+    kernel = model.attention
     if kernel == attention.NAME:
         kernel = "sdpa" if model_class(settings)._supports_sdpa else "eager"
     whole = skeleton(settings, kernel, dtype)
@@ -110,7 +112,8 @@ class _Softmaxes(TorchFunctionMode):
 
 class _Trial:
     def __init__(self, settings: Json, length: int, kinds: set[Any]) -> None:
-        self._settings, self._length = settings, length
+        self._settings = settings
+        self._length = length
         self._whole = whole = skeleton(settings, "eager")
         self._layers = layers_of(whole)
         size = size_of(self._layers) + size_of(whole.get_input_embeddings())
@@ -159,7 +162,8 @@ class _Trial:
     @torch.no_grad()
     def _routes_by_softmax(self) -> bool:
         """Whether each mixture's recorded logits, or the highest of them, go into a softmax."""
-        model, logits = skeleton(self._settings, "eager"), list[Tensor]()
+        model = skeleton(self._settings, "eager")
+        logits = list[Tensor]()
         if getattr(model.config.get_text_config(decoder=True), ROUTER_WEIGHT, None) is None:
             return False
 
@@ -172,9 +176,10 @@ class _Trial:
             if others or mixture.router in (None, mixture.parent):
                 return False
             mixture.router.register_forward_hook(partial(note, mixture))
-        tokens, positions = self._batch.tokens[:1], torch.arange(self._length)[None]
+        tokens = self._batch.tokens[:1]
+        positions = torch.arange(self._length)[None]
         with _Softmaxes() as seen:
-            batch = Batch(tokens, tokens, positions, draw=(0, 0))
+            batch = Batch(tokens, tokens, positions, dropout_seed=(0, 0))
             WholeModel(model, layers, seed_document).losses(self._weights, batch)
         return sum(any(map(each.equal, seen.peaks)) for each in logits) == len(sparse)
 
@@ -206,7 +211,7 @@ class _Trial:
         def losses(sequence: int, length: int, training: bool = True) -> Tensor:
             model.train(training)
             tokens = self._batch.tokens[sequence, None, :length]
-            batch = Batch(tokens, tokens, torch.arange(length)[None], draw=(0, 0))
+            batch = Batch(tokens, tokens, torch.arange(length)[None], dropout_seed=(0, 0))
             found = whole.losses(weights, batch)
             for name, weight in weights.items():
                 if not torch.equal(weight, self._weights[name]):
@@ -226,11 +231,13 @@ class _Trial:
     @torch.no_grad()
     def _examine(self) -> bool:
         """Refuse a model that is not causal, and return whether it draws random numbers."""
-        whole, tokens = self._oracle("eager"), self._batch.tokens[:1]
-        half, positions = self._length // 2, torch.arange(self._length)[None]
+        whole = self._oracle("eager")
+        tokens = self._batch.tokens[:1]
+        half = self._length // 2
+        positions = torch.arange(self._length)[None]
         changed = torch.cat([tokens[:, :half], tokens[:, half:].flip(1)], 1)
         first, other_end, other_seed = (
-            whole.losses(self._weights, Batch(each, tokens, positions, draw=(seed, 0)))
+            whole.losses(self._weights, Batch(each, tokens, positions, dropout_seed=(seed, 0)))
             for each, seed in ((tokens, 0), (changed, 0), (tokens, 1))
         )
         if not torch.allclose(first[:half], other_end[:half], rtol=1e-4, atol=1e-4):
@@ -257,7 +264,8 @@ class _Trial:
         ranks = [lone_context(torch.float32, self._length) for _ in range(4)]
         for context in ranks:
             context.source = lambda param, shard: self._weights[param.name].detach()
-        x, step = self._batch.tokens, ranks[3].step
+        x = self._batch.tokens
+        step = ranks[3].step
         for n, spec in enumerate(specs):
             context = ranks[{"embedding": 2, "head": 3}.get(spec.kind, n % 2)]
             unit = LibraryUnit(spec, context)
@@ -275,11 +283,10 @@ class _Trial:
     @torch.no_grad()
     def _name_side_channel(self) -> None:
         """Refuse an argument of a layer that holds tensors only once earlier layers have run."""
-        tokens, positions = self._batch.tokens[:1], torch.arange(self._length)[None]
-        batch, model = (
-            Batch(tokens, tokens, positions, draw=(0, 0)),
-            skeleton(self._settings, "eager"),
-        )
+        tokens = self._batch.tokens[:1]
+        positions = torch.arange(self._length)[None]
+        batch = Batch(tokens, tokens, positions, dropout_seed=(0, 0))
+        model = skeleton(self._settings, "eager")
         split = Split(self._outline.model, lone_context(torch.float32, self._length))
         calls = iter(split.calls(batch, [batch])[0])
 
@@ -324,4 +331,4 @@ def _packed_batch(length: int, vocab: int) -> Batch:
     cuts = [length * 5 // 8, length * 5 // 8 + 1], [length // 6]
     positions = [np.concatenate([*map(np.arange, np.diff([0, *c, length]))]) for c in cuts]
     sequences = Sequences(tokens, labels, np.stack(positions))
-    return microbatches(sequences, 2, torch.device("cpu"), draw=(0, 0))[0]
+    return microbatches(sequences, 2, torch.device("cpu"), dropout_seed=(0, 0))[0]

@@ -150,7 +150,8 @@ def _scaled(
         return _fp8(values, factors.reshape(grid), filling)[:rows, :columns]
 
     def stack(own: slice = slice(None)) -> Tensor:
-        parts, factors = codes.part(own), scales.make()
+        parts = codes.part(own)
+        factors = scales.make()
         factors = factors[own] if factors.numel() > 1 else factors.flatten().expand(len(parts))
         values = torch.empty(len(parts), rows, columns, dtype=torch.bfloat16)
         for expert, *stored in zip(values, parts, factors, strict=True):

@@ -119,13 +119,16 @@ def _router_weight(whole: Any, given: Json) -> float:
 
 def _spec(config: Config, given: Json) -> ModelSpec:
     settings = cleaned(given)
-    source, lora, seq_len = config.model, config.lora, config.data.seq_len
+    source = config.model
+    lora = config.lora
+    seq_len = config.data.seq_len
     whole = skeleton(settings, "eager", _dtype(config))
     if source.dropout is not None:  # the defaults, which config.json may leave out, count too
         settings = _with_dropout(full_settings(whole), source.dropout)
         whole = skeleton(settings, "eager", _dtype(config))
     notices = _length_notices(whole, source, seq_len)
-    text, unfused = json.dumps(settings), source.attention == "unfused"
+    text = json.dumps(settings)
+    unfused = source.attention == "unfused"
     found = outline(LibraryModel(text))
     verdict = Verdict(*_cached(lambda: self_check(whole, seq_len, unfused), text, seq_len, unfused))
     model = replace(verdict.applied_to(found.model), lora_scale=lora_scale(lora))
@@ -153,7 +156,8 @@ def _has_experts(units: tuple[UnitSpec, ...]) -> bool:
 
 def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
     """Trace one unit of each kind. What gets no gradient is frozen, and gets no adapter."""
-    inputs, traces = (_dtype(config), config.data.seq_len, config.data.document_mask), {}
+    inputs = (_dtype(config), config.data.seq_len, config.data.document_mask)
+    traces = {}
 
     def traced(unit: UnitSpec) -> list[Any]:
         work, *others = trace(unit, *inputs)

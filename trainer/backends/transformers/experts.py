@@ -47,7 +47,10 @@ class SparseLayer:
         mixtures: list[Mixture],
         params: Mapping[str, Tensor],
     ) -> None:
-        self._name, self._model, self._context, self._params = name, model, context, params
+        self._name = name
+        self._model = model
+        self._context = context
+        self._params = params
         self._mixtures = {mixture.experts: mixture for mixture in mixtures}
         self.routing = False  # whether a module that routes tokens is running
         self._forget()
@@ -82,14 +85,17 @@ class SparseLayer:
 
     def top_k(self, input: Tensor, k: int, dim: int = -1, **options: Any) -> Any:
         """A recomputation keeps the first choice, since the rows were sent accordingly."""
-        indices = self._context.step.once(lambda: input.detach().topk(k, dim, **options).indices)
+        indices = self._context.step.cache_for_recompute(
+            lambda: input.detach().topk(k, dim, **options).indices
+        )
         if self._tokens in (len(indices), indices.shape[:2].numel()):
             self._rankings[self._ranked].append(indices.reshape(self._tokens, -1))
         self._ranked += 1
         return torch.return_types.topk((input.gather(dim, indices), indices))
 
     def experts(self, module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        context, count = self._context, len(module.down_proj) * self._context.ep.size
+        context = self._context
+        count = len(module.down_proj) * self._context.ep.size
         compute = partial(self.compute, self._mixtures[module])
         finish = module._apply_post_expert_norm if module.has_post_expert_norm else None
 
@@ -106,16 +112,19 @@ class SparseLayer:
         return run(rows, choices.long(), weights).to(x.dtype)
 
     def compute(self, mixture: Mixture, rows: Tensor, groups: Groups) -> Tensor:
-        module, (up, down) = mixture.experts, mixture.projections
+        module = mixture.experts
+        (up, down) = mixture.projections
         activate = module._apply_gate if module.has_gate else module.act_fn
         inner = activate(self._project(mixture, up, rows, groups))
         return self._project(mixture, down, inner.to(rows.dtype), groups)
 
     def _project(self, mixture: Mixture, name: str, rows: Tensor, groups: Groups) -> Tensor:
-        module, path = mixture.experts, f"{mixture.path}.{name}"
+        module = mixture.experts
+        path = f"{mixture.path}.{name}"
         linear = partial(GroupedLinear, groups, transposed=module.is_transposed)
         base = linear(getattr(module, name), getattr(module, f"{name}_bias", None))
-        adapters, keys = Adapters(), [f"{path}.lora_a", f"{path}.lora_b"]
+        adapters = Adapters()
+        keys = [f"{path}.lora_a", f"{path}.lora_b"]
         matrices = [self._params[key] for key in keys if key in self._params]
         if matrices:
             adapters = Adapters(scale=self._model.lora_scale, targets=((path, path),))
@@ -130,10 +139,12 @@ class SparseLayer:
         their exchanges too.
         """
         context = self._context
-        missing = batch.calls - calls if context.ep.size > 1 and not self._model.packs else 0
+        missing = (
+            batch.max_documents - calls if context.ep.size > 1 and not self._model.packs else 0
+        )
         served = [call() for _ in range(missing) for call in self._empty_calls]
         for number, parts in self._rankings.items() if context.step.choices is not None else ():
-            context.step.chose(f"{self._name}.{number}", batch, torch.cat(parts))
+            context.step.record_routing(f"{self._name}.{number}", batch, torch.cat(parts))
         if self._logits:
             probs = torch.cat(self._logits).softmax(1, dtype=torch.float32)
             add_router_loss(context, batch, probs, torch.cat(self._choices))

@@ -46,7 +46,8 @@ class LibraryExport:
         )
         unit = UnitSpec("model", LibraryBlock("layer", library), tuple(params))
         self.model = ModelSpec("hf", (unit,), 0, None, library=library)
-        self._origin, self._published = origin, LibraryWeights(origin, self.model)
+        self._origin = origin
+        self._published = LibraryWeights(origin, self.model)
         self._tensors = {
             name: LazyTensor(dtype, (*source["shapes"][name],), partial(self._unchanged, name))
             for name, dtype in source["dtypes"].items()
@@ -83,7 +84,8 @@ class LibraryExport:
         return tensor.make()
 
     def write_model(self, folder: Path, source: dict[str, Any], weights: WeightSource) -> None:
-        settings, params = dict(respelled(source["config"])), self.model.params
+        settings = dict(respelled(source["config"]))
+        params = self.model.params
         settings.pop("auto_map", None)  # the export holds no code
         if is_quantized(settings):
             settings = _without_quantization(settings)
@@ -106,7 +108,8 @@ class LibraryExport:
         self, lora: LoraConfig, base: str, revision: str | None, weights: WeightSource
     ) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
         """The settings and the tensors of a PEFT adapter."""
-        module, params = self._conversions.module, self.model.params
+        module = self._conversions.module
+        params = self.model.params
 
         def lazy(name: str, transposed: bool = False) -> LazyTensor:
             def make() -> Tensor:
@@ -124,7 +127,8 @@ class LibraryExport:
                 stacks[path] = StackAdapter(*matrices)
         adapted = (name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a"))
         targets = [path for path in adapted if path not in stacks]
-        tensors, transposed = {}, False
+        tensors = {}
+        transposed = False
         for target in targets:
             transposed = not isinstance(module.get_submodule(target), nn.Linear)
             for ours, theirs in zip("ab", "BA" if transposed else "AB", strict=True):

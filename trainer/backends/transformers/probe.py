@@ -18,7 +18,7 @@ _TOKENS = 3
 _LONGEST_TUPLE = 4
 
 
-class Outline(NamedTuple):
+class ProbeResult(NamedTuple):
     model: LibraryModel  # completed with what the probe found
     before: list[str]  # the stored tensors that are used before the first layer
     after: list[str]  # and those used after the last
@@ -29,7 +29,8 @@ class _Uses(TorchFunctionMode):
 
     def __init__(self, absent: dict[int, str]) -> None:
         super().__init__()
-        self._absent, self.names = absent, dict[str, None]()
+        self._absent = absent
+        self.names = dict[str, None]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -39,13 +40,15 @@ class _Uses(TorchFunctionMode):
         return result
 
     def take(self) -> list[str]:
-        names, self.names = self.names, {}
+        names = self.names
+        self.names = {}
         return list(names)
 
 
-def outline(model: LibraryModel) -> Outline:
+def outline(model: LibraryModel) -> ProbeResult:
     """Try each form that a layer's result may have, until the forward accepts one."""
-    context, failures = lone_context(torch.float32, _TOKENS), []
+    context = lone_context(torch.float32, _TOKENS)
+    failures = []
     split = Split(model, context)
     for stand_in in split.stand_ins:
         stand_in.requires_grad_(stand_in.is_floating_point())
@@ -61,8 +64,9 @@ def outline(model: LibraryModel) -> Outline:
     raise failures[0]
 
 
-def _follow(split: Split) -> Outline:
-    uses, given = _Uses(split.products.absent), list[Tensor]()
+def _follow(split: Split) -> ProbeResult:
+    uses = _Uses(split.products.absent)
+    given = list[Tensor]()
     before: list[str] = []
 
     def stub(index: int, hidden: Tensor, call: Call) -> Tensor:
@@ -79,10 +83,11 @@ def _follow(split: Split) -> Outline:
         given.append(torch.rand(hidden.shape))
         return given[-1].clone()
 
-    tokens, positions = torch.ones(1, _TOKENS, dtype=torch.long), torch.arange(_TOKENS)[None]
+    tokens = torch.ones(1, _TOKENS, dtype=torch.long)
+    positions = torch.arange(_TOKENS)[None]
     modules = list(split.module.modules())
     with uses:
-        logits = split.run(Batch(tokens, tokens, positions, draw=(0, 0)), stub)
+        logits = split.run(Batch(tokens, tokens, positions, dropout_seed=(0, 0)), stub)
     if modules != list(split.module.modules()):
         raise Refused("It replaces some of its modules as it runs, depending on its input.")
     if len(given) != len(split.layers):
@@ -93,8 +98,9 @@ def _follow(split: Split) -> Outline:
         raise ValueError("It does not give one row of logits for each token")
     ends = split.module.get_input_embeddings(), split.module.get_output_embeddings()
     tables = tuple(split.products.absent[id(module.weight)] for module in ends)
-    state, vocab = tuple(given[0].shape[2:]), logits.shape[-1]
-    return Outline(
+    state = tuple(given[0].shape[2:])
+    vocab = logits.shape[-1]
+    return ProbeResult(
         replace(split.model, state=state, vocab=vocab, tables=tables), before, uses.take()
     )
 

@@ -93,7 +93,8 @@ def _thin(settings: Json) -> Json:
 
 def _narrow(settings: Json) -> Json:
     """Divide the width and every number of heads by one factor, which keeps their relations."""
-    widths, heads = [], []
+    widths = []
+    heads = []
 
     def note(key: str, value: int) -> int:
         widths.extend([value] * bool(_WIDTH.fullmatch(key)))
@@ -102,7 +103,8 @@ def _narrow(settings: Json) -> Json:
         return value
 
     _numbers(settings, note)
-    common, least = math.gcd(*widths, *heads), min(heads, default=min(widths, default=0) // 32)
+    common = math.gcd(*widths, *heads)
+    least = min(heads, default=min(widths, default=0) // 32)
     # The experts' grouped product needs rows that are a multiple of 16 bytes.
     whole = (n for n in range(2, least // 2 + 1) if common % n == 0)
     aligned = [n for n in whole if not any(width // n % 8 for width in widths)]

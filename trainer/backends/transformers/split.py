@@ -90,9 +90,11 @@ class Split:
     """One rank's copy of the model. A weight is a stand-in of zeros until a unit brings it."""
 
     def __init__(self, model: LibraryModel, context: RankContext) -> None:
-        self.model, self._device = model, context.device
+        self.model = model
+        self._device = context.device
         self.module = skeleton(json.loads(model.settings), model.attention, context.dtype)
-        self.layers, self.products = layers_of(self.module), Products(context)
+        self.layers = layers_of(self.module)
+        self.products = Products(context)
         self.mixtures = mixtures_in(self.module, self.layers)
         self._hides_padding = follows_length(self.module) and not model.packs
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
@@ -140,7 +142,8 @@ class Split:
         self.set_mode(batch)
         needs_positions = self.model.packs or self._hides_padding
         positions = {"position_ids": batch.positions} if needs_positions else {}
-        self._stub, token = stub, attention.CURRENT.set(batch)
+        self._stub = stub
+        token = attention.CURRENT.set(batch)
         try:
             with self.products:
                 return self.module(input_ids=batch.tokens, use_cache=False, **positions).logits
@@ -149,7 +152,7 @@ class Split:
             attention.CURRENT.reset(token)
 
     def set_mode(self, batch: Batch) -> None:
-        if self.module.training != (training := batch.draw is not None):
+        if self.module.training != (training := batch.dropout_seed is not None):
             self.module.train(training)
 
     def embed(self, batch: Batch) -> Tensor:

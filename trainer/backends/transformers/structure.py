@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.backends.transformers.dtypes import listed_for_fp32
 from trainer.backends.transformers.mixtures import Mixture, mixtures_in
-from trainer.backends.transformers.probe import Outline
+from trainer.backends.transformers.probe import ProbeResult
 from trainer.backends.transformers.skeleton import layer_kinds, layers_of, stored_tensors
 from trainer.config.schema import LoraConfig
 from trainer.models.blocks.block import UnitKind
@@ -30,12 +30,13 @@ _MAP = re.compile(r"weight|(proj|fn|embedding)$|^[wv]\d$")
 _EXPERT_NAMES = {"mixtral": ("w1", "w3", "w2"), "qwen2_moe": ("gate_proj", "up_proj", "down_proj")}
 
 
-def unit_specs(model: Any, outline: Outline, lora: LoraConfig | None = None) -> list[UnitSpec]:
+def unit_specs(model: Any, outline: ProbeResult, lora: LoraConfig | None = None) -> list[UnitSpec]:
     """The units, as yet without costs. Parameters keep the names that the library gives them.
 
     `model` is a skeleton in the run's precision.
     """
-    lora, layers = lora or LoraConfig(), layers_of(model)
+    lora = lora or LoraConfig()
+    layers = layers_of(model)
     stored = {path: (name, tensor) for path, name, tensor in stored_tensors(model)}
     prefix = _layers_path(model)
     tables = dict(zip(("embedding", "head"), outline.model.tables, strict=True))
@@ -57,7 +58,8 @@ def unit_specs(model: Any, outline: Outline, lora: LoraConfig | None = None) -> 
         local = (replace(p, name=p.name.removeprefix(f"{prefix}.{name[7:]}.")) for p in own)
         return UnitSpec(name, LibraryBlock(kind, outline.model, variant, tuple(local)), own)
 
-    units, kinds = [], layer_kinds(model)
+    units = []
+    kinds = layer_kinds(model)
     by_layer: dict[str, list[ParamSpec]] = {str(index): [] for index in range(len(layers))}
     for path in (path for path in stored if path.startswith(f"{prefix}.")):
         by_layer[path.removeprefix(f"{prefix}.").split(".")[0]].append(param(*stored[path]))
@@ -66,7 +68,8 @@ def unit_specs(model: Any, outline: Outline, lora: LoraConfig | None = None) -> 
     if lora.rank:
         ranks = _targets(model, outline, own_mixtures).ranks(lora.targets, lora.rank)
     for index, mixtures in enumerate(own_mixtures):
-        layer, start = layers[index], f"{prefix}.{index}"
+        layer = layers[index]
+        start = f"{prefix}.{index}"
         stacks = {f"{start}.{m.path}.{name}" for m in mixtures for name in m.stacks}
         params = [replace(p, quantized=p.name in packed) for p in by_layer[str(index)]]
         params = [
@@ -142,7 +145,7 @@ def _projections(layer: nn.Module, mixtures: list[Mixture]) -> Iterator[tuple[st
             yield f"{mixture.path}.{name}", getattr(experts, name), experts.is_transposed
 
 
-def _targets(model: Any, outline: Outline, mixtures: list[list[Mixture]]) -> Targets:
+def _targets(model: Any, outline: ProbeResult, mixtures: list[list[Mixture]]) -> Targets:
     """A vision tower is no part of them: text gives its adapters no gradient."""
     prefix = _layers_path(model)
     outside = {*outline.before, *outline.after}

@@ -69,14 +69,16 @@ def trace(spec: UnitSpec, dtype: torch.dtype, seq_len: int, packed: bool) -> Tra
 
 def _whole_sequence(unit: LibraryUnit, packed: bool) -> Trace:
     """A layer that loops over its tokens is traced on short sequences, and extrapolated."""
-    seq_len, at = unit.context.seq_len, partial(_trace, unit, packed)
+    seq_len = unit.context.seq_len
+    at = partial(_trace, unit, packed)
     if unit.block.kind == "head":
         one = at(piece := head_piece(seq_len, unit.block.model.vocab))
         whole = _scaled(one, seq_len / piece)
         return whole._replace(held=whole.held._replace(workspace=one.held.workspace))
     if seq_len <= 2 * _SHORT or unit.block.kind == "embedding":
         return at(seq_len)
-    short, long = at(_SHORT), at(2 * _SHORT)
+    short = at(_SHORT)
+    long = at(2 * _SHORT)
     loops = long.work[0].calls >= short.work[0].calls + _LOOP_CALLS
     return _scaled(long, seq_len / (2 * _SHORT)) if loops else at(seq_len)
 
@@ -99,7 +101,8 @@ def _estimate(spec: UnitSpec, value_bytes: int, seq_len: int, per_token: int) ->
     uses = {param: per_token if param.is_expert else 1 for param in matrices}
     values = sum(n * p.numel // (p.shape[0] if p.is_expert else 1) for p, n in uses.items())
     sizes = {p: n * sum(p.shape[-2:]) * seq_len * value_bytes for p, n in uses.items()}
-    ends, stashed = sum(sizes.values()), 2 * sum(size for p, size in sizes.items() if p.is_expert)
+    ends = sum(sizes.values())
+    stashed = 2 * sum(size for p, size in sizes.items() if p.is_expert)
     assert isinstance(spec.block, LibraryBlock)
     routed = (Routed(per_token, math.prod(spec.block.model.state), stashed),) * bool(stashed)
     passes = "FIW" if any(param.trainable for param in matrices) else "FI"
@@ -108,7 +111,8 @@ def _estimate(spec: UnitSpec, value_bytes: int, seq_len: int, per_token: int) ->
 
 
 def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
-    context, block = unit.context, unit.block
+    context = unit.context
+    block = unit.block
     positions = np.arange(length)[None] % max(1, length - packed)  # the costliest sequence
     (batch,) = microbatches(Sequences(positions, positions, positions), 1, context.device, (0, 0))
     trained = {name: param for name, param in unit.own.items() if param.requires_grad}
@@ -122,9 +126,11 @@ def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
         x = batch.tokens if block.kind == "embedding" else source.requires_grad_().clone()
         y = unit(x, batch)
         outputs = context.step.collect().losses or [y] * y.requires_grad
-        roots, shape = list(map(get_gradient_edge, outputs)), y.shape
+        roots = list(map(get_gradient_edge, outputs))
+        shape = y.shape
         del x, y, outputs
-        stash, meter.phase = meter.held, "I"
+        stash = meter.held
+        meter.phase = "I"
         if roots:
             torch.autograd.backward(roots, [torch.empty(shape, dtype=unit.hidden_dtype)])
     pending = 0 if block.kind == "head" else sum(meter.pending.values())
@@ -143,7 +149,8 @@ def _one_expert(
 
     `calls` gets the number of rows, their width, and the bytes that the experts have kept.
     """
-    sizes, before = [len(rows)] + [0] * (len(groups.counts) - 1), meter.held
+    sizes = [len(rows)] + [0] * (len(groups.counts) - 1)
+    before = meter.held
     y = SparseLayer.compute(layer, mixture, rows, Groups(groups.counts, groups.watch, sizes))
     calls[mixture.path].append((*rows.shape, meter.held - before))
     return y
@@ -158,7 +165,9 @@ class _Meter(TorchDispatchMode):
 
     def __init__(self, resident: list[Tensor]) -> None:
         super().__init__()
-        self.phase, self.held, self.peak = "F", 0, 0
+        self.phase = "F"
+        self.held = 0
+        self.peak = 0
         self.work: dict[str, Any] = defaultdict(Counter)
         self.pending: dict[Any, int] = {}  # the sizes of the storages that W reads
         self.written: set[int] = set()
@@ -201,7 +210,8 @@ class _Meter(TorchDispatchMode):
         return result
 
     def _hold(self, tensor: Tensor) -> None:
-        key, storage = _key(tensor), tensor.untyped_storage()
+        key = _key(tensor)
+        storage = tensor.untyped_storage()
         if key in self._resident:
             self.written.add(key)
         elif key not in self._alive:

@@ -29,7 +29,8 @@ def head_piece(seq_len: int, vocab: int) -> int:
 
 def seed_document(batch: Batch, sequence: int, start: int, unit: str) -> None:
     """Seed what a unit draws for a document, whatever the layout and however often it runs."""
-    seed, device = seed_of(batch.draw, batch.place(sequence), start, unit), batch.tokens.device
+    seed = seed_of(batch.dropout_seed, batch.global_index(sequence), start, unit)
+    device = batch.tokens.device
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
@@ -74,7 +75,9 @@ class LibraryUnit(Unit):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.block.kind == "head":
             return self._loss(x, batch)
-        model, split, results = self.block.model, self.split, []
+        model = self.block.model
+        split = self.split
+        results = []
         places = [(0, batch)] if model.packs else list(_documents(batch))
         if self.index is not None:
             x = x.to(self._input_dtype)
@@ -104,9 +107,11 @@ class LibraryUnit(Unit):
 
     def _loss(self, x: Tensor, batch: Batch) -> Tensor:
         """Each piece's backward follows its forward at once, so its logits can be freed."""
-        learns, labels = torch.is_grad_enabled(), batch.labels.reshape(-1, 1)
+        learns = torch.is_grad_enabled()
+        labels = batch.labels.reshape(-1, 1)
         size = head_piece(self.context.seq_len, self.block.model.vocab)
-        grad, losses = torch.empty_like(x), []
+        grad = torch.empty_like(x)
+        losses = []
         for start in range(0, len(x), size):
             piece = slice(start, start + size)
             hidden = x[piece].detach().requires_grad_(learns)
@@ -120,12 +125,14 @@ class LibraryUnit(Unit):
     def _piece(self, hidden: Tensor, part: Batch, labels: Tensor) -> Tensor:
         state = hidden.view(*part.tokens.shape, *self.block.model.state)
         logits = self.split.run(part, lambda *_: state).flatten(0, 1)
-        supervised, rows = labels != IGNORED, labels.clamp(min=0)
+        supervised = labels != IGNORED
+        rows = labels.clamp(min=0)
         scores = torch.log_softmax(logits.detach(), 1, dtype=torch.float32)
         loss = -scores.gather(1, rows).mul_(supervised).sum()
         if logits.requires_grad:
             scores.exp_().scatter_add_(1, rows, -supervised.float()).mul_(supervised)
-            root, error = torch.autograd.graph.get_gradient_edge(logits), scores.to(logits.dtype)
+            root = torch.autograd.graph.get_gradient_edge(logits)
+            error = scores.to(logits.dtype)
             del logits, scores
             torch.autograd.backward([root], [error])
         return loss
@@ -142,4 +149,4 @@ def _documents(batch: Batch) -> Iterator[tuple[int, Batch]]:
 def _one_document(batch: Batch, span: slice) -> Batch:
     tokens = batch.tokens.reshape(1, -1)[:, span]
     positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-    return Batch(tokens, tokens, positions, draw=batch.draw)
+    return Batch(tokens, tokens, positions, dropout_seed=batch.dropout_seed)

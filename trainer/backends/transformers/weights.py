@@ -46,7 +46,8 @@ class Conversions:
     """
 
     def __init__(self, settings: str, tensors: Mapping[str, LazyTensor]) -> None:
-        self.module, self._tensors = skeleton(json.loads(settings), "eager"), tensors
+        self.module = skeleton(json.loads(settings), "eager")
+        self._tensors = tensors
         self.names = {path: name for path, name, _ in stored_tensors(self.module)}
         rules = get_model_conversion_mapping(self.module)
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
@@ -58,7 +59,8 @@ class Conversions:
         for key in sorted(tensors, key=loading.dot_natural_key):
             path, pattern = loading.rename_source_key(key, renamings, converters, *known)
             if path not in self.names and key in self.names:
-                path, pattern = key, None
+                path = key
+                pattern = None
             if path in self.names:
                 renamed = loading.rename_source_key(key, renamings, [])[0] if pattern else key
                 self._groups[path].append(_Member(key, renamed, pattern))
@@ -68,12 +70,14 @@ class Conversions:
 
     def strangers(self) -> tuple[list[str], list[str]]:
         """The published tensors that the model has no place for: in its layers, and elsewhere."""
-        layers, prefix = layers_of(self.module), f"{self.module.base_model_prefix}."
+        layers = layers_of(self.module)
+        prefix = f"{self.module.base_model_prefix}."
         owner = next(path for path, module in self.module.named_modules() if module is layers)
         starts = tuple(f"{owner.removeprefix(prefix)}.{n}." for n in range(len(layers)))
         models = [m for m in self.module.modules() if hasattr(m, _UNUSED_KEYS)]
         unused = [pattern for model in models for pattern in getattr(model, _UNUSED_KEYS) or ()]
-        inside, outside = [], []
+        inside = []
+        outside = []
         for key, path in self._unmatched.items():
             if _OLD_BUFFERS.search(key):
                 continue
@@ -85,7 +89,8 @@ class Conversions:
 
     def experts(self, group: str, path: str, own: slice) -> Tensor:
         """A run of a parameter's experts. In the usual forms, the others are not read."""
-        members, count = self._groups[group], len(self.outlines[group][path])
+        members = self._groups[group]
+        count = len(self.outlines[group][path])
         if members[0].pattern is None:
             return self._tensors[members[0].published].part(own)
         rule = self._converters[members[0].pattern]
@@ -168,7 +173,9 @@ class LibraryWeights:
 
     def __init__(self, source: ModelConfig, model: ModelSpec) -> None:
         assert model.library
-        self._source, self._model, self._settings = source, model, model.library.settings
+        self._source = source
+        self._model = model
+        self._settings = model.library.settings
         self._shown = f"model.pretrained={source.pretrained}"
 
     @cached_property
@@ -195,7 +202,8 @@ class LibraryWeights:
     @cached_property
     def _places(self) -> dict[str, list[tuple[str, str]]]:
         """For each parameter, its group and its path there. A tied one may be stored twice."""
-        conversions, places = self._conversions, defaultdict(list)
+        conversions = self._conversions
+        places = defaultdict(list)
         for group, outlines in conversions.outlines.items():
             for path, outline in outlines.items():
                 if param := self._model.params.get(conversions.names.get(path, "")):
@@ -238,7 +246,8 @@ class LibraryWeights:
 
     def notices(self) -> list[str]:
         """Tell of published tensors that are not loaded, and of buffers that are not published."""
-        notices, outside = [], self._conversions.strangers()[1]
+        notices = []
+        outside = self._conversions.strangers()[1]
         if outside:
             notices.append(
                 f"The library's model does not use {len(outside):,} of the published tensors, such "

@@ -35,7 +35,8 @@ def _with_fitting_arguments(template: ChatTemplate, chat: Chat) -> _Outcome:
     arguments as a mapping and not a string, beside an empty content and not None."""
     if not any(message.get("tool_calls") for message in chat.messages):
         return _accounted(template, chat)
-    outcomes, errors = [], []
+    outcomes = []
+    errors = []
     forms: list[Callable[[dict[str, Any]], Any]] = [_Arguments, _as_json]
     for null_content, form in product((False, True), forms):
         messages = [_with_arguments(message, form) for message in chat.messages]
@@ -80,8 +81,12 @@ def _accounted(template: ChatTemplate, chat: Chat) -> _Outcome:
     text, spans = template.render(chat, turns)
     wanted = sum(m["role"] == "assistant" and m.get("weight") != 0 for m in chat.messages)
     issues = [Issue.EMPTY_TURN] * (wanted - len(turns))
-    kept, gaps, lost_context = [], [], set()
-    at, following, earlier = 0, 0, ""
+    kept = []
+    gaps = []
+    lost_context = set()
+    at = 0
+    following = 0
+    earlier = ""
     for group, own in template.by_turn(chat, turns, text, spans):
         parts = [part for n in group for part in omissions.target_parts(chat.messages[n])]
         said = "\n".join(text[start:end] for start, end in own)
@@ -103,7 +108,9 @@ def _accounted(template: ChatTemplate, chat: Chat) -> _Outcome:
             if Issue.RESULTS in absent and Issue.RESULTS not in omissions.missing(context, earlier):
                 absent ^= {Issue.RESULTS, Issue.RESULTS_TRAINED}
             lost_context |= absent
-            at, following, earlier = own[-1][1], group[-1], bare
+            at = own[-1][1]
+            following = group[-1]
+            earlier = bare
     lost_context |= omissions.missing(omissions.preamble_parts(chat), "\n".join([*gaps, text[at:]]))
     return text, _with_flagged_parts(template, chat, text, kept), [*issues, *lost_context]
 

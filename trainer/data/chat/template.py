@@ -29,7 +29,8 @@ SEARCH_LIMIT = 64
 _FEW_TURNS = 4  # up to here, rendering the whole chat for each turn is the faster way
 
 # Unicode sets these code points aside for a program's internal use.
-_HOLE, _MARK = "\ufdd0\ufdd1\ufdd0", "\ufdd2\ufdd3\ufdd2"
+_HOLE = "\ufdd0\ufdd1\ufdd0"
+_MARK = "\ufdd2\ufdd3\ufdd2"
 _PART_OPENS = "\ufdd4"
 _PART_CLOSES = "\ufdd5"
 _BLANK_TURN = {"role": "assistant", "content": _HOLE}
@@ -210,7 +211,8 @@ class ChatTemplate:
         answers = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
         question = max((n for n, m in enumerate(chat.messages) if m["role"] == "user"), default=0)
         found: dict[int, Span] = {}
-        trained, searches = set(turns), 0
+        trained = set(turns)
+        searches = 0
         for n, turn in enumerate(answers):
             if n and (previous := found.get(answers[n - 1])):
                 end = answers[n + 1] + 1 if n + 1 < len(answers) else len(chat.messages)
@@ -249,7 +251,8 @@ class ChatTemplate:
         around = self._around(chat, turns)
         if len(around) != len(turns) + 1:
             return None
-        spans, at = [], 0
+        spans = []
+        at = 0
         for before, turn, after in zip(around, turns, around[1:], strict=False):
             content = chat.messages[turn]["content"]
             if not text.startswith(before + content + after, at):
@@ -263,7 +266,8 @@ class ChatTemplate:
 
     def _span(self, chat: Chat, turn: int, text: str) -> Span:
         if len(around := self._around(chat, [turn])) == 2:
-            before, after = around[0].removesuffix(self._opening), around[1]
+            before = around[0].removesuffix(self._opening)
+            after = around[1]
             if text.startswith(before) and text.endswith(after):
                 return len(before), self._closed(text, len(text) - len(after))
         # A template may refuse a tool's answer once the call before it is a hole.

@@ -46,7 +46,8 @@ def _parquet(
     table = pyarrow.parquet.ParquetFile(
         raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
     )
-    names, n = table.schema_arrow.names, 0
+    names = table.schema_arrow.names
+    n = 0
     columns = list(filter(needed, names)) or names[:1]
     for group in range(table.num_row_groups):
         # Not the sizes of its columns: pyarrow aborts the process where those are damaged.

@@ -44,7 +44,8 @@ _NEEDS_NO_QUOTES = re.compile(r"(?!(null|none|true|false|inf|nan)$)[a-z_]\w*", r
 def check_roles(data: DataConfig) -> None:
     if not data.fields:
         return
-    shown, roles = f"data.fields={show(data.fields)}", named_columns(data)
+    shown = f"data.fields={show(data.fields)}"
+    roles = named_columns(data)
     if unknown := sorted(data.fields.keys() - _USUAL.keys()):
         raise InputError(
             f"{shown} has the unknown role {unknown[0]}. Write each entry as role:column, with "
@@ -74,7 +75,8 @@ def absent(record: dict[str, Any], data: DataConfig) -> dict[str, str]:
 def renamed(record: dict[str, Any], data: DataConfig) -> dict[str, Any] | None:
     """Return the record with each column under its role, or None if it lacks the content that
     `data.fields` names. Then it may be of another source, with the usual names."""
-    named, lacking = named_columns(data), absent(record, data)
+    named = named_columns(data)
+    lacking = absent(record, data)
     if lacking.keys() & set(_CONTENT):
         return None
     fields = with_plain_names(record)
@@ -170,7 +172,8 @@ def _proposals(record: dict[str, Any], data: DataConfig) -> list[tuple[str, str]
 
 def _respelled(record: dict[str, Any], data: DataConfig) -> dict[str, str | None] | None:
     """Return `data.fields` with the nearest name for each absent one, if each has a near one."""
-    fields, lacking = dict(data.fields or {}), absent(record, data)
+    fields = dict(data.fields or {})
+    lacking = absent(record, data)
     taken = set(map(plain, named_columns(data).values()))
     free = {plain(name): name for name in record if plain(name) not in taken}
     for role, name in lacking.items():

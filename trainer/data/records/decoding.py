@@ -98,7 +98,8 @@ def _decompressed(file: Path, raw: BinaryIO) -> Iterator[bytes]:
             "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
         )
         long_window = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long` writes
-        stream, failures = zstd.ZstdFile(raw, options=long_window), (EOFError, zstd.ZstdError)
+        stream = zstd.ZstdFile(raw, options=long_window)
+        failures = (EOFError, zstd.ZstdError)
     try:
         yield from iter(partial(stream.read, BLOCK), b"")
     except failures as error:

@@ -166,7 +166,8 @@ class Reader:
         if columns.absent(record, self._data):
             self.ledger.count(Issue.ABSENT)
         if (fitted := columns.renamed(record, self._data)) is not None:
-            self.misfit, record = "", fitted
+            self.misfit = ""
+            record = fitted
         elif self.misfit is None:
             self.misfit = self._missing(self._source.files[number], place, record, "")
         return columns.without(record, self._data.fields.keys() - named_columns(self._data).keys())
@@ -228,13 +229,15 @@ class Reader:
     def _chat(self, number: int, place: str, content: Chat | Pair) -> Iterator[Example]:
         self._expect(Kind.CHATS)
         if isinstance(content, Pair) and not self._templates:
-            text, is_bare = content.prompt + content.completion, True
+            text = content.prompt + content.completion
+            is_bare = True
             spans = [(len(content.prompt), len(text))] if content.completion.strip() else []
         else:
             if isinstance(content, Pair):
                 turns = zip(("user", "assistant"), content, strict=True)
                 content = Chat([{"role": role, "content": said} for role, said in turns])
-            (text, spans), is_bare = self._render(content), False
+            (text, spans) = self._render(content)
+            is_bare = False
         if spans:
             check_length(utf8_bytes=len(_encodable(text).encode()))
             yield Example(number, place, text, is_bare, is_bare, spans)
@@ -265,12 +268,14 @@ class Reader:
         line = 1
         opens = True
         for part in parts:
-            text, at = text + part, 0
+            text = text + part
+            at = 0
             while len(text) - at > BLOCK:
                 gap = _LAST_GAP.match(text, at, at + BLOCK)
                 cut = gap.end() if gap else text.rfind("\n", at, at + BLOCK) + 1 or at + BLOCK
                 yield piece(place or f"from line {line}", text[at:cut], opens, False)
-                line, opens = line + text.count("\n", at, cut), False
+                line = line + text.count("\n", at, cut)
+                opens = False
                 at = cut + bool(gap and self._tokenizer.adds_space)
             text = text[at:]
         if opens and (not text or text.isspace()):

@@ -134,7 +134,8 @@ def _text(name: str, value: Any) -> str:
 
 
 def _pair(fields: dict[str, Any]) -> Chat | Pair:
-    prompt, completion = fields["prompt"], fields["completion"]
+    prompt = fields["prompt"]
+    completion = fields["completion"]
     if not isinstance(prompt, list):
         if not fields.get("system") and not fields.get("tools"):
             return Pair(_text("prompt", prompt), _text("completion", completion))
@@ -152,7 +153,8 @@ def _chat(fields: dict[str, Any], turns: Any) -> Chat:
             'Write [{"role": "user", "content": …}, …].'
         )
     messages = [_message(turn) for turn in turns or []]
-    system, tools = fields.get("system"), fields.get("tools")
+    system = fields.get("system")
+    tools = fields.get("tools")
     if messages and messages[0]["role"] != "system" and system:
         messages.insert(0, {"role": "system", "content": system})
     return Chat(messages, tools or None)

@@ -32,19 +32,24 @@ class _Scanner:
     """Reads JSON values from blocks of text, of which it holds only the value at hand."""
 
     def __init__(self, file: Path, blocks: Iterator[str]) -> None:
-        self.file, self._blocks = file, blocks
-        self.text, self.at, self.line = "", 0, 1
+        self.file = file
+        self._blocks = blocks
+        self.text = ""
+        self.at = 0
+        self.line = 1
         self.passed = 0  # characters
 
     def read_on(self) -> bool:
         """Double the buffered text, so that a long record is parsed only a few times."""
         held = len(self.text) - self.at
-        parts, wanted = [self.text[self.at :]], min(held, RECORD_LIMIT - held)
+        parts = [self.text[self.at :]]
+        wanted = min(held, RECORD_LIMIT - held)
         for block in self._blocks:
             parts.append(block)
             if (wanted := wanted - len(block)) < 0:
                 break
-        self.text, self.at = "".join(parts), 0
+        self.text = "".join(parts)
+        self.at = 0
         return len(parts) > 1
 
     def advance(self, count: int = 1) -> None:
@@ -127,7 +132,8 @@ def json_records(
 
 
 def _array(scanner: _Scanner, is_message: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
-    start, passed = f"line {scanner.line}", scanner.passed
+    start = f"line {scanner.line}"
+    passed = scanner.passed
     messages: list[Any] = []
     for n, place in enumerate(scanner.until("]")):
         value = scanner.record()
@@ -145,7 +151,9 @@ def _array(scanner: _Scanner, is_message: Callable[[Any], bool]) -> Iterator[tup
 
 def _long_object(scanner: _Scanner, is_content: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
     """Read field by field, so that the limit applies to each record within {"data": […]}."""
-    start, passed, is_wrapper = f"line {scanner.line}", scanner.passed, False
+    start = f"line {scanner.line}"
+    passed = scanner.passed
+    is_wrapper = False
     record: dict[str, Any] = {}
     for place in scanner.until("}"):
         name = str(scanner.record())

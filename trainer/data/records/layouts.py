@@ -177,7 +177,8 @@ def _is_learned(
 
 def _empty_halves(record: dict[str, Any], fields: dict[str, Any]) -> dict[str, str]:
     """A question or an answer that is null beside the other half is an empty text."""
-    columns, filled = with_plain_names(record).keys(), fields.keys()
+    columns = with_plain_names(record).keys()
+    filled = fields.keys()
     for pair in (("prompt", "completion"), ("instruction", "output")):
         if columns >= set(pair) and len(absent := set(pair) - filled) == 1:
             is_other_layout = filled & {*CHAT_FIELDS, "text", "response", "chosen"}
@@ -226,7 +227,8 @@ def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> di
 
 def _prompt(fields: dict[str, Any], data: DataConfig) -> Any:
     """Join an input to the prompt, unless it is there already or `data.fields` passes it over."""
-    prompt, roles = fields["prompt"], named_columns(data)
+    prompt = fields["prompt"]
+    roles = named_columns(data)
     for name in _INPUTS if "prompt" not in roles else roles.keys() & {"input"}:
         more = fields.get(name)
         if isinstance(prompt, str) and isinstance(more, str) and more.strip() not in prompt:

@@ -80,7 +80,8 @@ def _rows(
     while (first := next(lines, "")).isspace():
         skipped += 1
     if named := _NAMED_SEPARATOR.fullmatch(first):
-        separator, first = named[1], "\n"
+        separator = named[1]
+        first = "\n"
     else:
         unquoted = re.sub('"[^"]*"', "", first)
         separator = max(_NO_SEPARATOR + _SEPARATORS, key=unquoted.count)
@@ -105,12 +106,15 @@ def _rows(
 def lines_of(file: Path, blocks: Iterator[str]) -> Iterator[str]:
     """Split at \\n alone, and hold no line that is longer than a record may be."""
     parts: list[str] = []
-    number, held = 1, 0
+    number = 1
+    held = 0
     for block in blocks:
         *whole, rest = block.split("\n")
         for end in whole:
             yield "".join([*parts, end, "\n"]).removeprefix("\ufeff")
-            parts, number, held = [], number + 1, 0
+            parts = []
+            number = number + 1
+            held = 0
         parts.append(rest)
         if (held := held + len(rest)) > json_files.RECORD_LIMIT:
             raise json_files.too_long(file, f"line {number}")

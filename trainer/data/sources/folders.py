@@ -33,7 +33,8 @@ def matches(pattern: str, runs: list[Path]) -> list[Path]:
     if "**" not in parts:
         return [Path(match) for match in sorted(glob.glob(pattern))]
     at = parts.index("**")
-    found, rest = [], parts[at + 1 :]
+    found = []
+    rest = parts[at + 1 :]
     for root in glob.glob(str(Path(*parts[:at]))):
         if not rest:
             found += [Path(root)]
@@ -45,7 +46,8 @@ def matches(pattern: str, runs: list[Path]) -> list[Path]:
 def _walk(root: Path, runs: list[Path]) -> Iterator[tuple[Path, list[str]]]:
     """Yield each real folder once, with its files. Links come last, so real paths win."""
     seen: set[Path] = set()
-    above, links = set(root.resolve().parents), [root]
+    above = set(root.resolve().parents)
+    links = [root]
     for start in links:
         for folder, folders, names in os.walk(start, onerror=_raise):
             here = Path(folder)

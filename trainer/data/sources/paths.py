@@ -53,7 +53,8 @@ class Source:
 
 def located(data: DataConfig) -> DataConfig:
     """Make the paths of the training data and the held-out data absolute."""
-    dataset, sets = data.dataset, named_sets(data)
+    dataset = data.dataset
+    sets = named_sets(data)
     if dataset and not splits.is_on_hub(dataset):
         dataset = os.path.abspath(os.path.expanduser(dataset))
     held_out = {name: absolute(value) for name, value in sets.items()} or absolute(data.eval_path)
@@ -83,7 +84,8 @@ def local_files(data: DataConfig, trains: bool = True, missing_ok: bool = False)
     """List the files that a job reads, except those of the hub, which is not asked."""
     if data.dataset and splits.is_on_hub(data.dataset):
         data = replace(data, dataset=None, eval_split=None)
-    found, ignored = [], [InputError] if missing_ok else []
+    found = []
+    ignored = [InputError] if missing_ok else []
     with suppress(*ignored):
         found += training_sources(data) if trains or data.eval_fraction else []
     with suppress(*ignored):

@@ -25,7 +25,9 @@ class StoredArray:
         offset: int = 0,
         is_cached: bool = False,
     ) -> None:
-        self.path, self.dtype, self.length = path, dtype, length
+        self.path = path
+        self.dtype = dtype
+        self.length = length
         self.offset = offset  # in bytes
         self._is_cached = is_cached
         self._stamp = _stamp(os.stat(path))

@@ -223,13 +223,15 @@ class _Output:
 
 
 def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for example in examples:
         batch.append(example)
         size += len(example.tokens.ids if example.tokens else example.text) + _COST_OF_AN_EXAMPLE
         if size >= BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 

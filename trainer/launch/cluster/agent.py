@@ -80,7 +80,8 @@ def _command(job: Message) -> list[str]:
 def _follow(
     launcher: subprocess.Popen[bytes], messages: queue.Queue[Message | None], timeout_s: float
 ) -> int:
-    heard, passed_on = time.monotonic(), (0, False)
+    heard = time.monotonic()
+    passed_on = (0, False)
     while launcher.poll() is None and time.monotonic() - heard < timeout_s:
         try:
             message = messages.get(timeout=0.1)

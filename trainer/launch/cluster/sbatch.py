@@ -80,7 +80,8 @@ def _setup_holds_a_secret(config: Config) -> bool:
 
 def ranks_per_node(config: Config) -> int:
     """One for each GPU. With `gpus_per_node=0` the mesh's ranks are shared out, on CPUs."""
-    launcher, mesh = config.launcher, config.mesh
+    launcher = config.launcher
+    mesh = config.mesh
     if launcher.gpus_per_node != 0:
         return launcher.gpus_per_node or 1
     nodes = launcher.nodes or 1

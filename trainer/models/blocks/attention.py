@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainer.models.architecture import RopeScaling
-from trainer.models.blocks.block import Exchange, Footprint, Kernel, Microbatch, elementwise
+from trainer.models.blocks.block import AllToAll, Footprint, Kernel, Microbatch, elementwise
 from trainer.models.blocks.residual import Projection, ResidualBlock
 from trainer.models.parameters import ParamSpec
 
@@ -34,7 +34,8 @@ class AttentionBlock(ResidualBlock):
 
     @property
     def projections(self) -> list[Projection]:
-        hidden, head = self.stream.hidden, self.head_dim
+        hidden = self.stream.hidden
+        head = self.head_dim
         return [
             Projection("q_proj", hidden, self.heads * head, True, head, self.qkv_bias),
             Projection("k_proj", hidden, self.kv_heads * head, True, head, self.qkv_bias),
@@ -64,9 +65,9 @@ class AttentionBlock(ResidualBlock):
             return said + f"{each} {keys}" * (tp > 1)
         return None
 
-    def exchanges(self, batch: Microbatch) -> list[Exchange]:
+    def exchanges(self, batch: Microbatch) -> list[AllToAll]:
         queries, keys, _ = self._sizes(batch)
-        return [Exchange("cp", queries + 2 * keys), Exchange("cp", queries)] * (batch.cp > 1)
+        return [AllToAll("cp", queries + 2 * keys), AllToAll("cp", queries)] * (batch.cp > 1)
 
     def _span(self, seq_len: int) -> float:
         """Twice the keys that a query sees on average. Without a window that is `seq_len`."""
@@ -78,7 +79,8 @@ class AttentionBlock(ResidualBlock):
 
         Keys are repeated until each cp rank gets a head.
         """
-        head, heads = batch.tokens * self.head_dim * batch.value_bytes, self.heads // batch.tp
+        head = batch.tokens * self.head_dim * batch.value_bytes
+        heads = self.heads // batch.tp
         scores = heads * batch.tokens * batch.seq_len
         return head * heads, head * max(batch.cp, self.kv_heads // batch.tp), scores
 
@@ -106,7 +108,8 @@ class AttentionBlock(ResidualBlock):
             yield Kernel("I", 0, 2.5 * visible, flash=True)
             yield from elementwise(queries + keys, 2, 4)
             return
-        stored, dropout = scores * batch.value_bytes, 2.5 * bool(self.score_dropout)
+        stored = scores * batch.value_bytes
+        dropout = 2.5 * bool(self.score_dropout)
         yield Kernel("F", stored + 2 * queries, flops, calls=2, selective=True)
         yield Kernel("I", stored + 2 * queries, flops, calls=4)
         yield from elementwise(stored, 2 + dropout, 3 + dropout, selective=True)
@@ -114,20 +117,20 @@ class AttentionBlock(ResidualBlock):
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         queries, keys, scores = self._sizes(batch)
-        wide, fused = queries + 2 * keys, self.stream.fused
+        wide = queries + 2 * keys
+        fused = self.stream.fused
         stash, pending, workspace = self._around(batch, wide, queries, selective and fused)
         stash += wide + queries + (queries + keys) * self.qk_norm
         if batch.cp > 1:  # the result is kept before its exchange and after it
-            stash, workspace = stash + queries * self.trains(column=False), workspace + wide
+            stash = stash + queries * self.trains(column=False)
+            workspace = workspace + wide
         per_token = self.heads // batch.tp * (1 + 2 * self.qk_norm)
         stash += self.stream.statistics_bytes(batch, per_token)
         if not fused:  # dropout would also keep the scores' mask and their dropped copy
             size = batch.value_bytes
             stored = scores * (2 * size + 1 if self.score_dropout else size)
-            stash, workspace = (
-                stash + stored * (not selective),
-                workspace + stored * (2 + selective),
-            )
+            stash = stash + stored * (not selective)
+            workspace = workspace + stored * (2 + selective)
         elif batch.cuda and not (batch.value_bytes == 2 and self.head_dim in FLASH_HEAD_SIZES):
             # That kernel needs a key and value for each query head. A joined buffer keeps its own.
             joined = keys < queries and (batch.compiled or batch.cp > 1)

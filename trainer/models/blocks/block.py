@@ -56,7 +56,7 @@ class Kernel(NamedTuple):
     flash: bool = False  # whether it is fused attention, which has a rate of its own
 
 
-class Exchange(NamedTuple):
+class AllToAll(NamedTuple):
     """An all-to-all in F, which I repeats in the other direction."""
 
     axis: str  # cp or ep
@@ -109,7 +109,7 @@ class Block:
         """The same for `mesh.cp=N`."""
         return None if cp == 1 else "applies only to Stagewise's native families"
 
-    def exchanges(self, batch: Microbatch) -> list[Exchange]:
+    def exchanges(self, batch: Microbatch) -> list[AllToAll]:
         return []
 
     def replayed_bytes(self, batch: Microbatch) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from trainer.models.blocks.block import (
-    Exchange,
+    AllToAll,
     Footprint,
     Kernel,
     Microbatch,
@@ -75,9 +75,9 @@ class ExpertsBlock(ResidualBlock):
     def flops(self, seq_len: int) -> float:
         return self.per_token * super().flops(seq_len) + 2 * self.experts * self.stream.hidden
 
-    def exchanges(self, batch: Microbatch) -> list[Exchange]:
+    def exchanges(self, batch: Microbatch) -> list[AllToAll]:
         size = self.per_token * batch.boundary_bytes(self.stream.hidden)
-        return [Exchange("ep", size)] * 2 * (batch.ep > 1)
+        return [AllToAll("ep", size)] * 2 * (batch.ep > 1)
 
     def replayed_bytes(self, batch: Microbatch) -> float:
         """Each row's expert, and the orders that sort the rows here and where they arrive."""
@@ -85,8 +85,10 @@ class ExpertsBlock(ResidualBlock):
         return orders * _INDEX_BYTES * self.per_token * batch.local_tokens
 
     def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
-        tokens, size = batch.local_tokens, batch.value_bytes
-        rows, boundary = tokens * self.per_token, batch.boundary_bytes(self.stream.hidden)
+        tokens = batch.local_tokens
+        size = batch.value_bytes
+        rows = tokens * self.per_token
+        boundary = batch.boundary_bytes(self.stream.hidden)
         yield from self.stream.norm_kernels(batch)
         router = 2 * tokens * self.experts * self.stream.hidden
         for phase in "FI" if self.stream.frozen else "FIW":
@@ -95,8 +97,10 @@ class ExpertsBlock(ResidualBlock):
         yield from dequantizing(self.params, batch)
         for param in (param for param in self.params if param.is_expert):
             own, outputs, inputs = param.largest_shard(batch.ep)
-            calls, values = 1 if batch.cuda else own, own * outputs * inputs
-            ends, flops = rows * (outputs + inputs) * size, 2 * rows * outputs * inputs
+            calls = 1 if batch.cuda else own
+            values = own * outputs * inputs
+            ends = rows * (outputs + inputs) * size
+            flops = 2 * rows * outputs * inputs
             passes = {"F": size, "I": size} | ({"W": 8 + 2 * size} if param.trainable else {})
             for phase, moved in passes.items():
                 yield Kernel(phase, (ends + values * moved) / calls, flops / calls, calls)
@@ -106,12 +110,16 @@ class ExpertsBlock(ResidualBlock):
         yield from elementwise(boundary, 4, 5)
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
-        tokens, size = batch.local_tokens, batch.value_bytes
+        tokens = batch.local_tokens
+        size = batch.value_bytes
         boundary = batch.boundary_bytes(self.stream.hidden)
-        sent, rows = boundary * self.per_token, tokens * self.per_token * routing_room(batch.ep)
-        arrived, inner = rows * self.stream.hidden * size, rows * self.width * size
+        sent = boundary * self.per_token
+        rows = tokens * self.per_token * routing_room(batch.ep)
+        arrived = rows * self.stream.hidden * size
+        inner = rows * self.width * size
         narrow = rows * size * sum(self.adapters.rank_of(name) for name, _ in self.adapters.targets)
-        first, second = self.trains(column=True), self.trains(column=False)
+        first = self.trains(column=True)
+        second = self.trains(column=False)
         routed = boundary * (not self.stream.frozen)  # the router's input
         weights = self.per_token + self.normalize * (self.per_token + 1)  # and their sum
         routing = 4 * tokens * (2 * self.experts + weights) + self.replayed_bytes(batch)

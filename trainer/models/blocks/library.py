@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainer.models.blocks.block import (
+    AllToAll,
     Block,
-    Exchange,
     Footprint,
     Kernel,
     Microbatch,
@@ -91,7 +91,8 @@ class LibraryBlock(Block):
         for param in (p for p in self.params if p.is_expert and len(p.shape) == 3):
             # The trace gave all rows to one expert, so the weights of the others are added here.
             own, *matrix = param.largest_shard(batch.ep)
-            calls, size = rounds * (1 if batch.cuda else own), batch.value_bytes
+            calls = rounds * (1 if batch.cuda else own)
+            size = batch.value_bytes
             passes = {"F": size, "I": size} | ({"W": 8 + 2 * size} if param.trainable else {})
             for phase, moved in passes.items():
                 yield Kernel(
@@ -104,9 +105,9 @@ class LibraryBlock(Block):
     def active_share(self) -> float:
         return self.routed[0].per_token / self.expert_count if self.routed else 1.0
 
-    def exchanges(self, batch: Microbatch) -> list[Exchange]:
+    def exchanges(self, batch: Microbatch) -> list[AllToAll]:
         sizes = (each.per_token * batch.boundary_bytes(each.width) for each in self.routed)
-        return [Exchange("ep", size) for size in sizes] * 2 * (batch.ep > 1)
+        return [AllToAll("ep", size) for size in sizes] * 2 * (batch.ep > 1)
 
     def replayed_bytes(self, batch: Microbatch) -> float:
         """Each row's expert, and the orders that sort the rows here and where they arrive."""

@@ -41,7 +41,8 @@ class MlpBlock(ResidualBlock):
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         inner = batch.tokens * batch.value_bytes * math.ceil(self.width / batch.tp)
-        wide, rebuilt = inner * (len(self.projections) - 1), selective and self.stream.fused
+        wide = inner * (len(self.projections) - 1)
+        rebuilt = selective and self.stream.fused
         stash, pending, workspace = self._around(batch, wide, inner, rebuilt)
         activated = inner * self.trains(column=False)
         stash += wide + activated * (not rebuilt) + self.stream.statistics_bytes(batch)

@@ -92,7 +92,8 @@ class ResidualBlock(Block):
         trained = not self.stream.frozen
         for name, inputs, outputs, column, step, bias in self.projections:
             out_dim, in_dim = (0, None) if column else (None, 1)
-            size, dim = (outputs, inputs), 0 if column else 1
+            size = (outputs, inputs)
+            dim = 0 if column else 1
             weight = ParamSpec(f"{name}.weight", size, "normal", dim, step, trainable=trained)
             yield replace(weight, quantized=self.stream.quantized)
             if bias:
@@ -124,7 +125,8 @@ class ResidualBlock(Block):
         yield from self.stream.norm_kernels(batch)
         yield from products(self._multiplied(batch), batch)
         yield from dequantizing(self.params, batch)
-        dropped, size = bool(self.stream.dropout), batch.boundary_bytes(self.stream.hidden)
+        dropped = bool(self.stream.dropout)
+        size = batch.boundary_bytes(self.stream.hidden)
         # The fused norm's backward reads the residual's gradient, which saves a pass of its own.
         added = 1 if batch.compiled and self.stream.norm == "rms" else 3
         yield from elementwise(size, 3 + 0.5 * dropped, added + 2.5 * dropped)
@@ -142,7 +144,8 @@ class ResidualBlock(Block):
 
         Where the norm's output is `rebuilt`, it is workspace and not stashed.
         """
-        hidden, feature = self.stream.hidden, batch.tokens * batch.value_bytes
+        hidden = self.stream.hidden
+        feature = batch.tokens * batch.value_bytes
         normed = batch.boundary_bytes(hidden) * self.trains(column=True)
         narrow = feature * self.adapters.rank * len({first for _, first in self.adapters.targets})
         stash = batch.boundary_bytes(hidden) + self.stream.mask_bytes(batch) + narrow

@@ -53,7 +53,8 @@ class EmbeddingBlock(_VocabularyBlock):
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         """The table's gradient needs that of every token, which it copies to fp32."""
-        values, size = batch.tokens * self.stream.hidden, batch.value_bytes
+        values = batch.tokens * self.stream.hidden
+        size = batch.value_bytes
         stash = self.stream.mask_bytes(batch) + self.stream.statistics_bytes(batch)
         workspace = values * (size + (4 if self.trains_table else size))
         return Footprint(stash, values * size * self.trains_table, workspace)
@@ -82,7 +83,8 @@ class HeadBlock(_VocabularyBlock):
         yield from self.stream.norm_kernels(batch)
         pieces = math.ceil(batch.tokens / self.piece(batch.tokens, batch.tp, batch.cuda))
         yield from products(self.params, batch, pieces)
-        logits, size = batch.tokens * self.vocab / batch.tp, batch.value_bytes
+        logits = batch.tokens * self.vocab / batch.tp
+        size = batch.value_bytes
         if batch.compiled:
             yield from elementwise(logits * size, 1, 2)
         else:  # the softmax is taken in fp32, and bf16 is copied there and back
@@ -90,11 +92,9 @@ class HeadBlock(_VocabularyBlock):
             yield from elementwise(logits, moved, moved)
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
-        hidden, size, vocab = (
-            self.stream.hidden,
-            batch.value_bytes,
-            math.ceil(self.vocab / batch.tp),
-        )
+        hidden = self.stream.hidden
+        size = batch.value_bytes
+        vocab = math.ceil(self.vocab / batch.tp)
         piece = self.piece(batch.tokens, batch.tp, batch.cuda)
         logits = piece * vocab * (2 * size if batch.compiled else 4 if size == 4 else 6)
         # A CPU rounds the weight gradient to bf16 before it adds it to the accumulator.

@@ -48,7 +48,8 @@ class Gpt2(Family):
         "down_proj": "c_proj",
     }
     transposed = True
-    norm, activation = "layer", "gelu"
+    norm = "layer"
+    activation = "gelu"
 
     def configured(self, given: Architecture, model: ModelConfig, seq_len: int) -> Architecture:
         require_whole_heads(given, given.heads, "equal")
@@ -75,7 +76,8 @@ class Gpt2(Family):
         settings.only("scale_attn_weights", True)
         settings.only("scale_attn_by_inverse_layer_idx", False)
         settings.only("add_cross_attention", False)
-        hidden, heads = settings.count("n_embd"), settings.count("n_head")
+        hidden = settings.count("n_embd")
+        heads = settings.count("n_head")
         if hidden % heads:
             raise settings.refusal("n_head", f"It must divide n_embd={hidden}.")
         dropout = settings.probability("resid_pdrop")

@@ -34,7 +34,8 @@ class Llama(Family):
         "attention.norm": "input_layernorm",
         "mlp.norm": "post_attention_layernorm",
     }
-    norm, activation = "rms", "swiglu"
+    norm = "rms"
+    activation = "swiglu"
 
     def configured(self, given: Architecture, model: ModelConfig, seq_len: int) -> Architecture:
         if not model.head_dim:
@@ -54,7 +55,8 @@ class Llama(Family):
 
     def read(self, settings: Settings, model: ModelConfig) -> Architecture:
         settings.only("hidden_act", "silu", "swish")
-        hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
+        hidden = settings.count("hidden_size")
+        heads = settings.count("num_attention_heads")
         kv_heads = settings.count("num_key_value_heads", heads)
         if heads % kv_heads:
             raise settings.refusal("num_key_value_heads", f"It must divide the {heads} heads.")
@@ -65,7 +67,8 @@ class Llama(Family):
                 key, f"RoPE needs heads of even size, and these have {head_dim}."
             )
         theta, scaling = read_rope(settings)
-        vocab, padding = settings.count("vocab_size"), settings.get("pad_token_id")
+        vocab = settings.count("vocab_size")
+        padding = settings.get("pad_token_id")
         padded = type(padding) is int and -vocab <= padding < vocab
         return Architecture(
             family=settings.get("model_type"),

@@ -31,7 +31,8 @@ class Qwen3Moe(Qwen3):
         return with_experts(super().configured(given, model, seq_len), model, self.defaults)
 
     def read(self, settings: Settings, model: ModelConfig) -> Architecture:
-        dense, every = super().read(settings, model), settings.count("decoder_sparse_step", 1)
+        dense = super().read(settings, model)
+        every = settings.count("decoder_sparse_step", 1)
         if not isinstance(listed := settings.get("mlp_only_layers", []), list):
             raise settings.refusal("mlp_only_layers", "It must be a list of layers.")
         plain = tuple(n for n in range(dense.layers) if n in listed or (n + 1) % every)

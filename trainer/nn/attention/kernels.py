@@ -50,7 +50,8 @@ def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = No
     has_flash = q.is_cuda and _flash_takes(q.dtype, q.shape[-1])
     if q.is_cuda and not has_flash and (copies := q.shape[2] // k.shape[2]) > 1:
         # Grouped heads would go to the kernel that stores scores.
-        k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
+        k = k.repeat_interleave(copies, 2)
+        v = v.repeat_interleave(copies, 2)
     window = min(window or seq_len, seq_len)
     if batch.documents is None and window == seq_len:
         return [_attend(q, k, v)]
@@ -99,7 +100,8 @@ def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]:
     """One document. After its first window, each run of queries gets only the keys near it."""
     if q.shape[1] <= window:
         return [_attend(q, k, v)]
-    runs, band = [_attend(*(x[:, :window] for x in (q, k, v)))], _band(window, q.device, q.dtype)
+    runs = [_attend(*(x[:, :window] for x in (q, k, v)))]
+    band = _band(window, q.device, q.dtype)
     for start in range(window, q.shape[1], len(band)):
         count = min(len(band), q.shape[1] - start)
         keys, values = (x[:, start - window : start + count] for x in (k, v))
@@ -138,7 +140,8 @@ def unfused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = 
     grouped = q.unflatten(2, (k.shape[2], -1)) * q.shape[-1] ** -0.5
     scores = torch.einsum("bqkgd,bskd->bkgqs", grouped, k)
     index = torch.arange(q.shape[1], device=q.device)
-    back, reach = index[:, None] - index, batch.positions.clamp(max=(window or len(index)) - 1)
+    back = index[:, None] - index
+    reach = batch.positions.clamp(max=(window or len(index)) - 1)
     barred = torch.where((back >= 0) & (back <= reach[:, :, None]), 0, -torch.inf).to(q.dtype)
     del back
     weights = (scores + barred[:, None, None]).softmax(-1)

@@ -29,7 +29,8 @@ class TiledAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Each tile of queries gets the keys up to its end."""
-        length, tiles = q.shape[2], []
+        length = q.shape[2]
+        tiles = []
         barred = q.new_full((_TILE, length + _TILE), -torch.inf).triu_(length + 1)
         for start in range(0, length, _TILE):
             stop = min(length, start + _TILE)
@@ -47,9 +48,12 @@ class TiledAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         """Each tile of keys gets the queries from its start on, for which it is causal again."""
         q, k, v, out, log_sums = ctx.saved_tensors
-        grad_q, grad_k, grad_v = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
+        grad_q = torch.zeros_like(q)
+        grad_k = torch.empty_like(k)
+        grad_v = torch.empty_like(v)
         for start in range(0, q.shape[2], _TILE):
-            later, own = (..., slice(start, None), slice(None)), slice(start, start + _TILE)
+            later = (..., slice(start, None), slice(None))
+            own = slice(start, start + _TILE)
             inputs = grad[later], q[later], k[:, :, own], v[:, :, own], out[later]
             part, grad_k[:, :, own], grad_v[:, :, own] = (
                 torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(

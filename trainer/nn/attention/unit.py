@@ -31,7 +31,8 @@ class Attention(ResidualUnit):
         return self.context.compiled and bool(self.rotary) and not self.block.qk_norm
 
     def inner(self, wide: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Rebuild]:
-        heads, cp = self._heads(wide, batch), self.context.cp
+        heads = self._heads(wide, batch)
+        cp = self.context.cp
         if cp.size == 1:
             return self._attend(*heads, batch)
         assert batch.whole
@@ -42,7 +43,8 @@ class Attention(ResidualUnit):
 
     def _heads(self, wide: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values as (sequences, positions, heads, head_dim)."""
-        block, shape = self.block, (*batch.tokens.shape, -1, self.block.head_dim)
+        block = self.block
+        shape = (*batch.tokens.shape, -1, self.block.head_dim)
         if block.qk_norm:
             q, k = (
                 rms_norm(x.view(shape), self.own[f"{name}_norm.weight"], block.stream.norm_eps)
@@ -61,7 +63,8 @@ class Attention(ResidualUnit):
         """Trade all heads at this cp rank's positions for its share of them at all positions."""
         cp = self.context.cp
         if (copies := cp.size // k.shape[2]) > 1:
-            k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
+            k = k.repeat_interleave(copies, 2)
+            v = v.repeat_interleave(copies, 2)
         shares = [x.unflatten(2, (cp.size, -1)).movedim(2, 0) for x in (q, k, v)]
         arrived = cp(torch.cat(shares, 3)).movedim(0, 1).flatten(1, 2)
         q, k, v = arrived.split([share.shape[3] for share in shares], 2)

@@ -23,7 +23,8 @@ def analytic_profile(config: Config, model: ModelSpec, batch: Microbatch) -> Pro
 def _cost(block: Block, batch: Microbatch, rates: Rates) -> UnitCost:
     if isinstance(block, EmulatedBlock):
         return UnitCost(*block.seconds)
-    seconds, selective_s = dict.fromkeys("FIW", 0.0), 0.0
+    seconds = dict.fromkeys("FIW", 0.0)
+    selective_s = 0.0
     windowed = (getattr(block, "window", None) or batch.seq_len) < batch.seq_len
     attention_flops = rates.window_flops if windowed else rates.attention_flops
     for kernel in block.kernels(batch):

@@ -44,7 +44,8 @@ def pair_share(config: Config, model: ModelSpec) -> float:
     if (key := repr((data, config.train.seed, config.model, model.vocab))) not in _pair_shares:
         from trainer.data.prepare import peek  # most plans need none of the data's imports
 
-        sample, whole = peek(config, model.vocab, SAMPLED_SEQUENCES), math.comb(data.seq_len + 1, 2)
+        sample = peek(config, model.vocab, SAMPLED_SEQUENCES)
+        whole = math.comb(data.seq_len + 1, 2)
         _pair_shares[key] = float(visible_pairs(sample.positions).mean()) / whole if sample else 1.0
     return _pair_shares[key]
 
@@ -57,7 +58,8 @@ class SequenceCosts:
     """The modelled cost of a sequence, through the whole model and all three passes."""
 
     def __init__(self, config: Config, model: ModelSpec) -> None:
-        self._config, self._model = config, model
+        self._config = config
+        self._model = model
         self._batch = Microbatch(1, config.data.seq_len, value_bytes(config))
         self._whole = whole = np.arange(config.data.seq_len)[None]
         self._flops_per_pair: dict[int | None, float] = {}  # by window
@@ -112,7 +114,8 @@ def deal(costs: NDArray[np.float64], replicas: int, micro_batch_size: int) -> ND
 def _longest_first(costs: NDArray[np.float64], bins: int) -> NDArray[np.int64]:
     """Give each item, from the costliest down, to the lightest bin that is not yet full."""
     members: list[list[int]] = [[] for _ in range(bins)]
-    loads, each = [(0.0, n) for n in range(bins)], costs.tolist()
+    loads = [(0.0, n) for n in range(bins)]
+    each = costs.tolist()
     for item in np.argsort(-costs, kind="stable").tolist():
         load, lightest = heapq.heappop(loads)
         members[lightest].append(item)
@@ -131,7 +134,8 @@ def _running_order(count: int) -> list[int]:
 
 def dealing_gain(costs: SequenceCosts, plan: Plan, steps: Sequence[Positions]) -> float:
     """Simulate the share of these steps' time that dealing saves. Each holds one group's batch."""
-    size, graph = plan.layout.micro_batch_size, Graph(plan.layout.schedule)
+    size = plan.layout.micro_batch_size
+    graph = Graph(plan.layout.schedule)
     typical = np.mean([costs.totals(positions) for positions in steps])
     after_s = plan.predicted.step_s - plan.predicted.span_s  # the sums and the update
 
@@ -150,14 +154,17 @@ def uneven_span_s(graph: Graph, plan: Plan, costs: Sequence[float]) -> float:
 
     The difference is attention's, so it falls on F and I alone.
     """
-    placement, chunks = graph.schedule.placement, plan.chunk_costs
+    placement = graph.schedule.placement
+    chunks = plan.chunk_costs
     varying = sum(f + i for f, i, _ in chunks) / sum(map(sum, chunks))
     factors = [max(0.0, 1 + (cost - 1) / varying) for cost in costs]
-    delays, free = delays_s(placement, plan.transfer_s), [0.0] * graph.schedule.stages
+    delays = delays_s(placement, plan.transfer_s)
+    free = [0.0] * graph.schedule.stages
     made: dict[tuple[bool, int, int], float] = {}
     for kind, chunk, n in graph.actions:
         f, i, w = chunks[chunk]
-        stage, forward = placement[chunk], kind == "F"
+        stage = placement[chunk]
+        forward = kind == "F"
         source = chunk - 1 if forward else chunk + 1
         if kind != "W" and 0 <= source < len(placement):
             free[stage] = max(free[stage], made[forward, source, n] + delays[min(chunk, source)])

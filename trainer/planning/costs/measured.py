@@ -62,7 +62,8 @@ def with_run_mesh(config: Config) -> Config:
     """Fill the open mesh keys from `partition.from_run`, or only tp, cp and ep if it differs."""
     if not config.partition.from_run:
         return config
-    record, ours = _record(config)[1], config.mesh
+    record = _record(config)[1]
+    ours = config.mesh
     try:
         sizes = _UNSTORED | record["mesh"]
         pp, tp, dp, cp, ep = (max(1, int(sizes[name])) for name in ("pp", "tp", "dp", "cp", "ep"))
@@ -79,7 +80,8 @@ def from_run(config: Config, model: ModelSpec) -> Measured:
     """The times in `partition.from_run`. Devices keep their slowness only on the same mesh."""
     key, record = _record(config)
     try:
-        mesh, ours = _UNSTORED | record["mesh"], config.mesh
+        mesh = _UNSTORED | record["mesh"]
+        ours = config.mesh
         # A key that an earlier release did not have, and so did not store, had its default.
         theirs = DEFAULTS | record["workload"] | {f"mesh.{axis}": mesh[axis] for axis in _SHARING}
         sharing = {f"mesh.{axis}": getattr(ours, axis) or mesh[axis] for axis in _SHARING}
@@ -149,7 +151,8 @@ def attribute(model: ModelSpec, plan: Plan, chunks_s: np.ndarray) -> tuple[UnitC
     """Share out each chunk's measured F, I and W among its units. A whole B counts as I."""
     layout = plan.layout
     planned = np.array([astuple(unit) for unit in plan.unit_costs])
-    known, starts = comparable_units(model, layout), np.array(layout.bounds[:-1])
+    known = comparable_units(model, layout)
+    starts = np.array(layout.bounds[:-1])
     units = planned.copy()
     units[:, 0] = _share_out(planned[:, 0], chunks_s[:, 0], known, starts)
     units[:, 3] *= _ratio(units[:, 0], planned[:, 0], 1.0)
@@ -178,7 +181,8 @@ def _share_out(
     Where a chunk holds a unit that no other stage runs, such as the head, that unit takes the
     whole difference from the plan.
     """
-    totals, shared = np.add.reduceat(planned, starts), np.add.reduceat(planned * known, starts)
+    totals = np.add.reduceat(planned, starts)
+    shared = np.add.reduceat(planned * known, starts)
     plain = (shared >= MOSTLY * totals) & (totals > 0)
     pace = measured[plain].sum() / totals[plain].sum() if plain.any() else math.inf
     times = []

@@ -11,7 +11,8 @@ from trainer.planning.hardware import best_precision, with_rates
 # Attention kernels on Hopper, over FlashAttention-2. Shah et al. (arXiv 2407.08608) measured, for
 # 8K tokens and heads of 128, these TFLOP/s in the causal forward and in the backward:
 # FlashAttention-2 333 and 318, cuDNN 529 and 518, FlashAttention-3 602 and 559.
-_CUDNN, _FLASH_3 = 1.62, 1.77
+_CUDNN = 1.62
+_FLASH_3 = 1.77
 _HOPPER = ("H100", "H200", "H800")
 
 
@@ -95,7 +96,8 @@ class Rates:
 
     def send(self, size_bytes: float, mesh: Mesh, source: int, target: int) -> float:
         """A transfer between two stages, on the slowest of the links that join their ranks."""
-        first, last = mesh.rank(min(source, target)), mesh.rank(max(source, target) + 1) - 1
+        first = mesh.rank(min(source, target))
+        last = mesh.rank(max(source, target) + 1) - 1
         near = first // self.devices_per_node == last // self.devices_per_node
         rate = self.intra_node_bytes if near else self.inter_node_bytes
         return self.message_s + size_bytes / rate

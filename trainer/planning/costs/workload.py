@@ -17,7 +17,7 @@ from trainer.planning.costs.rates import Rates, value_bytes
 from trainer.planning.costs.table import Profile, UnitCost
 from trainer.planning.hardware import GIB, budgets_bytes, resolve_hardware, unlike_stages
 from trainer.planning.memory.activations import StashTable
-from trainer.planning.memory.state import Held, ModelState
+from trainer.planning.memory.state import ModelState, ParamShare
 from trainer.planning.plan import Plan
 from trainer.planning.search.partition import Bounds, balanced
 
@@ -31,7 +31,8 @@ _MODES: dict[str, tuple[Recompute, ...]] = {
 
 def microbatch(config: Config, model: ModelSpec, mesh: Mesh, sequences: int) -> Microbatch:
     """Describe a microbatch of so many sequences, as the blocks price it."""
-    cuda, asked = config.hardware.device == "cuda", config.model.compile
+    cuda = config.hardware.device == "cuda"
+    asked = config.model.compile
     return Microbatch(
         sequences,
         config.data.seq_len,
@@ -73,7 +74,9 @@ class Workload:
         units: Sequence[UnitCost] | None = None,
         slowness: Sequence[float] = (),
     ) -> None:
-        self.config, self.model, self.mesh = config, model, mesh
+        self.config = config
+        self.model = model
+        self.mesh = mesh
         self.batch = microbatch(config, model, mesh, micro_batch_size)
         self.emulated = model.kind == "emulated"
         self.source = "measured" if units else "profiled" if profile else "analytic"
@@ -94,7 +97,8 @@ class Workload:
         kinds = zip(self.state.kinds, self.units, strict=True)
         self._kinds = [numbers.setdefault(kind, len(numbers)) for kind in kinds]
         self._span_keys: dict[tuple[int, ...], int] = {}
-        self.span_key, self.balanced = cache(self._span_key), cache(self._balanced)
+        self.span_key = cache(self._span_key)
+        self.balanced = cache(self._balanced)
         self.estimates_s: dict[object, float] = {}  # kept here by floors.estimate_s
         self.mixed = 0  # how many choices of recomputation have been weighed against a budget
         self.stashes = StashTable(model, self.batch, self._extra_s, self.span_key)
@@ -124,7 +128,8 @@ class Workload:
         return work
 
     def _add_collectives(self) -> None:
-        model, overlap = self.model, self.batch.cuda and self.config.mesh.tp_overlap
+        model = self.model
+        overlap = self.batch.cuda and self.config.mesh.tp_overlap
         by_key = {
             key: Collectives()
             if self.emulated
@@ -163,7 +168,8 @@ class Workload:
 
     def earliest_bounds(self, most_s: float, split: bool) -> list[int]:
         """For one chunk per stage: how early each can start if none is to take over `most_s`."""
-        ends, bounds = self._ends[split].sum(axis=1), [len(self.units)]
+        ends = self._ends[split].sum(axis=1)
+        bounds = [len(self.units)]
         for slow in reversed(self.slowness):
             bounds.append(int(np.searchsorted(ends, ends[bounds[-1]] - 1.000001 * most_s / slow)))
         return bounds[::-1]
@@ -194,10 +200,10 @@ class Workload:
 
         return tuple(map(delay_s, placement, placement[1:]))
 
-    def reduce_s(self, held: Held, beside_s: float) -> float:
+    def reduce_s(self, held: ParamShare, beside_s: float) -> float:
         return 0.0 if self.emulated else self.state.reduce_s(held, beside_s)
 
-    def optimizer_s(self, held: Held, slowness: float = 1.0) -> float:
+    def optimizer_s(self, held: ParamShare, slowness: float = 1.0) -> float:
         return 0.0 if self.emulated else self.state.optimizer_s(held, self.update_s * slowness)
 
     def agree_s(self, bounds: Sequence[int], placement: Sequence[int]) -> float:

@@ -11,7 +11,8 @@ import numpy as np
 from trainer.models.blocks.block import Microbatch
 from trainer.models.units import ModelSpec, Recompute
 
-_MOST_CHOICES, _MOST_COMPARED = 64, 300
+_MOST_CHOICES = 64
+_MOST_COMPARED = 300
 
 _Nested = tuple["Recompute | _Nested", ...]
 
@@ -67,9 +68,13 @@ class StashTable:
         extra_s: Callable[[int, Recompute], float],
         span_key: Callable[[int, int], int],
     ) -> None:
-        self._model, self._batch, self._extra_s, self._span_key = model, batch, extra_s, span_key
+        self._model = model
+        self._batch = batch
+        self._extra_s = extra_s
+        self._span_key = span_key
         self._known: dict[tuple[int, tuple[Recompute, ...]], list[StashCost]] = {}
-        self.segment, self.all_layers = cache(self._measure_segment), cache(self._all_layers)
+        self.segment = cache(self._measure_segment)
+        self.all_layers = cache(self._all_layers)
 
     def choices(self, start: int, stop: int, modes: tuple[Recompute, ...]) -> list[StashCost]:
         """Return the ways to recompute these units, from the fastest to the smallest."""
@@ -97,7 +102,8 @@ class StashTable:
 
     def _all_layers(self, modes: tuple[Recompute, ...]) -> list[StashCost]:
         """The time, stash and pending bytes of all layers, where equal ones recompute alike."""
-        each, kinds = self._model.units_per_layer, defaultdict(list)
+        each = self._model.units_per_layer
+        kinds = defaultdict(list)
         for start in range(1, len(self._model.units) - 1, each):
             kinds[self._span_key(start, start + each)].append(start)
         found = [StashCost()]
@@ -154,7 +160,8 @@ def _thinned(stashes: list[StashCost]) -> list[StashCost]:
     sizes = np.array([(s.kept, s.backward_peak, s.input_grad_peak) for s in stashes])
     sizes = np.hstack([sizes, sizes[:, :1] + sizes[:, 1:]])  # a peak beside another's stash
     lower = np.diff(np.minimum.accumulate(sizes), axis=0, prepend=np.inf) < 0
-    found, kept = list(compress(stashes, np.ravel(lower.any(axis=1)))), sizes[:, 0].min()
+    found = list(compress(stashes, np.ravel(lower.any(axis=1))))
+    kept = sizes[:, 0].min()
     if len(found) <= _MOST_CHOICES:
         return found
     # Of neighbours that are close in both time and size, one is enough.

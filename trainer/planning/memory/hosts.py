@@ -40,7 +40,9 @@ def with_host_memory(config: Config, model: ModelSpec, plan: Plan) -> Plan:
 
     Each of the two keeps an fp32 copy of a rank's masters and moments.
     """
-    layout, rates, room_gib = plan.layout, with_rates(config), host_memory_gib(config)
+    layout = plan.layout
+    rates = with_rates(config)
+    room_gib = host_memory_gib(config)
     assert rates.devices_per_node and rates.host_gb_per_s
     memory = replace(config.memory, zero=layout.zero)
     state = ModelState(replace(config, memory=memory), model, layout.mesh)

@@ -22,7 +22,8 @@ class LiveActivations:
     """
 
     def __init__(self, chunks: Sequence[int], boundary_bytes: int) -> None:
-        self._columns, self._boundary_bytes = _SIZES * len(chunks), boundary_bytes
+        self._columns = _SIZES * len(chunks)
+        self._boundary_bytes = boundary_bytes
         self._buffers: dict[int, int] = {}
         # By kind and chunk: what is added to the row while the action runs, and after it.
         self._effects: dict[str, dict[int, tuple[int, int]]] = {kind: {} for kind in "FBIW"}
@@ -40,7 +41,10 @@ class LiveActivations:
 
     def walk(self, program: Iterable[Action | Send | Receive]) -> None:
         """Add the moments of a program, or of a bare list of actions, which has no buffers."""
-        known, effects, row, sent = self._buffers, self._effects, 0, 0
+        known = self._buffers
+        effects = self._effects
+        row = 0
+        sent = 0
         received: set[Action] = set()
         for step in program:
             if isinstance(step, Action):
@@ -67,7 +71,8 @@ class LiveActivations:
     @cached_property
     def _frontier(self) -> tuple[np.ndarray, np.ndarray]:
         """The table without the rows that another row equals or exceeds in every column."""
-        rows, kept = np.column_stack(self._table), []
+        rows = np.column_stack(self._table)
+        kept = []
         rows = rows[np.lexsort(rows.T)]
         while len(rows):
             kept.append(rows[-1].copy())
@@ -101,5 +106,6 @@ class LiveActivations:
                 ]
             old, new = np.divmod(worthwhile, len(stashes))
             mixes = [(*mixes[k], stashes[j]) for k, j in zip(old, new, strict=True)]
-            held, extra_s = held[:, old] + own[:, new], extra_s[worthwhile]
+            held = held[:, old] + own[:, new]
+            extra_s = extra_s[worthwhile]
         return mixes[0]

@@ -20,7 +20,7 @@ Span = tuple[int, int]  # a chunk's first unit, and the one after its last
 _HOST_VALUES_PER_S = 4e9
 
 
-class Held(NamedTuple):
+class ParamShare(NamedTuple):
     """One rank's share of some units' parameters."""
 
     weight_bytes: float = 0.0
@@ -30,8 +30,8 @@ class Held(NamedTuple):
     units: float = 0.0
     fp32: float = 0.0  # those of the dense ones that stay in fp32, and so need no masters
 
-    def over(self, stages: int) -> "Held":
-        return Held(*(size / stages for size in self))
+    def over(self, stages: int) -> "ParamShare":
+        return ParamShare(*(size / stages for size in self))
 
 
 class StateBytes(NamedTuple):
@@ -51,17 +51,20 @@ class ModelState:
     """The parameters of one model on one mesh."""
 
     def __init__(self, config: Config, model: ModelSpec, mesh: Mesh) -> None:
-        self._config, self._mesh, self._value_bytes = config, mesh, value_bytes(config)
-        self._rates, self._cuda = Rates.of(config), config.hardware.device == "cuda"
+        self._config = config
+        self._mesh = mesh
+        self._value_bytes = value_bytes(config)
+        self._rates = Rates.of(config)
+        self._cuda = config.hardware.device == "cuda"
         self._offloaded = config.memory.offload == "optimizer"
         copied = mesh.axes["replicas"] > 1 or (model.experts and mesh.axes["expert_replicas"] > 1)
         self.zero = int(bool(copied) if config.memory.zero == "auto" else config.memory.zero)
         users = Counter(param.name for unit in model.units for param in unit.params)
         # By name: the units that share a parameter, and one rank's share of it.
-        self._tied: dict[str, tuple[list[int], Held]] = {}
-        known: dict[object, Held] = {}  # most layers repeat an earlier one
+        self._tied: dict[str, tuple[list[int], ParamShare]] = {}
+        known: dict[object, ParamShare] = {}  # most layers repeat an earlier one
         self.kinds: list[object] = []  # equal for units that hold the same
-        own = [Held()]
+        own = [ParamShare()]
         for n, unit in enumerate(model.units):
             tied = tuple(param for param in unit.params if users[param.name] > 1)
             for param in tied:
@@ -72,46 +75,46 @@ class ModelState:
             kind = unit.cost_key, tied, tuple(param.trainable for param in unit.params)
             if kind not in known:
                 shares = (self._share(param) for param in unit.params if param not in tied)
-                known[kind] = _total([Held(units=1), *shares])
+                known[kind] = _total([ParamShare(units=1), *shares])
             own.append(known[kind])
             self.kinds.append(kind)
         self._ends: list[list[float]] = np.cumsum(own, axis=0).T.tolist()
         self.whole = self.held([(0, len(model.units))])
 
-    def _share(self, param: ParamSpec) -> Held:
+    def _share(self, param: ParamSpec) -> ParamShare:
         ranks = self._mesh.axes[param.split_axis]
         values = math.prod(param.largest_shard(ranks)) * param.trainable
         dense, experts = (0, values) if param.is_expert else (values, 0)
         weight_bytes = param.held_bytes(ranks, self._value_bytes)
-        return Held(weight_bytes, dense, experts, fp32=dense * param.stays_fp32)
+        return ParamShare(weight_bytes, dense, experts, fp32=dense * param.stays_fp32)
 
-    def held(self, spans: Sequence[Span]) -> Held:
+    def held(self, spans: Sequence[Span]) -> ParamShare:
         """The share of a rank that holds these chunks."""
-        held = Held(*(sum(ends[b] - ends[a] for a, b in spans) for ends in self._ends))
+        held = ParamShare(*(sum(ends[b] - ends[a] for a, b in spans) for ends in self._ends))
         for users, share in self._tied.values():
             if any(start <= user < stop for user in users for start, stop in spans):
                 held = _total([held, share])
         return held
 
-    def updated(self, held: Held) -> float:
+    def updated(self, held: ParamShare) -> float:
         """The number of values whose optimizer state the rank keeps."""
         if not self.zero:
             return held.dense + held.experts
         axes = self._mesh.axes
         return held.dense / axes["replicas"] + held.experts / axes["expert_replicas"]
 
-    def device_bytes(self, held: Held) -> StateBytes:
+    def device_bytes(self, held: ParamShare) -> StateBytes:
         values = moments(self._config) * self.updated(held)
         if self._value_bytes == 2:
             values += self.updated(held._replace(dense=held.dense - held.fp32))
         gradients = 4 * (held.dense + held.experts)
         return StateBytes(held.weight_bytes, gradients, 0 if self._offloaded else 4 * values)
 
-    def full_copy_bytes(self, held: Held) -> float:
+    def full_copy_bytes(self, held: ParamShare) -> float:
         """The rank's masters and moments in fp32, which offloading and a background save keep."""
         return 4 * (1 + moments(self._config)) * self.updated(held)
 
-    def reduce_s(self, held: Held, beside_s: float = 0.0) -> float:
+    def reduce_s(self, held: ParamShare, beside_s: float = 0.0) -> float:
         """The time that summing its gradients over the replicas adds to a stage's step.
 
         On GPUs, each bucket is summed as soon as it is complete. `beside_s` is the time of the
@@ -131,7 +134,7 @@ class ModelState:
         )
         return max(whole_s / buckets, whole_s - beside_s * (1 - 1 / buckets))
 
-    def optimizer_s(self, held: Held, update_s: float) -> float:
+    def optimizer_s(self, held: ParamShare, update_s: float) -> float:
         """The time of the update, given that of one value on the device."""
         size = self._value_bytes
         if self._offloaded and self._cuda:
@@ -141,7 +144,8 @@ class ModelState:
         return update_s * self.updated(held) + gather_s
 
     def _over_replicas(self, dense_bytes: float, expert_bytes: float) -> float:
-        mesh, sizes = self._mesh, {"replicas": dense_bytes, "expert_replicas": expert_bytes}
+        mesh = self._mesh
+        sizes = {"replicas": dense_bytes, "expert_replicas": expert_bytes}
         return sum(
             self._rates.gather(size, mesh.axes[axis], mesh.strides[axis])
             for axis, size in sizes.items()
@@ -158,5 +162,5 @@ class ModelState:
         return total
 
 
-def _total(shares: Sequence[Held]) -> Held:
-    return Held(*map(sum, zip(*shares, strict=True)))
+def _total(shares: Sequence[ParamShare]) -> ParamShare:
+    return ParamShare(*map(sum, zip(*shares, strict=True)))

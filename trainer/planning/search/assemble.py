@@ -13,7 +13,8 @@ from trainer.schedule.simulator import peak_stash
 
 def assemble(candidate: Candidate) -> Plan:
     """The candidate must have its buffers counted."""
-    trial, work = candidate.trial, candidate.trial.workload
+    trial = candidate.trial
+    work = candidate.trial.workload
     assert trial.programs
     check(trial.schedule, trial.programs)
     stashes = (candidate.loads[stage].stashes[n] for stage, n in trial.slots)
@@ -48,8 +49,10 @@ def assemble(candidate: Candidate) -> Plan:
 
 
 def _stages(candidate: Candidate, layout: Layout) -> tuple[StagePlan, ...]:
-    units, span_s = candidate.trial.workload.model.units, max(candidate.ends_s)
-    stages, budgets = [], candidate.trial.workload.budgets
+    units = candidate.trial.workload.model.units
+    span_s = max(candidate.ends_s)
+    stages = []
+    budgets = candidate.trial.workload.budgets
     for load, chunks, stash, budget in zip(
         candidate.loads, candidate.trial.chunks, peak_stash(layout.schedule), budgets, strict=True
     ):
@@ -76,8 +79,10 @@ def _stages(candidate: Candidate, layout: Layout) -> tuple[StagePlan, ...]:
 
 
 def _prediction(candidate: Candidate, layout: Layout, stages: tuple[StagePlan, ...]) -> Prediction:
-    config, model = candidate.trial.workload.config, candidate.trial.workload.model
-    step_s, devices = candidate.step_s, layout.mesh.size
+    config = candidate.trial.workload.config
+    model = candidate.trial.workload.model
+    step_s = candidate.step_s
+    devices = layout.mesh.size
     tokens_per_s = layout.global_batch_size * config.data.seq_len / step_s if step_s else 0.0
     passes = 2 if config.lora.rank else 3  # frozen weights need no gradient
     flops = sum(unit.block.flops(config.data.seq_len) for unit in model.units)
@@ -96,7 +101,9 @@ def _prediction(candidate: Candidate, layout: Layout, stages: tuple[StagePlan, .
 
 
 def _pins(candidate: Candidate, layout: Layout, cuts: tuple[float, ...]) -> tuple[str, ...]:
-    mesh, schedule, memory = layout.mesh, layout.schedule, candidate.trial.workload.config.memory
+    mesh = layout.mesh
+    schedule = layout.schedule
+    memory = candidate.trial.workload.config.memory
     pins = list(mesh_overrides(mesh, candidate.trial.workload.model))
     pins += [f"schedule={schedule.name}", f"schedule.chunks={schedule.chunks}"]
     pins += [f"schedule.microbatches={schedule.microbatches}"]

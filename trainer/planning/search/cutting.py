@@ -23,8 +23,11 @@ _WORTHWHILE = 1.001
 _TOO_LARGE = 1e6  # more than any stage's seconds, and less than its bytes
 _MOST_FITTED_ACTIONS = 10_000
 # The effort of judging one set of cuts, and of fitting one order, in nominal microseconds.
-_CUT_EFFORT, _CUT_EFFORT_PER_CHUNK, _CUT_EFFORT_PER_ACTION = 30, 12, 0.15
-_FIT_EFFORT, _FIT_EFFORT_PER_ACTION = 300, 40
+_CUT_EFFORT = 30
+_CUT_EFFORT_PER_CHUNK = 12
+_CUT_EFFORT_PER_ACTION = 0.15
+_FIT_EFFORT = 300
+_FIT_EFFORT_PER_ACTION = 40
 _MIXING_EFFORT = 2  # for each choice of recomputation that is weighed against the budget
 
 
@@ -49,12 +52,13 @@ def starts(work: Workload, option: Option) -> list[Bounds]:
     return [work.balanced(placement), partition.uniform(work.model, placement)]
 
 
-class Cutting:
+class CutSearch:
     """The search under one option. `found` holds the fastest cuts so far, and with one chunk per
     stage also the min-max cuts, whose slowest stage is as fast as it can be."""
 
     def __init__(self, work: Workload, option: Option) -> None:
-        self.work, self.option = work, option
+        self.work = work
+        self.option = option
         self.trial = Trial(work, option.build(work.mesh.pp))
         self._open = not fixed_bounds(work.config, work.model, self.trial.schedule.placement)
         self._seen = {b: self._confirm(self.trial.candidate(b)) for b in starts(work, option)}
@@ -112,7 +116,9 @@ class Cutting:
 
     def _find_min_max(self) -> Candidate:
         """Make the slowest stage as fast as possible, and then the fullest one as small."""
-        trial, budgets, split = self.trial, self.work.budgets, self.trial.schedule.split
+        trial = self.trial
+        budgets = self.work.budgets
+        split = self.trial.schedule.split
         largest = max(budgets)
 
         def level(stage: int, load: StageLoad) -> float:
@@ -162,10 +168,12 @@ class Cutting:
             yield tuple(rows[n].tolist()), floors[n]
 
     def _move_cuts(self, effort: Effort, slowest_s: float) -> None:
-        chunks, actions = len(self.trial.slots), self.trial.size
+        chunks = len(self.trial.slots)
+        actions = self.trial.size
         cost = _CUT_EFFORT + _CUT_EFFORT_PER_CHUNK * chunks + _CUT_EFFORT_PER_ACTION * actions
         listed = partition.every(len(self.work.units), chunks) is not None
-        start, best = None, _best([c for c in self._seen.values() if c.slowest_s <= slowest_s])
+        start = None
+        best = _best([c for c in self._seen.values() if c.slowest_s <= slowest_s])
         while best is not start and effort.spend(10 * cost):
             start = best
             for bounds, floor in self._nearby(start.bounds, _step_s(start)):
@@ -211,7 +219,8 @@ class Cutting:
 
     def _fit(self, bounds: Bounds) -> Candidate:
         if bounds not in self._fitted:
-            plain, option = self._seen[bounds], self.option
+            plain = self._seen[bounds]
+            option = self.option
             schedule = registry.build(
                 option.schedule,
                 self.work.mesh.pp,

@@ -12,7 +12,8 @@ from trainer.planning.search.options import Option, budget_override
 from trainer.planning.search.trial import Candidate
 
 _RUNNERS_UP = 6
-_WORTH_NAMING, _LARGE_BUBBLE = 0.005, 0.25
+_WORTH_NAMING = 0.005
+_LARGE_BUBBLE = 0.25
 _FILLING = 4  # microbatches per stage, which keep even 1F1B's bubble under a fifth
 
 
@@ -32,11 +33,14 @@ def count(number: int) -> str:
 
 def step_parts(candidate: Candidate) -> dict[str, float]:
     """The step in seconds, by cause."""
-    work, loads = candidate.trial.workload, candidate.loads
-    microbatches, span_s = candidate.trial.schedule.microbatches, max(candidate.ends_s)
+    work = candidate.trial.workload
+    loads = candidate.loads
+    microbatches = candidate.trial.schedule.microbatches
+    span_s = max(candidate.ends_s)
     busy_s = microbatches * fmean(load.work_s for load in loads)
     recompute_s = microbatches * fmean(sum(s.extra_s for s in load.stashes) for load in loads)
-    share, split = microbatches / len(loads), candidate.trial.schedule.split
+    share = microbatches / len(loads)
+    split = candidate.trial.schedule.split
     tp_s = share * sum(sum(own.tp) - (0 if split else sum(own.hidden)) for own in work.collectives)
     cp_s = share * 2 * sum(own.cp_s for own in work.collectives)
     ep_s = share * 2 * sum(own.ep_s for own in work.collectives)
@@ -70,8 +74,10 @@ def limit(candidate: Candidate) -> str:
 
 
 def _larger_batch(candidate: Candidate) -> str:
-    work, now = candidate.trial.workload, candidate.trial.schedule.microbatches
-    each, enough = work.batch.sequences * work.mesh.dp, _FILLING * work.mesh.pp
+    work = candidate.trial.workload
+    now = candidate.trial.schedule.microbatches
+    each = work.batch.sequences * work.mesh.dp
+    enough = _FILLING * work.mesh.pp
     return (
         f" train.global_batch_size={now * each} leaves each pipeline {now} "
         f"microbatch{'es' * (now > 1)}; {enough * each} would fill it with {enough}."
@@ -84,7 +90,8 @@ def lost_by(loser: Candidate, winner: Candidate, work_ratio: float = 1.0) -> str
     if behind < 0.0005:
         pace = f"{-behind:.1%} faster" if behind < -0.0005 else "as fast"
         return f"{pace}, but no simpler or smaller"
-    ours, theirs = step_parts(winner), step_parts(loser)
+    ours = step_parts(winner)
+    theirs = step_parts(loser)
     cause = max(ours, key=lambda part: theirs[part] * work_ratio - ours[part])
     return f"{behind:.1%} slower: {'more, smaller operations' if cause == 'arithmetic' else cause}"
 
@@ -93,7 +100,8 @@ def _of_budget(needed_bytes: float, budget_bytes: float) -> str:
     """Such as "77.2 GiB of 72", with as many digits as it takes to tell the two apart."""
     unit = size(needed_bytes / GIB).split()[1]
     scale = 1024 ** ("B", "KiB", "MiB", "GiB").index(unit)
-    needed, budget = needed_bytes / scale, budget_bytes / scale
+    needed = needed_bytes / scale
+    budget = budget_bytes / scale
     digits = next((n for n in range(1, 5) if round(needed, n) != round(budget, n)), 5)
     return f"{round(needed, digits):,g} {unit} of {round(budget, digits):,g}"
 
@@ -123,7 +131,8 @@ def option_overrides(option: Option) -> tuple[str, ...]:
 
 def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ...]:
     """The best of each other schedule, and the winning schedule's next best."""
-    schedule, work = winner.trial.schedule, winner.trial.workload
+    schedule = winner.trial.schedule
+    work = winner.trial.workload
     chosen = Option(schedule.name, schedule.chunks, schedule.microbatches, work.batch.sequences)
     rows: dict[str, Alternative] = {}
     for option, other in sorted(result.tried.items(), key=lambda item: item[1].merit):
@@ -143,7 +152,8 @@ def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ..
 
 
 def warnings(work: Workload) -> tuple[str, ...]:
-    mesh, node = work.mesh, work.rates.devices_per_node
+    mesh = work.mesh
+    node = work.rates.devices_per_node
     if mesh.size > node and node % mesh.tp and work.config.hardware.device == "cuda":
         return (crossing(mesh.tp, node),)
     return ()
@@ -157,7 +167,8 @@ def crossing(tp: int, node: int) -> str:
 
 
 def no_fit(plan: Plan, remedy: str) -> str:
-    number, stage = plan.fullest, plan.stages[plan.fullest]
+    number = plan.fullest
+    stage = plan.stages[plan.fullest]
     budget = budget_override([own.budget_gib for own in plan.stages], 4)
     state = stage.memory_gib - stage.activations_gib
     return (

@@ -9,16 +9,20 @@ import numpy as np
 from trainer.config.batch import MAX_ACTIONS
 from trainer.planning.costs.workload import Workload
 from trainer.planning.search import lower_bounds
-from trainer.planning.search.cutting import FEW_ACTIONS, Cutting, Effort, starts
+from trainer.planning.search.cutting import FEW_ACTIONS, CutSearch, Effort, starts
 from trainer.planning.search.options import PLAINEST, Option, batch_shapes, schedules
 from trainer.planning.search.trial import Candidate
 
 NEAR_TIE = 1.005
-_FIRST_EFFORT, _SECOND_EFFORT, _TOTAL_EFFORT = 6_000, 200_000, 400_000
-_WORTH_TRYING, _WORTH_MORE_EFFORT = 1.002, 1.15
+_FIRST_EFFORT = 6_000
+_SECOND_EFFORT = 200_000
+_TOTAL_EFFORT = 400_000
+_WORTH_TRYING = 1.002
+_WORTH_MORE_EFFORT = 1.15
 _FEW_UNITS = 32  # with more units, an estimate that nothing fits is trusted
 # Large options are tried until their actions add up to this.
-_ALLOWANCE, _ROUGH_ALLOWANCE = 250_000, 40_000
+_ALLOWANCE = 250_000
+_ROUGH_ALLOWANCE = 40_000
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,9 @@ class SearchResult:
 
 def _options(workloads: Sequence[Workload]) -> list[tuple[Workload, Option]]:
     """List the open options, starting with the one that needs least memory."""
-    config, model, mesh = workloads[0].config, workloads[0].model, workloads[0].mesh
+    config = workloads[0].config
+    model = workloads[0].model
+    mesh = workloads[0].mesh
     counts = batch_shapes(config, model, mesh)
     options = [
         (work, Option(name, chunks, counts[work.batch.sequences], work.batch.sequences))
@@ -58,8 +64,8 @@ def fits(work: Workload) -> bool:
     return any(_first_try(work, option).fits for option in (options if few else options[:1]))
 
 
-def _first_try(work: Workload, option: Option) -> Cutting:
-    cutting = Cutting(work, option)
+def _first_try(work: Workload, option: Option) -> CutSearch:
+    cutting = CutSearch(work, option)
     if not cutting.fits:
         cutting.balance()
     if not cutting.fits:
@@ -70,10 +76,12 @@ def _first_try(work: Workload, option: Option) -> Cutting:
 def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
     """The best of the options at each workload's microbatch size, given smallest size first.
     A `rough` search is enough to compare meshes."""
-    stages, options = workloads[0].mesh.pp, _options(workloads)
-    cuttings: dict[Option, Cutting] = {}
+    stages = workloads[0].mesh.pp
+    options = _options(workloads)
+    cuttings: dict[Option, CutSearch] = {}
     floors_s: dict[Option, float] = {}
-    best_s, allowance = math.inf, _ROUGH_ALLOWANCE if rough else _ALLOWANCE
+    best_s = math.inf
+    allowance = _ROUGH_ALLOWANCE if rough else _ALLOWANCE
     for work, option in sorted(options, key=lambda pair: lower_bounds.estimate_s(*pair)):
         small = not rough and option.actions(stages) <= FEW_ACTIONS
         if len(work.units) > _FEW_UNITS and lower_bounds.estimate_s(work, option) == math.inf:
@@ -88,7 +96,7 @@ def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
             hopeful = floors_s[option] < best_s and affordable
         if hopeful:
             allowance -= max(FEW_ACTIONS * (1 + 2 * rough), option.actions(stages))
-            cutting = cuttings[option] = Cutting(work, option)
+            cutting = cuttings[option] = CutSearch(work, option)
             if small:
                 cutting.balance()
             cutting.improve(Effort(_FIRST_EFFORT), small and floors_s[option] < best_s)
@@ -118,7 +126,7 @@ def _floor_s(work: Workload, option: Option, small: bool, best_s: float) -> floa
 
 
 def _look_closer(
-    cuttings: dict[Option, Cutting], floors_s: dict[Option, float], best_s: float
+    cuttings: dict[Option, CutSearch], floors_s: dict[Option, float], best_s: float
 ) -> None:
     left: float = _TOTAL_EFFORT
     for option, cutting in sorted(cuttings.items(), key=lambda item: item[1].best.merit):
@@ -134,7 +142,7 @@ def _look_closer(
         best_s = min(best_s, cutting.step_s)
 
 
-def _choose(cuttings: dict[Option, Cutting]) -> Candidate:
+def _choose(cuttings: dict[Option, CutSearch]) -> Candidate:
     """Choose the fastest. Among near ties, prefer the simplest schedule, and then less memory."""
     found = [(cutting, candidate) for cutting in cuttings.values() for candidate in cutting.found]
     best = min((candidate for _, candidate in found), key=lambda candidate: candidate.merit)
@@ -145,7 +153,7 @@ def _choose(cuttings: dict[Option, Cutting]) -> Candidate:
         if option.schedule == PLAINEST and (plain := cutting.uniform) and not plain.excess_bytes:
             limit_s = min(limit_s, max(plain.step_s, best.step_s))
 
-    def simplicity(pair: tuple[Cutting, Candidate]) -> tuple[object, ...]:
+    def simplicity(pair: tuple[CutSearch, Candidate]) -> tuple[object, ...]:
         cutting, candidate = pair
         return (
             cutting.option.complexity(cutting.work.mesh.pp),

@@ -9,7 +9,8 @@ import numpy as np
 from trainer.planning.costs.workload import Workload
 from trainer.planning.search.options import Option
 
-_MODEL_STAGES, _MODEL_MICROBATCHES = 8, 32
+_MODEL_STAGES = 8
+_MODEL_MICROBATCHES = 32
 _CHANGE = {"F": (1, 0), "B": (-1, 0), "I": (-1, 1), "W": (0, -1)}
 
 
@@ -28,7 +29,9 @@ def estimate_s(work: Workload, option: Option) -> float:
 def _step_s(work: Workload, option: Option, share: float, extra_s: float) -> float:
     if extra_s == math.inf:
         return math.inf
-    stages, units, split = work.mesh.pp, len(work.units), option.outline(work.mesh.pp).split
+    stages = work.mesh.pp
+    units = len(work.units)
+    split = option.outline(work.mesh.pp).split
     forward, input_grad, weight_grad = work.times(np.array([0, units]), split)[0]
     backward = input_grad + weight_grad + extra_s
     busy_s = option.microbatches * (forward + backward) / sum(1 / slow for slow in work.slowness)
@@ -50,7 +53,8 @@ def recompute_s(work: Workload, option: Option) -> float:
     if model.architecture is None:  # it may have as many kinds of layer as it has layers
         return 0.0
     times = np.array([stash.extra_s for stash in work.stashes.all_layers(work.modes)])
-    extra_s, shares = [], []
+    extra_s = []
+    shares = []
     spare = work.mesh.pp * (np.array(work.budgets) - fmean(work.budgets))
     stages = _needs(work, option)
     for needs, own in zip(stages, np.array_split(spare, len(stages)), strict=True):

@@ -96,7 +96,8 @@ def _check_experts(model: ModelSpec, mesh: Mesh) -> None:
             "experts, where each rank routes its own tokens. Leave it out, or use mesh.tp=1."
         )
     if mesh.ep not in (allowed := _expert_splits(model, mesh.stage_size)):
-        what, more = f"the model's {model.experts} experts", ""
+        what = f"the model's {model.experts} experts"
+        more = ""
         if model.experts % mesh.ep == 0:
             more = f", or mesh.dp={math.lcm(mesh.stage_size, mesh.ep) // (mesh.tp * mesh.cp)}"
             what = f"the ranks of a stage, of which tp × cp × dp gives {mesh.stage_size}"
@@ -139,7 +140,8 @@ def product_words(given: dict[str, int]) -> tuple[str, str]:
 
 def _devices(config: Config) -> int | None:
     """The number of devices that the mesh must fill, or None if its own keys decide."""
-    hardware, asked = config.hardware, config.mesh
+    hardware = config.hardware
+    asked = config.mesh
     if hardware.devices or hardware.device == "cpu" or hardware.stages:
         return hardware.devices
     named = math.prod(given_axes(config).values())
@@ -154,7 +156,8 @@ def possible_meshes(config: Config, model: ModelSpec) -> list[Mesh]:
     """Return the meshes that agree with the config. If none works, raise the first one's error."""
     meshes = list(_splits(config, model))
     if not meshes:
-        devices, named = _devices(config), math.prod(given_axes(config).values())
+        devices = _devices(config)
+        named = math.prod(given_axes(config).values())
         factors, whole = product_words(given_axes(config))
         raise InputError(
             f"{factors} does not fill hardware.devices={devices}: {whole} must equal it. "
@@ -179,8 +182,10 @@ def _splits(config: Config, model: ModelSpec) -> Iterator[Mesh]:
 
 def _factors(config: Config, model: ModelSpec) -> Iterator[tuple[int, int, int, int]]:
     """Yield each pp, tp, dp and cp that the config allows."""
-    asked, devices = config.mesh, _devices(config)
-    cpu, cp = config.hardware.device == "cpu", asked.cp or 1
+    asked = config.mesh
+    devices = _devices(config)
+    cpu = config.hardware.device == "cpu"
+    cp = asked.cp or 1
     if devices is None:
         yield asked.pp or (_CPU_STAGES if cpu else 1), asked.tp or 1, asked.dp or 1, cp
         return
@@ -239,7 +244,8 @@ def rank_meshes(
     ranked = sorted(best, key=lambda mesh: best[mesh].step_s / batches[mesh])[:count]
     rows = []
     for mesh in ranked:
-        found, ratio = best[mesh], batches[ranked[0]] / batches[mesh]
+        found = best[mesh]
+        ratio = batches[ranked[0]] / batches[mesh]
         verdict = "chosen" if mesh == ranked[0] else explain.lost_by(found, best[ranked[0]], ratio)
         overrides = (*mesh_overrides(mesh, model), f"schedule={found.trial.schedule.name}")
         rows.append((mesh, Alternative(overrides, found.step_s, found.peak_bytes / GIB, verdict)))

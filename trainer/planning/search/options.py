@@ -106,7 +106,8 @@ def _check_ramp(train: TrainConfig, dp: int) -> None:
 
 def schedules(config: Config, model: ModelSpec, mesh: Mesh) -> list[tuple[str, int]]:
     """Return the open schedules with their chunks per stage, 1F1B first. Raise if none works."""
-    name, chunks = config.schedule.kind, _asked_chunks(config, model, mesh)
+    name = config.schedule.kind
+    chunks = _asked_chunks(config, model, mesh)
     if name != "auto":
         registry.build(name, 1, 1, chunks)  # refuses a name, or a number of chunks that it lacks
     names = sorted(registry.KINDS, key=lambda n: n != PLAINEST) if name == "auto" else [name]
@@ -131,7 +132,8 @@ def schedules(config: Config, model: ModelSpec, mesh: Mesh) -> list[tuple[str, i
 
 
 def _asked_chunks(config: Config, model: ModelSpec, mesh: Mesh) -> int | None:
-    chunks, cuts = config.schedule.chunks, config.partition.cuts
+    chunks = config.schedule.chunks
+    cuts = config.partition.cuts
     if cuts is None:
         return chunks
     kind = registry.KINDS.get(config.schedule.kind)

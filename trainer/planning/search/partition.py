@@ -18,7 +18,9 @@ _EVEN_CHUNKS = 0.1  # the weight of even chunks, beside that of even stages
 
 def uniform(model: ModelSpec, placement: Sequence[int]) -> Bounds:
     """Equal layers per stage and then per chunk, or equal units where there are too few layers."""
-    units, chunks, stages = len(model.units), len(placement), max(placement) + 1
+    units = len(model.units)
+    chunks = len(placement)
+    stages = max(placement) + 1
     for step in (model.units_per_layer, 1):
         if chunks <= (count := (units - 2) // step):
             shares = [iter(_shares(own, chunks // stages)) for own in _shares(count, stages)]
@@ -40,12 +42,14 @@ def min_max(
     Once `weight(part, first, stop)` exceeds the heaviest part of `start`, it must do so for every
     later `stop`. `earliest` gives the lowest bounds that are worth trying.
     """
-    parts, units = len(start) - 1, start[-1]
+    parts = len(start) - 1
+    units = start[-1]
     cap = max(weight(part, start[part], start[part + 1]) for part in range(parts))
     # By where the parts so far end: their heaviest, the sum of their squares, and their bounds.
     best: dict[int, tuple[float, float, Bounds]] = {0: (0.0, 0.0, (0,))}
     for part in range(parts):
-        earlier, best = best, {}
+        earlier = best
+        best = {}
         for first, (heaviest, squares, bounds) in earlier.items():
             lowest = max(first + 1, earliest[part + 1] if earliest else 0)
             for stop in range(lowest, units - (parts - 1 - part) + 1):
@@ -59,7 +63,8 @@ def min_max(
 
 def balanced(times: Sequence[float], placement: Sequence[int], slowness: Sequence[float]) -> Bounds:
     """A quick cut whose stages take about equally long, and whose chunks are not far apart."""
-    chunks, units = len(placement), len(times)
+    chunks = len(placement)
+    units = len(times)
     ends = np.cumsum([0.0, *times])
     slow = np.array(slowness)[list(placement)]
     owner = np.eye(len(slowness))[list(placement)]

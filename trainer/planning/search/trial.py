@@ -93,7 +93,8 @@ class Candidate:
             return self
         counted = self
         while True:
-            trial, costs = counted.trial, counted.costs
+            trial = counted.trial
+            costs = counted.costs
             counted = trial.with_programs(costs).candidate(self.bounds)
             if counted.costs == costs:
                 return counted
@@ -101,7 +102,9 @@ class Candidate:
 
 class Trial:
     def __init__(self, workload: Workload, schedule: Schedule, fitted: bool = False) -> None:
-        self.workload, self.schedule, self.fitted = workload, schedule, fitted
+        self.workload = workload
+        self.schedule = schedule
+        self.fitted = fitted
         placement = schedule.placement
         self.size = sum(map(len, schedule.actions))
         self.transfer_s = workload.transfer_s(placement)
@@ -129,7 +132,8 @@ class Trial:
     def with_programs(self, costs: Sequence[ChunkCost]) -> "Trial":
         """Return a copy that has the programs for these costs, and counts their buffers too."""
         trial = copy(self)
-        trial.live, trial._loads = [live.copy() for live in self.live], {}
+        trial.live = [live.copy() for live in self.live]
+        trial._loads = {}
         trial.programs = transfers.programs(self.schedule, costs, self.transfer_s)
         trial._walk(trial.programs)
         for schedule in self._ramp:
@@ -161,7 +165,8 @@ class Trial:
         return self._loads[key]
 
     def _load(self, stage: int, spans: tuple[Span, ...]) -> StageLoad:
-        work, live = self.workload, self.live[stage]
+        work = self.workload
+        live = self.live[stage]
         held = work.state.held(spans)
         state = work.state.device_bytes(held)
         room = work.budgets[stage] - sum(state)

@@ -18,7 +18,8 @@ def v_half(stages: int, microbatches: int, chunks: int) -> Schedule:
     turn = 3 * stages + (3 if stages % 2 == 0 else 0)
 
     def order(stage: int) -> Iterator[Action]:
-        first, second = stage, 2 * stages - 1 - stage
+        first = stage
+        second = 2 * stages - 1 - stage
         starts: dict[tuple[ActionKind, int], int] = {
             ("F", first): 2 * stage,
             ("F", second): 3 * stages - 2 - stage,

@@ -11,7 +11,8 @@ def zb_v(stages: int, microbatches: int, chunks: int) -> Schedule:
     full = max(microbatches, 2 * stages - 1)
 
     def order(stage: int) -> tuple[Action, ...]:
-        down, up = stage, 2 * stages - 1 - stage
+        down = stage
+        up = 2 * stages - 1 - stage
         below = stages - stage
         turn_down: list[tuple[ActionKind, int]] = [("F", down), ("I", down), ("W", down)]
         turn_up: list[tuple[ActionKind, int]] = [("F", up), ("I", up), ("W", up)]

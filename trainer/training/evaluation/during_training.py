@@ -7,7 +7,9 @@ from trainer.training.run import TrainingRun, is_multiple
 
 class Evaluator:
     def __init__(self, run: TrainingRun) -> None:
-        self._run, sets, earlier = run, run.held_out, run.checkpoints.earlier
+        self._run = run
+        sets = run.held_out
+        earlier = run.checkpoints.earlier
         self._samples = held_out.samples(sets, run.config, run.plan.layout.global_batch_size)
         self._coverage = held_out.coverage(self._samples, sets)
         chooses_best = run.config.checkpoint.keep_best and run.world.rank == 0
@@ -39,7 +41,8 @@ class Evaluator:
 
     def begin(self) -> None:
         """Evaluate a new run if asked, and a resumed one that ended just before an evaluation."""
-        run, step = self._run, self._run.resumed.step
+        run = self._run
+        step = self._run.resumed.step
         missing = run.tracker is not None and run.tracker.lacks_evaluation(step)
         if step == 0:
             if run.config.train.eval_at_start:

@@ -47,7 +47,9 @@ def coverage(sampled: Mapping[str, Dataset], sets: Mapping[str, Dataset]) -> dic
 
 def summed_loss(engine: Engine, sample: Dataset) -> tuple[float, int]:
     """Return the loss summed over one epoch of `sample`, and the number of tokens that count."""
-    layout, loss, supervised = engine.layout, 0.0, 0
+    layout = engine.layout
+    loss = 0.0
+    supervised = 0
     count = layout.global_batch_size // layout.mesh.dp
     offset = count * engine.place.dp
     for first in range(offset, sample.epoch_length + offset, layout.global_batch_size):
@@ -55,5 +57,6 @@ def summed_loss(engine: Engine, sample: Dataset) -> tuple[float, int]:
         sequences = masked_after(sample.read(first, count), sample.epoch_length - first)
         batches = microbatches(sequences, layout.micro_batch_size, engine.world.device)
         more_loss, more = engine.eval_batch(batches)
-        loss, supervised = loss + more_loss, supervised + more
+        loss = loss + more_loss
+        supervised = supervised + more
     return loss, supervised
