@@ -71,7 +71,7 @@ def test_a_killed_build_leaves_nothing_that_looks_whole(file, cache):
     script = (
         "import os, sys\n"
         "from tests.data.samples import opened\n"
-        "from trainer.data import store\n"
+        "from trainer.data.store import cache as store\n"
         "store.Writer.finish = lambda *_: os.kill(os.getpid(), 9)\n"
         "opened(sys.argv[1])"
     )

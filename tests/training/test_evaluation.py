@@ -12,7 +12,6 @@ from unittest.mock import patch
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.checkpoint.test_format import FIXTURE
 from tests.checkpoint.test_store import flip
 from tests.launch.jobs import STAGEWISE
 from tests.training.runs import column, summary, write_sequences
@@ -206,7 +205,7 @@ def test_eval_says_when_the_weights_vanish_as_they_are_read(run, pool):
 def notices(manifest, **data):
     config = stored_config(manifest.config)
     config = replace(config, data=replace(config.data, **data))
-    return " ".join(check_held_out(config, manifest, open_held_out(config, 512), 5))
+    return " ".join(check_held_out(config, manifest, open_held_out(config, 512)))
 
 
 def test_eval_warns_of_trained_data_and_refuses_another_tokenizer(run):
@@ -226,13 +225,6 @@ def test_eval_warns_of_trained_data_and_refuses_another_tokenizer(run):
     tokenizer.save("other.json")
     with pytest.raises(InputError, match=r"Leave data\.tokenizer out"):
         notices(step, tokenizer="other.json", eos_id=0)
-
-
-def test_eval_says_that_a_released_run_measured_other_sequences():
-    manifest = open_checkpoint(FIXTURE / "full/checkpoints/step-2").manifest
-    manifest.config["data"]["eval_path"] = "web.npy"
-    assert "The evaluation has changed" in notices(manifest)
-    assert notices(manifest, eval_path="code.npy") == ""
 
 
 def test_eval_plans_no_room_for_the_optimizer(run, evaluate):

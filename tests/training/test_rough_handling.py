@@ -252,7 +252,7 @@ def test_a_run_folder_of_the_first_release_resumes_reports_and_exports(run, caps
     earlier, plan = rows(Path("run")), json.loads(Path("run/plan.json").read_text())
     keys = ["run.dir=run", "train.steps=6", "checkpoint.keep_every=0"]
     outcome = run(["stagewise", "--from", "run", *keys])
-    assert outcome.result == 0 and "The evaluation has changed" in outcome.said
+    assert outcome.result == 0
     assert [
         line.split()[0]
         for line in outcome.said.splitlines()

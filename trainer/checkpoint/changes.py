@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.manifest import Manifest
 from trainer.config import stored
 from trainer.config.keys import DEFAULTS, RETENTION_KEYS, flatten, nest, show
 from trainer.config.rules import holds_out
@@ -64,23 +63,6 @@ def _differs(key: str, then: object, now: object) -> bool:
             return bool(now)
     same = _SAME.get(key, ())
     return then != now and key not in _UNLISTED and not (then in same and now in same)
-
-
-def evaluation_notices(manifest: Manifest, sampled: int, held_out: int) -> list[str]:
-    """Version 0.1.0 evaluated the start of the held-out data, and not a sample of all of it."""
-    then = stored_config(manifest.config)
-    if "sound_step" in manifest.position.extra or not holds_out(then.data):
-        return []
-    first = min(held_out, (then.train.eval_batches or 0) * (then.train.global_batch_size or 0))
-    source = then.data.eval_path or then.data.path
-    mixed = isinstance(source, list) and len(source) > 1  # sources were drawn by their weights
-    if first == sampled == held_out and not mixed:
-        return []
-    return [
-        f"The evaluation has changed: eval/loss was measured on the first {first:,} sequences of "
-        f"the held-out data, and is now measured on {sampled:,} that are spread over all "
-        f"{held_out:,}. Its earlier values cannot be compared with the new ones."
-    ]
 
 
 def _values(config: Config) -> dict[str, Any]:

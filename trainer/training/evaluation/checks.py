@@ -6,9 +6,8 @@ from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
-from trainer.checkpoint.changes import evaluation_notices, stored_config
+from trainer.checkpoint.changes import stored_config
 from trainer.checkpoint.manifest import Manifest
-from trainer.config.rules import HELD_OUT_KEYS
 from trainer.config.schema import Config, DataConfig
 from trainer.data.preview import names
 from trainer.data.provenance import is_same_tokenizer
@@ -20,9 +19,9 @@ from trainer.errors import InputError
 
 
 def check_held_out(
-    config: Config, manifest: Manifest, sets: Mapping[str, Dataset], sampled: int
+    config: Config, manifest: Manifest, sets: Mapping[str, Dataset], sampled: int = 0
 ) -> list[str]:
-    """Refuse another tokenizer, and return the notices. `sampled` counts sequences."""
+    """Refuse another tokenizer, and return the warnings about data that the run trained on."""
     trained = stored_config(manifest.config)
     is_tokenized = any(each.fingerprint["data.tokenizer"] != "none" for each in sets.values())
     if is_tokenized and not is_same_tokenizer(manifest.data, load_tokenizer(config)):
@@ -31,14 +30,9 @@ def check_held_out(
             f"one that the checkpoint was trained with ({trained.data.tokenizer or 'the default'})"
             ". Leave data.tokenizer out, or name an unchanged copy of the run's."
         )
-    notices = []
     if seen := _seen_in_training(config.data, trained.data, manifest, sets):
-        notices.append(f"Warning: {seen}, so the loss may show what the model memorised.")
-    held_out = attrgetter(*HELD_OUT_KEYS)
-    if held_out(config) == held_out(trained):
-        whole = sum(each.epoch_length for each in sets.values())
-        notices += evaluation_notices(manifest, sampled, whole)
-    return notices
+        return [f"Warning: {seen}, so the loss may show what the model memorised."]
+    return []
 
 
 def _seen_in_training(

@@ -1,6 +1,5 @@
 """Decides when a training run is evaluated, and records the losses."""
 
-from trainer.checkpoint.changes import evaluation_notices
 from trainer.training.evaluation import held_out
 from trainer.training.run import TrainingRun, is_multiple
 
@@ -9,7 +8,6 @@ class Evaluator:
     def __init__(self, run: TrainingRun) -> None:
         self._run = run
         sets = run.held_out
-        earlier = run.checkpoints.earlier
         self._samples = held_out.samples(sets, run.config, run.plan.layout.global_batch_size)
         self._coverage = held_out.coverage(self._samples, sets)
         chooses_best = run.config.checkpoint.keep_best and run.world.rank == 0
@@ -19,11 +17,6 @@ class Evaluator:
                 f"Warning: train.eval_every={every} does nothing, because no data is held out. "
                 "Add data.eval_path=FILE."
             )
-        if earlier and sets:
-            sampled = self._coverage["eval/sequences"]
-            whole = self._coverage["eval/total_sequences"]
-            for notice in evaluation_notices(earlier, sampled, whole):
-                run.say(notice)
 
     def is_due(self, step: int) -> bool:
         due = step == self._run.last_step or is_multiple(step, self._run.config.train.eval_every)
