@@ -43,8 +43,7 @@ def evaluate_checkpoint(
     data = repr([sorted(s.fingerprint.items()) for s in sets.values()])
     agree(library_version(model) | {"the held-out data": data})
     coverage = held_out.coverage(samples, sets)
-    sampled = coverage["eval/sequences"]
-    notices += on_first(world, lambda: check_held_out(config, manifest, sets, sampled))
+    notices += on_first(world, lambda: check_held_out(config, manifest, sets))
     with console.json_only(as_json):
         layout = shared_plan(config, model.frozen(), world, profiles=False).layout
     if world.rank == 0 and not as_json:
