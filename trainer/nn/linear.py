@@ -1,6 +1,6 @@
 """Linear maps whose backward comes in two halves: I for the input, and W for the weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from trainer.nn.gradients import accumulator
 from trainer.nn.quantized import dense
 from trainer.nn.unit import RankContext
 
+Map = Callable[[Tensor], Tensor]
 Rebuild = Callable[[], Tensor] | None
 
 
@@ -68,8 +69,30 @@ class Projections:
         """With a function to `rebuild` the input, that is not stashed at all."""
         return _Project.apply(x, self.anchor, self, rebuild)
 
+    def single(self, x: Tensor) -> Tensor:
+        """The output of the only map."""
+        return self(x)[0]
+
     def whole(self, x: Tensor) -> Tensor:
         return self.tp.all_tokens(x) if self.tp else x
+
+
+def lora_names(path: str, transposed: bool) -> tuple[str, str]:
+    """The names of the matrices that take an adapter's input and that give its output.
+
+    `lora_b @ lora_a` has the weight's shape, so a transposed weight swaps their roles.
+    """
+    lora_a = f"{path}.lora_a"
+    lora_b = f"{path}.lora_b"
+    return (lora_b, lora_a) if transposed else (lora_a, lora_b)
+
+
+def add_lora(
+    outputs: Iterable[Tensor], narrow: Tensor, scale: float, seconds: Iterable[Map]
+) -> list[Tensor]:
+    """Adapt the outputs of the maps whose first matrix gave `narrow`, each by its second matrix."""
+    scaled = narrow * scale
+    return [y + second(scaled) for y, second in zip(outputs, seconds, strict=True)]
 
 
 class LoraProjections(Projections):
@@ -84,28 +107,27 @@ class LoraProjections(Projections):
         params: Mapping[str, Tensor],
         linear: Callable[[Tensor], Linear] = Linear,
     ) -> None:
-        targets = {name: first for name, first in adapters.targets if name in maps}
-        firsts = list(dict.fromkeys(targets.values()))
-        lora_a = [linear(params[f"{first}.lora_a"]) for first in firsts]
-        super().__init__(context, [*maps.values(), *lora_a], column)
-        self._count = len(maps)
+        self._names = list(maps)
         self._scale = adapters.scale
-        # For each adapted map: its place among the results, its first matrix's, and its second.
-        self._seconds = [
-            (
-                list(maps).index(name),
-                len(maps) + firsts.index(first),
-                Projections(context, [linear(params[f"{name}.lora_b"])]),
-            )
-            for name, first in targets.items()
-        ]
+        # By the name of a first matrix, the second matrix of each map that shares it.
+        self._seconds: dict[str, dict[str, Map]] = {}
+        for name, owner in adapters.targets:
+            if name in maps:
+                first, _ = lora_names(owner, maps[name].transposed)
+                _, second = lora_names(name, maps[name].transposed)
+                seconds = self._seconds.setdefault(first, {})
+                seconds[name] = Projections(context, [linear(params[second])]).single
+        firsts = [linear(params[first]) for first in self._seconds]
+        super().__init__(context, [*maps.values(), *firsts], column)
 
     def __call__(self, x: Tensor, rebuild: Rebuild = None) -> Sequence[Tensor]:
-        results = list(super().__call__(x, rebuild))
-        results[self._count :] = [narrow * self._scale for narrow in results[self._count :]]
-        for base, narrow, second in self._seconds:
-            results[base] = results[base] + second(results[narrow])[0]
-        return results[: self._count]
+        results = super().__call__(x, rebuild)
+        outputs = dict(zip(self._names, results, strict=False))
+        for narrow, seconds in zip(results[len(outputs) :], self._seconds.values(), strict=True):
+            bases = [outputs[name] for name in seconds]
+            adapted = add_lora(bases, narrow, self._scale, seconds.values())
+            outputs.update(zip(seconds, adapted, strict=True))
+        return list(outputs.values())
 
 
 def projections(
