@@ -23,9 +23,9 @@ def speed() -> None:
     import torch
     from transformers.models.qwen3_moe import modeling_qwen3_moe as library
 
+    from trainer.backends.build import rank_context
     from trainer.engine.startup import tune_process
     from trainer.nn.batch import Batch
-    from trainer.nn.build import rank_context
     from trainer.nn.gradients import accumulator, lay_end_to_end
     from trainer.nn.unit import unit_class
     from trainer.parallel.stopwatch import Stopwatch

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from trainer.backends.native.rope import rope_frequencies
 from trainer.models.blocks.attention import Rope
 from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch
-from trainer.nn.rope import rope_frequencies
 from trainer.nn.unit import RankContext, Unit
 
 

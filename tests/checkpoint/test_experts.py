@@ -77,14 +77,14 @@ def test_stacked_experts_are_exported_as_they_came(train, tmp_path):
 
 @pytest.mark.parametrize("backend", ["native", "transformers"])
 def test_a_rank_reads_only_its_own_experts(tmp_path, monkeypatch, backend):
-    from trainer.checkpoint.base import imported_weights
+    from trainer.backends.backend import backend_of
 
     source, opened, mapped = save_tiny("mixtral", tmp_path), [], weights._mapped
     config = compose([f"model.pretrained={source}", f"model.backend={backend}", "data.seq_len=16"])
     model = describe(config)
     monkeypatch.setattr(weights, "_mapped", lambda *args: opened.append(args[1]) or mapped(*args))
     param = next(param for param in model.params.values() if param.is_expert)
-    values = imported_weights(config.model, model)(param, param.shard(2, 1))
+    values = backend_of(model).pretrained(config.model)(param, param.shard(2, 1))
     assert torch.equal(values, load(source).model.layers[0].mlp.experts.gate_up_proj[2:])
     assert sorted(name.split("experts.")[1] for name in opened) == [
         f"{expert}.{part}.weight" for expert in (2, 3) for part in ("w1", "w3")

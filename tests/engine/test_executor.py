@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from trainer.backends.build import rank_context
 from trainer.config.compose import compose
 from trainer.config.mesh import Mesh
 from trainer.data.sequences import Sequences
 from trainer.engine.executor import Executor
 from trainer.nn.batch import microbatches
-from trainer.nn.build import rank_context
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import accumulator, attach_accumulator
 from trainer.nn.unit import unit_class

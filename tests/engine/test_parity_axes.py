@@ -33,12 +33,14 @@ def test_experts_under_every_schedule(pool, row):
 
 def one_sided(world, overrides):
     """Every token chooses experts 0 and 1, since a large first feature decides its scores."""
-    from trainer.nn import build, weights
+    from trainer.nn import weights
     from trainer.verify import run
+
+    unbiased = weights.random_weights
 
     def biased(model, seed):
         def draw(param, shard):
-            values = weights.random_weights(model, seed)(param, shard)
+            values = unbiased(model, seed)(param, shard)
             if param.name == "embedding.weight":
                 values[:, 0] = 1
             elif param.name.endswith("gate.weight"):
@@ -48,7 +50,7 @@ def one_sided(world, overrides):
         return draw
 
     with (
-        patch.object(build, "random_weights", biased),
+        patch.object(weights, "random_weights", biased),
         patch.object(run, "random_weights", biased),
     ):
         rows = cases.session(world, overrides).step(1, 0.0).timings.totals.expert_rows
@@ -109,7 +111,7 @@ def _unsummed_experts(world, overrides):
 
 
 def _doubled_router_loss(world, overrides):
-    from trainer.nn import experts
+    from trainer.backends.native import experts
 
     add = experts.add_router_loss
     with patch.object(experts, "add_router_loss", lambda *args: (add(*args), add(*args))):

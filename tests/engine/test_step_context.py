@@ -11,8 +11,8 @@ STRENGTH = 3.0
 
 def _with_a_penalty(world, overrides):
     """How much each MLP's norm's gradient changes when that unit adds a penalty on it."""
+    from trainer.backends.native.mlp import Mlp
     from trainer.engine.timings import timeline
-    from trainer.nn.mlp import Mlp
     from trainer.schedule.records import StepRecord
     from trainer.tracking.metrics import Metrics
 

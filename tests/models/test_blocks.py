@@ -6,12 +6,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.planning.plans import settled
+from trainer.backends.build import rank_context
 from trainer.engine.memory import distinct_bytes
 from trainer.models.blocks.block import Microbatch
 from trainer.models.family import family_names
 from trainer.nn import matmul
 from trainer.nn.batch import Batch
-from trainer.nn.build import rank_context
 from trainer.nn.gradients import attach_accumulator
 from trainer.nn.unit import unit_class
 from trainer.parallel.stopwatch import Stopwatch

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from trainer.backends.native.mlp import swiglu
 from trainer.nn import head, matmul
-from trainer.nn.mlp import swiglu
 
 
 def _swiglu_and_gradient(x, grad, apart, rebuilt):

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 
 def table_on_the_cpu():
-    from trainer.nn.rope import Rotary
+    from trainer.backends.native.rope import Rotary
 
     build = Rotary.__init__
 

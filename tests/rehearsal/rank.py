@@ -28,13 +28,13 @@ startup.preload()
 
 import deepspeed  # noqa: E402
 
+from trainer.backends.build import rank_context  # noqa: E402
 from trainer.data.sequences import Sequences  # noqa: E402
 from trainer.engine.engine import Engine  # noqa: E402
 from trainer.engine.executor import Executor  # noqa: E402
 from trainer.models.blocks.experts import routing_room  # noqa: E402
 from trainer.nn import fused, grouped, quantized  # noqa: E402
 from trainer.nn.batch import microbatches  # noqa: E402
-from trainer.nn.build import rank_context  # noqa: E402
 from trainer.nn.chunk import Chunk  # noqa: E402
 from trainer.nn.gradients import lay_end_to_end  # noqa: E402
 from trainer.nn.unit import unit_class  # noqa: E402

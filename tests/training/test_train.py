@@ -71,7 +71,7 @@ def test_a_run_stops_after_three_steps_that_are_not_finite(pool, tmp_path):
 def _short_of_memory(world, overrides):
     import torch
 
-    from trainer.nn.mlp import Mlp
+    from trainer.backends.native.mlp import Mlp
 
     with patch.object(Mlp, "inner", lambda *args: torch.empty(2**50)):
         return _train(world, overrides)

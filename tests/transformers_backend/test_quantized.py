@@ -9,8 +9,7 @@ from tests.transformers_backend.test_experts import described
 from tests.transformers_backend.test_training import _checks
 from trainer.nn import quantized
 from trainer.nn.batch import Batch
-from trainer.nn.build import lone_context
-from trainer.nn.unit import unit_class
+from trainer.nn.unit import lone_context, unit_class
 
 NF4 = ["lora.rank=2", "lora.quantize=nf4"]
 

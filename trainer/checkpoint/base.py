@@ -4,39 +4,27 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.backends.backend import backend_of
 from trainer.checkpoint.manifest import Base, Checkpoint, Manifest
 from trainer.checkpoint.resume import stored_lora
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config, ModelConfig
 from trainer.errors import InputError
 from trainer.hub.names import model_family
-from trainer.hub.weights import PretrainedWeights
 from trainer.models.native import lora_scale
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource
 from trainer.nn.weights import random_weights
 
-if TYPE_CHECKING:
-    from trainer.backends.transformers.weights import LibraryWeights
-
 ShardSums = dict[tuple[str, Shard], int]
 _MODULUS = 1 << 64
 _PARTS = 8
-
-
-def imported_weights(source: ModelConfig, model: ModelSpec) -> "PretrainedWeights | LibraryWeights":
-    if not model.library:
-        return PretrainedWeights(source, model)
-    from trainer.backends.transformers.weights import LibraryWeights
-
-    return LibraryWeights(source, model)
 
 
 def own_base(config: Config) -> Base:
@@ -76,7 +64,7 @@ def base_weights(
     last = own or random_weights(model, base.seed)
     if base.pretrained:
         source = ModelConfig("hf", pretrained=base.pretrained, revision=base.revision)
-        last = imported_weights(source, model)
+        last = backend_of(model).pretrained(source)
 
     def weights(param: ParamSpec, shard: Shard) -> Tensor:
         holder = next((stored for stored in chain if stored.holds(param)), None)

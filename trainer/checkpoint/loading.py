@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from trainer.backends.backend import backend_of
 from trainer.checkpoint import base as frozen
 from trainer.checkpoint import folder, resume
 from trainer.checkpoint.collective_io import on_first, open_verified
 from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.kept_base import located_base
 from trainer.checkpoint.manifest import Checkpoint
-from trainer.checkpoint.rounding import rounded_names, with_rounding
+from trainer.checkpoint.rounding import with_rounding
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
@@ -92,7 +93,7 @@ class CheckpointLoader:
         world = self._world
         from_base = fallback
         if start and start.manifest.base:
-            own = fallback if self._model.kind == "custom" else None
+            own = fallback if self._model.backend.has_own_initializer else None
             located = replace(self.base, checkpoints=[*map(str, self.base_places.values())])
             from_base = frozen.base_weights(located, self._model, self._read, own)
 
@@ -111,7 +112,7 @@ class CheckpointLoader:
             return values
 
         if start and resume.stored_lora(start.manifest).rank and not self._config.lora.rank:
-            rounded = rounded_names(resume.stored_lora(start.manifest), self._model)
+            rounded = backend_of(self._model).quantized_names(resume.stored_lora(start.manifest))
             as_trained = with_rounding(choose, rounded & self.base.sums.keys())
             return frozen.merged_weights(start, self._model, as_trained)
         return choose

@@ -1,13 +1,13 @@
 """Finds the checkpoint that a run starts from, and checks that it fits, without torch."""
 
-import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from trainer.backends.backend import backend_of
 from trainer.checkpoint.architecture import read_architecture, write_architecture
 from trainer.checkpoint.changes import change_notice, last_start, stored_config
 from trainer.checkpoint.folder import (
@@ -25,13 +25,13 @@ from trainer.config.overrides import quote
 from trainer.config.schema import Config, LoraConfig
 from trainer.errors import InputError
 from trainer.hub.files import config_file, pinned, read_json
+from trainer.models.backends import TRANSFORMERS, configured_backend
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
 
 _MUST_MATCH_FOR_INIT = ("family", "hidden", "heads", "kv_heads", "head_dim")
 _SHOWN = 6
-_FREE_SETTINGS = re.compile("dropout|pdrop|_token_id|use_cache|dtype|_name_or_path|_version")
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def pin_revision(config: Config) -> Config:
     model = config.model
     earlier_dataset = None
     tables_open = config.lora.rank and config.lora.also_train is None
-    is_open = config.data.dataset or tables_open or (model.kind == "hf" and model.revision is None)
+    is_open = config.data.dataset or tables_open or (model.pretrained and model.revision is None)
     if is_open and config.run.dir and (origin := find_origin(config)):
         earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
         if model.revision is None and earlier.model.pretrained == model.pretrained:
@@ -121,7 +121,7 @@ def pin_revision(config: Config) -> Config:
         from trainer.data.sources import splits
 
         config = replace(config, data=splits.pinned(config.data, earlier_dataset))
-    return replace(config, model=pinned(model)) if model.kind == "hf" else config
+    return replace(config, model=pinned(model)) if model.pretrained else config
 
 
 def check_resume(config: Config, model: ModelSpec) -> None:
@@ -161,25 +161,18 @@ def _listed(lines: list[str]) -> str:
     return "".join(f"\n  {line}" for line in lines[:_SHOWN] + more)
 
 
-def _library_changes(manifest: Manifest, config: Config) -> list[str]:
-    """How the config.json of a model that transformers computes has been edited."""
-
-    def settings(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-        for key, value in tree.items():
-            if isinstance(value, dict):
-                yield from settings(value, f"{prefix}{key}.")
-            elif not _FREE_SETTINGS.search(key):
-                yield prefix + key, json.dumps(value)
-
-    then = (manifest.source or {}).get("config", {})
-    now = read_json(config_file(config.model))
-    return _differences(dict(settings(then)), dict(settings(now)), "config.json's ")
+def _source_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list[str]:
+    """How the config.json of an imported model has been edited."""
+    backend = backend_of(model)
+    then = backend.fixed_settings((manifest.source or {}).get("config", {}))
+    now = backend.fixed_settings(read_json(config_file(config.model)))
+    return _differences(then, now, "config.json's ")
 
 
 def _architecture_changes(manifest: Manifest, model: ModelSpec, keys: tuple[str, ...]) -> list[str]:
-    if (manifest.config["model"].get("backend") == "transformers") != bool(model.library):
-        backends = ["native", "transformers"][:: 1 if model.library else -1]
-        return ["model.backend was {} and is now {}".format(*backends)]
+    earlier = configured_backend(stored_config(manifest.config).model)
+    if earlier != model.backend and TRANSFORMERS in (earlier, model.backend):
+        return [f"model.backend was {earlier.name} and is now {model.backend.name}"]
     then = manifest.architecture
     now = architecture_json(model)
     if not (then and now):
@@ -226,8 +219,8 @@ def _model_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list
         then = stored_lora(manifest).quantize
         now = config.lora.quantize
         changes = _differences({"quantize": then}, {"quantize": now}, "lora.")
-    if model.library and not changes:
-        changes = _library_changes(manifest, config)
+    if config.model.pretrained and not changes:
+        changes = _source_changes(manifest, config, model)
     changes = changes or _param_changes(manifest, model)
     if config.model.revision and manifest.config["model"]["revision"]:  # a folder may just move
         hub = {"pretrained": config.model.pretrained, "revision": config.model.revision}

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from trainer import __version__
+from trainer.backends.backend import backend_of
 from trainer.checkpoint import folder, resume
-from trainer.checkpoint.base import imported_weights
 from trainer.checkpoint.changes import change_notice
 from trainer.checkpoint.collective_io import on_first, open_verified, say_once
 from trainer.checkpoint.holding import Holds
@@ -67,8 +67,8 @@ class Checkpoints:
         resumes = bool(self.resumed)
         self._loader = CheckpointLoader(config, model, world, start, resumes, self._holds)
         self.weights = self._loader.weights
-        if config.model.kind == "hf" and not self._source:
-            self._source = on_first(world, imported_weights(config.model, model).record)
+        if config.model.pretrained and not self._source:
+            self._source = on_first(world, backend_of(model).pretrained(config.model).record)
         self._templates = on_first(world, partial(_chat_templates, config))
 
     def load(self, state: State) -> None:

@@ -30,7 +30,7 @@ def execute(request: Request, options: Namespace) -> int:
         from trainer.report.plan import show_plan
 
         show_plan(plan, model, sys.stdout, hosts.hosts(config))
-        is_open = model.kind == "hf" and config.lora.rank and config.lora.also_train is None
+        is_open = config.model.pretrained and config.lora.rank and config.lora.also_train is None
         if is_open and not any(table.trainable for table in model.tables):
             console.say(
                 "This plan leaves the token tables frozen. If `stagewise prepare` finds that the "

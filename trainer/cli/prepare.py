@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from trainer import console
+from trainer.backends.backend import backend_of
 from trainer.checkpoint.resume import pin_revision
 from trainer.config.request import Request
 from trainer.data.prepare import prepare
@@ -15,11 +16,9 @@ from trainer.training.token_tables import settled_lora
 def execute(request: Request, options: Namespace) -> int:
     config, model = settle_model(pin_revision(locate(request.compose())))
     prepare(config, model.vocab, show=True)
-    if config.model.kind == "hf":
-        from trainer.training.notices import model_notices
-
+    if config.model.pretrained:
         fetch_weights(config.model)
-        for notice in model_notices(config, model):
+        for notice in backend_of(model).notices(config):
             console.say(notice)
     settled_lora(config, model)  # it says which token tables the run will train
     return 0

@@ -191,7 +191,7 @@ class Evidence:
         """
         times = sample.ranks
         waited = times["core_wait_s"] / np.maximum(times["step_s"] - times["wait_s"], 1e-12)
-        delays_work = not (self._on_gpus or self.model.kind == "emulated")
+        delays_work = self.model.backend.computes and not self._on_gpus
         return 1 - np.minimum(waited, 0.5) * ~self.crowded * delays_work
 
     @cached_property

@@ -148,7 +148,7 @@ class Diagnosis:
 
     def _finding(self, symptom: Symptom, advice: Advice) -> Finding:
         devices = self._plan.layout.mesh.size
-        emulated = "emulated " if self._model.kind == "emulated" else ""
+        emulated = "" if self._model.backend.computes else "emulated "
         where = f"on {devices} {emulated}device{'s' if devices > 1 else ''}"
         cost = f"{symptom.cost:.0%} of every step" if symptom.cost >= 0.005 else "no time yet"
         cause = symptom.cause if advice.remedy else symptom.cause.replace(BAD_CUTS, "")

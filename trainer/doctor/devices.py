@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 import trainer
+from trainer.backends.backend import backend_of
 from trainer.config.schema import Config, HardwareConfig
 from trainer.data.sequences import Sequences
 from trainer.engine import kernels
@@ -78,9 +79,10 @@ def check_attention(config: Config, device: torch.device) -> flash.Choice:
     """Return the kernel that training would use. That of a native model is checked on its heads."""
     model = describe(config)
     chosen = kernels.attention_kernel(config, model, device)
-    if model.architecture is None or model.architecture.attention == "unfused":
+    backend = backend_of(model)
+    heads = backend.attention_heads(config)
+    if not heads or backend.attention_name():
         return chosen
-    heads = kernels.attention_heads(config, model)
     dtype = DTYPES[config.train.precision]
     window = _CHECKED_LENGTH // 2 if heads.windowed else None
     batch = _batch(device, _CHECKED_LENGTH, 2 if config.data.document_mask else 1)

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
+from trainer.backends.backend import backend_of
 from trainer.config.schema import Config
 from trainer.models.units import ModelSpec
 from trainer.nn.attention import flash, kernels
@@ -34,27 +35,11 @@ def _version(distributions: tuple[str, ...]) -> str:
     return next(found, "unknown")  # a source folder on the path has none
 
 
-def attention_heads(config: Config, model: ModelSpec) -> flash.Heads:
-    """The heads that one rank attends with. Only a native model's are known before it runs."""
-    if (architecture := model.architecture) is None:
-        return _USUAL_HEADS
-    shards = (config.mesh.tp or 1) * (config.mesh.cp or 1)
-    return flash.Heads(
-        queries=architecture.heads // shards,
-        keys=max(1, architecture.kv_heads // shards),
-        size=architecture.head_dim,
-        windowed=(architecture.sliding_window or config.data.seq_len) < config.data.seq_len,
-    )
-
-
 def attention_kernel(config: Config, model: ModelSpec, device: torch.device) -> flash.Choice:
     """The kernel that serves the model's attention on this device."""
-    if model.library and model.library.attention in ("sdpa", "eager"):
-        return flash.Choice(f"{model.library.attention} attention in transformers", None, ())
-    if not (model.library or model.architecture):
-        return flash.Choice("none" if model.kind == "emulated" else "the model's own", None, ())
-    if model.architecture and model.architecture.attention == "unfused":
-        return flash.Choice("plain products (model.attention=unfused)", None, ())
-    heads = attention_heads(config, model)
+    backend = backend_of(model)
+    if name := backend.attention_name():
+        return flash.Choice(name, None, ())
+    heads = backend.attention_heads(config) or _USUAL_HEADS
     dtype = DTYPES[config.train.precision]
     return kernels.choice(device, dtype, heads, config.data.document_mask)

@@ -20,6 +20,9 @@ class EmulatedBlock(TracedBlock):
     slow_factor: float = 1.0
     slow_steps: tuple[int, ...] = ()  # the first and the last, unless all are slow
 
+    def against_tp(self, tp: int) -> None:
+        """Every tp rank waits as long as one would alone."""
+
 
 def emulated_spec(model: ModelConfig) -> ModelSpec:
     layers = model.layers or 0

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from trainer.models.architecture import Architecture
+from trainer.models.backends import BACKENDS, BackendSpec
 from trainer.models.blocks.block import Block, Microbatch, UnitKind
 from trainer.models.blocks.library import LibraryModel
 from trainer.models.parameters import ParamSpec
@@ -41,7 +42,7 @@ class UnitSpec:
 class ModelSpec:
     """The embedding, the layers' units in order, and the head."""
 
-    kind: str  # as model.kind
+    kind: str  # its backend's name
     units: tuple[UnitSpec, ...]
     hidden: int
     vocab: int | None  # None where the model does not say
@@ -49,6 +50,12 @@ class ModelSpec:
     notices: tuple[str, ...] = ()  # what the user is told about it before training
     library: LibraryModel | None = None  # only where transformers computes it
     router_loss: float | None = None  # its weight, or None where there is no such loss
+
+    @property
+    def backend(self) -> BackendSpec:
+        return BACKENDS[
+            "transformers" if self.library else "native" if self.architecture else self.kind
+        ]
 
     @cached_property
     def experts(self) -> int:

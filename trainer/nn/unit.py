@@ -14,6 +14,7 @@ from trainer.nn.quantized import assign, quantized_parameter
 from trainer.nn.state import WeightSource
 from trainer.nn.step import StepContext
 from trainer.parallel.exchange import Exchange
+from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -67,6 +68,13 @@ class RankContext:
         if (make, args) not in self._shared:
             self._shared[make, args] = make(*args)
         return self._shared[make, args]
+
+
+def lone_context(dtype: torch.dtype, seq_len: int) -> RankContext:
+    """The context of units that run on the CPU and outside any job, to be checked or traced."""
+    watch = Stopwatch(device := torch.device("cpu"))
+    axes = TensorParallel(watch), Exchange(watch, "cp"), Exchange(watch, "ep")
+    return RankContext(device, dtype, seq_len, *axes, StepContext(watch))
 
 
 class Unit(nn.Module):

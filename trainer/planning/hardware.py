@@ -13,6 +13,7 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config, HardwareConfig
 from trainer.config.shipped import shipped_hardware
 from trainer.errors import InputError
+from trainer.models.backends import configured_backend
 
 GIB = 2**30
 _GPU_FILES = ("a100_80g", "a100_40g", "h100", "h200", "l40s", "rtx3090", "rtx4090")
@@ -123,8 +124,8 @@ def resolve_hardware(config: Config) -> Config:
     device = hardware.device or (
         "cuda" if named or gpus or config.launcher.gpus_per_node else "cpu"
     )
-    if config.model.kind == "emulated":  # on NCCL the host never waits, so no bubble would show
-        device = "cpu"
+    if not configured_backend(config.model).computes:
+        device = "cpu"  # on NCCL the host never waits, so no bubble would show
     hardware = replace(hardware, device=device)
     if device == "cpu":
         hardware = replace(hardware, memory_gib=hardware.memory_gib or own_memory_gib())
@@ -160,7 +161,7 @@ def _with_stages(config: Config) -> Config:
             f"{given} names {unknown[0]}, which is not a GPU that Stagewise has a file for. "
             f"Use {either(sorted(_GPU_FILES))}."
         )
-    if config.model.kind == "emulated":
+    if not configured_backend(config.model).computes:
         raise InputError(
             f"{given} does not apply to model=emulated, which runs on CPUs. Leave it out, and use "
             "model.slow_ranks for a slower stage."

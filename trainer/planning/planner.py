@@ -14,6 +14,7 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.garbage import collection_paused
+from trainer.models.backends import configured_backend
 from trainer.models.units import ModelSpec
 from trainer.planning.bill import with_bill
 from trainer.planning.costs.measured import from_run
@@ -120,7 +121,7 @@ def with_other_ways(
 
 
 def needs_profile(config: Config) -> bool:
-    if config.model.kind == "emulated" or config.partition.from_run:
+    if config.partition.from_run or not configured_backend(config.model).computes:
         return False
     return config.partition.kind != "analytic" and is_present(resolve_hardware(config))
 
@@ -139,7 +140,7 @@ def _workloads(config: Config, model: ModelSpec, profiles: dict[int, Profile]) -
     if config.partition.from_run:
         run = from_run(config, model)
         size = min(sizes, key=lambda size: abs(math.log(size / run.micro_batch_size)))
-        scale = 1.0 if model.kind == "emulated" else size / run.micro_batch_size
+        scale = size / run.micro_batch_size if model.backend.computes else 1.0
         units = [UnitCost(*(scale * time for time in astuple(unit))) for unit in run.units]
         return [Workload(config, model, mesh, size, units=units, slowness=run.slowness)]
     profiled = [Workload(config, model, mesh, n, profiles[n]) for n in sizes if n in profiles]

@@ -12,6 +12,7 @@ from trainer.config.keys import show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.models.backends import configured_backend
 from trainer.models.units import ModelSpec
 from trainer.planning.costs.rates import value_bytes
 from trainer.planning.costs.workload import Workload
@@ -74,7 +75,7 @@ def other_changes(config: Config) -> Iterator[tuple[str, Overrides]]:
     lora = config.lora
     if config.hardware.device == "cuda" and config.memory.offload == "none":
         yield "offloading", {"memory.offload": "optimizer"}
-    if config.model.kind in ("builtin", "hf"):
+    if configured_backend(config.model).supports_lora:
         adapters = {} if lora.rank else {"lora.rank": _LORA_RANK}
         if adapters:
             yield "LoRA, which trains only adapters", adapters
@@ -169,10 +170,10 @@ def _finer_splits(
     """Yield each pp, tp, dp and cp on so many devices that divides the work more than `mesh`."""
     tps = [mesh.tp]
     cps = [mesh.cp]
-    if model.architecture:
+    if model.backend.supports_tp:
         tps += [tp for tp in _TP if tp > mesh.tp and node % tp == 0]
-        if config.hardware.device == "cuda":
-            cps += [cp for cp in context_splits(config, devices) if cp > mesh.cp]
+    if model.backend.supports_cp and config.hardware.device == "cuda":
+        cps += [cp for cp in context_splits(config, devices) if cp > mesh.cp]
     for cp, dp, tp in product(cps, reversed(divisors(mesh.dp)), tps):
         pp, left = divmod(devices, tp * cp * dp)
         if not left and (devices > mesh.size or dp < mesh.dp or cp > mesh.cp):

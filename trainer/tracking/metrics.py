@@ -21,7 +21,7 @@ class Metrics:
         predicted = plan.predicted
         self._plan = plan
         self._parts = parts_of([f"{axis}_s" for axis in layout.mesh.named()])
-        self._emulated = model.kind == "emulated"
+        self._emulated = not model.backend.computes
         self._tokens = layout.global_batch_size * config.data.seq_len
         self._ideal_idle = round(ideal_idle_fraction(layout.schedule, plan.chunk_costs), _DIGITS)
         self._step_at_peak_s = predicted.mfu and predicted.mfu * predicted.step_s

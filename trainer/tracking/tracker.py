@@ -74,7 +74,7 @@ class Tracker:
         self._state: Json = {
             "name": config.run.name or folder.name,
             "status": "running",
-            "emulated": model.kind == "emulated",
+            "emulated": not model.backend.computes,
             "planned_steps": last_step,
             "starts": [*starts, first_step] if first_step <= last_step else starts,
             "findings": earlier.get("findings", []),
@@ -94,7 +94,7 @@ class Tracker:
             )
         self._metrics = Metrics(config, model, plan)
         self._diagnosis = Diagnosis(config, model, plan)
-        self._progress = Progress(config, first_step, last_step, model.kind == "emulated")
+        self._progress = Progress(config, first_step, last_step, not model.backend.computes)
         self._recent: deque[StepRecord] = deque(maxlen=5)
         self._at_start: dict[str, float] = {}  # waits for step 1's row
         self._warned: set[str] = set()

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from trainer import console
+from trainer.backends.build import rank_context
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.data.sequences import Sequences
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import microbatches
-from trainer.nn.build import rank_context
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import accumulator, lay_end_to_end
 from trainer.nn.unit import unit_class
@@ -35,7 +35,7 @@ def settle(config: Config, model: ModelSpec, where: World | torch.device) -> Con
     world, device = (where, where.device) if isinstance(where, World) else (None, where)
     asked = config.model.compile
     failure = None
-    wanted = bool(model.architecture) and (
+    wanted = model.backend.supports_compile and (
         device.type == _COMPILED_BY_DEFAULT if asked is None else asked
     )
     if wanted:

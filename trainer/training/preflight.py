@@ -108,7 +108,7 @@ def ready(config: Config, world_size: int | None = None, trains: bool = True) ->
     config, model = _checked(asked, world_size, trains)
     prepare(config, model.vocab, trains=trains)
     check_resumed_data(config, model)
-    if config.model.kind == "hf":
+    if config.model.pretrained:
         fetch_weights(config.model)
     if trains and (lora := settled_lora(config, model)) != config.lora:
         # Trained token tables take memory, so the mesh is chosen again.

@@ -9,6 +9,7 @@ from statistics import median
 import numpy as np
 import torch
 
+from trainer.backends.build import rank_context
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.data.sequences import Sequences
@@ -17,7 +18,6 @@ from trainer.engine.optimizer import basic_optimizer
 from trainer.errors import RunError
 from trainer.models.units import ModelSpec, Recompute
 from trainer.nn.batch import Batch, microbatches
-from trainer.nn.build import rank_context
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import attach_accumulator, lay_end_to_end
 from trainer.nn.unit import RankContext, unit_class
@@ -68,11 +68,11 @@ def measure(
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     watch = Stopwatch(device, clock)
     tp = TensorParallel(watch, mesh.tp, mesh.tp - 1, mesh.sequence_parallel)
-    compiled = bool(config.model.compile and model.architecture)
+    compiled = bool(config.model.compile) and model.backend.supports_compile
     context = rank_context(config, model, chosen, tp, device, mesh=mesh, compiled=compiled)
     context.step.router_scale = model.router_loss or 0.0
     variants = []
-    modes: tuple[Recompute, ...] = ("none", "selective") if model.architecture else ("none",)
+    modes: list[Recompute] = ["none", "selective"] if model.backend.supports_selective else ["none"]
     for mode in modes:
         specs = {n: model.units[n] for n in chosen}
         recompute = [mode] * len(model.units)

@@ -144,7 +144,7 @@ def _task(config: Config, model: ModelSpec) -> _Task:
 def typical_positions(config: Config, model: ModelSpec) -> np.ndarray:
     """The positions of a sequence whose documents cost attention what the data's do on average."""
     seq_len = config.data.seq_len
-    if not (config.data.document_mask and (model.architecture or model.library)):
+    if not (config.data.document_mask and model.backend.masks_documents):
         return np.arange(seq_len)
     if (sample := peek(config, model.vocab, SAMPLED_SEQUENCES)) is None:
         return np.arange(seq_len) % max(1, seq_len - 1)  # the costliest packed sequence

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from trainer import console
+from trainer.backends.backend import backend_of
 from trainer.checkpoint.collective_io import on_first
 from trainer.checkpoint.manifest import Position
 from trainer.checkpoint.resume import plan_inputs
@@ -29,8 +30,7 @@ from trainer.runs.recuts import Recut, StoredRecuts, read_recuts, write_recuts
 from trainer.runs.run import has_completed
 from trainer.schedule.records import StepRecord
 from trainer.tracking.tracker import Tracker
-from trainer.training.describe import describe, library_version
-from trainer.training.notices import model_notices
+from trainer.training.describe import describe
 from trainer.training.offloading import require_room_to_offload
 from trainer.training.rate import rate_notices
 from trainer.training.rebalance import Rebalancer
@@ -111,14 +111,14 @@ class TrainingRun:
         if self.world.rank == 0:
             show_plan(self.plan, self.model, console.terminal(), hosts, brief=True)
             rate = rate_notices(config.optim, self.steps, layout.global_batch_size)
-            for line in (*self.data.summary, *rate, *model_notices(config, self.model)):
+            for line in (*self.data.summary, *rate, *backend_of(self.model).notices(config)):
                 console.say(line)
         require_room_to_offload(config, self.model, layout, self.world)
         self.session = Session(config, self.model, layout, self.world, self.checkpoints.weights)
         self.checkpoints.load(self.session.engine.store)
         digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
         data = repr(sorted(self.data.fingerprint.items()))
-        agree(library_version(self.model) | {"plan": digest, "data": data})
+        agree(backend_of(self.model).versions() | {"plan": digest, "data": data})
         recuts = self._stored.recuts
         make_room = self.checkpoints.drop_snapshot
         self.rebalancer = Rebalancer(

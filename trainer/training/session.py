@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from trainer.checkpoint.base import imported_weights
+from trainer.backends.backend import backend_of
 from trainer.checkpoint.collective_io import on_first
 from trainer.config.schema import Config
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED, Sequences
 from trainer.engine.engine import Engine, StepResult
 from trainer.errors import RunError
-from trainer.models.blocks.residual import is_adapter
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch, microbatches
@@ -59,11 +58,7 @@ def shared_plan(
 
 
 def initial_weights(config: Config, model: ModelSpec, fresh: WeightSource) -> WeightSource:
-    """An imported model brings its own weights. All others, and its adapters, are `fresh`."""
-    if model.kind != "hf":
-        return fresh
-    imported = imported_weights(config.model, model)
-    return lambda param, shard: (fresh if is_adapter(param.name) else imported)(param, shard)
+    return backend_of(model).first_weights(config.model, fresh)
 
 
 def masked_after(sequences: Sequences, count: int) -> Sequences:
@@ -98,7 +93,7 @@ class Session:
         weights: Callable[[WeightSource], WeightSource] = lambda initial: initial,
     ) -> None:
         def initial(fresh: WeightSource) -> WeightSource:
-            source = weights(initial_weights(config, model, fresh))
+            source = weights(backend_of(model).first_weights(config.model, fresh))
 
             def reporting(param: ParamSpec, shard: Shard) -> Tensor:
                 world.doing(f"setting up {param.name}")

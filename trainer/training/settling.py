@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from trainer.backends.backend import backend_of
+from trainer.backends.choice import chosen_backend
 from trainer.checkpoint.adapters import described_as_stored
 from trainer.checkpoint.architecture import read_architecture
 from trainer.checkpoint.changes import stored_config
@@ -11,7 +13,7 @@ from trainer.checkpoint.resume import find_origin
 from trainer.config.schema import Config
 from trainer.hub.files import refuse_adapter
 from trainer.models.units import ModelSpec
-from trainer.training.describe import chosen_backend, describe
+from trainer.training.describe import describe
 
 
 def settle_model(config: Config) -> tuple[Config, ModelSpec]:
@@ -19,7 +21,7 @@ def settle_model(config: Config) -> tuple[Config, ModelSpec]:
 
     A checkpoint's weights keep their backend, and a resumed run keeps that weight too.
     """
-    if config.model.kind != "hf":
+    if not config.model.pretrained:
         return config, describe(config)
     origin = find_origin(config) if config.run.dir else None
     manifest = first_sound(origin.folders)[0].manifest if origin else None
@@ -48,8 +50,6 @@ def _stored_router_weight(manifest: Manifest, model: ModelSpec) -> float | None:
         return weight
     if manifest.architecture:
         return read_architecture(manifest.architecture).router_loss
-    if not (manifest.source and model.library):  # another model, whose resume is refused
+    if not manifest.source:  # another model, whose resume is refused
         return model.router_loss
-    from trainer.backends.transformers.describe import published_router_weight
-
-    return published_router_weight(manifest.source["config"])
+    return backend_of(model).published_router_weight(manifest.source["config"])

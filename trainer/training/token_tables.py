@@ -37,8 +37,8 @@ def settled_lora(config: Config, model: ModelSpec) -> LoraConfig:
     if origin and not (origin.weights_only or config.checkpoint.new_data):
         return lora
     start = first_sound(origin.folders)[0] if origin else None
-    untrained = _untrained_tokens(config, model, start) if start or model.kind == "hf" else {}
-    if not untrained:
+    has_base = start or config.model.pretrained
+    if not (has_base and (untrained := _untrained_tokens(config, model, start))):
         return lora
     tables = [name for name in _TABLES if name in (*untrained, *(lora.also_train or ()))]
     tokens = list(dict.fromkeys(token for each in untrained.values() for token in each))

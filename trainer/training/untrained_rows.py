@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from trainer.backends.backend import backend_of
 from trainer.checkpoint import base as frozen
 from trainer.checkpoint.kept_base import located_base
 from trainer.checkpoint.manifest import Checkpoint, open_checkpoint
@@ -58,6 +59,6 @@ def _reader(
         base = frozen.inherited_base(start.manifest, config, model)
         base = replace(base, checkpoints=located_base(start).checkpoints)
         return partial(frozen.base_weights(base, model, open_checkpoint), table)
-    if model.kind == "hf":
-        return partial(frozen.imported_weights(config.model, model), table)
+    if config.model.pretrained:
+        return partial(backend_of(model).pretrained(config.model), table)
     return None

@@ -36,8 +36,8 @@ from trainer.data.sequences import IGNORED, Sequences
 from trainer.models.blocks.library import LibraryModel
 from trainer.models.settings import ROUTER_WEIGHT
 from trainer.nn.batch import Batch, microbatches
-from trainer.nn.build import lone_context
 from trainer.nn.gradients import accumulator, attach_accumulator
+from trainer.nn.unit import lone_context
 from trainer.verify.transformers_oracle import WholeModel
 
 _LENGTH = 24

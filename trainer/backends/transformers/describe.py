@@ -143,7 +143,7 @@ def _spec(config: Config, given: Json) -> ModelSpec:
         )
     weight = _router_weight(whole, given) if model.router_loss else None
     hidden = math.prod(model.state)
-    return ModelSpec("hf", units, hidden, vocab, None, tuple(notices), model, weight)
+    return ModelSpec("transformers", units, hidden, vocab, None, tuple(notices), model, weight)
 
 
 def _dtype(config: Config) -> torch.dtype:

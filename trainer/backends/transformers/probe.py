@@ -12,7 +12,7 @@ from trainer.backends.transformers.skeleton import Refused
 from trainer.backends.transformers.split import Call, Split
 from trainer.models.blocks.library import LibraryModel
 from trainer.nn.batch import Batch
-from trainer.nn.build import lone_context
+from trainer.nn.unit import lone_context
 
 _TOKENS = 3
 _LONGEST_TUPLE = 4

@@ -19,7 +19,7 @@ class Rope(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionBlock(ResidualBlock):
-    module = "trainer.nn.attention.unit.Attention"
+    module = "trainer.backends.native.attention.Attention"
     kind = "attention"
 
     heads: int

@@ -45,7 +45,7 @@ def weight_gradient_bytes(params: tuple[ParamSpec, ...], batch: Microbatch) -> i
 class ExpertsBlock(ResidualBlock):
     """Each rank routes its own tokens. A *row* is one token on its way through one expert."""
 
-    module = "trainer.nn.experts.Experts"
+    module = "trainer.backends.native.experts.Experts"
     kind = "mlp"
     gathers_over_tp = False
 

@@ -16,7 +16,7 @@ def swiglu_passes(batch: Microbatch) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class MlpBlock(ResidualBlock):
-    module = "trainer.nn.mlp.Mlp"
+    module = "trainer.backends.native.mlp.Mlp"
     kind = "mlp"
 
     width: int

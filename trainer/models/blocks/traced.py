@@ -32,3 +32,6 @@ class TracedBlock(Block):
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         kept = self.stashed_per_token * batch.tokens * batch.value_bytes
         return Footprint(kept, kept, kept / 2 + batch.boundary_bytes(self.hidden))
+
+    def against_tp(self, tp: int) -> str | None:
+        return None if tp == 1 else "needs a sharding table, which model=custom lacks"

@@ -63,7 +63,7 @@ class SequenceCosts:
         self._batch = Microbatch(1, config.data.seq_len, value_bytes(config))
         self._whole = whole = np.arange(config.data.seq_len)[None]
         self._flops_per_pair: dict[int | None, float] = {}  # by window
-        documents = config.data.document_mask and bool(model.architecture or model.library)
+        documents = config.data.document_mask and model.backend.masks_documents
         for key, count in Counter(unit.cost_key for unit in model.units if documents).items():
             if flops := _flash_flops(block := model.blocks[key], self._batch):
                 window = getattr(block, "window", None)

@@ -19,6 +19,7 @@ from trainer.runs.files import RUNNING, SUMMARY, Json, read_json
 MOSTLY = 0.8  # units with this share of a time stand for all of it
 _SHARING = ("tp", "cp", "ep")  # the axes on which a unit's time depends
 _UNSTORED = {"cp": 1, "ep": 1}
+_SHAPE_KEYS = ("family", "heads", "kv_heads", "head_dim", "mlp", "attention", "sliding_window")
 
 
 @dataclass(frozen=True)
@@ -40,19 +41,12 @@ class Measured:
 
 def _workload(config: Config, model: ModelSpec) -> Json:
     """What another run must share for the times to hold."""
-    architecture = model.architecture
     return {
         "model.layers": model.layers,
         "model.hidden": model.hidden,
         "model.vocab": model.vocab,
         **affecting(config, Affects.COSTS),
-        "model.family": architecture and architecture.family,
-        "model.heads": architecture and architecture.heads,
-        "model.kv_heads": architecture and architecture.kv_heads,
-        "model.head_dim": architecture and architecture.head_dim,
-        "model.mlp": architecture and architecture.mlp,
-        "model.attention": architecture and architecture.attention,
-        "model.sliding_window": architecture and architecture.sliding_window,
+        **{f"model.{key}": getattr(model.architecture, key, None) for key in _SHAPE_KEYS},
         "the number of units": len(model.units),
         "the number of parameters": sum(param.numel for param in model.params.values()),
     }
@@ -128,11 +122,13 @@ def comparable_units(model: ModelSpec, layout: Layout) -> np.ndarray:
 
     That is so if another stage runs a unit of the same cost, or if the units are emulated.
     """
+    if not model.backend.computes:
+        return np.ones(len(model.units), bool)
     stages: dict[str, set[int]] = defaultdict(set)
     for chunk, stage in enumerate(layout.schedule.placement):
         for unit in layout.units(chunk):
             stages[model.units[unit].cost_key].add(stage)
-    return np.array([model.kind == "emulated" or len(stages[u.cost_key]) > 1 for u in model.units])
+    return np.array([len(stages[u.cost_key]) > 1 for u in model.units])
 
 
 def _recompute_s(units: np.ndarray, layout: Layout) -> np.ndarray:

@@ -42,7 +42,7 @@ def microbatch(config: Config, model: ModelSpec, mesh: Mesh, sequences: int) -> 
         cuda,
         mesh.cp,
         mesh.ep,
-        compiled=cuda and model.architecture is not None if asked is None else asked,
+        compiled=cuda and model.backend.supports_compile if asked is None else asked,
     )
 
 
@@ -78,7 +78,7 @@ class Workload:
         self.model = model
         self.mesh = mesh
         self.batch = microbatch(config, model, mesh, micro_batch_size)
-        self.emulated = model.kind == "emulated"
+        self.emulated = not model.backend.computes
         self.source = "measured" if units else "profiled" if profile else "analytic"
         profile = profile or _rated_profile(config, model, mesh, self.batch)
         self.units = tuple(units or (profile.units[unit.cost_key] for unit in model.units))

@@ -50,7 +50,7 @@ def recompute_s(work: Workload, option: Option) -> float:
     model = work.model
     if work.room_bytes <= 0:
         return math.inf
-    if model.architecture is None:  # it may have as many kinds of layer as it has layers
+    if not model.backend.has_uniform_layers:
         return 0.0
     times = np.array([stash.extra_s for stash in work.stashes.all_layers(work.modes)])
     extra_s = []
@@ -76,7 +76,7 @@ def recompute_s(work: Workload, option: Option) -> float:
 def least_budget_bytes(work: Workload, option: Option) -> float:
     """About the smallest mean budget under which the option fits, with the best cuts for memory."""
     total = sum(work.state.device_bytes(work.state.whole))
-    if work.model.architecture:
+    if work.model.backend.has_uniform_layers:
         total += harmonic_mean([max(float(needs.min()), 1) for needs in _needs(work, option)])
     return total / work.mesh.pp
 

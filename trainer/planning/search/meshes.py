@@ -45,8 +45,8 @@ def analytic_workloads(config: Config, model: ModelSpec, mesh: Mesh) -> list[Wor
 
 def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
     """Refuse a mesh that the model, the batch or the cuts cannot be laid on."""
-    if reason := _against_tp(config, model, mesh.tp):
-        allowed = [str(tp) for tp in range(1, 65) if not _against_tp(config, model, tp)]
+    if reason := _against_tp(model, mesh.tp):
+        allowed = [str(tp) for tp in range(1, 65) if not _against_tp(model, tp)]
         raise InputError(f"mesh.tp={mesh.tp} {reason}. Use mesh.tp={either(allowed)}.")
     if reason := _against_cp(model, mesh.cp, mesh.tp):
         allowed = [str(cp) for cp in range(1, 65) if not _against_cp(model, cp, mesh.tp)]
@@ -58,9 +58,7 @@ def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
     fixed_bounds(config, model, range(schedules(config, model, mesh)[0][1] * mesh.pp))
 
 
-def _against_tp(config: Config, model: ModelSpec, tp: int) -> str | None:
-    if model.kind == "custom" and tp > 1:
-        return "needs a sharding table, which model=custom lacks"
+def _against_tp(model: ModelSpec, tp: int) -> str | None:
     return next(filter(None, (block.against_tp(tp) for block in model.blocks.values())), None)
 
 
@@ -190,11 +188,13 @@ def _factors(config: Config, model: ModelSpec) -> Iterator[tuple[int, int, int, 
         yield asked.pp or (_CPU_STAGES if cpu else 1), asked.tp or 1, asked.dp or 1, cp
         return
     node = with_rates(config).devices_per_node or 1
-    weigh = not (asked.pp or cpu) and model.architecture
-    tps = [tp for tp in divisors(devices) if node % tp == 0] if weigh else [1]
+    weigh = not (asked.pp or cpu)
+    weigh_tp = weigh and model.backend.supports_tp
+    weigh_cp = weigh and model.backend.supports_cp and not asked.cp
+    tps = [tp for tp in divisors(devices) if node % tp == 0] if weigh_tp else [1]
     if asked.pp and asked.dp:
         tps = [max(1, devices // (asked.pp * asked.dp * cp))]
-    cps = context_splits(config, devices) if weigh and not asked.cp else [cp]
+    cps = context_splits(config, devices) if weigh_cp else [cp]
     for cp, tp in product(cps, [asked.tp] if asked.tp else tps):
         stages = [asked.pp] if asked.pp else divisors(devices)
         for pp in sorted(stages, key=lambda pp: pp < _CPU_STAGES):

@@ -86,7 +86,7 @@ def batch_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[int, int]
     plainest = Option(*schedules(config, model, mesh)[0], 1, 1)
     sizes = list(within_action_limit(most, mesh.pp, plainest.actions(mesh.pp)))
     # An emulated microbatch takes the same time at any size, so its size cannot be weighed.
-    sizes = sizes[:1] if model.kind == "emulated" else sizes
+    sizes = sizes if model.backend.computes else sizes[:1]
     return {size: train.global_batch_size // mesh.dp // size for size in sizes}
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainer import console
+from trainer.backends.backend import backend_of
 from trainer.checkpoint.changes import stored_config
 from trainer.checkpoint.collective_io import on_first
 from trainer.checkpoint.holding import Holds
@@ -17,11 +18,11 @@ from trainer.errors import InputError
 from trainer.parallel.world import World
 from trainer.runs.files import FORMAT, write_json
 from trainer.tracking.metrics import finite
-from trainer.training.describe import describe, library_version
+from trainer.training.describe import describe
 from trainer.training.evaluation import held_out
 from trainer.training.evaluation.checks import check_held_out
 from trainer.training.evaluation.result import RESULT_FILE, show_result
-from trainer.training.session import initial_weights, shared_plan
+from trainer.training.session import shared_plan
 
 
 def evaluate_checkpoint(
@@ -29,6 +30,7 @@ def evaluate_checkpoint(
 ) -> int:
     """Evaluate the last sound checkpoint at `checkpoint.init_from`, with `run.dir` for logs."""
     model = describe(config)
+    backend = backend_of(model)
     holds = Holds()
     source = Path(str(config.checkpoint.init_from))
     loader, notices = open_weights(config, model, world, source, holds)
@@ -41,7 +43,7 @@ def evaluate_checkpoint(
     sets = open_held_out(config, model.vocab, run_batch_size)
     samples = held_out.samples(sets, config, run_batch_size)
     data = repr([sorted(s.fingerprint.items()) for s in sets.values()])
-    agree(library_version(model) | {"the held-out data": data})
+    agree(backend.versions() | {"the held-out data": data})
     coverage = held_out.coverage(samples, sets)
     notices += on_first(world, lambda: check_held_out(config, manifest, sets))
     with console.json_only(as_json):
@@ -56,7 +58,7 @@ def evaluate_checkpoint(
             model,
             layout,
             world,
-            lambda fresh: loader.weights(initial_weights(config, model, fresh)),
+            lambda fresh: loader.weights(backend.first_weights(config.model, fresh)),
             trains=False,
         )
     except (OSError, RuntimeError):
@@ -75,7 +77,7 @@ def evaluate_checkpoint(
             "step": manifest.position.step,
             **{name: finite(loss) for name, loss in losses.items()},
             **coverage,
-            **({"emulated": True} if model.kind == "emulated" else {}),
+            **({} if model.backend.computes else {"emulated": True}),
             **({"notices": notices} if notices else {}),
         }
         show_result(result, as_json)

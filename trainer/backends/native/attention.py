@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from trainer.backends.native.rope import FusedRotate, Rotary
 from trainer.models.blocks.attention import AttentionBlock
 from trainer.models.units import UnitSpec
 from trainer.nn.attention.kernels import fused, unfused
@@ -14,7 +15,6 @@ from trainer.nn.batch import Batch
 from trainer.nn.linear import Rebuild
 from trainer.nn.norm import rms_norm
 from trainer.nn.residual import ResidualUnit
-from trainer.nn.rope import FusedRotate, Rotary
 from trainer.nn.unit import RankContext
 
 

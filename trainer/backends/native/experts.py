@@ -4,12 +4,12 @@ from functools import partial
 
 from torch import Tensor
 
+from trainer.backends.native.mlp import swiglu
 from trainer.models.blocks.experts import ExpertsBlock
 from trainer.nn.batch import Batch
 from trainer.nn.grouped import GroupedLinear, Groups
 from trainer.nn.linear import Linear, Projections, projections
 from trainer.nn.mixture import add_router_loss, mix, padding_of
-from trainer.nn.mlp import swiglu
 from trainer.nn.residual import StreamUnit
 
 

@@ -1,0 +1,1 @@
+"""Stagewise's own families, whether built in or imported."""

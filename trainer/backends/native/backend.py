@@ -1,0 +1,66 @@
+"""The backend of the native families. Describing a model imports no torch."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from trainer.backends.backend import Backend, Pretrained
+from trainer.config.schema import Config, LoraConfig, ModelConfig
+from trainer.hub.config import dropout_notice, length_notice, pretrained_architecture
+from trainer.models.family import configured_architecture
+from trainer.models.native import native_spec
+from trainer.models.units import ModelSpec
+
+if TYPE_CHECKING:
+    from trainer.nn.attention.flash import Heads
+
+
+class NativeBackend(Backend):
+    def __init__(self, model: ModelSpec) -> None:
+        super().__init__(model)
+        assert model.architecture
+        self._architecture = model.architecture
+
+    @staticmethod
+    def describe(config: Config) -> ModelSpec:
+        seq_len = config.data.seq_len
+        if config.model.pretrained:
+            architecture = pretrained_architecture(config.model)
+        else:
+            architecture = configured_architecture(config.model, seq_len)
+        return native_spec("native", architecture, config.lora, seq_len)
+
+    def attention_name(self) -> str | None:
+        is_fused = self._architecture.attention == "fused"
+        return None if is_fused else "plain products (model.attention=unfused)"
+
+    def attention_heads(self, config: Config) -> "Heads":
+        from trainer.nn.attention.flash import Heads
+
+        architecture = self._architecture
+        shards = (config.mesh.tp or 1) * (config.mesh.cp or 1)
+        return Heads(
+            queries=architecture.heads // shards,
+            keys=max(1, architecture.kv_heads // shards),
+            size=architecture.head_dim,
+            windowed=(architecture.sliding_window or config.data.seq_len) < config.data.seq_len,
+        )
+
+    def notices(self, config: Config) -> list[str]:
+        if not config.model.pretrained:
+            return []
+        notices = (
+            f"model.backend=native: the model is Stagewise's own {self._architecture.family}.",
+            dropout_notice(config.model),
+            length_notice(config.model, config.data.seq_len),
+        )
+        return [notice for notice in notices if notice]
+
+    def pretrained(self, source: ModelConfig) -> Pretrained:
+        from trainer.hub.weights import PretrainedWeights
+
+        return PretrainedWeights(source, self.model)
+
+    def quantized_names(self, lora: LoraConfig) -> set[str]:
+        lora = replace(lora, targets=None)  # they may not suit this model, and change no rounding
+        params = native_spec("native", self._architecture, lora, seq_len=1).params
+        return {name for name, param in params.items() if param.quantized}
