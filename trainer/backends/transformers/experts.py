@@ -123,13 +123,9 @@ class SparseLayer:
         path = f"{mixture.path}.{name}"
         linear = partial(GroupedLinear, groups, transposed=module.is_transposed)
         base = linear(getattr(module, name), getattr(module, f"{name}_bias", None))
-        adapters = Adapters()
-        keys = [f"{path}.lora_a", f"{path}.lora_b"]
-        matrices = [self._params[key] for key in keys if key in self._params]
-        if matrices:
-            adapters = Adapters(scale=self._model.lora_scale, targets=((path, path),))
-        # `lora_b @ lora_a` has the weight's shape, so a transposed weight swaps their roles.
-        params = dict(zip(keys, matrices[:: -1 if module.is_transposed else 1], strict=False))
+        params = self._params
+        targets = ((path, path),) if f"{path}.lora_a" in params else ()
+        adapters = Adapters(scale=self._model.lora_scale, targets=targets)
         return projections(self._context, {path: base}, False, adapters, params, linear)(rows)[0]
 
     def end_microbatch(self, batch: Batch, calls: int) -> list[Tensor]:
