@@ -81,6 +81,11 @@ class ModelSpec:
         """Whether hidden states pass between units in fp32, whatever the precision."""
         return bool(self.library and self.library.fp32_hidden)
 
+    @property
+    def calls_per_document(self) -> bool:
+        """Whether its layers are called for each document, and not once for a microbatch."""
+        return bool(self.library and not self.library.packs)
+
     def boundary_bytes(self, batch: Microbatch) -> int:
         """The size of the hidden state that passes between two units."""
         sized = replace(batch, value_bytes=4) if self.fp32_hidden else batch
