@@ -17,6 +17,7 @@ from trainer.models.blocks.library import LibraryBlock
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch, seed_of
+from trainer.nn.linear import add_lora, lora_names
 from trainer.nn.unit import RankContext, Unit
 
 _LOGITS_AT_ONCE = 2**26
@@ -59,18 +60,19 @@ class LibraryUnit(Unit):
         self._adapted = {name.rpartition(".")[0] for name in adapters}
         self._bypassed: set[str] = set()
         for name in self._adapted:
-            matrices = tensors[f"{name}.lora_a"], tensors[f"{name}.lora_b"]
-            self.split.module.get_submodule(name).register_forward_hook(
-                partial(self._adapt, name, *matrices)
-            )
+            module = self.split.module.get_submodule(name)
+            transposed = not isinstance(module, nn.Linear)
+            matrices = [tensors[key] for key in lora_names(name, transposed)]
+            module.register_forward_hook(partial(self._adapt, name, matrices))
 
     def _adapt(
-        self, name: str, a: Tensor, b: Tensor, module: nn.Module, args: tuple[Tensor], y: Tensor
+        self, name: str, matrices: list[Tensor], module: nn.Module, args: tuple[Tensor], y: Tensor
     ) -> Tensor:
         self._bypassed.discard(name)
-        first, second = (a, b) if isinstance(module, nn.Linear) else (b.T, a.T)
-        narrow = F.linear(args[0].to(a.dtype), first)
-        return y + F.linear(narrow * self.block.model.lora_scale, second)
+        first, second = matrices if isinstance(module, nn.Linear) else (m.T for m in matrices)
+        narrow = F.linear(args[0].to(first.dtype), first)
+        scale = self.block.model.lora_scale
+        return add_lora([y], narrow, scale, [lambda x: F.linear(x, second)])[0]
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.block.kind == "head":
