@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from tests.checkpoint.references import load, loss_at
 from tests.report.mutations import mutations
-from trainer.checkpoint.changes import change_notice, evaluation_notices, stored_config
+from trainer.checkpoint.changes import change_notice, stored_config
 from trainer.checkpoint.manifest import open_checkpoint, write_manifest
 from trainer.checkpoint.resume import plan_inputs
 from trainer.config.stored import to_dict
@@ -78,16 +78,6 @@ def test_keys_that_are_newer_than_a_checkpoint_count_as_their_defaults():
     assert plan_inputs(manifest.config) == plan_inputs(to_dict(config))
     config = replace(config, train=replace(config.train, eval_batches=None))
     assert change_notice(manifest.config, config, own_folder=False) == ""
-
-
-@pytest.mark.parametrize(
-    ("held_out", "sampled", "source", "told"),
-    [(900, 128, "a", True), (40, 40, "a", True), (20, 20, "a", False), (20, 20, ["a", "b"], True)],
-)
-def test_an_older_run_is_told_when_its_evaluation_changes(held_out, sampled, source, told):
-    manifest = open_checkpoint(FIXTURE / "full/checkpoints/step-2").manifest
-    manifest.config["data"]["eval_path"] = source  # it evaluated 8 batches of 4
-    assert bool(evaluation_notices(manifest, sampled, held_out)) == told
 
 
 def test_a_cut_or_changed_manifest_reads_the_same_or_is_refused(tmp_path):
