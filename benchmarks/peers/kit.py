@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.peers import plain
 from benchmarks.peers.job import Job
+from trainer.config.schema import OptimConfig
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED, Sequences
 from trainer.nn.batch import Batch, microbatches
@@ -19,6 +20,25 @@ from trainer.nn.unit import unit_class
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.training.profiles import typical_positions
+
+
+def fused_adamw(params: list[Tensor], optim: OptimConfig) -> torch.optim.Optimizer:
+    """Norms and biases do not decay."""
+    groups = [
+        {"params": own, "weight_decay": optim.weight_decay * decays}
+        for decays in (True, False)
+        if (own := [param for param in params if (param.dim() > 1) == decays])
+    ]
+    betas = optim.betas[0], optim.betas[1]
+    return torch.optim.AdamW(groups, optim.lr, betas, optim.eps, fused=True)
+
+
+def create_state(adamw: torch.optim.Optimizer) -> None:
+    """Create the moments before the first step, as Stagewise does."""
+    for group in adamw.param_groups:
+        for param in group["params"]:
+            moments = {name: torch.zeros_like(param) for name in ("exp_avg", "exp_avg_sq")}
+            adamw.state[param] = {"step": param.new_zeros(()), **moments}
 
 
 class Kit:

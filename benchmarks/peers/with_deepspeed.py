@@ -14,8 +14,7 @@ from deepspeed.runtime.utils import partition_balanced
 from torch import Tensor
 
 from benchmarks.peers.job import Job, Result, Setup
-from benchmarks.peers.kit import Kit, Layer
-from trainer.engine.optimizer import basic_optimizer, create_state
+from benchmarks.peers.kit import Kit, Layer, create_state, fused_adamw
 from trainer.engine.overrides import TiedWeight
 from trainer.models.units import ModelSpec
 from trainer.nn.gradients import accumulator
@@ -79,7 +78,7 @@ class WithDeepSpeed:
             loss_fn=self._loss,
         )
         self.params = list(module.parameters())
-        self.optimizer = basic_optimizer(self.params, optim)
+        self.optimizer = fused_adamw(self.params, optim)
         self.mixed = kit.context.dtype != torch.float32
         settings = {
             "train_micro_batch_size_per_gpu": layout.micro_batch_size,

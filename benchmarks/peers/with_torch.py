@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from benchmarks.peers.job import Job, Result, Setup
-from benchmarks.peers.kit import Kit, Layer
-from trainer.engine.optimizer import basic_optimizer, create_state
+from benchmarks.peers.kit import Kit, Layer, create_state, fused_adamw
 from trainer.nn.gradients import accumulator, attach_accumulator
 from trainer.nn.step import StepContext
 from trainer.schedule import registry
@@ -83,7 +82,7 @@ class WithTorch:
         self.masters = [param.detach().float() if self.mixed else param for param in self.params]
         for param in self.params if self.mixed or our_layers else ():
             attach_accumulator(param, torch.zeros_like(param, dtype=torch.float32))
-        self.optimizer = basic_optimizer(self.masters, job.config.optim)
+        self.optimizer = fused_adamw(self.masters, job.config.optim)
         create_state(self.optimizer)
 
     def _stage(

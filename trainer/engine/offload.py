@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.config.schema import OptimConfig
-from trainer.engine.optimizer import grouped_optimizer
 from trainer.engine.overrides import Flat
+from trainer.optimizers import Optimizer, ParamGroup, Update
 
 PIECE_VALUES = 2**23
 
@@ -17,7 +16,7 @@ class _Piece(NamedTuple):
     gradients: Tensor  # this and the next are on the device
     weights: Tensor
     master: Tensor
-    state: dict[str, Tensor]
+    moments: dict[str, Tensor]
     decays: bool
 
 
@@ -25,8 +24,8 @@ class HostOptimizer:
     """While the CPU updates one piece, the next one's gradients come down and the last one's
     weights go up. Two pinned buffers for each direction and type take turns."""
 
-    def __init__(self, flats: Sequence[Flat], optim: OptimConfig, device: torch.device) -> None:
-        self._optim = optim
+    def __init__(self, flats: Sequence[Flat], optimizer: Optimizer, device: torch.device) -> None:
+        self._optimizer = optimizer
         self._cuda = device.type == "cuda"
         self._pieces = [
             _Piece(
@@ -50,7 +49,6 @@ class HostOptimizer:
         buffers = torch.empty(2, max(len(piece.master) for piece in pieces), dtype=dtype)
         return buffers.pin_memory() if self._cuda else buffers
 
-    @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, updates: int) -> None:
         """All copies are on one stream. So once a piece's gradients have come, the weights that
         last used its upward buffer have gone."""
@@ -61,11 +59,8 @@ class HostOptimizer:
                 coming = self._fetch(n + 1, divisor)
             if arrival:
                 arrival.synchronize()
-            piece.master.grad = gradients
-            optimizer = grouped_optimizer([([piece.master], piece.decays)], self._optim)
-            optimizer.param_groups[0]["lr"] = lr
-            optimizer.state[piece.master] = {"step": torch.tensor(float(updates)), **piece.state}
-            optimizer.step()
+            group = ParamGroup(piece.master, gradients, piece.moments, piece.decays)
+            self._optimizer.step([group], Update(lr, None, updates))
             rounded = self._up[piece.weights.dtype][n % 2, : len(gradients)].copy_(piece.master)
             piece.weights.copy_(rounded, non_blocking=True)
 

@@ -18,15 +18,15 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import Tensor, nn
 
-from trainer.config.schema import Config, OptimConfig
+from trainer.config.schema import Config
 from trainer.engine.buckets import Bucket
 from trainer.engine.memory import release_freed_memory
-from trainer.engine.optimizer import create_state, grouped_optimizer
 from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import attach_accumulator
 from trainer.nn.unit import RankContext, unit_class
+from trainer.optimizers import Optimizer, ParamGroup
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 
@@ -115,6 +115,10 @@ class Flat(NamedTuple):
     master: Tensor
     moments: dict[str, Tensor]
 
+    @property
+    def group(self) -> ParamGroup:
+        return ParamGroup(self.master, self.gradients[self.own], self.moments, self.bucket.decays)
+
 
 class _HostMasters(list[Tensor]):
     """Drops each master that DeepSpeed makes on the device before it adds the accumulator there."""
@@ -128,13 +132,13 @@ class FlatOptimizer(bf16_optimizer.BF16_Optimizer):
 
     Its other wrappers each get the norm, tied weights or non-finite steps wrong in their own way.
     Each bucket is a parameter group, partitioned over the group of its axis. Under ZeRO-0 those
-    are groups of one rank.
+    are groups of one rank. DeepSpeed only lays out the buffers, and `ParameterStore` steps them.
     """
 
     def __init__(
         self,
         buckets: list[Bucket],
-        optim: OptimConfig,
+        optimizer: Optimizer,
         groups: Mapping[str, dist.ProcessGroup],
         offload: bool,
     ) -> None:
@@ -143,15 +147,14 @@ class FlatOptimizer(bf16_optimizer.BF16_Optimizer):
         release_freed_memory()
         with _replaced(bf16_optimizer, see_memory_usage=_nothing):  # it collects all garbage
             super().__init__(
-                grouped_optimizer([(list(b.params), b.decays) for b in buckets], optim),
+                torch.optim.Optimizer([{"params": list(b.params)} for b in buckets], {}),
                 {param: "" for bucket in buckets for param in bucket.params},
                 SimpleNamespace(enabled=True, immediate_grad_update=False),
                 dp_process_group=groups["replicas"],
                 grad_acc_dtype=torch.float32,
             )
         release_freed_memory()  # the weights as they were before they were flattened
-        create_state(self.optimizer)
-        self.flats = [self._flat(n, bucket) for n, bucket in enumerate(buckets)]
+        self.flats = [self._flat(n, bucket, optimizer) for n, bucket in enumerate(buckets)]
         release_freed_memory()
 
     def _setup_for_real_optimizer(self) -> None:
@@ -169,17 +172,15 @@ class FlatOptimizer(bf16_optimizer.BF16_Optimizer):
             masters[n] = own.data
         return super()._split_flat_tensor(flat_tensor, num_elem_list)
 
-    def _flat(self, n: int, bucket: Bucket) -> Flat:
-        master = self.fp32_groups_flat_partition[n]
+    def _flat(self, n: int, bucket: Bucket, optimizer: Optimizer) -> Flat:
+        master = self.fp32_groups_flat_partition[n].data
         gradients = self.fp32_groups_gradients_flat[n]
         start = self._partitions[n].rank() * len(master)
         own = slice(start, start + len(master))
-        if not self._offload:
-            master.grad = gradients[own]
         for param, total in zip(bucket.params, self.fp32_groups_gradients[n], strict=True):
             attach_accumulator(param, total.view(param.shape))
-        moments = {k: v for k, v in self.optimizer.state[master].items() if k != "step"}
-        return Flat(bucket, self.bf16_groups_flat[n].data, gradients, own, master.data, moments)
+        moments = optimizer.initial_moments(master)
+        return Flat(bucket, self.bf16_groups_flat[n].data, gradients, own, master, moments)
 
     def share_weights(self) -> None:
         """Give every rank the weights that the others have updated.

@@ -17,6 +17,7 @@ from trainer.nn.gradients import accumulator
 from trainer.nn.quantized import assign, packed
 from trainer.nn.state import Fragment, WeightSource
 from trainer.nn.unit import DTYPES, RankContext
+from trainer.optimizers import Update, optimizer_of
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 
@@ -61,14 +62,15 @@ class ParameterStore:
         # A stage may have nothing to train, and an optimizer refuses that.
         stand_in = nn.Parameter(torch.zeros(1, device=context.device, dtype=context.dtype))
         buckets = sort_into_buckets(model, units, self.weights, mesh, size)
+        self._rule = optimizer_of(config.optim)
         self.optimizer = FlatOptimizer(
             buckets or [Bucket("replicas", False, False, context.dtype, [stand_in])],
-            config.optim,
+            self._rule,
             self._replicas if layout.zero else dict.fromkeys(axes, world.along(mesh, "dp", 1)),
             offload,
         )
         self._flats = self.optimizer.flats
-        self._host = HostOptimizer(self._flats, config.optim, world.device) if offload else None
+        self._host = HostOptimizer(self._flats, self._rule, world.device) if offload else None
         self._counted = {name for name in self._names.values() if self._is_first_copy(name)}
 
     def _is_first_copy(self, name: str) -> bool:
@@ -170,20 +172,13 @@ class ParameterStore:
         yield from flat.gradients[start : min(stop, run.stop)].split(_DOT_VALUES)
 
     def step(self, lr: float, divisor: float) -> None:
-        """The fused kernel divides the gradients as it reads them, so clipping costs no pass."""
+        """The optimizer divides the gradients as it reads them, so clipping costs no pass."""
         scale = torch.tensor(float(divisor), device=self._world.device)
         if self._host:
             self._host.step(lr, scale, self.updates)
             self.optimizer.share_weights()
         else:
-            basic = self.optimizer.optimizer
-            for group in basic.param_groups:
-                group["lr"] = lr
-            for state in basic.state.values():
-                if "step" in state:
-                    state["step"].fill_(self.updates)
-            basic.grad_scale = scale
-            basic.step()
+            self._rule.step([flat.group for flat in self._flats], Update(lr, scale, self.updates))
             self.refresh_weights()
         self.updates += 1
 

@@ -12,6 +12,7 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec
+from trainer.optimizers import optimizer_of
 from trainer.planning.costs.rates import Rates, value_bytes
 
 Span = tuple[int, int]  # a chunk's first unit, and the one after its last
@@ -42,11 +43,6 @@ class StateBytes(NamedTuple):
     optimizer: float  # master weights and moments
 
 
-def moments(config: Config) -> int:
-    """The number of fp32 values that the optimizer keeps for each trainable one."""
-    return 2 if config.optim.kind == "adamw" else int(config.optim.betas[0] > 0)
-
-
 class ModelState:
     """The parameters of one model on one mesh."""
 
@@ -54,6 +50,7 @@ class ModelState:
         self._config = config
         self._mesh = mesh
         self._value_bytes = value_bytes(config)
+        self._moments = len(optimizer_of(config.optim).moments)
         self._rates = Rates.of(config)
         self._cuda = config.hardware.device == "cuda"
         self._offloaded = config.memory.offload == "optimizer"
@@ -104,7 +101,7 @@ class ModelState:
         return held.dense / axes["replicas"] + held.experts / axes["expert_replicas"]
 
     def device_bytes(self, held: ParamShare) -> StateBytes:
-        values = moments(self._config) * self.updated(held)
+        values = self._moments * self.updated(held)
         if self._value_bytes == 2:
             values += self.updated(held._replace(dense=held.dense - held.fp32))
         gradients = 4 * (held.dense + held.experts)
@@ -112,7 +109,7 @@ class ModelState:
 
     def full_copy_bytes(self, held: ParamShare) -> float:
         """The rank's masters and moments in fp32, which offloading and a background save keep."""
-        return 4 * (1 + moments(self._config)) * self.updated(held)
+        return 4 * (1 + self._moments) * self.updated(held)
 
     def reduce_s(self, held: ParamShare, beside_s: float = 0.0) -> float:
         """The time that summing its gradients over the replicas adds to a stage's step.
