@@ -31,6 +31,8 @@ def test_a_newer_or_damaged_plan_is_refused():
         Plan.from_json(stored | {"format": 2})
     with pytest.raises(InputError, match="damaged"):
         Plan.from_json(stored | {"detail": {}})
+    with pytest.raises(InputError, match=r"damaged.*predicted\.step_s.*valid number"):
+        Plan.from_json(stored | {"predicted": stored["predicted"] | {"step_s": "soon"}})
 
 
 @pytest.mark.parametrize("overrides", ["model.vocab=9999", "mesh=single", TIGHT])

@@ -1,19 +1,17 @@
-"""An Architecture as a manifest stores it. The stored names never follow a renamed field."""
+"""An Architecture as a manifest stores it."""
 
+from dataclasses import fields
 from typing import Any
 
 from trainer.models.architecture import Architecture, RopeScaling
 
+# These are stored as they are, so that a whole number in a config.json is exported as one.
+_PLAIN_FIELDS = [
+    field.name
+    for field in fields(Architecture)
+    if field.name not in ("attention_dropout", "rope_scaling", "dense_layers")
+]
 # Each stored name, with the field that holds its value.
-_FIELDS = {
-    name: name
-    for name in (
-        *("family", "layers", "hidden", "heads", "kv_heads", "head_dim", "mlp", "vocab"),
-        *("tie_embeddings", "dropout", "rope_theta", "norm_eps", "init_std", "attention"),
-        *("sliding_window", "positions", "qkv_bias", "out_bias", "mlp_bias", "padding_token"),
-        *("experts", "experts_per_token", "expert_mlp", "normalize_choices", "router_loss"),
-    )
-}
 _SCALING_FIELDS = {
     "rope_type": "kind",
     "factor": "factor",
@@ -27,7 +25,7 @@ _SCALING_FIELDS = {
 
 def write_architecture(architecture: Architecture) -> dict[str, Any]:
     scaling = architecture.rope_scaling
-    return {name: getattr(architecture, field) for name, field in _FIELDS.items()} | {
+    return {name: getattr(architecture, name) for name in _PLAIN_FIELDS} | {
         "rope_scaling": scaling and {n: getattr(scaling, f) for n, f in _SCALING_FIELDS.items()},
         "dense_layers": list(architecture.dense_layers),
     }
@@ -35,7 +33,7 @@ def write_architecture(architecture: Architecture) -> dict[str, Any]:
 
 def read_architecture(stored: dict[str, Any]) -> Architecture:
     """Names that an older manifest lacks take their defaults."""
-    values = {field: stored[name] for name, field in _FIELDS.items() if name in stored}
+    values = {name: stored[name] for name in _PLAIN_FIELDS if name in stored}
     if scaling := stored["rope_scaling"]:
         scaling = {"rope_type": "llama3"} | scaling
         values["rope_scaling"] = RopeScaling(**{_SCALING_FIELDS[n]: v for n, v in scaling.items()})

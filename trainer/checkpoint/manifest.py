@@ -1,4 +1,7 @@
-"""What a checkpoint says about itself. docs/checkpoints.md gives the format."""
+"""What a checkpoint says about itself. docs/checkpoints.md gives the format.
+
+The fields of `Manifest` and of its parts are the stored names, in their stored order.
+"""
 
 import hashlib
 import json
@@ -6,14 +9,17 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from trainer.errors import InputError, RunError, StagewiseError
 from trainer.models.parameters import ParamSpec, Shard
+from trainer.runs.files import as_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 _BLOCK = 16 << 20
+
+T = TypeVar("T")
 
 
 class Damaged(InputError):
@@ -106,76 +112,21 @@ class Checkpoint:
         return param.name in manifest.pieces and tuple(manifest.shapes[param.name]) == param.shape
 
 
-def _to_json(manifest: Manifest) -> dict[str, Any]:
-    """Spell out every stored name, so that renaming a field cannot change the format."""
-    position = manifest.position
-    base = manifest.base
-
-    def write_piece(piece: Piece) -> dict[str, Any]:
-        shard = {"dim": piece.shard.dim, "start": piece.shard.start, "stop": piece.shard.stop}
-        return {"file": piece.file, "shard": shard, "offset": piece.offset, "length": piece.length}
-
-    return {
-        "format": FORMAT,
-        "version": manifest.version,
-        "position": {
-            "step": position.step,
-            "sequences": position.sequences,
-            "tokens": position.tokens,
-            "extra": position.extra,
-        },
-        "updates": manifest.updates,
-        "config": manifest.config,
-        "plan": manifest.plan,
-        "data": manifest.data,
-        "architecture": manifest.architecture,
-        "shapes": manifest.shapes,
-        "base": base
-        and {
-            "checkpoints": base.checkpoints,
-            "pretrained": base.pretrained,
-            "revision": base.revision,
-            "seed": base.seed,
-            "sums": base.sums,
-        },
-        "source": manifest.source,
-        "chat_template": manifest.chat_template,
-        "values": manifest.values,
-        "files": manifest.files,
-        "pieces": {name: [*map(write_piece, pieces)] for name, pieces in manifest.pieces.items()},
-        "chat_templates": manifest.chat_templates,
-        "chats": manifest.chats,
-    }
+def _record(kind: type[T], stored: dict[str, Any], **parts: object) -> T:
+    """Names that a newer version has added are ignored."""
+    known = {name: stored[name] for name in kind.__annotations__ if name in stored}
+    return kind(**known | parts)
 
 
 def _from_json(stored: dict[str, Any]) -> Manifest:
-    def read_piece(piece: dict[str, Any]) -> Piece:
-        shard = Shard(piece["shard"]["dim"], piece["shard"]["start"], piece["shard"]["stop"])
-        return Piece(piece["file"], shard, piece["offset"], piece["length"])
-
-    at = stored["position"]
-    base = stored["base"]
-    return Manifest(
-        version=stored["version"],
-        position=Position(at["step"], at["sequences"], at["tokens"], at["extra"]),
-        updates=stored["updates"],
-        config=stored["config"],
-        plan=stored["plan"],
-        data=stored["data"],
-        architecture=stored["architecture"],
-        shapes=stored["shapes"],
-        base=base
-        and Base(
-            base["checkpoints"], base["pretrained"], base["revision"], base["seed"], base["sums"]
-        ),
-        source=stored["source"],
-        chat_template=stored["chat_template"],
-        values=stored["values"],
-        files=stored["files"],
-        pieces={name: [*map(read_piece, pieces)] for name, pieces in stored["pieces"].items()},
-        chat_templates=stored.get("chat_templates"),
-        chats=stored.get("chats"),
-    )
+    """The checksum vouches for the values, so `plan` need not wait for pydantic to check them."""
+    pieces = {
+        name: [_record(Piece, piece, shard=_record(Shard, piece["shard"])) for piece in listed]
+        for name, listed in stored["pieces"].items()
+    }
+    position = _record(Position, stored["position"])
+    base = stored["base"] and _record(Base, stored["base"])
+    return _record(Manifest, stored, position=position, base=base, pieces=pieces)
 
 
 def _checksum(content: dict[str, Any]) -> str:
@@ -184,7 +135,7 @@ def _checksum(content: dict[str, Any]) -> str:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     # The checksum is of what a reader gets back, in which all keys are strings.
-    content = json.loads(json.dumps(_to_json(manifest)))
+    content = {"format": FORMAT, **as_json(manifest)}
     with open(folder / MANIFEST, "w", encoding="utf-8") as file:
         json.dump({**content, "sha256": _checksum(content)}, file)
         file.flush()

@@ -1,7 +1,7 @@
 """Everything that is decided before a step runs, and its stored form.
 
-Users' scripts and old checkpoints rely on the stored names, so each is spelled out here. A name
-that the first release did not write must have a default when it is read.
+Users' scripts and old checkpoints rely on the stored names. Those of a stage, a prediction and an
+alternative are their fields. A field that the first release did not write must have a default.
 """
 
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from trainer.config.mesh import Mesh
 from trainer.errors import InputError
 from trainer.models.units import Recompute
 from trainer.planning.costs.table import UnitCost
-from trainer.runs.files import FORMAT, Json
+from trainer.runs.files import FORMAT, Json, as_json, parse
 from trainer.schedule import registry, transfers
 from trainer.schedule.actions import Action, ActionKind, ChunkCost, Program, Schedule
 from trainer.schedule.checker import check, check_blocking
@@ -83,43 +83,6 @@ class StagePlan:
     budget_gib: float
     host_memory_gib: float = 0.0  # for an offloaded optimizer, and a background save's copy
 
-    def to_json(self) -> Json:
-        return {
-            "params": self.params,
-            "memory_gib": self.memory_gib,
-            "weights_gib": self.weights_gib,
-            "gradients_gib": self.gradients_gib,
-            "optimizer_gib": self.optimizer_gib,
-            "activations_gib": self.activations_gib,
-            "peak_stash": self.peak_stash,
-            "utilization": self.utilization,
-            "work_s": self.work_s,
-            "recompute_s": self.recompute_s,
-            "reduce_s": self.reduce_s,
-            "optimizer_s": self.optimizer_s,
-            "budget_gib": self.budget_gib,
-            "host_memory_gib": self.host_memory_gib,
-        }
-
-    @classmethod
-    def from_json(cls, stored: Json) -> "StagePlan":
-        return cls(
-            params=stored["params"],
-            memory_gib=stored["memory_gib"],
-            weights_gib=stored["weights_gib"],
-            gradients_gib=stored["gradients_gib"],
-            optimizer_gib=stored["optimizer_gib"],
-            activations_gib=stored["activations_gib"],
-            peak_stash=stored["peak_stash"],
-            utilization=stored["utilization"],
-            work_s=stored["work_s"],
-            recompute_s=stored["recompute_s"],
-            reduce_s=stored["reduce_s"],
-            optimizer_s=stored["optimizer_s"],
-            budget_gib=stored["budget_gib"],
-            host_memory_gib=stored.get("host_memory_gib", 0.0),
-        )
-
 
 @dataclass(frozen=True)
 class Prediction:
@@ -134,33 +97,6 @@ class Prediction:
     days: float | None = None
     cost: float | None = None  # in the currency of hardware.price_per_hour
 
-    def to_json(self) -> Json:
-        return {
-            "step_s": self.step_s,
-            "span_s": self.span_s,
-            "idle_fraction": self.idle_fraction,
-            "tokens_per_s": self.tokens_per_s,
-            "tflops_per_device": self.tflops_per_device,
-            "mfu": self.mfu,
-            "device_hours": self.device_hours,
-            "days": self.days,
-            "cost": self.cost,
-        }
-
-    @classmethod
-    def from_json(cls, stored: Json) -> "Prediction":
-        return cls(
-            step_s=stored["step_s"],
-            span_s=stored["span_s"],
-            idle_fraction=stored["idle_fraction"],
-            tokens_per_s=stored["tokens_per_s"],
-            tflops_per_device=stored["tflops_per_device"],
-            mfu=stored["mfu"],
-            device_hours=stored["device_hours"],
-            days=stored.get("days"),
-            cost=stored.get("cost"),
-        )
-
 
 @dataclass(frozen=True)
 class Alternative:
@@ -170,20 +106,6 @@ class Alternative:
     step_s: float | None  # None where it does not fit
     memory_gib: float | None  # None where a lower bound ruled it out
     verdict: str
-
-    def to_json(self) -> Json:
-        return {
-            "overrides": list(self.overrides),
-            "step_s": self.step_s,
-            "memory_gib": self.memory_gib,
-            "verdict": self.verdict,
-        }
-
-    @classmethod
-    def from_json(cls, stored: Json) -> "Alternative":
-        return cls(
-            tuple(stored["overrides"]), stored["step_s"], stored["memory_gib"], stored["verdict"]
-        )
 
 
 @dataclass(frozen=True)
@@ -246,21 +168,19 @@ class Plan:
             "fits": self.fits,
             "budget_gib": self.budget_gib,
             "costs": self.costs,
-            "stages": [stage.to_json() for stage in self.stages],
-            "predicted": self.predicted.to_json(),
+            "stages": as_json(self.stages),
+            "predicted": as_json(self.predicted),
             "limit": self.limit,
             "warnings": list(self.warnings),
             "overrides": list(self.pins),
-            "runners_up": [other.to_json() for other in self.runners_up],
-            "meshes": [other.to_json() for other in self.meshes],
+            "runners_up": as_json(self.runners_up),
+            "meshes": as_json(self.meshes),
             "detail": {
                 "bounds": list(layout.bounds),
                 "recompute": list(layout.recompute),
                 "order": order,
                 "unit_costs_s": [cost.to_json() for cost in self.unit_costs],
-                "chunk_costs_s": [
-                    [c.forward_s, c.input_grad_s, c.weight_grad_s] for c in self.chunk_costs
-                ],
+                "chunk_costs_s": as_json(self.chunk_costs),
                 "transfer_s": list(self.transfer_s),
                 "bill": list(self.bill),
                 "compiled": layout.compiled,
@@ -286,7 +206,7 @@ def _action(word: str) -> Action:
     return Action(cast(ActionKind, word[0]), int(chunk), int(microbatch))
 
 
-def _read(stored: Json) -> Plan:
+def _read_layout(stored: Json) -> Layout:
     detail = stored["detail"]
     pp, tp, dp = (stored["mesh"][axis] for axis in ("pp", "tp", "dp"))
     cp, ep = (stored["mesh"].get(axis, 1) for axis in ("cp", "ep"))
@@ -294,39 +214,32 @@ def _read(stored: Json) -> Plan:
     schedule = registry.build(stored["schedule"], mesh.pp, stored["microbatches"], stored["chunks"])
     if order := tuple(tuple(map(_action, line.split())) for line in detail["order"]):
         schedule = Schedule(schedule.name, schedule.microbatches, schedule.placement, order)
-    costs = tuple(
-        ChunkCost(forward_s=f, input_grad_s=i, weight_grad_s=w)
-        for f, i, w in detail["chunk_costs_s"]
-    )
+    costs = parse(tuple[ChunkCost, ...], detail["chunk_costs_s"])
     transfer_s = tuple(detail["transfer_s"])
-    budget = {"budget_gib": stored["budget_gib"]}  # the first release had none for each stage
-    return Plan(
-        layout=Layout(
-            mesh,
-            schedule,
-            transfers.programs(schedule, costs, transfer_s),
-            tuple(detail["bounds"]),
-            tuple(detail["recompute"]),
-            stored["micro_batch_size"],
-            stored["zero"],
-            detail.get("compiled", False),
-            costs,
-            transfer_s,
-        ),
-        cuts=tuple(stored["cuts"]),
-        costs=stored["costs"],
-        unit_costs=tuple(map(UnitCost.from_json, detail["unit_costs_s"])),
-        chunk_costs=costs,
-        transfer_s=transfer_s,
-        fitted=bool(order),
-        budget_gib=stored["budget_gib"],
-        stages=tuple(StagePlan.from_json(budget | stage) for stage in stored["stages"]),
-        predicted=Prediction.from_json(stored["predicted"]),
-        pins=tuple(stored["overrides"]),
-        limit=stored["limit"],
-        bill=tuple(detail.get("bill", ())),
-        warnings=tuple(stored["warnings"]),
-        runners_up=tuple(map(Alternative.from_json, stored["runners_up"])),
-        meshes=tuple(map(Alternative.from_json, stored["meshes"])),
-        rated=tuple(detail.get("rated", ())),
+    return Layout(
+        mesh,
+        schedule,
+        transfers.programs(schedule, costs, transfer_s),
+        tuple(detail["bounds"]),
+        tuple(detail["recompute"]),
+        stored["micro_batch_size"],
+        stored["zero"],
+        detail.get("compiled", False),
+        costs,
+        transfer_s,
     )
+
+
+def _read(stored: Json) -> Plan:
+    detail = stored["detail"]
+    layout = _read_layout(stored)
+    budget = {"budget_gib": stored["budget_gib"]}  # the first release had none for each stage
+    derived = {
+        "layout": layout,
+        "unit_costs": [UnitCost.from_json(times) for times in detail["unit_costs_s"]],
+        "chunk_costs": layout.chunk_costs,
+        "fitted": bool(detail["order"]),
+        "stages": [budget | stage for stage in stored["stages"]],
+        "pins": stored["overrides"],
+    }
+    return parse(Plan, stored | detail | derived)

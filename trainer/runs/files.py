@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from trainer.errors import InputError
 
@@ -18,6 +18,23 @@ REPORT = "report.html"
 SWEEP = "sweep.json"
 
 Json = dict[str, Any]
+T = TypeVar("T")
+
+
+def as_json(record: object) -> Any:
+    """Return dataclasses as a reader of their JSON gets them: the fields by name, in order."""
+    return json.loads(json.dumps(record, default=vars))
+
+
+def parse(kind: type[T], stored: Any) -> T:
+    """Undo `as_json`. Unknown names are ignored, and a ValueError names the first wrong value."""
+    from pydantic import TypeAdapter, ValidationError  # only now, since it is slow to start
+
+    try:
+        return TypeAdapter(kind).validate_python(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
 def write_text(path: Path, text: str) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trainer import __version__
 from trainer.errors import InputError
-from trainer.runs.files import RECUTS, Json, read_json, write_json
+from trainer.runs.files import RECUTS, Json, as_json, parse, read_json, write_json
 
 
 @dataclass(frozen=True)
@@ -21,27 +21,7 @@ class Recut:
     stall_s: float | None = None  # how long the move held up training
 
     def to_json(self) -> Json:
-        return {
-            "step": self.step,
-            "old_cuts": list(self.old_cuts),
-            "cuts": list(self.cuts),
-            "promised_gain": self.promised_gain,
-            "measured_gain": self.measured_gain,
-            "stall_s": self.stall_s,
-        }
-
-    @classmethod
-    def from_json(cls, stored: Json) -> "Recut":
-        measured = stored["measured_gain"]
-        stall_s = stored["stall_s"]
-        return cls(
-            step=int(stored["step"]),
-            old_cuts=tuple(map(float, stored["old_cuts"])),
-            cuts=tuple(map(float, stored["cuts"])),
-            promised_gain=float(stored["promised_gain"]),
-            measured_gain=None if measured is None else float(measured),
-            stall_s=None if stall_s is None else float(stall_s),
-        )
+        return as_json(self)
 
 
 class StoredRecuts(NamedTuple):
@@ -61,6 +41,6 @@ def read_recuts(folder: Path, plan_inputs: Json) -> StoredRecuts:
     with suppress(InputError, KeyError, TypeError, ValueError):
         if stored := read_json(folder / RECUTS):
             suits = (stored["version"], stored["plan_inputs"]) == (__version__, plan_inputs)
-            recuts = tuple(map(Recut.from_json, stored["recuts"]))
+            recuts = parse(tuple[Recut, ...], stored["recuts"])
             return StoredRecuts(recuts, stored["plan"] if suits else None)
     return StoredRecuts()
