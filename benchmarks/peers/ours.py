@@ -43,14 +43,13 @@ class Stagewise:
         trained = self.session.step(number, lr)
         accounts = world.gather(trained.timings)
         world.largest(0)  # the stop signal
+        tokens = number * self.job.pipeline_tokens * self.job.plan.layout.mesh.dp
+        measured = tuple(account.totals for account in accounts), timeline(accounts)
+        record = StepRecord(number, trained.loss, trained.grad_norm, lr, tokens, False, *measured)
         if self.tracker:
-            tokens = number * self.job.pipeline_tokens * self.job.plan.layout.mesh.dp
-            measured = tuple(account.totals for account in accounts), timeline(accounts)
-            self.tracker.log(
-                StepRecord(number, trained.loss, trained.grad_norm, lr, tokens, False, *measured)
-            )
+            self.tracker.log(record)
         left = _PLANNED_STEPS - number
-        moved = self.rebalancer and self.rebalancer.after_step(number, trained.timings, left)
+        moved = self.rebalancer and self.rebalancer.after(record, left)
         if moved and self.tracker:
             self.tracker.reschedule(self.rebalancer.plan)
         return Result(trained.loss, trained.grad_norm)

@@ -14,7 +14,7 @@ from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import GIB
 from trainer.planning.memory.activations import StashCost
 from trainer.planning.search.cutting import CutSearch, Effort
-from trainer.planning.search.lower_bounds import cut_floors_s, floor_s
+from trainer.planning.search.lower_bounds import cut_lower_bounds_s, lower_bound_s
 from trainer.planning.search.options import Option
 from trainer.planning.search.trial import Trial
 from trainer.schedule import registry
@@ -140,12 +140,12 @@ def test_weighing_recomputation_uses_up_effort():
     assert 0 < work.mixed - before < 12_000
 
 
-def test_floors_are_below_the_simulated_step():
+def test_lower_bounds_are_below_the_simulated_step():
     config, model = settled(model={"layers": 3})
     work = Workload(config, model, Mesh(2), 1, random_profiles(model, random.Random(0), [1])[1])
     for option, candidate in every_candidate(work, 6):
-        floor = cut_floors_s(work, option, np.array([candidate.bounds]))[0]
-        assert max(floor, floor_s(work, option)) <= candidate.step_s
+        lower_bound = cut_lower_bounds_s(work, option, np.array([candidate.bounds]))[0]
+        assert max(lower_bound, lower_bound_s(work, option)) <= candidate.step_s
 
 
 def test_early_stages_recompute_while_late_ones_do_not():

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from trainer.nn.state import Fragment
 from trainer.parallel.world import World
+from trainer.planning.hardware import GIB
 
-_GIB = 2**30
 _USABLE = 0.9  # of the free memory; the rest is for the file system's buffers and for other work
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 # For cgroup versions 2 and 1: the mount, the limit's file, and the count that leaves out caches.
@@ -63,11 +63,11 @@ def lack_of_room(world: World, size_bytes: int, limit_gib: float | None) -> str 
         # Between steps a rank has given back memory that the next step will take again.
         free = min(r.free_on_host for r in ranks) - sum(r.peak - r.resident for r in ranks)
         if limit_gib is not None:
-            free = min(free, int(limit_gib * _GIB) - sum(r.peak for r in ranks))
+            free = min(free, int(limit_gib * GIB) - sum(r.peak for r in ranks))
         needed = sum(r.asked for r in ranks)
         room = max(0, free * _USABLE)
         if needed > room:
-            return f"{host} has room for {room / _GIB:.3g} GiB of the {needed / _GIB:.3g} GiB"
+            return f"{host} has room for {room / GIB:.3g} GiB of the {needed / GIB:.3g} GiB"
     return None
 
 

@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -38,15 +38,7 @@ class Finding:
 
     def to_json(self) -> Json:
         """The finding as summary.json holds it."""
-        return {
-            "kind": self.kind,
-            "stage": self.stage,
-            "rank": self.rank,
-            "message": self.message,
-            "cost": self.cost,
-            "overrides": self.overrides,
-            "gain": self.gain,
-        }
+        return asdict(self)
 
 
 class _Advised(NamedTuple):
@@ -159,12 +151,10 @@ class Diagnosis:
             # A remedy may mend other things too, but a finding takes credit only for its own.
             overrides = list(advice.remedy.overrides)
             gain = min(advice.remedy.gain, symptom.cost)
-            if symptom.kind != "memory_pressure":
-                offer = f"Win back {gain:.0%}"
-            else:
-                offer = "Make room" + (
-                    f", at {-gain:.0%} more time a step," if gain < -0.005 else ""
-                )
+            offer = f"Win back {gain:.0%}"
+            if symptom.kind == "memory_pressure":
+                price = f", at {-gain:.0%} more time a step," if gain < -0.005 else ""
+                offer = f"Make room{price}"
             message += f" {offer} with:\n{shlex.join(overrides)}"
         share = round(float(symptom.cost), 4)
         gain = round(float(gain), 4)

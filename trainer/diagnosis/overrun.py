@@ -12,7 +12,7 @@ _CHECK_NETWORK = "Check the network with `stagewise doctor`."
 _CHECK_DEVICES = "Check the devices with `stagewise doctor`."
 
 
-class Part(NamedTuple):
+class StepPart(NamedTuple):
     name: str
     planned_s: float
     measured_s: float
@@ -24,7 +24,7 @@ def against_plan(evidence: Evidence) -> str:
     return f"A step takes {seconds(evidence.step_s)}, where the plan expects {seconds(planned_s)}."
 
 
-def most_grown(evidence: Evidence) -> Part:
+def most_grown(evidence: Evidence) -> StepPart:
     """The parts are those of the step's critical path, so the first includes the bubble."""
     plan = evidence.plan
     mesh = evidence.mesh
@@ -41,29 +41,29 @@ def most_grown(evidence: Evidence) -> Part:
     if plan.costs == "analytic":
         on_work = f"The plan rests on the hardware's rates, not on a profile. {on_work}"
     parts = [
-        Part("the forward and backward work", planned_work_s, work_s, on_work),
-        Part(
+        StepPart("the forward and backward work", planned_work_s, work_s, on_work),
+        StepPart(
             "the time in exchanges within a stage",
             planned_span_s - planned_work_s,
             simulated_s - work_s,
             _CHECK_NETWORK,
         ),
-        Part("the waiting for a core", 0.0, core_s, FREE_A_CORE),
-        Part("the waiting between actions", 0.0, span_s - simulated_s - core_s, _CHECK_NETWORK),
-        Part(
+        StepPart("the waiting for a core", 0.0, core_s, FREE_A_CORE),
+        StepPart("the waiting between actions", 0.0, span_s - simulated_s - core_s, _CHECK_NETWORK),
+        StepPart(
             "the summing of gradients",
             max(stage.reduce_s for stage in plan.stages),
             evidence.times_s("reduce_s").max(),
             _CHECK_NETWORK,
         ),
-        Part(
+        StepPart(
             "the optimizer's update",
             max(stage.optimizer_s for stage in plan.stages),
             evidence.times_s("optimizer_s").max(),
             _CHECK_DEVICES,
         ),
     ]
-    rest = Part(
+    rest = StepPart(
         "the time between steps",
         max(0.0, plan.predicted.step_s - sum(part.planned_s for part in parts)),
         evidence.step_s - evidence.times_s("data_s").max() - sum(p.measured_s for p in parts),

@@ -41,9 +41,8 @@ def show_plan(
     def say(*blocks: str) -> None:
         text = printable("\n".join(blocks))
         encoding = stream.encoding or "utf-8"
-        print(
-            text.encode(encoding, "replace").decode(encoding), end="\n\n", file=stream, flush=True
-        )
+        encodable = text.encode(encoding, "replace").decode(encoding)
+        print(encodable, end="\n\n", file=stream, flush=True)
 
     say(*(textwrap.fill(line, width) for line in _heading(plan, model)))
     say(_stages(plan, model, hosts))

@@ -31,13 +31,7 @@ _CSV = (
 
 def write_sweep(folder: Path, cells: Sequence[Cell]) -> None:
     stored = [
-        {
-            "overrides": cell.overrides,
-            "status": cell.status,
-            "folder": cell.folder and os.path.relpath(cell.folder, folder),
-            "reason": cell.reason,
-            "objective": cell.objective,
-        }
+        vars(cell) | {"folder": cell.folder and os.path.relpath(cell.folder, folder)}
         for cell in cells
     ]
     jobs = ranking(cells)

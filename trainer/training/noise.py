@@ -11,10 +11,12 @@ class NoiseScale(NamedTuple):
     variance: float = 0.0  # of one sequence's gradient
     signal: float = 0.0  # the true gradient's squared norm
 
-    def after(self, small: float, small_size: int, big: float, big_size: int) -> "NoiseScale":
-        """`small` and `big` are squared norms of mean gradients over so many sequences."""
-        variance = (small - big) / (1 / small_size - 1 / big_size)
-        signal = (big_size * big - small_size * small) / (big_size - small_size)
+    def after(
+        self, probe_squared_norm: float, probe_size: int, squared_norm: float, size: int
+    ) -> "NoiseScale":
+        """Add the squared norms of a probe's mean gradient and of its whole batch's."""
+        variance = (probe_squared_norm - squared_norm) / (1 / probe_size - 1 / size)
+        signal = (size * squared_norm - probe_size * probe_squared_norm) / (size - probe_size)
         return NoiseScale(_SMOOTHING * self.variance + variance, _SMOOTHING * self.signal + signal)
 
     @property

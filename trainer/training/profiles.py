@@ -197,7 +197,7 @@ def _load_of(ranks: int) -> Iterator[None]:
 
 
 def _total_s(model: ModelSpec, profile: Profile) -> float:
-    return sum(sum(astuple(profile.units[unit.cost_key])[:3]) for unit in model.units)
+    return sum(profile.units[unit.cost_key].whole_s for unit in model.units)
 
 
 def joined(model: ModelSpec, ranks: Sequence[Profiles]) -> Profiles:
@@ -235,9 +235,8 @@ def by_stage(
         totals = {kind: _total_s(model, found[size]) for kind, found in kinds.items()}
         fastest = min(totals, key=totals.__getitem__)
         slowness = tuple(max(totals[d.kind] for d in stage) / totals[fastest] for stage in stages)
-        result[size] = replace(
-            kinds[fastest][size], slowness=slowness * (len(kinds) > 1), budgets_gib=budgets
-        )
+        slowness = slowness if len(kinds) > 1 else ()
+        result[size] = replace(kinds[fastest][size], slowness=slowness, budgets_gib=budgets)
     return result
 
 

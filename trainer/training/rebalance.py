@@ -12,14 +12,13 @@ from trainer.checkpoint.snapshot import lack_of_room
 from trainer.diagnosis.recutting import Proposal, RecutPolicy
 from trainer.engine.engine import Engine
 from trainer.engine.moving import Parked, release_engine, state_bytes
-from trainer.engine.timings import RankTimings, timeline
 from trainer.models.units import ModelSpec
 from trainer.planning.hardware import GIB
-from trainer.planning.memory.state import ModelState
-from trainer.planning.plan import Layout, Plan
+from trainer.planning.plan import Plan
 from trainer.planning.planner import with_microbatches
 from trainer.runs.recuts import Recut
 from trainer.schedule.records import StepRecord
+from trainer.training.offloading import offloaded_bytes
 from trainer.training.session import Session
 
 
@@ -58,13 +57,6 @@ class Rebalancer:
         self.present = present
         self.policy.end_measuring()
         self.policy.reschedule(present)
-
-    def after_step(self, step: int, timings: RankTimings, steps_left: float) -> bool:
-        """Do what `after` does, for a loop that keeps no records of its own."""
-        gathered = self._world.gather(timings)
-        ranks = tuple(each.totals for each in gathered)
-        record = StepRecord(step, 0.0, 0.0, 0.0, 0, False, ranks, timeline(gathered))
-        return self.after(record, steps_left)
 
     def after(self, record: StepRecord, steps_left: float) -> bool:
         """Cut again if that pays over the steps that are left, and return whether it did."""
@@ -139,17 +131,10 @@ class Rebalancer:
     def _lack_of_room_to_offload(self, new: Plan) -> str | None:
         """Describe a host that cannot hold its stages' optimizer state under the new cuts."""
         config = self._session.config
-        stage = self._session.engine.place.stage
         if config.memory.offload == "none":
             return None
-        state = ModelState(config, self._model, new.layout.mesh)
-
-        def offloaded_bytes(layout: Layout) -> int:
-            spans = [(layout.bounds[n], layout.bounds[n + 1]) for n in chunks]
-            return int(state.full_copy_bytes(state.held(spans)))
-
-        chunks = new.layout.schedule.chunks_of(stage)
-        growth = offloaded_bytes(new.layout) - offloaded_bytes(self.plan.layout)
+        size = partial(offloaded_bytes, config, self._model, self._world)
+        growth = size(new.layout) - size(self.plan.layout)
         return lack_of_room(self._world, growth, config.hardware.host_memory_gib)
 
     def _has_room(self, new: Plan) -> bool:

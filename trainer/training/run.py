@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainer import console
 from trainer.backends.backend import backend_of
-from trainer.checkpoint.collective_io import on_first
+from trainer.checkpoint.collective_io import on_first, say_once
 from trainer.checkpoint.manifest import Position
 from trainer.checkpoint.resume import plan_inputs
 from trainer.checkpoint.store import Checkpoints
@@ -51,6 +51,7 @@ class TrainingRun:
     def __init__(self, config: Config, world: World) -> None:
         self.config = config
         self.world = world
+        self.say = partial(say_once, world)
         self.model = describe(config)
         self.data = data = open_data(config, self.model.vocab)[0]
         self.held_out = open_held_out(config, self.model.vocab)
@@ -181,10 +182,6 @@ class TrainingRun:
     def log(self, record: StepRecord, evaluation_follows: bool = False) -> None:
         if self.tracker:
             self.tracker.log(record, evaluation_follows)
-
-    def say(self, message: str) -> None:
-        if self.world.rank == 0:
-            console.say(message)
 
     def close(self, status: str, cause: str | None = None) -> None:
         if self.tracker:

@@ -46,12 +46,13 @@ class Stepper:
         first = self.position.sequences
         engine = session.engine
         size = session.layout.global_batch_size
-        few = engine.probe_sequences
+        probe_size = engine.probe_sequences
         count = min(size, (run.last_sequence or first + size) - first)
         lr = learning_rate(run.config.optim, step, run.last_step, size)
         batches = session.batches(step, first, first + count)
-        probed = is_multiple(step, run.config.train.noise_scale_every) and few < size == count
-        small = engine.microbatch_squared_norm(session.probe_batch(step, first)) if probed else 0.0
+        is_due = is_multiple(step, run.config.train.noise_scale_every)
+        if probed := is_due and probe_size < size == count:
+            probe_squared_norm = engine.microbatch_squared_norm(session.probe_batch(step, first))
         waited_s = core_wait_s()
         result = engine.train_batch(batches, lr)
         totals = replace(
@@ -61,14 +62,17 @@ class Stepper:
         )
         if probed and result.supervised and not result.skipped:
             # The gradient is a sum, so it is divided by the tokens of as many average sequences.
-            small /= (result.supervised * few / size) ** 2
-            self.noise = self.noise.after(small, few, result.grad_norm**2, size)
+            probe_squared_norm /= (result.supervised * probe_size / size) ** 2
+            self.noise = self.noise.after(probe_squared_norm, probe_size, result.grad_norm**2, size)
         self.skipped_steps += result.skipped
         tokens = self.position.tokens + count * run.config.data.seq_len
         self.position = Position(step, first + count, tokens)
         self.sequences = range(first, first + count)
         run.world.doing("waiting for the other ranks' measurements")
         timings = run.world.gather(result.timings._replace(totals=totals))
+        metrics = {}
+        if result.router_loss is not None and result.supervised:
+            metrics["train/router_loss"] = result.router_loss
         return StepRecord(
             step,
             result.loss if result.supervised or result.skipped else None,
@@ -80,9 +84,7 @@ class Stepper:
             timeline(timings),
             skipped_steps=self.skipped_steps,
             critical_batch_size=self.noise.critical_batch_size if probed else None,
-            metrics={}
-            if (routing := result.router_loss) is None or not result.supervised
-            else {"train/router_loss": routing},
+            metrics=metrics,
             dealing_gain=self._dealing_gain,
         )
 

@@ -15,6 +15,7 @@ from trainer import __version__
 from trainer.backends.transformers.check import Verdict, self_check
 from trainer.backends.transformers.dequantize import check_quantization
 from trainer.backends.transformers.probe import outline
+from trainer.backends.transformers.shrink import mapped
 from trainer.backends.transformers.skeleton import (
     Json,
     Refused,
@@ -96,12 +97,10 @@ def _check_limits(settings: Json) -> None:
 
 def _with_dropout(settings: Json, rate: float) -> Json:
     def change(key: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return _with_dropout(value, rate)
         is_rate = re.search("dropout|pdrop", key) and type(value) in (int, float)
         return rate if is_rate and value != rate else value
 
-    return {key: change(key, value) for key, value in settings.items()}
+    return mapped(settings, change)
 
 
 def published_router_weight(given: Json) -> float:

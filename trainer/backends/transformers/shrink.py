@@ -21,9 +21,9 @@ _CHOSEN = re.compile(r"experts_per_tok|moe_top_?k|moe_k$|top_k_experts|^top_k$")
 _LENGTH = re.compile(r"window|chunk|index_topk|position_embeddings|floor_scale")
 
 
-def _mapped(settings: Json, change: Callable[[str, Any], Any]) -> Json:
+def mapped(settings: Json, change: Callable[[str, Any], Any]) -> Json:
     return {
-        key: _mapped(value, change) if isinstance(value, dict) else change(key, value)
+        key: mapped(value, change) if isinstance(value, dict) else change(key, value)
         for key, value in settings.items()
     }
 
@@ -36,7 +36,7 @@ def _numbers(settings: Json, change: Callable[[str, int], int]) -> Json:
             return [each(key, item) for item in value]
         return change(key, value) if type(value) is int and value > 0 else value
 
-    return _mapped(settings, each)
+    return mapped(settings, each)
 
 
 def shrunken(model: Any, seq_len: int, length: int) -> Iterator[Json]:
@@ -59,7 +59,7 @@ def shrunken(model: Any, seq_len: int, length: int) -> Iterator[Json]:
     fewest = max(3, *(kinds.index(kind) + 1 for kind in kinds))
     for layers in dict.fromkeys((min(fewest, len(kinds)), len(kinds))):
         for narrow in (_narrow(_thin(own)), _thin(own), own):
-            small = _mapped(_shallow(narrow, len(kinds), layers), visible)
+            small = mapped(_shallow(narrow, len(kinds), layers), visible)
             whole = settings | {inner: small} if inner else small
             yield whole if narrow is own else _with_tokens_in_range(whole)
 
@@ -72,7 +72,7 @@ def _shallow(settings: Json, layers: int, kept: int) -> Json:
             return [n for n in value if type(n) is not int or n < kept]
         return kept if _LAYERS.fullmatch(key) and value == layers else value
 
-    return settings if kept == layers else _mapped(settings, cut)
+    return settings if kept == layers else mapped(settings, cut)
 
 
 def _thin(settings: Json) -> Json:
@@ -97,9 +97,10 @@ def _narrow(settings: Json) -> Json:
     heads = []
 
     def note(key: str, value: int) -> int:
-        widths.extend([value] * bool(_WIDTH.fullmatch(key)))
-        grouped = re.search(r"key|kv|group|index", key)
-        heads.extend([value] * bool(_HEADS.search(key) and not grouped))
+        if _WIDTH.fullmatch(key):
+            widths.append(value)
+        if _HEADS.search(key) and not re.search("key|kv|group|index", key):
+            heads.append(value)
         return value
 
     _numbers(settings, note)

@@ -75,8 +75,7 @@ class SequenceCosts:
     def _other_work(self) -> float:
         """Return the FLOPs that attention would do in the time of a sequence's other kernels."""
         costs = analytic_profile(self._config, self._model, self._batch).units
-        units = (costs[unit.cost_key] for unit in self._model.units)
-        whole_s = sum(unit.forward_s + unit.input_grad_s + unit.weight_grad_s for unit in units)
+        whole_s = sum(costs[unit.cost_key].whole_s for unit in self._model.units)
         attention = float(self.attention_flops(self._whole)[0])
         return whole_s * Rates.of(self._config).attention_flops - attention
 

@@ -99,7 +99,7 @@ class Workload:
         self._span_keys: dict[tuple[int, ...], int] = {}
         self.span_key = cache(self._span_key)
         self.balanced = cache(self._balanced)
-        self.estimates_s: dict[object, float] = {}  # kept here by floors.estimate_s
+        self.estimates_s: dict[object, float] = {}  # kept here by lower_bounds.estimate_s
         self.mixed = 0  # how many choices of recomputation have been weighed against a budget
         self.stashes = StashTable(model, self.batch, self._extra_s, self.span_key)
 

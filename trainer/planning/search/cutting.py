@@ -9,7 +9,7 @@ import numpy as np
 
 from trainer.planning.costs.workload import Workload
 from trainer.planning.search import partition
-from trainer.planning.search.lower_bounds import cut_floors_s
+from trainer.planning.search.lower_bounds import cut_lower_bounds_s
 from trainer.planning.search.options import Option, fixed_bounds
 from trainer.planning.search.partition import Bounds
 from trainer.planning.search.trial import Candidate, StageLoad, Trial
@@ -46,7 +46,7 @@ class Effort:
 
 def starts(work: Workload, option: Option) -> list[Bounds]:
     """The cuts that the config gives, or else some good ones to start from."""
-    placement = option.outline(work.mesh.pp).placement
+    placement = option.shape(work.mesh.pp).placement
     if given := fixed_bounds(work.config, work.model, placement):
         return [given]
     return [work.balanced(placement), partition.uniform(work.model, placement)]
@@ -160,12 +160,12 @@ class CutSearch:
             self._fit_orders(effort)
 
     def _nearby(self, bounds: Bounds, below_s: float) -> Iterator[tuple[Bounds, float]]:
-        """Other cuts with their floors, the most promising first."""
+        """Other cuts with their lower bounds, the most promising first."""
         rows = partition.every(bounds[-1], len(bounds) - 1)
         rows = partition.neighbours(bounds) if rows is None else rows
-        floors = cut_floors_s(self.work, self.option, rows)
-        for n in np.argsort(floors, kind="stable")[: (floors < below_s).sum()]:
-            yield tuple(rows[n].tolist()), floors[n]
+        lower_bounds = cut_lower_bounds_s(self.work, self.option, rows)
+        for n in np.argsort(lower_bounds, kind="stable")[: (lower_bounds < below_s).sum()]:
+            yield tuple(rows[n].tolist()), lower_bounds[n]
 
     def _move_cuts(self, effort: Effort, slowest_s: float) -> None:
         chunks = len(self.trial.slots)
@@ -176,8 +176,8 @@ class CutSearch:
         best = _best([c for c in self._seen.values() if c.slowest_s <= slowest_s])
         while best is not start and effort.spend(10 * cost):
             start = best
-            for bounds, floor in self._nearby(start.bounds, _step_s(start)):
-                if floor >= _step_s(best) or not effort.spend(cost * (bounds not in self._seen)):
+            for bounds, least_s in self._nearby(start.bounds, _step_s(start)):
+                if least_s >= _step_s(best) or not effort.spend(cost * (bounds not in self._seen)):
                     break
                 mixed = self.work.mixed
                 if bounds not in self._seen:
@@ -194,7 +194,7 @@ class CutSearch:
                 return
 
     def _fit_orders(self, effort: Effort) -> None:
-        """A fitted order comes closer to the floor, so cuts that lost in the plain one may win."""
+        """A fitted order comes closer to the lower bound, so cuts that lost before may win."""
         for candidate in self.found:
             self._fit(candidate.bounds)
         best = self.best
@@ -204,15 +204,11 @@ class CutSearch:
             for candidate in [self.trial.candidate(bounds) if seen.trial.programs else seen]
             if not candidate.excess_bytes and (self._free or self.is_min_max(candidate))
         ]
-        floors = cut_floors_s(self.work, self.option, np.array([c.bounds for c in pool or [best]]))
-        for floor, candidate in sorted(
-            zip(floors, pool, strict=False), key=lambda pair: 3 * pair[0] + pair[1].step_s
-        ):
-            busy_s = candidate.slowest_s * self.option.microbatches
-            if (
-                max(floor, busy_s) * _WORTHWHILE < best.step_s
-                and candidate.bounds not in self._fitted
-            ):
+        rows = np.array([candidate.bounds for candidate in pool or [best]])
+        pairs = zip(cut_lower_bounds_s(self.work, self.option, rows), pool, strict=False)
+        for lower_bound, candidate in sorted(pairs, key=lambda pair: 3 * pair[0] + pair[1].step_s):
+            least_s = max(lower_bound, candidate.slowest_s * self.option.microbatches)
+            if least_s * _WORTHWHILE < best.step_s and candidate.bounds not in self._fitted:
                 if not effort.spend(_FIT_EFFORT + _FIT_EFFORT_PER_ACTION * self.trial.size):
                     return
                 best = _best([best, self._fit(candidate.bounds)])

@@ -142,11 +142,11 @@ def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ..
             rows[option.schedule] = Alternative(
                 option_overrides(option), step_s, other.peak_bytes / GIB, verdict
             )
-    for option, floor_s in sorted(result.floors_s.items(), key=lambda item: item[1]):
+    for option, lower_bound_s in sorted(result.lower_bounds_s.items(), key=lambda item: item[1]):
         if option.schedule not in rows and winner.step_s:
-            behind = floor_s / winner.step_s - 1
+            behind = lower_bound_s / winner.step_s - 1
             verdict = _not_simulated(result.workloads[option], option, behind)
-            step_s = floor_s if behind < math.inf else None
+            step_s = lower_bound_s if behind < math.inf else None
             rows[option.schedule] = Alternative(option_overrides(option), step_s, None, verdict)
     return tuple(rows.values())[:_RUNNERS_UP]
 

@@ -29,7 +29,7 @@ _ROUGH_ALLOWANCE = 40_000
 class SearchResult:
     winner: Candidate  # the smallest, where nothing fits
     tried: dict[Option, Candidate]
-    floors_s: dict[Option, float]  # of the options that were not tried
+    lower_bounds_s: dict[Option, float]  # of the options that were not tried
     workloads: dict[Option, Workload]
 
 
@@ -52,7 +52,7 @@ def estimate_s(workloads: Sequence[Workload]) -> float:
 
 
 def can_beat(workloads: Sequence[Workload], step_s: float) -> bool:
-    return any(_floor_s(*pair, False, step_s) < step_s for pair in _options(workloads))
+    return any(_lower_bound_s(*pair, False, step_s) < step_s for pair in _options(workloads))
 
 
 def fits(work: Workload) -> bool:
@@ -60,17 +60,17 @@ def fits(work: Workload) -> bool:
     if work.room_bytes < 0:
         return False
     options = [option for _, option in _options([work])]
-    few = len(work.units) <= _FEW_UNITS and options[0].actions(work.mesh.pp) <= FEW_ACTIONS
-    return any(_first_try(work, option).fits for option in (options if few else options[:1]))
+    tries_all = len(work.units) <= _FEW_UNITS and options[0].actions(work.mesh.pp) <= FEW_ACTIONS
+    return any(_first_try(work, option).fits for option in (options if tries_all else options[:1]))
 
 
 def _first_try(work: Workload, option: Option) -> CutSearch:
-    cutting = CutSearch(work, option)
-    if not cutting.fits:
-        cutting.balance()
-    if not cutting.fits:
-        cutting.improve(Effort(_FIRST_EFFORT))
-    return cutting
+    cuts = CutSearch(work, option)
+    if not cuts.fits:
+        cuts.balance()
+    if not cuts.fits:
+        cuts.improve(Effort(_FIRST_EFFORT))
+    return cuts
 
 
 def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
@@ -78,89 +78,89 @@ def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
     A `rough` search is enough to compare meshes."""
     stages = workloads[0].mesh.pp
     options = _options(workloads)
-    cuttings: dict[Option, CutSearch] = {}
-    floors_s: dict[Option, float] = {}
+    searches: dict[Option, CutSearch] = {}
+    lower_bounds_s: dict[Option, float] = {}
     best_s = math.inf
     allowance = _ROUGH_ALLOWANCE if rough else _ALLOWANCE
     for work, option in sorted(options, key=lambda pair: lower_bounds.estimate_s(*pair)):
-        small = not rough and option.actions(stages) <= FEW_ACTIONS
+        is_cheap = not rough and option.actions(stages) <= FEW_ACTIONS
         if len(work.units) > _FEW_UNITS and lower_bounds.estimate_s(work, option) == math.inf:
-            small = False
-        first = all(other.schedule != option.schedule for other in floors_s)
-        floors_s[option] = _floor_s(work, option, small, best_s)
-        if small:
-            hopeful = floors_s[option] < best_s * NEAR_TIE or first
+            is_cheap = False
+        first = all(other.schedule != option.schedule for other in lower_bounds_s)
+        lower_bounds_s[option] = _lower_bound_s(work, option, is_cheap, best_s)
+        if is_cheap:
+            hopeful = lower_bounds_s[option] < best_s * NEAR_TIE or first
         else:
             baseline = first and option.schedule == PLAINEST and not rough
             affordable = baseline or best_s == math.inf or option.actions(stages) <= allowance
-            hopeful = floors_s[option] < best_s and affordable
+            hopeful = lower_bounds_s[option] < best_s and affordable
         if hopeful:
             allowance -= max(FEW_ACTIONS * (1 + 2 * rough), option.actions(stages))
-            cutting = cuttings[option] = CutSearch(work, option)
-            if small:
-                cutting.balance()
-            cutting.improve(Effort(_FIRST_EFFORT), small and floors_s[option] < best_s)
-            best_s = min(best_s, cutting.step_s)
+            cuts = searches[option] = CutSearch(work, option)
+            if is_cheap:
+                cuts.balance()
+            cuts.improve(Effort(_FIRST_EFFORT), is_cheap and lower_bounds_s[option] < best_s)
+            best_s = min(best_s, cuts.step_s)
     if best_s == math.inf:  # try the option that needs least memory, if only to say how much
         work, option = options[0]
-        cutting = cuttings[option] = _first_try(work, option)
-        best_s = cutting.step_s
+        cuts = searches[option] = _first_try(work, option)
+        best_s = cuts.step_s
     if not rough and (best_s < math.inf or len(workloads[0].units) <= _FEW_UNITS):
-        _look_closer(cuttings, floors_s, best_s)
-    tried = {option: cutting.best for option, cutting in cuttings.items()}
-    untried = {option: floor for option, floor in floors_s.items() if option not in tried}
+        _look_closer(searches, lower_bounds_s, best_s)
+    tried = {option: cuts.best for option, cuts in searches.items()}
+    untried = {option: least_s for option, least_s in lower_bounds_s.items() if option not in tried}
     return SearchResult(
-        _choose(cuttings), tried, untried, {option: work for work, option in options}
+        _choose(searches), tried, untried, {option: work for work, option in options}
     )
 
 
-def _floor_s(work: Workload, option: Option, small: bool, best_s: float) -> float:
+def _lower_bound_s(work: Workload, option: Option, is_cheap: bool, best_s: float) -> float:
     """A lower bound on the step. For a large option only the starting cuts are considered."""
-    if small:
-        return lower_bounds.floor_s(work, option)
+    if is_cheap:
+        return lower_bounds.lower_bound_s(work, option)
     if (estimate := lower_bounds.estimate_s(work, option)) >= best_s:
         return estimate
     extra_s = option.microbatches * lower_bounds.recompute_s(work, option) / work.mesh.pp
-    plain_s = lower_bounds.cut_floors_s(work, option, np.array(starts(work, option))).min()
+    plain_s = lower_bounds.cut_lower_bounds_s(work, option, np.array(starts(work, option))).min()
     return max(estimate, plain_s + extra_s / 2)
 
 
 def _look_closer(
-    cuttings: dict[Option, CutSearch], floors_s: dict[Option, float], best_s: float
+    searches: dict[Option, CutSearch], lower_bounds_s: dict[Option, float], best_s: float
 ) -> None:
     left: float = _TOTAL_EFFORT
-    for option, cutting in sorted(cuttings.items(), key=lambda item: item[1].best.merit):
-        if best_s * _WORTH_MORE_EFFORT < cutting.step_s < math.inf:
+    for option, cuts in sorted(searches.items(), key=lambda item: item[1].best.merit):
+        if best_s * _WORTH_MORE_EFFORT < cuts.step_s < math.inf:
             continue
-        if cutting.fits:
-            cutting.balance()
-        if left > 0 and min(floors_s[option] * _WORTH_TRYING, cutting.step_s) <= best_s:
+        if cuts.fits:
+            cuts.balance()
+        if left > 0 and min(lower_bounds_s[option] * _WORTH_TRYING, cuts.step_s) <= best_s:
             effort = Effort(min(left, _SECOND_EFFORT))
             left -= effort.left
-            cutting.improve(effort, fit_orders=True)
+            cuts.improve(effort, fit_orders=True)
             left += effort.left
-        best_s = min(best_s, cutting.step_s)
+        best_s = min(best_s, cuts.step_s)
 
 
-def _choose(cuttings: dict[Option, CutSearch]) -> Candidate:
+def _choose(searches: dict[Option, CutSearch]) -> Candidate:
     """Choose the fastest. Among near ties, prefer the simplest schedule, and then less memory."""
-    found = [(cutting, candidate) for cutting in cuttings.values() for candidate in cutting.found]
+    found = [(cuts, candidate) for cuts in searches.values() for candidate in cuts.found]
     best = min((candidate for _, candidate in found), key=lambda candidate: candidate.merit)
     if best.excess_bytes:
         return best
     limit_s = best.step_s * NEAR_TIE
-    for option, cutting in cuttings.items():
-        if option.schedule == PLAINEST and (plain := cutting.uniform) and not plain.excess_bytes:
+    for option, cuts in searches.items():
+        if option.schedule == PLAINEST and (plain := cuts.uniform) and not plain.excess_bytes:
             limit_s = min(limit_s, max(plain.step_s, best.step_s))
 
     def simplicity(pair: tuple[CutSearch, Candidate]) -> tuple[object, ...]:
-        cutting, candidate = pair
+        cuts, candidate = pair
         return (
-            cutting.option.complexity(cutting.work.mesh.pp),
+            cuts.option.complexity(cuts.work.mesh.pp),
             candidate.recomputes,
-            not cutting.is_min_max(candidate),
+            not cuts.is_min_max(candidate),
             candidate.peak_bytes,
         )
 
-    ties = [(cutting, c) for cutting, c in found if not c.excess_bytes and c.step_s <= limit_s]
+    ties = [(cuts, c) for cuts, c in found if not c.excess_bytes and c.step_s <= limit_s]
     return min(ties, key=simplicity)[1]

@@ -14,7 +14,7 @@ _MODEL_MICROBATCHES = 32
 _CHANGE = {"F": (1, 0), "B": (-1, 0), "I": (-1, 1), "W": (0, -1)}
 
 
-def floor_s(work: Workload, option: Option) -> float:
+def lower_bound_s(work: Workload, option: Option) -> float:
     """A bound for any cuts. The best uneven ones save about half of the ramps and the reduction."""
     return _step_s(work, option, 0.5, 0.0)
 
@@ -31,7 +31,7 @@ def _step_s(work: Workload, option: Option, share: float, extra_s: float) -> flo
         return math.inf
     stages = work.mesh.pp
     units = len(work.units)
-    split = option.outline(work.mesh.pp).split
+    split = option.shape(work.mesh.pp).split
     forward, input_grad, weight_grad = work.times(np.array([0, units]), split)[0]
     backward = input_grad + weight_grad + extra_s
     busy_s = option.microbatches * (forward + backward) / sum(1 / slow for slow in work.slowness)
@@ -92,22 +92,22 @@ def _needs(work: Workload, option: Option) -> list[np.ndarray]:
 def _held(option: Option, stages: int) -> list[np.ndarray]:
     """For each stage, the pairs of stashed microbatches and pending Ws that it passes through.
     They are counted on a small pipeline, which is quick to build, and scaled up."""
-    few = min(stages, _MODEL_STAGES)
-    count = max(1, min(option.microbatches * few // stages, _MODEL_MICROBATCHES))
+    small_pp = min(stages, _MODEL_STAGES)
+    count = max(1, min(option.microbatches * small_pp // stages, _MODEL_MICROBATCHES))
     rows = [
         np.unique(np.cumsum([_CHANGE[action.kind] for action in order], axis=0), axis=0)
-        for order in option._replace(microbatches=count).build(few).actions
+        for order in option._replace(microbatches=count).build(small_pp).actions
     ]
     holds_all = rows[-1][:, 0].max() == count * option.chunks
-    scale = option.microbatches / count if holds_all else stages / few
+    scale = option.microbatches / count if holds_all else stages / small_pp
     # A stage of the model stands for several, the mean of which holds half a microbatch less.
     return [np.maximum(0, own / option.chunks - (0.5 * (scale > 1), 0)) * scale for own in rows]
 
 
-def cut_floors_s(work: Workload, option: Option, rows: np.ndarray) -> np.ndarray:
+def cut_lower_bounds_s(work: Workload, option: Option, rows: np.ndarray) -> np.ndarray:
     """For each row of bounds: a stage waits for its first input, does all its work, and under
     an undivided backward the stages before it must then pass its last gradient on."""
-    placement, split = option.outline(work.mesh.pp)
+    placement, split = option.shape(work.mesh.pp)
     times = work.times(rows, split) * np.array(work.slowness)[list(placement), None]
     totals = times.sum(axis=2)
     ramps = times[..., 0] if split else totals

@@ -29,30 +29,31 @@ class Option(NamedTuple):
     def build(self, stages: int) -> Schedule:
         return registry.build(self.schedule, stages, self.microbatches, self.chunks)
 
-    def outline(self, stages: int) -> "Outline":
-        return _outline(self.schedule, stages, self.chunks)
+    def shape(self, stages: int) -> "ScheduleShape":
+        return _shape(self.schedule, stages, self.chunks)
 
     def actions(self, stages: int) -> int:
-        return (2 + self.outline(stages).split) * stages * self.chunks * self.microbatches
+        return (2 + self.shape(stages).split) * stages * self.chunks * self.microbatches
 
     def complexity(self, stages: int) -> tuple[int, bool]:
-        return self.chunks, self.outline(stages).split
+        return self.chunks, self.shape(stages).split
 
 
-class Outline(NamedTuple):
+class ScheduleShape(NamedTuple):
     placement: tuple[int, ...]
     split: bool  # whether the backward is run as I and W
 
 
 @cache
-def _outline(name: str, stages: int, chunks: int) -> Outline:
+def _shape(name: str, stages: int, chunks: int) -> ScheduleShape:
     schedule = registry.build(name, stages, 1, chunks)
-    return Outline(schedule.placement, schedule.split)
+    return ScheduleShape(schedule.placement, schedule.split)
 
 
 def mesh_overrides(mesh: Mesh, model: ModelSpec) -> tuple[str, ...]:
     """The overrides that give this mesh. A mixture's open mesh.ep would be searched again."""
-    return (*mesh.overrides(), *["mesh.ep=1"] * (mesh.ep == 1 and model.experts > 0))
+    undivided = ["mesh.ep=1"] if model.experts and mesh.ep == 1 else []
+    return (*mesh.overrides(), *undivided)
 
 
 def budget_override(budgets_gib: Sequence[float], digits: int) -> str:
