@@ -29,6 +29,7 @@ from trainer.models.backends import TRANSFORMERS, configured_backend
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
+from trainer.optimizers import optimizer_of
 
 _MUST_MATCH_FOR_INIT = ("family", "hidden", "heads", "kv_heads", "head_dim")
 _SHOWN = 6
@@ -207,10 +208,6 @@ def _param_changes(manifest: Manifest, model: ModelSpec) -> list[str]:
     )
 
 
-def _optimizer(kind: str, betas: list[float]) -> dict[str, str]:
-    return {"optim": "sgd with momentum" if kind == "sgd" and betas[0] else kind}
-
-
 def _model_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list[str]:
     names = [name for name in architecture_json(model) or () if name != "padding_token"]
     keys = tuple(name for name in names if affects(f"model.{name}", Affects.MODEL))
@@ -239,10 +236,10 @@ def check_same_model(config: Config, model: ModelSpec, stored: Checkpoint) -> No
 
 def check_same_run(config: Config, model: ModelSpec, stored: Checkpoint) -> None:
     """Refuse another model or optimizer than the checkpoint's."""
-    optim = stored.manifest.config["optim"]
-    changes = _model_changes(stored.manifest, config, model) + _differences(
-        _optimizer(optim["kind"], optim["betas"]), _optimizer(config.optim.kind, config.optim.betas)
-    )
+    then = optimizer_of(stored_config(stored.manifest.config).optim).name
+    now = optimizer_of(config.optim).name
+    changes = _model_changes(stored.manifest, config, model)
+    changes += _differences({"optim": then}, {"optim": now})
     if changes:
         raise _refusal(config, stored, changes)
 

@@ -14,13 +14,13 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.data.sequences import Sequences
 from trainer.engine.devices import is_out_of_memory
-from trainer.engine.optimizer import basic_optimizer
 from trainer.errors import RunError
 from trainer.models.units import ModelSpec, Recompute
 from trainer.nn.batch import Batch, microbatches
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import attach_accumulator, lay_end_to_end
 from trainer.nn.unit import RankContext, unit_class
+from trainer.optimizers import ParamGroup, Update, optimizer_of
 from trainer.parallel.stopwatch import COLLECTIVES, Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.planning.costs.table import Profile, UnitCost
@@ -174,10 +174,11 @@ def _round(
 def _optimizer_s_per_param(config: Config, watch: Stopwatch, device: torch.device) -> float:
     """Clearing, the norm and the update, on enough values to overflow the caches."""
     weights = torch.ones(2**26 if device.type == "cuda" else 2**22, device=device)
-    weights.grad = grad = torch.ones_like(weights)
-    optimizer = basic_optimizer([weights], config.optim)
-    for _ in range(4):
+    grad = torch.ones_like(weights)
+    optimizer = optimizer_of(config.optim)
+    group = ParamGroup(weights, grad, optimizer.initial_moments(weights), decays=False)
+    for earlier in range(4):
         watch.switch("optimizer")
         torch.dot(grad.fill_(1), grad)
-        optimizer.step()
+        optimizer.step([group], Update(config.optim.lr, None, earlier))
     return median(lap.end_s - lap.start_s for lap in watch.laps()[-3:]) / len(weights)

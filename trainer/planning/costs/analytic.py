@@ -4,18 +4,18 @@ from trainer.config.schema import Config
 from trainer.models.blocks.block import Block, Microbatch
 from trainer.models.emulated import EmulatedBlock
 from trainer.models.units import ModelSpec
+from trainer.optimizers import optimizer_of
 from trainer.planning.costs.rates import Rates
 from trainer.planning.costs.table import Profile, UnitCost
 
-# fp32 values that an update reads or writes per parameter: the norm, clipping and clearing of the
-# gradient (4), and the gradient, weight and moments in the optimizer itself.
-_UPDATE_VALUES = {"adamw": 4 + 7, "sgd": 4 + 3}
+_GRADIENT_ACCESSES = 4  # of each value, for the norm, the clipping and the clearing
 
 
 def analytic_profile(config: Config, model: ModelSpec, batch: Microbatch) -> Profile:
     """Estimate what the profiler would measure, which leaves out collectives and exchanges."""
     rates = Rates.of(config)
-    values = _UPDATE_VALUES[config.optim.kind] + 1.5 * (batch.value_bytes == 2)
+    values: float = _GRADIENT_ACCESSES + optimizer_of(config.optim).accesses
+    values += 1.5 * (batch.value_bytes == 2)  # for rounding the master into the weight
     units = {key: _cost(block, batch, rates) for key, block in model.blocks.items()}
     return Profile(units, 4 * values / rates.memory_bytes)
 
