@@ -56,7 +56,7 @@ class NativeBackend(Backend):
         return [notice for notice in notices if notice]
 
     def pretrained(self, source: ModelConfig) -> Pretrained:
-        from trainer.hub.weights import PretrainedWeights
+        from trainer.backends.native.weights import PretrainedWeights
 
         return PretrainedWeights(source, self.model)
 
