@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.peers import plain
 from benchmarks.peers.job import Job
+from trainer.backends.build import rank_context
 from trainer.config.schema import OptimConfig
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED, Sequences
 from trainer.nn.batch import Batch, microbatches
-from trainer.nn.build import rank_context
 from trainer.nn.unit import unit_class
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
