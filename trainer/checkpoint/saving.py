@@ -104,7 +104,8 @@ class CheckpointWriter:
 
     def drop_snapshot(self) -> None:
         self.wait()
-        self._snapshot, self._may_copy = None, self._config.checkpoint.background
+        self._snapshot = None
+        self._may_copy = self._config.checkpoint.background
 
     def prune(self, sound_step: int) -> None:
         """This happens after the save in flight, and not at all if that fails."""

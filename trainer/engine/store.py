@@ -165,7 +165,7 @@ class ParameterStore:
         stop = 0
         for param in flat.bucket.params:
             begin = stop
-            stop = stop + param.numel()
+            stop += param.numel()
             if self._names.get(param) not in self._counted:
                 yield from flat.gradients[start : min(begin, run.stop)].split(_DOT_VALUES)
                 start = max(start, stop)

@@ -148,8 +148,8 @@ class Plan:
 
     def to_json(self) -> Json:
         layout = self.layout
-        mesh = self.layout.mesh
-        schedule = self.layout.schedule
+        mesh = layout.mesh
+        schedule = layout.schedule
         order = [
             " ".join(f"{a.kind}{a.chunk}.{a.microbatch}" for a in actions)
             for actions in (schedule.actions if self.fitted else ())

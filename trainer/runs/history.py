@@ -127,7 +127,7 @@ def read_history(folder: Path, starts: list[int]) -> History:
                 seen += 1
                 if len(sample) > _SAMPLED_ROWS:
                     sample = sample[::2]
-                    stride = stride * 2
+                    stride *= 2
     for row in filter(None, map(parse_row, earlier + (sample or [last_line]))):
         _extend(curves, row, stages=True)
     last_step = latest.get("step", 0)

@@ -23,9 +23,8 @@ class RankStep:
     data_s: float
     reduce_s: float
     optimizer_s: float
-    work_s: dict[
-        tuple[ActionKind, int], float
-    ]  # by kind and chunk; with recomputation, without collectives
+    # By kind and chunk; with recomputation, without collectives.
+    work_s: dict[tuple[ActionKind, int], float]
     sent_bytes: int
     peak_bytes: int
     peak_stash: float

@@ -20,9 +20,8 @@ def simulate(
     ends = graph.ends_s(costs, transfer_s)
     delays = delays_s(schedule.placement, transfer_s)
     stages: list[list[Event]] = [[] for _ in schedule.actions]
-    for action, end, duration in zip(
-        graph.actions, ends[1:], graph.durations_s(costs), strict=True
-    ):
+    durations = graph.durations_s(costs)
+    for action, end, duration in zip(graph.actions, ends[1:], durations, strict=True):
         events = stages[schedule.placement[action.chunk]]
         # The maximum keeps rounding from making neighbours overlap.
         events.append(Event(action, max(end - duration, events[-1].end_s if events else 0.0), end))

@@ -67,9 +67,8 @@ def with_host_memory(config: Config, model: ModelSpec, plan: Plan) -> Plan:
     bill = list(plan.bill)
     warnings = [text for text in plan.warnings if not text.startswith(_NO_ROOM)]
     if offloads:
-        _require_room(
-            config, needed_gib := fullest_host_gib(False), room_gib if plan.fits else None
-        )
+        needed_gib = fullest_host_gib(False)
+        _require_room(config, needed_gib, room_gib if plan.fits else None)
         update_s = max(stage.optimizer_s for stage in plan.stages)
         bill.append(
             f"The offloaded optimizer takes up to {size(needed_gib)} of a host's memory, and "

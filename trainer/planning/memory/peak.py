@@ -87,7 +87,8 @@ class LiveActivations:
         """Choose a stash for each chunk: the fastest mix within `room` bytes, or the smallest."""
         counts, buffers = self._frontier
         mixes: list[tuple[StashCost, ...]] = [()]
-        held, extra_s = buffers[:, None], np.zeros(1)  # a row per moment, a column per mix
+        held = buffers[:, None]  # a row per moment, a column per mix
+        extra_s = np.zeros(1)
         for n, stashes in enumerate(choices):
             own = counts[:, _SIZES * n : _SIZES * (n + 1)] @ np.array([s[1:-1] for s in stashes]).T
             extra_s = np.add.outer(extra_s, [s.extra_s for s in stashes]).ravel()
@@ -101,9 +102,8 @@ class LiveActivations:
                 lowest = np.minimum.accumulate(peaks[order])
                 worthwhile = order[np.append(True, lowest[1:] < lowest[:-1])]
             if n and len(worthwhile) > _MOST_PARTIAL:
-                worthwhile = worthwhile[
-                    np.linspace(0, len(worthwhile) - 1, _MOST_PARTIAL, dtype=int)
-                ]
+                spaced = np.linspace(0, len(worthwhile) - 1, _MOST_PARTIAL, dtype=int)
+                worthwhile = worthwhile[spaced]
             old, new = np.divmod(worthwhile, len(stashes))
             mixes = [(*mixes[k], stashes[j]) for k, j in zip(old, new, strict=True)]
             held = held[:, old] + own[:, new]

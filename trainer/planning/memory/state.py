@@ -66,9 +66,8 @@ class ModelState:
             tied = tuple(param for param in unit.params if users[param.name] > 1)
             for param in tied:
                 share = self._share(param)
-                self._tied.setdefault(param.name, ([], share._replace(tied=share.dense)))[0].append(
-                    n
-                )
+                shared = share._replace(tied=share.dense)
+                self._tied.setdefault(param.name, ([], shared))[0].append(n)
             kind = unit.cost_key, tied, tuple(param.trainable for param in unit.params)
             if kind not in known:
                 shares = (self._share(param) for param in unit.params if param not in tied)
@@ -126,9 +125,8 @@ class ModelState:
         whole_s += self._over_replicas(size * held.tied, 0) if self.zero else whole_s
         if size == 2:  # such sums wait for the step's last action
             return whole_s
-        buckets = max(
-            1.0, min(held.units, (held.dense + held.experts) / settings.reduce_bucket_size)
-        )
+        full_buckets = (held.dense + held.experts) / settings.reduce_bucket_size
+        buckets = max(1.0, min(held.units, full_buckets))
         return max(whole_s / buckets, whole_s - beside_s * (1 - 1 / buckets))
 
     def optimizer_s(self, held: ParamShare, update_s: float) -> float:
