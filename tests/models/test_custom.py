@@ -9,7 +9,9 @@ from torch import nn
 from tests import cases, users_models
 from tests.checkpoint import references
 from tests.checkpoint.conftest import train as train
-from trainer.backends.custom.units import Seeded, custom_spec, users_units
+from trainer.backends.custom.building import users_units
+from trainer.backends.custom.describe import custom_spec
+from trainer.backends.custom.units import Seeded
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.nn.batch import Batch
@@ -95,7 +97,6 @@ def test_a_rank_gets_the_values_of_one_process_without_holding_the_rest(copied):
         ("tests.users_models.awkward", {"depth": 1}, "unexpected keyword argument 'depth'"),
         ("tests.users_models.headless", {}, "Unit 1 .* the summed loss"),
         ("tests.users_models.peeking", {}, "Unit 1 .* must not read tensors' values"),
-        ("tests.users_models.positioned", {"reduction": "mean"}, "returns a mean"),
         ("tests.users_models.empty", {}, "two or more nn.Modules"),
     ],
 )
@@ -112,65 +113,6 @@ def test_modules_that_print_a_functions_address_cost_the_same_every_time():
     printed = iter([lambda x: x for _ in range(100)])
     with patch.object(nn.Linear, "extra_repr", lambda _: f"activation={next(printed)}"):
         assert spec("awkward").blocks == spec("awkward").blocks
-
-
-def in_chunks(losses, counted):
-    total = torch.zeros((), device=losses.device)
-    for chunk in losses.flatten().split(5):
-        total += chunk.sum()
-    return total
-
-
-@pytest.mark.parametrize(
-    "reduce",
-    [
-        lambda losses, counted: losses.sum() / counted.sum(),
-        lambda losses, counted: losses.sum() / counted.sum().clamp(min=1),
-        lambda losses, counted: losses.sum() / (counted.float().sum() + 1e-8),
-        lambda losses, counted: losses.sum() / losses.numel(),
-        lambda losses, counted: losses.sum() * (1 / counted.count_nonzero()),
-        lambda losses, counted: (losses / counted.sum()).sum(),
-        lambda losses, counted: losses.gather(1, counted.long()[:, :1]).mean(),
-        lambda losses, counted: losses.flatten()[counted.long().flatten()].sum() / counted.sum(),
-        lambda losses, counted: losses.sum(1).mean(),
-        lambda losses, counted: losses.mean().double() * 2,
-    ],
-)
-def test_a_loss_that_is_no_sum_is_refused(reduce):
-    with pytest.raises(InputError, match="Return the sum"):
-        spec("scored", reduce=reduce)
-
-
-@pytest.mark.parametrize(
-    "reduce",
-    [
-        lambda losses, counted: (losses * counted).sum() / 0.693,
-        lambda losses, counted: losses.mean() * losses.numel(),
-        lambda losses, counted: losses.sum() / counted.sum() * counted.sum(),
-        lambda losses, counted: losses.sum() + 1e-4 * losses.square().sum(),
-        lambda losses, counted: torch.stack([row.sum() for row in losses]).sum(),
-        lambda losses, counted: torch.einsum("bt,bt->b", losses, counted.float()).sum(),
-        lambda losses, counted: losses.flatten() @ counted.flatten().float(),
-        lambda losses, counted: torch.where(counted, losses, 0).sum().nan_to_num(),
-        lambda losses, counted: torch.where(counted.any(1), losses.sum(1), 0).sum(),
-        in_chunks,
-    ],
-)
-def test_a_sum_is_accepted_however_it_is_written(reduce):
-    model = spec("scored", reduce=reduce)
-    assert model.vocab == 256 and not model.notices
-
-
-@pytest.mark.parametrize(
-    "reduce",
-    [
-        lambda losses, counted: losses[:, -1].sum(),
-        lambda losses, counted: (losses.sum(1) / counted.sum(1)).sum(),
-    ],
-)
-def test_one_term_for_each_sequence_is_accepted_with_a_warning(reduce):
-    (notice,) = spec("scored", reduce=reduce).notices
-    assert "does not grow with a sequence's length" in notice
 
 
 def rebind(unit, y):

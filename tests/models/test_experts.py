@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from tests import cases
 from tests.models.test_blocks import units
 from tests.planning.plans import settled
-from trainer.backends.custom.units import _trace
+from trainer.backends.custom.tracing import trace
 from trainer.data.sequences import IGNORED
 from trainer.engine.memory import distinct_bytes
 from trainer.errors import InputError
@@ -132,7 +132,7 @@ def test_a_custom_models_grouped_products_count_as_work():
             return F.grouped_mm(x[0], self.weight, offs=ends)[None]
 
     with torch.device("meta"):
-        assert _trace(1, Grouped(), torch.empty(1, 8, 16), None)[1] == 2 * 8 * 16 * 32
+        assert trace(1, Grouped(), torch.empty(1, 8, 16), None).flops == 2 * 8 * 16 * 32
 
 
 def test_padding_is_spread_over_the_experts():

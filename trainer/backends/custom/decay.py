@@ -2,13 +2,11 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from trainer.backends.tracing import Operation
 from trainer.models.units import UnitSpec
 
 aten = torch.ops.aten
@@ -17,35 +15,32 @@ _PRODUCTS |= {aten._grouped_mm, aten._trilinear, aten.convolution}
 _LOOK_UPS = {aten.embedding, aten._embedding_bag, aten.index_select, aten.index}
 
 
-class MapWeights(TorchDispatchMode):
-    """While it is entered, `found` gathers the parameters that are multiplied or looked up.
+class MapWeights:
+    """From the operations that it observes, `found` gathers the parameters multiplied or looked up.
 
     A parameter also counts through what is made of parameters and constants alone, such as a
     rounded, masked or normalized copy.
     """
 
     def __init__(self, params: Iterable[Tensor], activation: Tensor) -> None:
-        super().__init__()
         self.found: set[Tensor] = set()
         self._origins = {param.untyped_storage(): {param} for param in params}
         self._activations = {activation.untyped_storage()}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        inputs = _storages((args, kwargs))
+    def observe(self, operation: Operation) -> None:
+        inputs = _storages(operation.inputs)
+        outputs = _storages(operation.outputs)
         origins = set().union(*(self._origins.get(storage, ()) for storage in inputs))
-        is_map = func.overloadpacket in _PRODUCTS or func.overloadpacket in _LOOK_UPS
+        is_map = operation.func.overloadpacket in _PRODUCTS | _LOOK_UPS
         if is_map:
             self.found |= origins
         if is_map or not self._activations.isdisjoint(inputs):
-            self._activations.update(_storages(result))
+            self._activations.update(outputs)
             origins = set()
-        self._origins |= dict.fromkeys(_storages(result), origins)
-        return result
+        self._origins |= dict.fromkeys(outputs, origins)
 
 
-def _storages(tree: Any) -> list[torch.UntypedStorage]:
-    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+def _storages(tensors: list[Tensor]) -> list[torch.UntypedStorage]:
     return [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
 
 

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd.graph import get_gradient_edge
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from trainer.backends.tracing import GROUPED_MM, Operation, Tracer, grouped_flops
 from trainer.backends.transformers.experts import SparseLayer
 from trainer.backends.transformers.mixtures import Mixture
 from trainer.backends.transformers.split import Split
@@ -160,11 +159,11 @@ def _key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-class _Meter(TorchDispatchMode):
+class _Meter(Tracer):
     """Counts each pass's arithmetic and traffic, and the bytes that are alive."""
 
     def __init__(self, resident: list[Tensor]) -> None:
-        super().__init__()
+        super().__init__(self._count_work)
         self.phase = "F"
         self.held = 0
         self.peak = 0
@@ -178,26 +177,27 @@ class _Meter(TorchDispatchMode):
         self._count = 0
 
     def weight_gradient(self, job: Job) -> None:
-        phase, self.phase, self._older = self.phase, "W", set(self._alive.values())
+        phase = self.phase
+        self.phase = "W"
+        self._older = set(self._alive.values())
         job()
         self.phase = phase
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if func is aten._local_scalar_dense.default:
             self.guessed = True
             return False if args[0].dtype == torch.bool else 0
-        result = _grouped(*args, **kwargs) if _is_grouped(func) else func(*args, **kwargs)
-        inputs, outputs = (
-            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-            for tree in ((args, kwargs), result)
-        )
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _count_work(self, operation: Operation) -> None:
+        func = operation.func
+        outputs = operation.outputs
         if func.is_view or func.namespace == "prim" or not outputs:
-            return result
+            return
         work = self.work[self.phase]
         work["calls"] += 1
-        work.update(_flops(func, args, kwargs, result))
-        for tensor in inputs + outputs:
+        work.update(_flops(operation))
+        for tensor in operation.inputs + outputs:
             moved = min(tensor.nbytes, tensor.untyped_storage().nbytes())
             if _key(tensor) not in self._resident:
                 work["activation_bytes"] += moved
@@ -207,7 +207,6 @@ class _Meter(TorchDispatchMode):
                 self.pending[number] = tensor.untyped_storage().nbytes()
         for tensor in outputs:
             self._hold(tensor)
-        return result
 
     def _hold(self, tensor: Tensor) -> None:
         key = _key(tensor)
@@ -226,25 +225,15 @@ class _Meter(TorchDispatchMode):
         self.held -= size
 
 
-def _is_grouped(func: Any) -> bool:
-    return func.overloadpacket is aten._grouped_mm
-
-
-def _grouped(a: Tensor, b: Tensor, offs: Tensor, *others: Any, **options: Any) -> Tensor:
-    """The experts' product, which torch can fake only in bf16."""
-    groups = offs.shape if b.dim() == 2 else ()
-    return a.new_empty(*groups, a.shape[0], b.shape[-1])
-
-
-def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> dict[str, float]:
+def _flops(operation: Operation) -> dict[str, float]:
+    func, args, kwargs, result = operation
     if "flash_attention" in func.__name__:
         backward = "backward" in func.__name__
         q, k = args[backward : backward + 2]
-        named = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
-        visible = 0.5 if named.get("is_causal") else 1.0
+        visible = 0.5 if operation.argument("is_causal") else 1.0
         return {"attention_flops": (10 if backward else 4) * q.numel() * k.shape[2] * visible}
-    if _is_grouped(func):
-        return {"flops": 2 * args[0].numel() * args[1].shape[-1]}
+    if func.overloadpacket is GROUPED_MM:
+        return {"flops": grouped_flops(args[0].shape, args[1].shape)}
     product = aten.addmm if func.overloadpacket is aten.addmm_ else func.overloadpacket
     formula = flop_registry.get(product)
     return {"flops": formula(*args, **kwargs, out_val=result)} if formula else {}
