@@ -21,19 +21,19 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tests.checkpoint.references import tensors_in
 from tests.transformers_backend import tiny
-from trainer.backends.transformers.export import LibraryExport
+from trainer.backends.transformers.export import LibraryWriter
 from trainer.backends.transformers.skeleton import full_settings, layers_of, skeleton
 from trainer.backends.transformers.units import seed_document
 from trainer.backends.transformers.weights import LibraryWeights
+from trainer.backends.writer import StoredModel
 from trainer.config.schema import Config, DataConfig, ModelConfig, TrainConfig
 from trainer.data.sequences import Sequences
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch, microbatches
-from trainer.nn.build import lone_context
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import accumulator, attach_accumulator
-from trainer.nn.unit import unit_class
+from trainer.nn.unit import lone_context, unit_class
 from trainer.training.describe import describe
 
 DOCUMENTS = [[9, 4, 7], [2, 18]]
@@ -86,8 +86,9 @@ def on_two_stages(model: ModelSpec, weights: LibraryWeights, batch: Batch) -> tu
 def examine(folder: Path) -> tuple[str, str]:
     source = ModelConfig("hf", pretrained=str(folder), backend="transformers")
     train, data = TrainConfig(precision="fp32"), DataConfig(seq_len=tiny.SEQ_LEN)
+    config = Config(source, data=data, train=train)
     try:
-        model = describe(Config(source, data=data, train=train))
+        model = describe(config)
         record = (weights := LibraryWeights(source, model)).record()
     except InputError as error:
         return "refused", str(error).split("cannot be trained. ")[-1].split(" Use another")[0]
@@ -106,7 +107,8 @@ def examine(folder: Path) -> tuple[str, str]:
         return "WRONG", f"{worst} differs by {errors[worst]:.1e}"
     shapes = {name: list(param.shape) for name, param in model.params.items()}
     with tempfile.TemporaryDirectory() as out:
-        LibraryExport(record, source, shapes, shapes).write_model(Path(out), record, weights)
+        writer = LibraryWriter(StoredModel(config, record, shapes, shapes))
+        writer.write_model(Path(out), record, weights)
         ours, theirs = tensors_in(Path(out)), tensors_in(folder)
     if ours.keys() != theirs.keys() or not all(ours[n].equal(t) for n, t in theirs.items()):
         return "WRONG", "its export differs"

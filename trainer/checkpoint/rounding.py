@@ -1,32 +1,12 @@
 """The frozen base of a LoRA checkpoint with the values that its adapters were trained on."""
 
-import json
 import math
-from dataclasses import replace
 
 from torch import Tensor
 
-from trainer.config.schema import LoraConfig
-from trainer.models.native import native_spec
 from trainer.models.parameters import NF4_BLOCK, ParamSpec, Shard
-from trainer.models.units import ModelSpec
 from trainer.nn.quantized import rounded
 from trainer.nn.state import WeightSource
-
-
-def rounded_names(lora: LoraConfig, model: ModelSpec) -> set[str]:
-    """The parameters of `model` that a run with these LoRA settings holds in 4 bits."""
-    if lora.quantize == "none":
-        return set()
-    if model.library:
-        from trainer.backends.transformers.skeleton import skeleton
-        from trainer.backends.transformers.structure import quantized_names
-
-        return quantized_names(skeleton(json.loads(model.library.settings), "eager"))
-    assert model.architecture
-    lora = replace(lora, targets=None)  # they may not suit this model, and change no rounding
-    params = native_spec(model.kind, model.architecture, lora, seq_len=1).params
-    return {name for name, param in params.items() if param.quantized}
 
 
 def with_rounding(weights: WeightSource, names: set[str]) -> WeightSource:

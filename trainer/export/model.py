@@ -6,41 +6,34 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import mode
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer import console
+from trainer.backends.backend import backend_of
+from trainer.backends.native.export import NativeWriter
+from trainer.backends.writer import StoredModel, Writer
 from trainer.checkpoint import base as frozen
 from trainer.checkpoint.adapters import with_stored_targets
 from trainer.checkpoint.architecture import read_architecture
 from trainer.checkpoint.kept_base import located_base
 from trainer.checkpoint.manifest import Base, Checkpoint, Manifest, open_checkpoint, verify_files
-from trainer.checkpoint.rounding import rounded_names, with_rounding
+from trainer.checkpoint.rounding import with_rounding
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.export.tokenizer import ExportedTokenizer
-from trainer.hub.exported_config import (
-    as_trained,
-    builtin_source,
-    generation_settings,
-    in_fp32,
-    is_quantized,
-    with_length,
-)
+from trainer.hub.exported_config import as_trained, generation_settings, in_fp32, is_quantized
 from trainer.hub.files import GENERATION
+from trainer.hub.peft import write_adapter
 from trainer.hub.usage import Usage, serving_advice
-from trainer.hub.writing import NativeExport, write_adapter, write_settings
+from trainer.hub.writing import write_settings
 from trainer.models.blocks.residual import is_adapter
-from trainer.models.native import native_spec
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource
-
-if TYPE_CHECKING:
-    from trainer.backends.transformers.export import LibraryExport
 
 _BASE = "base"
 _NARROW_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -61,10 +54,11 @@ class ModelExport:
         self._stored = stored
         self._config = config
         self._tokenizer = tokenizer
-        self._writer, self._source, longer = _writer(stored.manifest, config)
-        self._trained = as_trained(longer, tokenizer.stop_tokens, self._writer.vocab)
-        self._model = self._writer.model
-        self._rounded = rounded_names(config.lora, self._model)
+        self._writer = writer = _writer(stored.manifest, config)
+        self._source = writer.source
+        self._trained = as_trained(writer.trained_source, tokenizer.stop_tokens, writer.vocab)
+        self._model = writer.model
+        self._rounded = backend_of(self._model).quantized_names(config.lora)
         self._usage = Usage(
             folder=str(out),
             model_class=self._writer.model_class,
@@ -92,9 +86,7 @@ class ModelExport:
         if (generation := generation_settings(self._trained)) != generation_settings(self._source):
             write_settings(draft / GENERATION, generation)
         own = partial(read_shard, self._stored)
-        lora = self._config.lora
-        settings, tensors = self._writer.adapter(lora, str(usage.base), usage.revision, own)
-        write_adapter(draft, settings, tensors)
+        settings = write_adapter(draft, self._writer.adapter(), own, self._config.lora, usage)
         advice = [*filter(None, [usage.text(), serving_advice(settings, usage, bool(reason))])]
         (draft / "README.md").write_text("\n\n".join(["# LoRA adapter", *advice]) + "\n", "utf-8")
         return f"a PEFT adapter for {usage.base}", advice
@@ -155,22 +147,19 @@ class ModelExport:
         return replace(usage, unrounded=unrounded)
 
 
-def _writer(
-    manifest: Manifest, config: Config
-) -> tuple["NativeExport | LibraryExport", dict[str, Any], dict[str, Any]]:
-    """The writer, the source's record, and that record with the length that was trained."""
-    source = manifest.source or {}
-    seq_len = config.data.seq_len
-    if not manifest.architecture:
-        from trainer.backends.transformers.export import LibraryExport
+def _writer(manifest: Manifest, config: Config) -> Writer:
+    stored = StoredModel(
+        config=replace(config, lora=with_stored_targets(config.lora, manifest)),
+        source=manifest.source or {},
+        shapes=manifest.shapes,
+        trained=manifest.pieces,
+        architecture=read_architecture(manifest.architecture) if manifest.architecture else None,
+    )
+    if stored.architecture:
+        return NativeWriter(stored)
+    from trainer.backends.transformers.export import LibraryWriter
 
-        return LibraryExport(source, config.model, manifest.shapes, manifest.pieces), source, source
-    architecture = read_architecture(manifest.architecture)
-    lora = with_stored_targets(config.lora, manifest)
-    model = native_spec(config.model.kind, architecture, lora, seq_len)
-    source = source or builtin_source(model, seq_len)
-    longer = source | {"config": with_length(source["config"], architecture, seq_len)}
-    return NativeExport(model), source, longer
+    return LibraryWriter(stored)
 
 
 def _tell_of_length(source: dict[str, Any], trained: dict[str, Any]) -> None:

@@ -1,17 +1,12 @@
-"""The JSON files that tell `transformers` and `peft` what an exported folder holds."""
+"""The JSON files that tell `transformers` what an exported folder holds."""
 
 from typing import Any
 
-from trainer.config.schema import LoraConfig
 from trainer.hub.files import quantization_of
 from trainer.hub.names import hub_tensors
 from trainer.models.architecture import Architecture
 from trainer.models.family import family_of
-from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
-
-# The release whose format the adapters have. That of experts' adapters changed in 0.19.
-PEFT_VERSION = "0.22.0"
 
 
 def model_settings(architecture: Architecture, seq_len: int) -> dict[str, Any]:
@@ -108,32 +103,3 @@ def with_stop_tokens(settings: dict[str, Any], tokens: list[int]) -> dict[str, A
     if every == old:
         return settings
     return settings | {"eos_token_id": every if len(every) > 1 else every[0]}
-
-
-def peft_settings(
-    lora: LoraConfig,
-    base: str,
-    revision: str | None,
-    targets: list[str],
-    transposed: bool,
-    tables: list[str],
-    tied: bool,
-) -> dict[str, Any]:
-    """adapter_config.json. `tables` names the tensors of the token tables that were trained."""
-    alpha = lora_scale(lora) * lora.rank if lora.alpha is None else float(lora.alpha)
-    return {
-        "peft_type": "LORA",
-        "peft_version": PEFT_VERSION,
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": revision,
-        "r": lora.rank,
-        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-        "lora_dropout": 0.0,
-        "target_modules": targets,
-        "fan_in_fan_out": transposed,
-        "bias": "none",
-        "inference_mode": True,
-        **({"modules_to_save": [name.split(".")[-2] for name in tables]} if tables else {}),
-        **({"ensure_weight_tying": True} if tables and tied else {}),
-    }

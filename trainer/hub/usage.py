@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.hub.exported_config import PEFT_VERSION
-
+# The release whose format the adapters have. That of experts' adapters changed in 0.19.
+PEFT_VERSION = "0.22.0"
 CAUSAL_LM = "AutoModelForCausalLM"
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 

@@ -1,7 +1,7 @@
 """Writes a model that the library computed, in the form in which it was published."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -12,42 +12,36 @@ from torch import Tensor, nn
 from trainer import console
 from trainer.backends.transformers.skeleton import class_names, cleaned, respelled
 from trainer.backends.transformers.weights import Conversions, LibraryWeights
-from trainer.config.schema import LoraConfig, ModelConfig
+from trainer.backends.writer import StoredModel, Writer
 from trainer.errors import InputError
-from trainer.hub.exported_config import is_quantized, peft_settings
-from trainer.hub.names import PEFT_PREFIX
+from trainer.hub.exported_config import is_quantized
+from trainer.hub.names import HubTensor
+from trainer.hub.peft import Adapter
 from trainer.hub.tensor_files import LazyTensor
 from trainer.hub.usage import CAUSAL_LM
-from trainer.hub.writing import StackAdapter, with_stack_adapters, write_model_files, write_settings
+from trainer.hub.writing import write_model_files, write_settings
 from trainer.models.blocks.library import LibraryBlock, LibraryModel
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec, UnitSpec
+from trainer.nn.linear import lora_names
 from trainer.nn.state import WeightSource
 
 
-class LibraryExport:
-    """`source` is what `LibraryWeights.record` gave, and `origin` names the published model.
+class LibraryWriter(Writer):
+    """Opens the published model only for tensors that are not trained, such as a vision tower's."""
 
-    That is opened only for the tensors that training has not changed, such as a vision tower's.
-    """
-
-    def __init__(
-        self,
-        source: dict[str, Any],
-        origin: ModelConfig,
-        shapes: dict[str, list[int]],
-        trained: Collection[str],
-    ) -> None:
-        self._settings = cleaned(source["config"])
-        library = LibraryModel(json.dumps(self._settings))
+    def __init__(self, stored: StoredModel) -> None:
+        source = self.source = self.trained_source = stored.source
+        library = LibraryModel(json.dumps(cleaned(source["config"])))
         params = (
-            ParamSpec(name, (*shape,), trainable=name in trained) for name, shape in shapes.items()
+            ParamSpec(name, tuple(shape), trainable=name in stored.trained)
+            for name, shape in stored.shapes.items()
         )
         unit = UnitSpec("model", LibraryBlock("layer", library), tuple(params))
-        self.model = ModelSpec("hf", (unit,), 0, None, library=library)
-        self._origin = origin
-        self._published = LibraryWeights(origin, self.model)
+        self.model = ModelSpec("transformers", (unit,), 0, None, library=library)
+        self._origin = stored.config.model
+        self._published = LibraryWeights(self._origin, self.model)
         self._tensors = {
             name: LazyTensor(dtype, (*source["shapes"][name],), partial(self._unchanged, name))
             for name, dtype in source["dtypes"].items()
@@ -58,10 +52,7 @@ class LibraryExport:
         self.model_class = CAUSAL_LM if class_names(source["config"])[1] == own else own
 
     def unrounded_modules(self, rounded: set[str]) -> tuple[str, ...] | None:
-        """What bitsandbytes must skip to round just these parameters, or None if it cannot.
-
-        It rounds no experts and no subclass of a linear map, and transposes a Conv1D first.
-        """
+        """bitsandbytes rounds no experts and no subclass of nn.Linear, and transposes a Conv1D."""
         modules = self._conversions.module.named_modules()
         linear = [path for path, module in modules if type(module) is nn.Linear]
         if not rounded <= {f"{path}.weight" for path in linear}:
@@ -104,49 +95,28 @@ class LibraryExport:
         for name, content in source["files"].items():
             write_settings(folder / Path(name).name, content)
 
-    def adapter(
-        self, lora: LoraConfig, base: str, revision: str | None, weights: WeightSource
-    ) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
-        """The settings and the tensors of a PEFT adapter."""
+    def adapter(self) -> Adapter:
         module = self._conversions.module
         params = self.model.params
-
-        def lazy(name: str, transposed: bool = False) -> LazyTensor:
-            def make() -> Tensor:
-                values = weights(params[name], params[name].shard())
-                return values.mT if transposed else values
-
-            shape = params[name].shape
-            return LazyTensor("F32", (*shape[:-2], *shape[-2:][:: -1 if transposed else 1]), make)
-
-        stacks = {}
-        for path, _ in module.named_parameters():
-            if f"{path}.lora_a" in params:
-                flipped = module.get_submodule(path.rpartition(".")[0]).is_transposed
-                matrices = (lazy(f"{path}.lora_{m}", flipped) for m in ("ba" if flipped else "ab"))
-                stacks[path] = StackAdapter(*matrices)
-        adapted = (name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a"))
-        targets = [path for path in adapted if path not in stacks]
-        tensors = {}
-        transposed = False
-        for target in targets:
-            transposed = not isinstance(module.get_submodule(target), nn.Linear)
-            for ours, theirs in zip("ab", "BA" if transposed else "AB", strict=True):
-                tensors[f"{target}.lora_{theirs}.weight"] = lazy(
-                    f"{target}.lora_{ours}", transposed
-                )
+        stacks = {
+            path: module.get_submodule(path.rpartition(".")[0]).is_transposed
+            for path, _ in module.named_parameters()
+            if f"{path}.lora_a" in params
+        }
+        paths = (name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a"))
+        maps = {
+            path: not isinstance(module.get_submodule(path), nn.Linear)
+            for path in paths
+            if path not in stacks
+        }
+        matrices = {}
+        for path, transposed in (maps | stacks).items():
+            first, second = (params[name] for name in lora_names(path, transposed))
+            matrices[path] = HubTensor((first,), transposed), HubTensor((second,), transposed)
         ends = module.get_input_embeddings(), module.get_output_embeddings()
-        paths = [f"{path}.weight" for path, each in module.named_modules() if each in ends]
-        names = {path: self._conversions.names[path] for path in paths}
-        tables = {path: lazy(name) for path, name in names.items() if params[name].trainable}
-        tied = len(set(names.values())) == 1
-        settings = peft_settings(lora, base, revision, targets, transposed, list(tables), tied)
-        if self.model_class != CAUSAL_LM:
-            # For CAUSAL_LM, peft would load a class in which the modules have other names.
-            mapping = {"base_model_class": self.model_class, "parent_library": module.__module__}
-            settings |= {"task_type": None, "auto_mapping": mapping}
-        named = {PEFT_PREFIX + name: tensor for name, tensor in (tensors | tables).items()}
-        return with_stack_adapters(settings, named, stacks)
+        table_paths = (f"{path}.weight" for path, each in module.named_modules() if each in ends)
+        tables = {path: params[self._conversions.names[path]] for path in table_paths}
+        return Adapter(matrices, tables, any(maps.values()), library=module.__module__)
 
 
 def _prefixes(path: str) -> Iterator[str]:

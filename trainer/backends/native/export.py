@@ -1,0 +1,61 @@
+"""Writes a model of a native family."""
+
+from pathlib import Path
+from typing import Any
+
+from trainer.backends.writer import StoredModel, Writer
+from trainer.hub.exported_config import builtin_source, with_length
+from trainer.hub.names import (
+    HEAD,
+    adapter_tensors,
+    hub_tensors,
+    model_family,
+    stacks_experts,
+    token_tables,
+)
+from trainer.hub.peft import Adapter
+from trainer.hub.usage import CAUSAL_LM
+from trainer.hub.writing import lazy_tensor, write_model_files
+from trainer.models.native import native_spec
+from trainer.models.parameters import NF4_BLOCK
+from trainer.nn.state import WeightSource
+
+
+class NativeWriter(Writer):
+    model_class = CAUSAL_LM
+
+    def __init__(self, stored: StoredModel) -> None:
+        architecture = stored.architecture
+        assert architecture
+        seq_len = stored.config.data.seq_len
+        self.model = native_spec("native", architecture, stored.config.lora, seq_len)
+        self.vocab = architecture.vocab
+        self.source = stored.source or builtin_source(self.model, seq_len)
+        longer = with_length(self.source["config"], architecture, seq_len)
+        self.trained_source = self.source | {"config": longer}
+
+    def write_model(self, folder: Path, source: dict[str, Any], weights: WeightSource) -> None:
+        dtypes = source["dtypes"]
+        tensors = hub_tensors(self.model, stacked=stacks_experts(dtypes))
+        # A source may leave the prefix out, and may hold a tied embedding under the head's name.
+        prefix = model_family(self.model).body_prefix
+        spelled = {HEAD: next(iter(tensors.values())), **tensors}
+        spelled |= {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+        entries = {name: lazy_tensor(spelled[name], weights, dtypes[name]) for name in dtypes}
+        write_model_files(folder, source, entries)
+
+    def adapter(self) -> Adapter:
+        return Adapter(
+            matrices=adapter_tensors(self.model),
+            tables=token_tables(self.model),
+            transposed=model_family(self.model).transposed,
+            # PEFT would take a short name, such as down_proj, for the experts' projection too.
+            has_short_names=not self.model.experts,
+        )
+
+    def unrounded_modules(self, rounded: set[str]) -> tuple[str, ...] | None:
+        """bitsandbytes rounds no experts, and takes GPT-2's q, k and v as one tensor."""
+        params = [self.model.params[name] for name in rounded]
+        if any(param.is_expert or param.numel % NF4_BLOCK for param in params):
+            return None
+        return (HEAD.removesuffix(".weight"),)
