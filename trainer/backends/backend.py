@@ -13,6 +13,7 @@ from trainer.models.units import ModelSpec
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from trainer.backends.writer import StoredModel, Writer
     from trainer.nn.attention.flash import Heads
     from trainer.nn.state import WeightSource
 
@@ -73,6 +74,11 @@ class Backend(ABC):
 
     def pretrained(self, source: ModelConfig) -> Pretrained:
         """Open the weights of `model.pretrained`. Only a backend that imports models has them."""
+        raise NotImplementedError
+
+    @staticmethod
+    def writer(stored: "StoredModel") -> "Writer":
+        """Return what exports a stored model. Only a backend with a format on the hub has one."""
         raise NotImplementedError
 
     def fixed_settings(self, published: dict[str, Any]) -> dict[str, str]:

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from torch import nn
 
 from trainer.backends.backend import Backend
-from trainer.backends.custom.units import custom_spec, users_units
+from trainer.backends.custom.building import users_units
+from trainer.backends.custom.describe import custom_spec
 from trainer.config.schema import Config
 from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource

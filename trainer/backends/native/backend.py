@@ -11,6 +11,7 @@ from trainer.models.native import native_spec
 from trainer.models.units import ModelSpec
 
 if TYPE_CHECKING:
+    from trainer.backends.writer import StoredModel, Writer
     from trainer.nn.attention.flash import Heads
 
 
@@ -59,6 +60,12 @@ class NativeBackend(Backend):
         from trainer.backends.native.weights import PretrainedWeights
 
         return PretrainedWeights(source, self.model)
+
+    @staticmethod
+    def writer(stored: "StoredModel") -> "Writer":
+        from trainer.backends.native.export import NativeWriter
+
+        return NativeWriter(stored)
 
     def quantized_names(self, lora: LoraConfig) -> set[str]:
         lora = replace(lora, targets=None)  # they may not suit this model, and change no rounding

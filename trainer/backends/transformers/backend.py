@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from trainer.backends.backend import Backend
 from trainer.backends.transformers.describe import library_spec, published_router_weight
+from trainer.backends.transformers.export import LibraryWriter
 from trainer.backends.transformers.skeleton import Json, skeleton
 from trainer.backends.transformers.structure import quantized_names
 from trainer.backends.transformers.weights import LibraryWeights
@@ -17,6 +18,7 @@ _FREE_SETTINGS = re.compile("dropout|pdrop|_token_id|use_cache|dtype|_name_or_pa
 
 
 class TransformersBackend(Backend):
+    writer = staticmethod(LibraryWriter)
     describe = staticmethod(library_spec)
     published_router_weight = staticmethod(published_router_weight)
 
