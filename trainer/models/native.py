@@ -61,7 +61,7 @@ def check_also_train(lora: LoraConfig) -> None:
         )
 
 
-def native_spec(kind: str, architecture: Architecture, lora: LoraConfig, seq_len: int) -> ModelSpec:
+def native_spec(architecture: Architecture, lora: LoraConfig, seq_len: int) -> ModelSpec:
     a = architecture
     family = family_of(architecture.family)
     if a.positions and seq_len > a.positions:
@@ -89,6 +89,5 @@ def native_spec(kind: str, architecture: Architecture, lora: LoraConfig, seq_len
         *(UnitSpec.of(f"layers.{n}.{b.kind}", b) for n, own in enumerate(layers) for b in own),
         UnitSpec.of("head", HeadBlock(stream, a.vocab, trains("head")), **tied),
     )
-    return ModelSpec(
-        kind, units, a.hidden, a.vocab, a, router_loss=a.router_loss if a.experts else None
-    )
+    router_loss = a.router_loss if a.experts else None
+    return ModelSpec("native", units, a.hidden, a.vocab, a, router_loss=router_loss)

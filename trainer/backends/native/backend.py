@@ -28,7 +28,7 @@ class NativeBackend(Backend):
             architecture = pretrained_architecture(config.model)
         else:
             architecture = configured_architecture(config.model, seq_len)
-        return native_spec("native", architecture, config.lora, seq_len)
+        return native_spec(architecture, config.lora, seq_len)
 
     def attention_name(self) -> str | None:
         is_fused = self._architecture.attention == "fused"
@@ -69,5 +69,5 @@ class NativeBackend(Backend):
 
     def quantized_names(self, lora: LoraConfig) -> set[str]:
         lora = replace(lora, targets=None)  # they may not suit this model, and change no rounding
-        params = native_spec("native", self._architecture, lora, seq_len=1).params
+        params = native_spec(self._architecture, lora, seq_len=1).params
         return {name for name, param in params.items() if param.quantized}
