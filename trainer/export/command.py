@@ -15,8 +15,8 @@ from trainer.errors import InputError, RunError
 from trainer.export.draft import drafting
 from trainer.export.model import ModelExport, open_sound
 from trainer.export.tokenizer import ExportedTokenizer
-from trainer.hub.tensor_files import LazyTensor
-from trainer.hub.writing import write_shards
+from trainer.hub.names import HubTensor
+from trainer.hub.writing import lazy_tensor, write_shards
 from trainer.models.parameters import ParamSpec
 
 
@@ -68,10 +68,8 @@ def _write_plain(stored: Checkpoint, draft: Path) -> None:
     """The user's function is not called: a checkpoint never makes code run."""
     manifest = stored.manifest
     params = [ParamSpec(name, tuple(manifest.shapes[name])) for name in manifest.pieces]
-    entries = {
-        p.name: LazyTensor("F32", p.shape, partial(read_shard, stored, p, p.shard()))
-        for p in params
-    }
+    weights = partial(read_shard, stored)
+    entries = {param.name: lazy_tensor(HubTensor((param,)), weights) for param in params}
     write_shards(draft, entries)
     if left_out := [name for name in manifest.shapes if name not in entries]:
         console.say(f"Frozen parameters are left out, as in checkpoints: {', '.join(left_out)}.")

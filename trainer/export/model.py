@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from trainer import console
-from trainer.backends.backend import backend_of
-from trainer.backends.native.export import NativeWriter
+from trainer.backends.backend import backend_class, backend_of
 from trainer.backends.writer import StoredModel, Writer
 from trainer.checkpoint import base as frozen
 from trainer.checkpoint.adapters import with_stored_targets
@@ -155,11 +154,7 @@ def _writer(manifest: Manifest, config: Config) -> Writer:
         trained=manifest.pieces,
         architecture=read_architecture(manifest.architecture) if manifest.architecture else None,
     )
-    if stored.architecture:
-        return NativeWriter(stored)
-    from trainer.backends.transformers.export import LibraryWriter
-
-    return LibraryWriter(stored)
+    return backend_class("native" if stored.architecture else "transformers").writer(stored)
 
 
 def _tell_of_length(source: dict[str, Any], trained: dict[str, Any]) -> None:

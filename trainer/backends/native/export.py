@@ -28,7 +28,7 @@ class NativeWriter(Writer):
         architecture = stored.architecture
         assert architecture
         seq_len = stored.config.data.seq_len
-        self.model = native_spec("native", architecture, stored.config.lora, seq_len)
+        self.model = native_spec(architecture, stored.config.lora, seq_len)
         self.vocab = architecture.vocab
         self.source = stored.source or builtin_source(self.model, seq_len)
         longer = with_length(self.source["config"], architecture, seq_len)

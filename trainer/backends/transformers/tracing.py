@@ -26,10 +26,10 @@ from trainer.models.blocks.library import LibraryBlock, Routed, Work
 from trainer.models.units import UnitSpec
 from trainer.nn.attention.kernels import forget_masks
 from trainer.nn.batch import microbatches
-from trainer.nn.build import lone_context
 from trainer.nn.gradients import accumulator, attach_accumulator
 from trainer.nn.grouped import Groups
 from trainer.nn.step import Job
+from trainer.nn.unit import lone_context
 
 _SHORT = 256  # tokens
 _LOOP_CALLS = 16  # so many more operations for twice the tokens mean a loop over them
