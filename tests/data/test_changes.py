@@ -1,6 +1,7 @@
 """A stored run is told how its data differs, and resumes if only this version reads it otherwise.
 
-Version 0.1.0 wrote the fixture: a run of two steps, and its prepared data. Never write it again.
+Version 0.1.0 wrote `FIXTURE`: a run of two steps, and its prepared data. Version 0.2.0 wrote
+`RENDERED`, a run of two steps on rendered chats, which it read as text. Never write them again.
 """
 
 import json
@@ -10,8 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.data.samples import chat, config_for, epoch, jsonl, megatron, opened, trained_runs
+from trainer.cli import main
 from trainer.config.compose import compose
 from trainer.data.changes import data_changes
 from trainer.data.provenance import is_same_tokenizer
@@ -22,6 +25,7 @@ from trainer.export.command import export
 from trainer.training.preflight import locate, ready
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "corrected-v1"
+RENDERED = Path(__file__).parent / "rendered-0.2"
 OVERRIDES = json.loads((FIXTURE / "overrides.json").read_text())
 MANIFEST = json.loads((FIXTURE / "run/checkpoints/step-2/manifest.json").read_text())
 
@@ -83,23 +87,72 @@ def _resume(world, config):
         return train(config, world, lambda: 0, lambda facts: None), said.getvalue()
 
 
-def test_the_stored_run_exports_and_resumes_on_the_corrected_data(harbour, pool):
-    def start(steps):
+@pytest.fixture
+def resume(pool):
+    """Trains the run in this folder up to a step, and gives what it said."""
+
+    def resume(steps):
+        overrides = json.loads(Path("overrides.json").read_text())
         quick = ["hardware=cpu", "partition=analytic", "wandb.mode=disabled", "run.dir=run"]
-        config = ready(compose([*OVERRIDES, *quick, f"train.steps={steps}"]))
+        config = ready(compose([*overrides, *quick, f"train.steps={steps}"]))
         ((status, said),) = pool(1).run(_resume, config)
-        assert status == 0 and "Training on data.path=" in said and "1 file: train.jsonl" in said
+        assert status == 0 and "Training on data.path=" in said
         return said
 
-    export(Path("run"), Path("out"), merge=False)
-    assert Path("out/model.safetensors").exists()
-    assert "could not be checked" in start(3)
-    assert "could not be checked" not in start(4)
-    rows = Path("run/metrics.jsonl").read_text().splitlines()
-    assert [json.loads(row)["step"] for row in rows] == [3, 4]
+    return resume
+
+
+def logged_steps():
+    return [json.loads(row)["step"] for row in Path("run/metrics.jsonl").read_text().splitlines()]
+
+
+def assert_exports(step, folder):
+    export(Path("run"), Path(folder), merge=False)
+    stored = load_file(f"run/checkpoints/step-{step}/rank-00000.safetensors")
+    table = load_file(f"{folder}/model.safetensors")["model.embed_tokens.weight"]
+    assert any(np.array_equal(table.ravel(), values.ravel()) for values in stored.values())
+
+
+def assert_reports(steps, capsys):
+    capsys.readouterr()
+    assert main(["report", "run"]) == 0
+    assert f"completed {steps} steps" in capsys.readouterr().out
+
+
+def test_a_run_of_0_1_0_goes_on_with_data_that_is_now_read_differently(harbour, resume, capsys):
+    assert_exports(2, "before")
+    said = resume(3)
+    assert "could not be checked" in said and "1 file: train.jsonl" in said
+    assert "could not be checked" not in resume(4)
+    assert logged_steps() == [3, 4]
+    assert_reports(4, capsys)
+    assert_exports(4, "after")
     jsonl(harbour / "train.jsonl", [chat("Tide?", "Low.")])
     with pytest.raises(InputError, match="holds other data: changed in size: train.jsonl"):
-        start(5)
+        resume(5)
+
+
+def test_a_run_of_0_2_0_goes_on_with_data_that_is_now_read_differently(
+    tmp_path, monkeypatch, resume, capsys
+):
+    monkeypatch.chdir(shutil.copytree(RENDERED, tmp_path / "copy"))
+    assert_reports(2, capsys)
+    assert_exports(2, "before")
+    file = Path("rendered.jsonl")
+    records = file.read_text()
+    file.write_text(records.replace("High", "Neap"))
+    with pytest.raises(InputError, match="holds other data"):
+        resume(3)
+    file.write_text(records)
+    said = resume(3)
+    assert "has not been edited, but this version reads it differently" in said
+    assert "10 chats in" in said
+    assert "reads it differently" not in resume(4)
+    assert logged_steps() == [1, 2, 3, 4]
+    manifest = json.loads(Path("run/checkpoints/step-4/manifest.json").read_text())
+    assert manifest["position"]["sequences"] == 8  # It did not start the data anew.
+    assert_reports(4, capsys)
+    assert_exports(4, "after")
 
 
 @pytest.fixture

@@ -1,0 +1,170 @@
+format: 1
+model:
+  kind: builtin
+  family: llama
+  layers: 1
+  hidden: 4
+  heads: 1
+  kv_heads: 1
+  head_dim: null
+  mlp: 4
+  experts: null
+  experts_per_token: null
+  expert_mlp: null
+  router_loss: null
+  vocab: 128
+  tie_embeddings: true
+  dropout: null
+  attention_dropout: 0.0
+  rope_theta: null
+  norm_eps: null
+  init_std: null
+  attention: fused
+  sliding_window: null
+  compile: null
+  pretrained: null
+  revision: null
+  backend: auto
+  _target_: null
+  args: {}
+  forward_ms: null
+  input_grad_ms: null
+  weight_grad_ms: null
+  layer_factors: null
+  slow_ranks: null
+  slow_factor: null
+  slow_steps: null
+mesh:
+  pp: 1
+  tp: 1
+  dp: 1
+  sequence_parallel: false
+  cp: null
+  ep: null
+  tp_overlap: true
+schedule:
+  kind: auto
+  microbatches: 2
+  chunks: null
+  balance: true
+partition:
+  kind: analytic
+  cuts: null
+  from_run: null
+  rebalance: false
+memory:
+  kind: auto
+  budget_gib: null
+  zero: auto
+  offload: none
+data:
+  path: /tmp/fixture/rendered.jsonl
+  dataset: null
+  subset: null
+  split: null
+  eval_split: null
+  fields: null
+  format: auto
+  field: null
+  tokenizer: null
+  chat_template: /tmp/fixture/chat.jinja
+  seq_len: 48
+  shuffle: true
+  document_mask: true
+  eos_id: null
+  eval_path: null
+  eval_fraction: 0.0
+optim:
+  kind: sgd
+  lr: 0.003
+  betas:
+  - 0.0
+  - 0.0
+  eps: 1.0e-08
+  weight_decay: 0.0
+  clip: 1.0
+  warmup_steps: 0
+  lr_decay: constant
+  decay_steps: null
+  decay_fraction: 0.2
+  min_lr: 0.0
+  lr_scaling: none
+  reference_batch_size: null
+hardware:
+  kind: cpu
+  device: cpu
+  devices: 1
+  stages: null
+  p2p_latency_ms: null
+  gpu_name: null
+  memory_gib: 23.5
+  peak_tflops: null
+  fp32_tflops: 0.1
+  memory_gb_per_s: 10.0
+  devices_per_node: 64
+  intra_node_gb_per_s: 1.5
+  inter_node_gb_per_s: 1.0
+  matmul_efficiency: 0.8
+  attention_efficiency: 0.4
+  bandwidth_efficiency: 0.8
+  kernel_us: 15.0
+  message_us: 150.0
+  host_memory_gib: null
+  host_gb_per_s: 5.0
+  price_per_hour: null
+launcher:
+  kind: local
+  hostfile: null
+  max_restarts: 0
+  nodes: null
+  gpus_per_node: null
+  time: null
+  partition: null
+  account: null
+  setup: []
+  sbatch: {}
+  signal_s: null
+  dry_run: false
+train:
+  steps: 2
+  epochs: null
+  tokens: null
+  batch_ramp: []
+  global_batch_size: 2
+  micro_batch_size: 1
+  precision: fp32
+  seed: 0
+  eval_every: 0
+  eval_batches: null
+  eval_at_start: false
+  noise_scale_every: 0
+  hang_timeout_s: 600.0
+run:
+  dir: /tmp/fixture/run
+  name: null
+  objective: null
+checkpoint:
+  enabled: true
+  every: 500
+  keep: 2
+  keep_every: 0
+  resume: auto
+  init_from: null
+  background: true
+  keep_best: false
+  new_data: false
+lora:
+  rank: 0
+  alpha: null
+  targets: null
+  also_train: []
+  quantize: none
+wandb:
+  mode: disabled
+  project: stagewise
+  entity: null
+  group: null
+  tags: []
+deepspeed:
+  reduce_bucket_size: 50000000
+  communication_data_type: fp32
