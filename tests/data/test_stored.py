@@ -66,6 +66,7 @@ def test_what_a_checkpoint_stores(data):
 
 def test_every_issue_has_a_stored_name_and_is_read_back():
     issues = {issue: Tally(n + 1, 0, "line 1") for n, issue in enumerate(Issue)}
-    facts = stored.SourceFacts(True, False, True, 3, ["a note"], issues, [4, 5], "an error")
+    largest = stored.LargestToken(7, 1, "line 2")
+    facts = stored.SourceFacts(True, False, True, 3, ["a note"], issues, [4, 5], largest, "error")
     written = json.loads(json.dumps(stored.write_facts(facts)))
     assert stored.read_facts(written) == facts

@@ -212,4 +212,4 @@ def test_a_record_may_give_the_template_variables(outcome):
 def test_the_endings_of_a_turn_include_that_of_a_tool_call():
     source = FAITHFUL.replace("<|im_end|>", "{{ '<|eot|>' if m.tool_calls else '<|im_end|>' }}")
     specials = ["<|im_start|>", "<|im_end|>", "<|eot|>"]
-    assert chats.turn_endings(source, {}, specials) == ["<|im_end|>", "<|eot|>"]
+    assert chats.ChatTemplate(source, {}, specials).endings() == ["<|im_end|>", "<|eot|>"]

@@ -185,7 +185,7 @@ def _sameness(old: dict[str, Any], new: dict[str, Any], corpus: Corpus) -> str |
     if files is None:  # The other tool has cleared its cache.
         return "has files of the same names and sizes, side files apart"
     with suppress(InputError):
-        if provenance.content_of(files, not corpus.entry) == old["content"]:
+        if provenance.earlier_content(files, not corpus.entry) == old["content"]:
             return _NOT_EDITED
     return None
 

@@ -27,15 +27,12 @@ class Corpus:
     held_out: Windows | PackedChats | None
     tokenizer: Tokenizer | None = None  # token files need none
     entry: cache.CacheEntry | None = None
+    facts: entries.SourceFacts | None = None
     content: str = ""  # for token files, a digest that no setting changes
 
     @property
     def is_chat(self) -> bool:
         return isinstance(self.rows, PackedChats)
-
-    @property
-    def facts(self) -> entries.SourceFacts | None:
-        return entries.read_facts(self.entry.facts) if self.entry else None
 
     def rows_by_file(self) -> list[range]:
         """Return the rows of each file. The corpus must be read whole and in order."""
@@ -63,14 +60,14 @@ def open_corpus(
         return _of_token_files(source, data, vocab, fraction)
 
     tokenizer = _tokenizer(config, vocab)
-    entry = tokenized(source, config, tokenizer, vocab)
+    entry, facts = tokenized(source, config, tokenizer, vocab)
     tokens = entry.arrays["tokens"]
     starts = entry.arrays["starts"]
-    facts = entries.read_facts(entry.facts)
     if not facts.is_chat:
         shards = [TokenFile(tokens, starts)]
         windows = Windows(shards, 0, tokens.length, data.seq_len, None, True)
-        return Corpus(source, entry.digest, *_split(source, windows, fraction), tokenizer, entry)
+        halves = _split(source, windows, fraction)
+        return Corpus(source, entry.digest, *halves, tokenizer, entry, facts)
 
     held = max(1, round(starts.length * fraction)) if fraction else 0
     if held == starts.length:
@@ -82,7 +79,7 @@ def open_corpus(
             f"{source.name} has no token to {'evaluate' if len(rows) else 'train'} on: no answer "
             f"starts within data.seq_len={data.seq_len} tokens. Raise data.seq_len."
         )
-    return Corpus(source, entry.digest, rows, held_out, tokenizer, entry)
+    return Corpus(source, entry.digest, rows, held_out, tokenizer, entry, facts)
 
 
 def _of_token_files(source: Source, data: DataConfig, vocab: int | None, fraction: float) -> Corpus:

@@ -51,7 +51,7 @@ def pack(
     low, high = share or (0, count)
 
     def build(writer: cache.Writer) -> dict[str, Any]:
-        facts = dict.fromkeys(entries.PACKING_COUNTS, 0)
+        facts = dict.fromkeys(("chats", "tokens", "trained", "truncated", "dropped"), 0)
 
         def sizes(order: Iterable[int]) -> Iterator[tuple[int, int]]:
             for chat in order:

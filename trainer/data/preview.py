@@ -81,12 +81,11 @@ def usage(corpus: Corpus, seq_len: int) -> str:
 
 def evaluation(corpus: Corpus, rows: Windows | PackedChats, seq_len: int, sampled: int) -> str:
     """Say how many of a source's held-out rows the sample takes."""
+    advice = " To evaluate more, raise train.eval_batches." if sampled < len(rows) else ""
     return (
         f"Evaluating on {sampled:,} of {counted(len(rows), 'sequence')} "
         f"{'held out of' if rows is corpus.held_out else 'from'} {_origin(corpus.source)}. "
-        f"In all: {_size(corpus, rows, seq_len)}."
-        + " To evaluate more, raise train.eval_batches."
-        * (sampled < len(rows))
+        f"In all: {_size(corpus, rows, seq_len)}.{advice}"
     )
 
 

@@ -76,7 +76,7 @@ def sources(corpora: list[Corpus]) -> list[dict[str, Any]]:
     return [_source(corpus) | {"share": str(corpus.source.weight / total)} for corpus in corpora]
 
 
-def content_of(files: Sequence[Path], are_tokens: bool) -> str:
+def earlier_content(files: Sequence[Path], are_tokens: bool) -> str:
     """Return the `content` of a source with these files, from a version that read no index but
     Megatron's."""
     if not are_tokens:

@@ -67,8 +67,8 @@ class HuggingFace:
     @cached_property
     def digest(self) -> str:
         """Of the vocabulary's files and the named tokens, as every release's checkpoints hold."""
-        hashes = map(_sha256, tokenizer_files.vocabulary_files(self.files))
-        return digest_of(list(hashes), self._named)
+        files = tokenizer_files.vocabulary_files(self.files)
+        return digest_of(cache.checksums(files), self._named)
 
     @cached_property
     def files_digest(self) -> str:
@@ -207,10 +207,6 @@ class HuggingFace:
 Tokenizer = Bytes | HuggingFace
 
 
-def _sha256(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
-
-
 def _table(pairs: list[tuple[int, int]]) -> NDArray[np.int64]:
     return np.fromiter(chain.from_iterable(pairs), np.int64).reshape(-1, 2)  # faster than np.array
 
@@ -243,13 +239,13 @@ def vocabulary_advice(model: ModelConfig, tokenizer: Tokenizer, largest_id: int)
     """The ways out when the tokenizer gives an id that the model has no row for."""
     size = max(tokenizer.size, largest_id + 1)
     other = "give the model's own tokenizer as data.tokenizer."
-    if model.kind == "hf":
+    if model.pretrained:
         return (
             f"To add tokens, call resize_token_embeddings({size}) on the model in transformers, "
             "save it and the tokenizer with save_pretrained, and give that folder as "
             f"model.pretrained. Otherwise {other}"
         )
-    if model.kind == "custom":
+    if model._target_:
         return f"Give the token tables of model._target_={model._target_} {size} rows, or {other}"
     return f"Set model.vocab={size}, or {other}"
 

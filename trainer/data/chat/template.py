@@ -68,8 +68,8 @@ class ChatTemplate:
                 f"{error.message} Name a correct one with data.chat_template=FILE."
             ) from None
         longest_first = sorted(specials, key=len, reverse=True)
-        self._special = re.compile(rf"\s*(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._frame = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._special = re.compile(rf"\s*(?:{self._frame.pattern})")
         try:
             self._opening, self._closing = self._probe()
         except BadRecord:  # it insists on more, such as a system prompt
@@ -128,7 +128,8 @@ class ChatTemplate:
         )
 
     def endings(self) -> list[str]:
-        """See `turn_endings`. Some templates insist on a system prompt or on tools."""
+        """Return the trained texts that close an answer or a tool call, such as "<|im_end|>"."""
+        # Some templates insist on a system prompt or on tools.
         function = {"name": "f", "description": "?", "parameters": {"properties": {}}}
         tools = [{"type": "function", "function": function}]
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
@@ -279,12 +280,6 @@ class ChatTemplate:
             f"message {turn + 1} cannot be found in what the chat template makes of this chat. "
             f"Give {_TAGGED_TEMPLATE}."
         )
-
-
-def turn_endings(source: str, named_tokens: dict[str, str], specials: list[str]) -> list[str]:
-    """The trained text that closes an assistant's turn under this template, such as "<|im_end|>".
-    A tool call may have another one."""
-    return ChatTemplate(source, named_tokens, specials).endings()
 
 
 def trained_turns(chat: Chat) -> list[int]:

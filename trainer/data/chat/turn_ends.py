@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from trainer.data.chat.template import ChatTemplate, turn_endings
+from trainer.data.chat.template import ChatTemplate
 from trainer.data.records.fields import BadRecord
 from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokenizer_files import DEFAULT
@@ -15,10 +15,11 @@ def end_of_turn_tokens(tokenizer: Tokenizer, templates: dict[str, str]) -> list[
     # Training uses no other templates than these two.
     for name in sorted(templates.keys() & {DEFAULT, "tool_use"}):
         try:
-            endings = turn_endings(templates[name], tokenizer.named_tokens, tokenizer.specials)
+            template = ChatTemplate(templates[name], tokenizer.named_tokens, tokenizer.specials)
         except InputError:  # A template that does not compile has rendered nothing.
             continue
-        for ids, _ in tokenizer.encode([ending.rstrip() for ending in endings], offsets=False):
+        endings = [ending.rstrip() for ending in template.endings()]
+        for ids, _ in tokenizer.encode(endings, offsets=False):
             if len(ids) and ids[-1] in tokenizer.added_tokens:
                 tokens.append(int(ids[-1]))
     return tokens

@@ -23,7 +23,8 @@ def columnar_records(
     n = 0
     try:
         for names, batch in _parquet(file, raw, needed) if is_parquet else _arrow(raw, needed):
-            is_large, blank = batch.nbytes > json_files.RECORD_LIMIT, dict.fromkeys(names)
+            is_large = batch.nbytes > json_files.RECORD_LIMIT
+            blank = dict.fromkeys(names)
             with_json = [field for field in batch.schema if "arrow.json" in str(field.type)]
             for record in batch.to_pylist():
                 n += 1

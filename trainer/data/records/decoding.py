@@ -28,14 +28,12 @@ def read_text(file: Path) -> str:
         return "".join(text_blocks(file, raw, None))
 
 
-def check_encoding(encoding: str) -> None:
+def is_encoding(name: str) -> bool:
     try:
-        "a".encode(encoding)
+        "a".encode(name)
     except (LookupError, ValueError):
-        raise InputError(
-            f"data.encoding={encoding} is not the name of a text encoding. Give one that Python "
-            "knows, such as utf-8, cp1252, cp1250, shift_jis or gb18030."
-        ) from None
+        return False
+    return True
 
 
 def text_blocks(file: Path, raw: BinaryIO, unmarked: str | None) -> Iterator[str]:
@@ -51,8 +49,12 @@ def text_blocks(file: Path, raw: BinaryIO, unmarked: str | None) -> Iterator[str
     advice = "Save the file as UTF-8."
     if encoding not in ("utf-8-sig", "utf-16", "utf-32"):
         encoding = unmarked or "utf-8"
-        check_encoding(encoding)
         advice = _NAME_THE_ENCODING if unmarked else advice
+    if not is_encoding(encoding):
+        raise InputError(
+            f"data.encoding={encoding} is not the name of a text encoding. Give one that Python "
+            "knows, such as utf-8, cp1252, cp1250, shift_jis or gb18030."
+        )
     start = head.decode(encoding, errors="replace")
     if len(re.findall(r"[\x00-\x08\x0e-\x1a]", start)) > max(2, len(head) // 25):
         raise InputError(

@@ -236,7 +236,7 @@ class Reader:
             if isinstance(content, Pair):
                 turns = zip(("user", "assistant"), content, strict=True)
                 content = Chat([{"role": role, "content": said} for role, said in turns])
-            (text, spans) = self._render(content)
+            text, spans = self._render(content)
             is_bare = False
         if spans:
             check_length(utf8_bytes=len(_encodable(text).encode()))
@@ -253,7 +253,8 @@ class Reader:
     def _compile(self, name: str) -> ChatTemplate:
         tokenizer = self._tokenizer
         if name not in self._templates and (self._templates or not isinstance(tokenizer, Bytes)):
-            others = f" named 'default', only {', '.join(self._templates)}" * bool(self._templates)
+            names = ", ".join(self._templates)
+            others = f" named 'default', only {names}" if names else ""
             raise InputError(
                 f"{self._source.name} holds chats, but the tokenizer {tokenizer.name} has no chat "
                 f"template{others}. Give one with data.chat_template=FILE, or use a chat model."
@@ -268,13 +269,13 @@ class Reader:
         line = 1
         opens = True
         for part in parts:
-            text = text + part
+            text += part
             at = 0
             while len(text) - at > BLOCK:
                 gap = _LAST_GAP.match(text, at, at + BLOCK)
                 cut = gap.end() if gap else text.rfind("\n", at, at + BLOCK) + 1 or at + BLOCK
                 yield piece(place or f"from line {line}", text[at:cut], opens, False)
-                line = line + text.count("\n", at, cut)
+                line += text.count("\n", at, cut)
                 opens = False
                 at = cut + bool(gap and self._tokenizer.adds_space)
             text = text[at:]

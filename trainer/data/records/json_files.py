@@ -1,4 +1,8 @@
-"""Reads the records of JSON and JSONL files, one at a time."""
+"""Reads the records of JSON and JSONL files, one at a time.
+
+`json` parses every value, and this file only finds where each starts. ijson would not do: it gives
+no line numbers, refuses NaN, and turns half of a character into "?" without a word.
+"""
 
 import gc
 import json

@@ -70,8 +70,8 @@ def sentences(issues: dict[Issue, Tally], files: list[str]) -> list[str]:
     """Return a sentence for each issue, with its count and the first record that has it."""
     lines = []
     for issue in filter(issues.get, Issue):
-        (what, unit, advice) = issue.value
-        (count, file, place) = issues[issue]
+        what, unit, advice = issue.value
+        count, file, place = issues[issue]
         first = f"first in {files[file]}, {place}"
         lines.append(f"{what.format(counted(count, unit))} ({first}). {advice}".strip())
     return lines

@@ -113,7 +113,7 @@ def lines_of(file: Path, blocks: Iterator[str]) -> Iterator[str]:
         for end in whole:
             yield "".join([*parts, end, "\n"]).removeprefix("\ufeff")
             parts = []
-            number = number + 1
+            number += 1
             held = 0
         parts.append(rest)
         if (held := held + len(rest)) > json_files.RECORD_LIMIT:

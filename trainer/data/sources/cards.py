@@ -1,10 +1,10 @@
 """How a data set's card says that its files are read. Each option is applied or refused."""
 
-import codecs
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.data.records.decoding import is_encoding
 from trainer.errors import InputError
 
 _WITHOUT_EFFECT = {
@@ -96,7 +96,7 @@ def _is_applicable(name: str, value: Any, given: dict[str, Any]) -> bool:
         case "header" | "skiprows", int():
             return value >= 0
         case "encoding", str():
-            return _is_encoding(value)
+            return is_encoding(value)
         case "sample_by", _:
             return value in ("line", "paragraph", "document")
         case "quoting", _:
@@ -104,12 +104,3 @@ def _is_applicable(name: str, value: Any, given: dict[str, Any]) -> bool:
         case "doublequote" | "skipinitialspace" | "keep_linebreaks", bool():
             return True
     return name == "field" and isinstance(value, str)
-
-
-def _is_encoding(name: str) -> bool:
-    try:
-        "".encode(name)
-        codecs.getincrementaldecoder(name)
-    except LookupError:
-        return False
-    return True

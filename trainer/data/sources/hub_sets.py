@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from trainer import console
 from trainer.data.records.ledger import counted
-from trainer.data.store import cache as store
+from trainer.data.store import cache
 from trainer.data.store.entries import digest_of
 from trainer.errors import InputError
 
@@ -35,7 +35,7 @@ def commit_of(dataset: str, refresh: bool = False) -> str:
     if COMMIT.fullmatch(revision):
         return revision
     key = digest_of("commit", name, revision or "main")
-    if (known := store.recalled(key)) and not refresh:
+    if (known := cache.recalled(key)) and not refresh:
         return str(known)
     try:
         with requests_for(dataset):
@@ -45,7 +45,7 @@ def commit_of(dataset: str, refresh: bool = False) -> str:
             raise
         console.tell(f"data.dataset={dataset}: without the hub, the cached commit {known} is read.")
         return str(known)
-    store.remember(key, commit)
+    cache.remember(key, commit)
     return commit
 
 
@@ -85,11 +85,12 @@ def downloaded(name: str, commit: str, paths: list[str], advice: str = "") -> li
     """Return the files at these paths of the commit, after fetching those that are not cached.
     `advice` says how to fetch less."""
     import huggingface_hub
+    from rich.filesize import decimal
 
     if missing := [path for path in paths if not cached(name, commit, path)]:
         with requests_for(name):
             size = _size(name, commit, missing)
-            amount = f"{counted(len(missing), 'file')} of {_shown(size)}"
+            amount = f"{counted(len(missing), 'file')} of {decimal(size)}"
             _check_room(f"data.dataset={name} needs {amount}", size, advice)
             console.tell(f"data.dataset={name}: downloading {amount}. {advice}".strip())
             fetch = partial(
@@ -104,7 +105,7 @@ def _size(name: str, commit: str, paths: list[str]) -> int:
     sizes: dict[str, int] = {}
     for folder in {posixpath.dirname(path) for path in paths}:
         key = digest_of("sizes", name, commit, folder)
-        sizes |= store.remembered(key, partial(_sizes_in, name, commit, folder))
+        sizes |= cache.remembered(key, partial(_sizes_in, name, commit, folder))
     return sum(sizes.get(path, 0) for path in paths)
 
 
@@ -117,20 +118,15 @@ def _sizes_in(name: str, commit: str, folder: str) -> dict[str, int]:
 
 def _check_room(needs: str, size: int, advice: str) -> None:
     from huggingface_hub import constants
-
-    cache = Path(constants.HF_HUB_CACHE).absolute()
-    free = shutil.disk_usage(next(f for f in (cache, *cache.parents) if f.exists())).free
-    if size > free:
-        raise InputError(
-            f"{needs}, but the disk of {cache} has {_shown(free)} free. Set HF_HUB_CACHE to a "
-            f"folder with more room. {advice}".strip()
-        )
-
-
-def _shown(size: int) -> str:
     from rich.filesize import decimal
 
-    return decimal(size)
+    folder = Path(constants.HF_HUB_CACHE).absolute()
+    free = shutil.disk_usage(next(f for f in (folder, *folder.parents) if f.exists())).free
+    if size > free:
+        raise InputError(
+            f"{needs}, but the disk of {folder} has {decimal(free)} free. Set HF_HUB_CACHE to a "
+            f"folder with more room. {advice}".strip()
+        )
 
 
 def cached(name: str, commit: str, path: str) -> Path | None:

@@ -109,7 +109,7 @@ def stamps(files: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
 
 
 def content_digest(files: Sequence[Path]) -> str:
-    return digest_of(_checksums(files))
+    return digest_of(checksums(files))
 
 
 def is_digested(files: Sequence[Path]) -> bool:
@@ -120,8 +120,8 @@ def _memo(key: str) -> Path:
     return cache_dir() / "data" / "digests" / key
 
 
-def _checksums(files: Sequence[Path]) -> list[str]:
-    """The files are read only if one of them has been touched since the last call."""
+def checksums(files: Sequence[Path]) -> list[str]:
+    """Return each file's SHA-256. They are read only if one was touched since the last call."""
     seen = stamps(files)
 
     def compute() -> list[str]:
@@ -139,9 +139,10 @@ def _checksums(files: Sequence[Path]) -> list[str]:
 
 def remembered(key: str, compute: Callable[[], Any]) -> Any:
     """Compute a small result once, and keep it if the cache can be written."""
-    if (content := _read_memo(key)) is not None:
-        return content["value"]
-    remember(key, value := compute())
+    value = recalled(key)
+    if value is None:
+        value = compute()
+        remember(key, value)
     return value
 
 
@@ -153,13 +154,9 @@ def remember(key: str, value: Any) -> None:
 
 def recalled(key: str) -> Any:
     """Return what was remembered under `key`, or None."""
-    return (_read_memo(key) or {}).get("value")
-
-
-def _read_memo(key: str) -> dict[str, Any] | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         if _is_sealed(content := json.loads(_memo(key).read_text())):
-            return dict(content)
+            return content["value"]
     return None
 
 
@@ -186,14 +183,16 @@ def _open(folder: Path) -> CacheEntry | None:
             return None
         arrays = {}
         for name, array in meta["arrays"].items():
-            file, dtype, length = folder / f"{name}.bin", array["dtype"], array["length"]
+            file = folder / f"{name}.bin"
+            dtype = array["dtype"]
+            length = array["length"]
             if dtype not in _DTYPES or type(length) is not int:
                 return None
             arrays[name] = StoredArray(file, np.dtype(dtype), length, is_cached=True)
             if file.stat().st_size != arrays[name].end:
                 return None
-        checksums = _checksums([array.path for array in arrays.values()])
-        if digest_of(dict(zip(arrays, checksums, strict=True))) == meta["digest"]:
+        digests = checksums([array.path for array in arrays.values()])
+        if digest_of(dict(zip(arrays, digests, strict=True))) == meta["digest"]:
             return CacheEntry(folder, meta["digest"], arrays, meta["facts"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         pass

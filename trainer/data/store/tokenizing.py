@@ -48,8 +48,8 @@ def is_tokenized(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool
 
 def tokenized(
     source: Source, config: Config, tokenizer: Tokenizer, vocab: int | None
-) -> cache.CacheEntry:
-    """Return the source's cache entry, and build it if needed."""
+) -> tuple[cache.CacheEntry, entries.SourceFacts]:
+    """Return the source's cache entry with its facts, and build it if needed."""
     data = config.data
     templates = chat_templates(data.chat_template, tokenizer.files)
     stamps = cache.stamps(source.files)
@@ -97,13 +97,15 @@ def tokenized(
             notes=reader.notes[:10],
             issues=reader.ledger.issues,
             documents_per_file=[output.documents[file] for file in range(len(source.files))],
+            largest=output.largest,
             misfit=reader.misfit or "",
         )
-        return entries.write_facts(facts) | entries.write_largest(output.largest)
+        return entries.write_facts(facts)
 
     entry = cache.cached(_key(source, data, tokenizer), build)
-    check(entries.read_largest(entry.facts), entries.read_facts(entry.facts).is_pretokenized)
-    return entry
+    facts = entries.read_facts(entry.facts)
+    check(facts.largest, facts.is_pretokenized)
+    return entry, facts
 
 
 def _nothing_to_train_on(source: Source, reader: Reader) -> InputError:
