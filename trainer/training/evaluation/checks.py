@@ -18,9 +18,7 @@ from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import InputError
 
 
-def check_held_out(
-    config: Config, manifest: Manifest, sets: Mapping[str, Dataset], sampled: int = 0
-) -> list[str]:
+def check_held_out(config: Config, manifest: Manifest, sets: Mapping[str, Dataset]) -> list[str]:
     """Refuse another tokenizer, and return the warnings about data that the run trained on."""
     trained = stored_config(manifest.config)
     is_tokenized = any(each.fingerprint["data.tokenizer"] != "none" for each in sets.values())
