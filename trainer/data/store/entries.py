@@ -40,9 +40,10 @@ def write_facts(facts: SourceFacts) -> dict[str, Any]:
 
 
 def read_facts(stored: dict[str, Any]) -> SourceFacts:
-    issues = {Issue[name]: Tally(*tally) for name, tally in stored["issues"].items()}
-    largest = LargestToken(*stored["largest"])
-    return SourceFacts(**stored | {"issues": issues, "largest": largest})
+    values = dict(stored)
+    values["issues"] = {Issue[name]: Tally(*tally) for name, tally in stored["issues"].items()}
+    values["largest"] = LargestToken(*stored["largest"])
+    return SourceFacts(**values)
 
 
 def digest_of(*facts: Any) -> str:
