@@ -7,6 +7,7 @@ defaults:
   - partition: profile
   - memory: auto
   - data: sample
+  - loss: cross_entropy
   - optim: adamw
   - hardware: auto
   - launcher: local

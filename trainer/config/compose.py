@@ -31,7 +31,7 @@ _LORA_LR_FACTOR = 10
 _REPLACED_WHOLE = ("model", "mesh", "hardware")
 # An evaluation takes these from its checkpoint. The layout is chosen for the devices at hand.
 _OF_AN_EVALUATION = (
-    *("model.", "lora.", "data.", "optim.", "train.seed", "train.precision"),
+    *("model.", "lora.", "data.", "loss.", "optim.", "train.seed", "train.precision"),
     *("train.eval_batches", "train.hang_timeout_s"),
 )
 _SPLITTING = {"mesh.pp", "mesh.tp", "mesh.cp"}

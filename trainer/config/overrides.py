@@ -20,7 +20,7 @@ from trainer.errors import InputError
 
 GROUPS = (
     *("model", "mesh", "schedule", "partition", "memory"),
-    *("data", "optim", "hardware", "launcher", "experiment"),
+    *("data", "loss", "optim", "hardware", "launcher", "experiment"),
 )
 
 _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|int|float)\(.*\)")

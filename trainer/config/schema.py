@@ -136,6 +136,11 @@ class DataConfig:
 
 
 @dataclass(frozen=True)
+class LossConfig:
+    kind: str = key("cross_entropy", RESULT, choices=("cross_entropy",))
+
+
+@dataclass(frozen=True)
 class OptimConfig:
     kind: str = key("adamw", PLAN, choices=("adamw", "sgd"))
     lr: float = key(3e-4, RESULT, zero=True)
@@ -265,6 +270,7 @@ class Config:
     partition: PartitionConfig = field(default_factory=PartitionConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
     launcher: LauncherConfig = field(default_factory=LauncherConfig)

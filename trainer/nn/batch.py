@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainer.data.sequences import IGNORED, Sequences
+from trainer.losses.loss import Targets
 
 
 def seed_of(*key: object) -> int:
@@ -60,6 +61,9 @@ class Batch:
     def own(self, whole: Tensor) -> Tensor:
         """This batch's part of a (sequences, seq_len, …) tensor, with its tokens end to end."""
         return whole[:, self.start : self.start + self.tokens.shape[1]].flatten(0, 1)
+
+    def targets(self) -> Targets:
+        return Targets(self.labels.flatten() != IGNORED, self.positions.flatten())
 
     @cached_property
     def unpadded(self) -> Tensor:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from trainer.config.schema import LossConfig
+from trainer.losses.registry import loss_of
 from trainer.nn.batch import Batch
 from trainer.parallel.stopwatch import Stopwatch
 
@@ -22,8 +24,9 @@ class Collected(NamedTuple):
 
 
 class StepContext:
-    def __init__(self, watch: Stopwatch) -> None:
+    def __init__(self, watch: Stopwatch, loss: LossConfig | None = None) -> None:
         self.watch = watch
+        self.loss = loss_of(loss or LossConfig())
         self.router_scale = 0.0  # by which one layer's router loss for one sequence is multiplied
         self.choices: list[tuple[str, Batch, Tensor]] | None = None  # `verify` gives it a list
         self._deferred: list[Job] | None = None
@@ -42,7 +45,7 @@ class StepContext:
             self._deferred.append(weight_gradient)
 
     def add_loss(self, term: Tensor) -> None:
-        """Add a scalar to what is minimized. Like the cross-entropy, it is a sum over tokens.
+        """Add a scalar to what is minimized. It is divided by the divisor of the run's loss.
 
         Its backward always starts from a gradient of 1, so a unit applies any weight itself.
         """

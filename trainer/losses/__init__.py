@@ -1,0 +1,1 @@
+"""What training minimizes. A loss uses only the methods of tensors, and so imports no torch."""
