@@ -265,7 +265,7 @@ def _packed(world, overrides):
     for document in zip(*pieces, strict=True):
         loss = loss + plain.losses(weights, Batch(*document)).sum() / 45
     loss.backward()
-    assert trained.supervised == 45
+    assert trained.divisor == 45
     assert trained.loss == pytest.approx(loss.item(), rel=1e-6)
     floor = 1e-7 * trained.grad_norm
     for part in session.engine.store.fragments():

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.backends.build import rank_context
 from trainer.config.schema import Config
-from trainer.data.sequences import IGNORED
 from trainer.engine.devices import require_precision
 from trainer.engine.executor import Execution, Executor
 from trainer.engine.memory import MemoryMeter, distinct_bytes
@@ -18,9 +18,9 @@ from trainer.engine.overrides import StagedEngine, StagedModule
 from trainer.engine.store import ParameterStore
 from trainer.engine.timings import RankTimings, summarize
 from trainer.engine.transport import Links
+from trainer.losses.loss import Targets
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch
-from trainer.nn.build import rank_context
 from trainer.nn.mixture import ROUTER_LOSS
 from trainer.nn.state import WeightSource
 from trainer.parallel import connecting
@@ -37,9 +37,14 @@ class StepResult:
 
     loss: float
     grad_norm: float
-    supervised: int
+    divisor: int  # of the loss. It is 0 if the step had nothing to learn from
     timings: RankTimings
+    metrics: dict[str, float]  # those of the loss
     router_loss: float | None = None  # without its weight
+
+    @property
+    def supervised(self) -> int:
+        return self.divisor
 
     @property
     def skipped(self) -> bool:
@@ -120,44 +125,47 @@ class Engine(StagedEngine):
             watch.switch("wait")
             terms = self._open(batches)
             opening = watch.switch("other")
-            batches = self._own(batches)
             reduction = store.reduction()
-            execution = self._executor.run(self._program, batches, reduction)
+            execution = self._executor.run(self._program, self._own(batches), reduction)
             store.reduce(reduction)
             watch.switch("optimizer")
             share = store.squared_norm()
             watch.switch("wait")
-            shares = share, execution.sums.get(ROUTER_LOSS, 0.0), *self._loss(execution, batches)
-            squares, routing, loss, supervised = self._totals(*shares)
-            count = max(supervised, 1)
+            squares, routing, loss, divisor, *sums = self._totals(
+                share, execution.sums.get(ROUTER_LOSS, 0.0), *self._loss_shares(execution, batches)
+            )
+            count = max(divisor, 1)
             loss = loss / count
             norm = math.sqrt(squares) / count
-            if supervised and math.isfinite(loss + norm):
+            if divisor and math.isfinite(loss + norm):
                 self.world.doing("updating the weights")
                 watch.switch("optimizer")
                 store.step(lr, count * max(1, norm / self._clip if self._clip else 1))
             laps = watch.laps()
         timings = summarize(laps, opening, execution, self.memory, self.layout, self.world)
-        return StepResult(loss, norm, int(supervised), timings, routing / terms if terms else None)
+        names = self.context.step.loss.metric_names
+        metrics = {name: total / count for name, total in zip(names, sums, strict=True)}
+        router_loss = routing / terms if terms else None
+        return StepResult(loss, norm, int(divisor), timings, metrics, router_loss)
 
     def _open(self, batches: Sequence[Batch]) -> int:
-        """Meet the other ranks, and return of how many terms the router's loss is the mean."""
+        """Synchronize the ranks and set the router loss's scale. Return its denominator."""
         if (weight := self._model.router_loss) is None:
             self.world.barrier()
             return 0
-        counts = [count for batch in batches for count in batch.supervised]
-        counts *= not (self.place.stage or self.place.cp or self.place.tp)
-        tokens, sequences = self._totals(sum(counts), sum(map(bool, counts)))
+        own_sequences = sum(bool(count) for batch in batches for count in batch.supervised)
+        divisor, sequences = self._totals(
+            self._divisor_share(batches), own_sequences if self._is_counting_rank else 0
+        )
         terms = max(1, int(sequences)) * self._model.sparse_layers
-        # All gradients are later divided by the number of supervised tokens.
-        self.context.step.router_scale = weight * tokens / terms
+        # All gradients are later divided by the loss's divisor.
+        self.context.step.router_scale = weight * divisor / terms
         return terms
 
     def _own(self, batches: Sequence[Batch]) -> list[Batch]:
         """This rank's part of each microbatch."""
         mesh = self.layout.mesh
-        library = self._model.library
-        if mesh.ep > 1 and library and not library.packs:
+        if mesh.ep > 1 and self._model.calls_per_document:
             # It is called once for each document, and ep's ranks must make equal numbers of calls.
             own = [len(b.documents.lengths if b.documents else b.tokens) for b in batches]
             dist.all_reduce(most := torch.tensor(own), dist.ReduceOp.MAX, self.world.control)
@@ -167,13 +175,12 @@ class Engine(StagedEngine):
         return [batch.part(mesh.cp, self.place.cp) for batch in batches]
 
     def eval_batch(self, batches: Sequence[Batch]) -> tuple[float, int]:
-        """Return the summed loss of a global batch, and its number of supervised tokens."""
-        batches = self._own(batches)
+        """Return the summed loss of a global batch, and its divisor."""
         with torch.no_grad():
-            execution = self._executor.run(self._forward_program, batches)
-        loss, supervised = self._totals(*self._loss(execution, batches))
+            execution = self._executor.run(self._forward_program, self._own(batches))
+        loss, divisor, *_ = self._totals(*self._loss_shares(execution, batches))
         self.watch.laps()
-        return loss, int(supervised)
+        return loss, int(divisor)
 
     @property
     def _probes_apart(self) -> bool:
@@ -209,13 +216,26 @@ class Engine(StagedEngine):
     def _forward_program(self) -> Program:
         return self.layout.evaluation_programs(self.world.on_nccl)[self.place.stage]
 
-    def _loss(
-        self, execution: Execution, batches: Sequence[Batch]
-    ) -> tuple[Tensor | float, Tensor | float]:
+    @property
+    def _is_counting_rank(self) -> bool:
+        """One rank of each replica counts its data."""
+        has_head = self.place.stage == self.layout.schedule.placement[-1]
+        return has_head and not (self.place.cp or self.place.tp)
+
+    def _divisor_share(self, batches: Sequence[Batch]) -> Tensor | float:
+        if not self._is_counting_rank:
+            return 0.0
+        columns = zip(*(batch.targets() for batch in batches), strict=True)
+        return self.context.step.loss.divisor(Targets(*map(torch.cat, columns)))
+
+    def _loss_shares(self, execution: Execution, batches: Sequence[Batch]) -> list[Tensor | float]:
+        """This rank's shares of the loss's sum, its divisor and its metrics."""
+        names = self.context.step.loss.metric_names
         if not execution.losses or self.place.tp:
-            return 0.0, 0.0
-        labels = torch.cat([batch.labels for batch in batches])
-        return torch.stack(execution.losses).double().sum(), (labels != IGNORED).sum()
+            return [0.0] * (2 + len(names))
+        total = torch.stack(execution.losses).double().sum()
+        metrics = [execution.sums.get(name, 0.0) for name in names]
+        return [total, self._divisor_share(batches), *metrics]
 
     def _totals(self, *shares: Tensor | float) -> list[float]:
         self.world.doing("waiting for the other ranks to end the step")
@@ -225,7 +245,7 @@ class Engine(StagedEngine):
 
 
 def _boundary_shape(config: Config, model: ModelSpec, layout: Layout) -> tuple[int, ...]:
-    if model.kind == "custom":
+    if not model.backend.has_flat_hidden:
         return layout.micro_batch_size, config.data.seq_len, model.hidden
     shards = layout.mesh.cp * (layout.mesh.tp if layout.mesh.sequence_parallel else 1)
     return layout.micro_batch_size * config.data.seq_len // shards, model.hidden

@@ -98,15 +98,15 @@ def rotate(
 
 @_kernel
 def softmax_totals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The log of the softmax's denominator, and the label's logit or 0 if it is not among these."""
+    """The logsumexp, and the label's logit or 0 if it is not among these."""
     rows = labels.clamp(0, logits.shape[1] - 1)
     largest = logits.float().amax(1, True)  # in this form the compiler reads the logits once
-    total = largest + (logits.float() - largest).exp().sum(1, True).log()
-    return total, logits.gather(1, rows).float() * (rows == labels)
+    logsumexp = largest + (logits.float() - largest).exp().sum(1, True).log()
+    return logsumexp, logits.gather(1, rows).float() * (rows == labels)
 
 
 @_kernel
-def softmax_error(logits: Tensor, labels: Tensor, totals: Tensor) -> Tensor:
-    """The gradient of the cross-entropy, given the log of the denominator over all logits."""
+def softmax_gradient(logits: Tensor, labels: Tensor, logsumexp: Tensor) -> Tensor:
+    """The gradient of the label's negative log-probability, given the logsumexp of all logits."""
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels
-    return ((logits - totals).exp() - is_label.float()).to(logits.dtype)
+    return ((logits - logsumexp).exp() - is_label.float()).to(logits.dtype)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from trainer.verify.oracle import Ranking
 
@@ -74,7 +75,7 @@ def checks(steps: Iterable[Versions]) -> list[Check]:
             found.append(max(own, key=lambda check: check.share))
         if versions.rounded:
             errors.append(versions.exact.terms - versions.rounded.terms)
-    scatter = _loss_scatter(torch.stack(errors)) if errors else 0.0
+    scatter = _loss_scatter(pad_sequence(errors, batch_first=True)) if errors else 0.0
     return [replace(c, tolerance=c.tolerance + scatter * (c.quantity == "loss")) for c in found]
 
 

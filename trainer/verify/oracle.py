@@ -96,19 +96,22 @@ class PlainModel:
     def __init__(self, units: Sequence[tuple[PlainUnit, Sequence[str]]]) -> None:
         self._units = units
 
-    def losses(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
-        """The terms of the loss: one for each token, or only their sum from a user's own head."""
-        device = batch.tokens.device
+    def __call__(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
+        """The labels' log-probabilities end to end, or the loss of a head that computes its own."""
+        x = batch.tokens
+        for unit in self.units(weights):
+            x = _recomputed(unit, x, batch)
+        return x.flatten()
+
+    def units(self, weights: Mapping[str, Tensor]) -> list[Callable[[Tensor, Any], Tensor]]:
         dtype = next(iter(weights.values())).dtype
 
-        def run(unit: PlainUnit, names: Sequence[str], x: Tensor) -> Tensor:
+        def run(unit: PlainUnit, names: Sequence[str], x: Tensor, batch: Any) -> Tensor:
+            device = batch.tokens.device
             x = x.to(device, dtype) if x.is_floating_point() else x
             return unit(x, {name: weights[name].to(device) for name in names}, batch).cpu()
 
-        x = batch.tokens
-        for unit, names in self._units:
-            x = _recomputed(run, unit, names, x)
-        return x.flatten()
+        return [partial(run, unit, names) for unit, names in self._units]
 
 
 def _recomputed(function: Callable[..., Tensor], *args: object) -> Tensor:
@@ -155,19 +158,20 @@ class TransformerUnit:
             return self.dropout(x, batch)
         normed = self.norm(own, "norm", x)
         if self.name == "head":
-            return self.losses(normed, own.get("weight", own.get("embedding.weight")), batch)
+            return self.logprobs(normed, own.get("weight", own.get("embedding.weight")), batch)
         if "gate.weight" in own:
             return x + self.dropout(self.mixture(own, normed, batch), batch)
         y = self.attend(own, normed, batch) if "q_proj.weight" in own else self.mlp(own, normed)
         return x + self.dropout(y, batch)
 
-    def losses(self, x: Tensor, table: Any, batch: Any) -> Tensor:
+    def logprobs(self, x: Tensor, table: Any, batch: Any) -> Tensor:
         def of(piece: slice) -> Tensor:
-            logits = F.linear(x[:, piece], table).float().flatten(0, 1)
-            labels = batch.labels[:, piece].flatten()
-            return F.cross_entropy(logits, labels, ignore_index=_NO_LABEL, reduction="none")
+            scores = F.linear(x[:, piece], table).float().log_softmax(-1)
+            labels = batch.labels[:, piece]
+            chosen = scores.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+            return chosen.where(labels != _NO_LABEL, 0)
 
-        return torch.cat(_in_pieces(of, x.shape[1]))
+        return torch.cat(_in_pieces(of, x.shape[1]), 1)
 
     def dropout(self, x: Tensor, batch: Any) -> Tensor:
         if not (rate := self.architecture["dropout"]) or batch.dropout_seed is None:

@@ -6,16 +6,18 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from trainer import console
-from trainer.backends.custom.units import Seeded, users_units
+from trainer.backends.backend import backend_of
+from trainer.backends.custom.units import Seeded
+from trainer.checkpoint.collective_io import on_first
 from trainer.config.schema import Config, OptimConfig
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED
+from trainer.models.backends import configured_backend
 from trainer.models.native import lora_scale
 from trainer.models.parameters import NF4_BLOCK
 from trainer.models.units import ModelSpec
@@ -23,16 +25,14 @@ from trainer.nn.batch import Batch, microbatches
 from trainer.nn.quantized import bitsandbytes
 from trainer.nn.state import Fragment, WeightSource
 from trainer.nn.unit import DTYPES
-from trainer.nn.weights import random_weights
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
-from trainer.training.describe import describe, library_version
-from trainer.training.session import Session, initial_weights, shared_plan
+from trainer.training.describe import describe
+from trainer.training.session import Session, shared_plan
 from trainer.verify import oracle as plain
 from trainer.verify.comparison import Check, Step, Versions, checks, norm
-
-if TYPE_CHECKING:
-    from trainer.verify.transformers_oracle import WholeModel
+from trainer.verify.custom_loss import check_loss_is_sum
+from trainer.verify.losses import PLAIN_LOSSES, Oracle
 
 STEPS = 3
 _STEP_LENGTH = 0.05  # the norm of a clipped update: far above the tolerance, and short of chaos
@@ -44,7 +44,7 @@ def verify(
     config: Config, world: World, as_json: bool, agree: Callable[[dict[str, str]], None]
 ) -> int:
     model = describe(config)
-    agree(library_version(model))
+    agree(backend_of(model).versions())
     with console.json_only(as_json):
         layout = shared_plan(config, model, world).layout
         found = compare(config, model, layout, world)
@@ -60,15 +60,12 @@ def compare(config: Config, model: ModelSpec, layout: Layout, world: World) -> l
     """The checks, on rank 0. Both sides use clipped SGD, since Adam hides a wrong scale."""
     waiting = "waiting for rank 0's plain process" if world.rank else "running one plain process"
     world.doing(waiting)
-    optim = config.optim
-    if world.rank == 0:
-        process = _PlainProcess(config, model, layout, world)
-        clip = process.first_norm() / 2
-        optim = _sgd(_STEP_LENGTH / clip, clip) if 0 < clip < math.inf else _sgd(1.0, 1.0)
-    ours = _mesh_steps(replace(config, optim=world.broadcast(optim)), model, layout, world)
+    process = cache(partial(_PlainProcess, config, model, layout, world))  # only rank 0 builds it
+    optim = on_first(world, lambda: process().prepare())
+    ours = _mesh_steps(replace(config, optim=optim), model, layout, world)
     gc.collect()  # the plain process needs the engine's memory
     world.doing(waiting)
-    return [] if world.rank else checks(process.repeat(ours, optim))
+    return [] if world.rank else checks(process().repeat(ours, optim))
 
 
 def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) -> list[Step]:
@@ -105,24 +102,24 @@ def _sgd(lr: float, clip: float) -> OptimConfig:
 
 def plain_model(
     config: Config, model: ModelSpec, precision: str = "fp32", routing: plain.Routing | None = None
-) -> tuple["plain.PlainModel | WholeModel", WeightSource]:
+) -> tuple[Oracle, WeightSource]:
     """The oracle for this model, and its fresh weights."""
-    fresh = random_weights(model, config.train.seed)
+    modules, fresh = backend_of(model).initialize(config, range(len(model.units)))
+    loss = PLAIN_LOSSES[config.loss.kind] if model.backend.supports_losses else None
     routing = routing or plain.Routing()
     if model.library:
         from trainer.backends.transformers.check import oracle
 
-        return oracle(model.library, DTYPES[precision], routing), fresh
+        return Oracle(oracle(model.library, DTYPES[precision], routing).logprobs, loss), fresh
     units: list[plain.PlainUnit] = [partial(plain.emulated_unit, model.hidden)] * len(model.units)
     if model.architecture:
         numbers = asdict(model.architecture)
         scale = lora_scale(config.lora)
         units = [plain.TransformerUnit(unit.name, numbers, scale, routing) for unit in model.units]
-    elif model.kind == "custom":
-        modules, fresh = users_units(config.model, config.train.seed, range(len(model.units)))
+    elif modules:
         units = [partial(plain.users_unit, Seeded(m, str(n))) for n, m in modules.items()]
     names = [[param.name for param in unit.params] for unit in model.units]
-    return plain.PlainModel(list(zip(units, names, strict=True))), fresh
+    return Oracle(plain.PlainModel(list(zip(units, names, strict=True))), loss), fresh
 
 
 class _PlainProcess:
@@ -141,7 +138,7 @@ class _PlainProcess:
     def _initial(self) -> dict[str, Tensor]:
         """A 4-bit weight is quantized whole by bitsandbytes itself, and written out again."""
         fresh = self._oracle("fp32")[1]
-        source = initial_weights(self._config, self._model, fresh)
+        source = backend_of(self._model).first_weights(self._config.model, fresh)
         masters = {}
         for name, spec in self._model.params.items():
             values = source(spec, spec.shard()).to(getattr(torch, spec.dtype or "float32"))
@@ -153,11 +150,16 @@ class _PlainProcess:
             masters[name] = values
         return masters
 
-    def first_norm(self) -> float:
-        """The norm of the first step's gradient."""
-        step = self._step(0, self._initial(), None, _sgd(1.0, math.inf), "fp32")
+    def prepare(self) -> OptimConfig:
+        """Check a model's own loss, and return an optimizer that clips the first step by half."""
+        masters = self._initial()
+        oracle = self._oracle("fp32")[0]
+        if oracle.loss is None and isinstance(oracle.forward, plain.PlainModel):
+            (batch,) = microbatches(self._data.read(0, 1), 1, self._device)
+            check_loss_is_sum(oracle.forward.units(masters), batch)
+        clip = self._step(0, masters, None, _sgd(1.0, math.inf), "fp32").grad_norm / 2
         self._oracle.cache_clear()  # the mesh needs the device that holds its token tables
-        return step.grad_norm
+        return _sgd(_STEP_LENGTH / clip, clip) if 0 < clip < math.inf else _sgd(1.0, 1.0)
 
     def repeat(self, mesh_steps: list[Step], optim: OptimConfig) -> Iterator[Versions]:
         """Take each step with the weights, experts and clipping that the mesh had in it.
@@ -195,12 +197,13 @@ class _PlainProcess:
         size = self._layout.global_batch_size
         sequences = self._data.read(number * size, size)
         targets = sequences.labels != IGNORED
-        count = max(1, int(targets.sum()))
         routers = max(1, int(targets.any(1).sum()) * model.sparse_layers)
-        draw = self._config.train.seed, number + 1
+        dropout_seed = self._config.train.seed, number + 1
+        batches = microbatches(sequences, self._layout.micro_batch_size, self._device, dropout_seed)
+        count = max(1, sum(map(PLAIN_LOSSES[self._config.loss.kind].divisor, batches)))
         terms = []
         router_loss = 0.0
-        for batch in microbatches(sequences, self._layout.micro_batch_size, self._device, draw):
+        for batch in batches:
             self._world.doing(f"running step {number + 1} of one plain process")
             routing.begin(batch)
             losses = oracle.losses(weights, batch)
@@ -219,7 +222,7 @@ class _PlainProcess:
         updated = {name: masters[name] - optim.lr * total for name, total in totals.items()}
         shares = torch.cat(terms) / count
         return replace(
-            Step(shares.sum().item(), length, totals, updated, count, shares),
+            Step(shares.sum().item(), length, totals, updated, max(1, int(targets.sum())), shares),
             router_loss=None if model.router_loss is None else router_loss,
             rankings=routing.rankings,
         )
@@ -288,7 +291,7 @@ def _as_text(checks: list[Check], matches: bool, config: Config, layout: Layout)
             f"{c.step:<6}{c.quantity:<12}{c.difference:>11.1e}{c.tolerance:>11.1e}  {note}".rstrip()
         )
     mesh = layout.mesh
-    emulated = " (emulated)" if config.model.kind == "emulated" else ""
+    emulated = "" if configured_backend(config.model).computes else " (emulated)"
     lines.append(
         f"{mesh}, {layout.schedule.name}, {config.train.precision}"
         f"{emulated}: {'matches' if matches else 'DIFFERS from'} one plain process over {STEPS} "

@@ -10,7 +10,6 @@ from itertools import count, pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
@@ -103,9 +102,12 @@ class WholeModel:
         mixture.experts.register_forward_pre_hook(called, with_kwargs=True)
 
     def losses(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
-        """One term for each token."""
+        return -self.logprobs(weights, batch)
+
+    def logprobs(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
+        """The labels' log-probabilities end to end, with 0 where a token has no label."""
         self._weights = weights
-        terms = []
+        documents = []
         self._install(self._outside, batch.tokens.device)
         # The last document comes first, so that anything that a call leaves behind shows.
         for sequence, positions in reversed(list(enumerate(batch.positions.tolist()))):
@@ -121,8 +123,9 @@ class WholeModel:
                 if self.hides_padding:
                     inputs["position_ids"] = _positions_without_padding(tokens, labels)[None]
                 logits = self._model(**inputs, use_cache=False).logits[0]
-                terms.append(F.cross_entropy(logits.float(), labels, reduction="none").cpu())
-        return torch.cat(terms[::-1])
+                chosen = logits.float().log_softmax(1).gather(1, labels.clamp(min=0)[:, None])
+                documents.append(chosen[:, 0].where(labels >= 0, 0).cpu())
+        return torch.cat(documents[::-1])
 
     def _layer(self, index: int, layer: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
         place = self._place

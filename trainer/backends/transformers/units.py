@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from trainer.backends.transformers.experts import SparseLayer
 from trainer.backends.transformers.split import Split
-from trainer.data.sequences import IGNORED
 from trainer.errors import InputError
 from trainer.models.blocks.library import LibraryBlock
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch, seed_of
 from trainer.nn.linear import add_lora, lora_names
+from trainer.nn.loss import Report, Weigh, apply_loss
 from trainer.nn.unit import RankContext, Unit
 
 _LOGITS_AT_ONCE = 2**26
@@ -108,36 +108,44 @@ class LibraryUnit(Unit):
         return results[0] if len(results) == 1 else torch.cat(results)
 
     def _loss(self, x: Tensor, batch: Batch) -> Tensor:
+        has_trained_params = any(param.requires_grad for param in self.own.values())
+        head_pass = partial(self._head_pass, x, batch)
+        loss, grad = apply_loss(self.context, batch, head_pass, has_trained_params)
+        if torch.is_grad_enabled():
+            self.context.step.add_loss((x * grad).sum())  # a term whose gradient is `grad`
+        return loss
+
+    def _head_pass(self, x: Tensor, batch: Batch, report: Report, weigh: Weigh | None) -> Tensor:
         """Each piece's backward follows its forward at once, so its logits can be freed."""
-        learns = torch.is_grad_enabled()
-        labels = batch.labels.reshape(-1, 1)
         size = head_piece(self.context.seq_len, self.block.model.vocab)
         grad = torch.empty_like(x)
-        losses = []
         for start in range(0, len(x), size):
             piece = slice(start, start + size)
-            hidden = x[piece].detach().requires_grad_(learns)
-            losses.append(self._piece(hidden, _one_document(batch, piece), labels[piece]))
+            hidden = x[piece].detach().requires_grad_(bool(weigh))
+            with torch.set_grad_enabled(bool(weigh)):
+                self._head_piece(hidden, batch, piece, report, weigh)
             if hidden.grad is not None:
                 grad[piece] = hidden.grad
-        if learns:
-            self.context.step.add_loss((x * grad).sum())  # a term whose gradient is `grad`
-        return torch.stack(losses).sum()
+        return grad
 
-    def _piece(self, hidden: Tensor, part: Batch, labels: Tensor) -> Tensor:
+    def _head_piece(
+        self, hidden: Tensor, batch: Batch, piece: slice, report: Report, weigh: Weigh | None
+    ) -> None:
+        part = _one_document(batch, piece)
         state = hidden.view(*part.tokens.shape, *self.block.model.state)
         logits = self.split.run(part, lambda *_: state).flatten(0, 1)
-        supervised = labels != IGNORED
-        rows = labels.clamp(min=0)
+        rows = batch.labels.reshape(-1, 1)[piece].clamp(min=0)
         scores = torch.log_softmax(logits.detach(), 1, dtype=torch.float32)
-        loss = -scores.gather(1, rows).mul_(supervised).sum()
-        if logits.requires_grad:
-            scores.exp_().scatter_add_(1, rows, -supervised.float()).mul_(supervised)
+        logprobs = scores.gather(1, rows)
+        report(piece, logprobs)
+        if weigh:
+            weights = weigh(piece, logprobs)
+            del logprobs
+            scores.exp_().mul_(weights).scatter_add_(1, rows, -weights.float())
             root = torch.autograd.graph.get_gradient_edge(logits)
-            error = scores.to(logits.dtype)
+            grad_logits = scores.to(logits.dtype)
             del logits, scores
-            torch.autograd.backward([root], [error])
-        return loss
+            torch.autograd.backward([root], [grad_logits])
 
 
 def _documents(batch: Batch) -> Iterator[tuple[int, Batch]]:
