@@ -28,7 +28,7 @@ def check_loss_is_sum(units: Sequence[Callable[[Tensor, Batch], Tensor]], batch:
         x, *columns = (
             torch.cat([each[:, span]] * copies) for each in (hidden, tokens, labels, positions)
         )
-        return head(x, Batch(*columns)).item()
+        return head(x, Batch(*columns)).sum().item()
 
     def reads_labels(span: slice) -> bool:
         changed = labels.clone()
