@@ -1,4 +1,4 @@
-# NVIDIA A100 80 GB, eight to a node. docs/planning.md compares it with published step times.
+# NVIDIA A100 80 GB, eight to a node. docs/benchmarks.md compares it with published steps.
 kind: a100_80g
 device: cuda
 gpu_name: A100-SXM4-80GB
