@@ -58,7 +58,7 @@ def test_rope_follows_each_documents_own_length(published, tmp_path, kind, rope,
     wanted = pytest.approx(each_alone(tiny.load(source), sequences), rel=1e-6)
     assert on_two_stages(model, weights, batch)[0] == wanted
     values = {name: weights(param, param.shard()) for name, param in model.params.items()}
-    assert oracle(model.library, torch.float32).losses(values, batch).sum().item() == wanted
+    assert -oracle(model.library, torch.float32).logprobs(values, batch).sum().item() == wanted
 
 
 def test_evaluating_rwkv_leaves_its_weights_alone(train, published, tmp_path):
