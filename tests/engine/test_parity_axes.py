@@ -34,7 +34,6 @@ def test_experts_under_every_schedule(pool, row):
 def one_sided(world, overrides):
     """Every token chooses experts 0 and 1, since a large first feature decides its scores."""
     from trainer.nn import weights
-    from trainer.verify import run
 
     unbiased = weights.random_weights
 
@@ -49,10 +48,7 @@ def one_sided(world, overrides):
 
         return draw
 
-    with (
-        patch.object(weights, "random_weights", biased),
-        patch.object(run, "random_weights", biased),
-    ):
+    with patch.object(weights, "random_weights", biased):
         rows = cases.session(world, overrides).step(1, 0.0).timings.totals.expert_rows
         assert rows and all(any(own) == (world.rank % 4 == 0) for own in rows.values())
         return cases.checks(world, overrides)

@@ -32,7 +32,7 @@ def _with_a_penalty(world, overrides):
         result, after = gradients(cases.session(world, overrides))
     assert result.loss == plain.loss
     for name, gradient in after.items():
-        wanted = STRENGTH * 3 / result.supervised * name.endswith("mlp.norm.weight")
+        wanted = STRENGTH * 3 / result.divisor * name.endswith("mlp.norm.weight")
         assert (gradient - before[name] - wanted).abs().max() < 1e-6, name
     timings = world.all_gather(result.timings)
     record = StepRecord(

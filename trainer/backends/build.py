@@ -40,7 +40,7 @@ def rank_context(
 
     modules, source = backend_of(model).initialize(config, units)
     dtype = DTYPES[config.train.precision]
-    step = StepContext(tp.watch)
+    step = StepContext(tp.watch, config.loss)
     by_name = {model.units[index].name: module for index, module in modules.items()}
     axes = (tp, exchange("cp"), exchange("ep"))
     seq_len = config.data.seq_len

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from trainer.backends.backend import backend_of
 from trainer.backends.choice import backend_for
-from trainer.config.schema import Config
+from trainer.config.schema import Config, LossConfig
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 
@@ -22,6 +22,11 @@ def describe(config: Config) -> ModelSpec:
     if model.compile and not spec.backend.supports_compile:
         raise InputError(
             "model.compile=true applies only to Stagewise's native families. Leave it out."
+        )
+    if config.loss != LossConfig() and not spec.backend.supports_losses:
+        raise InputError(
+            f"loss={config.loss.kind} does not apply to model={spec.backend.name}, whose last unit "
+            "computes its own loss. Leave it out."
         )
     if model.router_loss is None or spec.router_loss is None:
         return spec

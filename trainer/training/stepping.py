@@ -60,9 +60,9 @@ class Stepper:
             core_wait_s=core_wait_s() - waited_s,
             microbatch_costs=session.microbatch_costs,
         )
-        if probed and result.supervised and not result.skipped:
-            # The gradient is a sum, so it is divided by the tokens of as many average sequences.
-            probe_squared_norm /= (result.supervised * probe_size / size) ** 2
+        if probed and result.divisor and not result.skipped:
+            # The gradient is a sum, so it takes the divisor of as many average sequences.
+            probe_squared_norm /= (result.divisor * probe_size / size) ** 2
             self.noise = self.noise.after(probe_squared_norm, probe_size, result.grad_norm**2, size)
         self.skipped_steps += result.skipped
         tokens = self.position.tokens + count * run.config.data.seq_len
@@ -70,12 +70,12 @@ class Stepper:
         self.sequences = range(first, first + count)
         run.world.doing("waiting for the other ranks' measurements")
         timings = run.world.gather(result.timings._replace(totals=totals))
-        metrics = {}
-        if result.router_loss is not None and result.supervised:
+        metrics = {f"train/{name}": value for name, value in result.metrics.items()}
+        if result.router_loss is not None:
             metrics["train/router_loss"] = result.router_loss
         return StepRecord(
             step,
-            result.loss if result.supervised or result.skipped else None,
+            result.loss if result.divisor or result.skipped else None,
             result.grad_norm,
             lr,
             tokens,
@@ -84,7 +84,7 @@ class Stepper:
             timeline(timings),
             skipped_steps=self.skipped_steps,
             critical_batch_size=self.noise.critical_batch_size if probed else None,
-            metrics=metrics,
+            metrics=metrics if result.divisor else {},
             dealing_gain=self._dealing_gain,
         )
 
@@ -92,10 +92,8 @@ class Stepper:
         """Return the present weights' loss on up to one batch of the training data."""
         session = self._run.session
         batches = session.batches(self.position.step, sequences.start, sequences.stop)
-        loss, supervised = session.engine.eval_batch(
-            [replace(b, dropout_seed=None) for b in batches]
-        )
-        return loss / supervised if supervised else None
+        loss, divisor = session.engine.eval_batch([replace(b, dropout_seed=None) for b in batches])
+        return loss / divisor if divisor else None
 
     @cached_property
     def _dealing_gain(self) -> float:

@@ -180,7 +180,7 @@ class _Trial:
         positions = torch.arange(self._length)[None]
         with _Softmaxes() as seen:
             batch = Batch(tokens, tokens, positions, dropout_seed=(0, 0))
-            WholeModel(model, layers, seed_document).losses(self._weights, batch)
+            WholeModel(model, layers, seed_document).logprobs(self._weights, batch)
         return sum(any(map(each.equal, seen.peaks)) for each in logits) == len(sparse)
 
     def _oracle(self, kernel: str) -> WholeModel:
@@ -191,7 +191,7 @@ class _Trial:
     def _reference(self, kernel: str) -> _Result:
         weights = {n: w.clone().requires_grad_(w.requires_grad) for n, w in self._weights.items()}
         trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
-        loss = self._oracle(kernel).losses(weights, self._batch).sum()
+        loss = -self._oracle(kernel).logprobs(weights, self._batch).sum()
         grads = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
         if not all(grad.isfinite().all() for grad in grads):
             raise ValueError("the copy's gradients are not finite")
@@ -208,21 +208,21 @@ class _Trial:
         whole.recomputes = False
         weights = {name: weight.clone() for name, weight in self._weights.items()}
 
-        def losses(sequence: int, length: int, training: bool = True) -> Tensor:
+        def logprobs(sequence: int, length: int, training: bool = True) -> Tensor:
             model.train(training)
             tokens = self._batch.tokens[sequence, None, :length]
             batch = Batch(tokens, tokens, torch.arange(length)[None], dropout_seed=(0, 0))
-            found = whole.losses(weights, batch)
+            found = whole.logprobs(weights, batch)
             for name, weight in weights.items():
                 if not torch.equal(weight, self._weights[name]):
                     raise Refused(f"It changes {name} as it runs, which replicas would not share.")
             return found
 
         shorter = max(1, self._length // 2)
-        first = losses(0, shorter)
+        first = logprobs(0, shorter)
         for training in (True, False):
-            losses(1, self._length, training)
-            if not torch.allclose(first, losses(0, shorter), 1e-6, 1e-6, equal_nan=True):
+            logprobs(1, self._length, training)
+            if not torch.allclose(first, logprobs(0, shorter), 1e-6, 1e-6, equal_nan=True):
                 raise Refused(
                     "It keeps state from one call to the next, so a document's loss would depend "
                     "on the documents before it."
@@ -237,7 +237,7 @@ class _Trial:
         positions = torch.arange(self._length)[None]
         changed = torch.cat([tokens[:, :half], tokens[:, half:].flip(1)], 1)
         first, other_end, other_seed = (
-            whole.losses(self._weights, Batch(each, tokens, positions, dropout_seed=(seed, 0)))
+            whole.logprobs(self._weights, Batch(each, tokens, positions, dropout_seed=(seed, 0)))
             for each, seed in ((tokens, 0), (changed, 0), (tokens, 1))
         )
         if not torch.allclose(first[:half], other_end[:half], rtol=1e-4, atol=1e-4):
@@ -299,7 +299,7 @@ class _Trial:
 
         for layer in layers_of(model):
             layer.register_forward_pre_hook(compare, with_kwargs=True)
-        WholeModel(model, layers_of(model), seed_document).losses(self._weights, batch)
+        WholeModel(model, layers_of(model), seed_document).logprobs(self._weights, batch)
 
 
 def _shapes(value: Any) -> list[torch.Size]:

@@ -40,7 +40,7 @@ def first_fp32_layer(settings: Json, weights: Mapping[str, Tensor], tokens: Tens
     whole.recomputes = False
     positions = torch.arange(tokens.shape[1])[None]
     try:
-        whole.losses(rounded, Batch(tokens, tokens, positions, dropout_seed=(0, 0)))
+        whole.logprobs(rounded, Batch(tokens, tokens, positions, dropout_seed=(0, 0)))
     except RuntimeError:  # an operation lacks bf16 on a CPU, which must not stop a run in fp32
         return None
     if outputs != {torch.float32}:

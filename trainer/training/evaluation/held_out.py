@@ -46,10 +46,10 @@ def coverage(sampled: Mapping[str, Dataset], sets: Mapping[str, Dataset]) -> dic
 
 
 def summed_loss(engine: Engine, sample: Dataset) -> tuple[float, int]:
-    """Return the loss summed over one epoch of `sample`, and the number of tokens that count."""
+    """Return the loss summed over one epoch of `sample`, and its divisor."""
     layout = engine.layout
     loss = 0.0
-    supervised = 0
+    divisor = 0
     count = layout.global_batch_size // layout.mesh.dp
     offset = count * engine.place.dp
     for first in range(offset, sample.epoch_length + offset, layout.global_batch_size):
@@ -58,5 +58,5 @@ def summed_loss(engine: Engine, sample: Dataset) -> tuple[float, int]:
         batches = microbatches(sequences, layout.micro_batch_size, engine.world.device)
         more_loss, more = engine.eval_batch(batches)
         loss = loss + more_loss
-        supervised = supervised + more
-    return loss, supervised
+        divisor = divisor + more
+    return loss, divisor
