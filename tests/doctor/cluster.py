@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 
 from trainer.config.compose import compose
-from trainer.doctor.examination import Examination
-from trainer.doctor.orders import Answers
+from trainer.doctor.examination import Answers, Examination
 from trainer.training.preflight import preflight
 
 RATES = {"bf16_tflops": 700.0, "fp32_tflops": 50.0, "attention_tflops": 300.0}

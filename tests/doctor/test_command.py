@@ -2,12 +2,13 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.launch.jobs import BIN, STAGEWISE
+from tests.launch.jobs import BIN, STAGEWISE, rank_pids, wait_for
 from tests.launch.network import ssh_servers, two_hosts
 from trainer.cli import main
 
@@ -68,6 +69,25 @@ def test_slurm_gives_the_jobs_verdict(tmp_path, monkeypatch, capfd):
     assert (finding["kind"], finding["ranks"]) == ("failed_rank", [0])
     assert "hardware=cpu" in finding["message"]
     assert os.listdir("run") == ["doctor"]
+
+
+@pytest.mark.parametrize(
+    ("rank", "number", "status", "told"),
+    [
+        (0, signal.SIGSTOP, 1, "No answer came from rank 0 on"),
+        (1, signal.SIGKILL, 1, "was killed by SIGKILL"),
+        (1, signal.SIGTERM, 143, "Stopped by SIGTERM"),
+    ],
+)
+def test_a_rank_that_is_frozen_killed_or_told_to_stop(rank, number, status, told, launch, tmp_path):
+    folder = tmp_path / "run/doctor"
+    log = folder / f"logs/rank-{rank}.log"
+    command = ["doctor", "hardware=cpu", "mesh.pp=2", "run.dir=run", "train.hang_timeout_s=2"]
+    job = launch([*STAGEWISE, *command])
+    (pid,) = wait_for(lambda: log.exists() and rank_pids(folder, rank))
+    os.kill(pid, number)
+    assert told in job.finish(status)
+    assert (folder / "doctor.json").exists() == (number == signal.SIGSTOP)
 
 
 @pytest.mark.root

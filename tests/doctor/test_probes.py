@@ -1,6 +1,7 @@
 """The measurements themselves, and the orders that ask for them."""
 
 import os
+import socket
 import threading
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -10,10 +11,16 @@ import torch
 import torch.distributed as dist
 
 from trainer.config.compose import compose
-from trainer.doctor import devices, orders, reach, transfers
+from trainer.doctor import devices, reach, transfers
+from trainer.doctor.examination import Answers
 from trainer.doctor.probe import Probe
 from trainer.engine import startup
 from trainer.errors import RunError
+from trainer.launch import supervisor
+from trainer.launch.rank import answer
+from trainer.launch.signals import Stop
+from trainer.launch.supervisor import Peer, RankSlot, Supervisor
+from trainer.launch.wire import Channel
 from trainer.nn.attention import kernels as attention
 from trainer.parallel.world import World
 
@@ -66,7 +73,7 @@ def _transfer_as_on_nccl(world):
         patch.object(dist, "ProcessGroupNCCL", nccl, create=True),
         patch.object(devices, "product_timer", lambda *_: lambda: 3.0 if posted else 2.0),
     ):
-        probe.join(0, [[0, 1]], [[0, 1]])
+        probe.join([[0, 1]], [[0, 1]])
         return used, probe.transfer([0, 1])
 
 
@@ -104,23 +111,23 @@ def test_an_interface_that_does_not_exist_is_named(monkeypatch):
         reach.gloo_address()
 
 
-def test_ranks_that_answer_fail_stick_and_freeze_are_told_apart(monkeypatch):
-    monkeypatch.setattr(orders, "_BEATS_MISSED_S", 1.5)
-    store, release = dist.HashStore(), threading.Event()
+@pytest.mark.parametrize(("joint", "timeout_s"), [(False, 0.5), (True, 86400)])
+def test_ranks_that_answer_fail_stick_and_freeze_are_told_apart(monkeypatch, joint, timeout_s):
+    """In a joint step, an error also ends the wait for the other ranks."""
+    monkeypatch.setattr(supervisor, "_BEATS_MISSED_S", 1.5)
+    monkeypatch.setattr(supervisor, "_AFTER_AN_ERROR_S", 0.5)
+    ours, node = map(Channel, socket.socketpair())
+    probe = SimpleNamespace(step=lambda rank: 1 / (1 - rank))
 
-    class Probe:
-        def step(self, rank):
-            return release.wait() if rank == 2 else 1 / (1 - rank)
+    def serve():
+        while not node.closed:
+            node.send("beat", rank=2, since=1.0)
+            if (call := node.receive(0.05)) and call["rank"] < 2:
+                node.send("answer", rank=call["rank"], **answer(probe, call))
 
-    def beat():
-        while not release.wait(0.05):
-            store.add("beats/2", 1)
-
-    threads = [threading.Thread(target=orders.obey, args=(store, r, Probe())) for r in range(3)]
-    for thread in (*threads, threading.Thread(target=beat)):
-        thread.start()
-    leader = orders.Orders(store, lambda what: None)
-    answers = leader.ask("step", {rank: [rank] for rank in range(4)}, 0.5, False)
-    release.set()
-    leader.ask(orders.BYE, dict.fromkeys(range(3), ()), 10, False)
-    assert answers == orders.Answers({0: 1.0}, {1: "ZeroDivisionError: division by zero"}, [2], [3])
+    threading.Thread(target=serve, daemon=True).start()
+    peer = Peer(ours, "a", [RankSlot(rank, rank, 4) for rank in range(4)])
+    leader = Supervisor(compose([]), [peer], Stop())
+    answers = leader.ask("step", {rank: [rank] for rank in range(4)}, timeout_s, joint)
+    ours.close()
+    assert answers == Answers({0: 1.0}, {1: "ZeroDivisionError: division by zero"}, [2], [3])

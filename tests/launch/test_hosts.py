@@ -1,12 +1,13 @@
 import json
 import os
+import re
 
 import pytest
 
+from trainer.cli import main
 from trainer.config.compose import compose
 from trainer.errors import InputError
 from trainer.launch.cluster import hosts, ssh
-from trainer.launch.cluster.agent import READY
 
 CLEAN = "node1 slots=8\nme@10.0.0.2 slots=4\n"
 
@@ -97,13 +98,39 @@ def test_a_bad_line_of_deepspeed_env_is_named_but_not_shown(home, monkeypatch):
     assert "Xy7zzy" not in str(refusal.value)
 
 
-def test_deepspeed_env_reaches_the_hosts(home, tmp_path, monkeypatch, capsys):
-    agent = f"echo {READY} 1 node1; head -n 1 > job"
-    (home / "ssh").write_text(f"#!/bin/sh\n{agent}; sleep 0.2\n")
-    (home / "ssh").chmod(0o755)
+@pytest.fixture
+def fake_ssh(home, tmp_path, monkeypatch):
+    """Makes `ssh` run a shell script, for a hostfile of one host."""
+
+    def fake_ssh(script):
+        (home / "ssh").write_text(f"#!/bin/sh\n{script}\n")
+        (home / "ssh").chmod(0o755)
+
     monkeypatch.setenv("PATH", f"{home}:{os.environ['PATH']}")
-    monkeypatch.setenv("NCCL_DEBUG", "WARN")
     (tmp_path / "hosts").write_text("node1 slots=1")
+    return fake_ssh
+
+
+def test_a_login_banner_stays_out_of_the_output(fake_ssh, capfd):
+    """The real agent runs on this host, after a banner that does not end its line."""
+    banner = """echo Welcome >&2; echo '{"kind": broken'; printf Welcome"""
+    fake_ssh(f'{banner}; for last; do :; done; exec sh -c "$last"')
+    assert main(["doctor", "--json", "hardware=cpu", "launcher.hostfile=hosts"]) == 0
+    shown = capfd.readouterr()
+    assert json.loads(shown.out)["ok"]
+    assert "Welcome" not in shown.err
+
+
+def test_the_last_words_of_a_host_that_cannot_start_are_shown(fake_ssh, capsys):
+    fake_ssh("printf 'no such file' >&2; exit 127")
+    assert ssh.run(compose(["launcher.hostfile=hosts"]), "train") == 1
+    assert re.search(r"Cannot start on node1.*\nno such file", capsys.readouterr().err)
+
+
+def test_deepspeed_env_reaches_the_hosts(fake_ssh, tmp_path, monkeypatch, capsys):
+    hello = json.dumps({"kind": "hello", "host": "node1", "port": 1, "reached_at": []})
+    fake_ssh(f"echo '{hello}'; head -n 1 > job; sleep 0.2")
+    monkeypatch.setenv("NCCL_DEBUG", "WARN")
     (tmp_path / ".deepspeed_env").write_text("NCCL_DEBUG=INFO\nFABRIC=efa")
     assert ssh.run(compose(["launcher.hostfile=hosts"]), "train") == 0
     passed = json.loads((tmp_path / "job").read_text())["environment"]

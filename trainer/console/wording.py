@@ -1,6 +1,7 @@
 """Formats numbers and layouts, in the same way for the terminal and for the page."""
 
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 MISSING = "-"
@@ -111,3 +112,14 @@ def remedy(finding: dict[str, Any]) -> str:
 def diagnosis(finding: dict[str, Any]) -> str:
     """The message without the overrides that it ends with."""
     return finding["message"].removesuffix(remedy(finding)).rstrip()
+
+
+def abridged(items: Sequence[object], most: int = 8) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
+def name_ranks(ranks: Sequence[int], hosts: Sequence[str]) -> str:
+    """Such as "ranks 2, 3 on node7". `hosts` has an entry for every rank of the job."""
+    where = list(dict.fromkeys(hosts[rank] for rank in ranks))
+    return f"rank{'s' * (len(ranks) > 1)} {abridged(ranks)} on {abridged(where)}"

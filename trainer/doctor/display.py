@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer import console
+from trainer.console.wording import abridged
 from trainer.doctor.preset import how_to_use
-from trainer.doctor.readings import listed
 
 _Json = dict[str, Any]
 
@@ -64,7 +64,7 @@ def _software(devices: Sequence[_Json]) -> str:
                 text += f"\n  attention: {device['attention']}"
             text += "".join(f"\n  {sentence}" for sentence in device["passed_over"])
             hosts[text][device["host"]] = None
-    return "\n".join(f"On {listed([*names])}:\n  {text}" for text, names in hosts.items())
+    return "\n".join(f"On {abridged([*names])}:\n  {text}" for text, names in hosts.items())
 
 
 def _connections(title: str, connections: Sequence[_Json]) -> str:
@@ -72,7 +72,7 @@ def _connections(title: str, connections: Sequence[_Json]) -> str:
     further = [key for key in _FURTHER_COLUMNS if any(c[key] is not None for c in connections)]
     rows = [
         [
-            *(c["kind"], listed(c["ranks"]), listed([*dict.fromkeys(c["hosts"])])),
+            *(c["kind"], abridged(c["ranks"]), abridged([*dict.fromkeys(c["hosts"])])),
             *(_number(c["latency_us"]), _number(c["gb_per_s"]), content[c["intact"]]),
             *(_number(c[key]) for key in further),
         ]

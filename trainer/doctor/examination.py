@@ -1,24 +1,33 @@
-"""Rank 0's part: the order of the checks, and what it means when one of them fails."""
+"""The order of the doctor's checks, and what it means when one of them fails."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
+from trainer.console.wording import abridged
 from trainer.doctor import outliers, topology
-from trainer.doctor.orders import HELLO, Answers
-from trainer.doctor.readings import Connection, Report, blank_report, listed
-
-Ask = Callable[[str, Mapping[int, Sequence[object]], float, bool], Answers]
+from trainer.doctor.readings import Connection, Report, blank_report
 
 _IMPORT_TIMEOUTS = 6  # imports from a cold network file system take far longer than a check
 _RECHECKS = 3
 _MOST_RECHECKING_S = 10.0
 _FIREWALL = "A firewall must let the hosts reach each other on any TCP port."
 _PATIENCE = "If the host is only slow, raise train.hang_timeout_s."
+
+
+@dataclass
+class Answers:
+    results: dict[int, Any] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)
+    stuck: list[int] = field(default_factory=list)  # alive, but still in the step
+    silent: list[int] = field(default_factory=list)  # not even their heartbeat arrives
+
+
+Ask = Callable[[str, Mapping[int, Sequence[object]], float, bool], Answers]
 
 
 class _CannotGoOn(Exception):
@@ -37,7 +46,7 @@ class Examination:
     def run(self) -> Report:
         report = self._report
         try:
-            self._alone(HELLO, self._everyone, "starting")
+            self._alone("hello", self._everyone, "starting")
             addresses = self._alone("listen", self._everyone, "opening a port")
             self._tell_hosts_apart(addresses)
             self._check_devices()
@@ -100,8 +109,8 @@ class Examination:
             return
         remedy = f"{outliers.network_remedy('gloo')} {_FIREWALL}"
         if len(cut) > 1 and (common := frozenset.intersection(*cut)):
-            message = f"The host {listed(report.hosts_of([*common]))} is cut off"
-            report.error("cut_link", [*common], f"{message}: {listed([*cut.values()])}.", remedy)
+            message = f"The host {abridged(report.hosts_of([*common]))} is cut off"
+            report.error("cut_link", [*common], f"{message}: {abridged([*cut.values()])}.", remedy)
         else:
             for pair, text in cut.items():
                 first, second = report.hosts_of(sorted(pair))
@@ -118,8 +127,7 @@ class Examination:
         report.groups = topology.groups(mesh, hosts, experts)
         groups = list(dict.fromkeys(tuple(each.ranks) for each in report.links + report.groups))
         stage_links = [link.ranks for link in report.links if link.kind == "pp"]
-        port = self._alone("reserve_port", {0: ()}, "opening a port")[0]
-        arguments = dict.fromkeys(self._everyone, (port, groups, stage_links))
+        arguments = dict.fromkeys(self._everyone, (groups, stage_links))
         answers = self._ask("join", arguments, self._timeout_s, True)
         self._note_silence(answers, "joining the others")
         if report.ok:

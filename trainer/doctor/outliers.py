@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
-from trainer.doctor.readings import Connection, DeviceReading, Report, listed
+from trainer.console.wording import abridged
+from trainer.doctor.readings import Connection, DeviceReading, Report
 from trainer.planning.hardware import with_rates
 
 
@@ -193,7 +194,8 @@ def _warn_of_connections(report: Report, config: Config) -> None:
         if not slow.connection.crosses_hosts:
             advice = _HOST_REMEDY[str(config.hardware.device)]
         else:
-            blame = f"Every slow link between hosts ends at {listed([*common])}. " if common else ""
+            ends = abridged([*common])
+            blame = f"Every slow link between hosts ends at {ends}. " if common else ""
             advice = blame + network_remedy(report.backend)
         return advice if slow.among_peers else f"{advice} {_SAVE}"
 

@@ -1,4 +1,4 @@
-"""The steps that rank 0 can ask of a rank. Their arguments and results travel as JSON."""
+"""The steps that the examination can ask of a rank. Their arguments and results travel as JSON."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ from trainer.engine.devices import require_precision, usable_gpu
 from trainer.parallel.listening import listener
 from trainer.parallel.world import World
 
-_DAY_S = 86400.0  # rank 0 keeps the deadlines, and torch's would end a rank that it could name
+_DAY_S = 86400.0  # torch's own deadline would end a rank that the examination could name
 
 
 class Probe:
@@ -24,8 +24,10 @@ class Probe:
         self._device = torch.device("cpu")
         self._wire = self._device
         self._server: socket.socket | None = None
-        self._reserved: socket.socket | None = None
         self._world: World
+
+    def hello(self) -> None:
+        """Answering shows that this rank has started."""
 
     def listen(self) -> tuple[str, int]:
         address = reach.gloo_address()
@@ -52,16 +54,8 @@ class Probe:
     def benchmark(self) -> dict[str, float]:
         return devices.benchmark(self._config, self._device)
 
-    def reserve_port(self) -> int:
-        """A port that a server may take, but that the kernel gives to nobody else."""
-        self._reserved = socket.socket()
-        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reserved.bind(("", 0))
-        return self._reserved.getsockname()[1]
-
-    def join(self, port: int, groups: Sequence[list[int]], stage_links: Sequence[list[int]]) -> str:
+    def join(self, groups: Sequence[list[int]], stage_links: Sequence[list[int]]) -> str:
         """Meet the others as training does. Every rank must make every group, in one order."""
-        os.environ["MASTER_PORT"] = str(port)  # the doctor's orders have taken the launcher's
         self._world = world = startup.join(self._device.type, _DAY_S)
         for ranks in groups:
             world.group(ranks)

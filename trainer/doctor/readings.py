@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from trainer.config.schema import Config
-
-_MOST_NAMED = 8
+from trainer.console.wording import name_ranks
 
 
 @dataclass
@@ -92,8 +91,7 @@ class Report:
         return list(dict.fromkeys(self.ranks[rank].host for rank in ranks))
 
     def name(self, ranks: Sequence[int]) -> str:
-        """Name the ranks and their hosts, as in "ranks 2, 3 on node7"."""
-        return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)} on {listed(self.hosts_of(ranks))}"
+        return name_ranks(ranks, [device.host for device in self.ranks])
 
     def error(self, kind: str, ranks: Sequence[int], message: str, remedy: str) -> None:
         hosts = self.hosts_of(ranks)
@@ -109,8 +107,3 @@ def blank_report(config: Config, hosts: Sequence[str]) -> Report:
     mesh |= {axis: n for axis in ("cp", "ep") if (n := getattr(config.mesh, axis) or 1) > 1}
     devices = [DeviceReading(rank, host) for rank, host in enumerate(hosts)]
     return Report(mesh, config.train.precision, ranks=devices)
-
-
-def listed(items: Sequence[object]) -> str:
-    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return ", ".join(map(str, items[:_MOST_NAMED])) + more

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-HOSTS_VARIABLE = "STAGEWISE_HOSTS"  # the host of each rank, with spaces between them
 REPORT_FILE = "doctor.json"
 DEFAULT_TIMEOUT_S = 30
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.console import tell as tell
+from trainer.console.wording import name_ranks
 from trainer.errors import InputError
 from trainer.launch.wire import Message
 
@@ -80,17 +81,6 @@ def hung(
         lines[_LINES:] = [f"  and {len(lines) - _LINES} more"]
     head = f"The job hangs: no rank has moved for {limit_s:g} s (train.hang_timeout_s)."
     return Ending(1, "\n".join([head, *lines]), f"Each rank's stack is in its log, in {logs}")
-
-
-def name_ranks(ranks: Sequence[int], hosts: Sequence[str]) -> str:
-    """Such as "ranks 2, 3 on node7". `hosts` has an entry for every rank of the job."""
-    where = list(dict.fromkeys(hosts[rank] for rank in ranks))
-    return f"rank{'s' * (len(ranks) > 1)} {few(ranks)} on {few(where)}"
-
-
-def few(items: Sequence[object]) -> str:
-    more = f" and {len(items) - 8} more" if len(items) > 8 else ""
-    return ", ".join(map(str, items[:8])) + more
 
 
 def signal_name(number: int) -> str:

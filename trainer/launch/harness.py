@@ -17,10 +17,9 @@ from trainer.errors import StagewiseError
 from trainer.launch import processes
 from trainer.launch.rank import Rank
 from trainer.launch.signals import Stop
-from trainer.launch.wire import Channel, Message
+from trainer.launch.wire import BEAT_S, Channel, Message
 from trainer.runs import rundir
 
-BEAT_S = 0.5
 DUMP_STACKS = signal.SIGUSR2
 
 
@@ -57,7 +56,7 @@ def _run(order: Message, node: Channel, stop: Stop) -> Message:
         faulthandler.enable()
         faulthandler.register(DUMP_STACKS)
         print(f"--- rank {order['rank']}, process {os.getpid()}, {time.ctime()}")
-        ending: Message = {"status": rank.run(lambda: _report(rank, node, stop))}
+        ending: Message = {"status": rank.run(node, lambda: _report(rank, node, stop))}
     except BaseException as error:
         with contextlib.suppress(OSError):  # the disk may be full
             traceback.print_exc()
@@ -87,7 +86,10 @@ def _take_place(order: Message) -> None:
 def _beat(rank: Rank, node: Channel, stop: Stop) -> None:
     while not node.closed:
         _report(rank, node, stop)
-        if message := node.receive(BEAT_S):
+        message = node.receive(BEAT_S)
+        if message and message["kind"] == "call":
+            rank.calls.put(message)
+        elif message and message["kind"] == "stop":
             stop.merge(message["signal"])
     os._exit(1)
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from trainer.checkpoint.resume import how_to_resume
 from trainer.config import stored
 from trainer.config.schema import Config
-from trainer.doctor.task import HOSTS_VARIABLE
+from trainer.doctor.task import DoctorTask
 from trainer.errors import InputError, RunError
 from trainer.launch import causes, local
 from trainer.launch.causes import Ending
 from trainer.launch.signals import Stop
-from trainer.launch.supervisor import Peer, Seat, Supervisor
+from trainer.launch.supervisor import Peer, RankSlot, Supervisor
 from trainer.launch.wire import LOOPBACK, reserved_port
 from trainer.runs import rundir
 from trainer.runs.files import CONFIG, write_text
@@ -23,12 +23,12 @@ from trainer.runs.run import read_summary
 def run_job(
     config: Config,
     task: str,
-    seats: list[Seat],
+    slots: list[RankSlot],
     restarts: int,
     others: Sequence[Peer] = (),
     address: str = LOOPBACK,
 ) -> Ending:
-    """Runs `seats`, rank 0 first, below this process, and the rest on the nodes in `others`."""
+    """Runs `slots`, rank 0 first, below this process, and the rest on the nodes in `others`."""
     folder = Path(str(config.run.dir))
     with rundir.locked(folder) as lock, Stop().listening() as stop:
         anchor = rundir.Anchor(folder)
@@ -37,12 +37,14 @@ def run_job(
 
         def attempt() -> Ending:
             nonlocal config, folder
-            with local.node(seats, address) as own, reserved_port() as port:
+            with local.node(slots, address) as own, reserved_port() as port:
                 supervisor = Supervisor(config, [own, *others], stop)
                 _order(config, task, [own, *others], port, lock)
                 try:
-                    # An earlier run's config stays until its checkpoints have accepted this one.
-                    ending = supervisor.watch(lambda: _write_resolved(config, folder))
+                    if doctor := DoctorTask.parse(task):
+                        ending = supervisor.examine(doctor)
+                    else:  # an earlier run's config stays until its checkpoints accept this one
+                        ending = supervisor.watch(lambda: _write_resolved(config, folder))
                 finally:
                     supervisor.clear()
             folder = anchor.path  # the folder may have been renamed
@@ -98,11 +100,10 @@ def resuming(config: Config) -> Config:
 def _order(config: Config, task: str, peers: Sequence[Peer], port: int, lock: int) -> None:
     own = peers[0]
     environment = {
-        "WORLD_SIZE": str(sum(len(peer.seats) for peer in peers)),
+        "WORLD_SIZE": str(sum(len(peer.slots) for peer in peers)),
         "MASTER_ADDR": own.address,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": None,  # every start has a new store, in rank 0
-        HOSTS_VARIABLE: " ".join(peer.host for peer in peers for _ in peer.seats),
     }
     order = {
         "config": stored.dump(config),  # no secret crosses the network: each host has its own
@@ -112,7 +113,7 @@ def _order(config: Config, task: str, peers: Sequence[Peer], port: int, lock: in
     }
     sys.stdout.flush()
     for peer in peers:
-        fields = {**order, **peer.extras, "seats": peer.seats, "address": peer.address}
+        fields = {**order, **peer.extras, "slots": peer.slots, "address": peer.address}
         if peer is own:
             fields["config"] = stored.dump(config, redact=False)
         fields["environment"] = {**peer.extras.get("environment", {}), **environment}

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 
 from trainer.launch import processes
-from trainer.launch.supervisor import Peer, Seat
+from trainer.launch.supervisor import Peer, RankSlot
 
 
 class _Process:
@@ -37,7 +37,7 @@ def _process() -> _Process:
 
 
 @contextlib.contextmanager
-def node(seats: list[Seat], address: str) -> Iterator[Peer]:
+def node(slots: list[RankSlot], address: str) -> Iterator[Peer]:
     """Its ranks get this process's folder, path and environment as they are now."""
     idle = _process()
     if idle.channel.receive() or idle.channel.closed:  # it was signalled or killed between jobs
@@ -51,7 +51,7 @@ def node(seats: list[Seat], address: str) -> Iterator[Peer]:
     }
     extras = {"environment": changes, "cwd": os.getcwd(), "path": sys.path}
     try:
-        yield Peer(process.channel, socket.gethostname(), seats, address, extras)
+        yield Peer(process.channel, socket.gethostname(), slots, address, extras)
     finally:
         if process.channel.closed:
             process.end()

@@ -80,6 +80,8 @@ class Node:
     def _obey(self, message: Message) -> None:
         if message["kind"] == "start":
             self._start(message)
+        elif message["kind"] == "call" and message["rank"] in self._children:
+            self._children[message["rank"]].channel.send(**message)
         elif message["kind"] == "stop":
             for child in self._children.values():
                 child.channel.send("stop", signal=message["signal"])
@@ -103,7 +105,7 @@ class Node:
         self._lock = descriptors[1:]
         # A fork after CUDA's driver is initialised cannot use it, and importing DeepSpeed does so.
         fork = self._local and order["device"] == "cpu" and _preload(Path(order["folder"]))
-        for number, local_rank, local_size in order["seats"]:
+        for number, local_rank, local_size in order["slots"]:
             child = self._children[number] = self._fork() if fork else self._spawn()
             environment = {
                 **_interfaces(order["address"]),

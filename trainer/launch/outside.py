@@ -58,7 +58,7 @@ def serve(config: Config, task: str, place: Place, restarts: int) -> Ending:
                 config = preflight(config, place.size)[0]
             else:
                 config = ready(config, place.size, trains=task not in EVAL_TASKS)
-            ending = run_job(config, task, [rendezvous.seat(place)], restarts, peers, address)
+            ending = run_job(config, task, [rendezvous.slot(place)], restarts, peers, address)
     except StagewiseError as error:
         ending = Ending(error.exit_status, console.safe(str(error)))
         causes.tell(ending.text)

@@ -2,15 +2,19 @@
 
 import importlib
 import os
+import queue
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from trainer import console
 from trainer.config.schema import Config
 from trainer.doctor.task import DoctorTask
-from trainer.errors import InputError
+from trainer.errors import InputError, StagewiseError
 from trainer.garbage import collection_paused
+from trainer.launch.wire import Channel, Message
 from trainer.training.evaluation.result import EVAL_TASKS
 
 if TYPE_CHECKING:
@@ -64,11 +68,23 @@ def check_agreement(views: Sequence[tuple[str, dict[str, str]]]) -> None:
             )
 
 
+def answer(probe: object, call: Message) -> Message:
+    """Take the doctor's step that `call` names, which is a method of `probe`."""
+    try:
+        with console.json_only(True):  # notices go to the log: the report has all that they say
+            return {"result": getattr(probe, call["step"])(*call["arguments"])}
+    except Exception as failure:
+        traceback.print_exc()
+        named = "" if isinstance(failure, StagewiseError) else f"{type(failure).__name__}: "
+        return {"error": console.safe(f"{named}{failure}").strip()}
+
+
 class Rank:
-    """Another thread may read `activity` and `training` while `run` is at work."""
+    """Another thread may read `activity` and `training`, and add `calls`, while `run` works."""
 
     def __init__(self, config: Config, task: str, stop_signal: Callable[[], int]) -> None:
         self.training = False
+        self.calls: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._config = config
         self._task = task
         self._stop_signal = stop_signal
@@ -79,16 +95,16 @@ class Rank:
     def activity(self) -> tuple[float, object]:
         return self._world.activity if self._world else self._activity
 
-    def _doing(self, what: str) -> None:
-        self._activity = (time.monotonic(), what)
-
-    def run(self, on_training: Callable[[], None]) -> int:
+    def run(self, node: Channel, on_training: Callable[[], None]) -> int:
         device = self._config.hardware.device or "cpu"
-        if task := DoctorTask.parse(self._task):
+        if DoctorTask.parse(self._task):
             _prepare_environment(device)
-            from trainer.doctor.run import run_doctor
+            from trainer.doctor.probe import Probe
 
-            return run_doctor(self._config, task, self._doing)
+            probe = Probe(self._config)
+            self._activity = (time.monotonic(), "waiting for the doctor")
+            while True:  # until the node kills this process
+                node.send("answer", **answer(probe, self.calls.get()))
         preload(device)
         from trainer.engine.startup import join
 

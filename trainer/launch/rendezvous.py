@@ -17,12 +17,13 @@ import trainer
 from trainer.config import stored
 from trainer.config.keys import flatten
 from trainer.config.schema import Config
+from trainer.console.wording import abridged, name_ranks
 from trainer.errors import InputError, RunError
 from trainer.launch import causes
 from trainer.launch.cluster import hosts
 from trainer.launch.place import Place
 from trainer.launch.rank import check_agreement
-from trainer.launch.supervisor import Peer, Seat
+from trainer.launch.supervisor import Peer, RankSlot
 from trainer.launch.wire import LOOPBACK, Channel, Message, readable
 
 _PACKAGES = ("torch", "deepspeed", "numpy")
@@ -37,8 +38,8 @@ def link_timeout_s(config: Config) -> int:
     return int(max(2, min(config.train.hang_timeout_s / 3, _LOST_S)))
 
 
-def seat(place: Place) -> Seat:
-    return Seat(place.rank, place.local_rank, place.local_size)
+def slot(place: Place) -> RankSlot:
+    return RankSlot(place.rank, place.local_rank, place.local_size)
 
 
 def _view(config: Config, place: Place) -> dict[str, str]:
@@ -73,7 +74,8 @@ def join(config: Config, place: Place, timeout_s: float) -> Channel:
                 ) from None
             time.sleep(0.1)
     view = _view(config, place)
-    channel.send("hello", seat=seat(place), host=socket.gethostname(), view=view, token=place.token)
+    # Every release must be able to read these fields, to say that the versions differ.
+    channel.send("hello", seat=slot(place), host=socket.gethostname(), view=view, token=place.token)
     return channel
 
 
@@ -84,10 +86,10 @@ def gather(config: Config, place: Place, peers: list[Peer], timeout_s: float) ->
     """
     views = {0: (socket.gethostname(), _view(config, place))}
     own = LOOPBACK
-    for channel, hello in _arrivals(config, place, views, timeout_s):
+    for channel, connection, hello in _arrivals(config, place, views, timeout_s):
         rank = hello["seat"][0]
-        address = _plain(channel.socket.getpeername()[0])
-        peers.append(Peer(channel, hello["host"], [Seat(*hello["seat"])], address))
+        address = _plain(connection.getpeername()[0])
+        peers.append(Peer(channel, hello["host"], [RankSlot(*hello["seat"])], address))
         if rank in views or not 0 < rank < place.size:
             raise InputError(
                 f"{hello['host']} has started rank {rank}, which this job of {place.size} ranks "
@@ -95,8 +97,8 @@ def gather(config: Config, place: Place, peers: list[Peer], timeout_s: float) ->
             )
         views[rank] = (hello["host"], hello["view"])
         if not _is_loopback(address):
-            own = _plain(channel.socket.getsockname()[0])
-    peers.sort(key=lambda peer: peer.seats)
+            own = _plain(connection.getsockname()[0])
+    peers.sort(key=lambda peer: peer.slots)
     for peer in peers:
         peer.address = own if _is_loopback(peer.address) else peer.address
     check_agreement([views[rank] for rank in range(place.size)])
@@ -105,18 +107,18 @@ def gather(config: Config, place: Place, peers: list[Peer], timeout_s: float) ->
 
 def _arrivals(
     config: Config, place: Place, here: Container[int], timeout_s: float
-) -> Iterator[tuple[Channel, Any]]:
+) -> Iterator[tuple[Channel, socket.socket, Message]]:
     began = time.monotonic()
     announced = False
-    strangers: list[Channel] = []
+    strangers: dict[Channel, socket.socket] = {}
     with _listen(place, timeout_s) as server:
         while missing := [rank for rank in range(place.size) if rank not in here]:
             waited_s = time.monotonic() - began
             if waited_s > timeout_s:
                 known = hosts.hosts(config) or []
-                who = f"rank {causes.few(missing)} of {place.size}"
+                who = f"rank {abridged(missing)} of {place.size}"
                 if len(known) == place.size:
-                    who = causes.name_ranks(missing, known)
+                    who = name_ranks(missing, known)
                 raise RunError(
                     f"Nothing was heard from {who} within {waited_s:.0f} s. Look at the output on "
                     f"their hosts, and check that they can reach {socket.gethostname()} at "
@@ -125,14 +127,15 @@ def _arrivals(
                 )
             if waited_s > _PATIENCE_S and not announced:
                 announced = True
-                causes.tell(f"Waiting for rank {causes.few(missing)} of {place.size} to start.")
+                causes.tell(f"Waiting for rank {abridged(missing)} of {place.size} to start.")
             with contextlib.suppress(TimeoutError):
-                strangers.append(_channel(server.accept()[0], config))
-            for channel in readable(strangers, 0):
-                if (message := channel.receive()) and message.get("kind") == "hello":
-                    strangers.remove(channel)
-                    if _has_token(message, place):
-                        yield channel, message
+                connection = server.accept()[0]
+                strangers[_channel(connection, config)] = connection
+            for channel in readable([*strangers], 0):
+                if message := channel.receive():
+                    connection = strangers.pop(channel)
+                    if message["kind"] == "hello" and _has_token(message, place):
+                        yield channel, connection, message
                     else:
                         channel.send("end", status=InputError.exit_status, cause=_ANOTHER_JOB)
                         channel.close()

@@ -4,7 +4,7 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.launch.cluster import slurm, ssh
 from trainer.launch.job import run_job
-from trainer.launch.supervisor import Seat
+from trainer.launch.supervisor import RankSlot
 
 
 def start(config: Config, task: str = "train") -> int:
@@ -19,5 +19,5 @@ def start(config: Config, task: str = "train") -> int:
     if config.launcher.kind == "hostfile":
         return ssh.run(config, task)
     size = Mesh.of(config.mesh).size
-    seats = [Seat(rank, rank, size) for rank in range(size)]
-    return run_job(config, task, seats, config.launcher.max_restarts).status
+    slots = [RankSlot(rank, rank, size) for rank in range(size)]
+    return run_job(config, task, slots, config.launcher.max_restarts).status

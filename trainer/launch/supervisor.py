@@ -2,26 +2,33 @@
 
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from trainer import console
 from trainer.config.schema import Config
+from trainer.console.wording import name_ranks
+from trainer.doctor.examination import Answers
+from trainer.doctor.run import run_doctor
+from trainer.doctor.task import DoctorTask
 from trainer.launch import causes, harness
 from trainer.launch.causes import Ending
 from trainer.launch.rank import set_up_timeout_s
 from trainer.launch.signals import Stop
-from trainer.launch.wire import Channel, Message, readable
+from trainer.launch.wire import BEAT_S, LOOPBACK, Channel, Message, readable
 from trainer.runs import rundir
 
 _TICK_S = 0.1
 _SETTLE_S = 1.0  # news of a death can arrive after its effects
 _CLOSE_S = 5.0  # for rank 0 to close the W&B run
 _CLEAR_S = 10.0
+_AFTER_AN_ERROR_S = 3.0  # the peers of a rank whose step raised may wait for it forever
+_BEATS_MISSED_S = 4.0
 
 
-class Seat(NamedTuple):
+class RankSlot(NamedTuple):
     rank: int
     local_rank: int
     local_size: int
@@ -33,9 +40,13 @@ class Peer:
 
     channel: Channel
     host: str
-    seats: list[Seat]
-    address: str = "127.0.0.1"
+    slots: list[RankSlot]
+    address: str = LOOPBACK
     extras: Message = field(default_factory=dict)  # what only this node's order holds
+
+
+class _Interrupted(Exception):
+    """A failure or a stop signal has come during one of the doctor's steps."""
 
 
 class Supervisor:
@@ -45,11 +56,12 @@ class Supervisor:
         self._folder = Path(str(config.run.dir))
         self._peers = peers
         self._stop = stop
-        self._hosts = [peer.host for peer in peers for _ in peer.seats]
+        self._hosts = [peer.host for peer in peers for _ in peer.slots]
         self._endings: dict[int, Ending] = {}  # by rank, in order of arrival
         self._beats: dict[int, Message] = {}
         self._heard: dict[int, float] = {}
         self._cleared: set[Channel] = set()
+        self._answers: dict[int, Message] = {}
         self._now = self._moved = 0.0
 
     def watch(self, on_training: Callable[[], None]) -> Ending:
@@ -71,6 +83,48 @@ class Supervisor:
                 self._ask_to_stop()
             if self._now - self._moved > self._limit_s():
                 return self._hang()
+
+    def examine(self, task: DoctorTask) -> Ending:
+        """Lead the doctor's checks. The ranks' time to answer runs from when the first is ready."""
+        try:
+            self._wait_in_step(
+                self._limit_s(), lambda: any(beat["since"] for beat in self._beats.values())
+            )
+            failure = run_doctor(self._config, task, self._hosts, self.ask)
+        except _Interrupted:
+            return self.watch(lambda: None)  # which gives the cause
+        return Ending(1, console.safe(failure)) if failure else Ending(0)
+
+    def ask(
+        self, step: str, arguments: Mapping[int, Sequence[object]], timeout_s: float, joint: bool
+    ) -> Answers:
+        """Have each rank in `arguments` run `step`. In a `joint` step they wait for each other."""
+        arrived = self._answers = {}
+        for peer in self._peers:
+            for rank in (slot.rank for slot in peer.slots if slot.rank in arguments):
+                peer.channel.send("call", rank=rank, step=step, arguments=arguments[rank])
+
+        def complete() -> bool:
+            return len(arrived) == len(arguments)
+
+        def spoiled() -> bool:
+            return joint and any("error" in answer for answer in arrived.values())
+
+        self._wait_in_step(timeout_s, lambda: complete() or spoiled())
+        if spoiled():
+            self._wait_in_step(_AFTER_AN_ERROR_S, complete)
+        overdue_at = self._now
+        self._wait_in_step(_BEATS_MISSED_S, complete)
+        answers = Answers()
+        for rank in arguments:
+            if rank not in arrived:
+                alive = self._heard.get(rank, 0) > overdue_at
+                (answers.stuck if alive else answers.silent).append(rank)
+            elif "error" in arrived[rank]:
+                answers.errors[rank] = arrived[rank]["error"]
+            else:
+                answers.results[rank] = arrived[rank]["result"]
+        return answers
 
     def clear(self) -> None:
         """Have every rank killed. A node that does not confirm it is given up."""
@@ -107,7 +161,7 @@ class Supervisor:
     def _hang(self) -> Ending:
         ranks = [rank for rank in range(len(self._hosts)) if rank not in self._endings]
         doing = {rank: self._beats.get(rank, {}).get("doing", "starting") for rank in ranks}
-        quiet_s = max(self._limit_s() / 2, 2 * harness.BEAT_S)
+        quiet_s = max(self._limit_s() / 2, 2 * BEAT_S)
         silent = {rank for rank in ranks if self._now - self._heard.get(rank, 0) > quiet_s}
         logs = rundir.log_path(self._folder, 0).parent
         ending = causes.hung(self._limit_s(), self._hosts, doing, silent, logs)
@@ -138,6 +192,11 @@ class Supervisor:
         while not done() and self._now < deadline:
             self._listen()
 
+    def _wait_in_step(self, limit_s: float, done: Callable[[], bool]) -> None:
+        self._wait(limit_s, lambda: bool(done() or self._failures() or self._stop.number))
+        if self._failures() or self._stop.number:
+            raise _Interrupted
+
     def _listen(self) -> None:
         began = time.monotonic()
         ready = set(readable([peer.channel for peer in self._peers], _TICK_S))
@@ -145,11 +204,9 @@ class Supervisor:
             while peer.channel in ready and (message := peer.channel.receive()):
                 self._note(peer, message)
             if peer.channel.closed:
-                ranks = [seat.rank for seat in peer.seats]
+                ranks = [slot.rank for slot in peer.slots]
                 for rank in ranks:
-                    self._endings.setdefault(
-                        rank, causes.lost(causes.name_ranks(ranks, self._hosts))
-                    )
+                    self._endings.setdefault(rank, causes.lost(name_ranks(ranks, self._hosts)))
         # Time in which the whole job was suspended (Ctrl-Z, `scontrol suspend`) is no hang.
         self._now += min(time.monotonic() - began, 1.0)
 
@@ -160,11 +217,14 @@ class Supervisor:
         if kind == "beat":
             if message["since"] != self._beats.get(rank, {}).get("since"):
                 self._moved = self._now
-            self._beats[rank], self._heard[rank] = message, self._now
+            self._beats[rank] = message
+            self._heard[rank] = self._now
+        elif kind == "answer":
+            self._answers[rank] = message
         elif kind == "cleared":
             self._cleared.add(peer.channel)
         elif kind in ("ended", "died") and rank not in self._endings:
-            who = causes.name_ranks([rank], self._hosts)
+            who = name_ranks([rank], self._hosts)
             log = rundir.log_path(self._folder, rank)
             if kind == "ended":
                 self._endings[rank] = causes.reported(message, who, log)

@@ -1,19 +1,16 @@
 """The far end of ssh: runs DeepSpeed's node launcher for as long as the launching process lives.
 
-Standard input brings the job, then a line a second with the stop signal, if there is one.
+Standard input brings the job, and then beats. The job prints beside our messages.
 """
 
 import base64
 import contextlib
 import json
 import os
-import queue
 import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
 from typing import NoReturn
 
 import psutil
@@ -21,23 +18,20 @@ import psutil
 from trainer import console
 from trainer.launch import processes
 from trainer.launch.signals import STOP_SIGNALS
-from trainer.launch.wire import Message, reserved_port
-
-READY = "stagewise-ready"
+from trainer.launch.wire import Channel, Message, reserved_port
 
 
 def main() -> NoReturn:
     processes.adopt_orphans()
     with reserved_port() as port:
-        os._exit(_serve(port))
+        os._exit(_serve(Channel(sys.stdin, sys.stdout), port))
 
 
-def _serve(port: int) -> int:
+def _serve(channel: Channel, port: int) -> int:
     reached_at = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-    print(f"\n{READY}", port, socket.gethostname(), *reached_at, flush=True)
-    messages: queue.Queue[Message | None] = queue.Queue()
-    threading.Thread(target=_read, args=(messages,), daemon=True).start()
-    job = messages.get()
+    print(flush=True)  # a login banner may not end its line
+    channel.send("hello", host=socket.gethostname(), port=port, reached_at=reached_at)
+    job = channel.receive(None)
     if job is None:
         return 1
     if not os.path.isdir(job["cwd"]):
@@ -48,19 +42,12 @@ def _serve(port: int) -> int:
     launcher = subprocess.Popen(
         _command(job), cwd=job["cwd"], env=environment, stdin=subprocess.DEVNULL
     )
-    status = _follow(launcher, messages, job["timeout_s"])
+    status = _follow(launcher, channel, job["timeout_s"])
     launcher.kill()
     # The workers notice that, and rank 0's writes the summary.
     psutil.wait_procs(psutil.Process().children(recursive=True), timeout=5)
     processes.kill_descendants()
     return status
-
-
-def _read(messages: queue.Queue[Message | None]) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        for line in sys.stdin:
-            messages.put(json.loads(line))
-    messages.put(None)
 
 
 def _command(job: Message) -> list[str]:
@@ -77,28 +64,19 @@ def _command(job: Message) -> list[str]:
     ]
 
 
-def _follow(
-    launcher: subprocess.Popen[bytes], messages: queue.Queue[Message | None], timeout_s: float
-) -> int:
-    heard = time.monotonic()
+def _follow(launcher: subprocess.Popen[bytes], channel: Channel, timeout_s: float) -> int:
     passed_on = (0, False)
-    while launcher.poll() is None and time.monotonic() - heard < timeout_s:
-        try:
-            message = messages.get(timeout=0.1)
-        except queue.Empty:
-            continue
-        if message is None:
-            return 1
-        heard = time.monotonic()
-        if passed_on != (stop := (message["signal"], message["urgent"])):
+    while (beat := channel.receive(timeout_s)) and launcher.poll() is None:
+        if beat["kind"] == "beat" and passed_on != (stop := (beat["signal"], beat["urgent"])):
             passed_on = stop
             # Not to the node launcher, which would allow only 30 s for saving.
             with contextlib.suppress(psutil.Error):
                 workers = psutil.Process(launcher.pid).children()
                 if not workers:
-                    return 128 + message["signal"]
+                    return 128 + beat["signal"]
                 for worker in workers:
-                    worker.send_signal(signal.SIGINT if message["urgent"] else message["signal"])
+                    worker.send_signal(signal.SIGINT if beat["urgent"] else beat["signal"])
     # The node launcher turns a worker's death by signal N into 256 - N.
     stopped = {code: 128 + n for n in STOP_SIGNALS for code in (128 + n, 256 - n)}
-    return {0: 0, 2: 2, **stopped}.get(launcher.returncode, 1)
+    status = launcher.poll()
+    return 1 if status is None else {0: 0, 2: 2, **stopped}.get(status, 1)

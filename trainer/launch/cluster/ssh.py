@@ -5,18 +5,16 @@ not show them.
 """
 
 import contextlib
-import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, TextIO
 
 from trainer import console
 from trainer.config import stored
@@ -30,6 +28,7 @@ from trainer.launch.job import ended_diverged, resuming, with_restarts
 from trainer.launch.rank import set_up_timeout_s
 from trainer.launch.rendezvous import link_timeout_s
 from trainer.launch.signals import Stop
+from trainer.launch.wire import BEAT_S, LOOPBACK, Channel, Message, readable
 
 _PASSED_PREFIXES = (
     *("STAGEWISE_", "WANDB_", "HF_", "HUGGING", "TRANSFORMERS_", "TOKENIZERS_"),
@@ -55,17 +54,15 @@ def run(config: Config, task: str) -> int:
             nonlocal config, patience_s
             deadline = time.monotonic() + patience_s
             while True:
-                links = [_Link(name, config) for name in hosts]
-                try:
+                with _links(hosts, config) as links:
                     unready = _connect(links, stop)
                     ending = unready or _train(config, task, hosts, environment, links, stop)
-                finally:
-                    _hang_up(links)
                 if not unready or stop.number or time.monotonic() > deadline:
                     break
-                _wait(_RETRY_S, lambda: stop.number)
+                _wait([], _RETRY_S, lambda: stop.number)
             if not unready:  # the hosts have worked, so one that is lost may be rebooting
-                config, patience_s = resuming(config), set_up_timeout_s(config)
+                config = resuming(config)
+                patience_s = set_up_timeout_s(config)
             if ending.cause:
                 causes.tell(ending.text)
             return ending
@@ -87,12 +84,13 @@ def passed_environment() -> dict[str, str]:
 
 
 class _Link:
-    """One ssh connection. Its output is kept, and also shown once `shown` is set."""
+    """One ssh connection. Its last lines are kept for a failure, or printed once it is `shown`."""
 
-    def __init__(self, host: str, config: Config) -> None:
+    def __init__(self, host: str, config: Config, printer: Executor) -> None:
         self.host = host
         self.shown = False
-        self.ready: list[str] = []  # a free port, the host's own name, the address we reached
+        self.hello: Message = {}
+        self._printer = printer
         self._tail: deque[str] = deque(maxlen=20)
         options = {
             "BatchMode": "yes",
@@ -107,53 +105,63 @@ class _Link:
         self.process = subprocess.Popen(
             command, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
         )
-        shown = console.unfiltered(sys.stdout)  # the ranks have filtered it, and it may be JSON
-        streams = ((self.process.stdout, shown), (self.process.stderr, sys.stderr))
-        self._readers = [threading.Thread(target=self._read, args=s, daemon=True) for s in streams]
-        for reader in self._readers:
-            reader.start()
+        assert self.process.stdout and self.process.stderr
+        self.channel = Channel(self.process.stdout, self.process.stdin)
+        self.targets = {
+            Channel(self.process.stderr): sys.stderr,
+            self.channel: console.unfiltered(sys.stdout),  # filtered by the ranks, and may be JSON
+        }
 
     @property
     def ended(self) -> bool:
         return self.process.poll() is not None
 
-    def send(self, **fields: object) -> None:
-        assert self.process.stdin
-        with contextlib.suppress(OSError):
-            self.process.stdin.write(json.dumps(fields).encode() + b"\n")
-
-    def drain(self) -> None:
-        for reader in self._readers:
-            reader.join(1)
-
-    def failure(self, headline: str) -> Ending:
-        self.drain()
-        return Ending(1, headline, "" if self.shown else "".join(self._tail).strip())
-
-    def _read(self, source: IO[bytes], target: TextIO) -> None:
-        with source:
-            for data in source:
-                line = data.decode(errors="replace")
-                if line.startswith(agent.READY):
-                    self.ready = line.split()[1:]
+    def listen(self) -> None:
+        for channel, target in self.targets.items():
+            while message := channel.receive():
+                text = message.get("text", "")
+                if message["kind"] == "hello":
+                    self.hello = message
                     self._tail.clear()  # a login banner
                 elif self.shown:
-                    with contextlib.suppress(OSError):
-                        print(line, end="", file=target, flush=True)
+                    self._printer.submit(print, text, end="", file=target, flush=True)
                 else:
-                    self._tail.append(line)
+                    self._tail.append(text)
+
+    def failure(self, headline: str) -> Ending:
+        self.listen()
+        return Ending(1, headline, "" if self.shown else "".join(self._tail).strip())
+
+
+@contextlib.contextmanager
+def _links(hosts: Iterable[str], config: Config) -> Iterator[list[_Link]]:
+    """Hangs up at the end. An agent whose input ends leaves no process behind."""
+    with ThreadPoolExecutor(1) as printer:  # a paused terminal must not hold up the beats
+        links = [_Link(host, config, printer) for host in hosts]
+        try:
+            yield links
+        finally:
+            for link in links:
+                assert link.process.stdin
+                link.process.stdin.close()
+            _wait(links, _VERDICT_S, lambda: all(link.ended or not link.hello for link in links))
+            for link in links:
+                link.process.kill()
+                link.process.wait()
+                link.listen()
 
 
 def _connect(links: Sequence[_Link], stop: Stop) -> Ending | None:
     """Nothing starts until every host has answered."""
     _wait(
+        links,
         2 * _CONNECT_S,
-        lambda: stop.number or any(k.ended for k in links) or all(k.ready for k in links),
+        lambda: stop.number or any(k.ended for k in links) or all(k.hello for k in links),
     )
     if stop.number:
         return causes.stopped(stop.number, training=False)
     for link in sorted(links, key=lambda link: not link.ended):
-        if link.ended or not link.ready:
+        if link.ended or not link.hello:
             return link.failure(
                 f"Cannot start on {link.host}. `ssh {link.host}` must work without a prompt, "
                 f"and {sys.executable} must be there, with Stagewise installed."
@@ -173,12 +181,13 @@ def _train(
     first.shown = True
     handed = {handover.CONFIG_VARIABLE: stored.dump(config), **handover.secret_variables(config)}
     for node_rank, link in enumerate(links):
-        link.send(
+        link.channel.send(
+            "start",
             task=task,
             hosts=hosts,
             node_rank=node_rank,
             address=_master_address(first, environment, alone=len(links) == 1),
-            port=(os.environ | environment).get("MASTER_PORT") or first.ready[0],
+            port=(os.environ | environment).get("MASTER_PORT") or first.hello["port"],
             cwd=os.getcwd(),
             environment=environment | handed,
             timeout_s=max(link_timeout_s(config), _VERDICT_S),
@@ -188,8 +197,8 @@ def _train(
     while not first.ended and time.monotonic() < deadline:
         told = (stop.number, stop.urgent)
         for link in links:
-            link.send(signal=stop.number, urgent=stop.urgent)
-        _wait(1, lambda: first.ended or told != (stop.number, stop.urgent))  # noqa: B023
+            link.channel.send("beat", signal=stop.number, urgent=stop.urgent)
+        _wait(links, BEAT_S, lambda: first.ended or told != (stop.number, stop.urgent))  # noqa: B023
         # Rank 0 knows the cause better, unless it is still waiting for this host.
         if not failed and (failed := next((k for k in links if k.process.poll()), None)):
             deadline = time.monotonic() + _VERDICT_S
@@ -197,31 +206,20 @@ def _train(
         return first.failure(str(causes.lost(first.host).cause))
     if failed and not first.ended:
         return failed.failure(f"The job failed on {failed.host}:")
-    first.drain()
     return Ending(first.process.returncode if first.process.returncode >= 0 else 1)
 
 
 def _master_address(first: _Link, environment: dict[str, str], alone: bool) -> str:
     """The address at which ssh reached the first host, as a hostfile's name may be an alias."""
-    _, own_name, *reached_at = first.ready
     if alone:
-        return "127.0.0.1"
-    useful = [address for address in reached_at if not address.startswith(("127.", "::1"))]
-    return (os.environ | environment).get("MASTER_ADDR") or [*useful, own_name][0]
+        return LOOPBACK
+    useful = [each for each in first.hello["reached_at"] if not each.startswith(("127.", "::1"))]
+    return (os.environ | environment).get("MASTER_ADDR") or [*useful, first.hello["host"]][0]
 
 
-def _hang_up(links: Sequence[_Link]) -> None:
-    """An agent whose input ends leaves no process behind."""
-    for link in links:
-        assert link.process.stdin
-        link.process.stdin.close()
-    _wait(_VERDICT_S, lambda: all(link.ended or not link.ready for link in links))
-    for link in links:
-        link.process.kill()
-        link.process.wait()
-
-
-def _wait(limit_s: float, done: Callable[[], object]) -> None:
+def _wait(links: Sequence[_Link], limit_s: float, done: Callable[[], object]) -> None:
     deadline = time.monotonic() + limit_s
     while not done() and time.monotonic() < deadline:
-        time.sleep(0.05)
+        if readable([channel for link in links for channel in link.targets], 0.05):
+            for link in links:
+                link.listen()
