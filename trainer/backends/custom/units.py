@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.backends.custom.building import users_units as users_units
-from trainer.backends.custom.describe import custom_spec as custom_spec
 from trainer.errors import InputError
 from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch, seed_of
