@@ -43,10 +43,6 @@ class StepResult:
     router_loss: float | None = None  # without its weight
 
     @property
-    def supervised(self) -> int:
-        return self.divisor
-
-    @property
     def skipped(self) -> bool:
         return not math.isfinite(self.loss + self.grad_norm)
 

@@ -101,9 +101,6 @@ class WholeModel:
         mixture.router.register_forward_hook(routed)
         mixture.experts.register_forward_pre_hook(called, with_kwargs=True)
 
-    def losses(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
-        return -self.logprobs(weights, batch)
-
     def logprobs(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
         """The labels' log-probabilities end to end, with 0 where a token has no label."""
         self._weights = weights
