@@ -30,7 +30,7 @@ def open_job(config: Config, world: World) -> Job:
 
 
 def with_fastest_kernels(job: Job) -> Job:
-    return job if job.model.kind == "emulated" else replace(job, kernels=fastest_kernels(job))
+    return replace(job, kernels=fastest_kernels(job)) if job.model.backend.computes else job
 
 
 def _contenders(

@@ -67,7 +67,7 @@ def configure(workload: str, overrides: Sequence[str], folder: Path) -> Config:
     given = [f"data.path={tokens}", f"run.dir={folder / 'run'}"]
     config = compose([*_COMMON.split(), *WORKLOADS[workload].split(), *given, *overrides])
     model = describe(config)
-    if model.kind == "custom" or config.lora.rank or config.model.dropout:
+    if config.model.kind == "custom" or config.lora.rank or config.model.dropout:
         raise InputError("The peers' layers have no model=custom, lora.rank or model.dropout.")
     write_tokens(tokens, model.vocab or 256, config.data.eos_id, config.data.seq_len / 4)
     config = ready(config, None)

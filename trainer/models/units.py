@@ -42,7 +42,7 @@ class UnitSpec:
 class ModelSpec:
     """The embedding, the layers' units in order, and the head."""
 
-    kind: str  # its backend's name
+    backend_name: str
     units: tuple[UnitSpec, ...]
     hidden: int
     vocab: int | None  # None where the model does not say
@@ -53,9 +53,7 @@ class ModelSpec:
 
     @property
     def backend(self) -> BackendSpec:
-        return BACKENDS[
-            "transformers" if self.library else "native" if self.architecture else self.kind
-        ]
+        return BACKENDS[self.backend_name]
 
     @cached_property
     def experts(self) -> int:

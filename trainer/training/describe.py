@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from trainer.backends.backend import backend_of
 from trainer.backends.choice import backend_for
 from trainer.config.schema import Config, LossConfig
 from trainer.errors import InputError
@@ -31,7 +30,3 @@ def describe(config: Config) -> ModelSpec:
     if model.router_loss is None or spec.router_loss is None:
         return spec
     return replace(spec, router_loss=model.router_loss)
-
-
-def library_version(model: ModelSpec) -> dict[str, str]:
-    return backend_of(model).versions()

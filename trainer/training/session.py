@@ -57,10 +57,6 @@ def shared_plan(
     return on_first(world, partial(make_plan, config, model, measured))
 
 
-def initial_weights(config: Config, model: ModelSpec, fresh: WeightSource) -> WeightSource:
-    return backend_of(model).first_weights(config.model, fresh)
-
-
 def masked_after(sequences: Sequences, count: int) -> Sequences:
     """Return the same sequences, of which only the first `count` add to the loss."""
     if count >= len(sequences.labels):

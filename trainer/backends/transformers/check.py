@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from trainer.backends.transformers import attention
 from trainer.backends.transformers.hidden_state import first_fp32_layer
 from trainer.backends.transformers.mixtures import mixtures_in
-from trainer.backends.transformers.probe import outline, side_channel
+from trainer.backends.transformers.probe import one_document, outline, side_channel
 from trainer.backends.transformers.shrink import shrunken
 from trainer.backends.transformers.skeleton import (
     Json,
@@ -176,10 +176,8 @@ class _Trial:
             if others or mixture.router in (None, mixture.parent):
                 return False
             mixture.router.register_forward_hook(partial(note, mixture))
-        tokens = self._batch.tokens[:1]
-        positions = torch.arange(self._length)[None]
+        batch = one_document(self._batch.tokens[:1])
         with _Softmaxes() as seen:
-            batch = Batch(tokens, tokens, positions, dropout_seed=(0, 0))
             WholeModel(model, layers, seed_document).logprobs(self._weights, batch)
         return sum(any(map(each.equal, seen.peaks)) for each in logits) == len(sparse)
 
@@ -210,8 +208,7 @@ class _Trial:
 
         def logprobs(sequence: int, length: int, training: bool = True) -> Tensor:
             model.train(training)
-            tokens = self._batch.tokens[sequence, None, :length]
-            batch = Batch(tokens, tokens, torch.arange(length)[None], dropout_seed=(0, 0))
+            batch = one_document(self._batch.tokens[sequence, None, :length])
             found = whole.logprobs(weights, batch)
             for name, weight in weights.items():
                 if not torch.equal(weight, self._weights[name]):
@@ -234,10 +231,9 @@ class _Trial:
         whole = self._oracle("eager")
         tokens = self._batch.tokens[:1]
         half = self._length // 2
-        positions = torch.arange(self._length)[None]
         changed = torch.cat([tokens[:, :half], tokens[:, half:].flip(1)], 1)
         first, other_end, other_seed = (
-            whole.logprobs(self._weights, Batch(each, tokens, positions, dropout_seed=(seed, 0)))
+            whole.logprobs(self._weights, replace(one_document(each, seed), labels=tokens))
             for each, seed in ((tokens, 0), (changed, 0), (tokens, 1))
         )
         if not torch.allclose(first[:half], other_end[:half], rtol=1e-4, atol=1e-4):
@@ -283,9 +279,7 @@ class _Trial:
     @torch.no_grad()
     def _name_side_channel(self) -> None:
         """Refuse an argument of a layer that holds tensors only once earlier layers have run."""
-        tokens = self._batch.tokens[:1]
-        positions = torch.arange(self._length)[None]
-        batch = Batch(tokens, tokens, positions, dropout_seed=(0, 0))
+        batch = one_document(self._batch.tokens[:1])
         model = skeleton(self._settings, "eager")
         split = Split(self._outline.model, lone_context(torch.float32, self._length))
         calls = iter(split.calls(batch, [batch])[0])

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.backends.transformers.probe import one_document
 from trainer.backends.transformers.skeleton import Json, layers_of, skeleton
 from trainer.backends.transformers.units import seed_document
-from trainer.nn.batch import Batch
 from trainer.verify.transformers_oracle import WholeModel
 
 
@@ -38,9 +38,8 @@ def first_fp32_layer(settings: Json, weights: Mapping[str, Tensor], tokens: Tens
             module.config._experts_implementation = "eager"  # the grouped kernel needs round sizes
     whole = WholeModel(model, layers_of(model), seed_document)
     whole.recomputes = False
-    positions = torch.arange(tokens.shape[1])[None]
     try:
-        whole.logprobs(rounded, Batch(tokens, tokens, positions, dropout_seed=(0, 0)))
+        whole.logprobs(rounded, one_document(tokens))
     except RuntimeError:  # an operation lacks bf16 on a CPU, which must not stop a run in fp32
         return None
     if outputs != {torch.float32}:

@@ -45,6 +45,11 @@ class _Uses(TorchFunctionMode):
         return list(names)
 
 
+def one_document(tokens: Tensor, seed: int = 0) -> Batch:
+    """A training batch of one row of tokens, which are also its labels."""
+    return Batch(tokens, tokens, torch.arange(tokens.shape[1])[None], dropout_seed=(seed, 0))
+
+
 def outline(model: LibraryModel) -> ProbeResult:
     """Try each form that a layer's result may have, until the forward accepts one."""
     context = lone_context(torch.float32, _TOKENS)
@@ -84,10 +89,9 @@ def _follow(split: Split) -> ProbeResult:
         return given[-1].clone()
 
     tokens = torch.ones(1, _TOKENS, dtype=torch.long)
-    positions = torch.arange(_TOKENS)[None]
     modules = list(split.module.modules())
     with uses:
-        logits = split.run(Batch(tokens, tokens, positions, dropout_seed=(0, 0)), stub)
+        logits = split.run(one_document(tokens), stub)
     if modules != list(split.module.modules()):
         raise Refused("It replaces some of its modules as it runs, depending on its input.")
     if len(given) != len(split.layers):
