@@ -103,9 +103,9 @@ def _with_dropout(settings: Json, rate: float) -> Json:
     return mapped(settings, change)
 
 
-def published_router_weight(given: Json) -> float:
+def published_router_weight(published: Json) -> float:
     """The coefficient in a config.json or in its class, whether or not the model uses it."""
-    text = config_of(cleaned(given)).get_text_config(decoder=True)
+    text = config_of(cleaned(published)).get_text_config(decoder=True)
     return float(getattr(text, ROUTER_WEIGHT, None) or 0)
 
 
