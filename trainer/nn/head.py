@@ -30,7 +30,7 @@ class Head(StreamUnit):
         head_pass = partial(self._pass, tp.all_tokens(normed.detach()), batch.labels.reshape(-1, 1))
         loss, grad = apply_loss(self.context, batch, head_pass, self.own["weight"].requires_grad)
         if torch.is_grad_enabled():
-            self.context.step.add_loss(_KnownGradient.apply(normed, tp.sum(grad)))
+            self.context.step.add_loss(_KnownGradient.apply(normed, loss, tp.sum(grad)))
         return loss
 
     @torch.no_grad()
@@ -134,13 +134,13 @@ def _fused_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
 
 
 class _KnownGradient(torch.autograd.Function):
-    """A term of the loss whose gradient is `grad`. Its value is never read."""
+    """Returns `loss` as a function of `x` whose gradient is `grad`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, grad: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, loss: Tensor, grad: Tensor) -> Tensor:
         ctx.save_for_backward(grad)
-        return x.new_empty(())
+        return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, one: Tensor) -> tuple[Tensor, None]:
-        return ctx.saved_tensors[0], None
+    def backward(ctx: Any, one: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0], None, None
