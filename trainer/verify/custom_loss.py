@@ -25,10 +25,10 @@ def check_loss_is_sum(units: Sequence[Callable[[Tensor, Batch], Tensor]], batch:
         hidden = unit(hidden, Batch(tokens, labels, positions))
 
     def loss(span: slice, labels: Tensor = labels, copies: int = 1) -> float:
-        x, *columns = (
-            torch.cat([each[:, span]] * copies) for each in (hidden, tokens, labels, positions)
-        )
-        return head(x, Batch(*columns)).sum().item()
+        def part(whole: Tensor) -> Tensor:
+            return torch.cat([whole[:, span]] * copies)
+
+        return head(part(hidden), Batch(part(tokens), part(labels), part(positions))).sum().item()
 
     def reads_labels(span: slice) -> bool:
         changed = labels.clone()
@@ -56,7 +56,7 @@ def check_loss_is_sum(units: Sequence[Callable[[Tensor, Batch], Tensor]], batch:
 
 def _no_sum(evidence: str) -> InputError:
     return InputError(
-        f"The last unit of model._target_ does not return a sum over the supervised tokens: it "
+        "The last unit of model._target_ does not return a sum over the supervised tokens: it "
         f"gives {evidence}. Stagewise itself divides by their number. Return the sum, as with "
         'reduction="sum", and do not divide it by a count.'
     )
