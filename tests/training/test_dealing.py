@@ -130,7 +130,7 @@ def test_a_dealt_short_step_with_dropout_computes_the_same(pool, packed):
     given = f"{packed} mesh.pp=1 mesh.dp=2 data.seq_len=64 model.dropout=0.3"
     dealt, plain = (pool(2).run(short_step, f"{given} schedule.balance={b}") for b in (True, False))
     assert plain[0][1] + plain[1][1] == [True] * 7 + [False] * 5 != dealt[0][1] + dealt[1][1]
-    assert dealt[0][0].supervised == plain[0][0].supervised
+    assert dealt[0][0].divisor == plain[0][0].divisor > 0
     assert dealt[0][0].loss == pytest.approx(plain[0][0].loss, rel=1e-6)
     assert dealt[0][0].grad_norm == pytest.approx(plain[0][0].grad_norm, rel=1e-5)
     assert [rank[2] for rank in dealt] == [rank[2] for rank in plain]

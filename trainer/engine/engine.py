@@ -1,7 +1,7 @@
 """Takes training steps and evaluations on one rank."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -150,8 +150,9 @@ class Engine(StagedEngine):
             self.world.barrier()
             return 0
         own_sequences = sum(bool(count) for batch in batches for count in batch.supervised)
+        targets = (batch.host_targets or batch.targets() for batch in batches)
         divisor, sequences = self._totals(
-            self._divisor_share(batches), own_sequences if self._is_counting_rank else 0
+            self._divisor_share(targets), own_sequences if self._is_counting_rank else 0
         )
         terms = max(1, int(sequences)) * self._model.sparse_layers
         # All gradients are later divided by the loss's divisor.
@@ -218,10 +219,10 @@ class Engine(StagedEngine):
         has_head = self.place.stage == self.layout.schedule.placement[-1]
         return has_head and not (self.place.cp or self.place.tp)
 
-    def _divisor_share(self, batches: Sequence[Batch]) -> Tensor | float:
+    def _divisor_share(self, targets: Iterable[Targets]) -> Tensor | float:
         if not self._is_counting_rank:
             return 0.0
-        columns = zip(*(batch.targets() for batch in batches), strict=True)
+        columns = zip(*targets, strict=True)
         return self.context.step.loss.divisor(Targets(*map(torch.cat, columns)))
 
     def _loss_shares(self, execution: Execution, batches: Sequence[Batch]) -> list[Tensor | float]:
@@ -231,7 +232,7 @@ class Engine(StagedEngine):
             return [0.0] * (2 + len(names))
         total = torch.stack(execution.losses).double().sum()
         metrics = [execution.sums.get(name, 0.0) for name in names]
-        return [total, self._divisor_share(batches), *metrics]
+        return [total, self._divisor_share(map(Batch.targets, batches)), *metrics]
 
     def _totals(self, *shares: Tensor | float) -> list[float]:
         self.world.doing("waiting for the other ranks to end the step")

@@ -40,6 +40,7 @@ class Batch:
     max_documents: int = 1  # of any replica in this microbatch, where that matters
     whole: "Batch | None" = None  # under cp, the microbatch of which this is a run of positions
     start: int = 0  # where that run starts
+    host_targets: Targets | None = None  # a copy that can be read without waiting for the device
 
     @property
     def first(self) -> int:
@@ -101,7 +102,8 @@ def microbatches(
     whole = move(np.stack(sequences))
     if isinstance(global_indices, int):
         global_indices = range(global_indices, global_indices + len(sequences.tokens))
-    supervised = (sequences.labels != IGNORED).sum(1).tolist()
+    is_target = sequences.labels != IGNORED
+    supervised = is_target.sum(1).tolist()
     batches = []
     for start in range(0, len(sequences.tokens), size):
         positions = sequences.positions[start : start + size]
@@ -112,5 +114,11 @@ def microbatches(
         at, targets = (
             tuple(map(int, each[start : start + size])) for each in (global_indices, supervised)
         )
-        batches.append(Batch(own[0], own[1], own[2], documents, dropout_seed, at, targets))
+        columns = (is_target[start : start + size], positions)
+        on_host = Targets(*(torch.from_numpy(column.ravel()) for column in columns))
+        batches.append(
+            Batch(
+                own[0], own[1], own[2], documents, dropout_seed, at, targets, host_targets=on_host
+            )
+        )
     return batches
