@@ -5,6 +5,7 @@ not show them.
 """
 
 import contextlib
+import json
 import os
 import shlex
 import shutil
@@ -119,8 +120,11 @@ class _Link:
     def listen(self) -> None:
         for channel, target in self.targets.items():
             while message := channel.receive():
-                text = message.get("text", "")
-                if message["kind"] == "hello":
+                # The job itself may print a line that looks like a message.
+                text = (
+                    message["text"] if message["kind"] == "output" else f"{json.dumps(message)}\n"
+                )
+                if message["kind"] == "hello" and not self.hello:
                     self.hello = message
                     self._tail.clear()  # a login banner
                 elif self.shown:
