@@ -25,7 +25,9 @@ class HubTensor(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         if self.expert is not None:
             return len(self.rows), self.params[0].shape[-1]
-        stacked = (sum(param.shape[0] for param in self.params), *self.params[0].shape[1:])
+        stacked = self.params[0].shape  # which may be a scalar's
+        if len(self.params) > 1:
+            stacked = (sum(param.shape[0] for param in self.params), *stacked[1:])
         return (*stacked[:-2], stacked[-1], stacked[-2]) if self.transposed else stacked
 
 
