@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.needs import NEEDS, require
-from tests.pool import Ranks
+from tests.pool import Ranks, start_forkserver
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", DS_ACCELERATOR="cpu")
 GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -67,6 +67,7 @@ def _cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pool():
     """`pool(n).run(function, *args)` calls `function(world, *args)` on n ranks."""
+    start_forkserver()  # before a test has changed the environment
     pools = {}
     yield lambda size, device="cpu": pools.setdefault((size, device), Ranks(size, device))
     for ranks in pools.values():

@@ -5,6 +5,7 @@ import os
 import socket
 import time
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 
 DEADLINE_S = 240
@@ -14,6 +15,12 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def start_forkserver():
+    """All later CPU ranks get the environment that this process has at the first call."""
+    forkserver.set_forkserver_preload(["tests.preloaded"])
+    forkserver.ensure_running()
 
 
 def _serve(rank, size, port, device, pipe):
@@ -48,7 +55,8 @@ class Ranks:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver" if self.device == "cpu" else "spawn")
-        context.set_forkserver_preload(["tests.preloaded"])
+        if self.device == "cpu":
+            start_forkserver()
         port = free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
