@@ -5,7 +5,6 @@ python -m benchmarks.finetune [before] [full] [lora] [nf4] [nf4_transformers]
 
 import argparse
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -45,8 +44,7 @@ def examine(loading: str) -> dict[str, Any]:
 
     from trainer.nn.quantized import bitsandbytes
 
-    # Left to themselves, transformers and peft would fetch kernels from the hub.
-    os.environ["USE_HUB_KERNELS"] = "NO"
+    # Left to itself, peft would import bitsandbytes, which fetches a kernel from the hub.
     bitsandbytes()
     names: dict[str, Any] = {}
     exec("\n".join(re.findall("^    (.*)", loading, re.MULTILINE)), names)
