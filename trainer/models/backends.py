@@ -16,6 +16,7 @@ class BackendSpec:
     supports_compile: bool = False
     supports_selective: bool = False  # selective recomputation
     supports_losses: bool = False  # its head gives logits; otherwise the model has its own loss
+    supports_trees: bool = False  # it takes microbatches of any length; otherwise only rows
     masks_documents: bool = False  # its attention stays within documents, and so costs less
     has_uniform_layers: bool = False  # its layers are of few kinds, however many there are
     has_own_initializer: bool = False  # the model's code draws its weights, not Stagewise
@@ -31,11 +32,16 @@ NATIVE = BackendSpec(
     supports_compile=True,
     supports_selective=True,
     supports_losses=True,
+    supports_trees=True,
     masks_documents=True,
     has_uniform_layers=True,
 )
 TRANSFORMERS = BackendSpec(
-    "transformers", supports_lora=True, supports_losses=True, masks_documents=True
+    "transformers",
+    supports_lora=True,
+    supports_losses=True,
+    supports_trees=True,
+    masks_documents=True,
 )
 CUSTOM = BackendSpec("custom", has_own_initializer=True, has_flat_hidden=False)
 EMULATED = BackendSpec("emulated", computes=False)

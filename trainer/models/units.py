@@ -9,7 +9,7 @@ from typing import Literal
 from trainer.models.architecture import Architecture
 from trainer.models.backends import BACKENDS, BackendSpec
 from trainer.models.blocks.block import Block, Microbatch, UnitKind
-from trainer.models.blocks.library import LibraryModel
+from trainer.models.blocks.library import DROPOUT, LibraryModel
 from trainer.models.parameters import ParamSpec
 
 Recompute = Literal["none", "selective", "full"]
@@ -83,6 +83,20 @@ class ModelSpec:
     def calls_per_document(self) -> bool:
         """Whether its layers are called for each document, and not once for a microbatch."""
         return bool(self.library and not self.library.packs)
+
+    @property
+    def why_unshared(self) -> str | None:
+        """Why its documents cannot share a prefix, as a clause about "it", or None if they can."""
+        if not self.backend.supports_trees:
+            return "it takes only rows of data.seq_len tokens"
+        if self.library:
+            return self.library.why_unshared
+        return DROPOUT if self.architecture and self.architecture.dropout else None
+
+    @property
+    def can_share(self) -> bool:
+        """Whether a prefix that documents have in common can be computed once."""
+        return self.why_unshared is None
 
     def boundary_bytes(self, batch: Microbatch) -> int:
         """The size of the hidden state that passes between two units."""

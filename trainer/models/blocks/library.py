@@ -18,6 +18,8 @@ from trainer.models.blocks.block import (
 from trainer.models.blocks.experts import routing_room, weight_gradient_bytes
 from trainer.models.parameters import ParamSpec
 
+DROPOUT = "its dropout draws a mask for each document (model.dropout=0 turns that off)"
+
 
 @dataclass(frozen=True)
 class LibraryModel:
@@ -34,6 +36,7 @@ class LibraryModel:
     own_experts: bool = False  # whether Stagewise computes its experts, which ep can then divide
     router_loss: bool = False  # whether its routers give the logits of a softmax
     first_fp32_layer: int | None = None  # from whose input on the hidden state is always in fp32
+    why_unshared: str | None = "the self-check has not shown that it can"  # None where it shares
 
     @property
     def fp32_hidden(self) -> bool:
