@@ -1,0 +1,104 @@
+"""Documents, and the examples that keep them together in one step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+Counts = NDArray[np.int64]
+
+
+class Document(NamedTuple):
+    """Tokens that attend to each other. The last is only a label, and the first only an input."""
+
+    tokens: NDArray[np.integer]
+    trained: NDArray[np.bool_]  # whether predicting this token counts
+
+
+def common_length(first: Tokens, second: Tokens) -> int:
+    """Return how many tokens both start with."""
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    at = int(differs.argmax()) if length else 0
+    return at if length and differs[at] else length
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """Documents as their prefix tree, so that a chat's size is linear in its turns.
+
+    They are sorted by their tokens' bytes, and each stores only what follows the prefix that it
+    shares with the one before. The first three arrays have a value for each document.
+    """
+
+    numbers: Counts  # its place among the documents as they were given
+    lengths: Counts
+    shared: Counts
+    tails: Tokens  # end to end
+    spans: Counts  # a row for each run of trained tokens: document, start and stop, by document
+
+    @classmethod
+    def of(cls, documents: Sequence[Document]) -> "Example":
+        """A document with nothing to train is left out."""
+        kept = {
+            number: np.asarray(document.tokens, np.int32)
+            for number, document in enumerate(documents)
+            if np.any(document.trained[1:])
+        }
+        numbers = sorted(kept, key=lambda number: kept[number].tobytes())
+        previous = np.zeros(0, np.int32)
+        shared = []
+        tails = [previous]
+        spans = [np.zeros((0, 3), np.int64)]
+        for index, number in enumerate(numbers):
+            shared.append(common_length(previous, kept[number]))
+            previous = kept[number]
+            tails.append(previous[shared[-1] :])
+            spans.append(_spans(index, documents[number].trained))
+        return cls(
+            np.array(numbers, np.int64),
+            np.array([len(kept[number]) for number in numbers], np.int64),
+            np.array(shared, np.int64),
+            np.concatenate(tails),
+            np.concatenate(spans),
+        )
+
+    @property
+    def size(self) -> int:
+        """The number of distinct tokens."""
+        return len(self.tails)
+
+    def tokens(self, index: int, start: int = 0) -> Tokens:
+        """Return the tokens from `start` on of the document at `index` in the sorted order."""
+        shared = self.shared[: index + 1].tolist()
+        lengths = self.lengths[: index + 1].tolist()
+        stop = lengths[-1]
+        tail_end = sum(lengths) - sum(shared)
+        pieces = []
+        while stop > start:
+            origin = tail_end - lengths.pop()
+            own = shared.pop()
+            if own < stop:
+                pieces.append(self.tails[origin + max(own, start) : origin + stop])
+                stop = own
+            tail_end = origin + own
+        return pieces[0] if len(pieces) == 1 else np.concatenate([self.tails[:0], *pieces[::-1]])
+
+    def documents(self) -> list[Document]:
+        """Return the documents in the order in which they were given."""
+        masks = [np.zeros(length, bool) for length in self.lengths]
+        for index, start, stop in self.spans.tolist():
+            masks[index][start:stop] = True
+        return [Document(self.tokens(n), masks[n]) for n in np.argsort(self.numbers).tolist()]
+
+
+def _spans(index: int, trained: NDArray[np.bool_]) -> Counts:
+    padded = np.zeros(len(trained) + 1, bool)
+    padded[1:-1] = trained[1:]
+    edges = np.flatnonzero(padded[1:] != padded[:-1]) + 1
+    spans = np.full((len(edges) // 2, 3), index, np.int64)
+    spans[:, 1:] = edges.reshape(-1, 2)
+    return spans

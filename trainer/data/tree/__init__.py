@@ -1,0 +1,1 @@
+"""Lays out a step of examples as a prefix tree, in microbatches of any length."""
