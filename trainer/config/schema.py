@@ -38,6 +38,9 @@ class ModelConfig:
     router_loss: float | None = key(
         None, RESULT, only="builtin hf", zero=True, chosen_for="model.pretrained"
     )
+    router_bias_rate: float | None = key(
+        None, RESULT, only="hf", zero=True, chosen_for="model.pretrained model.config"
+    )
     vocab: int | None = key(None, MODEL, only="builtin", most=2**24)
     tie_embeddings: bool | None = key(None, MODEL, only="builtin")
     dropout: float | None = key(None, PLAN, only="builtin hf", zero=True, below_one=True)
@@ -49,6 +52,7 @@ class ModelConfig:
     sliding_window: int | None = key(None, MODEL, only="builtin")
     compile: bool | None = key(None, PLAN, auto=True)  # default: on GPUs that can build it
     pretrained: str | None = key(None, MODEL, only="hf", required="NAME_OR_FOLDER", action="reads")
+    config: str | None = key(None, MODEL, only="hf", action="reads")
     revision: str | None = key(None, MODEL, only="hf", chosen_for="model.pretrained")
     backend: str = key(
         "auto",
@@ -87,6 +91,7 @@ class ScheduleConfig:
     microbatches: int | None = key(None, PLAN, most=MAX_MICROBATCHES)
     chunks: int | None = key(None, PLAN, most=1024, chosen_for="schedule.kind")
     balance: bool = key(True, RESULT)
+    share_prefixes: bool = key(True, PLAN)
 
 
 @dataclass(frozen=True)
@@ -125,6 +130,9 @@ class DataConfig:
     max_records: int | None = key(None, TOKENS)  # of each source
     tokenizer: str | None = key(None, RESULT, auto=True, action="reads")
     chat_template: str | None = key(None, RESULT, auto=True, action="reads")
+    chat_template_kwargs: dict[str, Any] | None = key(None, TOKENS)
+    turns: str | None = key(None, TOKENS, choices=("each", "joined"), auto=True)
+    max_len: int | None = key(None, DATA_ORDER | PLAN, most=2**24)
     seq_len: int = key(128, DATA_ORDER | COSTS, most=2**24)
     shuffle: bool = key(True, DATA_ORDER)
     document_mask: bool = key(True, DATA_ORDER)
@@ -138,17 +146,20 @@ class DataConfig:
 @dataclass(frozen=True)
 class LossConfig:
     kind: str = key("cross_entropy", RESULT, choices=("cross_entropy",))
+    z_weight: float = key(0.0, RESULT, only="cross_entropy", zero=True)
 
 
 @dataclass(frozen=True)
 class OptimConfig:
-    kind: str = key("adamw", PLAN, choices=("adamw", "sgd"))
+    kind: str = key("adamw", PLAN, choices=("adamw", "sgd", "muon"))
     lr: float = key(3e-4, RESULT, zero=True)
     betas: list[float] = key([0.9, 0.95], PLAN, zero=True, below_one=True)  # sgd's is [momentum]
-    eps: float = key(1e-8, RESULT, only="adamw")
+    eps: float = key(1e-8, RESULT, only="adamw muon")
+    momentum: float = key(0.95, RESULT, only="muon", zero=True, below_one=True)
     weight_decay: float = key(0.1, RESULT, zero=True)
     clip: float = key(1.0, RESULT, zero=True)  # 0 is off
-    warmup_steps: int = key(0, RESULT, zero=True)
+    warmup_steps: int = key(0, RESULT, zero=True, chosen_for="optim.warmup_fraction")
+    warmup_fraction: float = key(0.0, RESULT, zero=True, most=1, chosen_for="optim.warmup_steps")
     lr_decay: str = key("cosine", RESULT, choices=("cosine", "linear", "wsd", "constant"))
     decay_steps: int | None = key(None, RESULT)  # min_lr holds after so many steps; default: all
     decay_fraction: float = key(0.2, RESULT, most=1, chosen_for="optim.lr_decay")  # for wsd
@@ -208,6 +219,7 @@ class TrainConfig:
     batch_ramp: list[list[int]] = key([], PLAN)  # pairs of a last step and its global batch
     global_batch_size: int | None = key(None, PLAN, most=2**24)
     micro_batch_size: int | None = key(None, PLAN, most=2**24)
+    micro_batch_tokens: int | None = key(None, PLAN, most=2**24)
     precision: str = key("auto", COSTS, choices=("auto", "fp32", "bf16"))
     seed: int = key(0, DATA_ORDER, zero=True)
     eval_every: int = key(0, RESULT, zero=True)  # 0: only after the last step
