@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,12 @@ def common_length(first: Tokens, second: Tokens) -> int:
     differs = first[:length] != second[:length]
     at = int(differs.argmax()) if length else 0
     return at if length and differs[at] else length
+
+
+class _Branch(NamedTuple):
+    shared: int
+    origin: int  # where the document would start among the tails, if it were stored whole
+    parent: int  # the document whose tail it branches off, or -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,21 +78,26 @@ class Example:
         """The number of distinct tokens."""
         return len(self.tails)
 
+    @cached_property
+    def _branches(self) -> list[_Branch]:
+        origins = np.cumsum(self.lengths - self.shared) - self.lengths
+        branches: list[_Branch] = []
+        for shared, origin in zip(self.shared.tolist(), origins.tolist(), strict=True):
+            parent = len(branches) - 1
+            while parent >= 0 and branches[parent].shared >= shared:
+                parent = branches[parent].parent
+            branches.append(_Branch(shared, origin, parent))
+        return branches
+
     def tokens(self, index: int, start: int = 0) -> Tokens:
         """Return the tokens from `start` on of the document at `index` in the sorted order."""
-        shared = self.shared[: index + 1].tolist()
-        lengths = self.lengths[: index + 1].tolist()
-        stop = lengths[-1]
-        tail_end = sum(lengths) - sum(shared)
-        pieces = []
+        stop = int(self.lengths[index])
+        pieces = [self.tails[:0]]
         while stop > start:
-            origin = tail_end - lengths.pop()
-            own = shared.pop()
-            if own < stop:
-                pieces.append(self.tails[origin + max(own, start) : origin + stop])
-                stop = own
-            tail_end = origin + own
-        return pieces[0] if len(pieces) == 1 else np.concatenate([self.tails[:0], *pieces[::-1]])
+            shared, origin, index = self._branches[index]
+            pieces.append(self.tails[origin + max(shared, start) : origin + stop])
+            stop = shared
+        return np.concatenate(pieces[::-1])
 
     def documents(self) -> list[Document]:
         """Return the documents in the order in which they were given."""

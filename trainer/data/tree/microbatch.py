@@ -6,6 +6,7 @@ is the nodes that no earlier document of the microbatch has, and its *path* is a
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -63,23 +64,34 @@ class TokenTree:
     @cached_property
     def paths(self) -> list[list[Run]]:
         """Each document's nodes from the root on, as parts of chains. None is empty."""
-        edges = self.edges.tolist()
         paths: list[list[Run]] = []
-        for n, depth in enumerate(self.depths.tolist()):
-            path = _between(paths[-1], 0, depth) if depth else []
-            if edges[n] < edges[n + 1]:
-                path.append((edges[n], edges[n + 1]))
-            paths.append(path)
+        path: list[Run] = []
+        length = 0
+        for depth, chain in zip(self.depths.tolist(), pairwise(self.edges.tolist()), strict=True):
+            while length > depth:
+                start, stop = path.pop()
+                length -= stop - start
+                if length < depth:
+                    path.append((start, start + depth - length))
+                    length = depth
+            if chain[0] < chain[1]:
+                path.append(chain)
+                length += chain[1] - chain[0]
+            paths.append(path.copy())
         return paths
 
     @cached_property
     def trained_runs(self) -> list[tuple[int, Run]]:
         """The nodes that each document trains, in the order of documents and then of positions."""
-        return [
-            (document, run)
-            for document, start, stop in self.spans.tolist()
-            for run in _between(self.paths[document], start, stop)
-        ]
+        depths = self.depths.tolist()
+        shifts = (self.edges[:-1] - self.depths).tolist()
+        runs = []
+        for document, first, end in self.spans.tolist():
+            if first >= depths[document]:
+                runs.append((document, (shifts[document] + first, shifts[document] + end)))
+            else:
+                runs += [(document, run) for run in _between(self.paths[document], first, end)]
+        return runs
 
     @cached_property
     def weights(self) -> Counts:

@@ -1,11 +1,15 @@
 """Sorts a step's documents, which puts their prefix tree in depth-first order."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from trainer.data.documents import Counts, Example, common_length
+
+_WIDTH = np.dtype(np.int32).itemsize
+_FIRST_MARGIN = 16  # tokens
 
 
 class Order(NamedTuple):
@@ -59,23 +63,40 @@ def _subtrees(examples: Sequence[Example]) -> Iterator[tuple[list[int], int]]:
         yield members, opening
 
 
+class _Block(NamedTuple):
+    """Neighbouring documents of one example that are equal up to some depth."""
+
+    text: bytes  # of their tokens up to there
+    first: int  # among the documents of all the examples
+    stop: int
+
+
 def _merged(examples: Sequence[Example]) -> Order:
+    """Examples soon part for good, so their documents are compared no deeper than that."""
+    common = np.concatenate([example.shared for example in examples])
     if len(examples) == 1:
-        shared = examples[0].shared
-        return Order(np.arange(len(shared)), shared.copy())
-    texts = [text for example in examples for text in _texts(example)]
-    order = sorted(range(len(texts)), key=texts.__getitem__)
-    tokens = [np.frombuffer(texts[n], np.int32) for n in order]
-    return Order(np.array(order), np.array([0, *map(common_length, tokens, tokens[1:])]))
+        return Order(np.arange(len(common)), common)
+    depth = common_length(examples[0].tails, examples[1].tails) + _FIRST_MARGIN
+    blocks = sorted(_blocks(examples, depth))
+    while any(a.text == b.text and len(a.text) == _WIDTH * depth for a, b in pairwise(blocks)):
+        depth *= 2
+        blocks = sorted(_blocks(examples, depth))
+    tokens = [np.frombuffer(block.text, np.int32) for block in blocks]
+    common[[block.first for block in blocks]] = [0, *map(common_length, tokens, tokens[1:])]
+    documents = np.concatenate([np.arange(block.first, block.stop) for block in blocks])
+    return Order(documents, common[documents])
 
 
-def _texts(example: Example) -> Iterator[bytes]:
-    """Yield the bytes of each document's tokens."""
-    width = example.tails.itemsize
-    text = b""
-    start = 0
-    for length, shared in zip(example.lengths.tolist(), example.shared.tolist(), strict=True):
-        stop = start + length - shared
-        text = b"".join([memoryview(text)[: width * shared], example.tails[start:stop].data])
-        start = stop
-        yield text
+def _blocks(examples: Sequence[Example], depth: int) -> Iterator[_Block]:
+    offset = 0
+    for example in examples:
+        edges = [*np.flatnonzero(example.shared < depth).tolist(), len(example.shared)]
+        tail_lengths = example.lengths - example.shared
+        starts = np.cumsum(tail_lengths) - tail_lengths
+        text = b""
+        for first, stop in pairwise(edges):
+            shared = example.shared[first]
+            tail = example.tails[starts[first] :][: min(tail_lengths[first], depth - shared)]
+            text = text[: _WIDTH * shared] + tail.tobytes()
+            yield _Block(text, offset + first, offset + stop)
+        offset += len(example.shared)
