@@ -4,13 +4,15 @@ Users' scripts and old checkpoints rely on the stored names. Those of a stage, a
 alternative are their fields. A field that the first release did not write must have a default.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from trainer.config.mesh import Mesh
+from trainer.data.tree.batching import Batching
 from trainer.errors import InputError
 from trainer.models.units import Recompute
 from trainer.planning.costs.table import UnitCost
+from trainer.planning.steps.sizes import StepSizes
 from trainer.runs.files import FORMAT, Json, as_json, parse
 from trainer.schedule import registry, transfers
 from trainer.schedule.actions import Action, ActionKind, ChunkCost, Program, Schedule
@@ -22,23 +24,45 @@ from trainer.schedule.timeline import Timeline
 
 @dataclass(frozen=True)
 class Layout:
-    """The part of a plan that the engine executes."""
+    """The part of a plan that the engine executes.
+
+    For examples, `schedule` is that of a typical step, and `batching` gives each step's number of
+    microbatches.
+    """
 
     mesh: Mesh
     schedule: Schedule
     programs: tuple[Program, ...]  # per stage
     bounds: tuple[int, ...]  # chunk c holds units bounds[c] to bounds[c + 1]
     recompute: tuple[Recompute, ...]  # per unit
-    micro_batch_size: int
+    micro_batch_size: int  # for examples, the mean, rounded up
     zero: int
     compiled: bool = False
     # The planned times, by which receives are posted on NCCL. Without them, all chunks are alike.
     chunk_costs: tuple[ChunkCost, ...] = field(default=(), compare=False)
     transfer_s: tuple[float, ...] = field(default=(), compare=False)
+    global_batch_size: int = field(kw_only=True)
+    batching: Batching | None = field(default=None, kw_only=True)  # None for rows
 
     @property
-    def global_batch_size(self) -> int:
-        return self.micro_batch_size * self.schedule.microbatches * self.mesh.dp
+    def mean_microbatch_size(self) -> float:
+        """The sequences in a microbatch of a typical step."""
+        if self.batching is None:
+            return self.micro_batch_size
+        return self.global_batch_size / (self.mesh.dp * self.schedule.microbatches)
+
+    def with_microbatches(self, count: int) -> "Layout":
+        """Return the layout with the schedule and the programs for a step of so many microbatches.
+
+        Another number than the planned one gets the plain order, for which the search made room.
+        """
+        old = self.schedule
+        if count == old.microbatches:
+            return self
+        schedule = registry.build(old.name, old.stages, count, old.chunks)
+        programs = transfers.programs(schedule, self.chunk_costs, self.transfer_s or 0.0)
+        check(schedule, programs)
+        return replace(self, schedule=schedule, programs=programs)
 
     def units(self, chunk: int) -> range:
         return range(self.bounds[chunk], self.bounds[chunk + 1])
@@ -128,6 +152,7 @@ class Plan:
     meshes: tuple[Alternative, ...] = ()  # best first, where the mesh was searched for
     # For each stage, the slowness that its kind of device explains. It is all ones if left out.
     rated: tuple[float, ...] = ()
+    steps: StepSizes | None = None  # None for rows
 
     def __post_init__(self) -> None:
         if not self.rated:
@@ -163,6 +188,7 @@ class Plan:
             "microbatches": schedule.microbatches,
             "micro_batch_size": layout.micro_batch_size,
             "global_batch_size": layout.global_batch_size,
+            **self._tokens_json(),
             "cuts": list(self.cuts),
             "zero": layout.zero,
             "fits": self.fits,
@@ -185,7 +211,19 @@ class Plan:
                 "bill": list(self.bill),
                 "compiled": layout.compiled,
                 "rated": list(self.rated),
+                **as_json({"batching": layout.batching, "steps": self.steps} if self.steps else {}),
             },
+        }
+
+    def _tokens_json(self) -> Json:
+        if not (self.steps and self.layout.batching):
+            return {}
+        return {
+            "micro_batch_tokens": self.layout.batching.max_tokens,
+            "share_prefixes": self.layout.batching.share_prefixes,
+            "document_tokens": round(self.steps.document_tokens),
+            "computed_tokens": round(self.steps.computed_tokens),
+            "trained_tokens": round(self.steps.trained_tokens),
         }
 
     @classmethod
@@ -227,6 +265,8 @@ def _read_layout(stored: Json) -> Layout:
         detail.get("compiled", False),
         costs,
         transfer_s,
+        global_batch_size=stored["global_batch_size"],
+        batching=parse(Batching, detail["batching"]) if "batching" in detail else None,
     )
 
 

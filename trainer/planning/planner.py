@@ -24,6 +24,7 @@ from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import host_memory_gib, is_present, resolve_hardware
 from trainer.planning.memory.hosts import check_offload
 from trainer.planning.plan import Alternative, Plan
+from trainer.planning.ramp import with_batch as with_batch
 from trainer.planning.ramp import with_microbatches as with_microbatches
 from trainer.planning.remedy import MemoryRemedy, changed, other_changes, smallest_change, words
 from trainer.planning.search import explain

@@ -14,6 +14,12 @@ from trainer.schedule import registry
 _ROUNDING = 1 + 1e-9
 
 
+def with_batch(config: Config, model: ModelSpec, plan: Plan, size: int) -> Plan:
+    """Return the plan for a global batch of `size`, with the same cuts and recomputation."""
+    layout = plan.layout
+    return with_microbatches(config, model, plan, size // layout.micro_batch_size // layout.mesh.dp)
+
+
 def with_microbatches(config: Config, model: ModelSpec, plan: Plan, count: int) -> Plan:
     """Return the plan with `count` microbatches, and the same cuts, recomputation and times.
 

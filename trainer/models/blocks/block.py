@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple
 
@@ -12,11 +12,22 @@ from trainer.models.parameters import ParamSpec
 UnitKind = Literal["embedding", "attention", "mlp", "layer", "head"]
 
 
+class TreeSize(NamedTuple):
+    """The size of a microbatch of examples, or the mean of several."""
+
+    tokens: int  # that go through the layers
+    pairs: float  # of a query and a key that it sees, without a window
+    targets: float  # the tokens that the head computes
+    documents: float
+    document_tokens: float  # which are the keys of all their paths
+    longest: int  # of the documents
+
+
 @dataclass(frozen=True)
 class Microbatch:
     """The size of one microbatch, and how the ranks of a stage share it."""
 
-    sequences: int
+    sequences: float  # for a tree, how many rows its tokens would fill
     seq_len: int
     value_bytes: int  # 4 in fp32, 2 in bf16
     tp: int = 1
@@ -26,11 +37,23 @@ class Microbatch:
     ep: int = 1
     compiled: bool = False
     pair_share: float = 1.0  # of attention's work on whole sequences, which documents leave
+    tree: TreeSize | None = None  # None for rows
 
     @property
     def tokens(self) -> int:
         """The tokens that one group of tp ranks works on."""
-        return self.sequences * self.seq_len // self.cp
+        return round(self.sequences * self.seq_len) // self.cp
+
+    @property
+    def targets(self) -> int:
+        """The tokens whose logits that group computes."""
+        return math.ceil(self.tree.targets / self.cp) if self.tree else self.tokens
+
+    def holding(self, tree: TreeSize) -> "Microbatch":
+        """Return the microbatch of a tree, on the same ranks."""
+        rows = tree.tokens / self.seq_len
+        share = tree.pairs / (rows * math.comb(self.seq_len + 1, 2))
+        return replace(self, sequences=rows, pair_share=share, tree=tree)
 
     def ranks(self, param: ParamSpec) -> int:
         """The number of ranks along the parameter's split axis."""

@@ -29,6 +29,7 @@ def assemble(candidate: Candidate) -> Plan:
         work.batch.compiled,
         candidate.costs,
         trial.transfer_s,
+        global_batch_size=int(work.batch.sequences) * trial.schedule.microbatches * work.mesh.dp,
     )
     cuts = tuple(map(work.model.cut, candidate.bounds[1:-1]))
     stages = _stages(candidate, layout)
