@@ -6,24 +6,27 @@ from typing import Any, Literal, NamedTuple
 from trainer.config.schema import LossConfig
 
 Tensor = Any  # torch's, which planning must not import
+Z_LOSS = "z_loss"  # the name of its metric
 
 
 class Targets(NamedTuple):
-    """What the data says about a run of tokens. Each tensor has one value for each token."""
+    """What the data says about some of a microbatch's tokens. Each tensor has a value for each.
+
+    A token that documents share is here once for each that trains it, so no loss knows of sharing.
+    """
 
     supervised: Tensor
-    positions: Tensor
+    documents: Tensor  # numbered from 0 in the microbatch. One document's tokens may lie apart
 
     def run(self, tokens: slice) -> "Targets":
         return Targets(*(column[tokens] for column in self))
 
     def document_sums(self, values: Tensor) -> Tensor:
-        """Sum the tokens' values over each document. The run must hold whole documents.
+        """Sum the tokens' values over each document. It needs a whole microbatch.
 
         Zeros follow the last document, so that the shape does not depend on the data.
         """
-        documents = (self.positions == 0).cumsum(0) - 1
-        return values.new_zeros(len(values)).index_add(0, documents, values)
+        return values.new_zeros(len(values)).index_add(0, self.documents, values)
 
 
 class Loss(ABC):
@@ -36,6 +39,8 @@ class Loss(ABC):
 
     weight_depends_on: Literal["nothing", "token", "example"]
     metric_names: tuple[str, ...] = ()
+    # Of the squared logsumexp, which joins the gradient but not `sum`. It needs weights of 1.
+    z_weight = 0.0
 
     def __init__(self, config: LossConfig) -> None:
         self.config = config

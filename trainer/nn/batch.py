@@ -1,16 +1,20 @@
 """What every unit receives beside the hidden state."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.data.sequences import IGNORED, Sequences
+from trainer.data.tree.microbatch import TokenTree
 from trainer.losses.loss import Targets
+
+T = TypeVar("T")
 
 
 def seed_of(*key: object) -> int:
@@ -18,17 +22,34 @@ def seed_of(*key: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
 
 
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copy values from the host without making it wait."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 @dataclass(frozen=True)
 class Documents:
-    """The documents of a packed microbatch, over its tokens laid end to end."""
+    """The documents of a packed microbatch, over its tokens laid end to end.
+
+    For a tree they are its chains, and then the tokens that round its length up.
+    """
 
     lengths: list[int]
     edges: Tensor  # int32, on the device
 
 
+class Origin(NamedTuple):
+    """Where a run of tokens comes from."""
+
+    sequence: int  # its index in the global batch
+    offset: int  # with that sequence's documents end to end
+    length: int
+
+
 @dataclass(frozen=True)
 class Batch:
-    """One microbatch. The three tensors are (sequences, seq_len)."""
+    """One microbatch. The three tensors are (sequences, seq_len), or (1, tokens) for a tree."""
 
     tokens: Tensor
     labels: Tensor
@@ -36,11 +57,25 @@ class Batch:
     documents: Documents | None = None  # None where each sequence is one document
     dropout_seed: tuple[int, int] | None = None  # seed and step; None turns dropout off
     global_indices: Sequence[int] = ()  # of its sequences; by default from 0 on
-    supervised: Sequence[int] = ()  # the number of targets in each sequence
+    supervised: Sequence[int] = ()  # the number of targets in each sequence, or a tree's document
     max_documents: int = 1  # of any replica in this microbatch, where that matters
     whole: "Batch | None" = None  # under cp, the microbatch of which this is a run of positions
     start: int = 0  # where that run starts
     host_targets: Targets | None = None  # a copy that can be read without waiting for the device
+    tree: TokenTree | None = None  # on the host, and whole also under cp
+    origins: Sequence[Origin] = ()  # of a tree's chains. Dropout's masks follow them
+    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    @cached_property
+    def shares(self) -> bool:
+        """Whether any chain attends to tokens before its own."""
+        return self.tree is not None and bool(self.tree.depths[np.diff(self.tree.edges) > 0].any())
+
+    def derived(self, make: Callable[..., T], *args: Hashable) -> T:
+        """`make(tree, device, *args)`, which is called once for all the units that ask for it."""
+        if (make, args) not in self._derived:
+            self._derived[make, args] = make(self.tree, self.tokens.device, *args)
+        return self._derived[make, args]
 
     @property
     def first(self) -> int:
@@ -64,24 +99,96 @@ class Batch:
         return whole[:, self.start : self.start + self.tokens.shape[1]].flatten(0, 1)
 
     def targets(self) -> Targets:
-        return Targets(self.labels.flatten() != IGNORED, self.positions.flatten())
+        """An entry for each of a row's tokens, or for each target of a whole tree's documents."""
+        if self.tree is not None:
+            return self.derived(tree_targets).targets
+        documents = (self.positions.flatten() == 0).cumsum(0) - 1
+        return Targets(self.labels.flatten() != IGNORED, documents)
 
     @cached_property
     def unpadded(self) -> Tensor:
         """False for the zeros that fill a sequence up, and for a sequence with no target."""
+        if self.tree is not None:
+            index = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+            return index[None] < int(self.tree.edges[-1]) - self.start
         targets = self.labels != IGNORED
         later = (targets | (self.tokens != 0)).flip(1).cumsum(1).flip(1)
         return (later > 0) & targets.any(1, keepdim=True)
 
     def keep_mask(self, shape: tuple[int, ...], dropout: float, *key: object) -> Tensor:
         """Dropout's mask, drawn per sequence so that no layout changes it."""
-        device = self.tokens.device
-        mask = torch.empty((len(self.tokens), *shape), dtype=torch.bool, device=device)
-        generator = torch.Generator(device)
+        mask = self.tokens.new_empty((len(self.tokens), *shape), dtype=torch.bool)
         for n, row in enumerate(mask):
-            generator.manual_seed(seed_of(self.dropout_seed, self.global_index(n), *key))
-            row.bernoulli_(1 - dropout, generator=generator)
+            self._draw(row, dropout, self.global_index(n), *key)
         return mask
+
+    def stream_mask(self, seq_len: int, features: int, dropout: float, name: str) -> Tensor:
+        """Dropout's mask for the hidden state of the whole microbatch, also under cp.
+
+        A tree's token gets the mask that it would have in a row. Past `seq_len` tokens, a sequence
+        draws a further page of the same size.
+        """
+        if self.tree is None and not self.origins:
+            return self.keep_mask((seq_len, features), dropout, name)
+
+        @lru_cache(1)
+        def page(sequence: int, number: int) -> Tensor:
+            drawn = self.tokens.new_empty((seq_len, features), dtype=torch.bool)
+            return self._draw(drawn, dropout, sequence, name, *([number] if number else []))
+
+        tokens = (self.whole or self).tokens
+        mask = tokens.new_ones((tokens.shape[1], features), dtype=torch.bool)
+        filled = 0
+        for sequence, offset, length in self.origins:
+            for number in range(offset // seq_len, (offset + length - 1) // seq_len + 1):
+                first = offset - number * seq_len
+                run = page(sequence, number)[max(0, first) : first + length]
+                mask[filled : filled + len(run)] = run
+                filled += len(run)
+        return mask[None]
+
+    def _draw(self, mask: Tensor, dropout: float, *key: object) -> Tensor:
+        generator = torch.Generator(self.tokens.device)
+        generator.manual_seed(seed_of(self.dropout_seed, *key))
+        return mask.bernoulli_(1 - dropout, generator=generator)
+
+
+class TreeTargets(NamedTuple):
+    """A shared token is a target once for each document that trains it. They are in its order."""
+
+    targets: Targets
+    tokens: Tensor  # each target's index in the microbatch
+
+
+def tree_targets(tree: TokenTree, device: torch.device) -> TreeTargets:
+    runs = np.array([(document, *run) for document, run in tree.trained_runs], np.int64)
+    documents, starts, stops = runs.reshape(-1, 3).T
+    lengths = stops - starts
+    tokens = np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
+    numbers = np.repeat(np.unique(documents, return_inverse=True)[1], lengths)
+    columns = to_device(np.stack([tokens, numbers])[:, np.argsort(tokens, kind="stable")], device)
+    supervised = torch.ones_like(columns[0], dtype=torch.bool)
+    return TreeTargets(Targets(supervised, columns[1]), columns[0])
+
+
+def tree_batch(
+    tree: TokenTree, device: torch.device, dropout_seed: tuple[int, int] | None = None
+) -> Batch:
+    columns = to_device(np.stack([tree.tokens, tree.labels, tree.positions])[:, None], device)
+    edges = np.unique(np.append(tree.edges, len(tree))).astype(np.int32)
+    chains = tree.origins.sequences, tree.origins.offsets + tree.depths, np.diff(tree.edges)
+    supervised = np.bincount(tree.spans[:, 0], np.diff(tree.spans[:, 1:])[:, 0], tree.documents)
+    return Batch(
+        tokens=columns[0],
+        labels=columns[1],
+        positions=columns[2],
+        documents=Documents(np.diff(edges).tolist(), to_device(edges, device)),
+        dropout_seed=dropout_seed,
+        supervised=supervised.astype(int).tolist(),
+        host_targets=tree_targets(tree, torch.device("cpu")).targets,
+        tree=tree,
+        origins=[Origin(*chain) for chain in np.column_stack(chains).tolist() if chain[2]],
+    )
 
 
 def microbatches(
@@ -92,14 +199,7 @@ def microbatches(
     global_indices: Sequence[int] | int = 0,
 ) -> list[Batch]:
     """`global_indices` has each sequence's index in the global batch, or the first of a run."""
-
-    def move(array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return (
-            tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-        )
-
-    whole = move(np.stack(sequences))
+    whole = to_device(np.stack(sequences), device)
     if isinstance(global_indices, int):
         global_indices = range(global_indices, global_indices + len(sequences.tokens))
     is_target = sequences.labels != IGNORED
@@ -109,12 +209,12 @@ def microbatches(
         positions = sequences.positions[start : start + size]
         edges = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
         packed = len(edges) > len(positions) + 1
-        documents = Documents(np.diff(edges).tolist(), move(edges)) if packed else None
+        documents = Documents(np.diff(edges).tolist(), to_device(edges, device)) if packed else None
         own = whole[:, start : start + size]
         at, targets = (
             tuple(map(int, each[start : start + size])) for each in (global_indices, supervised)
         )
-        columns = (is_target[start : start + size], positions)
+        columns = (is_target[start : start + size], np.cumsum(positions == 0) - 1)
         on_host = Targets(*(torch.from_numpy(column.ravel()) for column in columns))
         batches.append(
             Batch(

@@ -29,13 +29,13 @@ def build(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile it at its first call, for any number of tokens."""
+    """Compile it at its first call, for any number of tokens and of positions."""
 
     @wraps(function)
     def call(*args: Any) -> Any:
         args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
         for arg in args:
-            if isinstance(arg, Tensor) and arg.dim() == 2:
+            if isinstance(arg, Tensor) and arg.dim() >= 2:
                 torch._dynamo.maybe_mark_dynamic(arg, 0)
         with torch.no_grad():
             return build(function)(*args)
@@ -106,7 +106,10 @@ def softmax_totals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @_kernel
-def softmax_gradient(logits: Tensor, labels: Tensor, logsumexp: Tensor) -> Tensor:
-    """The gradient of the label's negative log-probability, given the logsumexp of all logits."""
+def softmax_gradient(
+    logits: Tensor, labels: Tensor, logsumexp: Tensor, factor: Tensor | None
+) -> Tensor:
+    """The softmax times `factor`, less 1 at the label, given the logsumexp of all logits."""
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels
-    return ((logits - logsumexp).exp() - is_label.float()).to(logits.dtype)
+    probs = (logits - logsumexp).exp()
+    return ((probs if factor is None else probs * factor) - is_label.float()).to(logits.dtype)

@@ -12,7 +12,7 @@ from trainer.nn import fused, matmul
 from trainer.nn.batch import Batch
 from trainer.nn.gradients import rows_of
 from trainer.nn.linear import Linear
-from trainer.nn.loss import ALL, Report, Weigh, apply_loss
+from trainer.nn.loss import ALL, Report, Scores, Weigh, head_loss
 from trainer.nn.residual import StreamUnit
 
 _ALIGNED_ROWS = 8  # with any other number of logits, a GPU's products miss its tensor cores
@@ -27,14 +27,24 @@ class Head(StreamUnit):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         tp = self.context.tp
         normed = self.norm(x)
-        head_pass = partial(self._pass, tp.all_tokens(normed.detach()), batch.labels.reshape(-1, 1))
-        loss, grad = apply_loss(self.context, batch, head_pass, self.own["weight"].requires_grad)
+        loss, grad = head_loss(
+            self.context,
+            batch,
+            tp.all_tokens(normed.detach()),
+            partial(self._pass, self._piece(batch.tokens.numel())),
+            has_trained_params=self.own["weight"].requires_grad,
+        )
         if torch.is_grad_enabled():
             self.context.step.add_loss(_KnownGradient.apply(normed, loss, tp.sum(grad)))
         return loss
 
+    def _piece(self, tokens: int) -> int:
+        return self.block.piece(tokens, self.context.tp.size, self.context.device.type == "cuda")
+
     @torch.no_grad()
-    def _pass(self, x: Tensor, labels: Tensor, report: Report, weigh: Weigh | None) -> Tensor:
+    def _pass(
+        self, largest_piece: int, x: Tensor, labels: Tensor, report: Report, weigh: Weigh | None
+    ) -> Tensor:
         """The gradient is this rank's share of the sum over tp."""
         tp = self.context.tp
         tables = list(self._tables())
@@ -44,8 +54,9 @@ class Head(StreamUnit):
             softmax = _fused_softmax
             product = matmul.forward_product
         logprobs = x.new_empty(len(x), 1, dtype=torch.float32)
+        scores = Scores(logprobs, torch.empty_like(logprobs))
         grad = torch.empty_like(x)
-        size = self.block.piece(len(x), tp.size, self.context.device.type == "cuda")
+        size = min(largest_piece, self._piece(len(x)))
         for start in range(0, len(x), size):
             piece = slice(start, start + size)
             runs = [softmax(product(x[piece], t.matrix()), labels[piece] - at) for at, t in tables]
@@ -57,17 +68,18 @@ class Head(StreamUnit):
                 logsumexps, label_logits = tp.concatenate(sums[None]).unbind(1)
                 logsumexp = logsumexps.logsumexp(0)
                 logprobs[piece] = label_logits.sum(0) - logsumexp
+            scores.logsumexp[piece] = logsumexp
             if weigh:
-                weights = weigh(piece, logprobs[piece])
+                weights, softmax_factor = weigh(piece, Scores(logprobs[piece], logsumexp))
                 for n, (_, linear) in enumerate(tables):
-                    grad_logits = runs.pop(0).grad_logits(logsumexp)
+                    grad_logits = runs.pop(0).grad_logits(logsumexp, softmax_factor)
                     grad[piece] = linear.input_gradient(grad_logits, grad[piece] if n else None)
                     if linear.trained:
                         linear.add_gradients(grad_logits, (x[piece] * weights).to(x.dtype))
                     del grad_logits
                 grad[piece].mul_(weights)
             del runs
-        report(ALL, logprobs)
+        report(ALL, scores)
         return grad
 
     def _tables(self) -> Iterator[tuple[int, Linear]]:
@@ -89,7 +101,8 @@ class _Softmax(NamedTuple):
     logsumexp: Tensor
     label_logits: Tensor  # 0 where the label lies in another run
     logprobs: Tensor  # of the labels, if this run is the whole vocabulary
-    grad_logits: Callable[[Tensor], Tensor]  # for a weight of 1, given the logsumexp of all runs
+    # For a weight of 1, given the logsumexp of all runs and the softmax's factor.
+    grad_logits: Callable[[Tensor, Tensor | None], Tensor]
 
 
 def _eager_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
@@ -102,8 +115,10 @@ def _eager_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
     logprobs = torch.log_softmax(logits, 1, out=logits).gather(1, rows)
     logsumexp = chosen - logprobs  # any column gives it
 
-    def grad_logits(overall: Tensor) -> Tensor:
+    def grad_logits(overall: Tensor, factor: Tensor | None = None) -> Tensor:
         probs = (logits if overall is logsumexp else logits.add_(logsumexp - overall)).exp_()
+        if factor is not None:
+            probs.mul_(factor)
         return probs.scatter_add_(1, rows, -here).to(dtype)
 
     return _Softmax(logsumexp, chosen * here, logprobs, grad_logits)
@@ -120,8 +135,9 @@ def _cpu_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
     sums = logits.sub_(largest).exp_().sum(1, True)
     logsumexp = largest + sums.log()
 
-    def grad_logits(overall: Tensor) -> Tensor:
-        probs = logits.mul_((logsumexp - overall).exp_().div_(sums))
+    def grad_logits(overall: Tensor, factor: Tensor | None = None) -> Tensor:
+        scale = (logsumexp - overall).exp_().div_(sums)
+        probs = logits.mul_(scale if factor is None else scale.mul_(factor))
         return probs.scatter_add_(1, rows, -here).to(dtype)
 
     return _Softmax(logsumexp, chosen * here, chosen - largest - sums.log(), grad_logits)

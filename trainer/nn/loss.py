@@ -1,86 +1,210 @@
-"""Applies the run's loss in a head, which works through its tokens in pieces."""
+"""Applies the run's loss in a head, which works through its tokens in pieces.
+
+A *row* is a token that the head computes. Of a tree, those are only the trained tokens.
+"""
 
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.losses.loss import Loss, Targets
-from trainer.nn.batch import Batch
+from trainer.data.tree.microbatch import TokenTree
+from trainer.losses.loss import Z_LOSS, Loss, Targets
+from trainer.nn.batch import Batch, to_device, tree_targets
 from trainer.nn.unit import RankContext
 
 ALL = slice(None)
-
-# Both are given a run of tokens and their labels' log-probabilities, which are (tokens, 1).
-Report = Callable[[slice, Tensor], None]
-Weigh = Callable[[slice, Tensor], Tensor]
-# A head's pass over its logits, which reports each token once. If it can weigh the tokens, it adds
-# its parameters' gradients and returns the gradient of its (tokens, features) input.
-HeadPass = Callable[[Report, Weigh | None], Tensor]
+# A CPU prepares a product anew for each shape, and a kernel would be compiled anew for one row.
+_ROW_MULTIPLE = 32
 
 
-def apply_loss(
-    context: RankContext, batch: Batch, head_pass: HeadPass, has_trained_params: bool
-) -> tuple[Tensor, Tensor]:
-    """Return the microbatch's summed loss, and outside `no_grad` the gradient of the input."""
-    loss = context.step.loss
-    if loss.weight_depends_on == "example":
-        return _apply_by_example(context, batch, head_pass, has_trained_params)
+class Scores(NamedTuple):
+    """What a head finds for a run of rows. Both are (rows, 1), in fp32."""
+
+    logprobs: Tensor  # of the labels
+    logsumexp: Tensor
+
+
+class Weights(NamedTuple):
+    """The logits' gradient is `token * (softmax_factor * softmax - one_hot(label))`.
+
+    Both are (rows, 1).
+    """
+
+    token: Tensor
+    softmax_factor: Tensor | None = None  # None stands for 1
+
+
+Report = Callable[[slice, Scores], None]
+Weigh = Callable[[slice, Scores], Weights]
+# A head's pass over the logits of its (rows, features) input, given (rows, 1) labels that may be
+# negative. It reports each row once. If it can weigh the rows, it adds its parameters' gradients
+# and returns that of its input.
+HeadPass = Callable[[Tensor, Tensor, Report, Weigh | None], Tensor]
+_BoundPass = Callable[[Report, Weigh | None], Tensor]
+
+
+class _Piece(NamedTuple):
+    """The targets of a run of rows."""
+
+    targets: Targets
+    counts: Tensor  # for each row, how many documents train it
+    target_rows: Tensor | None = None  # None where each row is one entry of `targets`
+
+    def per_target(self, values: Tensor) -> Tensor:
+        values = values.view(-1)
+        if self.target_rows is None:
+            return values * self.targets.supervised
+        return values.index_select(0, self.target_rows)
+
+
+class _Rows(NamedTuple):
+    whole: _Piece
+    tokens: Tensor | None = None  # each row's index among this rank's tokens; None for all of them
+    edges: np.ndarray | None = None  # row n has the targets from edges[n] up to edges[n + 1]
+
+    def piece(self, rows: slice) -> _Piece:
+        targets, counts, target_rows = self.whole
+        if target_rows is None or self.edges is None:
+            return _Piece(targets.run(rows), counts[rows])
+        start, stop, _ = rows.indices(len(counts))
+        own = slice(int(self.edges[start]), int(self.edges[stop]))
+        return _Piece(targets.run(own), counts[rows], target_rows[own] - start)
+
+    def take(self, values: Tensor) -> Tensor:
+        return values if self.tokens is None else values.index_select(0, self.tokens)
+
+    def spread(self, values: Tensor, tokens: int) -> Tensor:
+        """The reverse of `take`, with zeros for the other tokens."""
+        if self.tokens is None:
+            return values
+        return values.new_zeros(tokens, values.shape[1]).index_copy_(0, self.tokens, values)
+
+
+def _trained_rows(
+    tree: TokenTree, device: torch.device, start: int, stop: int
+) -> tuple[Tensor, Tensor, Tensor, np.ndarray]:
+    """The trained tokens in a run of the tree, and then others that round their number up."""
+    weights = tree.weights[start:stop]
+    size = -(-max(1, np.count_nonzero(weights)) // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    tokens = np.argsort(weights == 0, kind="stable")[:size]
+    counts = weights[tokens]
+    return (
+        to_device(tokens, device),
+        to_device(counts.astype(np.float32), device),
+        to_device(np.repeat(np.arange(len(tokens)), counts), device),
+        np.append(0, np.cumsum(counts)),
+    )
+
+
+def _rows_of(batch: Batch) -> _Rows:
     targets = batch.targets()
+    if batch.tree is None:
+        return _Rows(_Piece(targets, targets.supervised))
+    stop = batch.start + batch.tokens.numel()
+    tokens, counts, target_rows, edges = batch.derived(_trained_rows, batch.start, stop)
+    first = int(batch.tree.weights[: batch.start].sum())
+    own = targets.run(slice(first, first + len(target_rows)))
+    return _Rows(_Piece(own, counts, target_rows), tokens, edges)
+
+
+def head_loss(
+    context: RankContext, batch: Batch, x: Tensor, head_pass: HeadPass, has_trained_params: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the microbatch's summed loss, and outside `no_grad` the gradient of `x`.
+
+    `x` is (tokens, features), and needs no gradient of its own.
+    """
+    rows = _rows_of(batch)
+    bound = partial(head_pass, rows.take(x), rows.take(batch.labels.reshape(-1, 1)))
+    if context.step.loss.weight_depends_on == "example":
+        total, grad = _apply_by_example(context, batch, rows, bound, has_trained_params)
+    else:
+        total, grad = _apply_by_token(context, rows, bound)
+    del bound
+    return total, rows.spread(grad, len(x))
+
+
+def apply_loss(context, batch, head_pass, has_trained_params):  # type: ignore[no-untyped-def]
+    def adapted(x, labels, report, weigh):  # type: ignore[no-untyped-def]
+        return head_pass(
+            lambda piece, p: report(piece, Scores(p, p)),
+            weigh and (lambda piece, p: weigh(piece, Scores(p, p)).token),
+        )
+
+    return head_loss(context, batch, batch.labels.reshape(-1, 1), adapted, has_trained_params)
+
+
+def _apply_by_token(
+    context: RankContext, rows: _Rows, head_pass: _BoundPass
+) -> tuple[Tensor, Tensor]:
+    loss = context.step.loss
     sums = []
 
-    def report(piece: slice, logprobs: Tensor) -> None:
-        sums.append(_reported_sum(context, logprobs, targets.run(piece)))
+    def report(run: slice, scores: Scores) -> None:
+        piece = rows.piece(run)
+        sums.append(_reported_sum(context, scores.logprobs, piece))
+        if loss.z_weight:
+            context.step.accumulate(Z_LOSS, piece.per_target(scores.logsumexp).square().sum())
 
-    def weigh(piece: slice, logprobs: Tensor) -> Tensor:
-        return _weights(loss, logprobs, targets.run(piece))
+    def weigh(run: slice, scores: Scores) -> Weights:
+        factor = 1 + 2 * loss.z_weight * scores.logsumexp if loss.z_weight else None
+        return Weights(_weights(loss, scores.logprobs, rows.piece(run)), factor)
 
     grad = head_pass(report, weigh if torch.is_grad_enabled() else None)
     return torch.stack(sums).sum(), grad
 
 
 def _apply_by_example(
-    context: RankContext, batch: Batch, head_pass: HeadPass, has_trained_params: bool
+    context: RankContext, batch: Batch, rows: _Rows, head_pass: _BoundPass, has_trained_params: bool
 ) -> tuple[Tensor, Tensor]:
     """The weights are known only after a whole pass. The input's gradient can take them up then,
     but a parameter's is a sum over the tokens, and so needs the logits a second time."""
     learns = torch.is_grad_enabled()
     cp = context.cp
     whole = batch.whole or batch
-    targets = whole.targets()
-    own = torch.empty_like(batch.labels, dtype=torch.float32)
+    found = torch.empty_like(rows.whole.counts[:, None], dtype=torch.float32)
+
+    def report(run: slice, scores: Scores) -> None:
+        found[run] = scores.logprobs
+
     needs_one_pass = learns and not has_trained_params
-    grad = head_pass(own.view(-1, 1).__setitem__, _ones if needs_one_pass else None)
+    grad = head_pass(report, _ones if needs_one_pass else None)
     # A document may span cp's ranks, so each of them gets all the log-probabilities.
+    own = rows.spread(found, batch.labels.numel()).view_as(batch.labels)
     logprobs = torch.cat(cp.send(own.repeat(cp.size, 1)).chunk(cp.size), 1).view(-1, 1)
-    total = own.new_zeros(()) if cp.rank else _reported_sum(context, logprobs, targets)
+    targets = whole.targets()
+    target_tokens = None if whole.tree is None else whole.derived(tree_targets).tokens
+    piece = _Piece(targets, targets.supervised, target_tokens)
+    total = own.new_zeros(()) if cp.rank else _reported_sum(context, logprobs, piece)
     if not learns:
         return total, grad
-    weights = _weights(context.step.loss, logprobs, targets)
-    weights = batch.own(weights.view(*whole.labels.shape, 1))
+    weights = _weights(context.step.loss, logprobs, piece)
+    weights = rows.take(batch.own(weights.view(*whole.labels.shape, 1)))
     if needs_one_pass:
         return total, grad.mul_(weights)
-    return total, head_pass(lambda *_: None, lambda piece, _: weights[piece])
+    return total, head_pass(lambda *_: None, lambda run, _: Weights(weights[run]))
 
 
-def _ones(piece: slice, logprobs: Tensor) -> Tensor:
-    return torch.ones_like(logprobs)
+def _ones(run: slice, scores: Scores) -> Weights:
+    return Weights(torch.ones_like(scores.logprobs))
 
 
-def _reported_sum(context: RankContext, logprobs: Tensor, targets: Targets) -> Tensor:
-    """It writes zeros over the log-probabilities of the tokens that are not supervised."""
+def _reported_sum(context: RankContext, logprobs: Tensor, piece: _Piece) -> Tensor:
     step = context.step
-    masked = logprobs.view(-1).mul_(targets.supervised)
-    for name, value in step.loss.metrics(masked, targets).items():
+    values = piece.per_target(logprobs)
+    for name, value in step.loss.metrics(values, piece.targets).items():
         step.accumulate(name, value)
-    return step.loss.sum(masked, targets)
+    return step.loss.sum(values, piece.targets)
 
 
-def _weights(loss: Loss, logprobs: Tensor, targets: Targets) -> Tensor:
-    supervised = targets.supervised[:, None]
+def _weights(loss: Loss, logprobs: Tensor, piece: _Piece) -> Tensor:
     if loss.weight_depends_on == "nothing":
-        return supervised
+        return piece.counts[:, None]
     with torch.enable_grad():
         leaf = logprobs.detach().requires_grad_()
-        (grad,) = torch.autograd.grad(loss.sum((leaf * supervised).view(-1), targets), leaf)
+        (grad,) = torch.autograd.grad(loss.sum(piece.per_target(leaf), piece.targets), leaf)
     return -grad

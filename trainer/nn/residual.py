@@ -36,8 +36,8 @@ class StreamUnit(Unit):
         tp = self.context.tp
         if not rate or batch.dropout_seed is None:
             return x
-        size = (self.context.seq_len, self.block.stream.hidden)
-        mask = batch.own(batch.keep_mask(size, rate, self.name))
+        hidden = self.block.stream.hidden
+        mask = batch.own(batch.stream_mask(self.context.seq_len, hidden, rate, self.name))
         if tp.sequence_parallel or batch.whole:
             mask = tp.own_tokens(mask).clone()  # a view would stash the whole
         return x * mask / (1 - rate)
