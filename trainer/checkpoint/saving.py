@@ -257,7 +257,8 @@ def _write_part(world: World, fragments: list[Fragment], draft: Path) -> _RankPa
             entry = LazyTensor("F32", (length,), partial(reporting, tensor))
             entries[tensor_key(param.name, value)] = entry
     appears(draft)
-    return _RankPart({name: write_tensors(draft / name, entries)}, [*fragment.values], pieces)
+    values = [value for fragment in fragments for value in fragment.values]
+    return _RankPart({name: write_tensors(draft / name, entries)}, [*dict.fromkeys(values)], pieces)
 
 
 def _completed(header: Manifest, parts: list[_RankPart]) -> Manifest:
@@ -267,7 +268,7 @@ def _completed(header: Manifest, parts: list[_RankPart]) -> Manifest:
             raise RunError(f"The ranks do not hold {name} exactly once. This is a bug.")
     return replace(
         header,
-        values=next((part.values for part in parts if part.values), []),
+        values=list(dict.fromkeys(value for part in parts for value in part.values)),
         files={name: file for part in parts for name, file in part.files.items()},
         pieces=pieces,
     )

@@ -1,13 +1,13 @@
 """Updates masters and moments in host memory, while gradients and weights cross in pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainer.engine.overrides import Flat
-from trainer.optimizers import Optimizer, ParamGroup, Update
+from trainer.optimizers import MatrixRule, Optimizer, ParamGroup, Update
 
 PIECE_VALUES = 2**23
 
@@ -18,6 +18,7 @@ class _Piece(NamedTuple):
     master: Tensor
     moments: dict[str, Tensor]
     decays: bool
+    matrices: bool
 
 
 class HostOptimizer:
@@ -34,6 +35,7 @@ class HostOptimizer:
                 flat.master[run],
                 {name: values[run] for name, values in flat.moments.items()},
                 flat.bucket.decays,
+                flat.bucket.matrices,
             )
             for flat in flats
             for start in range(0, len(flat.master), PIECE_VALUES)
@@ -49,24 +51,40 @@ class HostOptimizer:
         buffers = torch.empty(2, max(len(piece.master) for piece in pieces), dtype=dtype)
         return buffers.pin_memory() if self._cuda else buffers
 
+    def directions(self, rule: MatrixRule) -> None:
+        """Replace the matrices' gradients on the device, which have been divided already."""
+        pieces = [piece for piece in self._pieces if piece.matrices]
+        for piece, group in zip(pieces, self._arriving(pieces, None), strict=True):
+            rule.directions([group])
+            piece.gradients.copy_(group.gradients, non_blocking=True)
+
     def step(self, lr: float, divisor: Tensor, updates: int) -> None:
         """All copies are on one stream. So once a piece's gradients have come, the weights that
         last used its upward buffer have gone."""
-        coming = self._fetch(0, divisor)
-        for n, piece in enumerate(self._pieces):
-            gradients, arrival = coming
-            if n + 1 < len(self._pieces):
-                coming = self._fetch(n + 1, divisor)
-            if arrival:
-                arrival.synchronize()
-            group = ParamGroup(piece.master, gradients, piece.moments, piece.decays)
-            self._optimizer.step([group], Update(lr, None, updates))
-            rounded = self._up[piece.weights.dtype][n % 2, : len(gradients)].copy_(piece.master)
+        for n, group in enumerate(self._arriving(self._pieces, divisor)):
+            piece = self._pieces[n]
+            rule = self._optimizer.rule_for(piece.matrices)
+            rule.step([group], Update(lr, None, updates))
+            rounded = self._up[piece.weights.dtype][n % 2, : len(piece.master)].copy_(piece.master)
             piece.weights.copy_(rounded, non_blocking=True)
 
-    def _fetch(self, n: int, divisor: Tensor) -> tuple[Tensor, torch.cuda.Event | None]:
-        gradients = self._pieces[n].gradients.div_(divisor)
-        buffer = self._down[n % 2, : len(gradients)].copy_(gradients, non_blocking=True)
+    def _arriving(self, pieces: Sequence[_Piece], divisor: Tensor | None) -> Iterator[ParamGroup]:
+        """Yield each piece with its gradients on the host, while the next one's come down."""
+        coming = [self._fetch(piece, 0, divisor) for piece in pieces[:1]]
+        for n, piece in enumerate(pieces):
+            gradients, arrival = coming.pop()
+            if n + 1 < len(pieces):
+                coming.append(self._fetch(pieces[n + 1], n + 1, divisor))
+            if arrival:
+                arrival.synchronize()
+            yield ParamGroup(piece.master, gradients, piece.moments, piece.decays)
+
+    def _fetch(
+        self, piece: _Piece, n: int, divisor: Tensor | None
+    ) -> tuple[Tensor, torch.cuda.Event | None]:
+        if divisor is not None and not piece.matrices:
+            piece.gradients.div_(divisor)
+        buffer = self._down[n % 2, : len(piece.master)].copy_(piece.gradients, non_blocking=True)
         if not self._cuda:
             return buffer, None
         arrival = torch.cuda.Event()

@@ -179,7 +179,7 @@ class FlatOptimizer(bf16_optimizer.BF16_Optimizer):
         own = slice(start, start + len(master))
         for param, total in zip(bucket.params, self.fp32_groups_gradients[n], strict=True):
             attach_accumulator(param, total.view(param.shape))
-        moments = optimizer.initial_moments(master)
+        moments = optimizer.rule_for(bucket.matrices).initial_moments(master)
         return Flat(bucket, self.bf16_groups_flat[n].data, gradients, own, master, moments)
 
     def share_weights(self) -> None:

@@ -28,8 +28,7 @@ class Reduction:
         self.in_flight: list[Any] = []
         self.groups = list(dict.fromkeys(groups[flat.bucket.axis] for flat in self._waiting))
         # Where each kind of parameter fits in one bucket, all of them finish at the very end.
-        buckets = (flat.bucket for flat in self._waiting)
-        kinds = {(each.axis, each.decays, each.copied, each.dtype) for each in buckets}
+        kinds = {flat.bucket.kind for flat in self._waiting}
         self.overlaps = dtype == torch.float32 and len(kinds) < len(self._waiting)
 
     def finished(self, units: range) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainer.config.schema import Config
 from trainer.engine.buckets import Bucket, sort_into_buckets
+from trainer.engine.matrices import WholeMatrices
 from trainer.engine.memory import release_freed_memory
 from trainer.engine.offload import HostOptimizer
 from trainer.engine.overrides import Flat, FlatOptimizer, StagedModule, is_tied_copy
@@ -61,8 +62,9 @@ class ParameterStore:
         offload = config.memory.offload != "none"
         # A stage may have nothing to train, and an optimizer refuses that.
         stand_in = nn.Parameter(torch.zeros(1, device=context.device, dtype=context.dtype))
-        buckets = sort_into_buckets(model, units, self.weights, mesh, size)
         self._rule = optimizer_of(config.optim)
+        matrix_rule = self._rule.matrix_rule
+        buckets = sort_into_buckets(model, units, self.weights, mesh, size, bool(matrix_rule))
         self.optimizer = FlatOptimizer(
             buckets or [Bucket("replicas", False, False, context.dtype, [stand_in])],
             self._rule,
@@ -72,6 +74,10 @@ class ParameterStore:
         self._flats = self.optimizer.flats
         self._host = HostOptimizer(self._flats, self._rule, world.device) if offload else None
         self._counted = {name for name in self._names.values() if self._is_first_copy(name)}
+        self._matrices = None
+        if matrix_rule and trained:
+            held = [fragment for fragment in self.fragments() if fragment.param.matrices]
+            self._matrices = WholeMatrices(matrix_rule, held, model, mesh, world, context.dtype)
 
     def _is_first_copy(self, name: str) -> bool:
         """Whether this rank is the one of its replica that counts and saves these values."""
@@ -174,13 +180,31 @@ class ParameterStore:
     def step(self, lr: float, divisor: float) -> None:
         """The optimizer divides the gradients as it reads them, so clipping costs no pass."""
         scale = torch.tensor(float(divisor), device=self._world.device)
+        others = [flat.group for flat in self._flats if not flat.bucket.matrices]
+        self._step_matrices(lr, scale)
         if self._host:
             self._host.step(lr, scale, self.updates)
             self.optimizer.share_weights()
         else:
-            self._rule.step([flat.group for flat in self._flats], Update(lr, scale, self.updates))
+            self._rule.step(others, Update(lr, scale, self.updates))
             self.refresh_weights()
         self.updates += 1
+
+    def _step_matrices(self, lr: float, divisor: Tensor) -> None:
+        """An offloaded optimizer applies the updates later, with those of the other parameters."""
+        rule = self._rule.matrix_rule
+        if not (rule and self._matrices):
+            return
+        groups = [flat.group for flat in self._flats if flat.bucket.matrices]
+        for group in groups:
+            group.gradients.div_(divisor)
+        if self._host:
+            self._host.directions(rule)
+            self._matrices.transform()
+        else:
+            rule.directions(groups)
+            self._matrices.transform()
+            rule.step(groups, Update(lr, None, self.updates))
 
     def refresh_weights(self) -> None:
         for flat in self._flats:
@@ -189,7 +213,10 @@ class ParameterStore:
         self.optimizer.share_weights()
 
     def fragments(self) -> list[Fragment]:
-        """After a step, their gradients are the clipped ones that it applied."""
+        """After a step, their gradients are the clipped ones that it applied.
+
+        A rule for whole matrices leaves its updates there instead.
+        """
         found = []
         for flat in self._flats:
             flats = {"weight": flat.master, **flat.moments}

@@ -27,6 +27,18 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class Matrices:
+    """How a parameter's last two dimensions hold the weights of a layer's linear maps.
+
+    Fused maps take turns along `dim`, each with its number of indices in `sizes`, until the
+    dimension is full. So (q, k, v) describes three blocks, and (1, 1) two interleaved maps.
+    """
+
+    sizes: tuple[int, ...] = ()  # empty for a single map
+    dim: int = -2
+
+
+@dataclass(frozen=True)
 class ParamSpec:
     """Units that list a parameter of the same name share it, which ties their weights."""
 
@@ -41,6 +53,7 @@ class ParamSpec:
     dtype: str | None = None  # set where it does not follow train.precision
     quantized: bool = False  # whether it is frozen and held in 4 bits
     elementwise: bool = False  # whether it is no map or table, although it may look like a matrix
+    matrices: Matrices | None = None  # None for tables, routers, adapters and all that is no map
 
     @property
     def decays(self) -> bool:
@@ -63,6 +76,17 @@ class ParamSpec:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def map_shapes(self) -> list[tuple[int, int]]:
+        """The rows and columns of each map that it holds, or that one of its experts holds."""
+        if not self.matrices:
+            return []
+        rows, columns = self.shape[-2:]
+        sizes = self.matrices.sizes or (1,)
+        if self.matrices.dim == -2:
+            return [(rows * size // sum(sizes), columns) for size in sizes]
+        return [(rows, columns * size // sum(sizes)) for size in sizes]
 
     def copies(self, ranks: int) -> int:
         """How many neighbours hold each value, of so many ranks along the split axis."""

@@ -11,13 +11,19 @@ def batch_factor(optim: OptimConfig, global_batch_size: int) -> float:
     return (global_batch_size / (optim.reference_batch_size or global_batch_size)) ** power
 
 
+def warmup_steps(optim: OptimConfig, last_step: int) -> int:
+    """A fraction is one of the schedule's steps, so a run with `decay_steps` can be extended."""
+    return optim.warmup_steps or round(optim.warmup_fraction * (optim.decay_steps or last_step))
+
+
 def learning_rate(optim: OptimConfig, step: int, last_step: int, global_batch_size: int) -> float:
     """Steps count from 1. The rate is `min_lr` once `decay_steps` steps are done."""
     factor = batch_factor(optim, global_batch_size)
-    if step <= optim.warmup_steps:
-        return factor * optim.lr * step / optim.warmup_steps
-    length = max(1, (optim.decay_steps or last_step) - optim.warmup_steps)
-    done = min(1.0, (step - 1 - optim.warmup_steps) / length)
+    warmup = warmup_steps(optim, last_step)
+    if step <= warmup:
+        return factor * optim.lr * step / warmup
+    length = max(1, (optim.decay_steps or last_step) - warmup)
+    done = min(1.0, (step - 1 - warmup) / length)
     left = {
         "constant": 1.0,
         "cosine": (1 + math.cos(math.pi * done)) / 2,
@@ -34,7 +40,7 @@ def rate_notices(optim: OptimConfig, steps: range, global_batch_size: int) -> li
         notices.append(
             f"optim.lr_scaling={optim.lr_scaling} takes the learning rate from {optim.lr:g} to "
             f"{optim.lr * factor:.3g}, for a global batch of {global_batch_size} against "
-            f"{optim.reference_batch_size}, after {optim.warmup_steps} steps of warm-up."
+            f"{optim.reference_batch_size}, after {warmup_steps(optim, steps[-1])} steps of warm-up."
         )
 
     def is_zero(step: int) -> bool:
