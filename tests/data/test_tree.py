@@ -58,7 +58,7 @@ def test_the_microbatches_hold_every_document_once_with_its_targets_and_its_orig
             documents = _documents([examples])
             starts = np.cumsum([0, *(len(each.tokens) for each in documents)])
             for start, each in zip(starts, documents, strict=False):
-                expected[n, start, starts[-1], _key(*each)] += 1
+                expected[n, start, _key(*each)] += 1
         found = Counter()
         for tree in (each for n in range(replicas) for each in layout.microbatches(n)):
             weights = np.zeros(len(tree), int)
@@ -69,7 +69,7 @@ def test_the_microbatches_hold_every_document_once_with_its_targets_and_its_orig
                 trained = _nodes([run for owner, run in tree.trained_runs if owner == n])
                 tokens = (*tree.tokens[path].tolist(), tree.next_tokens[path[-1]])
                 key = tokens, tuple(tree.positions[trained].tolist())
-                found[*(column[n] for column in tree.origins[:3]), key] += 1
+                found[*(column[n] for column in tree.origins[:2]), key] += 1
                 weights[trained] += 1
                 members[n, path] = True
             assert (tree.weights == weights).all()

@@ -35,10 +35,12 @@ class Routing:
     not judged: it reaches no loss, so the mesh may compute anything for it.
 
     `choices` has a row for each token of the global batch. Tokens are named by their row.
+    A batch with `origins` is one document alone, which has no padding.
     """
 
     def __init__(self) -> None:
         self.choices: Mapping[str, Tensor] = {}
+        self.stride = 0  # the rows from one sequence to the next, if more than a batch's width
         self.rankings: dict[tuple[str, int], Ranking] = {}
         self._routed: dict[tuple[str, int], tuple[Tensor, Tensor, Tensor]] = {}
         self._sequences: list[Tensor] = []  # the rows of each, without its padding
@@ -48,10 +50,19 @@ class Routing:
         has no target."""
         self._routed = {}
         self._sequences = []
-        for n, (ids, labels) in enumerate(zip(batch.tokens, batch.labels, strict=True)):
-            if (labels != _NO_LABEL).any():
+        for rows, ids, labels in zip(self.rows(batch), batch.tokens, batch.labels, strict=True):
+            if batch.origins:
+                self._sequences.append(rows)
+            elif (labels != _NO_LABEL).any():
                 length = int(((ids != 0) | (labels != _NO_LABEL)).nonzero().max()) + 1
-                self._sequences.append(batch.global_index(n) * len(ids) + torch.arange(length))
+                self._sequences.append(rows[:length])
+
+    def rows(self, batch: Any) -> Tensor:
+        """Name a batch's tokens."""
+        count, width = batch.tokens.shape
+        sequences = torch.tensor([batch.global_index(n) for n in range(count)])
+        offset = batch.origins[0].offset if batch.origins else 0
+        return sequences[:, None] * max(self.stride, width) + offset + torch.arange(width)
 
     def follow(self, name: str, scores: Tensor, k: int, tokens: Tensor) -> Tensor:
         """The indices for the top `k` along the last dimension. `tokens` is on the host."""
@@ -142,8 +153,14 @@ def emulated_unit(hidden: int, x: Tensor, weights: dict[str, Tensor], batch: Any
 
 class TransformerUnit:
     def __init__(
-        self, name: str, architecture: Mapping[str, Any], lora_scale: float, routing: Routing
+        self,
+        name: str,
+        architecture: Mapping[str, Any],
+        lora_scale: float,
+        routing: Routing,
+        seq_len: int,
     ) -> None:
+        self.seq_len = seq_len
         self.routing = routing
         self.name = name
         self.architecture = architecture
@@ -176,7 +193,7 @@ class TransformerUnit:
     def dropout(self, x: Tensor, batch: Any) -> Tensor:
         if not (rate := self.architecture["dropout"]) or batch.dropout_seed is None:
             return x
-        return x * batch.keep_mask(x.shape[1:], rate, self.name) / (1 - rate)
+        return x * batch.stream_mask(self.seq_len, x.shape[2], rate, self.name) / (1 - rate)
 
     def norm(self, own: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
         weight = own[f"{name}.weight"]
@@ -200,10 +217,7 @@ class TransformerUnit:
 
     def mixture(self, own: dict[str, Tensor], x: Tensor, batch: Any) -> Tensor:
         rows = x.flatten(0, 1)
-        seq_len = x.shape[1]
-        tokens = torch.cat(
-            [batch.global_index(n) * seq_len + torch.arange(seq_len) for n in range(len(x))]
-        )
+        tokens = self.routing.rows(batch).flatten()
         logits = F.linear(rows.float(), own["gate.weight"].float())
         k = self.architecture["experts_per_token"]
         probs = logits.softmax(1)

@@ -16,7 +16,6 @@ from trainer.backends.custom.units import Seeded
 from trainer.checkpoint.collective_io import on_first
 from trainer.config.schema import Config, OptimConfig
 from trainer.data.prepare import open_data
-from trainer.data.sequences import IGNORED
 from trainer.models.backends import configured_backend
 from trainer.models.native import lora_scale
 from trainer.models.parameters import NF4_BLOCK
@@ -32,6 +31,7 @@ from trainer.training.session import Session, shared_plan
 from trainer.verify import oracle as plain
 from trainer.verify.comparison import Check, Step, Versions, checks, norm
 from trainer.verify.custom_loss import check_loss_is_sum
+from trainer.verify.inputs import PlainStep, named_choices, plain_step
 from trainer.verify.losses import PLAIN_LOSSES, Oracle
 
 STEPS = 3
@@ -72,22 +72,21 @@ def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) 
     session = Session(config, model, layout, world)
     steps = []
     context = session.engine.context
-    seq_len = config.data.seq_len
     for number in range(1, STEPS + 1):
         chosen: list[tuple[str, Batch, Tensor]] = []
         context.step.choices = chosen
         trained = session.step(number, config.optim.lr)
         own = [_on_host(part) for part in session.engine.store.fragments()]
         parts = [part for each in world.gather(own) for part in each]
-        routed = []
-        for name, batch, indices in chosen:
-            tokens = torch.tensor(batch.global_indices)[:, None] * seq_len + torch.arange(seq_len)
-            routed.append((name, context.tp.own_tokens(batch.own(tokens)), indices.cpu()))
+        stride = plain_step(session.data, layout, number - 1, 0, torch.device("cpu")).stride
+        routed = [
+            (name, *named_choices(context, batch, made, stride)) for name, batch, made in chosen
+        ]
         choices: dict[str, Tensor] = {}
         for name, tokens, indices in (part for each in world.gather(routed) for part in each):
             if name not in choices:
                 choices[name] = indices.new_zeros(
-                    layout.global_batch_size * seq_len, indices.shape[1]
+                    layout.global_batch_size * stride, indices.shape[1]
                 )
             choices[name][tokens] = indices
         if world.rank == 0:
@@ -115,7 +114,8 @@ def plain_model(
     if model.architecture:
         numbers = asdict(model.architecture)
         scale = lora_scale(config.lora)
-        units = [plain.TransformerUnit(unit.name, numbers, scale, routing) for unit in model.units]
+        unit_of = partial(plain.TransformerUnit, seq_len=config.data.seq_len)
+        units = [unit_of(unit.name, numbers, scale, routing) for unit in model.units]
     elif modules:
         units = [partial(plain.users_unit, Seeded(m, str(n))) for n, m in modules.items()]
     names = [[param.name for param in unit.params] for unit in model.units]
@@ -134,6 +134,9 @@ class _PlainProcess:
         self._data = open_data(config, model.vocab)[0]
         self._routing = plain.Routing()
         self._oracle = cache(partial(plain_model, config, model, routing=self._routing))
+
+    def _read(self, number: int) -> PlainStep:
+        return plain_step(self._data, self._layout, number, self._config.train.seed, self._device)
 
     def _initial(self) -> dict[str, Tensor]:
         """A 4-bit weight is quantized whole by bitsandbytes itself, and written out again."""
@@ -194,12 +197,9 @@ class _PlainProcess:
         weights = self._weights(masters, precision, nudge_seed)
         trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
         totals = {name: torch.zeros_like(masters[name]) for name in trained}
-        size = self._layout.global_batch_size
-        sequences = self._data.read(number * size, size)
-        targets = sequences.labels != IGNORED
-        routers = max(1, int(targets.any(1).sum()) * model.sparse_layers)
-        dropout_seed = self._config.train.seed, number + 1
-        batches = microbatches(sequences, self._layout.micro_batch_size, self._device, dropout_seed)
+        batches, routing.stride = self._read(number)
+        targets = [count for batch in batches for count in batch.supervised]
+        routers = max(1, sum(map(bool, targets)) * model.sparse_layers)
         count = max(1, sum(map(PLAIN_LOSSES[self._config.loss.kind].divisor, batches)))
         terms = []
         router_loss = 0.0
@@ -222,7 +222,7 @@ class _PlainProcess:
         updated = {name: masters[name] - optim.lr * total for name, total in totals.items()}
         shares = torch.cat(terms) / count
         return replace(
-            Step(shares.sum().item(), length, totals, updated, max(1, int(targets.sum())), shares),
+            Step(shares.sum().item(), length, totals, updated, max(1, sum(targets)), shares),
             router_loss=None if model.router_loss is None else router_loss,
             rankings=routing.rankings,
         )

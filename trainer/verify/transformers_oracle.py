@@ -105,19 +105,19 @@ class WholeModel:
         """The labels' log-probabilities end to end, with 0 where a token has no label."""
         self._weights = weights
         documents = []
+        offset = batch.origins[0].offset if batch.origins else 0  # of a document that runs alone
         self._install(self._outside, batch.tokens.device)
         # The last document comes first, so that anything that a call leaves behind shows.
         for sequence, positions in reversed(list(enumerate(batch.positions.tolist()))):
             starts = [place for place, position in enumerate(positions) if not position]
             for start, stop in reversed(list(pairwise([*starts, len(positions)]))):
-                self._place = batch, sequence, start
-                self._rows = batch.global_index(sequence) * len(positions) + torch.arange(
-                    start, stop
-                )
+                self._place = batch, sequence, offset + start
+                if self.routing:
+                    self._rows = self.routing.rows(batch)[sequence, start:stop]
                 self._seed(*self._place, "embedding")
                 tokens, labels = (t[sequence, start:stop] for t in (batch.tokens, batch.labels))
                 inputs = {"input_ids": tokens[None]}
-                if self.hides_padding:
+                if self.hides_padding and not batch.origins:
                     inputs["position_ids"] = _positions_without_padding(tokens, labels)[None]
                 logits = self._model(**inputs, use_cache=False).logits[0]
                 chosen = logits.float().log_softmax(1).gather(1, labels.clamp(min=0)[:, None])

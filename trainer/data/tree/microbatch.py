@@ -22,7 +22,6 @@ class Origins(NamedTuple):
 
     sequences: Counts  # the index of its sequence in the global batch
     offsets: Counts  # of its first token, with that sequence's documents end to end
-    sequence_lengths: Counts  # of all those documents together
     examples: Counts  # the index of its example in the step
     numbers: Counts  # its place in that example
 

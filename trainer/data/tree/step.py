@@ -65,7 +65,7 @@ def _origins(sequences: Counts, examples: Counts, numbers: Counts, lengths: Coun
     starts[given] = np.cumsum(lengths[given]) - lengths[given]
     totals = np.bincount(sequences, lengths).astype(np.int64)
     offsets = starts - (np.cumsum(totals) - totals)[sequences]
-    return Origins(sequences, offsets, totals[sequences], examples, numbers)
+    return Origins(sequences, offsets, examples, numbers)
 
 
 class StepLayout:
