@@ -15,7 +15,7 @@ from trainer.models.blocks.block import (
 )
 from trainer.models.blocks.mlp import swiglu_passes
 from trainer.models.blocks.residual import Projection, ResidualBlock
-from trainer.models.parameters import ParamSpec
+from trainer.models.parameters import Matrices, ParamSpec
 
 # Memory is planned for a rank whose experts get this many times the mean of tokens.
 ROUTING_ROOM = 1.5
@@ -61,6 +61,9 @@ class ExpertsBlock(ResidualBlock):
             Projection("gate_up_proj", self.stream.hidden, 2 * self.width, True, 1, False),
             Projection("down_proj", self.width, self.stream.hidden, False, 1, False),
         ]
+
+    def matrices_of(self, projection: str) -> Matrices:
+        return Matrices((self.width, self.width) if projection == "gate_up_proj" else ())
 
     @property
     def active_share(self) -> float:
