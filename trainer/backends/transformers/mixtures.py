@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 
@@ -12,6 +13,7 @@ class Mixture(NamedTuple):
     parent: nn.Module  # the module that routes tokens and calls the experts
     router: nn.Module | None  # where the model says which module gives the router's logits
     logits_index: int
+    gives_probabilities: bool = False  # whether the router returns those in place of logits
 
     @property
     def projections(self) -> tuple[str, str]:
@@ -25,22 +27,34 @@ class Mixture(NamedTuple):
 
     def logits(self, result: Any) -> Tensor:
         """The logits in what the router returns, with a row for each token."""
-        return (result if isinstance(result, Tensor) else result[self.logits_index]).flatten(0, -2)
+        found = (result if isinstance(result, Tensor) else result[self.logits_index]).flatten(0, -2)
+        if self.gives_probabilities:
+            return found.float().clamp(min=torch.finfo(torch.float32).tiny).log()
+        return found
+
+    def holds(self, path: str) -> bool:
+        """Whether a tensor of the layer lies within `parent`."""
+        return path.startswith(self.path[: self.path.rfind(".") + 1])
 
 
-def mixtures_in(model: Any, layers: nn.ModuleList) -> list[list[Mixture]]:
+def mixtures_in(
+    model: Any, layers: nn.ModuleList, router_output: str | None = None
+) -> list[list[Mixture]]:
     """The mixtures of each layer."""
+    gives_probabilities = router_output == "probabilities"
     declared = (getattr(module, "_can_record_outputs", None) or {} for module in model.modules())
     found = [outputs.get("router_logits") for outputs in declared]
     recorders = [r for each in found for r in (each if isinstance(each, list) else [each]) if r]
-    return [list(_mixtures(layer, recorders)) for layer in layers]
+    return [list(_mixtures(layer, recorders, gives_probabilities)) for layer in layers]
 
 
-def _mixtures(layer: nn.Module, recorders: list[Any]) -> Iterator[Mixture]:
+def _mixtures(
+    layer: nn.Module, recorders: list[Any], gives_probabilities: bool
+) -> Iterator[Mixture]:
     for path, module in layer.named_modules():
         if hasattr(module, "_is_expert_parallel") and hasattr(module, "has_gate"):
             parent = layer.get_submodule(path.rpartition(".")[0])
-            yield Mixture(path, module, parent, *_router(layer, recorders))
+            yield Mixture(path, module, parent, *_router(layer, recorders), gives_probabilities)
 
 
 def _router(layer: nn.Module, recorders: list[Any]) -> tuple[nn.Module | None, int]:
