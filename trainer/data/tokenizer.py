@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -37,7 +38,7 @@ class Bytes:
     name = digest = files_digest = pipeline_digest = "bytes"
     size = 256
     eos_id = None
-    adds_space = False
+    adds_space = starts_with_space = False
 
     def __init__(self) -> None:
         self.files: dict[str, Path] = {}
@@ -51,6 +52,12 @@ class Bytes:
             ids = np.frombuffer(text.encode(), np.uint8)
             after = np.cumsum(ids & 0xC0 != 0x80) if offsets else None
             yield ids, None if after is None else np.stack([after - 1, after], axis=1)
+
+    def last_break(self, text: str, end: int) -> int:
+        return max(end - 1, 0)
+
+    def is_break(self, token: int) -> bool:
+        return True
 
     def decode(self, ids: list[int]) -> str:
         return bytes(min(token, 255) for token in ids).decode(errors="replace")
@@ -191,6 +198,28 @@ class HuggingFace:
         """Whether it puts a space before a text that already starts with one, as Llama 2's does."""
         whole, first, second = (self._backend.encode(text).ids for text in ("a b", "a", " b"))
         return bool(whole != first + second)
+
+    @cached_property
+    def starts_with_space(self) -> bool:
+        """Whether it puts a space before a text, as SentencePiece does."""
+        first, second = (self._backend.encode(text).ids for text in "ab")
+        return self.decode(first + second) != "ab"
+
+    @cached_property
+    def _last_added_token(self) -> re.Pattern[str]:
+        texts = [text for text in self.added_tokens.values() if not text.isspace()]
+        initials = "".join(map(re.escape, {text[0] for text in texts}))
+        tokens = "|".join(map(re.escape, texts))
+        return re.compile(f".*(?=[{initials}])({tokens})" if texts else "(?!)", re.DOTALL)
+
+    def last_break(self, text: str, end: int) -> int:
+        """Return where the last added token within `text[:end]` starts, or 0."""
+        found = self._last_added_token.match(text, 0, end)
+        return found.start(1) if found else 0
+
+    def is_break(self, token: int) -> bool:
+        """Whether the text before this token and the text after it are tokenized apart."""
+        return token in self.added_tokens
 
     def encode(self, texts: Sequence[str], offsets: bool) -> Encoded:
         """Tokenizes at once, on all cores; the result is unpacked as it is read."""

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from trainer.config.schema import DataConfig
 from trainer.data.chat.targets import render_targets
 from trainer.data.chat.template import ChatTemplate, Span
+from trainer.data.chat.text import RenderedChat, TextDocument
 from trainer.data.chat.turn_ends import answer_header
 from trainer.data.kinds import KINDS, suffix
 from trainer.data.records import columns
@@ -57,7 +58,7 @@ class Kind(Enum):
         return self in (Kind.IDS, Kind.LABELLED_IDS)
 
 
-class Example(NamedTuple):
+class Piece(NamedTuple):
     """A chat, a document, or a piece of a long document."""
 
     file: int  # in the source
@@ -68,6 +69,10 @@ class Example(NamedTuple):
     trained: list[Span] | None = None  # None for a document, all of which is trained on
     tokens: Tokens | None = None  # in place of the text, for a pre-tokenized record
     is_of_text_file: bool = False  # Unlike a record, such a file may hold many documents.
+    chat: RenderedChat | None = None  # in place of the text
+
+
+Example = Piece
 
 
 class _NoContent(InputError):
@@ -98,10 +103,10 @@ class Reader:
         # Why the first record does not fit data.fields, if none does.
         self.misfit: str | None = None
 
-    def __iter__(self) -> Iterator[Example]:
+    def __iter__(self) -> Iterator[Piece]:
         if not self._source.files:
             topics = islice(sample().items(), self._data.max_records)
-            yield from (Example(0, name, text, True, True) for name, text in topics)
+            yield from (Piece(0, name, text, True, True) for name, text in topics)
         for number, file in enumerate(self._source.files):
             if self.records == self._data.max_records:
                 return
@@ -122,7 +127,7 @@ class Reader:
                 )
             self.bytes_read = bytes_before + file.stat().st_size
 
-    def _file(self, number: int, file: Path, raw: BinaryIO) -> Iterator[Example]:
+    def _file(self, number: int, file: Path, raw: BinaryIO) -> Iterator[Piece]:
         is_optional = file in self._source.optional
         form, records = contents(file, raw, self._data, is_optional, self._source.options)
         if form is Form.TEXT and KINDS.get(suffix(file)) == "table":
@@ -204,7 +209,7 @@ class Reader:
             )
         self.kind = kind
 
-    def _record(self, number: int, place: str, record: Any, form: Form) -> Iterator[Example]:
+    def _record(self, number: int, place: str, record: Any, form: Form) -> Iterator[Piece]:
         self.ledger.place = number, place
         content = self._content(number, place, record, form)
         if isinstance(content, list):
@@ -218,15 +223,15 @@ class Reader:
         elif content is not None:
             yield from self._chat(number, place, content)
 
-    def _pretokenized(self, number: int, place: str, documents: list[Tokens]) -> Iterator[Example]:
+    def _pretokenized(self, number: int, place: str, documents: list[Tokens]) -> Iterator[Piece]:
         if documents:
             self._expect(Kind.IDS if documents[0].trained is None else Kind.LABELLED_IDS)
         # Nothing predicts a document's first token.
         kept = [one for one in documents if one.trained is None or one.trained[1:].any()]
         self.empty += not kept
-        yield from (Example(number, place, "", False, False, tokens=one) for one in kept)
+        yield from (Piece(number, place, "", False, False, tokens=one) for one in kept)
 
-    def _chat(self, number: int, place: str, content: Chat | Pair) -> Iterator[Example]:
+    def _chat(self, number: int, place: str, content: Chat | Pair) -> Iterator[Piece]:
         self._expect(Kind.CHATS)
         if isinstance(content, Pair) and not self._templates:
             text = content.prompt + content.completion
@@ -240,7 +245,8 @@ class Reader:
             is_bare = False
         if spans:
             check_length(utf8_bytes=len(_encodable(text).encode()))
-            yield Example(number, place, text, is_bare, is_bare, spans)
+            chat = RenderedChat([TextDocument(text, spans, [])], is_bare)
+            yield Piece(number, place, text, is_bare, is_bare, spans, chat=chat)
         else:
             self.empty += 1
 
@@ -262,9 +268,9 @@ class Reader:
         source = self._templates.get(name) or _TEMPLATE_FOR_BYTES
         return ChatTemplate(source, tokenizer.named_tokens, tokenizer.specials)
 
-    def _document(self, number: int, place: str | None, parts: Iterable[str]) -> Iterator[Example]:
+    def _document(self, number: int, place: str | None, parts: Iterable[str]) -> Iterator[Piece]:
         """Cut a document into pieces, which bound the tokenizer's memory and use all cores."""
-        piece = partial(Example, number, is_of_text_file=place is None)
+        piece = partial(Piece, number, is_of_text_file=place is None)
         text = ""
         line = 1
         opens = True
