@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.models.blocks.attention import Rope
 from trainer.nn import fused
-from trainer.nn.batch import Batch
+from trainer.nn.batch import Batch, to_device
 
 
 def rope_frequencies(rope: Rope, head_dim: int) -> Tensor:
@@ -36,27 +36,49 @@ def rope_frequencies(rope: Rope, head_dim: int) -> Tensor:
     return torch.lerp(frequencies / scaling.factor, frequencies, unchanged.clamp(0, 1))
 
 
+def _appended(table: Tensor, rows: Tensor) -> Tensor:
+    return torch.cat([table, to_device(rows, table.device).to(table.dtype)])
+
+
 class Rotary:
     """Turns each head of a (sequences, seq_len, heads, head_dim) tensor by its position."""
 
     def __init__(
         self, rope: Rope, head_dim: int, seq_len: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        positions = torch.arange(seq_len, dtype=torch.float32)
-        angles = torch.outer(positions, rope_frequencies(rope, head_dim)).unsqueeze(1)
-        amplitude = rope.scaling.amplitude if rope.scaling else 1.0
-        self._cos = (angles.cos() * amplitude).repeat(1, 1, 2).to(device, dtype)
-        self._sin = (angles.sin() * amplitude).to(device, dtype)
+        self._frequencies = rope_frequencies(rope, head_dim)
+        self._amplitude = rope.scaling.amplitude if rope.scaling else 1.0
+        self._seq_len = seq_len
+        self._cos, self._sin = (table.to(device, dtype) for table in self._tables(0))
+
+    def _tables(self, start: int) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(start, start + self._seq_len, dtype=torch.float32)
+        angles = torch.outer(positions, self._frequencies).unsqueeze(1)
+        return (angles.cos() * self._amplitude).repeat(1, 1, 2), angles.sin() * self._amplitude
+
+    def _extend(self, batch: Batch) -> None:
+        """Reach the end of a tree's longest document.
+
+        The tables grow in equal blocks, so that their bits do not depend on earlier microbatches.
+        """
+        longest = 0 if batch.tree is None else batch.tree.lengths.max(initial=0)
+        if not (starts := range(len(self._cos), longest, self._seq_len)):
+            return
+        cos, sin = (torch.cat(blocks) for blocks in zip(*map(self._tables, starts), strict=True))
+        self._cos = _appended(self._cos, cos)
+        self._sin = _appended(self._sin, sin)
 
     def __call__(self, q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return _Rotate.apply(q, k, self, batch)
 
     def turn(self, q: Tensor, k: Tensor, batch: Batch, direction: int) -> tuple[Tensor, Tensor]:
-        cos = self._cos
-        sin = self._sin
+        self._extend(batch)
         if batch.documents or batch.whole:
-            cos = cos[batch.positions]
-            sin = sin[batch.positions]
+            cos = self._cos[batch.positions]
+            sin = self._sin[batch.positions]
+        else:
+            cos = self._cos[: self._seq_len]
+            sin = self._sin[: self._seq_len]
 
         def turned(x: Tensor) -> Tensor:
             out = x * cos
@@ -69,6 +91,7 @@ class Rotary:
         return turned(q), turned(k)
 
     def fused_turn(self, parts: Sequence[Tensor], batch: Batch, direction: int) -> Tensor:
+        self._extend(batch)
         positions = batch.positions.reshape(-1, 1)
         return fused.rotate(*parts, positions, self._cos, self._sin, direction)
 
