@@ -1,4 +1,5 @@
 # A Hugging Face model. Its shape, weights and tokenizer come from `pretrained`.
+# With `config` in its place the weights are random, and the suggestions are those of pre-training.
 kind: hf
 pretrained: null # a hub name or a folder
 suggests:

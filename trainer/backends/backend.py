@@ -61,9 +61,13 @@ class Backend(ABC):
         self, config: Config, units: Collection[int]
     ) -> "tuple[dict[int, nn.Module], WeightSource]":
         """Return the modules that the model itself brings for these units, and fresh weights."""
+        return {}, self.random_weights(config.train.seed)
+
+    def random_weights(self, seed: int) -> "WeightSource":
+        """Return weights that depend on the seed and the parameter's name, never on the layout."""
         from trainer.nn.weights import random_weights
 
-        return {}, random_weights(self.model, config.train.seed)
+        return random_weights(self.model, seed)
 
     def first_weights(self, source: ModelConfig, fresh: "WeightSource") -> "WeightSource":
         """An imported model brings its own weights. All others, and its adapters, are `fresh`."""
@@ -74,6 +78,10 @@ class Backend(ABC):
 
     def pretrained(self, source: ModelConfig) -> Pretrained:
         """Open the weights of `model.pretrained`. Only a backend that imports models has them."""
+        raise NotImplementedError
+
+    def drawn_record(self, source: ModelConfig) -> dict[str, Any]:
+        """Return for `model.config` what `Pretrained.record` returns for an imported model."""
         raise NotImplementedError
 
     @staticmethod

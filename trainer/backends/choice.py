@@ -6,12 +6,13 @@ from trainer.backends.backend import Backend, backend_class
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.hub.config import dropout_notice, pretrained_architecture
+from trainer.hub.files import source_name
 from trainer.models.backends import configured_backend
 from trainer.models.settings import NotNative
 
 
 def backend_for(config: Config) -> type[Backend]:
-    if config.model.pretrained and chosen_backend(config) == "transformers":
+    if source_name(config.model) and chosen_backend(config) == "transformers":
         _refuse_native_keys(config)
         return backend_class("transformers")
     return backend_class(configured_backend(config.model).name)
@@ -33,8 +34,8 @@ def _refuse_native_keys(config: Config) -> None:
         pretrained_architecture(model)
         if dropout_notice(model):
             raise InputError(
-                f"{asked} needs a native family, and transformers computes {model.pretrained} to "
-                "apply its attention dropout. Leave it out, or start a run without that dropout "
+                f"{asked} needs a native family, and transformers computes {source_name(model)} "
+                "to apply its attention dropout. Leave it out, or start a run without that dropout "
                 "with model.backend=native."
             )
 

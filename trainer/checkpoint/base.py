@@ -20,7 +20,6 @@ from trainer.models.native import lora_scale
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource
-from trainer.nn.weights import random_weights
 
 ShardSums = dict[tuple[str, Shard], int]
 _MODULUS = 1 << 64
@@ -61,7 +60,7 @@ def base_weights(
                 f"The frozen weights come from another checkpoint. {error} Put it back, or "
                 "resume with checkpoint.init_from set to where it is now."
             ) from None
-    last = own or random_weights(model, base.seed)
+    last = own or backend_of(model).random_weights(base.seed)
     if base.pretrained:
         source = ModelConfig("hf", pretrained=base.pretrained, revision=base.revision)
         last = backend_of(model).pretrained(source)

@@ -13,6 +13,7 @@ from trainer.checkpoint import folder, resume
 from trainer.checkpoint.changes import change_notice
 from trainer.checkpoint.collective_io import on_first, open_verified, say_once
 from trainer.checkpoint.holding import Holds
+from trainer.checkpoint.kept_config import keep_config
 from trainer.checkpoint.loading import CheckpointLoader, held_reader
 from trainer.checkpoint.manifest import Checkpoint, Manifest, Position
 from trainer.checkpoint.saving import CheckpointWriter
@@ -69,6 +70,10 @@ class Checkpoints:
         self.weights = self._loader.weights
         if config.model.pretrained and not self._source:
             self._source = on_first(world, backend_of(model).pretrained(config.model).record)
+        if config.model.config and not self._source:
+            self._source = on_first(world, partial(backend_of(model).drawn_record, config.model))
+        if config.model.config and self._writer:
+            on_first(world, partial(keep_config, config, resumes))
         self._templates = on_first(world, partial(_chat_templates, config))
 
     def load(self, state: State) -> None:

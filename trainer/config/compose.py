@@ -26,6 +26,8 @@ from trainer.errors import InputError
 
 _SAMPLE_STEPS = 200
 _LORA_LR_FACTOR = 10
+# With model.config, these replace what the option `hf` suggests for fine-tuning.
+PRETRAINING = {"data.seq_len": 4096, "optim.lr": 3e-4}
 
 # Choosing an option of these groups discards all that was inherited for the group.
 _REPLACED_WHOLE = ("model", "mesh", "hardware")
@@ -35,7 +37,8 @@ _OF_AN_EVALUATION = (
     *("train.eval_batches", "train.hang_timeout_s"),
 )
 _SPLITTING = {"mesh.pp", "mesh.tp", "mesh.cp"}
-_SUGGESTING = ("model.suggests", "model.kind", "lora.rank")  # these decide other keys' defaults
+# These decide other keys' defaults.
+_SUGGESTING = ("model.suggests", "model.kind", "model.config", "lora.rank")
 # Without a global batch of its own, an evaluation fits every mesh.dp.
 _EVALUATION_BATCH = {"train.micro_batch_size": 1, "schedule.microbatches": 16}
 
@@ -49,7 +52,7 @@ def compose(
     if not earlier:
         return _compose(presets.values({}), command_line, presets)
     before = stored.load(earlier / "resolved.yaml" if earlier.is_dir() else earlier)
-    values = _earlier_values(before, command_line)
+    values = _earlier_values(before, command_line, presets)
     config = _compose(values, deepcopy(command_line), presets, earlier)
     if _has_checkpoints(config.run):  # what that run keeps is not for another run to lower
         values |= dict.fromkeys(keys.RETENTION_KEYS)
@@ -178,7 +181,7 @@ def _chosen_for(key: str) -> list[str]:
     return SPECS[key].chosen_for.split() if key in SPECS else []
 
 
-def _earlier_values(config: Config, command_line: Choices) -> Values:
+def _earlier_values(config: Config, command_line: Choices, presets: Presets) -> Values:
     """An earlier run's config, less its folder and the devices that it happened to find."""
     values = keys.values_of(config)
     values |= {"run.dir": None, "run.name": None, "hardware.devices": None}
@@ -191,8 +194,10 @@ def _earlier_values(config: Config, command_line: Choices) -> Values:
         }
     if config.hardware.device == "cuda" and _SPLITTING & set(command_line.values):
         values["mesh.dp"] = None
-    if config.model.kind != "hf" and command_line.values.get("model.pretrained"):
+    other_start = "model.config" if config.model.pretrained else "model.pretrained"
+    if command_line.values.get(other_start):
         del values["optim.lr"]  # a rate for random weights would wreck pretrained ones
+        values["model.suggests"] = presets.values({"model": "hf"})["model.suggests"]
     if command_line.values.get("lora.rank") == 0:
         values["lora.also_train"] = None  # the run may have chosen them, and now all weights train
     return stored.map_text(values, _literal)
@@ -207,6 +212,8 @@ def _with_suggestions(values: Values) -> Values:
             raise unknown_key(key)
     if values.get("model.kind") == "hf" and values.get("lora.rank") and "optim.lr" in suggested:
         suggested["optim.lr"] *= _LORA_LR_FACTOR
+    elif values.get("model.config"):
+        suggested |= PRETRAINING
     own_data = values.get("data.path") or values.get("data.dataset")
     steps = suggested.pop("train.steps", None if own_data else _SAMPLE_STEPS)
     if all(values.get(key) in (None, "auto") for key in rules.LENGTH_KEYS):

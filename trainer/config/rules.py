@@ -53,6 +53,8 @@ def check_options(values: Values) -> None:
         group = key.split(".")[0]
         example = SPECS[key].required
         kind = kind_of(group, values)
+        if key == "model.pretrained" and values.get("model.config"):
+            continue
         if example and kind in kinds and values.get(key) in (None, "auto"):
             raise InputError(f"With {option(group, kind)}, give {key}={example}.")
 
@@ -61,6 +63,7 @@ def check(config: Config) -> None:
     optim = config.optim
     name = config.run.name
     _check_exclusive(config, "set the run's length", *LENGTH_KEYS)
+    _check_exclusive(config, "name the model", "model.pretrained", "model.config")
     _check_ramp(config.train)
     _check_data(config)
     if optim.lr_decay != "wsd" and optim.decay_fraction != DEFAULTS["optim.decay_fraction"]:

@@ -1,6 +1,7 @@
 """Exports a checkpoint of any mesh as a Hugging Face folder, in one process."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from trainer import console
 from trainer.checkpoint import folder
 from trainer.checkpoint.best import best_candidates
 from trainer.checkpoint.holding import Holds
+from trainer.checkpoint.kept_config import with_kept_config
 from trainer.checkpoint.manifest import Checkpoint
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.keys import build, flatten
@@ -53,6 +55,7 @@ def _write(stored: Checkpoint, draft: Path, out: Path, merge: bool) -> tuple[str
     """Fill the draft, which will become `out`. Return what it holds, and how it is used."""
     manifest = stored.manifest
     config = build(flatten(manifest.config))
+    config = replace(config, model=with_kept_config(config.model, stored.folder))
     tokenizer = ExportedTokenizer(manifest, config)
     tokenizer.write(draft)
     if not (manifest.architecture or manifest.source):

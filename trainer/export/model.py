@@ -56,7 +56,7 @@ class ModelExport:
         self._writer = writer = _writer(stored.manifest, config)
         self._source = writer.source
         self._trained = as_trained(writer.trained_source, tokenizer.stop_tokens, writer.vocab)
-        self._model = writer.model
+        self._model = replace(writer.model, from_config=bool(config.model.config))
         self._rounded = backend_of(self._model).quantized_names(config.lora)
         self._usage = Usage(
             folder=str(out),
@@ -67,9 +67,15 @@ class ModelExport:
 
     def write_whole(self, draft: Path) -> tuple[str, list[str]]:
         stored = self._stored
-        self._write_model(draft, partial(read_shard, stored), stored.holds)
-        if stored.manifest.base:  # what it has copied from the source must be what training used
-            _read_frozen(self._model, _checked_base(stored, self._model))
+        own = partial(read_shard, stored)
+        base = _checked_base(stored, self._model) if stored.manifest.base else None
+
+        def weights(param: ParamSpec, shard: Shard) -> Tensor:
+            return (base if base and not stored.holds(param) else own)(param, shard)
+
+        self._write_model(draft, weights, stored.holds)
+        if base:  # what it has copied from the source must be what training used
+            _read_frozen(self._model, base)
         return "a Hugging Face model", [self._usage.text()]
 
     def write_merged(self, draft: Path) -> tuple[str, list[str]]:

@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 from trainer.config.schema import ModelConfig
-from trainer.hub.files import config_file, read_json
+from trainer.hub.files import read_settings, shown_source, text_settings
 from trainer.models.architecture import Architecture
 from trainer.models.family import Family, family_names, family_of
 from trainer.models.settings import Settings
 
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+
 
 def _read(model: ModelConfig) -> tuple[Family, Settings]:
-    found = Settings(f"model.pretrained={model.pretrained}", read_json(config_file(model)))
+    found = Settings(shown_source(model), read_settings(model))
     if found.get("model_type") not in family_names():
         raise found.unsupported("model_type", f"The native ones are {', '.join(family_names())}.")
     family = family_of(found.get("model_type"))
@@ -35,12 +37,24 @@ def pretrained_architecture(model: ModelConfig) -> Architecture:
         raise settings.unsupported("per_layer_config", "A native family's layers are all alike.")
     settings.only("is_causal", True)
     architecture = family.read(settings, model)
+    if model.config:
+        std = settings.number("initializer_range", Architecture.init_std)
+        architecture = replace(architecture, init_std=std)
     return replace(
         architecture,
         tie_embeddings=settings.flag("tie_word_embeddings"),
         dropout=architecture.dropout if model.dropout is None else model.dropout,
         attention=model.attention,
     )
+
+
+def context_length(model: ModelConfig) -> int | None:
+    """The number of positions that a model is made for, if config.json or its family says."""
+    given = text_settings(read_settings(model))
+    kind = given.get("model_type")
+    defaults = family_of(kind).defaults if kind in family_names() else {}
+    stated = (settings.get(key) for settings in (given, defaults) for key in _CONTEXT_KEYS)
+    return next((length for length in stated if type(length) is int and length > 0), None)
 
 
 def length_notice(model: ModelConfig, seq_len: int) -> str | None:

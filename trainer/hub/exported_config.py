@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainer.hub.files import quantization_of
+from trainer.hub.files import quantization_of, text_settings
 from trainer.hub.names import hub_tensors
 from trainer.models.architecture import Architecture
 from trainer.models.family import family_of
@@ -33,6 +33,19 @@ def builtin_source(model: ModelSpec, seq_len: int) -> dict[str, Any]:
         "generation_config": None,
         "dtypes": dict.fromkeys(hub_tensors(model), "F32"),
     }
+
+
+def states_bf16(settings: dict[str, Any]) -> bool:
+    """Whether a config.json asks for weights in bf16. A new model's are otherwise in fp32."""
+    parts = (settings, text_settings(settings))
+    stated = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    return next(filter(None, stated), None) == "bfloat16"
+
+
+def drawn_source(published: dict[str, Any], dtypes: dict[str, str]) -> dict[str, Any]:
+    """Describe a model of `model.config` as `Pretrained.record` describes an imported one."""
+    source = published | {"dtypes": dtypes}
+    return source if states_bf16(published["config"]) else in_fp32(source)
 
 
 def as_trained(source: dict[str, Any], stop_tokens: list[int], vocab: int) -> dict[str, Any]:

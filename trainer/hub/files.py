@@ -11,6 +11,7 @@ from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.hub.client import Repository
 
+CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 WEIGHTS_KEY = "transformers_weights"  # of config.json, for weights under another name
@@ -20,15 +21,50 @@ PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_prepro
 JSON_LIMIT = 64 << 20
 
 
+def source_name(model: ModelConfig) -> str | None:
+    """The hub name or path that a model's config.json comes from, with or without its weights."""
+    return model.pretrained or model.config
+
+
+def source_key(model: ModelConfig) -> str:
+    return "model.config" if model.config else "model.pretrained"
+
+
+def shown_source(model: ModelConfig) -> str:
+    return f"{source_key(model)}={source_name(model)}"
+
+
+def _given_file(model: ModelConfig) -> Path | None:
+    path = Path(model.config).expanduser().absolute() if model.config else None
+    return path if path and path.is_file() else None
+
+
+def files_source(model: ModelConfig) -> str | None:
+    """The hub name or folder with the model's other files, such as its tokenizer's.
+
+    A file that is not called config.json stands alone: its neighbours may be other models'.
+    """
+    if file := _given_file(model):
+        return str(file.parent) if file.name == CONFIG else None
+    return source_name(model)
+
+
 def local_folder(model: ModelConfig) -> Path | None:
-    """The model's folder, or None if `model.pretrained` is a name on the hub."""
-    name = model.pretrained
+    """The model's folder, or None if it has a name on the hub."""
+    name = source_name(model)
     if not name:
         raise InputError("model=hf needs model.pretrained=NAME_OR_FOLDER.")
     path = Path(name).expanduser()
     if path.is_dir():
         return path.absolute()
-    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+    if file := _given_file(model):
+        return file.parent
+    if model.config and (name.endswith(".json") or _is_path(name)):
+        raise InputError(
+            f"model.config={name} does not exist. Give a config.json, the folder that holds it, "
+            "or a hub name such as Qwen/Qwen3-0.6B."
+        )
+    if path.exists() or _is_path(name):
         raise InputError(
             f"model.pretrained={name} is not a folder. Give the folder that holds config.json, "
             "or a hub name such as HuggingFaceTB/SmolLM2-135M."
@@ -36,14 +72,21 @@ def local_folder(model: ModelConfig) -> Path | None:
     return None
 
 
+def _is_path(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1
+
+
 def optional_file(model: ModelConfig, name: str, refresh: bool = False) -> Path | None:
+    if (file := _given_file(model)) and file.name != CONFIG:
+        return file if name == CONFIG else None
     if folder := local_folder(model):
         return folder / name if (folder / name).is_file() else None
-    return Repository("model.pretrained", str(model.pretrained), model.revision).file(name, refresh)
+    repository = Repository(source_key(model), str(source_name(model)), model.revision)
+    return repository.file(name, refresh)
 
 
 def _missing(model: ModelConfig, what: str, advice: str) -> InputError:
-    shown = f"model.pretrained={model.pretrained}"
+    shown = shown_source(model)
     if local_folder(model):
         return InputError(f"{shown} has no {what}. {advice}")
     return InputError(
@@ -53,16 +96,30 @@ def _missing(model: ModelConfig, what: str, advice: str) -> InputError:
 
 
 def config_file(model: ModelConfig, refresh: bool = False) -> Path:
-    if path := optional_file(model, "config.json", refresh):
+    if path := optional_file(model, CONFIG, refresh):
         return path
     refuse_adapter(model)
     advice = "A checkpoint goes in checkpoint.init_from."
     raise _missing(model, "config.json", advice if local_folder(model) else "Or give a folder.")
 
 
+def read_settings(model: ModelConfig) -> dict[str, Any]:
+    """The model's config.json. Random weights are not quantized, whatever it says."""
+    settings = read_json(config_file(model))
+    return without_quantization(settings) if model.config else settings
+
+
+def without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_quantization(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key != "quantization_config"
+    }
+
+
 def refuse_adapter(model: ModelConfig) -> None:
     """`from_pretrained` applies an adapter that it finds, also beside a whole model's files."""
-    if not (adapter := optional_file(model, ADAPTER)):
+    if model.config or not (adapter := optional_file(model, ADAPTER)):
         return
     folder = local_folder(model)
     source = json.dumps(str(folder or model.pretrained))
@@ -155,8 +212,11 @@ def pinned(model: ModelConfig) -> ModelConfig:
         if model.revision:
             raise InputError(
                 f"model.revision={model.revision} applies to hub models, and "
-                f"model.pretrained={model.pretrained} is a folder. Leave model.revision out."
+                f"{shown_source(model)} is {'a file' if _given_file(model) else 'a folder'}. "
+                "Leave model.revision out."
             )
+        if model.config:
+            return replace(model, config=str(_given_file(model) or folder))
         return replace(model, pretrained=str(folder))
     # The hub's cache keeps a file in a folder named after its commit.
     return replace(model, revision=config_file(model, refresh=True).parent.name)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
-from trainer.hub.files import GENERATION, config_file, optional_file, read_json, weight_files
+from trainer.hub.files import GENERATION, optional_file, read_json, read_settings, weight_files
 from trainer.hub.tensor_files import LazyTensor
 
 
@@ -38,6 +38,6 @@ def _mapped(path: Path, name: str) -> Tensor:
 def published_settings(source: ModelConfig) -> dict[str, Any]:
     generation = optional_file(source, GENERATION)
     return {
-        "config": read_json(config_file(source)),
+        "config": read_settings(source),
         "generation_config": read_json(generation) if generation else None,
     }

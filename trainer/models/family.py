@@ -28,6 +28,7 @@ class Family:
     body_prefix: ClassVar[str]  # with which all tensors' names but the head's start
     hub_names: ClassVar[dict[str, str]]  # for those parts of our names that differ there
     transposed: ClassVar[bool] = False  # whether the hub stores projections as (inputs, outputs)
+    scaled_by_depth: ClassVar[tuple[str, ...]] = ()  # transformers starts these √(2 layers) smaller
     norm: ClassVar[Literal["rms", "layer"]]
     activation: ClassVar[Literal["swiglu", "gelu"]]
     # For a mixture: its module on the hub, and an expert's gate, up and down projections there.

@@ -50,6 +50,7 @@ class ModelSpec:
     notices: tuple[str, ...] = ()  # what the user is told about it before training
     library: LibraryModel | None = None  # only where transformers computes it
     router_loss: float | None = None  # its weight, or None where there is no such loss
+    from_config: bool = False  # whether its weights are drawn as transformers would draw them
 
     @property
     def backend(self) -> BackendSpec:

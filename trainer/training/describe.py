@@ -10,8 +10,10 @@ from trainer.models.units import ModelSpec
 
 def describe(config: Config) -> ModelSpec:
     """It reads no weights, and imports no torch for a native family."""
-    spec = backend_for(config).describe(config)
     model = config.model
+    spec = backend_for(config).describe(config)
+    if model.config:
+        spec = replace(spec, from_config=True)
     if model.router_loss and spec.router_loss is None:
         lack = "routers that allow no such loss" if spec.experts else "no experts"
         raise InputError(

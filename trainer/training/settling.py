@@ -10,8 +10,11 @@ from trainer.checkpoint.changes import stored_config
 from trainer.checkpoint.folder import first_sound
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.resume import find_origin
+from trainer.config.compose import PRETRAINING
 from trainer.config.schema import Config
-from trainer.hub.files import refuse_adapter
+from trainer.errors import InputError
+from trainer.hub.config import context_length
+from trainer.hub.files import refuse_adapter, source_name
 from trainer.models.units import ModelSpec
 from trainer.training.describe import describe
 
@@ -21,12 +24,14 @@ def settle_model(config: Config) -> tuple[Config, ModelSpec]:
 
     A checkpoint's weights keep their backend, and a resumed run keeps that weight too.
     """
-    if not config.model.pretrained:
+    if not source_name(config.model):
         return config, describe(config)
     origin = find_origin(config) if config.run.dir else None
     manifest = first_sound(origin.folders)[0].manifest if origin else None
     if not manifest:  # a checkpoint says itself what its weights are
         refuse_adapter(config.model)
+        _refuse_random_base(config)
+    config = _within_context(config)
     config = replace(config, model=replace(config.model, backend=_backend(config, manifest)))
     config, model = described_as_stored(config, manifest, describe)
     if model.router_loss is None or config.model.router_loss is not None:
@@ -34,6 +39,25 @@ def settle_model(config: Config) -> tuple[Config, ModelSpec]:
     if origin and manifest and not origin.weights_only:
         model = replace(model, router_loss=_stored_router_weight(manifest, model))
     return replace(config, model=replace(config.model, router_loss=model.router_loss)), model
+
+
+def _refuse_random_base(config: Config) -> None:
+    if config.model.config and config.lora.rank:
+        raise InputError(
+            f"lora.rank={config.lora.rank} would freeze the random weights of model.config="
+            f"{config.model.config}. Use lora.rank=0 to train them, or give trained weights with "
+            "model.pretrained in place of model.config, or with checkpoint.init_from."
+        )
+
+
+def _within_context(config: Config) -> Config:
+    """The suggested length of pre-training gives way to a model that is made for less."""
+    data = config.data
+    is_suggested = data.seq_len == PRETRAINING["data.seq_len"] and data.max_len is None
+    if not (config.model.config and is_suggested):
+        return config
+    context = context_length(config.model) or data.seq_len
+    return replace(config, data=replace(data, seq_len=min(data.seq_len, context)))
 
 
 def _backend(config: Config, manifest: Manifest | None) -> str:

@@ -1,11 +1,14 @@
 """The backend of the native families. Describing a model imports no torch."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainer.backends.backend import Backend, Pretrained
 from trainer.config.schema import Config, LoraConfig, ModelConfig
 from trainer.hub.config import dropout_notice, length_notice, pretrained_architecture
+from trainer.hub.exported_config import drawn_source, states_bf16
+from trainer.hub.files import source_name
+from trainer.hub.names import hub_tensors, model_family
 from trainer.models.family import configured_architecture
 from trainer.models.native import native_spec
 from trainer.models.units import ModelSpec
@@ -24,7 +27,7 @@ class NativeBackend(Backend):
     @staticmethod
     def describe(config: Config) -> ModelSpec:
         seq_len = config.data.seq_len
-        if config.model.pretrained:
+        if source_name(config.model):
             architecture = pretrained_architecture(config.model)
         else:
             architecture = configured_architecture(config.model, seq_len)
@@ -47,7 +50,7 @@ class NativeBackend(Backend):
         )
 
     def notices(self, config: Config) -> list[str]:
-        if not config.model.pretrained:
+        if not source_name(config.model):
             return []
         notices = (
             f"model.backend=native: the model is Stagewise's own {self._architecture.family}.",
@@ -60,6 +63,14 @@ class NativeBackend(Backend):
         from trainer.backends.native.weights import PretrainedWeights
 
         return PretrainedWeights(source, self.model)
+
+    def drawn_record(self, source: ModelConfig) -> dict[str, Any]:
+        from trainer.hub.weights import published_settings
+
+        published = published_settings(source)
+        published["config"]["architectures"] = [model_family(self.model).model_class]
+        dtype = "BF16" if states_bf16(published["config"]) else "F32"
+        return drawn_source(published, dict.fromkeys(hub_tensors(self.model), dtype))
 
     @staticmethod
     def writer(stored: "StoredModel") -> "Writer":

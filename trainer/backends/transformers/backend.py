@@ -5,14 +5,21 @@ import json
 import re
 from collections.abc import Iterator
 
+import torch
+
 from trainer.backends.backend import Backend
 from trainer.backends.transformers.describe import library_spec, published_router_weight
 from trainer.backends.transformers.export import LibraryWriter
+from trainer.backends.transformers.initial import InitialWeights, saved_tensors
 from trainer.backends.transformers.skeleton import Json, skeleton
 from trainer.backends.transformers.structure import quantized_names
-from trainer.backends.transformers.weights import LibraryWeights
+from trainer.backends.transformers.weights import LibraryWeights, record_of
 from trainer.config.schema import Config, LoraConfig, ModelConfig
+from trainer.hub.exported_config import drawn_source, states_bf16
+from trainer.hub.files import read_settings
+from trainer.models.blocks.residual import is_adapter
 from trainer.models.units import ModelSpec
+from trainer.nn.state import WeightSource
 
 _FREE_SETTINGS = re.compile("dropout|pdrop|_token_id|use_cache|dtype|_name_or_path|_version")
 
@@ -32,13 +39,26 @@ class TransformersBackend(Backend):
         return f"{name} attention in transformers" if name in ("sdpa", "eager") else None
 
     def notices(self, config: Config) -> list[str]:
-        return [*self.model.notices, *self.pretrained(config.model).notices()]
+        of_files = self.pretrained(config.model).notices() if config.model.pretrained else []
+        return [*self.model.notices, *of_files]
 
     def versions(self) -> dict[str, str]:
         return {"the version of transformers": importlib.metadata.version("transformers")}
 
     def pretrained(self, source: ModelConfig) -> LibraryWeights:
         return LibraryWeights(source, self.model)
+
+    def random_weights(self, seed: int) -> WeightSource:
+        plain = super().random_weights(seed)
+        if not self.model.from_config:
+            return plain
+        own = InitialWeights(self._library.settings, seed)
+        return lambda param, shard: (plain if is_adapter(param.name) else own)(param, shard)
+
+    def drawn_record(self, source: ModelConfig) -> Json:
+        dtype = torch.bfloat16 if states_bf16(read_settings(source)) else torch.float32
+        record = record_of(source, saved_tensors(self._library.settings, dtype))
+        return drawn_source(record, record["dtypes"])
 
     def fixed_settings(self, published: Json) -> dict[str, str]:
         return dict(_fixed_settings(published))

@@ -33,7 +33,7 @@ from trainer.backends.transformers.tracing import trace
 from trainer.config.cache import cache_dir
 from trainer.config.schema import Config, ModelConfig
 from trainer.errors import InputError
-from trainer.hub.files import config_file, read_json, text_settings
+from trainer.hub.files import read_settings, shown_source, text_settings
 from trainer.models.blocks.block import Footprint
 from trainer.models.blocks.library import LibraryBlock, LibraryModel, Routed, Work
 from trainer.models.blocks.residual import is_adapter
@@ -50,8 +50,8 @@ _MOST = {"layers": 10_000, "experts": 100_000}
 
 def library_spec(config: Config) -> ModelSpec:
     source = config.model
-    given = read_json(config_file(source))
-    shown = f"model.pretrained={source.pretrained}"
+    given = read_settings(source)
+    shown = shown_source(source)
     if config.memory.kind == "selective":
         raise InputError(
             f"memory=selective does not apply to {shown}, whose layers are those of transformers "
@@ -136,8 +136,8 @@ def _spec(config: Config, given: Json) -> ModelSpec:
     vocab = min(model.vocab, len(whole.get_input_embeddings().weight))
     if (config.mesh.ep or 1) > 1 and _has_experts(units) and not model.own_experts:
         raise InputError(
-            f"mesh.ep={config.mesh.ep} cannot divide the experts of model.pretrained="
-            f"{source.pretrained}, which only its own code in transformers computes correctly. Use "
+            f"mesh.ep={config.mesh.ep} cannot divide the experts of {shown_source(source)}, "
+            "which only its own code in transformers computes correctly. Use "
             "mesh.ep=1, and more stages (mesh.pp) if it does not fit."
         )
     weight = _router_weight(whole, given) if model.router_loss else None
@@ -212,8 +212,7 @@ def _length_notices(whole: Any, source: ModelConfig, seq_len: int) -> list[str]:
     for key, length in ((key, getattr(text, key, None)) for key in keys):
         if type(length) is int and 0 < length < seq_len:
             said = (
-                f"data.seq_len={seq_len} is more than the {key}={length} of "
-                f"model.pretrained={source.pretrained}."
+                f"data.seq_len={seq_len} is more than the {key}={length} of {shown_source(source)}."
             )
             if not (rope := getattr(text, "rope_parameters", None)):
                 raise InputError(f"{said} Use data.seq_len={length} or less.")
@@ -246,8 +245,11 @@ def _notices(
     elif _has_experts(units) and not verdict.own_experts:
         notices.append("Its experts run whole on their stage, and the router's loss is off.")
     if unused := sum(p.numel() for name, p in whole.named_parameters() if name not in names):
+        fate = "not loaded, and an export holds them unchanged"
+        if source.config:
+            fate = "not trained, and an export holds random values for them"
         notices.append(
             f"Text does not use {unused:,} of its parameters, such as a vision tower's. They are "
-            "not loaded, and an export holds them unchanged."
+            f"{fate}."
         )
     return notices

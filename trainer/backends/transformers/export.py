@@ -10,11 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer import console
+from trainer.backends.transformers.initial import InitialWeights
 from trainer.backends.transformers.skeleton import class_names, cleaned, respelled
 from trainer.backends.transformers.weights import Conversions, LibraryWeights
 from trainer.backends.writer import StoredModel, Writer
 from trainer.errors import InputError
 from trainer.hub.exported_config import is_quantized
+from trainer.hub.files import without_quantization
 from trainer.hub.names import HubTensor
 from trainer.hub.peft import Adapter
 from trainer.hub.tensor_files import LazyTensor
@@ -42,6 +44,7 @@ class LibraryWriter(Writer):
         self.model = ModelSpec("transformers", (unit,), 0, None, library=library)
         self._origin = stored.config.model
         self._published = LibraryWeights(self._origin, self.model)
+        self._initial = InitialWeights(library.settings, stored.config.train.seed)
         self._tensors = {
             name: LazyTensor(dtype, (*source["shapes"][name],), partial(self._unchanged, name))
             for name, dtype in source["dtypes"].items()
@@ -79,13 +82,20 @@ class LibraryWriter(Writer):
         params = self.model.params
         settings.pop("auto_map", None)  # the export holds no code
         if is_quantized(settings):
-            settings = _without_quantization(settings)
+            settings = without_quantization(settings)
             console.say("The published model was quantized. The export is not.")
         lora = any(map(is_adapter, params))
         names = {name for name, param in params.items() if lora or param.trainable}
+        built = self._conversions.module.state_dict()
+        if self._origin.config:  # no file holds any of them
+            names = set(built)
+            settings["architectures"] = [type(self._conversions.module).__name__]
 
         def read(name: str) -> Tensor:
-            return weights(params[name], params[name].shard())
+            if name in params:
+                return weights(params[name], params[name].shard())
+            unused = ParamSpec(name, tuple(built[name].shape))
+            return self._initial(unused, unused.shard())
 
         tensors = self._conversions.replaced(names, read)
         for name, dtype in source["dtypes"].items():
@@ -122,11 +132,3 @@ class LibraryWriter(Writer):
 def _prefixes(path: str) -> Iterator[str]:
     """The paths of a module's owners from the outermost on, and its own."""
     return accumulate(path.split("."), "{}.{}".format)
-
-
-def _without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_quantization(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if key != "quantization_config"
-    }

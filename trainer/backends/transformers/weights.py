@@ -123,6 +123,13 @@ class Conversions:
         found = {name.removeprefix(prefix): tensor for name, tensor in found.items()}
         return {m.published: found[m.renamed.removeprefix(prefix)] for m in members}
 
+    def is_reversible(self, group: str) -> bool:
+        try:
+            found = self.revert(group, self.outlines[group])
+            return all(tensor.shape == self._tensors[key].shape for key, tensor in found.items())
+        except (KeyError, RuntimeError, NotImplementedError, ValueError):
+            return False
+
     def replaced(
         self, names: Collection[str], read: Callable[[str], Tensor]
     ) -> dict[str, LazyTensor]:
@@ -263,20 +270,19 @@ class LibraryWeights:
     def record(self) -> dict[str, Any]:
         """What an export repeats. A model that could not be exported is refused here."""
         for group in {group for places in self._places.values() for group, _ in places}:
-            try:
-                found = self._conversions.revert(group, self._conversions.outlines[group])
-                reversible = all(t.shape == self.tensors[key].shape for key, t in found.items())
-            except (KeyError, RuntimeError, NotImplementedError, ValueError):
-                reversible = False
-            if not reversible:
+            if not self._conversions.is_reversible(group):
                 raise InputError(
                     f"{self._shown} stores {group} in a form that transformers cannot write again, "
                     "so the trained model could not be exported. Load it in transformers, save it "
                     "with save_pretrained(FOLDER, save_original_format=False), and import that."
                 )
-        files = {name: optional_file(self._source, name) for name in PROCESSORS}
-        return published_settings(self._source) | {
-            "dtypes": {name: tensor.dtype for name, tensor in self.tensors.items()},
-            "shapes": {name: tensor.shape for name, tensor in self.tensors.items()},
-            "files": {name: read_json(path) for name, path in files.items() if path},
-        }
+        return record_of(self._source, self.tensors)
+
+
+def record_of(source: ModelConfig, tensors: Mapping[str, LazyTensor]) -> dict[str, Any]:
+    files = {name: optional_file(source, name) for name in PROCESSORS}
+    return published_settings(source) | {
+        "dtypes": {name: tensor.dtype for name, tensor in tensors.items()},
+        "shapes": {name: tensor.shape for name, tensor in tensors.items()},
+        "files": {name: read_json(path) for name, path in files.items() if path},
+    }

@@ -96,7 +96,7 @@ def _files(config: Config) -> Iterator[Path]:
     data = config.data
     model = config.model
     yield from sources.local_files(data, missing_ok=True)
-    for name in filter(None, (data.tokenizer, data.chat_template, model.pretrained)):
+    for name in filter(None, (data.tokenizer, data.chat_template, model.pretrained, model.config)):
         path = Path(os.path.expanduser(name))
         yield from sorted(path.glob("[!.]*")) if os.path.isdir(path) else [path]
     for start in _starts(config):

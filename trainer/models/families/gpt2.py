@@ -48,6 +48,7 @@ class Gpt2(Family):
         "down_proj": "c_proj",
     }
     transposed = True
+    scaled_by_depth = ("o_proj.weight", "down_proj.weight")
     norm = "layer"
     activation = "gelu"
 
