@@ -113,8 +113,11 @@ def _compose(
 ) -> Config:
     """`values` are the defaults, or else those that were stored in `earlier`."""
     experiment = presets.experiment(command_line.options.pop("experiment", "none"))
+    before = values if earlier else {}
     for settings in (experiment, command_line):
         values = _lay_over(values, settings, presets)
+    if "data.max_len" not in experiment.values | command_line.values:
+        values = _with_implied_limit(values, before)
     defaults = _with_suggestions({key: values[key] for key in _SUGGESTING if key in values})
     values = _interpolate(_with_suggestions(values))
     config = build(values, defaults)
@@ -126,6 +129,20 @@ def _compose(
     if lost := list(_redacted_keys(values)):
         raise InputError(f"{lost[0]} held a secret, which {earlier} did not keep. Give it again.")
     return config
+
+
+def _with_implied_limit(values: Values, before: Values) -> Values:
+    """A `data.seq_len` that the user gives is also `data.max_len`, unless that has its own value.
+
+    `before` are an earlier run's values. A model's suggestions are not yet among `values`.
+    """
+    seq_len = values.get("data.seq_len")
+    is_implied = values.get("data.max_len") in (None, before.get("data.seq_len"))
+    if is_implied and seq_len != before.get("data.seq_len"):
+        # It comes last, so that a wrong value is reported under the key that the user gave.
+        others = {key: value for key, value in values.items() if key != "data.max_len"}
+        return others | {"data.max_len": seq_len}
+    return values
 
 
 def _redacted_keys(values: Values, prefix: str = "") -> Iterator[str]:
