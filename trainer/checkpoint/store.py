@@ -10,12 +10,13 @@ from typing import Any
 from trainer import __version__
 from trainer.backends.backend import backend_of
 from trainer.checkpoint import folder, resume
+from trainer.checkpoint.biases import bias_fragments, moved_biases
 from trainer.checkpoint.changes import change_notice
 from trainer.checkpoint.collective_io import on_first, open_verified, say_once
 from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.kept_config import keep_config
 from trainer.checkpoint.loading import CheckpointLoader, held_reader
-from trainer.checkpoint.manifest import Checkpoint, Manifest, Position
+from trainer.checkpoint.manifest import Checkpoint, Manifest, Piece, Position
 from trainer.checkpoint.saving import CheckpointWriter
 from trainer.config.schema import Config
 from trainer.config.stored import to_dict
@@ -66,6 +67,8 @@ class Checkpoints:
         if self._writer:
             self._writer.begin(self.resumed.sound_step if self.resumed else 0)
         resumes = bool(self.resumed)
+        self._biases = moved_biases(config, model, self.earlier)
+        self._saved = [*(p for p in model.params.values() if p.trainable), *self._biases]
         self._loader = CheckpointLoader(config, model, world, start, resumes, self._holds)
         self.weights = self._loader.weights
         if config.model.pretrained and not self._source:
@@ -80,7 +83,7 @@ class Checkpoints:
         """Restore the state if the run resumes. After this, it needs no other run's folder."""
         with self._holds:
             self._loader.load(state)
-            if self._writer and not all(param.trainable for param in self._model.params.values()):
+            if self._writer and len(self._saved) < len(self._model.params):
                 self._writer.keep_bases(self._loader.base_places)
 
     def _start_from(self, origin: resume.Origin) -> Checkpoint:
@@ -148,6 +151,7 @@ class Checkpoints:
             on_first(self._world, written)
             return
         fragments = [f for f in state.fragments() if f.primary and f.values["weight"].numel()]
+        fragments = [*bias_fragments(self._biases, state, self._world), *fragments]
         header = self._header(state.updates, position, plan_json)
         sound_step = position.step if sound_step is None else sound_step
         self._writer.save(fragments, header, written, sound_step, background)
@@ -190,8 +194,8 @@ class Checkpoints:
     def _header(self, updates: int, position: Position, plan: dict[str, Any] | None) -> Manifest:
         params = self._model.params
         base = self._loader.base
-        trainable = {name: param for name, param in params.items() if param.trainable}
-        sums = {name: value for name, value in base.sums.items() if name not in trainable}
+        pieces: dict[str, list[Piece]] = {param.name: [] for param in self._saved}
+        sums = {name: value for name, value in base.sums.items() if name not in pieces}
         return Manifest(
             version=__version__,
             position=position,
@@ -201,12 +205,12 @@ class Checkpoints:
             data=self._data,
             architecture=resume.architecture_json(self._model),
             shapes={name: list(param.shape) for name, param in params.items()},
-            base=replace(base, sums=sums) if len(trainable) < len(params) else None,
+            base=replace(base, sums=sums) if len(pieces) < len(params) else None,
             source=self._source,
             chat_template=self._templates.get("default"),
             values=[],
             files={},
-            pieces={name: [] for name in trainable},
+            pieces=pieces,
             chat_templates=self._templates,
             chats=self._chats,
         )

@@ -4,19 +4,18 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from trainer.backends.transformers import attention
 from trainer.backends.transformers.hidden_state import first_fp32_layer
 from trainer.backends.transformers.mixtures import mixtures_in
 from trainer.backends.transformers.probe import one_document, outline, side_channel
+from trainer.backends.transformers.routers import examine_routers
 from trainer.backends.transformers.shrink import shrunken
 from trainer.backends.transformers.skeleton import (
     Json,
@@ -34,7 +33,6 @@ from trainer.backends.transformers.structure import unit_specs
 from trainer.backends.transformers.units import LibraryUnit, seed_document
 from trainer.data.sequences import IGNORED, Sequences
 from trainer.models.blocks.library import LibraryModel
-from trainer.models.settings import ROUTER_WEIGHT
 from trainer.nn.batch import Batch, microbatches
 from trainer.nn.gradients import accumulator, attach_accumulator
 from trainer.nn.unit import lone_context
@@ -53,9 +51,13 @@ class Verdict(NamedTuple):
     router_loss: bool = False
     unchecked: str = ""  # why no shrunken copy could be run, if none could
     first_fp32_layer: int | None = None
+    router_output: str | None = None
+    routing_biases: tuple[str, ...] = ()
 
     def applied_to(self, model: LibraryModel) -> LibraryModel:
-        return replace(model, **{k: v for k, v in self._asdict().items() if k != "unchecked"})
+        found = {k: v for k, v in self._asdict().items() if k != "unchecked"}
+        found["routing_biases"] = tuple(self.routing_biases)  # the cache gives a list
+        return replace(model, **found)
 
 
 class _Result(NamedTuple):
@@ -92,22 +94,9 @@ def oracle(model: LibraryModel, dtype: torch.dtype, routing: Any = None) -> Whol
     plain = WholeModel(whole, layers := layers_of(whole), seed_document, model.lora_scale)
     plain.hides_padding = follows_length(whole)
     if routing:
-        mixtures = mixtures_in(whole, layers) if model.own_experts else []
+        mixtures = mixtures_in(whole, layers, model.router_output) if model.own_experts else []
         plain.follow(routing, mixtures, model.router_loss)
     return plain
-
-
-class _Softmaxes(TorchFunctionMode):
-    """Notes the largest input of each row of every softmax."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.peaks: list[Tensor] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ == "softmax":
-            self.peaks.append(args[0].amax(-1).flatten().float())
-        return func(*args, **kwargs or {})
 
 
 class _Trial:
@@ -152,34 +141,22 @@ class _Trial:
                 difference = f"it fails with {type(error).__name__}: {error}"
             if difference is None:
                 tokens = self._batch.tokens[:1, :2]
+                way = self._with_routers(way) if way.own_experts else way
                 return way._replace(
-                    router_loss=way.own_experts and self._routes_by_softmax(),
                     first_fp32_layer=first_fp32_layer(self._settings, self._weights, tokens),
                 )
         self._name_side_channel()
         raise Refused(f"It is not the same model once it is split into layers: {difference}.")
 
-    @torch.no_grad()
-    def _routes_by_softmax(self) -> bool:
-        """Whether each mixture's recorded logits, or the highest of them, go into a softmax."""
-        model = skeleton(self._settings, "eager")
-        logits = list[Tensor]()
-        if getattr(model.config.get_text_config(decoder=True), ROUTER_WEIGHT, None) is None:
-            return False
+    def _with_routers(self, way: Verdict) -> Verdict:
+        def forward(model: Any, weights: Mapping[str, Tensor]) -> None:
+            whole = WholeModel(model, layers_of(model), seed_document)
+            whole.logprobs(weights, one_document(self._batch.tokens[:1]))
 
-        def note(mixture: Any, router: Any, args: Any, result: Any) -> None:
-            if (found := mixture.logits(result)).shape[1] == len(mixture.experts.down_proj):
-                logits.append(found.amax(1).float())
-
-        sparse = list(filter(None, mixtures_in(model, layers := layers_of(model))))
-        for mixture, *others in sparse:
-            if others or mixture.router in (None, mixture.parent):
-                return False
-            mixture.router.register_forward_hook(partial(note, mixture))
-        batch = one_document(self._batch.tokens[:1])
-        with _Softmaxes() as seen:
-            WholeModel(model, layers, seed_document).logprobs(self._weights, batch)
-        return sum(any(map(each.equal, seen.peaks)) for each in logits) == len(sparse)
+        found = examine_routers(self._settings, self._weights, forward)
+        return way._replace(
+            router_loss=found.has_loss, router_output=found.output, routing_biases=found.biases
+        )
 
     def _oracle(self, kernel: str) -> WholeModel:
         whole = oracle(replace(self._outline.model, attention=kernel), torch.float32)

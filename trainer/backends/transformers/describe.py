@@ -15,6 +15,11 @@ from trainer import __version__
 from trainer.backends.transformers.check import Verdict, self_check
 from trainer.backends.transformers.dequantize import check_quantization
 from trainer.backends.transformers.probe import outline
+from trainer.backends.transformers.routers import (
+    balancing_notices,
+    refuse_unbalanced,
+    with_needed_loss,
+)
 from trainer.backends.transformers.shrink import mapped
 from trainer.backends.transformers.skeleton import (
     Json,
@@ -44,7 +49,7 @@ from trainer.nn.batch import seed_of
 from trainer.planning.costs.rates import value_bytes
 from trainer.runs.files import write_text
 
-_CACHE_FORMAT = 5
+_CACHE_FORMAT = 6
 _MOST = {"layers": 10_000, "experts": 100_000}
 
 
@@ -131,7 +136,10 @@ def _spec(config: Config, given: Json) -> ModelSpec:
     found = outline(LibraryModel(text))
     verdict = Verdict(*_cached(lambda: self_check(whole, seq_len, unfused), text, seq_len, unfused))
     model = replace(verdict.applied_to(found.model), lora_scale=lora_scale(lora))
+    model = with_needed_loss(model, source)
     units = _with_costs(unit_specs(whole, found._replace(model=model), lora), config)
+    if _has_experts(units):
+        refuse_unbalanced(model, source)
     notices = [*_notices(whole, source, verdict, units), *notices]
     vocab = min(model.vocab, len(whole.get_input_embeddings().weight))
     if (config.mesh.ep or 1) > 1 and _has_experts(units) and not model.own_experts:
@@ -238,10 +246,7 @@ def _notices(
             "same overrides first."
         )
     if verdict.own_experts and not verdict.router_loss:
-        notices.append(
-            "The router's loss is off, because the model has no softmax router with a "
-            f"{ROUTER_WEIGHT}. Any routing biases stay as they are stored."
-        )
+        notices += balancing_notices(verdict.routing_biases, source)
     elif _has_experts(units) and not verdict.own_experts:
         notices.append("Its experts run whole on their stage, and the router's loss is off.")
     if unused := sum(p.numel() for name, p in whole.named_parameters() if name not in names):

@@ -95,7 +95,7 @@ class Split:
         self.module = skeleton(json.loads(model.settings), model.attention, context.dtype)
         self.layers = layers_of(self.module)
         self.products = Products(context)
-        self.mixtures = mixtures_in(self.module, self.layers)
+        self.mixtures = mixtures_in(self.module, self.layers, model.router_output)
         self._hides_padding = follows_length(self.module) and not model.packs
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         self.stand_ins = []  # kept, so that their ids stay theirs

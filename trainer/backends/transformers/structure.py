@@ -75,6 +75,9 @@ def unit_specs(model: Any, outline: ProbeResult, lora: LoraConfig | None = None)
         params = [
             replace(p, split_dim=0, split_axis="ep") if p.name in stacks else p for p in params
         ]
+        biases = {f"{start}.{path}" for path in outline.model.routing_biases}
+        if model.config.dtype != torch.float32:  # bf16 would round a bias's steps away
+            params = [replace(p, dtype="float32") if p.name in biases else p for p in params]
         params += _adapters(layer, mixtures, start, ranks)
         units.append(unit(f"layers.{index}", "layer", params, kinds.index(kinds[index])))
     first, last = ([param(*stored[n]) for n in used] for used in (outline.before, outline.after))

@@ -55,7 +55,9 @@ class LibraryUnit(Unit):
         self.sparse = None
         if self.index is not None and self.block.expert_count:
             mixtures = self.split.mixtures[self.index]
-            self.sparse = SparseLayer(self.name, self.block.model, context, mixtures, self.own)
+            names = dict(zip(self.own, tensors, strict=True))
+            model = self.block.model
+            self.sparse = SparseLayer(self.name, model, context, mixtures, self.own, names)
         adapters = (p.name for p in spec.params if is_adapter(p.name) and not p.is_expert)
         self._adapted = {name.rpartition(".")[0] for name in adapters}
         self._bypassed: set[str] = set()

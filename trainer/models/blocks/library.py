@@ -34,7 +34,9 @@ class LibraryModel:
     tables: tuple[str, ...] = ()  # the names of the embedding's table and of the head's
     lora_scale: float = 0.0
     own_experts: bool = False  # whether Stagewise computes its experts, which ep can then divide
-    router_loss: bool = False  # whether its routers give the logits of a softmax
+    router_loss: bool = False  # whether the router's loss is computed
+    router_output: str | None = None  # "logits" or "probabilities", if its routers record those
+    routing_biases: tuple[str, ...] = ()  # their paths within a layer
     first_fp32_layer: int | None = None  # from whose input on the hidden state is always in fp32
     why_unshared: str | None = "the self-check has not shown that it can"  # None where it shares
 
