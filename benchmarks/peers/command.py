@@ -5,10 +5,12 @@ import json
 import sys
 import tempfile
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.peers.chats import ChatShape
 from benchmarks.peers.workloads import SLOWDOWNS, WORKLOADS, configure
 from tests.pool import Ranks
 from trainer.config.mesh import Mesh
@@ -17,6 +19,7 @@ from trainer.errors import InputError
 from trainer.report.terminal import table
 
 PEERS = ("deepspeed_default", "deepspeed_best", "torch_best", "limit")
+CHAT_PEERS = ("deepspeed_best", "torch_best", "trl", "stagewise_unshared")
 TABLES = {
     "speed": "Step time over Stagewise's",
     "our_layers": "The same, with Stagewise's layers given to the peers",
@@ -33,10 +36,17 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--json", action="store_true", help="print only JSON on standard output")
     add("--workload", choices=WORKLOADS, default="llama")
     add("--rounds", type=int, default=5, help="timed steps of each contender (default: 5)")
-    add("--peer", choices=PEERS, action="append", help="only this contender; may be repeated")
+    add(
+        "--peer",
+        choices=sorted({*PEERS, *CHAT_PEERS}),
+        action="append",
+        help="only this contender; may be repeated",
+    )
     add("--compiled", action="store_true", help="also time Stagewise with model.compile=true")
     add("--table", choices=TABLES, action="append", help="only this table; may be repeated")
     add("--search-again", action="store_true", help="ignore the peers' cached best setups")
+    add("--chats", type=int, nargs=5, metavar=ChatShape._fields, default=(), help="for agent")
+    add("--packs", type=int, default=8, help="the peers' microbatches of chats (default: 8)")
     options = parser.parse_intermixed_args(argv)
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
@@ -48,6 +58,7 @@ def compare(world: Any, config: Config, options: argparse.Namespace) -> dict[str
     from benchmarks.peers import contest, meters  # torch and DeepSpeed, which the parent can spare
 
     job, emulated = contest.open_job(config, world), config.model.kind == "emulated"
+    job = replace(job, packed_microbatches=options.packs)
     job, slowdown = contest.with_fastest_kernels(job), SLOWDOWNS.get(options.workload, 1.0)
     report: dict[str, Any] = {
         "workload": " ".join([options.workload, *options.overrides]),
@@ -57,12 +68,15 @@ def compare(world: Any, config: Config, options: argparse.Namespace) -> dict[str
         "budget_gib": config.memory.budget_gib,
         "peer_kernels": job.kernels,
     }
+    if job.has_examples:
+        report["token_ratio"] = contest.token_ratios(job, options.rounds + 1)
+    chosen = options.peer or (CHAT_PEERS if job.has_examples else PEERS)
     for name in ["speed"] if emulated else options.table or TABLES:
         meters.say(world, f"{TABLES[name]}:")
         if name == "memory":
             report[name] = contest.memory(job)
             continue
-        peers = [peer for peer in options.peer or PEERS if name == "speed" or peer != "limit"]
+        peers = [peer for peer in chosen if name == "speed" or peer != "limit"]
         peers += [contest.COMPILED] * (options.compiled and name == "speed")
         our_layers = emulated or name == "our_layers"
         report[name] = contest.speed(
@@ -74,7 +88,7 @@ def compare(world: Any, config: Config, options: argparse.Namespace) -> dict[str
         for row in rows.values():
             busy_s = work_s * job.plan.layout.schedule.microbatches
             row["idle_fraction"] = 1 - busy_s / median(row["step_s"])
-    report["speed_vs"] = {name: rows[name]["speed_vs"] for name in PEERS if name in rows}
+    report["speed_vs"] = {name: rows[name]["speed_vs"] for name in chosen if name in rows}
     return report
 
 
@@ -92,6 +106,11 @@ def as_text(report: dict[str, Any]) -> str:
     label = ", emulated" if report["emulated"] else ""
     label += f", budget {report['budget_gib']:g} GiB" if report["budget_gib"] else ""
     parts = [f"{report['workload']}: {report['hardware']}, {report['precision']}{label}"]
+    if ratios := report.get("token_ratio"):
+        parts[0] += (
+            "\nThe documents have {computed:.2f} times the tokens that Stagewise computes, and "
+            "{distinct:.2f} times the distinct ones.".format(**ratios)
+        )
     for key, title in TABLES.items():
         if rows := [_cells(name, row) for name, row in report.get(key, {}).items()]:
             body = [[row.get(column, "") for column in rows[0]] for row in rows]
@@ -119,12 +138,17 @@ def main(argv: list[str]) -> int:
     options = parse(argv)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         try:
-            config = configure(options.workload, options.overrides, Path(folder))
+            config = configure(
+                options.workload, options.overrides, Path(folder), ChatShape(*options.chats)
+            )
         except InputError as error:
             print(error)
             return 2
         if options.workload in SLOWDOWNS and config.hardware.device != "cpu":
             print(f"--workload {options.workload} slows a CPU core down. Use hardware=cpu.")
+            return 2
+        if options.workload != "agent" and {*(options.peer or ())} - {*PEERS}:
+            print("That contender trains on chats. Use --workload agent.")
             return 2
         ranks = Ranks(Mesh.of(config.mesh).size, config.hardware.device)
         try:

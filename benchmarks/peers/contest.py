@@ -11,16 +11,21 @@ from benchmarks.peers.estimates import fastest_kernels
 from benchmarks.peers.job import Contender, Job, Result, Setup
 from benchmarks.peers.meters import first_step, say, timed_step
 from benchmarks.peers.ours import Limit, Stagewise
-from benchmarks.peers.search import Search
+from benchmarks.peers.search import SEARCHED, Search
 from benchmarks.peers.straggling import slowed
 from benchmarks.peers.with_deepspeed import WithDeepSpeed
 from trainer.config.schema import Config, MemoryConfig, PartitionConfig, ScheduleConfig
+from trainer.data.prepare import open_data
+from trainer.data.tree.step import lay_out
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 from trainer.training.describe import describe
 from trainer.training.session import shared_plan
 
-OURS, COMPILED = "stagewise", "stagewise_compiled"
+OURS = "stagewise"
+COMPILED = "stagewise_compiled"
+UNSHARED = "stagewise_unshared"
+TRL = "trl"
 _COMPARED_STEPS = 4  # rounding differences grow with every update
 
 
@@ -34,18 +39,25 @@ def with_fastest_kernels(job: Job) -> Job:
 
 
 def _contenders(
-    job: Job, names: list[str], our_layers: bool, search_again: bool
+    job: Job, names: list[str], our_layers: bool, search_again: bool, steps: int
 ) -> tuple[dict[str, Contender], dict[str, Setup | None]]:
     while gc.collect():  # the last table's contenders, whose finalizers free more
         pass
     search = Search(job, our_layers, search_again)
-    setups = {name: search.best(name) for name in names if name not in ("limit", COMPILED)}
+    setups = {name: search.best(name) for name in names if name in SEARCHED}
     gc.collect()
     contenders: dict[str, Contender] = {OURS: Stagewise(job)}
     contenders |= {name: search.build(name, setup) for name, setup in setups.items() if setup}
     if COMPILED in names:
         config = replace(job.config, model=replace(job.config.model, compile=True))
         contenders[COMPILED] = Stagewise(open_job(config, job.world))
+    if UNSHARED in names:
+        config = replace(job.config, schedule=replace(job.config.schedule, share_prefixes=False))
+        contenders[UNSHARED] = Stagewise(open_job(config, job.world))
+    if TRL in names:
+        from benchmarks.peers.with_trl import with_trl  # which only this contender needs
+
+        contenders[TRL] = with_trl(job, steps)
     if "limit" in names:
         contenders["limit"] = Limit(job)
     return contenders, setups
@@ -58,7 +70,7 @@ def speed(
 
     With a `slowdown`, the last rank turns so many times slower once the contenders have warmed up.
     """
-    contenders, setups = _contenders(job, names, our_layers, search_again)
+    contenders, setups = _contenders(job, names, our_layers, search_again, rounds + 1)
     ours = {name: each for name, each in contenders.items() if isinstance(each, Stagewise)}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     results: dict[str, list[Any]] = {name: [] for name in contenders}
@@ -89,17 +101,33 @@ def speed(
             "step_s": times[name][1:],
         }
         if setup := setups.get(name):
+            rows[name]["setup"] = setup.describe(job.model)
+        if name != "limit":
             rows[name] |= {
-                "setup": setup.describe(job.model),
                 "losses": [result.loss for result in results[name]],
                 "difference": _difference(results[name][:compared], results[OURS][:compared]),
             }
     return rows
 
 
+def token_ratios(job: Job, steps: int) -> dict[str, float]:
+    """The documents' tokens over those that Stagewise computes, and over the distinct ones."""
+    layout = job.plan.layout
+    size = layout.global_batch_size
+    data = open_data(job.config, job.model.vocab)[0]
+    read = (data.read_examples(n * size, size) for n in range(steps))
+    laid_out = [lay_out(each, layout.batching, layout.mesh.dp) for each in read]
+    total = sum(int(step.document_tokens.sum()) for step in laid_out)
+    return {
+        "computed": total / sum(int(step.tokens.sum()) for step in laid_out),
+        "distinct": total / sum(step.tree.distinct_tokens for step in laid_out),
+    }
+
+
 def _our_setup(layout: Layout) -> Setup:
     recomputed = tuple(n for n, mode in enumerate(layout.recompute) if mode != "none")
-    return Setup(layout.schedule.name, layout.bounds, recomputed)
+    count = f" × {layout.schedule.microbatches}" if layout.batching else ""
+    return Setup(layout.schedule.name + count, layout.bounds, recomputed)
 
 
 def _difference(theirs: list[Result], ours: list[Result]) -> dict[str, float]:
@@ -122,13 +150,15 @@ def memory(job: Job) -> dict[str, dict[str, Any]]:
     )
     if layout.schedule.chunks > 1 and config.partition.cuts:
         config = replace(config, partition=PartitionConfig())
-    alike = replace(open_job(config, job.world), kernels=job.kernels)
+    alike = replace(job, config=config, plan=open_job(config, job.world).plan)
     entries = {
         OURS: (job, partial(Stagewise, job)),
         f"{OURS}_1f1b": (alike, partial(Stagewise, alike)),
         "deepspeed_1f1b": (
             alike,
-            partial(WithDeepSpeed, alike, _our_setup(alike.plan.layout), False),
+            partial(
+                WithDeepSpeed, alike, _our_setup(alike.plan.layout)._replace(schedule="1f1b"), False
+            ),
         ),
     }
     return {

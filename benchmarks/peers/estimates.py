@@ -14,6 +14,7 @@ from benchmarks.peers.job import Job, Setup
 from benchmarks.peers.kit import Kit
 from benchmarks.peers.meters import clock, say
 from trainer.engine.memory import distinct_bytes
+from trainer.nn.batch import Batch
 from trainer.nn.gradients import attach_accumulator
 from trainer.schedule.actions import ChunkCost, Schedule
 from trainer.schedule.graph import Graph
@@ -35,6 +36,11 @@ class Measured(NamedTuple):
     stash_bytes: int
 
 
+def _random_hidden(kit: Kit, batch: Batch) -> Tensor:
+    like = {"dtype": kit.context.dtype, "device": kit.context.device}
+    return torch.randn(kit.hidden_shape(batch), **like, requires_grad=True)
+
+
 def measure_units(job: Job, our_layers: bool) -> list[Measured]:
     """All ranks measure at once, as they will compute at once. Rank 0's figures count."""
     kit, units, device = Kit(job, our_layers), job.model.units, job.world.device
@@ -42,10 +48,8 @@ def measure_units(job: Job, our_layers: bool) -> list[Measured]:
     params = list(kit.context.parameters.values())
     for param in params if our_layers else ():
         attach_accumulator(param, torch.zeros_like(param, dtype=torch.float32))
-    hidden = torch.randn(
-        kit.hidden_shape, dtype=kit.context.dtype, device=device, requires_grad=True
-    )
     batch = kit.batch
+    hidden = _random_hidden(kit, batch)
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     stash_bytes = {}
     for key, module in modules.items():
@@ -75,9 +79,9 @@ def measure_units(job: Job, our_layers: bool) -> list[Measured]:
 def fastest_kernels(job: Job) -> dict[str, str]:
     """Time the choices that plain PyTorch offers for packed documents and for experts."""
     kit, chosen = Kit(job, our_layers=False), {}
-    device, dtype = job.world.device, kit.context.dtype
-    hidden = torch.randn(kit.hidden_shape, dtype=dtype, device=device, requires_grad=True)
+    device = job.world.device
     kit.read(1)
+    inputs = [(_random_hidden(kit, batch), batch) for batch in kit.batches[:_KERNEL_BATCHES]]
     for n in {unit.cost_key: n for n, unit in enumerate(job.model.units)}.values():
         unit, seconds = kit.unit(n), defaultdict(list)
         if unit.block.kind == "attention" and not job.config.data.document_mask:
@@ -89,7 +93,7 @@ def fastest_kernels(job: Job) -> dict[str, str]:
                 continue
             unit.kernel, began = kernel, clock(device)
             try:
-                for batch in kit.batches[:_KERNEL_BATCHES]:
+                for hidden, batch in inputs:
                     kit.run(unit, hidden, batch).backward(hidden.detach())
                 seconds[kernel].append(clock(device) - began)
             except (NotImplementedError, RuntimeError):  # not on this device, or in this precision

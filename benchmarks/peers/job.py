@@ -19,6 +19,21 @@ class Job:
     plan: Plan
     world: World
     kernels: Mapping[str, str] = field(default_factory=dict)  # the plain layers' choices, by class
+    packed_microbatches: int = 0  # into which the peers pack a step's documents
+
+    @property
+    def has_examples(self) -> bool:
+        return self.plan.layout.batching is not None
+
+    @property
+    def microbatches(self) -> int:
+        """The peers' number of them."""
+        planned = self.plan.layout.schedule.microbatches
+        return self.packed_microbatches if self.has_examples else planned
+
+    @property
+    def longest_document(self) -> int:
+        return self.config.data.max_len or self.config.data.seq_len
 
     @property
     def pipeline_tokens(self) -> int:

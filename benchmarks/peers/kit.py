@@ -1,6 +1,5 @@
 """The layers, data and gradient norm that either peer is given."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.peers import plain
 from benchmarks.peers.job import Job
+from benchmarks.peers.packing import packed, step_documents, unshared_batch
 from trainer.backends.build import rank_context
 from trainer.config.schema import OptimConfig
 from trainer.data.prepare import open_data
@@ -49,15 +49,25 @@ class Kit:
         config, model, device = job.config, job.model, job.world.device
         alone = TensorParallel(Stopwatch(device), 1, 0, False)
         self.context = rank_context(config, model, (), alone, device, job.world.rank)
-        shape = job.plan.layout.micro_batch_size, config.data.seq_len
-        self.hidden_shape = (*([shape[0] * shape[1]] if our_layers else shape), model.hidden)
         self._data = open_data(config, model.vocab)[0]
         self._head: nn.Module | None = None
-        positions = np.tile(typical_positions(config, model), (shape[0], 1))
-        sample = self._data.read(0, shape[0])._replace(positions=positions)
-        self.batch = microbatches(sample, shape[0], device)[0]
+        self.batch = self._typical_batch()
         self.batches = [self.batch]  # those of the running step
+        self._losses = 0
         self._count_targets(job.pipeline_tokens)
+
+    def _typical_batch(self) -> Batch:
+        job = self.job
+        if job.has_examples:
+            return self._packed(1)[0]
+        size = job.plan.layout.micro_batch_size
+        positions = np.tile(typical_positions(job.config, job.model), (size, 1))
+        sample = self._data.read(0, size)._replace(positions=positions)
+        return microbatches(sample, size, job.world.device)[0]
+
+    def hidden_shape(self, batch: Batch) -> tuple[int, ...]:
+        tokens = [batch.tokens.numel()] if self.our_layers else batch.tokens.shape
+        return (*tokens, self.job.model.hidden)
 
     def _count_targets(self, supervised: float) -> None:
         """Take the running step's number of supervised tokens, in the mean pipeline."""
@@ -74,10 +84,12 @@ class Kit:
             self._head = unit
         return unit
 
-    def summed_loss(self, x: Tensor, labels: Tensor) -> Tensor:
-        """The head runs here, since both peers hand labels to the loss function only."""
+    def summed_loss(self, x: Tensor, ticket: Tensor) -> Tensor:
+        """The head runs here, since both peers want a loss function."""
         assert self._head
-        return self.run(self._head, x, replace(self.batch, labels=labels))
+        batch = self.batches[self._losses]
+        self._losses += 1
+        return self.run(self._head, x, batch)
 
     def run(self, unit: nn.Module, x: Tensor, batch: Batch) -> Tensor:
         """Units hand their losses to the step, from where the peers take them."""
@@ -87,15 +99,31 @@ class Kit:
             return next(iter(losses), y)
         return _WithLosses.apply(y, *losses) if losses else y
 
-    def read(self, step: int) -> tuple[Tensor, Tensor]:
-        """This pipeline's tokens and labels. Every stage reads them, for the documents' edges."""
+    def read(self, step: int) -> Tensor:
+        """Every stage reads its pipeline's microbatches, for the documents' edges.
+
+        The peer is fed a ticket for each, since it could only split a batch into equal parts.
+        """
+        self.batches = self._packed(step) if self.job.has_examples else self._rows(step)
+        self._losses = 0
+        return torch.zeros(len(self.batches), dtype=torch.long, device=self.job.world.device)
+
+    def _packed(self, step: int) -> list[Batch]:
+        job = self.job
+        mesh = job.plan.layout.mesh
+        documents = step_documents(self._data, step, job.plan.layout.global_batch_size)
+        self._count_targets(sum(int(each.trained[1:].sum()) for each in documents) / mesh.dp)
+        bins = packed(documents, job.microbatches * mesh.dp)
+        own = bins[mesh.place(job.world.rank).dp :: mesh.dp]
+        return [unshared_batch(members, job.world.device) for members in own]
+
+    def _rows(self, step: int) -> list[Batch]:
         layout, world = self.job.plan.layout, self.job.world
         size, count = layout.global_batch_size, layout.global_batch_size // layout.mesh.dp
         whole, first = self._data.read((step - 1) * size, size), layout.mesh.place(world.rank).dp
         own = Sequences(*(array[first * count :][:count] for array in whole))
         self._count_targets(int((whole.labels != IGNORED).sum()) / layout.mesh.dp)
-        self.batches = microbatches(own, layout.micro_batch_size, world.device)
-        return tuple(torch.from_numpy(array).to(world.device) for array in own[:2])
+        return microbatches(own, layout.micro_batch_size, world.device)
 
     def clip(self, optimizer: torch.optim.Optimizer, grads: list[Tensor], tokens: float) -> float:
         """Make the next step clip by the norm over all stages, at no cost, and return that norm."""
@@ -133,7 +161,8 @@ class Layer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.is_head:
             return x.view_as(x)
-        inputs = self.unit, x, self.kit.batches[self.calls % len(self.kit.batches)]
+        batch = self.kit.batches[self.calls % len(self.kit.batches)]
+        inputs = self.unit, x if x.is_floating_point() else batch.tokens, batch
         self.calls += 1
         if self.recomputed:
             return checkpoint(self.kit.run, *inputs, use_reentrant=False, preserve_rng_state=False)

@@ -3,10 +3,7 @@
 import torch
 
 from benchmarks.peers.job import Job, Result
-from trainer.data.prepare import open_data
-from trainer.engine.engine import Engine
 from trainer.engine.timings import timeline
-from trainer.nn.batch import microbatches
 from trainer.schedule.records import StepRecord
 from trainer.tracking.tracker import Tracker
 from trainer.training.session import Session
@@ -60,22 +57,27 @@ class Limit:
     backward right after its forward. The mean of the ranks' times is that work shared equally."""
 
     def __init__(self, job: Job) -> None:
-        config, layout, device = job.config, job.plan.layout, job.world.device
-        self.job, self.engine = job, Engine(config, job.model, layout, job.world)
-        self.data = open_data(config, job.model.vocab)[0]
-        size = layout.micro_batch_size * config.data.seq_len, job.model.hidden
-        self.hidden = torch.randn(size, dtype=self.engine.context.dtype, device=device)
+        self.job = job
+        self.session = Session(job.config, job.model, job.plan.layout, job.world)
+        self.hidden = torch.empty(0)
 
     def step(self, number: int) -> None:
-        engine, layout, schedule = self.engine, self.engine.layout, self.engine.layout.schedule
-        size, count = layout.global_batch_size, layout.global_batch_size // layout.mesh.dp
-        sequences = self.data.read((number - 1) * size + count * engine.place.dp, count)
+        engine = self.session.engine
+        layout = engine.layout
         engine.store.clear_gradients()
-        for batch in microbatches(sequences, layout.micro_batch_size, self.job.world.device):
+        for batch in self.session.batches(number, (number - 1) * layout.global_batch_size):
+            hidden = self._hidden(batch.tokens.numel())
             for index, chunk in engine.module.chunks.items():
-                _, stash = chunk.forward(self.hidden if index else batch.tokens, batch)
-                last = index == len(schedule.placement) - 1
-                chunk.backward(stash, None if last else self.hidden.clone(), batch)
+                _, stash = chunk.forward(hidden if index else batch.tokens, batch)
+                last = index == len(layout.schedule.placement) - 1
+                chunk.backward(stash, None if last else hidden.clone(), batch)
         engine.store.squared_norm()
         engine.store.step(0.0, float(self.job.pipeline_tokens))
         engine.watch.laps()
+
+    def _hidden(self, tokens: int) -> torch.Tensor:
+        context = self.session.engine.context
+        if len(self.hidden) < tokens:
+            size = 2 * tokens, self.job.model.hidden
+            self.hidden = torch.randn(size, dtype=context.dtype, device=context.device)
+        return self.hidden[:tokens]

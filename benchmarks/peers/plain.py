@@ -10,7 +10,7 @@ from torch.nn.attention.varlen import varlen_attn
 from trainer.backends.native.rope import rope_frequencies
 from trainer.models.blocks.attention import Rope
 from trainer.models.units import UnitSpec
-from trainer.nn.batch import Batch
+from trainer.nn.batch import Batch, to_device
 from trainer.nn.unit import RankContext, Unit
 
 
@@ -129,10 +129,14 @@ class Experts(_Plain):
 
 class Head(_Plain):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = x.flatten(0, 1)
+        labels = batch.labels.flatten()
+        if batch.tree is not None:
+            trained = to_device(batch.tree.weights.nonzero()[0], x.device)
+            x = x.index_select(0, trained)
+            labels = labels[trained]
         logits = F.linear(self.norm(x), self.own["weight"])
-        return F.cross_entropy(
-            logits.float().flatten(0, 1), batch.labels.flatten(), reduction="sum"
-        )
+        return F.cross_entropy(logits.float(), labels, reduction="sum")
 
 
 def unit_class(spec: UnitSpec) -> type[_Plain]:

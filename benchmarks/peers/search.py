@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 from collections import Counter, defaultdict
 from functools import cached_property, partial
 from itertools import pairwise
@@ -12,13 +13,14 @@ import torch
 
 from benchmarks.peers.estimates import Estimate, Estimator, Measured, measure_units
 from benchmarks.peers.job import Contender, Job, Setup
+from benchmarks.peers.kit import Kit
 from benchmarks.peers.meters import first_step, say, timed_step
 from benchmarks.peers.with_deepspeed import WithDeepSpeed, default_bounds
 from benchmarks.peers.with_torch import WithTorch
 from trainer.config.cache import cache_dir
 from trainer.nn.batch import seed_of
 
-_PEERS = {
+SEARCHED = {
     "deepspeed_default": WithDeepSpeed,
     "deepspeed_best": WithDeepSpeed,
     "torch_best": WithTorch,
@@ -38,7 +40,7 @@ class Search:
 
     def build(self, peer: str, setup: Setup) -> Contender:
         stock = {"tuned": False} if peer == "deepspeed_default" else {}
-        return _PEERS[peer](self.job, setup, self.our_layers, **stock)
+        return SEARCHED[peer](self.job, setup, self.our_layers, **stock)
 
     def best(self, peer: str) -> Setup | None:
         """None where nothing fits the memory budget."""
@@ -46,7 +48,7 @@ class Search:
         key = seed_of(
             (peer, self.our_layers, list(self.job.model.blocks), len(self.job.model.units)),
             (len(self.job.model.params), config.data.seq_len, config.memory.budget_gib),
-            (layout.mesh, layout.micro_batch_size, layout.schedule.microbatches),
+            (layout.mesh, self.job.microbatches, self._microbatch_size),
             (config.train.precision, config.hardware, torch.get_num_threads()),
             (torch.__version__, deepspeed.__version__, config.data.document_mask),
         )
@@ -62,6 +64,11 @@ class Search:
         return setup
 
     @cached_property
+    def _microbatch_size(self) -> int:
+        """Its tokens, to a half of a power of two."""
+        return round(2 * math.log2(Kit(self.job, self.our_layers).batch.tokens.numel()))
+
+    @cached_property
     def _units(self) -> list[Measured]:
         return measure_units(self.job, self.our_layers)
 
@@ -69,7 +76,7 @@ class Search:
         """The simulator knows neither blocking transfers nor the price of a split backward, so it
         only ranks within a family: one chunk per stage, several, and several with a split."""
         job, layout = self.job, self.job.plan.layout
-        schedules = _PEERS[peer].schedules(layout.mesh.pp, layout.schedule.microbatches)
+        schedules = SEARCHED[peer].schedules(job)
         estimators = [Estimator(job, self._units, each, self.our_layers) for each in schedules]
         if peer == "deepspeed_default":
             bounds = default_bounds(job.model, layout.mesh.pp)

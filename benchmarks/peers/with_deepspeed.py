@@ -54,9 +54,12 @@ class _GivenCutsV(DualPipeVModule, _GivenCuts):
 
 class WithDeepSpeed:
     @staticmethod
-    def schedules(stages: int, microbatches: int) -> Iterator[Schedule]:
+    def schedules(job: Job) -> Iterator[Schedule]:
+        """DualPipeV takes microbatches of one shape only."""
+        stages = job.plan.layout.mesh.pp
+        microbatches = job.microbatches
         yield registry.build("1f1b", stages, microbatches)
-        if microbatches >= 2 * stages:
+        if microbatches >= 2 * stages and not job.has_examples:
             placement = (*range(stages), *reversed(range(stages)))
             orders = (tuple(_dual_pipe(stages, microbatches, stage)) for stage in range(stages))
             yield Schedule("DualPipeV", microbatches, placement, tuple(orders))
@@ -64,7 +67,7 @@ class WithDeepSpeed:
     def __init__(self, job: Job, setup: Setup, our_layers: bool, tuned: bool = True) -> None:
         self.kit = kit = Kit(job, our_layers, setup.recomputed)
         layout, units, optim = job.plan.layout, job.model.units, job.config.optim
-        self.microbatches, self.norm = layout.schedule.microbatches, 0.0
+        self.microbatches, self.norm = job.microbatches, 0.0
         specs: list[list[LayerSpec]] = [[LayerSpec(Layer, kit, n)] for n in range(len(units))]
         if (table := units[-1].params[-1:]) and table == units[0].params[:1]:
             for end in (specs[0], specs[-1]):
@@ -76,6 +79,7 @@ class WithDeepSpeed:
             [starts[bound] for bound in setup.bounds],
             num_stages=layout.mesh.pp,
             loss_fn=self._loss,
+            dynamic_shape=job.has_examples,
         )
         self.params = list(module.parameters())
         self.optimizer = fused_adamw(self.params, optim)
@@ -105,8 +109,8 @@ class WithDeepSpeed:
         if our_layers:
             self._give_accumulators()
 
-    def _loss(self, x: Tensor, labels: Tensor) -> Tensor:
-        loss = self.kit.summed_loss(x, labels) * self.microbatches  # DeepSpeed divides by it
+    def _loss(self, x: Tensor, ticket: Tensor) -> Tensor:
+        loss = self.kit.summed_loss(x, ticket) * self.microbatches  # DeepSpeed divides by it
         if self.mixed:
             loss.register_hook(lambda _: self.engine.optimizer.clear_lp_grads())
         return loss
@@ -133,12 +137,12 @@ class WithDeepSpeed:
         elif self.kit.our_layers:
             for param in self.params:
                 param.grad = accumulator(param).zero_()
-        tokens, labels = (tensor.chunk(self.microbatches) for tensor in self.kit.read(number))
+        tickets = self.kit.read(number).split(1)
         count = self.kit.supervised
         if self.mixed:
             self.engine.optimizer.clip_grad = (self.kit.job.config.optim.clip or 1e20) * count
             self.optimizer.grad_scale = torch.tensor(count, device=self.kit.context.device)
-        loss = self.engine.train_batch(zip(tokens, labels, strict=True))
+        loss = self.engine.train_batch(zip(tickets, tickets, strict=True))
         # DualPipeV's last graph has hooks that hold the engine, which would never be freed.
         self.engine.loss = self.engine.loss.detach()
         norm = float(self.engine.get_global_grad_norm()) / count if self.mixed else self.norm

@@ -13,7 +13,6 @@ from torch.distributed import pipelining
 from benchmarks.peers.job import Job, Result, Setup
 from benchmarks.peers.kit import Kit, Layer, create_state, fused_adamw
 from trainer.nn.gradients import accumulator, attach_accumulator
-from trainer.nn.step import StepContext
 from trainer.schedule import registry
 from trainer.schedule.actions import Action, Schedule
 
@@ -22,12 +21,34 @@ _LOOPED = ("Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble")
 _V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
 
 
-class _DeferringStage(pipelining.PipelineStage):
+class _RaggedStage(pipelining.PipelineStage):
+    """PyTorch keeps a buffer for each microbatch, which here follows that microbatch's length."""
+
+    def __init__(self, kit: Kit, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self.kit = kit
+
+    def get_fwd_recv_ops(self, number: int) -> list[dist.P2POp]:
+        self._resize(self.args_recv_info, number)
+        return super().get_fwd_recv_ops(number)
+
+    def get_bwd_recv_ops(self, number: int) -> list[dist.P2POp]:
+        self._resize(self.grad_recv_info, number)
+        return super().get_bwd_recv_ops(number)
+
+    def _resize(self, infos: dict[int, Any], number: int) -> None:
+        shape = self.kit.hidden_shape(self.kit.batches[number])
+        for info in infos.get(number, ()):
+            if info.buffer is not None and info.buffer.shape != shape:
+                info.buffer = info.buffer.new_empty(shape)
+
+
+class _DeferringStage(_RaggedStage):
     """Our layers part I from W themselves, more cheaply than the generic split does."""
 
-    def __init__(self, work: StepContext, *args: Any, **settings: Any) -> None:
+    def __init__(self, *args: Any, **settings: Any) -> None:
         super().__init__(*args, **settings)
-        self.work, self.pending = work, {}
+        self.pending = {}
 
     def backward_one_chunk(
         self, number: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
@@ -35,7 +56,7 @@ class _DeferringStage(pipelining.PipelineStage):
         if full_backward:
             super().backward_one_chunk(number, loss, True, last_backward)
         else:
-            with self.work.deferring() as self.pending[number]:
+            with self.kit.context.step.deferring() as self.pending[number]:
                 super().backward_one_chunk(number, loss, True, last_backward)
 
     @torch.no_grad()
@@ -47,7 +68,9 @@ class _DeferringStage(pipelining.PipelineStage):
 
 class WithTorch:
     @staticmethod
-    def schedules(stages: int, microbatches: int) -> Iterator[Schedule]:
+    def schedules(job: Job) -> Iterator[Schedule]:
+        stages = job.plan.layout.mesh.pp
+        microbatches = job.microbatches
         for name in _SINGLE if microbatches >= stages else ["gpipe"]:
             yield registry.build(name, stages, microbatches)
         for name in (*_LOOPED, *_V_SHAPED):
@@ -58,7 +81,7 @@ class WithTorch:
     def __init__(self, job: Job, setup: Setup, our_layers: bool) -> None:
         self.kit = kit = Kit(job, our_layers, setup.recomputed)
         self.mesh = mesh = job.plan.layout.mesh
-        place, count = mesh.place(job.world.rank), job.plan.layout.schedule.microbatches
+        place, count = mesh.place(job.world.rank), job.microbatches
         placement = _placement(setup.schedule, mesh.pp, len(setup.bounds) - 1)
         pipelines = [[mesh.rank(stage, dp) for stage in range(mesh.pp)] for dp in range(mesh.dp)]
         pipeline = _own_group(pipelines)
@@ -92,20 +115,18 @@ class WithTorch:
         layers = nn.Sequential(*(Layer(kit, n) for n in range(*bounds[chunk : chunk + 2])))
         # Given the shapes, it makes no trial pass, which would add to our layers' gradients.
         hidden = torch.empty(
-            kit.hidden_shape, dtype=context.dtype, device="meta", requires_grad=True
+            kit.hidden_shape(kit.batch), dtype=context.dtype, device="meta", requires_grad=True
         )
-        shapes = hidden if chunk else kit.batch.tokens, hidden
+        shapes = hidden if chunk else kit.batch.tokens.new_zeros(1), hidden
         args = layers, chunk, len(bounds) - 1, context.device, *shapes
-        if kit.our_layers:
-            return _DeferringStage(context.step, *args, group=pipeline)
-        return pipelining.PipelineStage(*args, group=pipeline)
+        return (_DeferringStage if kit.our_layers else _RaggedStage)(kit, *args, group=pipeline)
 
     def step(self, number: int) -> Result:
         job, losses = self.kit.job, []
-        tokens, labels = self.kit.read(number)
+        tickets = self.kit.read(number)
         self.schedule.step(
-            *([tokens] if self.feeds else []),
-            target=labels if self.scores else None,
+            *([tickets] if self.feeds else []),
+            target=tickets if self.scores else None,
             losses=losses,
             return_outputs=False,
         )

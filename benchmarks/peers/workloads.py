@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.peers.chats import ChatShape, Words, write_chats, write_tokenizer
 from trainer.config.compose import compose
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
@@ -22,6 +23,8 @@ WORKLOADS = {
     "data.seq_len=512 data.document_mask=true data.eos_id=0",
     "moe": "model=tiny_moe model.vocab=8192 model.hidden=256 model.heads=4 model.layers=6 "
     "model.experts=8 model.experts_per_token=2 model.expert_mlp=352 data.seq_len=256",
+    "agent": "model.vocab=4096 model.hidden=256 model.heads=4 model.mlp=704 model.layers=6 "
+    "data.seq_len=1024 train.global_batch_size=8",
     "straggler": f"{_LLAMA} partition.rebalance=true",
     "deep": "model.vocab=512 model.hidden=128 model.heads=4 model.mlp=352 model.layers=48 "
     "data.seq_len=128",
@@ -37,10 +40,8 @@ WORKLOADS = {
 }
 SLOWDOWNS = {"straggler": 1.6}  # of the last rank, once every contender is tuned
 # W&B's processes would slow everybody.
-_COMMON = (
-    "mesh.pp=2 mesh.tp=1 mesh.ep=1 train.micro_batch_size=1 schedule.microbatches=8 "
-    "optim.lr=3e-4 data.document_mask=false wandb.mode=disabled"
-)
+_COMMON = "mesh.pp=2 mesh.tp=1 mesh.ep=1 optim.lr=3e-4 wandb.mode=disabled"
+_ROWS = "train.micro_batch_size=1 schedule.microbatches=8 data.document_mask=false"
 _TOKENS = 2**20
 _DOCUMENT_SPREAD = 1.0  # the standard deviation of the logarithm of a document's length
 
@@ -61,15 +62,26 @@ def write_tokens(path: Path, vocab: int, eos_id: int | None, median_length: floa
     np.save(path, tokens)
 
 
-def configure(workload: str, overrides: Sequence[str], folder: Path) -> Config:
+def configure(
+    workload: str, overrides: Sequence[str], folder: Path, chats: ChatShape | None = None
+) -> Config:
     """`folder` gets the data and the run's files."""
-    tokens = folder / "tokens.npy"
-    given = [f"data.path={tokens}", f"run.dir={folder / 'run'}"]
-    config = compose([*_COMMON.split(), *WORKLOADS[workload].split(), *given, *overrides])
+    has_chats = workload == "agent"
+    path = folder / ("chats.jsonl" if has_chats else "tokens.npy")
+    form = [f"data.tokenizer={folder / 'tokenizer'}"] if has_chats else _ROWS.split()
+    given = [f"data.path={path}", f"run.dir={folder / 'run'}"]
+    config = compose([*_COMMON.split(), *form, *WORKLOADS[workload].split(), *given, *overrides])
     model = describe(config)
     if config.model.kind == "custom" or config.lora.rank or config.model.dropout:
         raise InputError("The peers' layers have no model=custom, lora.rank or model.dropout.")
-    write_tokens(tokens, model.vocab or 256, config.data.eos_id, config.data.seq_len / 4)
+    if has_chats and model.experts:
+        raise InputError("The peers' routers know no documents. Use a dense model for chats.")
+    if has_chats:
+        words = Words(model.vocab)
+        write_tokenizer(folder / "tokenizer", words)
+        write_chats(path, words, chats or ChatShape())
+    else:
+        write_tokens(path, model.vocab or 256, config.data.eos_id, config.data.seq_len / 4)
     config = ready(config, None)
     mesh = Mesh.of(config.mesh)
     if mesh.pp == 1 or (mesh.tp, mesh.cp, mesh.ep) != (1, 1, 1):
