@@ -36,7 +36,7 @@ class ModelConfig:
     experts_per_token: int | None = key(None, MODEL, only="builtin", most=4096)
     expert_mlp: int | None = key(None, MODEL, only="builtin", most=2**24)  # default: mlp
     router_loss: float | None = key(
-        None, RESULT, only="builtin hf", zero=True, chosen_for="model.pretrained"
+        None, RESULT, only="builtin hf", zero=True, chosen_for="model.pretrained model.config"
     )
     router_bias_rate: float | None = key(
         None, RESULT, only="hf", zero=True, chosen_for="model.pretrained model.config"
@@ -51,15 +51,17 @@ class ModelConfig:
     attention: str = key("fused", PLAN, only="builtin hf", choices=("fused", "unfused"))
     sliding_window: int | None = key(None, MODEL, only="builtin")
     compile: bool | None = key(None, PLAN, auto=True)  # default: on GPUs that can build it
-    pretrained: str | None = key(None, MODEL, only="hf", required="NAME_OR_FOLDER", action="reads")
-    config: str | None = key(None, MODEL, only="hf", action="reads")
-    revision: str | None = key(None, MODEL, only="hf", chosen_for="model.pretrained")
+    pretrained: str | None = key(
+        None, MODEL, only="hf", required="NAME_OR_FOLDER", chosen_for="model.config", action="reads"
+    )
+    config: str | None = key(None, MODEL, only="hf", chosen_for="model.pretrained", action="reads")
+    revision: str | None = key(None, MODEL, only="hf", chosen_for="model.pretrained model.config")
     backend: str = key(
         "auto",
         MODEL,
         only="hf",
         choices=("auto", "native", "transformers"),
-        chosen_for="model.pretrained",
+        chosen_for="model.pretrained model.config",
     )
     _target_: str | None = key(
         None, MODEL, only="custom", required="MODULE.FUNCTION", action="imports and calls"
