@@ -16,7 +16,7 @@ from trainer.models.blocks.residual import Adapters
 from trainer.nn.batch import Batch
 from trainer.nn.grouped import GroupedLinear, Groups
 from trainer.nn.linear import projections
-from trainer.nn.mixture import add_router_loss, mix, padding_of
+from trainer.nn.mixture import add_load, add_router_loss, mix, padding_of
 from trainer.nn.unit import RankContext
 
 _NAME = "stagewise"
@@ -36,7 +36,8 @@ ALL_EXPERTS_FUNCTIONS.register(_NAME, call_experts)
 class SparseLayer:
     """The mixtures of one layer. The model's own code chooses the experts, and this runs them.
 
-    `params` holds the layer's parameters under their names within it.
+    `params` holds the layer's parameters under their names within it, and `names` their global
+    names.
     """
 
     def __init__(
@@ -46,12 +47,15 @@ class SparseLayer:
         context: RankContext,
         mixtures: list[Mixture],
         params: Mapping[str, Tensor],
+        names: Mapping[str, str],
     ) -> None:
         self._name = name
         self._model = model
         self._context = context
         self._params = params
         self._mixtures = {mixture.experts: mixture for mixture in mixtures}
+        self._names = names
+        self._biases = [path for path in model.routing_biases if path in params]
         self.routing = False  # whether a module that routes tokens is running
         self._forget()
         for mixture in mixtures:
@@ -65,6 +69,8 @@ class SparseLayer:
         self._logits: list[Tensor] = []
         self._choices: list[Tensor] = []
         self._rankings: dict[int, list[Tensor]] = defaultdict(list)
+        self._latest: dict[int, Tensor] = {}  # the indices of the last top-k of each width
+        self._biased: dict[str, list[Tensor]] = defaultdict(list)  # by the path of their bias
 
     def begin_call(self, batch: Batch, offset: int, tokens: int) -> None:
         """A microbatch is one call of the layer, or one for each document."""
@@ -91,6 +97,7 @@ class SparseLayer:
         if self._tokens in (len(indices), indices.shape[:2].numel()):
             self._rankings[self._ranked].append(indices.reshape(self._tokens, -1))
         self._ranked += 1
+        self._latest[input.shape[dim]] = indices
         return torch.return_types.topk((input.gather(dim, indices), indices))
 
     def experts(self, module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
@@ -109,6 +116,10 @@ class SparseLayer:
         none = rows.new_empty(0, x.shape[1], requires_grad=rows.requires_grad)
         self._empty_calls.append(partial(run, none, choices[:0], weights.new_empty(0)))
         self._choices.append(choices)
+        # `choices` may differ from the ranking, as where some experts only pass their input on.
+        for path in filter(self._mixtures[module].holds, self._biases):
+            ranked = self._latest[self._params[path].numel()]
+            self._biased[path].append(ranked.reshape(len(x), -1))
         return run(rows, choices.long(), weights).to(x.dtype)
 
     def compute(self, mixture: Mixture, rows: Tensor, groups: Groups) -> Tensor:
@@ -141,6 +152,9 @@ class SparseLayer:
         served = [call() for _ in range(missing) for call in self._empty_calls]
         for number, parts in self._rankings.items() if context.step.choices is not None else ():
             context.step.record_routing(f"{self._name}.{number}", batch, torch.cat(parts))
+        for path, parts in self._biased.items():
+            experts = self._params[path].numel()
+            add_load(context, batch, self._names[path], torch.cat(parts), experts)
         if self._logits:
             probs = torch.cat(self._logits).softmax(1, dtype=torch.float32)
             add_router_loss(context, batch, probs, torch.cat(self._choices))
