@@ -103,12 +103,13 @@ def how_to_resume(config: Config) -> str | None:
 def pin_revision(config: Config) -> Config:
     """Fix a hub's model and data set to one commit each: the checkpoint's, if there is one.
 
-    The checkpoint also gives the token tables that LoRA trains.
+    The checkpoint also gives the token tables that LoRA trains, and the limit on a chat's length.
     """
     model = config.model
     earlier_dataset = None
     tables_open = config.lora.rank and config.lora.also_train is None
     is_open = config.data.dataset or tables_open or (model.pretrained and model.revision is None)
+    is_open = is_open or config.data.max_len is None
     if is_open and config.run.dir and (origin := find_origin(config)):
         earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
         if model.revision is None and earlier.model.pretrained == model.pretrained:
@@ -117,6 +118,9 @@ def pin_revision(config: Config) -> Config:
         has_other_data = origin.weights_only or config.checkpoint.new_data
         if tables_open and (earlier.lora.also_train or not has_other_data):
             config = replace(config, lora=replace(config.lora, also_train=earlier.lora.also_train))
+        goes_on = not origin.weights_only and earlier.data.seq_len == config.data.seq_len
+        if goes_on and config.data.max_len is None:
+            config = replace(config, data=replace(config.data, max_len=earlier.data.max_len))
         earlier_dataset = None if origin.weights_only else earlier.data.dataset
     if config.data.dataset:
         from trainer.data.sources import splits

@@ -1,6 +1,8 @@
 """The batch size of each step and the length of a run, worked out from its config."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -37,19 +39,26 @@ def run_length(
     step: int = 0,
     sequences: int = 0,
     tokens: int = 0,
+    counted: Callable[[int, int], int] | None = None,
 ) -> RunLength | None:
     """Return where a run ends that has come as far as `step`, `sequences` and `tokens`.
 
     The first of train.steps, train.tokens and train.epochs to be reached ends it. `epoch_length`
     is in sequences, and without it train.epochs is left out. With no limit the result is None.
+    `counted` is the data's `counted_tokens`. Without it, each sequence counts for data.seq_len.
     """
     train = config.train
     seq_len = config.data.seq_len
+
+    def tokens_after(count: int) -> int:
+        return tokens + (counted(sequences, count) if counted else count * seq_len)
+
     last_steps = {}
     if train.steps is not None:
         last_steps["steps"] = train.steps
     if train.tokens is not None:
-        wanted = math.ceil(Fraction(train.tokens - tokens) / seq_len)
+        most = math.ceil(Fraction(train.tokens - tokens) / seq_len)
+        wanted = bisect_left(range(most), train.tokens, key=tokens_after)
         last_steps["tokens"] = _step_that_reaches(train, step, wanted)
     if (end := last_sequence(train, epoch_length)) is not None:
         last_steps["epochs"] = _step_that_reaches(train, step, end - sequences)
@@ -59,7 +68,7 @@ def run_length(
     read = sequences_left(train, step, last_steps[limit])
     if end is not None:  # only train.epochs cuts its last batch short
         read = min(read, max(0, end - sequences))
-    return RunLength(last_steps[limit], tokens + read * seq_len, limit)
+    return RunLength(last_steps[limit], tokens_after(read), limit)
 
 
 def _phases(train: TrainConfig) -> list[tuple[float, int]]:

@@ -71,9 +71,11 @@ def loads(text: str | bytes, source: object = "The stored config") -> Config:
 
 
 def with_new_keys(values: Values) -> Values:
-    """A stored config lacks the keys that its hardware preset has gained since. This adds them."""
+    """Add the keys that are newer than a stored config, where their defaults would not fit it."""
     preset = shipped_hardware(str(values.get("hardware.kind")))
-    return {f"hardware.{name}": value for name, value in preset.items()} | values
+    added = {f"hardware.{name}": value for name, value in preset.items()}
+    added["data.max_len"] = values.get("data.seq_len")  # up to 0.2.0 that was a chat's limit
+    return added | values
 
 
 def load(path: Path | str) -> Config:

@@ -16,6 +16,7 @@ from trainer.config.keys import DEFAULTS, affecting
 from trainer.config.schema import Config
 from trainer.data import provenance
 from trainer.data.corpus import Corpus
+from trainer.data.limits import document_limit, with_turns
 from trainer.data.prepare import open_corpora
 from trainer.data.preview import names
 from trainer.data.records.ledger import counted
@@ -25,6 +26,7 @@ from trainer.data.store.entries import READER_VERSION, digest_of
 from trainer.errors import InputError
 
 _DIGESTS = ("data.path", "data.tokenizer")
+_FIRST_READER_OF_TURNS = 8
 _NOT_EDITED = "has not been edited"
 _GOES_ON = "The run goes on at its place, so this epoch may repeat or skip some sequences."
 
@@ -49,8 +51,9 @@ def data_changes(
     refusals = [
         f"{key} was {stored.get(key, 'absent')} and is now {value}"
         for key, value in now.items()
-        if key not in _DIGESTS and stored.get(key) != value
+        if key not in (*_DIGESTS, "data.max_len") and stored.get(key) != value
     ]
+    refusals += _limit_changes(config, train, stored_keys)
     tokenizer = provenance.tokenizer_of(train)
     if tokenizer and not provenance.is_same_tokenizer(stored, tokenizer):
         return Changes([*refusals, _tokenizer_change(config, stored_keys)], [])
@@ -68,7 +71,37 @@ def data_changes(
     else:
         files = _unrecorded_files(config, train, stored_keys)
     refusals += chosen + files.refusals
-    return Changes(refusals, [] if refusals else files.notices)
+    notices = files.notices
+    if notices and _has_new_turns(config, train, stored):
+        notices.append(
+            "Each turn of a chat is now trained as it would be generated. To go on with one "
+            "document for each chat, as the run began, add data.turns=joined."
+        )
+    return Changes(refusals, [] if refusals else notices)
+
+
+def _has_new_turns(config: Config, train: list[Corpus], stored: dict[str, str]) -> bool:
+    chats = [rows.facts for rows in provenance.packed(train)]
+    is_divided = any(facts.documents > facts.chats for facts in chats)
+    return is_divided and config.data.turns is None and _predates_turns(stored)
+
+
+def _predates_turns(stored: dict[str, str]) -> bool:
+    return int(stored.get("reader", 0)) < _FIRST_READER_OF_TURNS
+
+
+def _limit_changes(config: Config, train: list[Corpus], stored_keys: dict[str, Any]) -> list[str]:
+    """`data.max_len` may change as long as no chat reaches either limit."""
+    data = config.data
+    then = stored_keys["max_len"]
+    has_followed = (then, data.max_len) == (stored_keys["seq_len"], data.seq_len)
+    if then == data.max_len or has_followed or not (chats := provenance.packed(train)):
+        return []
+    earlier = document_limit(replace(config, data=replace(data, max_len=then)))
+    limits = [limit for limit in (earlier, *(rows.limit.positions for rows in chats)) if limit]
+    if max(rows.facts.uncut for rows in chats) <= min(limits) + 1:
+        return []
+    return [f"data.max_len was {then or 'auto'} and is now {data.max_len or 'auto'}"]
 
 
 def _is_other_reader(stored: dict[str, str]) -> bool:
@@ -102,6 +135,8 @@ def _key_changes(
     for key, value in affecting(config, Affects.TOKENS).items():
         name = key.removeprefix("data.")
         before = stored_keys.get(name, DEFAULTS[key])
+        if name == "turns" and not _turns_matter(config, train, stored, before):
+            continue
         if before != value:
             then, now = ("unset" if v is None else v for v in (before, value))
             changes.append(_KeyChange(name, before, f"{key} was {then} and is now {now}"))
@@ -120,6 +155,16 @@ def _key_changes(
         line = "data.chat_template gives another template than the run was trained with"
         changes.append(_KeyChange("chat_template", stored_template, line))
     return changes
+
+
+def _turns_matter(
+    config: Config, train: list[Corpus], stored: dict[str, str], before: str | None
+) -> bool:
+    """A run that is older than `data.turns` may go on with either value."""
+    if _predates_turns(stored):
+        return False
+    then = with_turns(replace(config, data=replace(config.data, turns=before)))
+    return then.turns != with_turns(config).turns and any(corpus.is_chat for corpus in train)
 
 
 def _is_way_out(config: Config, vocab: int | None, change: _KeyChange) -> bool:

@@ -6,11 +6,12 @@ from itertools import accumulate, pairwise
 
 from trainer.config.schema import Config, DataConfig
 from trainer.data.kinds import KINDS, suffix
+from trainer.data.limits import limit_name, limit_of, way_to_keep, with_turns
 from trainer.data.packing import PackedChats, pack
 from trainer.data.sources import token_files
 from trainer.data.sources.paths import Source
 from trainer.data.store import cache, entries
-from trainer.data.store.tokenizing import is_tokenized, tokenized
+from trainer.data.store.tokenizing import is_tokenized, starts_with_chat, tokenized
 from trainer.data.tokenizer import Bytes, Tokenizer, load_tokenizer, tokenizer_source
 from trainer.data.windows import TokenFile, Windows
 from trainer.errors import InputError
@@ -72,13 +73,16 @@ def open_corpus(
     held = max(1, round(starts.length * fraction)) if fraction else 0
     if held == starts.length:
         raise _too_small(source, fraction)
-    rows = pack(entry, data.seq_len, in_order, (held, starts.length) if held else None)
-    held_out = pack(entry, data.seq_len, True, (0, held)) if held else None
-    if not len(rows) or (held_out is not None and not len(held_out)):
-        raise InputError(
-            f"{source.name} has no token to {'evaluate' if len(rows) else 'train'} on: no answer "
-            f"starts within data.seq_len={data.seq_len} tokens. Raise data.seq_len."
-        )
+    limit = limit_of(config)
+    rows = pack(entry, data.seq_len, limit, in_order, (held, starts.length) if held else None)
+    held_out = pack(entry, data.seq_len, limit, True, (0, held)) if held else None
+    for packed, purpose in ((rows, "train"), (held_out, "evaluate")):
+        if packed is not None and not len(packed):
+            lack = "no answer starts" if limit.truncates else "no chat ends"
+            raise InputError(
+                f"{source.name} has no token to {purpose} on: {lack} within "
+                f"{limit_name(config)}. {way_to_keep(config, packed.facts.needed)}"
+            )
     return Corpus(source, entry.digest, rows, held_out, tokenizer, entry, facts)
 
 
@@ -114,8 +118,18 @@ def opens_quickly(source: Source, config: Config) -> bool:
     return (
         sum(file.stat().st_size for file in source.files) <= _QUICK_BYTES
         or _holds_tokens(source, config.data.format)
-        or is_tokenized(source, config.data, load_tokenizer(config))
+        or is_tokenized(source, with_turns(config), load_tokenizer(config))
     )
+
+
+def holds_chats(source: Source, config: Config) -> bool:
+    """Say whether the source is packed as chats. Of a slow one, only the first record is read."""
+    if not source.files or _holds_tokens(source, config.data.format):
+        return False
+    tokenizer = load_tokenizer(config)
+    if opens_quickly(source, config):
+        return tokenized(source, config, tokenizer, None)[1].is_chat
+    return starts_with_chat(source, with_turns(config), tokenizer)
 
 
 def _holds_tokens(source: Source, form: str) -> bool:

@@ -1,10 +1,18 @@
 """Shuffles without a table. Resumed runs rely on these orders, so they must never change."""
 
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
 _WORD = (1 << 64) - 1
 _ROUNDS = 6
 
 
-def _scramble(x: int) -> int:
+_Words = TypeVar("_Words", int, NDArray[np.uint64])
+
+
+def _scramble(x: _Words) -> _Words:
     """One step of the SplitMix64 generator."""
     x = (x + 0x9E3779B97F4A7C15) & _WORD
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
@@ -24,13 +32,27 @@ def shuffled(index: int, length: int, key: int) -> int:
 
     A Feistel network permutes the next power of four; what lands beyond `length` goes round again.
     """
-    half = max(2, ((length - 1).bit_length() + 1) // 2)
-    low = (1 << half) - 1
     while True:
-        left = index >> half
-        right = index & low
-        for turn in range(_ROUNDS):
-            left, right = right, left ^ (_scramble(key ^ (right * _ROUNDS + turn)) & low)
-        index = (left << half) | right
+        index = _feistel(index, length, key)
         if index < length:
             return index
+
+
+def permutation(length: int, key: int) -> NDArray[np.uint64]:
+    """Return all the entries that `shuffled` gives one by one."""
+    entries = _feistel(np.arange(length, dtype=np.uint64), length, key)
+    beyond = np.flatnonzero(entries >= length)
+    while len(beyond):
+        entries[beyond] = _feistel(entries[beyond], length, key)
+        beyond = beyond[entries[beyond] >= length]
+    return entries
+
+
+def _feistel(index: _Words, length: int, key: int) -> _Words:
+    half = max(2, ((length - 1).bit_length() + 1) // 2)
+    low = (1 << half) - 1
+    left = index >> half
+    right = index & low
+    for turn in range(_ROUNDS):
+        left, right = right, left ^ (_scramble(key ^ (right * _ROUNDS + turn)) & low)
+    return (left << half) | right

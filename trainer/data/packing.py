@@ -1,41 +1,89 @@
-"""Packs whole chats into rows of a fixed length."""
+"""Packs whole chats into sequences, by their distinct tokens."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import accumulate, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from trainer.data.documents import Example
+from trainer.data.limits import Limit
 from trainer.data.order import order_key, shuffled
 from trainer.data.store import cache, entries
+from trainer.data.store.trees import has_trees, read_example, truncated
 from trainer.data.stream import Row
 
-_OPEN_ROWS = 256
+_OPEN_SEQUENCES = 256
+
+
+@dataclass
+class PackingFacts:
+    """What became of the chats. Up to `longest`, the counts are of those that are kept."""
+
+    chats: int = 0
+    documents: int = 0
+    tokens: int = 0  # distinct within each chat, unless they lie in rows
+    document_tokens: int = 0
+    trained: int = 0
+    longest: int = 0
+    truncated: int = 0
+    dropped: int = 0  # for their length
+    needed: int = 0  # the least limit under which nothing is lost
+    uncut: int = 0  # the longest document before any limit
+
+
+class _Member(NamedTuple):
+    """A chat in a sequence, or one document of a chat in a row."""
+
+    chat: int
+    document: int
+    size: int
+    document_tokens: int
 
 
 @dataclass(frozen=True)
 class PackedChats:
     chats: cache.CacheEntry
     packing: cache.CacheEntry
+    limit: Limit
 
     def __len__(self) -> int:
         return self.packing.arrays["edges"].length - 1
 
-    def fill(self, index: int, row: Row) -> None:
-        first, end = self.packing.arrays["edges"].read(index, index + 2).tolist()
-        at = 0
-        for chat in self.packing.arrays["chats"].read(first, end).tolist():
-            low, high = _extent(self.chats, chat)
-            size = min(high - low, len(row.tokens))
-            row.tokens[at : at + size] = self.chats.arrays["tokens"].read(low, low + size)
-            row.trained[at + 1 : at + size] = self.chats.arrays["trained"].read(low + 1, low + size)
-            row.starts[at] = True
-            at += size
+    @cached_property
+    def facts(self) -> PackingFacts:
+        return PackingFacts(**self.packing.facts)
+
+    @property
+    def longest_document(self) -> int:
+        return self.facts.longest
+
+    def sizes(self, shared: bool) -> NDArray[np.int64]:
+        return self.packing.arrays["sizes" if shared else "document_tokens"].read(0, len(self))
+
+    def examples(self, index: int) -> list[Example]:
+        arrays = self.packing.arrays
+        first, end = arrays["edges"].read(index, index + 2).tolist()
+        chats = arrays["chats"].read(first, end).tolist()
+        examples = [_within(read_example(self.chats, chat), self.limit) for chat in chats]
+        if "documents" not in arrays:
+            return examples
+        chosen = zip(examples, arrays["documents"].read(first, end).tolist(), strict=True)
+        return [Example.of([example.documents()[number]]) for example, number in chosen]
+
+    def row(self, index: int) -> Row:
+        documents = [each for example in self.examples(index) for each in example.documents()]
+        tokens = np.concatenate([document.tokens for document in documents], dtype=np.int64)
+        starts = np.zeros(len(tokens), bool)
+        starts[np.cumsum([0, *(len(document.tokens) for document in documents[:-1])])] = True
+        return Row(tokens, np.concatenate([document.trained for document in documents]), starts)
 
     def row_of(self, chat: int) -> int:
-        """Return the row that holds a chat. The rows must be in the order of the files."""
+        """Return the sequence that holds a chat. They must be in the order of the files."""
         chats = self.packing.arrays["chats"]
         edges = self.packing.arrays["edges"]
         at = bisect_left(range(chats.length), chat, key=chats.__getitem__)
@@ -43,60 +91,88 @@ class PackedChats:
 
 
 def pack(
-    chats: cache.CacheEntry, seq_len: int, in_order: bool, share: tuple[int, int] | None = None
+    chats: cache.CacheEntry,
+    seq_len: int,
+    limit: Limit,
+    in_order: bool,
+    share: tuple[int, int] | None = None,
 ) -> PackedChats:
     """Pack all chats, or the range `share` of one fixed shuffle, so that shares never overlap."""
     count = chats.arrays["starts"].length
-    width = seq_len + 1
     low, high = share or (0, count)
 
     def build(writer: cache.Writer) -> dict[str, Any]:
-        facts = dict.fromkeys(("chats", "tokens", "trained", "truncated", "dropped"), 0)
-
-        def sizes(order: Iterable[int]) -> Iterator[tuple[int, int]]:
-            for chat in order:
-                first, end = _extent(chats, chat)
-                size = min(end - first, width)
-                trained = chats.arrays["trained"].read(first, end)
-                if labels := int(np.count_nonzero(trained[1:size])):
-                    facts["chats"] += 1
-                    facts["tokens"] += size
-                    facts["trained"] += labels
-                    facts["truncated"] += bool(np.count_nonzero(trained[size:]))
-                    yield chat, size
-                else:
-                    facts["dropped"] += 1
-
-        order = (shuffled(n, count, order_key()) for n in range(low, high))
+        facts = PackingFacts()
+        order: Iterable[int] = (shuffled(n, count, order_key()) for n in range(low, high))
         if in_order:
-            rows = _best_fit(sizes(sorted(order) if share else range(count)), width, 1)
-        else:
-            rows = _best_fit(sizes(order), width, _OPEN_ROWS)
+            order = sorted(order) if share else range(count)
+        members = _members(chats, order, limit, facts)
+        sequences = _best_fit(members, seq_len + 1, 1 if in_order else _OPEN_SEQUENCES)
         edges = [0]
         writer.append("edges", edges, "<i8")
-        while some := list(islice(rows, 4096)):
+        while some := list(islice(sequences, 4096)):
             edges = list(accumulate(map(len, some), initial=edges[-1]))
             writer.append("edges", edges[1:], "<i8")
-            writer.append("chats", [chat for row in some for chat in row], "<i8")
-        return facts
+            numbers, documents, sizes, totals = np.array([m for each in some for m in each]).T
+            writer.append("chats", numbers, "<i8")
+            if limit.in_rows and has_trees(chats):
+                writer.append("documents", documents, "<i8")
+            firsts = np.array(edges[:-1]) - edges[0]
+            writer.append("sizes", np.add.reduceat(sizes, firsts), "<i8")
+            writer.append("document_tokens", np.add.reduceat(totals, firsts), "<i8")
+        return asdict(facts)
 
-    key = entries.packing_key(chats.digest, seq_len, in_order, low, high)
-    return PackedChats(chats, cache.cached(key, build))
+    key = entries.packing_key(chats.digest, seq_len, limit, in_order, low, high)
+    return PackedChats(chats, cache.cached(key, build), limit)
 
 
-def _extent(chats: cache.CacheEntry, chat: int) -> tuple[int, int]:
-    first, *following = chats.arrays["starts"].read(chat, chat + 2).tolist()
-    return first, following[0] if following else chats.arrays["tokens"].length
+def _within(example: Example, limit: Limit) -> Example:
+    return example if limit.positions is None else truncated(example, limit.positions + 1)
 
 
-def _best_fit(sizes: Iterable[tuple[int, int]], width: int, most_open: int) -> Iterator[list[int]]:
-    """Each chat goes into the fullest open row that has room. One open row keeps their order."""
-    rows: list[tuple[int, list[int]]] = []  # by the room that is left
-    for chat, size in sizes:
-        at = bisect_left(rows, size, key=lambda row: row[0])
-        if at == len(rows) == most_open:
-            yield rows.pop(0)[1]
-        room, members = rows.pop(at) if at < len(rows) else (width, [])
-        members.append(chat)
-        insort(rows, (room - size, members))
-    yield from (members for _, members in rows)
+def _members(
+    chats: cache.CacheEntry, order: Iterable[int], limit: Limit, facts: PackingFacts
+) -> Iterator[_Member]:
+    """Yield what is kept of each chat, and count it in `facts`."""
+    for chat in order:
+        whole = read_example(chats, chat)
+        if not whole.size:  # nothing predicts a first token
+            continue
+        needed = int(whole.spans[:, 2].max()) - 1
+        facts.needed = max(facts.needed, needed)
+        facts.uncut = max(facts.uncut, *whole.lengths.tolist())
+        example = _within(whole, limit)
+        loses_targets = limit.positions is not None and needed > limit.positions
+        if not example.size or (loses_targets and not limit.truncates):
+            facts.dropped += 1
+            continue
+        lengths = example.lengths[np.argsort(example.numbers)].tolist()
+        facts.chats += 1
+        facts.documents += len(lengths)
+        facts.tokens += sum(lengths) if limit.in_rows else example.size
+        facts.document_tokens += sum(lengths)
+        facts.trained += sum(stop - start for _, start, stop in example.spans.tolist())
+        facts.longest = max(facts.longest, *lengths)
+        facts.truncated += loses_targets
+        if limit.in_rows:
+            # In turn order, so that even without a mask no answer is seen before it is trained.
+            yield from (_Member(chat, n, length, length) for n, length in enumerate(lengths))
+        else:
+            yield _Member(chat, 0, example.size, sum(lengths))
+
+
+def _best_fit(members: Iterable[_Member], width: int, most_open: int) -> Iterator[list[_Member]]:
+    """Each goes into the fullest open sequence that has room, and a longer one fills a new one.
+
+    One open sequence keeps their order.
+    """
+    sequences: list[tuple[int, list[_Member]]] = []  # by the room that is left
+    for member in members:
+        size = min(member.size, width)
+        at = bisect_left(sequences, size, key=lambda sequence: sequence[0])
+        if at == len(sequences) == most_open:
+            yield sequences.pop(0)[1]
+        room, packed = sequences.pop(at) if at < len(sequences) else (width, [])
+        packed.append(member)
+        insort(sequences, (room - size, packed))
+    yield from (packed for _, packed in sequences)

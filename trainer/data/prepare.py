@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from fractions import Fraction
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from trainer import console
 from trainer.config.schema import Config, DataConfig
 from trainer.data import preview, provenance
 from trainer.data.corpus import Corpus, open_corpus, opens_quickly
+from trainer.data.limits import why_rows
 from trainer.data.records.columns import check_roles
 from trainer.data.sampling import quotas, sample_size
 from trainer.data.sequences import Dataset, Sequences
@@ -24,16 +24,16 @@ def prepare(config: Config, vocab: int | None, show: bool = False, trains: bool 
     """Download, tokenize and check the data, and say what of it is left out. Without `trains`,
     only the held-out data is prepared."""
     seq_len = config.data.seq_len
-    mask = config.data.document_mask
     train, sets = open_corpora(config, vocab, trains=trains)
     for corpora in (train, *sets.values()):
         total = sum(corpus.source.weight for corpus in corpora)
         for corpus in corpora:
             if show:
-                alone = Stream([MixedSource(corpus.rows, Fraction(1))], seq_len, mask, None, {})
                 lines = preview.summary(corpus, seq_len, float(corpus.source.weight / total))
-                console.say("\n".join(lines + preview.marked_sample(corpus, alone)))
-            for notice in preview.notices(corpus, seq_len):
+                console.say(
+                    "\n".join(lines + preview.marked_sample(corpus, config.data.document_mask))
+                )
+            for notice in preview.notices(corpus, config):
                 console.tell(notice)
     key = "data.eval_split" if config.data.eval_split else "data.eval_path"
     for name, corpora in sets.items():
@@ -72,6 +72,14 @@ def open_held_out(
     """Open each held-out set, by its name or under "". Only `data.eval_fraction` needs the
     training data for that. `run_batch_size` is for a config that is not the run's own."""
     return _held_out(config, *open_corpora(config, vocab, trains=False), run_batch_size)
+
+
+def longest_document(config: Config, vocab: int | None, trains: bool = True) -> int:
+    """Return a bound on the tokens of any document that a job reads, held-out ones included."""
+    train, sets = open_corpora(config, vocab, trains)
+    corpora = chain(train, *sets.values())
+    halves = (rows for corpus in corpora for rows in (corpus.rows, corpus.held_out) if rows)
+    return max(rows.longest_document for rows in halves)
 
 
 def peek(config: Config, vocab: int | None, count: int) -> Sequences | None:
@@ -173,4 +181,7 @@ def _stream(
     data = config.data
     fingerprint = provenance.fingerprint(config, corpora, shuffle)
     seed = config.train.seed if shuffle else None
-    return Stream(parts, data.seq_len, data.document_mask, seed, fingerprint)
+    has_examples = any(corpus.is_chat for corpus in corpora) and not why_rows(config)
+    return Stream(
+        parts, data.seq_len, data.document_mask, seed, fingerprint, has_examples=has_examples
+    )

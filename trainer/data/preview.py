@@ -4,23 +4,29 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
+
+from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
+from trainer.data.documents import Document, Example, common_length
+from trainer.data.limits import limit_name, way_to_keep
 from trainer.data.packing import PackedChats
 from trainer.data.records.ledger import counted, sentences
-from trainer.data.sequences import IGNORED, Dataset
 from trainer.data.sources.folders import split_in_name
 from trainer.data.sources.paths import Source
+from trainer.data.store.trees import first_tree
 from trainer.data.tokenizer import Bytes
 from trainer.data.windows import Windows
 
 _SAMPLE_TOKENS = 400
+_SHOWN_DOCUMENTS = 3
 _NAMED_FILES = 4
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160)] if code not in (9, 10)
 }
 
 
-def notices(corpus: Corpus, seq_len: int) -> list[str]:
+def notices(corpus: Corpus, config: Config) -> list[str]:
     """Describe everything in a source that is not trained on as it stands."""
     name = corpus.source.name
     lines = _file_notices(corpus.source)
@@ -32,14 +38,27 @@ def notices(corpus: Corpus, seq_len: int) -> list[str]:
             what = "answer" if facts.is_chat else "text"
             what = "token to train on" if facts.is_pretokenized else what
             lines.append(f"{name}: dropped {counted(empty, 'record')} with no {what}.")
-    packed = [r.packing.facts for r in (corpus.rows, corpus.held_out) if isinstance(r, PackedChats)]
-    truncated, dropped = (sum(counts[key] for counts in packed) for key in ("truncated", "dropped"))
-    if truncated or dropped:
-        lines.append(
-            f"{name}: data.seq_len={seq_len} truncated {counted(truncated, _unit(corpus))}, and "
-            f"dropped {dropped:,} whose answer starts later. Raise it to keep them whole."
-        )
+    if lost := _lost(corpus, config):
+        lines.append(f"{name}: {lost}")
     return [line.translate(_CONTROLS) for line in lines]
+
+
+def _lost(corpus: Corpus, config: Config) -> str | None:
+    """Say what the limit on a document's length takes away, and how to keep it."""
+    packed = [r.facts for r in (corpus.rows, corpus.held_out) if isinstance(r, PackedChats)]
+    truncated = sum(facts.truncated for facts in packed)
+    dropped = sum(facts.dropped for facts in packed)
+    if not (truncated or dropped):
+        return None
+    limit = limit_name(config)
+    way = way_to_keep(config, max(facts.needed for facts in packed))
+    if config.data.max_len:
+        return (
+            f"{limit} truncated {counted(truncated, _unit(corpus))}, and dropped {dropped:,} "
+            f"whose answer starts later. {way}"
+        )
+    total = counted(dropped + sum(facts.chats for facts in packed), _unit(corpus))
+    return f"left out {dropped:,} of {total} for being longer than {limit}. {way}"
 
 
 def _file_notices(source: Source) -> list[str]:
@@ -112,15 +131,38 @@ def summary(corpus: Corpus, seq_len: int, share: float) -> list[str]:
     return lines
 
 
-def marked_sample(corpus: Corpus, data: Dataset) -> list[str]:
-    """Show the start of the first sequence, with the trained tokens in ⟦brackets⟧."""
-    tokens, labels, _ = (array[0].tolist() for array in data.read(0, 1))
-    pairs = [(tokens[0], False)]
-    for token, label in zip([*tokens[1:], 0], labels, strict=True):
-        pairs.append((token, False) if label == IGNORED else (label, True))
-    trained_at = [n for n, (_, trained) in enumerate(pairs) if trained] or [0]
-    first = max(0, trained_at[0] - _SAMPLE_TOKENS // 2)
-    end = min(first + _SAMPLE_TOKENS, trained_at[-1] + 1)
+def marked_sample(corpus: Corpus, document_mask: bool) -> list[str]:
+    """Show the start of the first sequence, with the trained tokens in ⟦brackets⟧. Of a source
+    whose chats have several documents, show those of the first such chat."""
+    rows = corpus.rows
+    if isinstance(rows, PackedChats) and (tree := first_tree(rows.chats)):
+        return _marked_tree(corpus, tree)
+    tokens, trained, starts = rows.row(0)
+    trained = trained & ~(starts & document_mask)
+    trained[0] = False
+    quoted = _marked(corpus, Document(tokens, trained))
+    return ["  A sample, with the trained tokens in ⟦brackets⟧:", *quoted]
+
+
+def _marked_tree(corpus: Corpus, chat: Example) -> list[str]:
+    documents = chat.documents()
+    lines = [f"  A chat of {len(documents):,} documents, with the trained tokens in ⟦brackets⟧:"]
+    for number, document in enumerate(documents[:_SHOWN_DOCUMENTS]):
+        earlier = (common_length(each.tokens, document.tokens) for each in documents[:number])
+        shared = max(earlier, default=0)
+        sharing = f", of which an earlier one has the first {shared:,}" if shared else ""
+        lines.append(f"  Document {number + 1}: {len(document.tokens):,} tokens{sharing}")
+        lines += _marked(corpus, document)
+    if len(documents) > _SHOWN_DOCUMENTS:
+        lines.append(f"  and {len(documents) - _SHOWN_DOCUMENTS:,} more")
+    return lines
+
+
+def _marked(corpus: Corpus, document: Document) -> list[str]:
+    first = max(0, int(document.trained.argmax()) - _SAMPLE_TOKENS // 2)
+    pairs = list(zip(document.tokens.tolist(), document.trained.tolist(), strict=True))
+    last = int(np.flatnonzero(document.trained).max(initial=0))
+    end = min(first + _SAMPLE_TOKENS, last + 1)
     text = "…" if first else ""
     # Ids that were given need not be bytes, though that is the default tokenizer.
     are_given = corpus.facts and corpus.facts.is_pretokenized
@@ -129,9 +171,8 @@ def marked_sample(corpus: Corpus, data: Dataset) -> list[str]:
         ids = [token for token, _ in run]
         words = tokenizer.decode(ids) if tokenizer else f" {' '.join(map(str, ids))} "
         text += f"⟦{words}⟧" if trained else words
-    text += "…" if end <= trained_at[-1] else ""
-    quoted = (f"  | {line}" for line in text.translate(_CONTROLS).split("\n"))
-    return ["  A sample, with the trained tokens in ⟦brackets⟧:", *quoted]
+    text += "…" if end <= last else ""
+    return [f"  | {line}" for line in text.translate(_CONTROLS).split("\n")]
 
 
 def _unit(corpus: Corpus) -> str:
@@ -142,10 +183,17 @@ def _size(corpus: Corpus, rows: Windows | PackedChats, seq_len: int) -> str:
     sequences = f"{counted(len(rows), 'sequence')} of {seq_len:,}"
     if isinstance(rows, Windows):
         return f"{rows.end - rows.first:,} tokens in {sequences}"
-    facts = rows.packing.facts
-    padding = 1 - facts["tokens"] / (len(rows) * (seq_len + 1))
-    return (
-        f"{counted(facts['chats'], _unit(corpus))} in {sequences}, {padding:.0%} padding; "
-        f"{facts['trained']:,} of {facts['tokens']:,} tokens are trained; "
-        f"{facts['truncated']:,} truncated, {facts['dropped']:,} dropped for their length"
-    )
+    facts = rows.facts
+    size = f"{counted(facts.chats, _unit(corpus))} in {sequences}"
+    if rows.limit.in_rows:
+        size += f", {1 - facts.tokens / (len(rows) * (seq_len + 1)):.0%} padding"
+    parts = [size, f"{facts.trained:,} of {facts.document_tokens:,} tokens are trained"]
+    longest = f"the longest has {facts.longest:,} tokens"
+    if facts.documents > facts.chats:
+        longest = f"{facts.documents:,} documents, of which {longest}"
+    parts.append(longest)
+    if shared := facts.document_tokens - facts.tokens:
+        share = shared / facts.document_tokens
+        parts.append(f"{share:.0%} of the tokens are shared within a chat")
+    parts.append(f"{facts.truncated:,} truncated, {facts.dropped:,} dropped for their length")
+    return "; ".join(parts)

@@ -9,6 +9,7 @@ from trainer.config.fields import Affects
 from trainer.config.keys import affecting
 from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
+from trainer.data.packing import PackedChats
 from trainer.data.sources import token_files
 from trainer.data.store.cache import content_digest
 from trainer.data.store.entries import READER_VERSION, digest_of
@@ -25,6 +26,8 @@ def fingerprint(config: Config, corpora: list[Corpus], shuffle: bool) -> dict[st
     total = sum(corpus.source.weight for corpus in corpora)
     tokenizer = tokenizer_of(corpora)
     order = affecting(config, Affects.DATA_ORDER)
+    if not any(rows.facts.uncut > rows.facts.longest for rows in packed(corpora)):
+        del order["data.max_len"]  # a limit that nothing reaches decides nothing
     order |= {"data.shuffle": shuffle, "data.eval_fraction": float(data.eval_fraction)}
     return {
         "data.path": digest_of([(c.digest, str(c.source.weight / total)) for c in corpora]),
@@ -40,11 +43,18 @@ def details(config: Config, corpora: list[Corpus]) -> dict[str, str]:
         "templates": digest_of(templates(config, corpora)),
         "sources": json.dumps(sources(corpora)),
     }
+    if chats := packed(corpora):  # an export's context must hold them
+        facts["longest_document"] = str(max(rows.longest_document for rows in chats))
     tokenizer = tokenizer_of(corpora)
     if tokenizer and tokenizer.files:
         facts["tokenizer_files"] = tokenizer.files_digest
         facts["tokenizer_pipeline"] = tokenizer.pipeline_digest
     return facts
+
+
+def packed(corpora: list[Corpus]) -> list[PackedChats]:
+    """Return the chats that are trained on."""
+    return [corpus.rows for corpus in corpora if isinstance(corpus.rows, PackedChats)]
 
 
 def tokenizer_of(corpora: list[Corpus]) -> Tokenizer | None:

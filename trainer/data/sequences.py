@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.data.documents import Example
+
 IGNORED = -100
 
 
@@ -34,6 +36,26 @@ class Dataset(Protocol):
     def has_chats(self) -> bool:
         """Whether any source of the training data holds chats."""
 
+    @property
+    def has_examples(self) -> bool:
+        """Whether its steps are examples, which are laid out as a tree. Otherwise they are rows."""
+
+    @property
+    def longest_document(self) -> int:
+        """A bound on a document's tokens. The last is only a label, and takes no position."""
+
+    @property
+    def largest_sequence(self) -> int:
+        """The most tokens in a sequence, counting the distinct ones of each example."""
+
+    def most_tokens(self, count: int, shared: bool = True) -> int:
+        """Bound the tokens of any `count` consecutive sequences: the distinct ones of each
+        example, or without `shared` those of all documents."""
+
+    def counted_tokens(self, first: int, count: int) -> int:
+        """Return what these sequences count for in `train.tokens`: `data.seq_len` each, or the
+        size of a chat that is too long for that."""
+
     def sample(self, count: int) -> "Dataset":
         """Return a fixed sample of at most `count` sequences, spread over sources and files."""
 
@@ -42,4 +64,10 @@ class Dataset(Protocol):
         """The number of sequences in one epoch."""
 
     def read(self, first: int, count: int) -> Sequences:
-        """Return sequences `first` to `first + count` of the endless stream of epochs."""
+        """Return sequences `first` to `first + count` of the endless stream of epochs.
+
+        Examples are given as their documents end to end, so those rows may be wider than `seq_len`.
+        """
+
+    def read_examples(self, first: int, count: int) -> list[list[Example]]:
+        """Return the examples of each of those sequences. Each document of text is one."""

@@ -4,13 +4,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.data.documents import Document, Example
 from trainer.data.store.arrays import StoredArray
 from trainer.data.stream import Row
 from trainer.errors import InputError
@@ -98,17 +99,36 @@ class Windows:
             base = edges[n]
             yield self.shards[n], max(low, base) - base, min(high, edges[n + 1]) - base, base
 
-    def fill(self, index: int, row: Row) -> None:
+    @property
+    def longest_document(self) -> int:
+        return self.seq_len + 1
+
+    def sizes(self, shared: bool) -> None:
+        return None
+
+    def examples(self, index: int) -> list[Example]:
+        """Each document in the row is an example. One of a single token has nothing to train."""
+        row = self.row(index)
+        edges = [0, *np.flatnonzero(row.starts).tolist(), len(row.tokens)]
+        return [
+            Example.of([Document(row.tokens[first:end], row.trained[first:end])])
+            for first, end in pairwise(edges)
+            if end - first > 1
+        ]
+
+    def row(self, index: int) -> Row:
         low = self.first + index * self.seq_len
         high = min(low + self.seq_len + 1, self.end)
+        length = high - low
+        row = Row(np.zeros(length, np.int64), np.ones(length, bool), np.zeros(length, bool))
         for shard, first, end, base in self._pieces(low, high):
             tokens = shard.tokens.read(first, end)
             shard.check(first, tokens, self.vocab)
             row.tokens[base + first - low : base + end - low] = tokens
             row.starts[[base + start - low for start in shard.starts(first, end)]] = True
-        row.trained[: high - low] = True
         if self.eos_id is not None:
-            row.starts[1 : high - low] |= row.tokens[: high - low - 1] == self.eos_id
+            row.starts[1:] |= row.tokens[:-1] == self.eos_id
+        return row
 
     def split(self, fraction: float) -> tuple["Windows", "Windows"] | None:
         """Hold out the end, cut between documents if possible. Return None if it is too short."""

@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trainer import console
 from trainer.checkpoint.folder import first_sound
@@ -13,7 +12,7 @@ from trainer.checkpoint.resume import find_origin, stored_lora
 from trainer.config.keys import show
 from trainer.config.schema import Config, LoraConfig
 from trainer.data.prepare import open_data
-from trainer.data.sequences import Sequences
+from trainer.data.sequences import Dataset
 from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import InputError
 from trainer.models.parameters import ParamSpec
@@ -81,10 +80,10 @@ def _untrained_tokens(
         return {}
     count = max(_FEWEST_SEQUENCES, _SAMPLED_TOKENS // config.data.seq_len)
     data = open_data(config, model.vocab)[0].sample(count)
-    sample = data.read(0, data.epoch_length)
+    inputs, labels = _used_tokens(data)
     used: dict[ParamSpec, set[int]] = defaultdict(set)  # tied tables are read once
-    for table, ids in zip(model.tables, (_inputs(sample), sample.labels), strict=True):
-        if not table.trainable and (tokens := added.keys() & np.unique(ids).tolist()):
+    for table, ids in zip(model.tables, (inputs, labels), strict=True):
+        if not table.trainable and (tokens := added.keys() & ids):
             used[table] |= tokens
     if not used:
         return {}
@@ -101,10 +100,14 @@ def _untrained_tokens(
     }
 
 
-def _inputs(sample: Sequences) -> NDArray[np.int64]:
-    """The tokens that affect a loss. Those after a document's last target, as padding, do not."""
-    documents = np.cumsum(sample.positions.ravel() == 0)
-    targets = np.flatnonzero(sample.labels.ravel() >= 0)
-    last_targets = np.full(documents[-1] + 1, -1)
-    np.maximum.at(last_targets, documents[targets], targets)
-    return sample.tokens.ravel()[np.arange(len(documents)) <= last_targets[documents]]
+def _used_tokens(data: Dataset) -> tuple[set[int], set[int]]:
+    """Return the inputs that affect a loss, and the targets. What follows a document's last target
+    affects nothing."""
+    inputs: set[int] = set()
+    targets: set[int] = set()
+    for number in range(data.epoch_length):
+        for example in data.read_examples(number, 1)[0]:
+            for tokens, trained in example.documents():
+                inputs.update(tokens[: np.flatnonzero(trained)[-1]].tolist())
+                targets.update(tokens[trained].tolist())
+    return inputs, targets

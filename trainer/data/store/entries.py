@@ -6,9 +6,10 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from trainer.config.schema import DataConfig
+from trainer.data.limits import Limit
 from trainer.data.records.ledger import Issue, Tally
 
-READER_VERSION = 7  # Raise it whenever the same files give other tokens than before.
+READER_VERSION = 8  # Raise it whenever the same files give other tokens than before.
 
 
 class LargestToken(NamedTuple):
@@ -55,11 +56,13 @@ def source_key(
 ) -> str:
     """Return the cache key of a tokenized source."""
     settings = (data.format, data.field, data.fields or None, data.eos_id)
+    chats = (data.turns, data.chat_template_kwargs or None)
     limits = (data.encoding, data.max_records)
     # The facts are stored under their names in the code, so other names need another entry.
     names = ([field.name for field in fields(SourceFacts)], [issue.name for issue in Issue])
-    return digest_of(READER_VERSION, names, content, kinds, tokenizer, templates, settings, limits)
+    reading = (settings, chats, limits)
+    return digest_of(READER_VERSION, names, content, kinds, tokenizer, templates, reading)
 
 
-def packing_key(chats: str, seq_len: int, in_order: bool, low: int, high: int) -> str:
-    return digest_of(READER_VERSION, "packing", chats, seq_len, in_order, low, high)
+def packing_key(chats: str, seq_len: int, limit: Limit, in_order: bool, low: int, high: int) -> str:
+    return digest_of(READER_VERSION, "packing", chats, seq_len, limit, in_order, low, high)

@@ -15,6 +15,7 @@ from trainer import console
 from trainer.config.schema import Config, DataConfig
 from trainer.data.chat.turn_ends import end_of_turn_tokens, writes_end_token
 from trainer.data.kinds import KINDS, suffix
+from trainer.data.limits import with_turns
 from trainer.data.records.examples import Example, Kind, Reader, sample
 from trainer.data.records.ledger import sentences
 from trainer.data.sources.cards import NO_OPTIONS
@@ -46,11 +47,22 @@ def is_tokenized(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool
     return cache.existing(_key(source, data, tokenizer)) is not None
 
 
+def starts_with_chat(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool:
+    """Say whether the source's first record would be packed as a chat. No other is read."""
+    reader = Reader(source, data, tokenizer, chat_templates(data.chat_template, tokenizer.files))
+    next(iter(reader), None)
+    return _is_rendered(reader) or bool(reader.kind and reader.kind.has_targets)
+
+
+def _is_rendered(reader: Reader) -> bool:
+    return reader.kind in (Kind.TEXT, None) and reader.is_rendered
+
+
 def tokenized(
     source: Source, config: Config, tokenizer: Tokenizer, vocab: int | None
 ) -> tuple[cache.CacheEntry, entries.SourceFacts]:
     """Return the source's cache entry with its facts, and build it if needed."""
-    data = config.data
+    data = with_turns(config)
     templates = chat_templates(data.chat_template, tokenizer.files)
     stamps = cache.stamps(source.files)
 
@@ -86,7 +98,7 @@ def tokenized(
             raise _nothing_to_train_on(source, reader)
         kind = reader.kind or Kind.TEXT
         # Packed whole, no answer of a rendered chat is cut off from its question.
-        is_rendered = kind is Kind.TEXT and reader.is_rendered
+        is_rendered = _is_rendered(reader)
         if is_rendered:
             output.mark_all_trained()
         facts = entries.SourceFacts(

@@ -1,0 +1,111 @@
+"""How a run takes its chats: as examples or in rows, and up to which length."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from trainer.config.schema import Config, DataConfig
+from trainer.errors import InputError
+from trainer.hub.files import config_file, read_json, text_settings
+from trainer.models.backends import configured_backend
+from trainer.models.family import family_names, family_of
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+
+
+class Limit(NamedTuple):
+    """The most positions in a document, which may have one more token as its last label."""
+
+    positions: int | None
+    truncates: bool  # otherwise a longer example is left out whole
+    in_rows: bool
+
+
+def why_rows(config: Config) -> str | None:
+    """Name the setting under which chats lie in rows of `data.seq_len` tokens, if there is one."""
+    backend = configured_backend(config.model)
+    if not backend.supports_trees:
+        return f"model={backend.name}"
+    return None if config.data.document_mask else "data.document_mask=false"
+
+
+def with_turns(config: Config) -> DataConfig:
+    """Settle `data.turns`. Rows share no prefixes, so there a chat is one document by default."""
+    default = "joined" if why_rows(config) else "each"
+    return replace(config.data, turns=config.data.turns or default)
+
+
+def limit_of(config: Config) -> Limit:
+    data = config.data
+    cause = why_rows(config)
+    if cause and (data.max_len or 0) > data.seq_len:
+        raise InputError(
+            f"data.max_len={data.max_len} is more than data.seq_len={data.seq_len}, but with "
+            f"{cause} each chat must fit in one sequence. Use data.seq_len={data.max_len}."
+        )
+    positions = document_limit(config)
+    if cause:
+        positions = min(positions or data.seq_len, data.seq_len)
+    return Limit(positions, data.max_len is not None, cause is not None)
+
+
+def limit_name(config: Config) -> str:
+    """Name what limits a document, for a message."""
+    data = config.data
+    limit = limit_of(config)
+    if limit.positions == data.seq_len and (limit.truncates or limit.in_rows):
+        return f"data.seq_len={data.seq_len}"
+    if limit.truncates:
+        return f"data.max_len={data.max_len}"
+    return f"the model's context of {limit.positions:,} tokens"
+
+
+def way_to_keep(config: Config, needed: int) -> str:
+    """Say how to keep the chats that the limit cuts. The longest takes `needed` positions."""
+    data = config.data
+    context = _context(config)
+    if context and needed > context:
+        if data.max_len is None and limit_of(config).positions == context:
+            return f"To train on their first tokens, use data.max_len={context}."
+        if why_rows(config) and data.seq_len < context:
+            return f"To keep more, use data.seq_len={context}, which is the model's context."
+        if data.max_len and data.max_len < context:
+            return f"To keep more, use data.max_len={context}, which is the model's context."
+        return "Split them, or use a model with a longer context."
+    if not (cause := why_rows(config)):
+        return f"To keep them whole, use data.max_len={needed} or more."
+    length = max(needed, data.seq_len)
+    limit = "" if data.max_len in (None, data.seq_len) else f" data.max_len={length}"
+    return (
+        f"With {cause}, a chat must fit in a sequence. "
+        f"To keep them whole, use data.seq_len={length}{limit}."
+    )
+
+
+def document_limit(config: Config) -> int | None:
+    """Return `data.max_len`, or else the model's context. None means that there is no limit."""
+    return config.data.max_len or _context(config)
+
+
+def _context(config: Config) -> int | None:
+    """A model that Stagewise builds has no context but its learned positions, if it has those."""
+    model = config.model
+    if not (model.pretrained or model.config):
+        learned = _defaults(model.family).get("n_positions")
+        return max(learned, config.data.seq_len) if learned else None
+    settings = text_settings(read_json(config_file(model)))
+    sources = (settings, _defaults(settings.get("model_type")))
+    lengths = (source.get(key) for source in sources for key in _CONTEXT_KEYS)
+    context = next((length for length in lengths if type(length) is int and length > 0), None)
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling")
+    if not (context and isinstance(rope, dict)):
+        return context
+    # These two stretch the context, whether or not max_position_embeddings has been raised.
+    if rope.get("rope_type", rope.get("type")) in ("yarn", "dynamic"):
+        original = rope.get("original_max_position_embeddings") or context
+        return max(context, int(original * (rope.get("factor") or 1)))
+    return context
+
+
+def _defaults(family: object) -> dict[str, int]:
+    name = str(family).lower()
+    return dict(family_of(name).defaults) if name in family_names() else {}
