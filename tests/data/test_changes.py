@@ -14,6 +14,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.data.samples import chat, config_for, epoch, jsonl, megatron, opened, trained_runs
+from trainer.checkpoint.changes import stored_config
 from trainer.cli import main
 from trainer.config.compose import compose
 from trainer.data.changes import data_changes
@@ -28,6 +29,7 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "corrected-v1"
 RENDERED = Path(__file__).parent / "rendered-0.2"
 OVERRIDES = json.loads((FIXTURE / "overrides.json").read_text())
 MANIFEST = json.loads((FIXTURE / "run/checkpoints/step-2/manifest.json").read_text())
+STORED_KEYS = vars(stored_config(MANIFEST["config"]).data)
 
 
 @pytest.fixture
@@ -38,7 +40,7 @@ def harbour(tmp_path, monkeypatch):
 
 def changes_since_the_fixture(*overrides):
     config = locate(compose([*OVERRIDES, *overrides]))
-    keys = MANIFEST["config"]["data"] | {"path": config.data.path}
+    keys = STORED_KEYS | {"path": config.data.path}
     return data_changes(config, 128, MANIFEST["data"], keys, MANIFEST["chat_template"])
 
 
@@ -61,7 +63,7 @@ def test_a_run_that_recorded_no_files_resumes_with_the_same_keys(harbour, cache,
 def test_a_run_that_recorded_no_files_is_refused_another_path(harbour, other):
     shutil.copytree(harbour, other)
     config = locate(compose([*OVERRIDES, f"data.path={other}"]))
-    keys = MANIFEST["config"]["data"] | {"path": str(harbour.absolute())}
+    keys = STORED_KEYS | {"path": str(harbour.absolute())}
     found = data_changes(config, 128, MANIFEST["data"], keys, MANIFEST["chat_template"])
     (refusal,) = found.refusals
     assert refusal.startswith("data.path was") and "holds other data" in refusal

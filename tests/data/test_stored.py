@@ -23,7 +23,9 @@ def data(tmp_path):
 def test_the_arrays(data, cache):
     assert sorted((file.name, file.read_bytes()) for file in cache.glob("*/*.bin")) == [
         ("chats.bin", bytes(8)),
+        ("document_tokens.bin", struct.pack("<q", 21)),
         ("edges.bin", struct.pack("<2q", 0, 1)),
+        ("sizes.bin", struct.pack("<q", 21)),
         ("starts.bin", bytes(8)),
         ("starts.bin", bytes(8)),
         ("tokens.bin", "café\n".encode()),
@@ -60,6 +62,7 @@ def test_what_a_checkpoint_stores(data):
         "data.eval_fraction": "0.0",
         "train.seed": "0",
         "reader": str(stored.READER_VERSION),
+        "longest_document": "21",
         "templates": "e10808d43975dc400731053386849f86",
     }
 

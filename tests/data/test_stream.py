@@ -166,7 +166,7 @@ def test_the_fingerprint_names_another_tokenizer(small):
 
 def test_prepare_marks_the_trained_tokens_and_counts_the_lost(tmp_path, capsys):
     chats = [chat("[b]q\x1b[0m", "fits"), chat("q", "x" * 99), chat("q" * 99, "late"), chat("q")]
-    config = config_for(jsonl(tmp_path / "a.jsonl", chats))
+    config = config_for(jsonl(tmp_path / "a.jsonl", chats), max_len=64)
     prepare(config, 256, show=True)
     shown, notices = capsys.readouterr()
     assert "| user: [b]q\\x1b[0m\n  | assistant: ⟦fits\n  | ⟧" in shown

@@ -78,12 +78,16 @@ def open_corpus(
     held_out = pack(entry, data.seq_len, limit, True, (0, held)) if held else None
     for packed, purpose in ((rows, "train"), (held_out, "evaluate")):
         if packed is not None and not len(packed):
-            lack = "no answer starts" if limit.truncates else "no chat ends"
-            raise InputError(
-                f"{source.name} has no token to {purpose} on: {lack} within "
-                f"{limit_name(config)}. {way_to_keep(config, packed.facts.needed)}"
-            )
+            cause = _why_empty(config, packed)
+            raise InputError(f"{source.name} has no token to {purpose} on: {cause}")
     return Corpus(source, entry.digest, rows, held_out, tokenizer, entry, facts)
+
+
+def _why_empty(config: Config, packed: PackedChats) -> str:
+    if not packed.facts.dropped:
+        return "no answer follows another token. Check the files."
+    lack = "no answer starts" if packed.limit.truncates else "no chat ends"
+    return f"{lack} within {limit_name(config)}. {way_to_keep(config, packed.facts.needed)}"
 
 
 def _of_token_files(source: Source, data: DataConfig, vocab: int | None, fraction: float) -> Corpus:

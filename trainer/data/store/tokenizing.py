@@ -13,20 +13,23 @@ from numpy.typing import NDArray
 
 from trainer import console
 from trainer.config.schema import Config, DataConfig
+from trainer.data.chat.encoding import encode_chats
 from trainer.data.chat.turn_ends import end_of_turn_tokens, writes_end_token
+from trainer.data.documents import Document
 from trainer.data.kinds import KINDS, suffix
 from trainer.data.limits import with_turns
-from trainer.data.records.examples import Example, Kind, Reader, sample
+from trainer.data.records.examples import Kind, Piece, Reader, sample
 from trainer.data.records.ledger import sentences
 from trainer.data.sources.cards import NO_OPTIONS
 from trainer.data.sources.paths import Source
 from trainer.data.store import cache, entries
+from trainer.data.store.trees import TreeWriter
 from trainer.data.tokenizer import Encoded, Tokenizer, vocabulary_advice
 from trainer.data.tokenizer_files import chat_templates
 from trainer.errors import InputError
 
 BATCH_CHARACTERS = 1 << 21
-_COST_OF_AN_EXAMPLE = 100  # in characters, so that a batch of tiny records is bounded too
+_COST_OF_A_PIECE = 100  # in characters, so that a batch of tiny records is bounded too
 _PLAIN_PROGRESS_S = 30
 
 
@@ -86,10 +89,11 @@ def tokenized(
         reader = Reader(source, data, tokenizer, templates)
         output = _Output(writer, tokenizer, templates, data.eos_id)
         with _progress(source) as advance:
-            for batch, encoded in _encoded(reader, tokenizer):
+            for batch, encoded in _encoded(reader, tokenizer, output.eos_id):
                 output.write(batch, encoded)
                 check(output.largest, batch[0].tokens is not None)
                 advance(reader.bytes_read)
+        output.trees.finish()
         if cache.stamps(source.files) != stamps:
             raise InputError(
                 f"{source.name} changed while it was read. Start again once it is whole."
@@ -105,7 +109,7 @@ def tokenized(
             is_chat=kind.has_targets or is_rendered,
             is_pretokenized=kind.is_pretokenized,
             has_chats=kind is Kind.CHATS or output.trains_end_of_turn,
-            empty_records=reader.empty,
+            empty_records=reader.empty + output.untrained,
             notes=reader.notes[:10],
             issues=reader.ledger.issues,
             documents_per_file=[output.documents[file] for file in range(len(source.files))],
@@ -144,46 +148,45 @@ class _Output:
         given_eos_id: int | None,
     ) -> None:
         self._writer = writer
-        self._eos_id = tokenizer.eos_id if given_eos_id is None else given_eos_id
-        size = max(tokenizer.size, (self._eos_id or 0) + 1)
+        self.eos_id = tokenizer.eos_id if given_eos_id is None else given_eos_id
+        size = max(tokenizer.size, (self.eos_id or 0) + 1)
         self._dtype = "u1" if size <= 1 << 8 else "<u2" if size <= 1 << 16 else "<u4"
         self._opening = tokenizer.opening
         self._ends_of_turn = end_of_turn_tokens(tokenizer, templates)
         self._splits_ids = given_eos_id is not None
         # A token that also starts a document, or ends a turn, cannot tell where a document ends.
-        self._splits_files = self._eos_id not in (None, *tokenizer.opening) and (
+        self._splits_files = self.eos_id not in (None, *tokenizer.opening) and (
             given_eos_id is not None or not writes_end_token(tokenizer, templates)
         )
         self._continues = False
+        self.trees = TreeWriter(writer)
         self.tokens = 0
+        self.untrained = 0  # chats whose only target is their first token, which nothing predicts
         self.documents: Counter[int] = Counter()  # by the number of their file
         self.trains_end_of_turn = False
         self.largest = entries.LargestToken(-1, 0, "")
 
-    def write(self, batch: list[Example], encoded: Encoded) -> None:
-        pieces = []
+    def write(self, batch: list[Piece], encoded: Encoded | list[list[Document]]) -> None:
+        parts = []
         masks = []
         starts: list[int] = []
         ends = []
         first = self.tokens
-        for example, (ids, offsets) in zip(batch, encoded, strict=True):
-            if example.tokens:
-                piece = example.tokens.ids
-                mask = example.tokens.trained
-            else:
-                piece, mask = self._framed(example, ids, offsets)
-            own_starts = self._starts(example, piece)
+        for piece, result in zip(batch, encoded, strict=True):
+            ids, mask = self._stored(piece, result)
+            own_starts = self._starts(piece, ids)
             starts += own_starts
-            self.documents[example.file] += len(own_starts)
-            self.tokens += len(piece)
+            self.documents[piece.file] += len(own_starts)
+            self.tokens += len(ids)
             ends.append(self.tokens - first)
-            pieces.append(piece)
+            parts.append(ids)
             if mask is not None:
                 masks.append(mask)
-        tokens = np.concatenate(pieces)
+        tokens = np.concatenate(parts)
         # Given ids may lie beyond those of the tokenizer, which for a new model is `bytes`.
         self._writer.append("tokens", tokens, "<u4" if batch[0].tokens else self._dtype)
         self._writer.append("starts", starts, "<i8")
+        self.trees.flush()
         targets = tokens
         if masks:
             trained = np.concatenate(masks)
@@ -191,57 +194,63 @@ class _Output:
             targets = tokens[trained]
         self.trains_end_of_turn |= any(token in targets for token in self._ends_of_turn)
         if len(tokens) and int(tokens.max()) > self.largest.id:
-            example = batch[np.searchsorted(ends, tokens.argmax(), "right")]
-            self.largest = entries.LargestToken(int(tokens.max()), example.file, example.place)
+            piece = batch[np.searchsorted(ends, tokens.argmax(), "right")]
+            self.largest = entries.LargestToken(int(tokens.max()), piece.file, piece.place)
 
     def mark_all_trained(self) -> None:
         for first in range(0, self.tokens, BATCH_CHARACTERS):
             self._writer.append("trained", np.ones(min(BATCH_CHARACTERS, self.tokens - first)), "?")
 
-    def _framed(
-        self, example: Example, ids: NDArray[Any], offsets: NDArray[Any] | None
-    ) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
-        """Add the start and end tokens that a text lacks. For a chat, also return its mask."""
+    def _stored(self, piece: Piece, encoded: Any) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
+        """Return a piece's tokens, and their mask unless all are trained on."""
+        if piece.tokens:
+            return piece.tokens.ids, piece.tokens.trained
+        if piece.chat:
+            self.untrained += not any(document.trained[1:].any() for document in encoded)
+            return self.trees.add(encoded)
+        return self._framed(piece, encoded[0]), None
+
+    def _framed(self, piece: Piece, ids: NDArray[Any]) -> NDArray[Any]:
+        """Add the start and end tokens that a text lacks."""
         before: list[int] = []
         after: list[int] = []
-        if example.opens and ids[: len(self._opening)].tolist() != self._opening:
+        if piece.opens and ids[: len(self._opening)].tolist() != self._opening:
             before = self._opening
-        if example.closes and self._eos_id is not None and ids[-1:].tolist() != [self._eos_id]:
-            after = [self._eos_id]
-        piece = ids
-        if before or after:
-            piece = np.concatenate([np.array(before, np.uint32), ids, np.array(after, np.uint32)])
-        if example.trained is None or offsets is None:
-            return piece, None
-        # A token is trained if more spans start before its end than end by its start.
-        lows, highs = np.transpose(example.trained)
-        begun = np.searchsorted(lows, offsets[:, 1])
-        mask = begun > np.searchsorted(highs, offsets[:, 0], "right")
-        return piece, np.concatenate([np.zeros(len(before), bool), mask, np.ones(len(after), bool)])
+        if piece.closes and self.eos_id is not None and ids[-1:].tolist() != [self.eos_id]:
+            after = [self.eos_id]
+        if not (before or after):
+            return ids
+        return np.concatenate([np.array(before, np.uint32), ids, np.array(after, np.uint32)])
 
-    def _starts(self, example: Example, piece: NDArray[Any]) -> list[int]:
+    def _starts(self, piece: Piece, ids: NDArray[Any]) -> list[int]:
         """Return the documents that start in a piece, and note whether its last one goes on."""
-        if not len(piece):
-            self._continues &= not example.closes
+        if not len(ids):
+            self._continues &= not piece.closes
             return []
         starts = [] if self._continues else [self.tokens]
-        self._continues = not (example.closes or example.trained or example.tokens)
-        if example.tokens:
-            splits = self._splits_ids and example.tokens.trained is None
+        self._continues = not (piece.closes or piece.chat or piece.tokens)
+        if piece.tokens:
+            splits = self._splits_ids and piece.tokens.trained is None
         else:
-            splits = self._splits_files and example.is_of_text_file
+            splits = self._splits_files and piece.is_of_text_file
         if splits:
-            starts += (np.flatnonzero(piece[:-1] == self._eos_id) + self.tokens + 1).tolist()
-            self._continues &= bool(piece[-1] != self._eos_id)
+            starts += (np.flatnonzero(ids[:-1] == self.eos_id) + self.tokens + 1).tolist()
+            self._continues &= bool(ids[-1] != self.eos_id)
         return starts
 
 
-def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
+def _length(piece: Piece) -> int:
+    if piece.chat:
+        return piece.chat.characters
+    return len(piece.tokens.ids if piece.tokens else piece.text)
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch = []
     size = 0
-    for example in examples:
-        batch.append(example)
-        size += len(example.tokens.ids if example.tokens else example.text) + _COST_OF_AN_EXAMPLE
+    for piece in pieces:
+        batch.append(piece)
+        size += _length(piece) + _COST_OF_A_PIECE
         if size >= BATCH_CHARACTERS:
             yield batch
             batch = []
@@ -250,14 +259,20 @@ def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
         yield batch
 
 
-def _encoded(reader: Reader, tokenizer: Tokenizer) -> Iterator[tuple[list[Example], Encoded]]:
+def _encoded(
+    reader: Reader, tokenizer: Tokenizer, eos_id: int | None
+) -> Iterator[tuple[list[Piece], Encoded | list[list[Document]]]]:
     """The tokenizer works on one batch while this thread stores the last and reads the next."""
+
+    def encode(batch: list[Piece]) -> Encoded | list[list[Document]]:
+        if chats := [piece.chat for piece in batch if piece.chat]:
+            return encode_chats(chats, tokenizer, eos_id)
+        return tokenizer.encode([piece.text for piece in batch], offsets=False)
+
     with ThreadPoolExecutor(1) as worker:
         waiting = []
         for batch in _batches(reader):
-            texts = [example.text for example in batch]
-            future = worker.submit(tokenizer.encode, texts, reader.kind is Kind.CHATS)
-            waiting.append((batch, future))
+            waiting.append((batch, worker.submit(encode, batch)))
             if len(waiting) == 2:
                 done, future = waiting.pop(0)
                 yield done, future.result()
