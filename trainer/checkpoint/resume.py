@@ -18,13 +18,14 @@ from trainer.checkpoint.folder import (
     steps,
     undiverged,
 )
+from trainer.checkpoint.kept_config import with_kept_config
 from trainer.checkpoint.manifest import Checkpoint, Manifest
 from trainer.config.fields import Affects
 from trainer.config.keys import affecting, affects, show
 from trainer.config.overrides import quote
 from trainer.config.schema import Config, LoraConfig
 from trainer.errors import InputError
-from trainer.hub.files import config_file, pinned, read_json
+from trainer.hub.files import pinned, read_settings, source_name
 from trainer.models.backends import TRANSFORMERS, configured_backend
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import lora_scale
@@ -108,11 +109,12 @@ def pin_revision(config: Config) -> Config:
     model = config.model
     earlier_dataset = None
     tables_open = config.lora.rank and config.lora.also_train is None
-    is_open = config.data.dataset or tables_open or (model.pretrained and model.revision is None)
+    is_open = config.data.dataset or tables_open or (source_name(model) and not model.revision)
     is_open = is_open or config.data.max_len is None
     if is_open and config.run.dir and (origin := find_origin(config)):
+        model = with_kept_config(model, origin.folders[0])
         earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
-        if model.revision is None and earlier.model.pretrained == model.pretrained:
+        if model.revision is None and source_name(earlier.model) == source_name(model):
             model = replace(model, revision=earlier.model.revision)
         # That the tables stayed frozen says nothing about other data.
         has_other_data = origin.weights_only or config.checkpoint.new_data
@@ -126,7 +128,7 @@ def pin_revision(config: Config) -> Config:
         from trainer.data.sources import splits
 
         config = replace(config, data=splits.pinned(config.data, earlier_dataset))
-    return replace(config, model=pinned(model)) if model.pretrained else config
+    return replace(config, model=pinned(model)) if source_name(model) else config
 
 
 def check_resume(config: Config, model: ModelSpec) -> None:
@@ -170,7 +172,7 @@ def _source_changes(manifest: Manifest, config: Config, model: ModelSpec) -> lis
     """How the config.json of an imported model has been edited."""
     backend = backend_of(model)
     then = backend.fixed_settings((manifest.source or {}).get("config", {}))
-    now = backend.fixed_settings(read_json(config_file(config.model)))
+    now = backend.fixed_settings(read_settings(config.model))
     return _differences(then, now, "config.json's ")
 
 
@@ -220,7 +222,7 @@ def _model_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list
         then = stored_lora(manifest).quantize
         now = config.lora.quantize
         changes = _differences({"quantize": then}, {"quantize": now}, "lora.")
-    if config.model.pretrained and not changes:
+    if source_name(config.model) and not changes:
         changes = _source_changes(manifest, config, model)
     changes = changes or _param_changes(manifest, model)
     if config.model.revision and manifest.config["model"]["revision"]:  # a folder may just move

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from trainer.config.schema import Config, DataConfig
 from trainer.errors import InputError
-from trainer.hub.files import config_file, read_json, text_settings
+from trainer.hub.files import read_settings, source_name, text_settings
 from trainer.models.backends import configured_backend
 from trainer.models.family import family_names, family_of
 
@@ -89,10 +89,10 @@ def document_limit(config: Config) -> int | None:
 def _context(config: Config) -> int | None:
     """A model that Stagewise builds has no context but its learned positions, if it has those."""
     model = config.model
-    if not (model.pretrained or model.config):
+    if not source_name(model):
         learned = _defaults(model.family).get("n_positions")
         return max(learned, config.data.seq_len) if learned else None
-    settings = text_settings(read_json(config_file(model)))
+    settings = text_settings(read_settings(model))
     sources = (settings, _defaults(settings.get("model_type")))
     lengths = (source.get(key) for source in sources for key in _CONTEXT_KEYS)
     context = next((length for length in lengths if type(length) is int and length > 0), None)
