@@ -4,20 +4,37 @@ They are called through their own packages. PyTorch can activate them too, but o
 process, where they would also serve other code's attention, and raise on its dropout.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from trainer import console
+from trainer.nn.batch import to_device
 
-# Takes q, k and v as (tokens, heads, head_dim), the documents' edges, the longest document's
-# length, and the window or None.
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, int, int | None], Tensor]
+
+class Spans(NamedTuple):
+    """Each run of queries has a run of keys. The last query of a run is at its last key."""
+
+    query_edges: Tensor  # int32, on the device
+    key_edges: Tensor
+    most_queries: int
+    most_keys: int
+
+    @classmethod
+    def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "Spans":
+        edges = (np.cumsum([0, *lengths], dtype=np.int32) for lengths in (queries, keys))
+        query_edges, key_edges = (to_device(each, device) for each in edges)
+        return cls(query_edges, key_edges, max(queries), max(keys))
+
+
+# Takes q, k and v as (tokens, heads, head_dim), their spans, and the window or None.
+Kernel = Callable[[Tensor, Tensor, Tensor, Spans, int | None], Tensor]
 
 
 class _Version(NamedTuple):
@@ -30,7 +47,8 @@ _NEWEST_FIRST = (
     _Version("FlashAttention-4", "flash_attn.cute", (9, 10)),
     _Version("FlashAttention-3", "flash_attn_interface", (9,)),
 )
-_PROBE_EDGES = (0, 300, 512)  # each document has several tiles, and ends inside one
+_PROBE_KEYS = (300, 212)  # each document has several tiles, and ends inside one
+_PROBE_CHAINS = (70, 150)  # the queries, where those documents share their other tokens
 _PROBE_WINDOW = 100
 _TOLERANCE = 0.03  # of a result's norm; bf16's rounding gives a tenth of it
 
@@ -42,6 +60,7 @@ class Heads(NamedTuple):
     keys: int
     size: int
     windowed: bool
+    shared: bool = False  # whether chains have more keys than queries
 
 
 class Choice(NamedTuple):
@@ -60,7 +79,7 @@ def choose(device: torch.device, heads: Heads) -> Choice:
             continue
         try:
             kernel = partial(_call, import_module(version.module).flash_attn_varlen_func)
-            reason = _mismatch(kernel, device, heads)
+            reason = mismatch(kernel, device, heads)
         except Exception as error:  # each of these packages fails in its own way
             if _is_absent(version.module, error):
                 continue
@@ -68,9 +87,9 @@ def choose(device: torch.device, heads: Heads) -> Choice:
             reason = f"it fails with {type(error).__name__}: {cause}"
         if reason is None:
             return Choice(version.name, kernel, tuple(passed_over))
-        window = " under a sliding window" if heads.windowed else ""
+        case = " under a sliding window" * heads.windowed + " with shared prefixes" * heads.shared
         passed_over.append(
-            f"{version.name} is not used for heads of size {heads.size}{window}, because {reason}."
+            f"{version.name} is not used for heads of size {heads.size}{case}, because {reason}."
         )
         console.say(f"{passed_over[-1]} Attention takes the next older kernel.")
     return Choice("varlen_attn (FlashAttention-2)", None, tuple(passed_over))
@@ -86,35 +105,35 @@ def _call(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    edges: Tensor,
-    longest: int,
+    spans: Spans,
     window: int | None,
 ) -> Tensor:
     # The versions differ in how they spell "no window", and in whether they return the log-sums.
     sides = {"window_size": (window - 1, 0)} if window else {}
-    lengths = {"max_seqlen_q": longest, "max_seqlen_k": longest}
-    result = function(
-        q, k, v, cu_seqlens_q=edges, cu_seqlens_k=edges, causal=True, **lengths, **sides
-    )
+    edges = {"cu_seqlens_q": spans.query_edges, "cu_seqlens_k": spans.key_edges}
+    lengths = {"max_seqlen_q": spans.most_queries, "max_seqlen_k": spans.most_keys}
+    result = function(q, k, v, causal=True, **edges, **lengths, **sides)
     return result if isinstance(result, Tensor) else result[0]
 
 
 @torch.enable_grad()
-def _mismatch(kernel: Kernel, device: torch.device, heads: Heads) -> str | None:
+def mismatch(kernel: Kernel, device: torch.device, heads: Heads) -> str | None:
     """Run both directions on two documents, and say which result differs from that in fp32."""
     generator = torch.Generator(device).manual_seed(0)
+    queries = _PROBE_CHAINS if heads.shared else _PROBE_KEYS
 
-    def random(count: int) -> Tensor:
-        shape = _PROBE_EDGES[-1], count, heads.size
+    def random(lengths: Sequence[int], count: int) -> Tensor:
+        shape = sum(lengths), count, heads.size
         return torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
 
-    q, k, v = (random(count).requires_grad_() for count in (heads.queries, heads.keys, heads.keys))
-    grad_out = random(heads.queries)
-    edges = torch.tensor(_PROBE_EDGES, dtype=torch.int32, device=device)
+    q = random(queries, heads.queries).requires_grad_()
+    k, v = (random(_PROBE_KEYS, heads.keys).requires_grad_() for _ in range(2))
+    grad_out = random(queries, heads.queries)
+    spans = Spans.of(queries, _PROBE_KEYS, device)
     window = _PROBE_WINDOW if heads.windowed else None
     found, wanted = (
         (out, *torch.autograd.grad(out, (q, k, v), grad_out))
-        for out in (kernel(q, k, v, edges, _PROBE_EDGES[1], window), _in_fp32(q, k, v, window))
+        for out in (kernel(q, k, v, spans, window), _in_fp32(q, k, v, queries[0], window))
     )
     names = "output", "gradient of the queries", "gradient of the keys", "gradient of the values"
     for name, ours, right in zip(names, found, wanted, strict=True):
@@ -124,11 +143,13 @@ def _mismatch(kernel: Kernel, device: torch.device, heads: Heads) -> str | None:
     return None
 
 
-def _in_fp32(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-    index = torch.arange(len(q), device=q.device)
-    back = index[:, None] - index
-    in_second = index >= _PROBE_EDGES[1]
-    visible = (back >= 0) & (back < (window or len(q))) & (in_second[:, None] == in_second)
+def _in_fp32(q: Tensor, k: Tensor, v: Tensor, first_queries: int, window: int | None) -> Tensor:
+    index = torch.arange(len(k), device=q.device)
+    border = _PROBE_KEYS[0]
+    second_queries = len(q) - first_queries
+    rows = torch.cat([index[border - first_queries : border], index[-second_queries:]])[:, None]
+    back = rows - index
+    visible = (back >= 0) & (back < (window or len(k))) & ((rows >= border) == (index >= border))
     # Grouped heads would go to the kernel that stores scores.
     copies = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
     queries, keys, values = (x.transpose(0, 1)[None] for x in copies)

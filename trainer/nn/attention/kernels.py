@@ -1,7 +1,7 @@
 """Causal attention that stops at document boundaries, and at the edge of a sliding window.
 
 Inputs are (sequences, seq_len, heads, head_dim), and results (tokens, heads x head_dim). A window
-counts the query itself.
+counts the query itself. In a tree, a token attends to its path, and a window compares depths.
 """
 
 from collections.abc import Iterator
@@ -15,8 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from trainer import console
 from trainer.models.blocks.attention import FLASH_HEAD_SIZES
-from trainer.nn.attention import flash
+from trainer.nn.attention import flash, paths
+from trainer.nn.attention.blocks import BlockAttention, blocks_of
 from trainer.nn.attention.tiles import TiledAttention, gains_from_tiles
 from trainer.nn.batch import Batch
 
@@ -25,6 +27,7 @@ _GROUPING: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 )
 _BANDED_QUERIES = 1024  # at most, in one call under a window's mask
+USUAL_HEADS = flash.Heads(queries=4, keys=2, size=128, windowed=False)
 
 
 def switch_cudnn_off() -> None:
@@ -48,10 +51,10 @@ def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = No
     """Attend without storing scores. The result comes in runs of tokens, for the caller to join."""
     sequences, seq_len = q.shape[:2]
     has_flash = q.is_cuda and _flash_takes(q.dtype, q.shape[-1])
-    if q.is_cuda and not has_flash and (copies := q.shape[2] // k.shape[2]) > 1:
-        # Grouped heads would go to the kernel that stores scores.
-        k = k.repeat_interleave(copies, 2)
-        v = v.repeat_interleave(copies, 2)
+    if batch.shares:
+        return _over_tree(q.squeeze(0), k.squeeze(0), v.squeeze(0), batch, window, has_flash)
+    if not has_flash:
+        k, v = _ungrouped(q, k, v)
     window = min(window or seq_len, seq_len)
     if batch.documents is None and window == seq_len:
         return [_attend(q, k, v)]
@@ -63,32 +66,74 @@ def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = No
         else:
             edges = torch.arange(0, len(q) + 1, seq_len, dtype=torch.int32, device=q.device)
         longest = max(lengths)
-        return [_varlen(q, k, v, edges, longest, window if window < longest else None).flatten(1)]
+        window = window if window < longest else None
+        spans = flash.Spans(edges, edges, longest, longest)
+        kernel = flash.choose(q.device, _heads(q, k, window)).kernel or _varlen
+        return [kernel(q, k, v, spans, window).flatten(1)]
     documents = zip(*(x.unsqueeze(0).split(lengths, 1) for x in (q, k, v)), strict=True)
     return [run for q, k, v in documents for run in _windowed(q, k, v, window)]
 
 
-def _varlen(
-    q: Tensor, k: Tensor, v: Tensor, edges: Tensor, longest: int, window: int | None
-) -> Tensor:
-    heads = flash.Heads(q.shape[1], k.shape[1], q.shape[2], windowed=window is not None)
-    if newer := flash.choose(q.device, heads).kernel:
-        return newer(q, k, v, edges, longest, window)
+def _over_tree(
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None, has_flash: bool
+) -> list[Tensor]:
+    assert batch.tree is not None
+    if window and window >= batch.tree.lengths.max():
+        window = None
+    if has_flash:
+        newer = flash.choose(q.device, _heads(q, k, window)._replace(shared=True)).kernel
+        if newer or varlen_serves_chains(q.device):
+            return paths.by_chains(newer or _varlen, q, k, v, batch, window)
+    if q.is_cpu and not window:
+        return [BlockAttention.apply(q, k, v, batch.derived(blocks_of)).flatten(1)]
+    return paths.under_masks(_attend, q, *_ungrouped(q, k, v), batch, window)
+
+
+def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """On CUDA, grouped heads that no flash kernel takes would go to the one that stores scores."""
+    copies = q.shape[-2] // k.shape[-2]
+    if not q.is_cuda or copies == 1:
+        return k, v
+    return k.repeat_interleave(copies, -2), v.repeat_interleave(copies, -2)
+
+
+def _heads(q: Tensor, k: Tensor, window: int | None) -> flash.Heads:
+    return flash.Heads(q.shape[1], k.shape[1], q.shape[2], windowed=window is not None)
+
+
+def _varlen(q: Tensor, k: Tensor, v: Tensor, spans: flash.Spans, window: int | None) -> Tensor:
     sides = window - 1 if window else -1, 0
-    out = varlen_attn(q, k, v, edges, edges, longest, longest, window_size=sides, **_GROUPING)
+    out = varlen_attn(q, k, v, *spans, window_size=sides, **_GROUPING)
     assert isinstance(out, Tensor)
     return out
+
+
+@cache
+def varlen_serves_chains(device: torch.device) -> bool:
+    """Probe that `varlen_attn` aligns its mask and its window at the lower right."""
+    for windowed in False, True:
+        heads = USUAL_HEADS._replace(windowed=windowed, shared=True)
+        if reason := flash.mismatch(_varlen, device, heads):
+            console.say(
+                f"varlen_attn is not used for shared prefixes, because {reason}. Attention takes "
+                "a slower kernel with a mask. schedule.share_prefixes=false avoids that."
+            )
+            return False
+    return True
 
 
 def choice(
     device: torch.device, dtype: torch.dtype, heads: flash.Heads, packed: bool
 ) -> flash.Choice:
-    """What `fused` calls for such heads."""
-    if not (packed or heads.windowed):
+    """What `fused` calls for such heads. The first such question on a GPU probes the kernels."""
+    if not (packed or heads.windowed or heads.shared):
         return flash.Choice("scaled_dot_product_attention", None, ())
     if device.type == "cuda" and _flash_takes(dtype, heads.size):
-        return flash.choose(device, heads)
-    return flash.Choice("scaled_dot_product_attention, once for each document", None, ())
+        chosen = flash.choose(device, heads)
+        if not heads.shared or chosen.kernel or varlen_serves_chains(device):
+            return chosen
+    how = "over blocks of the tree" if heads.shared else "once for each document"
+    return flash.Choice(f"scaled_dot_product_attention, {how}", None, ())
 
 
 def _flash_takes(dtype: torch.dtype, head_dim: int) -> bool:
@@ -139,10 +184,15 @@ def unfused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = 
     """Attend with plain products, which stash the scores."""
     grouped = q.unflatten(2, (k.shape[2], -1)) * q.shape[-1] ** -0.5
     scores = torch.einsum("bqkgd,bskd->bkgqs", grouped, k)
-    index = torch.arange(q.shape[1], device=q.device)
-    back = index[:, None] - index
-    reach = batch.positions.clamp(max=(window or len(index)) - 1)
-    barred = torch.where((back >= 0) & (back <= reach[:, :, None]), 0, -torch.inf).to(q.dtype)
-    del back
+    barred = torch.where(_visible(batch, window), 0, -torch.inf).to(q.dtype)
     weights = (scores + barred[:, None, None]).softmax(-1)
     return torch.einsum("bkgqs,bskd->bqkgd", weights, v).flatten(2).flatten(0, 1)
+
+
+def _visible(batch: Batch, window: int | None) -> Tensor:
+    if batch.shares:
+        return paths.visible(batch, window)[None]
+    index = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)
+    back = index[:, None] - index
+    reach = batch.positions.clamp(max=(window or len(index)) - 1)
+    return (back >= 0) & (back <= reach[:, :, None])
