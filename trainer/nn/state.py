@@ -29,5 +29,8 @@ class State(Protocol):
 
     def fragments(self) -> list[Fragment]: ...
 
+    def frozen(self) -> dict[str, dict[str, Tensor]]:
+        """The weights that no gradient trains, each as the flat tensors in which it is held."""
+
     def refresh_weights(self) -> None:
         """Pass changed fragments on to the weights that compute. Every rank calls this."""
