@@ -309,7 +309,7 @@ def _evaluated(world, overrides):
             .losses(weights, replace(batch, dropout_seed=None))
             .sum()
         )
-    return losses(session.engine, {"": held_out})["eval/loss"], (
+    return losses(session.config, model, session.engine, {"": held_out})["eval/loss"], (
         loss / (batch.labels >= 0).sum()
     ).item()
 

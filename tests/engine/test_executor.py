@@ -49,7 +49,7 @@ class StrictNetwork:
                     network._until(lambda: (own, stage) not in network.offers)
                 return lambda: None
 
-            def receive(self, stage):
+            def receive(self, stage, batch):
                 with network.changed:
                     network._until(lambda: (stage, own) in network.offers)
                     tensor = network.offers.pop((stage, own))
@@ -67,7 +67,8 @@ def run(schedule, programs, timeout_s=30):
     model, count = describe(config), len(schedule.placement)
     units = len(model.units)
     bounds = tuple(n * units // count for n in range(count + 1))
-    layout = Layout(Mesh(schedule.stages), schedule, programs, bounds, ("none",) * units, 1, 0)
+    parts = Mesh(schedule.stages), schedule, programs, bounds, ("none",) * units
+    layout = Layout(*parts, 1, 0, global_batch_size=schedule.microbatches)
     tokens = np.random.default_rng(0).integers(256, size=(schedule.microbatches, 4))
     batches = microbatches(Sequences(tokens, tokens, tokens * 0 + np.arange(4)), 1, CPU)
     network, gradients = StrictNetwork(timeout_s), {}

@@ -10,6 +10,7 @@ from tests.report.test_findings import LLAMA, the_finding
 from trainer.diagnosis.findings import Diagnosis
 from trainer.planning.costs.documents import uneven_span_s
 from trainer.schedule.graph import Graph
+from trainer.schedule.records import ReplicaLoad
 from trainer.tracking.metrics import Metrics
 
 MIXTURE = [*LLAMA, "model=mixtral_8x7b", "model.layers=4", "mesh.pp=2", "mesh.dp=2", "mesh.ep=2"]
@@ -86,8 +87,8 @@ def test_long_documents_are_not_blamed_on_the_replica_that_got_them(gain, overri
     def change(record):
         ranks = tuple(
             with_more_work(
-                rank, fmean(costs[n]), microbatch_costs=costs[n], span_s=spans_s[n],
-                step_s=spans_s[1],
+                rank, fmean(costs[n]), span_s=spans_s[n], step_s=spans_s[1],
+                load=None if rank.stage else ReplicaLoad(microbatch_costs=costs[n]),
             )
             for rank in record.ranks
             for n in [rank.rank % 2]

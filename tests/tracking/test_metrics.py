@@ -5,6 +5,7 @@ import pytest
 from tests.tracking.runs import MIXTURE, OTHER_S, SimulatedRun
 from trainer.diagnosis.uneven import expert_load
 from trainer.runs.history import PARTS
+from trainer.schedule.records import ReplicaLoad
 from trainer.tracking.metrics import Metrics
 
 
@@ -74,8 +75,9 @@ def test_reserved_memory_is_logged_only_where_the_device_reserves_any(tmp_path):
 def test_exchanges_experts_and_documents(tmp_path):
     run = SimulatedRun(tmp_path, *MIXTURE, "mesh.cp=2", "mesh.dp=1")
     rows = [{0: (5, 1), 1: (10, 10)}, {0: (1, 1), 1: (20, 20)}] * 2
+    load = ReplicaLoad(microbatch_costs=(1.0, 3.0))
     ranks = tuple(
-        replace(rank, cp_s=0.25, ep_s=0.5, expert_rows=own, microbatch_costs=(1.0, 3.0))
+        replace(rank, cp_s=0.25, ep_s=0.5, expert_rows=own, load=load)
         for rank, own in zip(run.ranks, rows, strict=True)
     )
     row = row_of(run, ranks=ranks)

@@ -121,7 +121,7 @@ def short_step(world, overrides):
     session = cases.session(world, overrides)
     batches = session.batches(3, 24, end=31)
     trained = [(batch.labels != IGNORED).any(1).tolist() for batch in batches]
-    probe = session.probe_batch(3, 24).tokens.tolist()
+    probe = session.probe_batches(3, 24)[0].tokens.tolist()
     result = session.engine.train_batch(batches, 0.0)
     return replace(result, timings=None), sum(trained, []), probe
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer.config.schema import Config
-from trainer.diagnosis.evidence import Evidence, StagePair, link, steady_excess
+from trainer.diagnosis.evidence import Evidence, steady_excess
 from trainer.diagnosis.remedies import Change, Remedies, Remedy
+from trainer.diagnosis.sample import StagePair, link
 from trainer.planning.plan import Plan
 from trainer.planning.search.options import divisors
 from trainer.schedule.graph import Graph

@@ -1,17 +1,11 @@
 """What the recent steps measured, as medians that a noisy step or two cannot move."""
 
-from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from operator import attrgetter
-from statistics import fmean, median
-from typing import NamedTuple
 
 import numpy as np
 
-from trainer.config.mesh import Mesh
-from trainer.diagnosis.uneven import expert_imbalance
+from trainer.diagnosis.sample import Sample, StagePair
 from trainer.models.units import ModelSpec
 from trainer.planning.costs.measured import (
     MOSTLY,
@@ -20,29 +14,15 @@ from trainer.planning.costs.measured import (
     comparable_units,
     predicted_s,
 )
-from trainer.planning.plan import Layout, Plan
+from trainer.planning.plan import Plan
 from trainer.schedule.actions import ChunkCost
 from trainer.schedule.graph import Graph
-from trainer.schedule.records import StepRecord
-from trainer.schedule.timeline import Timeline
 
-StagePair = tuple[int, int]  # two stages, the lower first
-
-_COLUMN = {"F": 0, "I": 1, "B": 1, "W": 2}
 _SLOW_BESIDE_PEERS = 0.10
 _SLOW_BESIDE_PLAN = 0.12  # more, since this comparison rests on predicted costs
 _SLOW_BESIDE_PROFILE = 0.25  # more again, for units that no other stage runs
 _TELLING_WORK = 0.25  # of the mean stage's. With less, fixed costs hide a device's speed
 _CROWDED = 0.20  # the share of a step that a rank may wait for a core
-_MOST_TRANSFERS = 4096  # read per step
-_TIMES = (
-    *("step_s", "span_s", "busy_s", "tp_s", "cp_s", "ep_s", "data_s", "reduce_s", "optimizer_s"),
-    *("wait_s", "experts_s", "core_wait_s"),
-)
-
-
-def link(source: int, target: int) -> StagePair:
-    return min(source, target), max(source, target)
 
 
 def steady_excess(ratios: np.ndarray, least: float) -> np.ndarray:
@@ -59,65 +39,6 @@ def _beside_usual(pace: np.ndarray, least: float) -> np.ndarray:
     """Return each stage's steady excess over the lower median. `pace` is by step and stage."""
     usual = np.argsort(np.median(pace, axis=0))[(pace.shape[1] - 1) // 2]
     return steady_excess(pace / pace[:, [usual]], least)
-
-
-class Sample(NamedTuple):
-    """One step, cut down to what findings need."""
-
-    work_s: np.ndarray  # by rank, chunk of its stage, and F, I or W; per microbatch
-    ranks: np.ndarray  # by rank, with a field for each of _TIMES
-    delays_s: dict[StagePair, float]
-    microbatch_costs: np.ndarray  # by replica and microbatch, over their mean; may be empty
-    expert_imbalance: np.ndarray  # by stage
-
-    @property
-    def step_s(self) -> float:
-        return float(self.ranks["step_s"].max())
-
-    @classmethod
-    def of(cls, record: StepRecord, layout: Layout) -> "Sample":
-        mesh = layout.mesh
-        ranks = sorted(record.ranks, key=lambda rank: rank.rank)
-        work_s = np.zeros((mesh.size, layout.schedule.chunks, 3))
-        for rank in ranks:
-            for (kind, chunk), time_s in rank.work_s.items():
-                work_s[rank.rank, layout.schedule.local_indices[chunk], _COLUMN[kind]] += time_s
-        times = np.array(list(map(attrgetter(*_TIMES), ranks)), [(name, float) for name in _TIMES])
-        costs = np.array([ranks[mesh.rank(0, dp)].microbatch_costs for dp in range(mesh.dp)])
-        costs = costs / costs.mean() if costs.size else costs
-        work_s *= _evening(mesh, times, costs)[:, None, None] / layout.schedule.microbatches
-        stages = (ranks[mesh.rank(stage) : mesh.rank(stage + 1)] for stage in range(mesh.pp))
-        experts = np.array([expert_imbalance(own) for own in stages])
-        return cls(work_s, times, _delays_s(record.timeline), costs, experts)
-
-
-def _evening(mesh: Mesh, times: np.ndarray, microbatch_costs: np.ndarray) -> np.ndarray:
-    """Return the factor that takes out of each rank's work what is not its device's doing: that
-    it was given longer documents than its peers, or busier experts."""
-    busy_s = np.maximum(times["busy_s"], 1e-12).reshape(mesh.pp, -1)
-    # A device's pace is read from its work outside the experts, which routing does not change.
-    pace = np.maximum(busy_s - times["experts_s"].reshape(mesh.pp, -1) * (mesh.ep > 1), 1e-12)
-    if microbatch_costs.size:
-        pace /= np.repeat(microbatch_costs.mean(axis=1), mesh.cp * mesh.tp)
-    even_s = pace * (busy_s.sum(axis=1) / pace.sum(axis=1))[:, None]
-    return (even_s / busy_s).ravel()
-
-
-def _delays_s(timeline: Timeline) -> dict[StagePair, float]:
-    """Measure each link's delay on the transfers that a stage had to wait for. Averaging the two
-    directions cancels the offset between the two hosts' clocks."""
-    stride = 1 + len(timeline.transfers) // _MOST_TRANSFERS
-    seen: dict[tuple[int, int], list[float]] = defaultdict(list)
-    # An odd stride keeps both directions, which often alternate.
-    for (_, _, source, target), sent_s, arrived_s in timeline.transfers[:: stride | 1]:
-        events = timeline.stages[target]
-        ended = bisect_right(events, arrived_s, key=lambda event: event.end_s)
-        if not ended or events[ended - 1].end_s < max(sent_s, (sent_s + arrived_s) / 2):
-            seen[source, target].append(arrived_s - sent_s)
-    directions: dict[StagePair, list[float]] = defaultdict(list)
-    for pair, delays in seen.items():
-        directions[link(*pair)].append(median(delays))
-    return {pair: max(0.0, fmean(delays)) for pair, delays in directions.items()}
 
 
 class Evidence:

@@ -11,8 +11,10 @@ import numpy as np
 
 from trainer.config.schema import Config
 from trainer.diagnosis.advice import LEAST_GAIN, Advice
-from trainer.diagnosis.evidence import Evidence, Sample
+from trainer.diagnosis.evidence import Evidence
+from trainer.diagnosis.loads import Loads
 from trainer.diagnosis.rules import BAD_CUTS, Rules, Symptom
+from trainer.diagnosis.sample import Sample
 from trainer.models.units import ModelSpec
 from trainer.planning.plan import Plan
 from trainer.runs.files import Json
@@ -55,6 +57,7 @@ class Diagnosis:
         self._config = config
         self._model = model
         self._plan = plan
+        self._loads = Loads(config, model, plan)
         layout = plan.layout
         window = _WINDOW_CHUNKS // (layout.mesh.size * layout.schedule.chunks)
         self._samples: deque[Sample] = deque(maxlen=steps or int(np.clip(window, *_WINDOW_STEPS)))
@@ -72,10 +75,13 @@ class Diagnosis:
             self._critical_batch_size = record.critical_batch_size
         self._dealing_gain = record.dealing_gain
         if self._hosts:
-            self._samples.append(Sample.of(record, self._plan.layout))
+            self._samples.append(self.sample(record))
             self._evidence = None
         else:
             self._hosts = [rank.host for rank in sorted(record.ranks, key=lambda r: r.rank)]
+
+    def sample(self, record: StepRecord) -> Sample:
+        return Sample.of(record, self._plan.layout, self._loads.of(record))
 
     def measured(self) -> Json:
         """Return what `partition.from_run` reads, which is empty for the first few steps."""

@@ -17,7 +17,7 @@ from trainer.models.units import ModelSpec
 from trainer.planning.bill import with_bill
 from trainer.planning.hardware import GIB
 from trainer.planning.plan import Plan
-from trainer.planning.planner import with_microbatches
+from trainer.planning.planner import with_batch
 from trainer.runs.recuts import Recut
 from trainer.schedule.records import StepRecord
 
@@ -73,7 +73,7 @@ class RecutPolicy:
     def observe(self, record: StepRecord) -> None:
         self._diagnosis.observe(record)
         if self._before_s:
-            self._after_s.append(max(rank.step_s for rank in record.ranks))
+            self._after_s.append(self._diagnosis.sample(record).step_s)
             if len(self._after_s) > _WINDOW_STEPS:
                 self.end_measuring()
 
@@ -140,6 +140,6 @@ class RecutPolicy:
         config = self._config
         model = self._model
         old = self._plan
-        plan = with_microbatches(config, model, found, old.layout.schedule.microbatches)
+        plan = with_batch(config, model, found, old.layout.global_batch_size)
         plan = replace(plan, unit_costs=old.unit_costs, costs=old.costs)
         return with_bill(config, model, plan)

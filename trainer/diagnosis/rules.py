@@ -12,8 +12,9 @@ import numpy as np
 from trainer.config.schema import Config
 from trainer.console.wording import memory, seconds
 from trainer.diagnosis.advice import CLEARLY_SLOW, NEAR_LIMIT, UNEVEN, Advice, Adviser
-from trainer.diagnosis.evidence import Evidence, link, steady_excess
+from trainer.diagnosis.evidence import Evidence, steady_excess
 from trainer.diagnosis.overrun import against_plan, most_grown
+from trainer.diagnosis.sample import link
 from trainer.diagnosis.uneven import imbalance
 from trainer.planning.costs.documents import uneven_span_s
 from trainer.planning.hardware import GIB, with_rates

@@ -9,7 +9,7 @@ from statistics import fmean, median
 import numpy as np
 
 from trainer.config.mesh import Mesh
-from trainer.schedule.records import RankStep
+from trainer.schedule.records import RankStep, ReplicaLoad
 
 
 def imbalance(busy_s: Sequence[float]) -> float:
@@ -19,9 +19,9 @@ def imbalance(busy_s: Sequence[float]) -> float:
     return busiest / typical - 1 if typical else 0.0
 
 
-def microbatch_imbalance(ranks: Iterable[RankStep]) -> float:
+def microbatch_imbalance(loads: Iterable[ReplicaLoad]) -> float:
     """Return how much more the costliest microbatch of any replica costs than the mean one."""
-    costs = [cost for rank in ranks if rank.stage == 0 for cost in rank.microbatch_costs]
+    costs = [cost for load in loads for cost in load.microbatch_costs]
     return max(0.0, max(costs) / fmean(costs) - 1) if costs else 0.0
 
 

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from trainer.backends.build import rank_context
+from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.engine.devices import require_precision
 from trainer.engine.executor import Execution, Executor
 from trainer.engine.memory import MemoryMeter, distinct_bytes
 from trainer.engine.overrides import StagedEngine, StagedModule
+from trainer.engine.programs import Programs
 from trainer.engine.store import ParameterStore
 from trainer.engine.timings import RankTimings, summarize
 from trainer.engine.transport import Links
@@ -28,7 +30,6 @@ from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
-from trainer.schedule.actions import Action, Program
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,9 @@ class Engine(StagedEngine):
         self.place = place
         self._clip = config.optim.clip
         self._model = model
-        self._program = layout.step_programs(world.on_nccl)[place.stage]
+        self.programs = Programs(layout, place.stage, world.on_nccl)
         hidden_dtype = torch.float32 if model.fp32_hidden else context.dtype
-        links = Links(layout, world, _boundary_shape(config, model, layout), hidden_dtype)
+        links = Links(layout, world, partial(_hidden_shape, model, mesh), hidden_dtype)
         world.doing("connecting to its peers")
         world.connect([context.cp.group, context.ep.group], connecting.EXCHANGES)
         world.connect([tp_group, *store.groups()], connecting.SUMS)
@@ -104,17 +105,20 @@ class Engine(StagedEngine):
         )
 
     def reschedule(self, layout: Layout) -> None:
-        """Go on with a layout that differs only in its number or order of microbatches."""
+        """Go on with a layout that differs only in its global batch and its microbatches."""
         self.layout = layout
         self.memory.peak_bytes = 0
-        self._program = layout.step_programs(self.world.on_nccl)[self.place.stage]
-        self.__dict__.pop("_forward_program", None)
+        self.programs = Programs(layout, self.place.stage, self.world.on_nccl)
 
     def train_batch(self, batches: Sequence[Batch], lr: float) -> StepResult:
-        """Take a step on this pipeline's microbatches. It is timed from the last `watch.laps()`."""
+        """Take a step on this pipeline's microbatches. It is timed from the last `watch.laps()`.
+
+        They may be of any lengths, and of any number that is the same on all ranks.
+        """
         watch = self.watch
         store = self.store
-        with self.memory.measuring():
+        program = self.programs.training(len(batches))
+        with self.memory.measuring(max(batch.tokens.numel() for batch in batches)):
             watch.switch("optimizer")
             store.clear_gradients()
             self.world.doing("waiting for the other ranks to open the step")
@@ -122,7 +126,7 @@ class Engine(StagedEngine):
             terms = self._open(batches)
             opening = watch.switch("other")
             reduction = store.reduction()
-            execution = self._executor.run(self._program, self._own(batches), reduction)
+            execution = self._executor.run(program, self._own(batches), reduction)
             store.reduce(reduction)
             watch.switch("optimizer")
             share = store.squared_norm()
@@ -173,45 +177,27 @@ class Engine(StagedEngine):
 
     def eval_batch(self, batches: Sequence[Batch]) -> tuple[float, int]:
         """Return the summed loss of a global batch, and its divisor."""
+        program = self.programs.forward_only(len(batches))
         with torch.no_grad():
-            execution = self._executor.run(self._forward_program, self._own(batches))
+            execution = self._executor.run(program, self._own(batches))
         loss, divisor, *_ = self._totals(*self._loss_shares(execution, batches))
         self.watch.laps()
         return loss, int(divisor)
 
-    @property
-    def _probes_apart(self) -> bool:
-        """Whether each replica has a whole gradient of its own before the reduction."""
-        return self.layout.mesh.cp == 1 and not self._model.experts
-
-    @property
-    def probe_sequences(self) -> int:
-        return self.layout.micro_batch_size * (1 if self._probes_apart else self.layout.mesh.dp)
-
-    def microbatch_squared_norm(self, batch: Batch) -> float:
-        """Return the squared norm of the summed gradient of `probe_sequences` sequences.
-
-        That is each replica's microbatch, averaged over the replicas, or else all theirs together.
+    def probe_squared_norm(self, batches: Sequence[Batch], is_per_replica: bool) -> float:
+        """Return the squared norm of the summed gradient of all replicas' microbatches, or the mean
+        of the replicas' own squared norms.
 
         This takes a pass of its own: within a step, later microbatches have added to some
         accumulators before the first is complete.
         """
-        program = tuple(
-            order
-            for order in self._program
-            if (order if isinstance(order, Action) else order.transfer.producer).microbatch == 0
-        )
         self.store.clear_gradients()
-        self._open([batch])
-        self._executor.run(program, self._own([batch]))
-        self.store.reduce(None if self._probes_apart else self.store.reduction())
-        (squares,) = self._totals(self.store.squared_norm(reduced=not self._probes_apart))
+        self._open(batches)
+        self._executor.run(self.programs.training(len(batches)), self._own(batches))
+        self.store.reduce(None if is_per_replica else self.store.reduction())
+        (squares,) = self._totals(self.store.squared_norm(reduced=not is_per_replica))
         self.watch.laps()
         return squares
-
-    @cached_property
-    def _forward_program(self) -> Program:
-        return self.layout.evaluation_programs(self.world.on_nccl)[self.place.stage]
 
     @property
     def _is_counting_rank(self) -> bool:
@@ -222,8 +208,7 @@ class Engine(StagedEngine):
     def _divisor_share(self, targets: Iterable[Targets]) -> Tensor | float:
         if not self._is_counting_rank:
             return 0.0
-        columns = zip(*targets, strict=True)
-        return self.context.step.loss.divisor(Targets(*map(torch.cat, columns)))
+        return sum(map(self.context.step.loss.divisor, targets))
 
     def _loss_shares(self, execution: Execution, batches: Sequence[Batch]) -> list[Tensor | float]:
         """This rank's shares of the loss's sum, its divisor and its metrics."""
@@ -241,8 +226,8 @@ class Engine(StagedEngine):
         return totals.tolist()
 
 
-def _boundary_shape(config: Config, model: ModelSpec, layout: Layout) -> tuple[int, ...]:
+def _hidden_shape(model: ModelSpec, mesh: Mesh, batch: Batch) -> tuple[int, ...]:
+    """`batch` is this cp rank's part of a microbatch."""
     if not model.backend.has_flat_hidden:
-        return layout.micro_batch_size, config.data.seq_len, model.hidden
-    shards = layout.mesh.cp * (layout.mesh.tp if layout.mesh.sequence_parallel else 1)
-    return layout.micro_batch_size * config.data.seq_len // shards, model.hidden
+        return *batch.tokens.shape, model.hidden
+    return batch.tokens.numel() // (mesh.tp if mesh.sequence_parallel else 1), model.hidden

@@ -92,7 +92,9 @@ class Executor:
         for order in program:
             if isinstance(order, Receive):
                 transfer = order.transfer
-                receives[transfer.consumer] = transfer, self._transport.receive(transfer.source)
+                batch = batches[transfer.consumer.microbatch]
+                wait = self._transport.receive(transfer.source, batch)
+                receives[transfer.consumer] = transfer, wait
             elif isinstance(order, Send):
                 transfer = order.transfer
                 transfers = transfers - 1

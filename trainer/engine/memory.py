@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch._C import _autograd, _profiler
 
+_CLEARLY_LONGER = 1.05
+
 
 def distinct_bytes(tensors: Iterable[Tensor]) -> int:
     storages = (tensor.untyped_storage() for tensor in tensors)
@@ -23,26 +25,30 @@ def release_freed_memory() -> None:
 
 class MemoryMeter:
     """CUDA's allocator keeps count. The CPU's does not, so there the first step's allocations
-    are traced, and that figure stands for the later steps, which repeat them."""
+    are traced, and that figure stands until a step has a clearly longer microbatch."""
 
     def __init__(self, device: torch.device, resident_bytes: int) -> None:
         self._device = device
         self.resident_bytes = resident_bytes
         self.peak_bytes = self.reserved_bytes = 0
+        self._traced_tokens = 0
 
     @contextmanager
-    def measuring(self) -> Iterator[None]:
+    def measuring(self, tokens: int = 0) -> Iterator[None]:
+        """`tokens` are those of the step's longest microbatch."""
+        is_known = self.peak_bytes and tokens <= _CLEARLY_LONGER * self._traced_tokens
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
             yield
             self.peak_bytes = torch.cuda.max_memory_allocated(self._device)
             self.reserved_bytes = torch.cuda.max_memory_reserved(self._device)
-        elif self.peak_bytes or _autograd._profiler_enabled():
+        elif is_known or _autograd._profiler_enabled():
             yield
         else:
             with _allocations() as changes:
                 yield
-            self.peak_bytes = self.resident_bytes + _peak(changes)
+            self.peak_bytes = max(self.peak_bytes, self.resident_bytes + _peak(changes))
+            self._traced_tokens = tokens
 
 
 def _peak(changes: list[tuple[int, int]]) -> int:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.nn.batch import Batch
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 
@@ -16,14 +17,21 @@ class Transport(Protocol):
 
     def send(self, tensor: Tensor, stage: int) -> Callable[[], object]: ...
 
-    def receive(self, stage: int) -> Callable[[], Tensor]: ...
+    def receive(self, stage: int, batch: Batch) -> Callable[[], Tensor]: ...
 
 
 class Links:
-    """One two-rank group per pair of neighbours. No tags: transfers match by their order."""
+    """One two-rank group per pair of neighbours. No tags: transfers match by their order.
+
+    `shape` gives that of a microbatch's hidden state, which both ends know from the data.
+    """
 
     def __init__(
-        self, layout: Layout, world: World, shape: tuple[int, ...], dtype: torch.dtype
+        self,
+        layout: Layout,
+        world: World,
+        shape: Callable[[Batch], tuple[int, ...]],
+        dtype: torch.dtype,
     ) -> None:
         self._shape = shape
         self._dtype = dtype
@@ -51,8 +59,8 @@ class Links:
         assert work is not None
         return lambda: (work.wait(), tensor)  # the tensor lives until it has been waited on
 
-    def receive(self, stage: int) -> Callable[[], Tensor]:
-        buffer = torch.empty(self._shape, dtype=self._dtype, device=self._wire)
+    def receive(self, stage: int, batch: Batch) -> Callable[[], Tensor]:
+        buffer = torch.empty(self._shape(batch), dtype=self._dtype, device=self._wire)
         work = dist.irecv(buffer, *self._peers[stage])
         assert work is not None
 

@@ -32,7 +32,7 @@ def subject(run: Run) -> dict[str, str]:
 
 def _model(config: Config, run: Run) -> str:
     model = config.model
-    parts = [model.pretrained or model._target_ or model.family or model.kind]
+    parts = [model.pretrained or model.config or model._target_ or model.family or model.kind]
     if model.revision:
         parts.append(f"revision {model.revision[:12]}")
     if model.layers:

@@ -1,9 +1,31 @@
 """What the ranks measured in one step."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from trainer.schedule.actions import ActionKind
 from trainer.schedule.timeline import Timeline
+
+
+class MicrobatchSize(NamedTuple):
+    tokens: int  # that go through the layers
+    pairs: int  # of a query and a key before it
+    targets: int
+    documents: int
+    document_tokens: int
+
+
+@dataclass(frozen=True)
+class ReplicaLoad:
+    """What the data gave one replica to do in a step."""
+
+    microbatches: int = 0
+    document_tokens: int = 0
+    computed_tokens: int = 0
+    trained_tokens: int = 0
+    # What each microbatch should cost beside the others. It is empty if all cost the same.
+    microbatch_costs: tuple[float, ...] = ()
+    microbatch_sizes: tuple[MicrobatchSize, ...] = ()  # empty for rows, whose shape the plan has
 
 
 @dataclass(frozen=True)
@@ -37,8 +59,7 @@ class RankStep:
     expert_rows: dict[int, tuple[int, ...]] = field(default_factory=dict)
     expert_padding: dict[int, tuple[int, ...]] = field(default_factory=dict)  # among those rows
     core_wait_s: float = 0.0  # how long it was ready to run while others had the host's cores
-    # What each of its microbatches should cost, given their documents. Empty if all cost the same.
-    microbatch_costs: tuple[float, ...] = ()
+    load: ReplicaLoad | None = None  # only the first rank of each replica reports it
 
     @property
     def busy_s(self) -> float:
@@ -61,3 +82,8 @@ class StepRecord:
     critical_batch_size: float | None = None
     dealing_gain: float = 0.0  # the share of a step that schedule.balance would save, if it is off
     metrics: dict[str, float] = field(default_factory=dict)  # further values for the row, by name
+
+    @property
+    def loads(self) -> list[ReplicaLoad]:
+        """Each replica's load, in the order of the replicas."""
+        return [rank.load for rank in sorted(self.ranks, key=lambda rank: rank.rank) if rank.load]

@@ -54,7 +54,8 @@ class Progress:
     def _text(self, row: Row) -> str:
         rate = median(recent["train/tokens_per_s"] for recent in self._recent)
         sequences = sequences_left(self._config.train, row["step"], self._last_step)
-        left = duration(sequences * self._config.data.seq_len / rate)
+        each_s = median(r["train/step_s"] / r["train/global_batch_size"] for r in self._recent)
+        left = duration(sequences * each_s)
         return (
             f"step {row['step']:>{len(str(self._last_step))}}/{self._last_step}  "
             f"loss {loss(row['train/loss'])}  {rate:,.0f} tokens/s  {left} left{self._label}"

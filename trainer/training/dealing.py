@@ -16,7 +16,7 @@ from trainer.planning.plan import Layout, Plan
 _SIMULATED_STEPS = 4
 
 
-class Share(NamedTuple):
+class Dealt(NamedTuple):
     """One replica's sequences of a step, in the order in which they run."""
 
     sequences: Sequences
@@ -37,7 +37,7 @@ class Dealer:
                 positions = data.read(0, documents.SAMPLED_SEQUENCES).positions
         self._typical = float(self._costs.totals(positions).mean())
 
-    def share(self, layout: Layout, replica: int, first: int) -> Share:
+    def share(self, layout: Layout, replica: int, first: int) -> Dealt:
         """Read from the global batch that starts at sequence `first`."""
         size = layout.micro_batch_size
         count = layout.global_batch_size // layout.mesh.dp
@@ -56,7 +56,7 @@ class Dealer:
         if self._costs.vary:
             totals = self._costs.totals(sequences.positions).reshape(-1, size)
             costs = (totals.mean(axis=1) / self._typical).tolist()
-        return Share(sequences, group.start * count + own, tuple(costs))
+        return Dealt(sequences, group.start * count + own, tuple(costs))
 
     def gain(self, plan: Plan, first: int) -> float:
         """Simulate the share of a step that dealing saves, from sequence `first` on."""

@@ -15,7 +15,7 @@ from trainer.engine.moving import Parked, release_engine, state_bytes
 from trainer.models.units import ModelSpec
 from trainer.planning.hardware import GIB
 from trainer.planning.plan import Plan
-from trainer.planning.planner import with_microbatches
+from trainer.planning.planner import with_batch
 from trainer.runs.recuts import Recut
 from trainer.schedule.records import StepRecord
 from trainer.training.offloading import offloaded_bytes
@@ -83,9 +83,9 @@ class Rebalancer:
         world = self._world
         model = self._model
         began = time.perf_counter()
-        count = session.layout.schedule.microbatches
+        size = session.layout.global_batch_size
         recut = self.policy.recut(step, proposal)
-        resized = partial(with_microbatches, session.config, model, proposal.plan, count)
+        resized = partial(with_batch, session.config, model, proposal.plan, size)
         present = on_first(world, resized)
         self._make_room()
         if lack := self._lack_of_room_to_offload(proposal.plan):

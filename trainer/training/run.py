@@ -23,7 +23,7 @@ from trainer.data.prepare import open_data, open_held_out
 from trainer.parallel.world import World
 from trainer.planning.bill import with_bill
 from trainer.planning.plan import Plan
-from trainer.planning.planner import with_microbatches
+from trainer.planning.planner import with_batch
 from trainer.report.plan import show_plan
 from trainer.runs.files import RECUTS
 from trainer.runs.recuts import Recut, StoredRecuts, read_recuts, write_recuts
@@ -137,14 +137,12 @@ class TrainingRun:
         self.session.engine.watch.laps()
 
     def set_batch_size(self, step: int) -> None:
-        """Follow `train.batch_ramp`. Only the number of microbatches changes with the size."""
-        layout = self.session.layout
+        """Follow `train.batch_ramp`. The cuts and the engine stay as they are."""
         size = batch_size_at(self.config.train, step)
-        if size == layout.global_batch_size:
+        if size == self.session.layout.global_batch_size:
             return
-        count = size // (layout.micro_batch_size * layout.mesh.dp)
         self.world.doing("waiting for rank 0 to plan" if self.world.rank else "planning")
-        resized = partial(with_microbatches, self.config, self.model, self.plan, count)
+        resized = partial(with_batch, self.config, self.model, self.plan, size)
         plan = on_first(self.world, resized)
         self.session.engine.reschedule(plan.layout)
         self.rebalancer.reschedule(plan)

@@ -1,30 +1,32 @@
 """Joins one rank's engine to its data. Training, `verify` and the benchmarks all step this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from trainer.backends.backend import backend_of
 from trainer.checkpoint.collective_io import on_first
 from trainer.config.schema import Config
 from trainer.data.prepare import open_data
-from trainer.data.sequences import IGNORED, Sequences
+from trainer.data.tree.batching import Batching
 from trainer.engine.engine import Engine, StepResult
+from trainer.engine.programs import Programs
 from trainer.errors import RunError
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
-from trainer.nn.batch import Batch, microbatches
+from trainer.nn.batch import Batch
 from trainer.nn.state import WeightSource
 from trainer.parallel.world import World
 from trainer.planning.bill import with_bill
 from trainer.planning.plan import Layout, Plan
 from trainer.planning.planner import make_plan, needs_profile
+from trainer.schedule.records import ReplicaLoad
 from trainer.training import compiling
-from trainer.training.dealing import Dealer, Share
+from trainer.training.feeds import Feed, Probe, Share, feed_for
 from trainer.training.profiles import shared_profiles, with_shared_budgets
 
 
@@ -37,12 +39,15 @@ def shared_plan(
 ) -> Plan:
     """The ranks measure and rank 0 decides, so that all run one plan or raise one error.
 
-    A `stored` plan is used again, unless its kernels were compiled and no longer can be. Without
-    `profiles`, times come from the hardware's rates.
+    A `stored` plan is used again, unless it is for another form of data, or its kernels were
+    compiled and no longer can be. Without `profiles`, times come from the hardware's rates.
     """
 
     def read() -> Plan | None:
-        return None if stored is None else with_bill(config, model, Plan.from_json(stored))
+        if stored is None:
+            return None
+        plan = Plan.from_json(stored)
+        return with_bill(config, model, plan)
 
     earlier = on_first(world, read)
     if earlier and not earlier.layout.compiled:
@@ -57,28 +62,22 @@ def shared_plan(
     return on_first(world, partial(make_plan, config, model, measured))
 
 
-def masked_after(sequences: Sequences, count: int) -> Sequences:
-    """Return the same sequences, of which only the first `count` add to the loss."""
-    if count >= len(sequences.labels):
-        return sequences
-    labels = sequences.labels.copy()
-    labels[max(0, count) :] = IGNORED
-    return sequences._replace(labels=labels)
+class _Wanted(NamedTuple):
+    """All that decides a replica's share of a step."""
+
+    first: int
+    sequences: int
+    global_batch_size: int
+    batching: Batching | None
 
 
 class _Prefetch(NamedTuple):
-    first: int
-    size: int
+    wanted: _Wanted
     share: Future[Share]
 
 
 class Session:
-    """`engine` may be replaced by another on the same mesh, as a live re-cut does.
-
-    `microbatch_costs` has the modelled cost of each of this replica's latest microbatches, in the
-    order in which they run. 1 is the mean of the data's first sequences. It is empty where
-    documents make no difference.
-    """
+    """`engine` may be replaced by another on the same mesh, as a live re-cut does."""
 
     def __init__(
         self,
@@ -102,10 +101,10 @@ class Session:
         self.data = open_data(config, model.vocab)[0]
         world.doing("building its stage")
         self.engine = Engine(config, model, layout, world, initial)
-        self.microbatch_costs: tuple[float, ...] = ()
-        self._dealer = Dealer(config, model, self.data)
+        self._feed = feed_for(config, model, self.data, layout, world.rank)
         self._reader = ThreadPoolExecutor(1, "data")
         self._ahead: _Prefetch | None = None
+        self._load = ReplicaLoad()
 
     @property
     def layout(self) -> Layout:
@@ -114,42 +113,44 @@ class Session:
     def batches(self, step: int, first: int, end: int | None = None) -> list[Batch]:
         """Return this pipeline's share of the global batch that starts at sequence `first`.
 
-        Sequences from `end` on only fill the batch up, and are not trained on.
+        Sequences from `end` on are not trained on.
         """
         self.world.doing("reading data")
         self.engine.watch.switch("data")
         layout = self.layout
+        size = layout.global_batch_size
+        count = size if end is None else min(size, end - first)
+        wanted = _Wanted(first, count, size, layout.batching)
+        read = partial(_read, self._feed, layout, self.engine.programs)
         ahead = self._ahead
-        size = self.layout.global_batch_size
-        read = partial(self._dealer.share, layout, self.engine.place.dp)
-        is_read = ahead and (ahead.first, ahead.size) == (first, size)
-        share = ahead.share.result() if ahead and is_read else read(first)
-        sequences, global_indices, self.microbatch_costs = share
-        if end is not None and end < first + size:
-            labels = np.where(global_indices[:, None] < end - first, sequences.labels, IGNORED)
-            sequences = sequences._replace(labels=labels)
-        batches = self._microbatches(sequences, step, global_indices.tolist())
-        self._ahead = _Prefetch(first + size, size, self._reader.submit(read, first + size))
+        share = ahead.share.result() if ahead and ahead.wanted == wanted else read(wanted)
+        self._load = share.load
+        batches = share.batches(self.world.device, (self.config.train.seed, step))
+        following = wanted._replace(first=first + size, sequences=size)
+        self._ahead = _Prefetch(following, self._reader.submit(read, following))
         return batches
 
-    def probe_batch(self, step: int, first: int) -> Batch:
-        """Return this replica's first microbatch before dealing, which is a fair sample."""
-        layout = self.layout
-        start = layout.global_batch_size // layout.mesh.dp * self.engine.place.dp
-        global_indices = list(range(start, start + layout.micro_batch_size))
-        reading = self._reader.submit(self.data.read, first + start, len(global_indices))
-        return self._microbatches(reading.result(), step, global_indices)[0]
+    def train(self, batches: Sequence[Batch], lr: float) -> StepResult:
+        """Take a step on what `batches` last returned, and add its load to the timings."""
+        result = self.engine.train_batch(batches, lr)
+        place = self.engine.place
+        if place.stage or place.cp or place.tp:
+            return result
+        totals = replace(result.timings.totals, load=self._load)
+        return replace(result, timings=result.timings._replace(totals=totals))
+
+    @property
+    def probe(self) -> Probe:
+        return self._feed.probe(self.layout)
+
+    def probe_batches(self, step: int, first: int) -> list[Batch]:
+        """Return this pipeline's share of the probe of the global batch that starts at `first`."""
+        share = self._reader.submit(self._feed.probed, self.layout, first).result()
+        return share.batches(self.world.device, (self.config.train.seed, step))
 
     def dealing_gain(self, plan: Plan, first: int = 0) -> float:
         """Simulate the share of a step that `schedule.balance` saves, from sequence `first` on."""
-        return self._reader.submit(self._dealer.gain, plan, first).result()
-
-    def _microbatches(
-        self, sequences: Sequences, step: int, global_indices: list[int]
-    ) -> list[Batch]:
-        size = self.layout.micro_batch_size
-        dropout_seed = (self.config.train.seed, step)
-        return microbatches(sequences, size, self.world.device, dropout_seed, global_indices)
+        return self._reader.submit(self._feed.dealing_gain, plan, first).result()
 
     def reading_failure(self) -> str | None:
         """Return why the next batch cannot be read, if that is known already."""
@@ -161,4 +162,11 @@ class Session:
     def step(self, step: int, lr: float) -> StepResult:
         """Train on the global batch that follows `step - 1` earlier ones."""
         first = (step - 1) * self.layout.global_batch_size
-        return self.engine.train_batch(self.batches(step, first), lr)
+        return self.train(self.batches(step, first), lr)
+
+
+def _read(feed: Feed, layout: Layout, programs: Programs, wanted: _Wanted) -> Share:
+    """Read a share and build its program, so that a step which was read ahead waits for neither."""
+    share = feed.training(layout, wanted.first, wanted.sequences)
+    programs.training(share.load.microbatches)
+    return share

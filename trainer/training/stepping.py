@@ -46,20 +46,17 @@ class Stepper:
         first = self.position.sequences
         engine = session.engine
         size = session.layout.global_batch_size
-        probe_size = engine.probe_sequences
+        probe_size, is_per_replica = session.probe
         count = min(size, (run.last_sequence or first + size) - first)
         lr = learning_rate(run.config.optim, step, run.last_step, size)
         batches = session.batches(step, first, first + count)
         is_due = is_multiple(step, run.config.train.noise_scale_every)
         if probed := is_due and probe_size < size == count:
-            probe_squared_norm = engine.microbatch_squared_norm(session.probe_batch(step, first))
+            probe = session.probe_batches(step, first)
+            probe_squared_norm = engine.probe_squared_norm(probe, is_per_replica)
         waited_s = core_wait_s()
-        result = engine.train_batch(batches, lr)
-        totals = replace(
-            result.timings.totals,
-            core_wait_s=core_wait_s() - waited_s,
-            microbatch_costs=session.microbatch_costs,
-        )
+        result = session.train(batches, lr)
+        totals = replace(result.timings.totals, core_wait_s=core_wait_s() - waited_s)
         if probed and result.divisor and not result.skipped:
             # The gradient is a sum, so it takes the divisor of as many average sequences.
             probe_squared_norm /= (result.divisor * probe_size / size) ** 2
@@ -98,7 +95,7 @@ class Stepper:
     @cached_property
     def _dealing_gain(self) -> float:
         run = self._run
-        if run.world.rank == 0 and run.session.microbatch_costs and not run.config.schedule.balance:
+        if run.world.rank == 0 and not run.config.schedule.balance:
             with suppress(RunError):  # the step that needs the damaged data will report it
                 return run.session.dealing_gain(run.plan, self.position.sequences)
         return 0.0

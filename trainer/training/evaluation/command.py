@@ -68,7 +68,7 @@ def evaluate_checkpoint(
     finally:
         holds.close()
     loader.check_frozen_weights()
-    if not (losses := held_out.losses(engine, samples)):
+    if not (losses := held_out.losses(config, model, engine, samples)):
         raise InputError("The held-out data has no token that counts. Give another data.eval_path.")
     if world.rank == 0:
         result = {

@@ -25,7 +25,7 @@ class Evaluator:
     def evaluate(self, step: int) -> None:
         """Evaluate the weights after `step`. Step 0 stands for those that the run starts from."""
         run = self._run
-        losses = held_out.losses(run.session.engine, self._samples)
+        losses = held_out.losses(run.config, run.model, run.session.engine, self._samples)
         if step:
             run.checkpoints.record_evaluation(step, losses.get("eval/loss"), self._digest)
         if run.tracker and losses:

@@ -7,8 +7,8 @@ from trainer.config.schema import Config
 from trainer.data.sampling import sample_size
 from trainer.data.sequences import Dataset
 from trainer.engine.engine import Engine
-from trainer.nn.batch import microbatches
-from trainer.training.session import masked_after
+from trainer.models.units import ModelSpec
+from trainer.training.feeds import Feed, feed_for
 
 
 def samples(sets: Mapping[str, Dataset], config: Config, run_batch_size: int) -> dict[str, Dataset]:
@@ -24,12 +24,17 @@ def digest(sets: Mapping[str, Dataset]) -> str:
     return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()
 
 
-def losses(engine: Engine, sets: Mapping[str, Dataset]) -> dict[str, float]:
+def losses(
+    config: Config, model: ModelSpec, engine: Engine, sets: Mapping[str, Dataset]
+) -> dict[str, float]:
     """Return `eval/loss` over all tokens, and the loss of each named set, by their metrics' names.
 
     A loss over no tokens is left out.
     """
-    sums = {name: summed_loss(engine, sample) for name, sample in sets.items()}
+    sums = {}
+    for name, sample in sets.items():
+        feed = feed_for(config, model, sample, engine.layout, engine.world.rank)
+        sums[name] = summed_loss(engine, feed, sample.epoch_length)
     whole = sum(loss for loss, _ in sums.values()), sum(count for _, count in sums.values())
     named = {f"eval/{name}/loss": each for name, each in sums.items() if name}
     return {key: loss / n for key, (loss, n) in {"eval/loss": whole, **named}.items() if n}
@@ -45,18 +50,14 @@ def coverage(sampled: Mapping[str, Dataset], sets: Mapping[str, Dataset]) -> dic
     return counts
 
 
-def summed_loss(engine: Engine, sample: Dataset) -> tuple[float, int]:
-    """Return the loss summed over one epoch of `sample`, and its divisor."""
-    layout = engine.layout
+def summed_loss(engine: Engine, feed: Feed, sequences: int) -> tuple[float, int]:
+    """Return the loss summed over the feed's first so many sequences, and its divisor."""
+    size = engine.layout.global_batch_size
     loss = 0.0
     divisor = 0
-    count = layout.global_batch_size // layout.mesh.dp
-    offset = count * engine.place.dp
-    for first in range(offset, sample.epoch_length + offset, layout.global_batch_size):
-        # The last batch wraps around, and no sequence may count twice.
-        sequences = masked_after(sample.read(first, count), sample.epoch_length - first)
-        batches = microbatches(sequences, layout.micro_batch_size, engine.world.device)
-        more_loss, more = engine.eval_batch(batches)
+    for first in range(0, sequences, size):
+        share = feed.evaluation(engine.layout, first, min(size, sequences - first))
+        more_loss, more = engine.eval_batch(share.batches(engine.world.device, None))
         loss = loss + more_loss
         divisor = divisor + more
     return loss, divisor

@@ -1,0 +1,170 @@
+"""Turns a step's sequences into one replica's microbatches: as rows, or as a tree of examples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from trainer.config.schema import Config
+from trainer.data.sequences import IGNORED, Dataset, Sequences
+from trainer.data.tree.step import lay_out
+from trainer.models.units import ModelSpec
+from trainer.nn.batch import Batch, microbatches, tree_batch
+from trainer.planning.plan import Layout, Plan
+from trainer.schedule.records import MicrobatchSize, ReplicaLoad
+from trainer.training.dealing import Dealer, Dealt
+
+DropoutSeed = tuple[int, int] | None
+
+_PROBED_SHARE = 8  # of so many sequences of a step of examples, the noise probe takes one
+
+
+class Share(NamedTuple):
+    """One replica's part of a step. It is read on any thread, and touches no device until asked."""
+
+    batches: Callable[[torch.device, DropoutSeed], list[Batch]]
+    load: ReplicaLoad
+
+
+class Probe(NamedTuple):
+    """The part of a step whose gradient the noise scale compares with the whole step's."""
+
+    sequences: int
+    is_per_replica: bool  # each replica has so many sequences, and their gradients stay apart
+
+
+class Feed(ABC):
+    """What a replica gets depends on the data and the layout alone, so the ranks need not talk.
+
+    A step holds the `count` sequences from `first` on, which is at most a global batch.
+    """
+
+    def __init__(self, config: Config, model: ModelSpec, data: Dataset, replica: int) -> None:
+        self._config = config
+        self._model = model
+        self._data = data
+        self._replica = replica
+
+    @abstractmethod
+    def training(self, layout: Layout, first: int, count: int) -> Share: ...
+
+    def evaluation(self, layout: Layout, first: int, count: int) -> Share:
+        return self.training(layout, first, count)
+
+    @abstractmethod
+    def probe(self, layout: Layout) -> Probe: ...
+
+    @abstractmethod
+    def probed(self, layout: Layout, first: int) -> Share: ...
+
+    def dealing_gain(self, plan: Plan, first: int) -> float:
+        """Simulate the share of a step that `schedule.balance` saves, from sequence `first` on."""
+        return 0.0
+
+
+class RowFeed(Feed):
+    """Every step has the same shape. A short one is filled up with rows that add to no loss."""
+
+    def training(self, layout: Layout, first: int, count: int) -> Share:
+        return _row_share(layout, self._dealer.share(layout, self._replica, first), count)
+
+    def evaluation(self, layout: Layout, first: int, count: int) -> Share:
+        rows = layout.global_batch_size // layout.mesh.dp
+        return _row_share(layout, self._in_order(layout, first, rows), count)
+
+    def probe(self, layout: Layout) -> Probe:
+        # Only without cp and experts has each replica a whole gradient before the reduction.
+        if layout.mesh.cp == 1 and not self._model.experts:
+            return Probe(layout.micro_batch_size, is_per_replica=True)
+        return Probe(layout.micro_batch_size * layout.mesh.dp, is_per_replica=False)
+
+    def probed(self, layout: Layout, first: int) -> Share:
+        """The replica's first microbatch before dealing is a fair sample."""
+        rows = self._in_order(layout, first, layout.micro_batch_size)
+        return _row_share(layout, rows, layout.global_batch_size)
+
+    def dealing_gain(self, plan: Plan, first: int) -> float:
+        return self._dealer.gain(plan, first)
+
+    @cached_property
+    def _dealer(self) -> Dealer:
+        return Dealer(self._config, self._model, self._data)
+
+    def _in_order(self, layout: Layout, first: int, rows: int) -> Dealt:
+        start = layout.global_batch_size // layout.mesh.dp * self._replica
+        return Dealt(self._data.read(first + start, rows), np.arange(start, start + rows), ())
+
+
+def _row_share(layout: Layout, rows: Dealt, count: int) -> Share:
+    sequences = rows.sequences
+    if count < layout.global_batch_size:
+        labels = np.where(rows.global_indices[:, None] < count, sequences.labels, IGNORED)
+        sequences = sequences._replace(labels=labels)
+    indices = rows.global_indices.tolist()
+
+    def batches(device: torch.device, dropout_seed: DropoutSeed) -> list[Batch]:
+        return microbatches(sequences, layout.micro_batch_size, device, dropout_seed, indices)
+
+    load = ReplicaLoad(
+        microbatches=len(indices) // layout.micro_batch_size,
+        document_tokens=_unpadded_tokens(sequences),
+        computed_tokens=sequences.tokens.size,
+        trained_tokens=int(np.count_nonzero(sequences.labels != IGNORED)),
+        microbatch_costs=rows.microbatch_costs,
+    )
+    return Share(batches, load)
+
+
+def _unpadded_tokens(sequences: Sequences) -> int:
+    """Count all but the zeros that fill a row up, and the rows that have no target."""
+    is_target = sequences.labels != IGNORED
+    is_used = is_target | (sequences.tokens != 0)
+    lengths = is_used.shape[1] - is_used[:, ::-1].argmax(axis=1)
+    return int(lengths[is_target.any(axis=1)].sum())
+
+
+class TreeFeed(Feed):
+    """The number and the lengths of the microbatches follow the step's examples."""
+
+    def training(self, layout: Layout, first: int, count: int) -> Share:
+        batching = layout.batching
+        assert batching
+        replica = self._replica
+        step = lay_out(self._data.read_examples(first, count), batching, layout.mesh.dp)
+        trees = step.microbatches(replica)
+        for tree in trees:  # both are cached, which takes this work off the thread that trains
+            _ = tree.labels, tree.positions
+
+        def batches(device: torch.device, dropout_seed: DropoutSeed) -> list[Batch]:
+            return [tree_batch(tree, device, dropout_seed) for tree in trees]
+
+        pairs = step.pairs()
+        columns = (step.tokens, pairs, step.trained_tokens, step.documents, step.document_tokens)
+        sizes = tuple(map(MicrobatchSize, *(column[replica].tolist() for column in columns)))
+        costs = (
+            step.tokens + batching.pair_cost * pairs + batching.target_cost * step.trained_tokens
+        )
+        load = ReplicaLoad(
+            microbatches=step.count,
+            document_tokens=int(step.document_tokens[replica].sum()),
+            computed_tokens=int(step.tokens[replica].sum()),
+            trained_tokens=int(step.trained_tokens[replica].sum()),
+            microbatch_costs=tuple(costs[replica].tolist()),
+            microbatch_sizes=sizes,
+        )
+        return Share(batches, load)
+
+    def probe(self, layout: Layout) -> Probe:
+        return Probe(max(1, layout.global_batch_size // _PROBED_SHARE), is_per_replica=False)
+
+    def probed(self, layout: Layout, first: int) -> Share:
+        """A microbatch holds similar documents, so the step's first sequences are laid out anew."""
+        return self.training(layout, first, self.probe(layout).sequences)
+
+
+def feed_for(config: Config, model: ModelSpec, data: Dataset, layout: Layout, rank: int) -> Feed:
+    form = TreeFeed if layout.batching else RowFeed
+    return form(config, model, data, layout.mesh.place(rank).dp)
