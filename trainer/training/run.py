@@ -62,7 +62,9 @@ class TrainingRun:
         self.plan = shared_plan(config, self.model, world, stored_plan)
         self.resumed = at = self.checkpoints.resumed or Position(0, 0, 0, {})
         self.last_sequence = last_sequence(config.train, data.epoch_length)
-        length = run_length(config, data.epoch_length, at.step, at.sequences, at.tokens)
+        length = run_length(
+            config, data.epoch_length, at.step, at.sequences, at.tokens, data.counted_tokens
+        )
         assert length, "every composed config gives a length"
         self._length = length
         self.last_step = length.steps

@@ -62,7 +62,7 @@ class Stepper:
             probe_squared_norm /= (result.divisor * probe_size / size) ** 2
             self.noise = self.noise.after(probe_squared_norm, probe_size, result.grad_norm**2, size)
         self.skipped_steps += result.skipped
-        tokens = self.position.tokens + count * run.config.data.seq_len
+        tokens = self.position.tokens + run.data.counted_tokens(first, count)
         self.position = Position(step, first + count, tokens)
         self.sequences = range(first, first + count)
         run.world.doing("waiting for the other ranks' measurements")
