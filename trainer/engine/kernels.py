@@ -2,11 +2,13 @@
 
 from importlib import metadata
 from importlib.util import find_spec
+from itertools import product
 
 import torch
 
 from trainer.backends.backend import backend_of
 from trainer.config.schema import Config
+from trainer.data.tree.batching import Batching
 from trainer.models.units import ModelSpec
 from trainer.nn.attention import flash, kernels
 from trainer.nn.unit import DTYPES
@@ -22,7 +24,6 @@ _PACKAGES = {
     "mamba_ssm": ("mamba-ssm",),
     "causal_conv1d": ("causal-conv1d",),
 }
-_USUAL_HEADS = flash.Heads(queries=4, keys=2, size=128, windowed=False)
 
 
 def package_versions() -> dict[str, str]:
@@ -40,6 +41,25 @@ def attention_kernel(config: Config, model: ModelSpec, device: torch.device) -> 
     backend = backend_of(model)
     if name := backend.attention_name():
         return flash.Choice(name, None, ())
-    heads = backend.attention_heads(config) or _USUAL_HEADS
+    heads = backend.attention_heads(config) or kernels.USUAL_HEADS
     dtype = DTYPES[config.train.precision]
     return kernels.choice(device, dtype, heads, config.data.document_mask)
+
+
+def probe_for_trees(
+    config: Config, model: ModelSpec, batching: Batching, device: torch.device
+) -> None:
+    """Check and build each attention kernel that a tree may ask for, so that no step waits for it.
+
+    Where the heads are not known yet, a newer FlashAttention is checked at its first call.
+    """
+    backend = backend_of(model)
+    if device.type != "cuda" or config.train.precision != "bf16" or backend.attention_name():
+        return
+    if batching.share_prefixes:
+        kernels.varlen_serves_chains(device)
+    if heads := backend.attention_heads(config):
+        has_window = bool(model.architecture and model.architecture.sliding_window)
+        for windowed, shared in product({False, has_window}, {False, batching.share_prefixes}):
+            variant = heads._replace(windowed=windowed, shared=shared)
+            kernels.choice(device, torch.bfloat16, variant, packed=True)
