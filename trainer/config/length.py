@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
-from trainer.config.schema import Config, TrainConfig
+from trainer.config.schema import Config, DataConfig, TrainConfig
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,13 @@ class RunLength:
     steps: int  # the number of the last step
     tokens: int  # trained on by the end of that step
     limit: str  # the key of `train` that ends the run: steps, tokens or epochs
+
+
+def stated_length(data: DataConfig) -> tuple[str, int]:
+    """Return the key that asks the model for the most positions, and their number."""
+    if data.max_len and data.max_len > data.seq_len:
+        return "data.max_len", data.max_len
+    return "data.seq_len", data.seq_len
 
 
 def batch_size_at(train: TrainConfig, step: int) -> int:

@@ -156,7 +156,8 @@ def _holds_tokens(source: Source, form: str) -> bool:
 def _tokenizer(config: Config, vocab: int | None) -> Tokenizer:
     tokenizer = load_tokenizer(config)
     # Bytes are fine for a toy that came without a tokenizer, and would ruin a real model.
-    if isinstance(tokenizer, Bytes) and tokenizer_source(config) and (vocab or 0) > _TOY_VOCAB:
+    is_missing = isinstance(tokenizer, Bytes) and tokenizer_source(config)
+    if is_missing and config.model.pretrained and (vocab or 0) > _TOY_VOCAB:
         raise InputError(
             f"model.pretrained={config.model.pretrained} has no tokenizer. "
             "Name the one that it was trained with as data.tokenizer. For records that hold "

@@ -17,6 +17,7 @@ from trainer.data.sequences import Dataset, Sequences
 from trainer.data.sources.paths import Source, held_out_sources, training_sources
 from trainer.data.sources.splits import is_on_disk
 from trainer.data.stream import MixedSource, Stream
+from trainer.data.tokenizer import Bytes
 from trainer.errors import InputError
 
 
@@ -35,6 +36,12 @@ def prepare(config: Config, vocab: int | None, show: bool = False, trains: bool 
                 )
             for notice in preview.notices(corpus, config):
                 console.tell(notice)
+    tokenizer = provenance.tokenizer_of([*train, *chain(*sets.values())])
+    if config.model.config and not config.data.tokenizer and isinstance(tokenizer, Bytes):
+        console.tell(
+            f"model.config={config.model.config} has no tokenizer, so text is read as bytes. "
+            "Name one as data.tokenizer."
+        )
     key = "data.eval_split" if config.data.eval_split else "data.eval_path"
     for name, corpora in sets.items():
         if both := _files(c.source for c in train) & _files(c.source for c in corpora):
