@@ -26,7 +26,7 @@ def with_retention(config: Config) -> Config:
     A key that is left out keeps the value that the resumed run had, so it never deletes anything.
     """
     rule = config.checkpoint
-    earlier = _earlier_rules(config)
+    earlier = [each.checkpoint for each in resumed_configs(config)]
     if rule.keep is None:
         rule = replace(rule, keep=max((each.keep or _KEEP for each in earlier), default=_KEEP))
     if rule.keep_every is None:
@@ -37,15 +37,15 @@ def with_retention(config: Config) -> Config:
     return replace(config, checkpoint=rule)
 
 
-def _earlier_rules(config: Config) -> list[CheckpointConfig]:
-    """The rule of the last start and that of the checkpoint, which may be of the start before."""
+def resumed_configs(config: Config) -> list[Config]:
+    """That of the last start and that of the checkpoint, which may be of the start before."""
     configs = []
     with suppress(InputError):  # the check of the resume reports it
         if (origin := find_origin(config)) and not origin.weights_only:
             if origin.own and (last := last_start(config)):
                 configs.append(last)
             configs.append(stored_config(folder.first_sound(origin.folders)[0].manifest.config))
-    return [each.checkpoint for each in configs]
+    return configs
 
 
 class Pruner:

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,13 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.config.mesh import Mesh
-from trainer.models.parameters import ParamSpec
+from trainer.engine.buckets import Bucket
+from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 from trainer.nn.state import Fragment
-from trainer.optimizers import MatrixRule, owners
-from trainer.optimizers.owners import Run, Task, matrix_values
+from trainer.optimizers import MatrixRule
+from trainer.optimizers.owners import Run, Task, matrix_values, plan_rounds, round_values
 from trainer.parallel.world import World
+from trainer.planning.plan import Layout
 
 
 class _Traffic(NamedTuple):
@@ -43,29 +45,28 @@ class WholeMatrices:
         self,
         rule: MatrixRule,
         fragments: Sequence[Fragment],
+        buckets_of: Callable[[int], list[Bucket]],
         model: ModelSpec,
-        mesh: Mesh,
+        layout: Layout,
         world: World,
         dtype: torch.dtype,
     ) -> None:
+        mesh = layout.mesh
         self._rule = rule
-        self._mesh = mesh
+        self._tp = mesh.tp
         self._world = world
         self._dtype = dtype
+        self._own = {fragment.param.name: fragment for fragment in fragments}
         # Layers that share a matrix may be on different stages, which then work as one.
         users = Counter(p.name for unit in model.units for p in unit.params if p.matrices)
         size = mesh.size if max(users.values(), default=1) > 1 else mesh.stage_size
         teams = [range(first, first + size) for first in range(0, mesh.size, size)]
-        self._group = [world.group(team) for team in teams][world.rank // size]
+        # A link has few channels. Any other group would take gigabytes for its NVLink peers.
+        self._group = [world.group(team, link=True) for team in teams][world.rank // size]
         self._rank = world.rank % size
-        self._own = {f.param.name: (_first_place(f), f.gradient) for f in fragments}
-        everyone = world.all_gather({n: (s, s + len(g)) for n, (s, g) in self._own.items()})
-        held = defaultdict(list)
-        for rank, member in enumerate(teams[world.rank // size]):
-            for name, places in everyone[member].items():
-                held[model.params[name]].append(Run(rank, *places))
-        self._limit = max([owners.ROUND_VALUES, *map(matrix_values, held)])
-        self._rounds = [self._round(tasks) for tasks in owners.plan_rounds(rule, held, size)]
+        held = _holders(teams[world.rank // size], cache(buckets_of), layout)
+        self._limit = round_values(held)
+        self._rounds = [self._round(tasks) for tasks in plan_rounds(rule, held, size)]
         if world.on_nccl:  # it takes its buffers now, and only for the peers that will talk
             self._run(transform=False)
 
@@ -83,8 +84,9 @@ class WholeMatrices:
         for task, own_runs in zip(tasks, runs, strict=True):
             for rank, start, stop in own_runs:
                 if rank == self._rank:
-                    first, gradient = self._own[task.param.name]
-                    held[task.owner].append(gradient[start - first : stop - first])
+                    own = self._own[task.param.name]
+                    first = _first_place(own.param, own.shard) + own.offset
+                    held[task.owner].append(own.gradient.narrow(0, start - first, stop - start))
                 if task.owner == self._rank:
                     shift = filled - task.start
                     owned[rank].append(slice(start + shift, stop + shift))
@@ -112,14 +114,13 @@ class WholeMatrices:
     def _transform(self, param: ParamSpec, stack: Tensor) -> None:
         """`stack` has a row for each matrix, with the matrix's shards end to end."""
         rows, columns = param.shape[-2:]
-        if param.is_expert or param.split_dim != 1 or self._mesh.tp == 1:
-            return self._transform_maps(param, stack.view(-1, rows, columns))
-        tp = self._mesh.tp
-        shards = (param.shard(tp, position) for position in range(0, tp, param.copies(tp)))
-        widths = [shard.stop - shard.start for shard in shards]
-        parts = [
-            part.unflatten(1, (rows, -1)) for part in stack.split([rows * w for w in widths], 1)
-        ]
+        if param.split_dim != 1 or self._tp == 1:
+            self._transform_maps(param, stack.view(-1, rows, columns))
+            return
+        positions = range(0, self._tp, param.copies(self._tp))
+        widths = [param.shard(self._tp, position).shape(param.shape)[1] for position in positions]
+        shards = stack.split([rows * width for width in widths], 1)
+        parts = [shard.unflatten(1, (rows, -1)) for shard in shards]
         whole = torch.cat(parts, 2)
         self._transform_maps(param, whole)
         for part, result in zip(parts, whole.split(widths, 2), strict=True):
@@ -164,10 +165,22 @@ class WholeMatrices:
         return torch.empty(values, dtype=self._dtype, device=self._world.device)
 
 
-def _first_place(fragment: Fragment) -> int:
-    shard = fragment.shard
-    param = fragment.param
-    return shard.start * (param.numel // param.shape[shard.dim]) + fragment.offset
+def _holders(
+    team: range, buckets_of: Callable[[int], list[Bucket]], layout: Layout
+) -> dict[ParamSpec, list[Run]]:
+    """Every run of a matrix that a rank of the team updates."""
+    held = defaultdict(list)
+    for member, rank in enumerate(team):
+        buckets = buckets_of(layout.mesh.position(rank, "pp"))
+        for bucket in (bucket for bucket in buckets if bucket.matrices):
+            for param, shard, run in bucket.updated_by(layout.mesh, rank, layout.zero):
+                first = _first_place(param, shard)
+                held[param].append(Run(member, first + run.start, first + run.stop))
+    return held
+
+
+def _first_place(param: ParamSpec, shard: Shard) -> int:
+    return shard.start * (param.numel // param.shape[shard.dim])
 
 
 def _views(buffer: Tensor, runs: dict[int, list[slice]]) -> dict[int, list[Tensor]]:

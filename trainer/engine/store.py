@@ -13,6 +13,7 @@ from trainer.engine.memory import release_freed_memory
 from trainer.engine.offload import HostOptimizer
 from trainer.engine.overrides import Flat, FlatOptimizer, StagedModule, is_tied_copy
 from trainer.engine.reduction import Reduction
+from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec
 from trainer.nn.gradients import accumulator
 from trainer.nn.quantized import assign, packed
@@ -57,16 +58,27 @@ class ParameterStore:
         self._copy_groups = {size: world.along(mesh, "tp", size) for size in sizes}
         tied = module.get_tied_weights_and_groups()
         self._tied = [(weight, group) for weight, group in tied if group.size() > 1]
-        units = [unit for chunk in module.chunks for unit in layout.units(chunk)]
-        size = config.deepspeed.reduce_bucket_size
         offload = config.memory.offload != "none"
         # A stage may have nothing to train, and an optimizer refuses that.
         stand_in = nn.Parameter(torch.zeros(1, device=context.device, dtype=context.dtype))
         self._rule = optimizer_of(config.optim)
         matrix_rule = self._rule.matrix_rule
-        buckets = sort_into_buckets(model, units, self.weights, mesh, size, bool(matrix_rule))
+
+        def dtype_of(spec: ParamSpec) -> torch.dtype:
+            if spec.name in self.weights:
+                return self.weights[spec.name].dtype
+            return getattr(torch, spec.dtype or "", context.dtype)
+
+        def buckets_of(stage: int) -> list[Bucket]:
+            units = [n for chunk in layout.schedule.chunks_of(stage) for n in layout.units(chunk)]
+            size = config.deepspeed.reduce_bucket_size
+            return sort_into_buckets(model, units, dtype_of, mesh, size, bool(matrix_rule))
+
+        buckets = buckets_of(module.stage_id)
+        for bucket in buckets:
+            bucket.params = [self.weights[spec.name] for spec in bucket.specs]
         self.optimizer = FlatOptimizer(
-            buckets or [Bucket("replicas", False, False, context.dtype, [stand_in])],
+            buckets or [Bucket("replicas", False, False, context.dtype, params=[stand_in])],
             self._rule,
             self._replicas if layout.zero else dict.fromkeys(axes, world.along(mesh, "dp", 1)),
             offload,
@@ -77,7 +89,9 @@ class ParameterStore:
         self._matrices = None
         if matrix_rule and trained:
             held = [fragment for fragment in self.fragments() if fragment.param.matrices]
-            self._matrices = WholeMatrices(matrix_rule, held, model, mesh, world, context.dtype)
+            self._matrices = WholeMatrices(
+                matrix_rule, held, buckets_of, model, layout, world, context.dtype
+            )
 
     def _is_first_copy(self, name: str) -> bool:
         """Whether this rank is the one of its replica that counts and saves these values."""

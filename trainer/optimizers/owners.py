@@ -5,7 +5,7 @@ A place in a parameter is an index into its flattened shards, laid end to end in
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,9 @@ import numpy as np
 from trainer.models.parameters import ParamSpec
 from trainer.optimizers import MatrixRule
 
-ROUND_VALUES = 2**25  # what an owner takes on at once, unless one matrix is larger
-# The matrices of a round, and the copies of them that the transform or an exchange holds.
-_BUFFERS = 5
+_ROUND_VALUES = 2**25  # what an owner takes on at once, unless one matrix is larger
+# A round's matrices, their joined shards, and an iteration's input, two squares and result.
+ROUND_BUFFERS = 6
 
 
 class Run(NamedTuple):
@@ -47,9 +47,9 @@ def matrix_values(param: ParamSpec) -> int:
     return math.prod(param.shape[-2:])
 
 
-def workspace_values(largest_matrix: int, all_matrices: float) -> float:
-    """The most values that an update holds beside the state, given the matrices' numbers."""
-    return _BUFFERS * min(max(largest_matrix, ROUND_VALUES), all_matrices)
+def round_values(params: Iterable[ParamSpec]) -> int:
+    """The most values that a rank owns in one round, and that it sends or receives at once."""
+    return max([_ROUND_VALUES, *map(matrix_values, params)])
 
 
 def plan_rounds(
@@ -62,7 +62,7 @@ def plan_rounds(
     """
     costs = {param: sum(rule.flops(*shape) for shape in param.map_shapes) for param in held}
     mean = sum(cost * (p.numel // matrix_values(p)) for p, cost in costs.items()) / ranks
-    capacity = max([ROUND_VALUES, *map(matrix_values, held)])
+    capacity = round_values(held)
     loads = np.zeros(ranks)
     round_of = [0] * ranks
     filled = [0] * ranks

@@ -2,8 +2,26 @@
 
 import math
 from bisect import bisect_left
+from dataclasses import replace
 
-from trainer.config.schema import OptimConfig
+from trainer.checkpoint.retention import resumed_configs
+from trainer.config.schema import Config, OptimConfig
+
+_WARMUP_FRACTION = 0.01
+
+
+def with_warmup(config: Config) -> Config:
+    """Settle `optim.warmup_fraction=auto`. A resumed run keeps its warm-up, or its lack of one."""
+    optim = config.optim
+    if optim.warmup_fraction is not None:
+        return config
+    if optim.warmup_steps:
+        return replace(config, optim=replace(optim, warmup_fraction=0.0))
+    optim = replace(optim, warmup_fraction=_WARMUP_FRACTION)
+    if earlier := resumed_configs(config):
+        then = earlier[0].optim
+        optim = replace(optim, warmup_steps=then.warmup_steps, warmup_fraction=then.warmup_fraction)
+    return replace(config, optim=optim)
 
 
 def batch_factor(optim: OptimConfig, global_batch_size: int) -> float:
@@ -13,6 +31,7 @@ def batch_factor(optim: OptimConfig, global_batch_size: int) -> float:
 
 def warmup_steps(optim: OptimConfig, last_step: int) -> int:
     """A fraction is one of the schedule's steps, so a run with `decay_steps` can be extended."""
+    assert optim.warmup_fraction is not None, "the warm-up is not settled yet"
     return optim.warmup_steps or round(optim.warmup_fraction * (optim.decay_steps or last_step))
 
 
@@ -37,10 +56,11 @@ def rate_notices(optim: OptimConfig, steps: range, global_batch_size: int) -> li
     """Say what a user may not expect of the rate in `steps`, which reach to the end of the run."""
     notices = []
     if (factor := batch_factor(optim, global_batch_size)) != 1:
+        warmup = warmup_steps(optim, steps[-1])
         notices.append(
             f"optim.lr_scaling={optim.lr_scaling} takes the learning rate from {optim.lr:g} to "
             f"{optim.lr * factor:.3g}, for a global batch of {global_batch_size} against "
-            f"{optim.reference_batch_size}, after {warmup_steps(optim, steps[-1])} steps of warm-up."
+            f"{optim.reference_batch_size}, after {warmup} steps of warm-up."
         )
 
     def is_zero(step: int) -> bool:

@@ -13,6 +13,7 @@ from trainer.config.schema import Config
 from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec
 from trainer.optimizers import optimizer_of
+from trainer.optimizers.owners import ROUND_BUFFERS, matrix_values, round_values
 from trainer.planning.costs.rates import Rates, value_bytes
 
 Span = tuple[int, int]  # a chunk's first unit, and the one after its last
@@ -30,6 +31,9 @@ class ParamShare(NamedTuple):
     tied: float = 0.0  # those of the dense ones that several units share
     units: float = 0.0
     fp32: float = 0.0  # those of the dense ones that stay in fp32, and so need no masters
+    # These two are 0 unless the optimizer has a rule for whole matrices.
+    matrices: float = 0.0  # their values whose state the rank keeps, after ZeRO's division
+    transform_s: float = 0.0  # its even share of the owners' time
 
     def over(self, stages: int) -> "ParamShare":
         return ParamShare(*(size / stages for size in self))
@@ -50,7 +54,9 @@ class ModelState:
         self._config = config
         self._mesh = mesh
         self._value_bytes = value_bytes(config)
-        self._moments = len(optimizer_of(config.optim).moments)
+        self._optimizer = optimizer_of(config.optim)
+        self._matrix_rule = self._optimizer.matrix_rule
+        self._matrices: set[ParamSpec] = set()  # one of each kind that this rule updates
         self._rates = Rates.of(config)
         self._cuda = config.hardware.device == "cuda"
         self._offloaded = config.memory.offload == "optimizer"
@@ -74,7 +80,10 @@ class ModelState:
                 known[kind] = _total([ParamShare(units=1), *shares])
             own.append(known[kind])
             self.kinds.append(kind)
-        self._ends: list[list[float]] = np.cumsum(own, axis=0).T.tolist()
+        ends: list[list[float]] = np.cumsum(own, axis=0).T.tolist()
+        self._ends = ends if self._matrices else ends[:-2]  # the search adds these up very often
+        self._slowest_matrix_s = max(map(self._transform_s, self._matrices), default=0.0)
+        self._round_values = round_values(self._matrices)
         self.whole = self.held([(0, len(model.units))])
 
     def _share(self, param: ParamSpec) -> ParamShare:
@@ -82,7 +91,32 @@ class ModelState:
         values = math.prod(param.largest_shard(ranks)) * param.trainable
         dense, experts = (0, values) if param.is_expert else (values, 0)
         weight_bytes = param.held_bytes(ranks, self._value_bytes)
-        return ParamShare(weight_bytes, dense, experts, fp32=dense * param.stays_fp32)
+        share = ParamShare(weight_bytes, dense, experts, fp32=dense * param.stays_fp32)
+        if not (self._matrix_rule and param.matrices and param.trainable):
+            return share
+        self._matrices.add(param)
+        total_s = self._transform_s(param) * param.numel / matrix_values(param)
+        even_s = total_s / self._mesh.stage_size
+        return share._replace(matrices=self.updated(share), transform_s=even_s)
+
+    def _transform_s(self, param: ParamSpec) -> float:
+        """The time that its owner takes to gather one matrix, transform it and send it back."""
+        rule = self._matrix_rule
+        assert rule
+        mesh = self._mesh
+        work_s = sum(
+            self._rates.kernel(self._value_bytes * rule.moved_values(*shape), rule.flops(*shape))
+            for shape in param.map_shapes
+        )
+        replicas = mesh.axes[param.replica_axis]
+        if not param.is_expert:
+            trips = 2.0 if self.zero else replicas + float(mesh.tp > 1)
+        elif self.zero:  # an expert stays where it is, unless one of ZeRO's cuts goes through it
+            trips = 2 * min(1.0, (replicas - 1) * mesh.ep / param.shape[0])
+        else:
+            trips = replicas - 1
+        size = self._value_bytes * matrix_values(param)
+        return work_s + trips * self._rates.all_to_all(size, mesh.stage_size)
 
     def held(self, spans: Sequence[Span]) -> ParamShare:
         """The share of a rank that holds these chunks."""
@@ -100,7 +134,7 @@ class ModelState:
         return held.dense / axes["replicas"] + held.experts / axes["expert_replicas"]
 
     def device_bytes(self, held: ParamShare) -> StateBytes:
-        values = self._moments * self.updated(held)
+        values = self._moments(held)
         if self._value_bytes == 2:
             values += self.updated(held._replace(dense=held.dense - held.fp32))
         gradients = 4 * (held.dense + held.experts)
@@ -108,7 +142,17 @@ class ModelState:
 
     def full_copy_bytes(self, held: ParamShare) -> float:
         """The rank's masters and moments in fp32, which offloading and a background save keep."""
-        return 4 * (1 + self._moments) * self.updated(held)
+        return 4 * (self.updated(held) + self._moments(held))
+
+    def _moments(self, held: ParamShare) -> float:
+        """The number of values in the moments that the rank keeps."""
+        values = len(self._optimizer.moments) * (self.updated(held) - held.matrices)
+        return values + len(self._optimizer.rule_for(matrices=True).moments) * held.matrices
+
+    def update_bytes(self, held: ParamShare) -> float:
+        """What the update takes beside the state, once the step's activations are gone."""
+        values = min(self._round_values, held.matrices * self._mesh.stage_size)
+        return ROUND_BUFFERS * self._value_bytes * values
 
     def reduce_s(self, held: ParamShare, beside_s: float = 0.0) -> float:
         """The time that summing its gradients over the replicas adds to a stage's step.
@@ -132,11 +176,16 @@ class ModelState:
     def optimizer_s(self, held: ParamShare, update_s: float) -> float:
         """The time of the update, given that of one value on the device."""
         size = self._value_bytes
+        accesses = self._optimizer.rule_for(matrices=True).accesses - self._optimizer.accesses
+        further_s = 4 * accesses / self._rates.memory_bytes  # for each value of a matrix
         if self._offloaded and self._cuda:
             neighbours = min(self._mesh.size, self._rates.devices_per_node)
             update_s = max((4 + size) / self._rates.host_bytes, neighbours / _HOST_VALUES_PER_S)
+            # A first pass brings the gradients down and takes their directions up.
+            further_s = max(8 / self._rates.host_bytes, neighbours / _HOST_VALUES_PER_S)
         gather_s = self._over_replicas(size * held.dense, size * held.experts) if self.zero else 0.0
-        return update_s * self.updated(held) + gather_s
+        matrices_s = further_s * held.matrices + max(held.transform_s, self._slowest_matrix_s)
+        return update_s * self.updated(held) + gather_s + matrices_s
 
     def _over_replicas(self, dense_bytes: float, expert_bytes: float) -> float:
         mesh = self._mesh
