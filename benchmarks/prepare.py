@@ -15,8 +15,10 @@ import statistics
 import sysconfig
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -144,6 +146,11 @@ TRIMMING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>{% endfor %}"
 )
 UNTHINKING = TRIMMING.replace(" | trim", ".split('</think>')[-1]")
+LAST_THOUGHT = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def chats(records: int, turns: int) -> str:
@@ -159,7 +166,9 @@ def processor_s(content: str, template: str, tokenizer: str) -> float:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["STAGEWISE_CACHE"] = folder
             (file := Path(folder, "chats.jsonl")).write_text(text)
-            data = DataConfig(path=str(file), tokenizer=tokenizer, chat_template=template)
+            data = DataConfig(
+                path=str(file), tokenizer=tokenizer, chat_template=template, turns="joined"
+            )
             start = time.process_time()
             open_data(Config(data=data), None)
             return time.process_time() - start
@@ -178,13 +187,39 @@ def growth(tokenizer: str) -> None:
         print(f"{name}: {few:.2f} s and {many:.2f} s, {many / few:.1f} times", flush=True)
 
 
+def reading() -> None:
+    """Every rank reads the whole step: here 512 chats of 8,000 distinct tokens, in bytes."""
+    thinking = "<think>" + "So it is. " * 40 + "</think>"
+    turn = [
+        {"role": "user", "content": "When does the ferry leave? " * 8},
+        {"role": "assistant", "content": thinking + "At noon. " * 8},
+    ]
+    cases = [("one document", TRIMMING, None), ("a document a turn", LAST_THOUGHT, None)]
+    cases += [("a document a turn, truncated", LAST_THOUGHT, 2048)]
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["STAGEWISE_CACHE"] = folder
+        file = Path(folder, "chats.jsonl")
+        file.write_text((json.dumps({"messages": turn * 10}) + "\n") * SEQUENCES)
+        for name, template, max_len in cases:
+            data = DataConfig(path=str(file), chat_template=template, max_len=max_len)
+            opened = open_data(Config(data=data), None)[0]
+            read = partial(opened.read_examples, 0, SEQUENCES)
+            least_s = min(timeit.repeat(read, timer=time.process_time, repeat=7, number=1))
+            chat = read()[0][0]
+            shape = f"{chat.size:,} distinct tokens of {chat.lengths.sum():,}"
+            print(f"{SEQUENCES} chats, {name} ({shape}): {least_s * 1e3:.0f} ms", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("megabytes", type=float, nargs="*", help="sizes of the data")
     parser.add_argument("--memory", action="store_true", help="only memory, of CSV and data sets")
     parser.add_argument("--growth", action="store_true", help="time ten times the turns or records")
+    parser.add_argument("--read", action="store_true", help="time reading a step of long chats")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
+    if args.read:
+        reading()
     if args.growth:
         growth(args.tokenizer)
     for megabytes in args.megabytes:

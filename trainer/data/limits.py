@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from trainer.config.length import stated_length
 from trainer.config.schema import Config, DataConfig
 from trainer.errors import InputError
+from trainer.hub.config import context_length
 from trainer.hub.files import read_settings, source_name, text_settings
 from trainer.models.backends import configured_backend
 from trainer.models.family import family_names, family_of
-
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 
 
 class Limit(NamedTuple):
@@ -90,12 +90,11 @@ def _context(config: Config) -> int | None:
     """A model that Stagewise builds has no context but its learned positions, if it has those."""
     model = config.model
     if not source_name(model):
-        learned = _defaults(model.family).get("n_positions")
-        return max(learned, config.data.seq_len) if learned else None
+        family = str(model.family).lower()
+        learned = family in family_names() and family_of(family).defaults.get("n_positions")
+        return max(learned, stated_length(config.data)[1]) if learned else None
+    context = context_length(model)
     settings = text_settings(read_settings(model))
-    sources = (settings, _defaults(settings.get("model_type")))
-    lengths = (source.get(key) for source in sources for key in _CONTEXT_KEYS)
-    context = next((length for length in lengths if type(length) is int and length > 0), None)
     rope = settings.get("rope_parameters") or settings.get("rope_scaling")
     if not (context and isinstance(rope, dict)):
         return context
@@ -104,8 +103,3 @@ def _context(config: Config) -> int | None:
         original = rope.get("original_max_position_embeddings") or context
         return max(context, int(original * (rope.get("factor") or 1)))
     return context
-
-
-def _defaults(family: object) -> dict[str, int]:
-    name = str(family).lower()
-    return dict(family_of(name).defaults) if name in family_names() else {}

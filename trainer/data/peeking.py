@@ -1,7 +1,10 @@
 """What planning can learn about the data at once. It needs none, so it never waits for any."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from trainer.config.cache import cache_dir
 from trainer.config.schema import Config
@@ -14,8 +17,20 @@ from trainer.data.sources.splits import is_on_disk
 from trainer.data.store import cache
 from trainer.errors import InputError
 
-_REMEMBERED = 8
-_opened: dict[str, list[Dataset]] = {}
+_MOST_ANSWERS = 32
+_WATCHED_FILES = 16  # of each source, so that asking again costs little for a large folder
+
+_Value = TypeVar("_Value")
+
+
+class _Answer(NamedTuple):
+    value: Any
+    files: list[Path]
+    stamps: object
+
+
+# The planner asks again for every layout that it tries.
+_answers: dict[str, _Answer] = {}
 
 
 def has_examples(config: Config, trains: bool = True) -> bool:
@@ -24,43 +39,56 @@ def has_examples(config: Config, trains: bool = True) -> bool:
     Large data that is not prepared is judged by its first record. Data that is missing, wrong or
     not yet downloaded counts as rows.
     """
-    if why_rows(config):
-        return False
-    with suppress(InputError, OSError):
-        sources = _sources(config, trains)
+
+    def find(sources: list[Source]) -> bool:
         return any(holds_chats(source, config) for source in sources)
-    return False
+
+    return not why_rows(config) and bool(_ask("examples", config, trains, find))
 
 
 def peek_data(config: Config, vocab: int | None) -> Dataset | None:
     """Return the training data, or None if it is large and not yet prepared, missing or wrong."""
-    return next(iter(_peek(config, vocab, trains=True)), None)
+
+    def find(sources: list[Source]) -> Dataset | None:
+        if not all(opens_quickly(source, config) for source in sources):
+            return None
+        data = replace(config.data, eval_path=None, eval_split=None)
+        return open_data(replace(config, data=data), vocab)[0]
+
+    return _ask(("training", vocab), config, True, find)
 
 
 def peek_held_out(config: Config, vocab: int | None) -> list[Dataset]:
     """Return the held-out sets, or none if they cannot all be had at once."""
-    return _peek(config, vocab, trains=False)
+
+    def find(sources: list[Source]) -> list[Dataset]:
+        is_quick = all(opens_quickly(source, config) for source in sources)
+        return list(open_held_out(config, vocab).values()) if is_quick else []
+
+    return _ask(("held out", vocab), config, False, find) or []
 
 
-def _peek(config: Config, vocab: int | None, trains: bool) -> list[Dataset]:
+def forget() -> None:
+    """Call this once the data is prepared, since more of it can then be had at once."""
+    _answers.clear()
+
+
+def _ask(
+    question: object, config: Config, trains: bool, find: Callable[[list[Source]], _Value]
+) -> _Value | None:
+    key = repr((question, trains, config.data, config.model, config.train.seed, cache_dir()))
     with suppress(InputError, OSError):
-        sources = _sources(config, trains)
-        stamps = [cache.stamps(source.files) for source in sources]
-        batch = (config.train.seed, config.train.eval_batches)
-        key = repr((config.data, config.model, batch, vocab, trains, stamps, cache_dir()))
-        if key not in _opened and sources and all(opens_quickly(s, config) for s in sources):
-            if len(_opened) == _REMEMBERED:
-                del _opened[next(iter(_opened))]
-            _opened[key] = _open(config, vocab, trains)
-        return _opened.get(key, [])
-    return []
-
-
-def _open(config: Config, vocab: int | None, trains: bool) -> list[Dataset]:
-    if not trains:
-        return list(open_held_out(config, vocab).values())
-    data = replace(config.data, eval_path=None, eval_split=None)
-    return [open_data(replace(config, data=data), vocab)[0]]
+        answer = _answers.get(key)
+        if not answer or answer.stamps != cache.stamps(answer.files):
+            if not (sources := _sources(config, trains)):
+                return None
+            files = [file for source in sources for file in source.files[:_WATCHED_FILES]]
+            if len(_answers) == _MOST_ANSWERS:
+                _answers.clear()
+            answer = _answers[key] = _Answer(find(sources), files, cache.stamps(files))
+        value: _Value = answer.value
+        return value
+    return None
 
 
 def _sources(config: Config, trains: bool) -> list[Source]:
