@@ -8,6 +8,8 @@ from tests.needs import NEEDS, require
 from tests.pool import Ranks, start_forkserver
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", DS_ACCELERATOR="cpu")
+# OpenMP's threads spin while they wait for each other, which is slow on cores that tests share.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that a test means the same on every machine
 for name in ("WANDB_API_KEY", "WANDB_BASE_URL"):
