@@ -26,6 +26,7 @@ class Step:
     tokens: int = 0  # those that are supervised
     terms: Tensor = field(default_factory=Tensor)  # of the loss, which they add up to
     router_loss: float | None = None
+    z_loss: float | None = None
     choices: dict[str, Tensor] = field(default_factory=dict)  # that the mesh's routers made
     rankings: dict[tuple[str, int], Ranking] = field(default_factory=dict)  # of the plain routers
 
@@ -105,7 +106,7 @@ def _measured_checks(number: int, versions: Versions, samples: int) -> list[Chec
 def _step_checks(number: int, ours: Step, exact: Step, rounded: Step | None) -> Iterator[Check]:
     # One number's error can be near zero by luck, so these take that of the whole gradient.
     error = _relative_error(rounded.gradients, exact.gradients) if rounded else 0.0
-    for quantity in ("loss", "router_loss", "grad_norm"):
+    for quantity in ("loss", "router_loss", "z_loss", "grad_norm"):
         if (value := getattr(exact, quantity)) is not None:
             room = 1.01e-5 + (quantity != "loss") * _allowed_ratio(exact.tokens) * error
             difference = abs(getattr(ours, quantity) - value)

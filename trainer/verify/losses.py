@@ -22,10 +22,18 @@ PLAIN_LOSSES = {
 
 
 class Oracle(NamedTuple):
+    # For each token in turn, its label's log-probability and its logits' logsumexp, or two zeros.
     forward: Callable[[Mapping[str, Tensor], Any], Tensor]
     loss: PlainLoss | None  # None where `forward` gives the model's own loss
 
     def losses(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
         """The terms of the loss's sum."""
+        return self.losses_and_z(weights, batch)[0]
+
+    def losses_and_z(self, weights: Mapping[str, Tensor], batch: Any) -> tuple[Tensor, Tensor]:
+        """Also return the z-loss's sum."""
         outputs = self.forward(weights, batch)
-        return self.loss.terms(outputs, batch) if self.loss else outputs
+        if not self.loss:
+            return outputs, outputs.new_zeros(())
+        logprobs, logsumexp = outputs.view(-1, 2).unbind(1)
+        return self.loss.terms(logprobs, batch), logsumexp.square().sum()

@@ -108,7 +108,7 @@ class PlainModel:
         self._units = units
 
     def __call__(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
-        """The labels' log-probabilities end to end, or the loss of a head that computes its own."""
+        """The scores that `Oracle.forward` gives, or the loss of a head that computes its own."""
         x = batch.tokens
         for unit in self.units(weights):
             x = _recomputed(unit, x, batch)
@@ -175,18 +175,18 @@ class TransformerUnit:
             return self.dropout(x, batch)
         normed = self.norm(own, "norm", x)
         if self.name == "head":
-            return self.logprobs(normed, own.get("weight", own.get("embedding.weight")), batch)
+            return self.scores(normed, own.get("weight", own.get("embedding.weight")), batch)
         if "gate.weight" in own:
             return x + self.dropout(self.mixture(own, normed, batch), batch)
         y = self.attend(own, normed, batch) if "q_proj.weight" in own else self.mlp(own, normed)
         return x + self.dropout(y, batch)
 
-    def logprobs(self, x: Tensor, table: Any, batch: Any) -> Tensor:
+    def scores(self, x: Tensor, table: Any, batch: Any) -> Tensor:
         def of(piece: slice) -> Tensor:
-            scores = F.linear(x[:, piece], table).float().log_softmax(-1)
-            labels = batch.labels[:, piece]
-            chosen = scores.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
-            return chosen.where(labels != _NO_LABEL, 0)
+            logits = F.linear(x[:, piece], table).float()
+            labels = batch.labels[:, piece, None]
+            chosen = logits.log_softmax(-1).gather(-1, labels.clamp(min=0))
+            return torch.cat([chosen, logits.logsumexp(-1, True)], -1).where(labels != _NO_LABEL, 0)
 
         return torch.cat(_in_pieces(of, x.shape[1]), 1)
 

@@ -91,6 +91,7 @@ def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) 
             choices[name][tokens] = indices
         if world.rank == 0:
             step = Step(trained.loss, trained.grad_norm, *_assemble(parts, model))
+            step.z_loss = trained.metrics.get("z_loss")
             steps.append(replace(step, router_loss=trained.router_loss, choices=choices))
     return steps
 
@@ -109,7 +110,7 @@ def plain_model(
     if model.library:
         from trainer.backends.transformers.check import oracle
 
-        return Oracle(oracle(model.library, DTYPES[precision], routing).logprobs, loss), fresh
+        return Oracle(oracle(model.library, DTYPES[precision], routing).scores, loss), fresh
     units: list[plain.PlainUnit] = [partial(plain.emulated_unit, model.hidden)] * len(model.units)
     if model.architecture:
         numbers = asdict(model.architecture)
@@ -203,12 +204,17 @@ class _PlainProcess:
         count = max(1, sum(map(PLAIN_LOSSES[self._config.loss.kind].divisor, batches)))
         terms = []
         router_loss = 0.0
+        z_weight = self._config.loss.z_weight
+        z_loss = 0.0
         for batch in batches:
             self._world.doing(f"running step {number + 1} of one plain process")
             routing.begin(batch)
-            losses = oracle.losses(weights, batch)
+            losses, z_sum = oracle.losses_and_z(weights, batch)
             uneven = routing.loss() / routers
             objective = losses.sum() + count * (model.router_loss or 0) * uneven
+            if z_weight:
+                objective = objective + z_weight * z_sum
+                z_loss += z_sum.item() / count
             grads = torch.autograd.grad(objective, [*trained.values()], materialize_grads=True)
             for name, grad in zip(trained, grads, strict=True):
                 totals[name] += grad
@@ -224,6 +230,7 @@ class _PlainProcess:
         return replace(
             Step(shares.sum().item(), length, totals, updated, max(1, sum(targets)), shares),
             router_loss=None if model.router_loss is None else router_loss,
+            z_loss=z_loss if z_weight else None,
             rankings=routing.rankings,
         )
 

@@ -103,6 +103,10 @@ class WholeModel:
 
     def logprobs(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
         """The labels' log-probabilities end to end, with 0 where a token has no label."""
+        return self.scores(weights, batch)[:, 0].contiguous()
+
+    def scores(self, weights: Mapping[str, Tensor], batch: Any) -> Tensor:
+        """The same, with the logits' logsumexp in a second column."""
         self._weights = weights
         documents = []
         offset = batch.origins[0].offset if batch.origins else 0  # of a document that runs alone
@@ -120,8 +124,10 @@ class WholeModel:
                 if self.hides_padding and not batch.origins:
                     inputs["position_ids"] = _positions_without_padding(tokens, labels)[None]
                 logits = self._model(**inputs, use_cache=False).logits[0]
-                chosen = logits.float().log_softmax(1).gather(1, labels.clamp(min=0)[:, None])
-                documents.append(chosen[:, 0].where(labels >= 0, 0).cpu())
+                at = torch.arange(len(labels), device=labels.device), labels.clamp(min=0)
+                chosen = logits.float().log_softmax(1)[at]
+                scores = torch.stack([chosen, logits[at].float() - chosen], 1)
+                documents.append(scores.where(labels[:, None] >= 0, 0).cpu())
         return torch.cat(documents[::-1])
 
     def _layer(self, index: int, layer: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
