@@ -161,7 +161,9 @@ class OptimConfig:
     weight_decay: float = key(0.1, RESULT, zero=True)
     clip: float = key(1.0, RESULT, zero=True)  # 0 is off
     warmup_steps: int = key(0, RESULT, zero=True, chosen_for="optim.warmup_fraction")
-    warmup_fraction: float = key(0.0, RESULT, zero=True, most=1, chosen_for="optim.warmup_steps")
+    warmup_fraction: float | None = key(
+        0.0, RESULT, zero=True, most=1, chosen_for="optim.warmup_steps"
+    )
     lr_decay: str = key("cosine", RESULT, choices=("cosine", "linear", "wsd", "constant"))
     decay_steps: int | None = key(None, RESULT)  # min_lr holds after so many steps; default: all
     decay_fraction: float = key(0.2, RESULT, most=1, chosen_for="optim.lr_decay")  # for wsd
