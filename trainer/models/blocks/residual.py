@@ -14,7 +14,7 @@ from trainer.models.blocks.block import (
     elementwise,
     products,
 )
-from trainer.models.parameters import ParamSpec
+from trainer.models.parameters import Matrices, ParamSpec
 
 
 class ResidualStream(NamedTuple):
@@ -86,6 +86,10 @@ class ResidualBlock(Block):
         """The row projection comes last."""
         raise NotImplementedError
 
+    def matrices_of(self, projection: str) -> Matrices:
+        """How a projection's weight holds its maps."""
+        return Matrices()
+
     def parameters(self) -> Iterator[ParamSpec]:
         yield from self.stream.norm_params()
         targets = dict(self.adapters.targets)
@@ -95,7 +99,7 @@ class ResidualBlock(Block):
             size = (outputs, inputs)
             dim = 0 if column else 1
             weight = ParamSpec(f"{name}.weight", size, "normal", dim, step, trainable=trained)
-            yield replace(weight, quantized=self.stream.quantized)
+            yield replace(weight, quantized=self.stream.quantized, matrices=self.matrices_of(name))
             if bias:
                 yield ParamSpec(
                     f"{name}.bias", size[:1], "zeros", out_dim, step, not column, trained
