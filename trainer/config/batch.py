@@ -1,4 +1,7 @@
-"""global_batch_size = micro_batch_size × microbatches × dp: any two give the third."""
+"""global_batch_size = micro_batch_size × microbatches × dp: any two give the third.
+
+Examples are laid out by their tokens, so for them nothing has to divide.
+"""
 
 from dataclasses import replace
 
@@ -61,7 +64,7 @@ def _check_ramp_ends(config: Config, total: int) -> None:
         )
 
 
-def within_action_limit(counts: dict[int, int], stages: int, each: int) -> dict[int, int]:
+def within_action_limit(counts: dict[float, int], stages: int, each: int) -> dict[float, int]:
     """Of the microbatch counts by size, keep those whose schedule is small enough to be built.
 
     One microbatch takes `each` actions on all stages together. Raises if no count is left.
@@ -76,7 +79,7 @@ def within_action_limit(counts: dict[int, int], stages: int, each: int) -> dict[
     )
 
 
-def resolve_batch(config: Config, dp: int) -> Config:
+def resolve_batch(config: Config, dp: int, has_examples: bool = False) -> Config:
     """Settle the global batch, and the microbatches' size and number unless both are open."""
     config = with_default_batch(config)
     size = config.train.micro_batch_size
@@ -86,21 +89,22 @@ def resolve_batch(config: Config, dp: int) -> Config:
     factors = " × ".join(f"{key}={n}" for key, n in known.items())
     total = config.train.global_batch_size or product
     _check_ramp_ends(config, total)
-    if size and count and total != product:
+    implied = -(-total // (dp * size)) if size else None
+    if size and count and (count != implied if has_examples else total != product):
         raise InputError(
             f"{_TOTAL}={total} is not {factors} = {product}. "
             f"Use {_TOTAL}={product}, or leave one of the three out."
         )
-    if total % product:
+    if total % product and not has_examples:
         raise InputError(
             f"{_TOTAL}={total} is not a multiple of {factors}"
             f"{f' = {product}' if len(known) > 1 else ''}. "
             f"Use {_TOTAL}={-(-total // product) * product}, or factors that divide {total}."
         )
     if size or count:
-        size = size or total // product
-        count = count or total // product
-        if count > MAX_MICROBATCHES:
+        size = size or (None if has_examples else total // product)
+        count = count or implied
+        if count and count > MAX_MICROBATCHES:
             raise InputError(
                 f"{_TOTAL}={total} over {factors} makes {count} microbatches, and the limit is "
                 f"{MAX_MICROBATCHES}. Raise {_SIZE}."

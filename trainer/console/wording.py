@@ -64,7 +64,10 @@ def bar(share: float, width: int, encoding: str | None) -> str:
 def layout(plan: dict[str, Any]) -> str:
     mesh = " x ".join(f"{axis}{size}" for axis, size in plan["mesh"].items())
     chunks = f" with {plan['chunks']} chunks per stage" if plan["chunks"] > 1 else ""
-    batch = f"{plan['microbatches']} microbatches of {plan['micro_batch_size']}"
+    count = plan["microbatches"]
+    limit = plan.get("micro_batch_tokens")
+    each = f"up to {limit:,} tokens" if limit else plan["micro_batch_size"]
+    batch = f"{count} microbatch{'es' * (count > 1)} of {each}"
     return f"{mesh}, {plan['schedule']}{chunks}, {batch}"
 
 

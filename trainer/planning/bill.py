@@ -14,7 +14,7 @@ from trainer.planning.costs.rates import value_bytes
 from trainer.planning.hardware import resolve_hardware, with_rates
 from trainer.planning.memory.hosts import with_host_memory
 from trainer.planning.plan import Plan
-from trainer.planning.ramp import with_microbatches
+from trainer.planning.ramp import with_batch
 from trainer.planning.search.explain import count
 
 _ASSUMED_STEPS = 1000
@@ -39,19 +39,18 @@ def _with_length(config: Config, model: ModelSpec, plan: Plan, resumed: RunLengt
     train = config.train
     layout = plan.layout
     epoch_length = None
-    if train.epochs is not None and not resumed:
-        from trainer.data.prepare import open_data, peek
+    counted = None
+    if (train.epochs is not None or plan.steps) and not resumed:
+        from trainer.data.peeking import peek_data
 
-        if peek(config, model.vocab, 1):
-            # Only the training data is known to be at hand.
-            data = replace(config.data, eval_path=None, eval_split=None)
-            epoch_length = open_data(replace(config, data=data), model.vocab)[0].epoch_length
-    known = resumed or run_length(config, epoch_length)
+        if data := peek_data(config, model.vocab):
+            epoch_length = data.epoch_length
+            counted = data.counted_tokens
+    known = resumed or run_length(config, epoch_length, counted=counted)
     length = known or run_length(replace(config, train=replace(train, steps=_ASSUMED_STEPS)))
     assert length
-    each = layout.micro_batch_size * layout.mesh.dp
     total_s = sum(
-        steps * with_microbatches(config, model, plan, batch // each).predicted.step_s
+        steps * with_batch(config, model, plan, batch).predicted.step_s
         for batch, steps in steps_by_size(train, 0, length.steps).items()
     )
     hours = total_s * layout.mesh.size / 3600

@@ -26,7 +26,14 @@ from trainer.planning.memory.hosts import check_offload
 from trainer.planning.plan import Alternative, Plan
 from trainer.planning.ramp import with_batch as with_batch
 from trainer.planning.ramp import with_microbatches as with_microbatches
-from trainer.planning.remedy import MemoryRemedy, changed, other_changes, smallest_change, words
+from trainer.planning.remedy import (
+    MemoryRemedy,
+    changed,
+    other_changes,
+    shorter_documents,
+    smallest_change,
+    words,
+)
 from trainer.planning.search import explain
 from trainer.planning.search.assemble import assemble
 from trainer.planning.search.joint import estimate_s, fits, search
@@ -35,14 +42,18 @@ from trainer.planning.search.meshes import (
     check_layout,
     possible_meshes,
     rank_meshes,
+    smallest_workload,
 )
 from trainer.planning.search.options import batch_shapes, budget_override, mesh_overrides
+from trainer.planning.steps.sample import forget_data as forget_data
+from trainer.planning.steps.sample import sample_of
+from trainer.planning.steps.sample import with_batch_settled as with_batch_settled
 
 _PROFILED_SIZES = 4
 _AFTER_RUNNING_OUT = 0.8  # of the memory that was predicted for the stage
 
 # `plan` asks for the ranking twice: to choose the mesh, and to show the others.
-_last_ranking: dict[str, list[tuple[Mesh, Alternative]]] = {}
+_last_ranking: dict[object, list[tuple[Mesh, Alternative]]] = {}
 
 
 class DoesNotFit(InputError):
@@ -60,7 +71,9 @@ def _ranking(config: Config, model: ModelSpec) -> list[tuple[Mesh, Alternative]]
         return []
     # The meshes and the value size stand for the keys that preflight fills in between two calls.
     settled = dict.fromkeys(("hardware.devices", "train.precision"))
-    key = repr((meshes, model, value_bytes(config), affecting(config, Affects.PLAN) | settled))
+    inputs = affecting(config, Affects.PLAN) | settled
+    sample = sample_of(config, model, meshes[0].dp)
+    key = repr((meshes, model, value_bytes(config), inputs)), sample
     if key not in _last_ranking:
         _last_ranking.clear()
         _last_ranking[key] = rank_meshes(config, model, meshes)
@@ -89,7 +102,7 @@ def precheck(config: Config, model: ModelSpec) -> None:
     check_offload(config, model, mesh, host_memory_gib(config))
     if config.partition.from_run:
         _workloads(config, model, {})
-    if not fits(Workload(config, model, mesh, min(batch_shapes(config, model, mesh)))):
+    if not fits(smallest_workload(config, model, mesh)):
         make_plan(config, model, {})
 
 
@@ -113,6 +126,10 @@ def with_other_ways(
             check_offload(config, model, mesh, host_memory_gib(config))
             if found := smallest_change(config, model, mesh, may_grow=False):
                 ways[name] = found._replace(overrides=(*words(change), *found.overrides))
+    if refusal.plan and refusal.plan.steps:
+        mesh = refusal.plan.layout.mesh
+        if shorter := shorter_documents(asked, describe(asked), mesh):
+            ways["cutting longer chats short"] = shorter
     lines = [
         f"\n  {name}, at about {way.tokens_per_s:,.0f} tokens/s: {shlex.join(way.overrides)}"
         for name, way in ways.items()
@@ -127,15 +144,15 @@ def needs_profile(config: Config) -> bool:
     return config.partition.kind != "analytic" and is_present(resolve_hardware(config))
 
 
-def micro_batch_sizes(config: Config, model: ModelSpec) -> list[int]:
+def micro_batch_sizes(config: Config, model: ModelSpec) -> list[float]:
     """Return the few microbatch sizes that are worth profiling."""
     workloads = analytic_workloads(resolve_hardware(config), model, Mesh.of(config.mesh))
     fitting = [workloads[0], *takewhile(fits, workloads[1:])]
     hopeful = sorted(fitting, key=lambda work: estimate_s([work]))[:_PROFILED_SIZES]
-    return sorted(work.batch.sequences for work in hopeful)
+    return sorted(work.size for work in hopeful)
 
 
-def _workloads(config: Config, model: ModelSpec, profiles: dict[int, Profile]) -> list[Workload]:
+def _workloads(config: Config, model: ModelSpec, profiles: dict[float, Profile]) -> list[Workload]:
     mesh = Mesh.of(config.mesh)
     sizes = batch_shapes(config, model, mesh)
     if config.partition.from_run:
@@ -143,8 +160,10 @@ def _workloads(config: Config, model: ModelSpec, profiles: dict[int, Profile]) -
         size = min(sizes, key=lambda size: abs(math.log(size / run.micro_batch_size)))
         scale = size / run.micro_batch_size if model.backend.computes else 1.0
         units = [UnitCost(*(scale * time for time in astuple(unit))) for unit in run.units]
-        return [Workload(config, model, mesh, size, units=units, slowness=run.slowness)]
-    profiled = [Workload(config, model, mesh, n, profiles[n]) for n in sizes if n in profiles]
+        return [Workload.of_data(config, model, mesh, size, units=units, slowness=run.slowness)]
+    profiled = [
+        Workload.of_data(config, model, mesh, n, profiles[n]) for n in sizes if n in profiles
+    ]
     return profiled or analytic_workloads(config, model, mesh)
 
 
@@ -171,7 +190,7 @@ def _best_plan(workloads: list[Workload]) -> Plan:
 
 
 def make_plan(
-    config: Config, model: ModelSpec, profiles: dict[int, Profile], asked: Config | None = None
+    config: Config, model: ModelSpec, profiles: dict[float, Profile], asked: Config | None = None
 ) -> Plan:
     """Plan on the config's mesh, at the profiled microbatch sizes if there are any.
 
@@ -222,8 +241,29 @@ def replan(
 
     `slowness` is all that each stage is slower by, its kind of device included. The result keeps
     the plan's budgets, and may not fit them.
+
+    Examples keep the plan's batching, unless `config` has another global batch or number of
+    microbatches. `units` are those of the plan's typical microbatch even then.
     """
-    return _best_plan([Workload.of_plan(config, model, plan, units, slowness)])
+    layout = plan.layout
+    growth = 1.0
+    count = None
+    if layout.batching:
+        growth = (
+            config.train.global_batch_size or layout.global_batch_size
+        ) / layout.global_batch_size
+        unchanged = (None, layout.batching.microbatches, layout.schedule.microbatches)
+        if growth != 1 or config.schedule.microbatches not in unchanged:
+            count = config.schedule.microbatches
+    return _best_plan([Workload.of_plan(config, model, plan, units, slowness, growth, count)])
+
+
+def suits_data(config: Config, model: ModelSpec, plan: Plan) -> bool:
+    """Whether a stored plan is one for the form of today's data, and has room for all of it."""
+    sample = sample_of(config, model, plan.layout.mesh.dp)
+    if not (sample and plan.steps):
+        return not (sample or plan.steps)
+    return all(size <= getattr(plan.steps, name) for name, size in sample.bounds._asdict().items())
 
 
 def memory_remedy(config: Config, model: ModelSpec, plan: Plan, stage: int) -> str:
@@ -236,6 +276,7 @@ def memory_remedy(config: Config, model: ModelSpec, plan: Plan, stage: int) -> s
     config = changed(resolve_hardware(config), {"memory.budget_gib": budget})
     remedy = smallest_change(config, model, plan.layout.mesh)
     if remedy is None:
-        return "No layout of this model needs much less. Shorten data.seq_len, or add hosts."
+        key = "data.max_len" if plan.steps else "data.seq_len"
+        return f"No layout of this model needs much less. Shorten {key}, or add hosts."
     overrides = shlex.join([*remedy.overrides, budget_override(budgets, 6)])
     return f"These overrides need less memory: {overrides}"

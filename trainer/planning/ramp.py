@@ -1,35 +1,34 @@
 """A plan at another global batch size, for the steps of train.batch_ramp."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from trainer.config.schema import Config
 from trainer.models.units import ModelSpec
+from trainer.planning.costs.table import UnitCost
 from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import GIB
 from trainer.planning.plan import Plan
 from trainer.planning.search.assemble import assemble
 from trainer.planning.search.trial import Candidate, StageLoad, Trial
 from trainer.schedule import registry
+from trainer.schedule.actions import ChunkCost
 
 _ROUNDING = 1 + 1e-9
 
 
 def with_batch(config: Config, model: ModelSpec, plan: Plan, size: int) -> Plan:
-    """Return the plan for a global batch of `size`, with the same cuts and recomputation."""
-    layout = plan.layout
-    return with_microbatches(config, model, plan, size // layout.micro_batch_size // layout.mesh.dp)
+    """Return the plan for a global batch of `size`, with the same cuts and recomputation.
 
-
-def with_microbatches(config: Config, model: ModelSpec, plan: Plan, count: int) -> Plan:
-    """Return the plan with `count` microbatches, and the same cuts, recomputation and times.
-
-    If `count` belongs to a size of the ramp that `plan` was made for, no stage needs more memory.
+    If `size` is one of the ramp that `plan` was made for, no stage needs more memory.
     """
-    old = plan.layout.schedule
-    if count == old.microbatches:
+    layout = plan.layout
+    if size == layout.global_batch_size:
         return plan
     config = replace(config, train=replace(config.train, batch_ramp=[]))
-    work = Workload.of_plan(config, model, plan)
+    work = Workload.of_plan(config, model, plan, growth=size / layout.global_batch_size)
+    count = work.steps.sizes.microbatches if work.steps else round(size / work.size / work.mesh.dp)
+    old = layout.schedule
     shape = old.name, old.stages, count, old.chunks
     plain = registry.build(*shape)
     fitted = registry.build(*shape, plan.chunk_costs, plan.transfer_s) if plan.fitted else plain
@@ -43,19 +42,32 @@ def with_microbatches(config: Config, model: ModelSpec, plan: Plan, count: int) 
     return replace(assemble(candidate), costs=plan.costs)
 
 
+def with_microbatches(config: Config, model: ModelSpec, plan: Plan, count: int) -> Plan:
+    return with_batch(
+        config, model, plan, round(count * plan.layout.mean_microbatch_size * plan.layout.mesh.dp)
+    )
+
+
 def _candidate(plan: Plan, trial: Trial) -> Candidate:
     """Load the stages as the plan does, where the search would choose their recomputation anew."""
     layout = plan.layout
     work = trial.workload
     trial = trial.with_programs(plan.chunk_costs)
+    # The typical microbatch of examples changes a little with the global batch.
+    scale = _total_s(work.units) / _total_s(plan.unit_costs) if work.steps else 1.0
     loads = []
     for stage, chunks, live in zip(plan.stages, trial.chunks, trial.live, strict=True):
         units = [layout.units(chunk) for chunk in chunks]
         stashes = tuple(work.stashes.chosen(own, layout.recompute) for own in units)
         state = work.state.device_bytes(work.state.held([(own.start, own.stop) for own in units]))
-        costs = tuple(plan.chunk_costs[chunk] for chunk in chunks)
+        costs = tuple(ChunkCost(*(scale * s for s in plan.chunk_costs[chunk])) for chunk in chunks)
         peak = sum(state) + live.peak(stashes)
+        work_s = scale * stage.work_s
         loads.append(
-            StageLoad(stashes, costs, stage.work_s, state, peak, stage.reduce_s, stage.optimizer_s)
+            StageLoad(stashes, costs, work_s, state, peak, stage.reduce_s, stage.optimizer_s)
         )
     return Candidate(trial, layout.bounds, tuple(loads))
+
+
+def _total_s(units: Sequence[UnitCost]) -> float:
+    return sum(unit.whole_s for unit in units)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from trainer.config.batch import resolve_batch
 from trainer.config.keys import show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
@@ -23,14 +22,18 @@ from trainer.planning.search.meshes import (
     check_layout,
     context_splits,
     make_mesh,
+    smallest_workload,
 )
-from trainer.planning.search.options import batch_shapes, divisors
+from trainer.planning.search.options import divisors
+from trainer.planning.steps.batching import open_counts, steps_at
+from trainer.planning.steps.sample import AssumedSample, has_examples, sample_of, with_batch_settled
 
 Overrides = dict[str, Any]  # by config key
 
 _TP = (2, 4, 8)
 _MOST_GROWTH = 1024
 _LORA_RANK = 16
+_LEAST_MAX_LEN = 64
 
 
 class MemoryRemedy(NamedTuple):
@@ -43,13 +46,13 @@ def smallest_change(
     config: Config, model: ModelSpec, mesh: Mesh, may_grow: bool = True
 ) -> MemoryRemedy | None:
     """Return overrides under which the job fits, if any help. They keep the model and batch."""
-    config = resolve_batch(config, mesh.dp)
+    config = with_batch_settled(config, model, mesh.dp)
     for change in _changes(config, model, mesh):
         if "hardware.devices" in change and not may_grow:
             break
         with suppress(InputError):
             if fits(_workload(config, model, mesh, change)):
-                for key in _loosenings(config, mesh):  # keep only those that are needed
+                for key in _loosenings(config, model, mesh):  # keep only those that are needed
                     fewer = {k: v for k, v in change.items() if k not in key}
                     with suppress(InputError):
                         if fewer != change and fits(_workload(config, model, mesh, fewer)):
@@ -83,10 +86,32 @@ def other_changes(config: Config) -> Iterator[tuple[str, Overrides]]:
             yield "LoRA on a base rounded to 4 bits", adapters | {"lora.quantize": "nf4"}
 
 
+def shorter_documents(config: Config, model: ModelSpec, mesh: Mesh) -> MemoryRemedy | None:
+    """Return the largest power of two as `data.max_len` under which any examples would fit."""
+    config = with_batch_settled(config, model, mesh.dp)
+    sample = sample_of(config, model, mesh.dp)
+    assert sample
+    loose = {k: v for change in _loosenings(config, model, mesh) for k, v in change.items()}
+    config = changed(config, loose)
+    length = 1 << (sample.bounds.longest_document - 1).bit_length()
+    while (length := length // 2) >= _LEAST_MAX_LEN:
+        # Cut chats need no more than documents of that length, a microbatch each, in a step that
+        # fills the pipeline.
+        count = max(sample.global_batch_size, 4 * mesh.pp * mesh.dp)
+        assumed = AssumedSample(count, length, sample.shares)
+        most = open_counts(config, model, mesh, assumed)[-1]
+        steps = steps_at(config, model, mesh, assumed, most)
+        if fits(work := Workload(config, model, mesh, count / mesh.dp / most, steps=steps)):
+            step_s = search([work], rough=True).winner.step_s
+            overrides = words(loose | {"data.max_len": length})
+            return MemoryRemedy(overrides, False, assumed.document_tokens / step_s)
+    return None
+
+
 def _tokens_per_s(work: Workload) -> float:
     config = work.config
     best = search(analytic_workloads(config, work.model, work.mesh), rough=True).winner
-    tokens = (config.train.global_batch_size or 0) * config.data.seq_len
+    tokens = best.trial.workload.step_tokens(best.trial.schedule.microbatches)
     return tokens / best.step_s if best.step_s else 0.0
 
 
@@ -95,10 +120,10 @@ def _workload(config: Config, model: ModelSpec, mesh: Mesh, change: Overrides) -
     axes = (change.get(f"mesh.{key}", getattr(mesh, key)) for key in ("pp", "tp", "dp", "cp", "ep"))
     mesh = make_mesh(config, *axes)
     check_layout(config, model, mesh)
-    return Workload(config, model, mesh, min(batch_shapes(config, model, mesh)))
+    return smallest_workload(config, model, mesh)
 
 
-def _loosenings(config: Config, mesh: Mesh) -> list[Overrides]:
+def _loosenings(config: Config, model: ModelSpec, mesh: Mesh) -> list[Overrides]:
     """What the user fixed and the planner could choose, the least intrusive first."""
     train = config.train
     schedule = config.schedule
@@ -107,7 +132,9 @@ def _loosenings(config: Config, mesh: Mesh) -> list[Overrides]:
         found.append({"memory.zero": 1})
     if config.memory.kind != "auto":
         found.append({"memory.kind": "auto"})
-    if (train.micro_batch_size or 1) > 1:
+    if has_examples(config, model):
+        found += [_open_batching(config)] if schedule.microbatches else []
+    elif (train.micro_batch_size or 1) > 1:
         found.append(_smallest_microbatches(config, mesh.dp))
     if config.partition.kind in ("uniform", "manual"):
         found.append(
@@ -122,6 +149,17 @@ def _unset(key: str, value: object) -> Overrides:
     return {} if value is None else {key: None}
 
 
+def _open_batching(config: Config) -> Overrides:
+    """A fixed number of microbatches must have room for the largest step."""
+    train = config.train
+    return (
+        {"schedule.microbatches": None}
+        | _unset("train.micro_batch_size", train.micro_batch_size)
+        | _unset("train.micro_batch_tokens", train.micro_batch_tokens)
+        | {"train.global_batch_size": train.global_batch_size}
+    )
+
+
 def _smallest_microbatches(config: Config, dp: int) -> Overrides:
     total = config.train.global_batch_size
     assert total
@@ -129,7 +167,7 @@ def _smallest_microbatches(config: Config, dp: int) -> Overrides:
 
 
 def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Overrides]:
-    loosenings = _loosenings(config, mesh)
+    loosenings = _loosenings(config, model, mesh)
     yield {}
     yield from loosenings
     loose = {key: value for change in loosenings for key, value in change.items()}
@@ -142,6 +180,7 @@ def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Overrides
     if mesh.ep < (most := math.gcd(model.experts or 1, mesh.stage_size)):
         yield loose | {"mesh.ep": most}
     total = config.train.global_batch_size or 1
+    has_rows = not has_examples(config, model)
     node = with_rates(config).devices_per_node or 1
     for devices in _device_counts(mesh.size, node):
         grown = devices > mesh.size
@@ -153,8 +192,10 @@ def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Overrides
                 change["mesh.ep"] = math.gcd(model.experts, tp * cp * dp)
             change |= {"hardware.devices": devices} if grown else {}
             if tp > mesh.tp == 1:
-                change["mesh.sequence_parallel"] = config.data.seq_len % (tp * cp) == 0
-            if dp != mesh.dp and config.train.micro_batch_size:
+                change["mesh.sequence_parallel"] = not (
+                    has_rows and config.data.seq_len % (tp * cp)
+                )
+            if dp != mesh.dp and has_rows and config.train.micro_batch_size:
                 change |= {"train.global_batch_size": total} | _smallest_microbatches(config, dp)
             with suppress(InputError):
                 # The estimate is quick, and spares the search the meshes that are far too small.
@@ -173,7 +214,7 @@ def _finer_splits(
     if model.backend.supports_tp:
         tps += [tp for tp in _TP if tp > mesh.tp and node % tp == 0]
     if model.backend.supports_cp and config.hardware.device == "cuda":
-        cps += [cp for cp in context_splits(config, devices) if cp > mesh.cp]
+        cps += [cp for cp in context_splits(config, model, devices) if cp > mesh.cp]
     for cp, dp, tp in product(cps, reversed(divisors(mesh.dp)), tps):
         pp, left = divmod(devices, tp * cp * dp)
         if not left and (devices > mesh.size or dp < mesh.dp or cp > mesh.cp):

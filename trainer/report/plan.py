@@ -14,6 +14,7 @@ from trainer.models.blocks.experts import routing_room
 from trainer.models.units import ModelSpec
 from trainer.planning.plan import Alternative, Plan
 from trainer.planning.search.explain import count, crossing, size
+from trainer.planning.steps.batching import Steps
 from trainer.report.drawing import draw
 from trainer.report.terminal import printable, table
 
@@ -26,6 +27,8 @@ _SOURCES = {
 _MOST_WIDTH = 100
 _MOST_DRAWN_ACTIONS = 50_000
 _HOSTS_NAMED = 2
+_COMMON_KEYS = ("mesh.", "train.global_batch_size")  # with which all runners-up start
+_WORTH_SAYING = 0.005  # of a step's tokens
 
 
 def show_plan(
@@ -49,6 +52,8 @@ def show_plan(
     drawable = sum(map(len, plan.layout.schedule.actions)) <= _MOST_DRAWN_ACTIONS
     if not brief and drawable and (stream.encoding or "utf").lower().startswith("utf"):
         Console(file=stream, width=width).print(draw(plan.timeline(), width), end="\n\n")
+    if examples := list(_examples(plan, brief)):
+        say(*(textwrap.fill(line, width) for line in examples))
     lines = [*_prediction(plan, brief), *(f"Warning: {text}" for text in _warnings(plan, hosts))]
     say(*(textwrap.fill(line, width, break_on_hyphens=False) for line in lines))
     if brief:
@@ -57,9 +62,9 @@ def show_plan(
     if plan.meshes:
         say(_alternatives("mesh, by a rough search", plan.meshes))
     if plan.runners_up:
-        mesh = [key for key in plan.runners_up[0].overrides if key.startswith("mesh.")]
-        title = f"runner-up, with {' '.join(mesh)}" if mesh else "runner-up"
-        say(_alternatives(title, plan.runners_up, len(mesh)))
+        common = [key for key in plan.runners_up[0].overrides if key.startswith(_COMMON_KEYS)]
+        title = f"runner-up, with {' '.join(common)}" if common else "runner-up"
+        say(_alternatives(title, plan.runners_up, len(common)))
     print(f"To pin this plan: {shlex.join(plan.pins)}", file=stream, flush=True)
 
 
@@ -76,11 +81,42 @@ def _heading(plan: Plan, model: ModelSpec) -> Iterator[str]:
         f"{''.join(f', {feature}' for feature in features)}"
     )
     chunks = f" with {schedule.chunks} chunks per stage" * (schedule.chunks > 1)
+    each = f"about {plan.steps.typical.tokens:,} tokens" if plan.steps else layout.micro_batch_size
     yield (
         f"{schedule.name}{chunks}, {schedule.microbatches} microbatch"
-        f"{'es' * (schedule.microbatches > 1)} of {layout.micro_batch_size}, "
+        f"{'es' * (schedule.microbatches > 1)} of {each}, "
         f"global batch {layout.global_batch_size}"
     )
+
+
+def _examples(plan: Plan, brief: bool) -> Iterator[str]:
+    """What a step of examples holds, and what bounds its microbatches."""
+    batching = plan.layout.batching
+    if not (batching and batching.max_tokens and (steps := plan.steps)):
+        return
+    counts = (steps.document_tokens, steps.computed_tokens, steps.trained_tokens)
+    yield "A step has about {} tokens in its documents, computes {} and trains on {}.".format(
+        *map(wording.whole, counts)
+    )
+    saved = 1 - steps.computed_tokens / max(1, steps.document_tokens)
+    possible = 1 - steps.distinct_tokens / max(1, steps.document_tokens)
+    if batching.share_prefixes and saved > _WORTH_SAYING:
+        yield (
+            f"Sharing prefixes saves {wording.percent(saved)} of the tokens. One microbatch for "
+            f"the whole step would save {wording.percent(possible)}."
+        )
+    elif possible > _WORTH_SAYING and not batching.share_prefixes:
+        yield f"No prefix is shared, although {wording.percent(possible)} of the tokens repeat one."
+    if brief:
+        return
+    limit = f"A microbatch holds at most {batching.max_tokens:,} tokens"
+    if steps.longest_document > batching.max_tokens:
+        limit += (
+            f", but a longer document has one of its own, of up to {steps.longest_document:,}, "
+            "and the memory is planned for that"
+        )
+    may_grow = Steps(batching, steps, plan.layout.mesh.dp).most_microbatches > batching.microbatches
+    yield f"{limit}.{' A step that does not fit gets more microbatches.' * may_grow}"
 
 
 def _contents(model: ModelSpec, units: range) -> str:
@@ -152,7 +188,7 @@ def _prediction(plan: Plan, brief: bool) -> Iterator[str]:
         stage = plan.stages[plan.fullest]
         yield (
             f"The fullest rank takes {size(stage.memory_gib)} of a budget of "
-            f"{size(stage.budget_gib)}."
+            f"{size(stage.budget_gib)}{', in the worst step' * bool(plan.steps)}."
         )
         if (ep := plan.layout.mesh.ep) > 1:
             yield (

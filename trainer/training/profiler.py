@@ -4,6 +4,8 @@ import gc
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -13,10 +15,11 @@ from trainer.backends.build import rank_context
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.data.sequences import Sequences
+from trainer.data.tree.microbatch import TokenTree
 from trainer.engine.devices import is_out_of_memory
 from trainer.errors import RunError
 from trainer.models.units import ModelSpec, Recompute
-from trainer.nn.batch import Batch, microbatches
+from trainer.nn.batch import Batch, microbatches, tree_batch
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import attach_accumulator, lay_end_to_end
 from trainer.nn.unit import RankContext, unit_class
@@ -31,14 +34,17 @@ _FEWEST_ROUNDS = 2
 _MOST_ROUNDS = 24
 _ENOUGH_S = 1.0
 
+# The positions of a typical row, or for examples a typical microbatch at each size.
+Contents = np.ndarray | dict[float, TokenTree]
+
 
 def measure_those_that_fit(
-    config: Config, model: ModelSpec, sizes: list[int], positions: np.ndarray, device: torch.device
-) -> dict[int, Profile]:
+    config: Config, model: ModelSpec, sizes: list[float], contents: Contents, device: torch.device
+) -> dict[float, Profile]:
     """The sizes are measured together, since they will be compared. The largest give way."""
     for count in range(len(sizes), 0, -1):
         try:
-            return measure(config, model, sizes[:count], positions, device)
+            return measure(config, model, sizes[:count], contents, device)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -47,7 +53,7 @@ def measure_those_that_fit(
             torch.cuda.empty_cache()
     raise RunError(
         f"The device ran out of memory while one unit of each kind was profiled, with microbatches "
-        f"of {sizes[0]}. Use partition=analytic, which plans from the hardware's rates and "
+        f"of {sizes[0]:.3g}. Use partition=analytic, which plans from the hardware's rates and "
         "profiles nothing. If another program holds some of the memory, end it first."
     )
 
@@ -55,10 +61,10 @@ def measure_those_that_fit(
 def measure(
     config: Config,
     model: ModelSpec,
-    sizes: Sequence[int],
-    positions: np.ndarray,
+    sizes: Sequence[float],
+    contents: Contents,
     device: torch.device,
-) -> dict[int, Profile]:
+) -> dict[float, Profile]:
     """Kinds and microbatch sizes take turns, so that a machine's drift falls on all alike."""
     mesh = Mesh.of(config.mesh)
     chosen = sorted(
@@ -87,15 +93,13 @@ def measure(
     for param in context.parameters.values():
         if param.requires_grad and "accumulator" not in vars(param):
             attach_accumulator(param, torch.zeros_like(param, dtype=torch.float32))
-    batches = {
-        size: _random_batch(model, size, positions, device).part(mesh.cp, 0) for size in sizes
-    }
+    batches = {size: _batch(model, size, contents, device).part(mesh.cp, 0) for size in sizes}
 
     state_bytes = 16 * sum(param.numel for param in model.params.values()) // (mesh.pp * mesh.tp)
     ballast = torch.zeros(0 if device.type == "cuda" else min(state_bytes, _CACHE_BYTES) // 4)
     for batch in batches.values():
         _round(context, variants[0], batch, ballast)
-    samples: dict[tuple[int, int, str], list[float]] = defaultdict(list)
+    samples: dict[tuple[float, int, str], list[float]] = defaultdict(list)
     began = clock()
     for turn in range(_MOST_ROUNDS):
         selective = turn % len(variants)
@@ -108,7 +112,7 @@ def measure(
         if turn + 1 >= _FEWEST_ROUNDS and clock() - began > _ENOUGH_S * len(sizes):
             break
 
-    def cost(size: int, unit: int, kind: str) -> UnitCost:
+    def cost(size: float, unit: int, kind: str) -> UnitCost:
         f, i, w, slower_i, rebuilt = (
             median(samples[size, unit, use] or [0.0])
             for use in ("F", "I", "W", "selective I", "recompute")
@@ -124,12 +128,17 @@ def measure(
     }
 
 
-def _random_batch(
-    model: ModelSpec, size: int, positions: np.ndarray, device: torch.device
-) -> Batch:
-    tokens = np.random.default_rng(0).integers(model.vocab or 2, size=(size, len(positions)))
-    sequences = Sequences(tokens, tokens, np.tile(positions, (size, 1)))
-    return microbatches(sequences, size, device, dropout_seed=(0, 0))[0]
+def _batch(model: ModelSpec, size: float, contents: Contents, device: torch.device) -> Batch:
+    """The tokens are random, so that a mixture's routing is even."""
+    draw = partial(np.random.default_rng(0).integers, model.vocab or 2)
+    if isinstance(contents, dict):
+        tokens = draw(size=len(contents[size]))
+        tree = replace(contents[size], tokens=tokens, next_tokens=tokens)
+        return tree_batch(tree, device, dropout_seed=(0, 0))
+    rows = round(size)
+    tokens = draw(size=(rows, len(contents)))
+    sequences = Sequences(tokens, tokens, np.tile(contents, (rows, 1)))
+    return microbatches(sequences, rows, device, dropout_seed=(0, 0))[0]
 
 
 def _round(

@@ -20,16 +20,16 @@ from trainer.checkpoint.collective_io import on_all, on_first
 from trainer.config.cache import cache_dir
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
-from trainer.data.prepare import peek
 from trainer.engine.devices import require_precision, usable_gpu
 from trainer.engine.kernels import attention_kernel, package_versions
 from trainer.engine.startup import tune_process
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import seed_of
 from trainer.parallel.world import World
-from trainer.planning.costs.documents import SAMPLED_SEQUENCES, visible_pairs
+from trainer.planning.costs.documents import first_rows, visible_pairs
 from trainer.planning.costs.table import Profile, UnitCost
-from trainer.planning.hardware import GIB, budget_bytes
+from trainer.planning.costs.workload import sampled_steps
+from trainer.planning.hardware import GIB, budget_bytes, resolve_hardware
 from trainer.planning.planner import micro_batch_sizes
 from trainer.runs.files import write_text
 from trainer.training import compiling, profiler
@@ -37,7 +37,7 @@ from trainer.training import compiling, profiler
 _PATIENCE_S = 30.0
 _MOST_ON_A_HOST = 4  # CPU ranks that profile, since each holds an embedding and a head meanwhile
 
-Profiles = dict[int, Profile]  # by microbatch size
+Profiles = dict[float, Profile]  # by microbatch size
 
 
 class Device(NamedTuple):
@@ -49,8 +49,8 @@ class Device(NamedTuple):
 
 
 class _Task(NamedTuple):
-    sizes: list[int]
-    positions: np.ndarray
+    sizes: list[float]
+    contents: profiler.Contents
     keys: list[str]  # each unit's cost key, on the rank that set the task
 
 
@@ -138,7 +138,10 @@ def _with_kernels(device: Device, config: Config, model: ModelSpec, place: torch
 
 def _task(config: Config, model: ModelSpec) -> _Task:
     keys = [unit.cost_key for unit in model.units]
-    return _Task(micro_batch_sizes(config, model), typical_positions(config, model), keys)
+    sizes = micro_batch_sizes(config, model)
+    at = partial(sampled_steps, resolve_hardware(config), model, Mesh.of(config.mesh))
+    trees = {size: steps.profiled_tree() for size in sizes if (steps := at(size))}
+    return _Task(sizes, trees or typical_positions(config, model), keys)
 
 
 def typical_positions(config: Config, model: ModelSpec) -> np.ndarray:
@@ -146,7 +149,7 @@ def typical_positions(config: Config, model: ModelSpec) -> np.ndarray:
     seq_len = config.data.seq_len
     if not (config.data.document_mask and model.backend.masks_documents):
         return np.arange(seq_len)
-    if (sample := peek(config, model.vocab, SAMPLED_SEQUENCES)) is None:
+    if (sample := first_rows(config, model)) is None:
         return np.arange(seq_len) % max(1, seq_len - 1)  # the costliest packed sequence
     pairs = visible_pairs(sample.positions)
     return sample.positions[np.abs(pairs - pairs.mean()).argmin()]
@@ -156,7 +159,7 @@ def _measure(
     config: Config, model: ModelSpec, task: _Task, place: torch.device, stand_ins: int
 ) -> Profiles:
     with _load_of(stand_ins), _notice_if_slow():
-        return profiler.measure_those_that_fit(config, model, task.sizes, task.positions, place)
+        return profiler.measure_those_that_fit(config, model, task.sizes, task.contents, place)
 
 
 @contextmanager
@@ -258,16 +261,24 @@ def _budgets_gib(config: Config, memories_gib: Sequence[float]) -> tuple[float, 
     return tuple(budget_bytes(each, Mesh.of(config.mesh), n) / GIB for n, each in enumerate(own))
 
 
-def _cache_path(config: Config, model: ModelSpec, task: _Task, device: Device, size: int) -> Path:
+def _cache_path(config: Config, model: ModelSpec, task: _Task, device: Device, size: float) -> Path:
     mesh = Mesh.of(config.mesh)
     key = seed_of(
         (__version__, torch.__version__, device.kind, device.busy, device.kernels),
         (size, config.data.seq_len, config.train.precision, config.optim.kind),
         (mesh.tp, mesh.sequence_parallel, mesh.cp, mesh.ep, config.model.compile is True),
         list(model.blocks),  # their keys cover adapters and 4-bit weights
-        np.flatnonzero(task.positions == 0).tolist(),
+        _shape(task.contents, size),
     )
     return cache_dir() / "profiles" / f"{key:014x}.json"
+
+
+def _shape(contents: profiler.Contents, size: float) -> list[object]:
+    """All of a profiled microbatch that its times depend on."""
+    if not isinstance(contents, dict):
+        return list(np.flatnonzero(contents == 0).tolist())
+    tree = contents[size]
+    return [len(tree), tree.edges.tolist(), tree.depths.tolist(), tree.spans.tolist()]
 
 
 def _cached(config: Config, model: ModelSpec, task: _Task, device: Device) -> Profiles:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer.models.blocks.block import Block, Footprint, Kernel, Microbatch, elementwise, products
 from trainer.models.blocks.residual import ResidualStream
@@ -81,6 +81,9 @@ class HeadBlock(_VocabularyBlock):
 
     def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
         yield from self.stream.norm_kernels(batch)
+        if batch.tree:  # the trained tokens are picked out, and their gradients put back
+            yield from elementwise(batch.boundary_bytes(self.stream.hidden), 2, 2)
+            batch = replace(batch, sequences=max(1, batch.targets) * batch.cp / batch.seq_len)
         pieces = math.ceil(batch.tokens / self.piece(batch.tokens, batch.tp, batch.cuda))
         yield from products(self.params, batch, pieces)
         logits = batch.tokens * self.vocab / batch.tp

@@ -1,7 +1,9 @@
 """Unit times from the hardware's rates: every kernel pays for its arithmetic and its traffic."""
 
+from collections.abc import Sequence
+
 from trainer.config.schema import Config
-from trainer.models.blocks.block import Block, Microbatch
+from trainer.models.blocks.block import Block, Microbatch, TreeSize
 from trainer.models.emulated import EmulatedBlock
 from trainer.models.units import ModelSpec
 from trainer.optimizers import optimizer_of
@@ -20,13 +22,45 @@ def analytic_profile(config: Config, model: ModelSpec, batch: Microbatch) -> Pro
     return Profile(units, 4 * values / rates.memory_bytes)
 
 
+def rescaled(
+    units: Sequence[UnitCost], config: Config, model: ModelSpec, old: Microbatch, new: Microbatch
+) -> tuple[UnitCost, ...]:
+    """Carry times that were measured on one microbatch to another, by the hardware's rates."""
+    before = analytic_profile(config, model, old).units
+    after = analytic_profile(config, model, new).units
+
+    def scaled(cost: UnitCost, key: str) -> UnitCost:
+        whole = after[key].whole_s / before[key].whole_s if before[key].whole_s else 1.0
+        times = zip(cost.to_json(), before[key].to_json(), after[key].to_json(), strict=True)
+        return UnitCost(*(time * (b / a if a else whole) for time, a, b in times))
+
+    return tuple(scaled(cost, unit.cost_key) for cost, unit in zip(units, model.units, strict=True))
+
+
+def tree_flops(model: ModelSpec, seq_len: int, tree: TreeSize) -> float:
+    """The forward's FLOPs as MFU counts them: attention twice, as if it were not causal."""
+    row = Microbatch(1, seq_len, 4)
+    batch = row.holding(tree)
+
+    def attention(block: Block, size: Microbatch) -> float:
+        return 2 * sum(k.flops for k in block.kernels(size) if k.flash and k.phase == "F")
+
+    def flops(block: Block) -> float:
+        tokens = tree.targets if block.kind == "head" else tree.tokens
+        as_rows = tokens * block.flops(seq_len)
+        return as_rows + attention(block, batch) - batch.sequences * attention(block, row)
+
+    by_key = {key: flops(block) for key, block in model.blocks.items()}
+    return sum(by_key[unit.cost_key] for unit in model.units)
+
+
 def _cost(block: Block, batch: Microbatch, rates: Rates) -> UnitCost:
     if isinstance(block, EmulatedBlock):
         return UnitCost(*block.seconds)
     seconds = dict.fromkeys("FIW", 0.0)
     selective_s = 0.0
     windowed = (getattr(block, "window", None) or batch.seq_len) < batch.seq_len
-    attention_flops = rates.window_flops if windowed else rates.attention_flops
+    attention_flops = rates.window_flops if windowed or batch.tree else rates.attention_flops
     for kernel in block.kernels(batch):
         if kernel.flash:
             taken_s = kernel.flops / attention_flops

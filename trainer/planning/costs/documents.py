@@ -8,17 +8,21 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainer.config.schema import Config
+from trainer.data.sequences import Sequences
+from trainer.errors import InputError
 from trainer.models.blocks.block import Block, Microbatch
 from trainer.models.units import ModelSpec
 from trainer.planning.costs.analytic import analytic_profile
 from trainer.planning.costs.rates import Rates, value_bytes
 from trainer.planning.plan import Plan
-from trainer.schedule.graph import Graph, delays_s
+from trainer.planning.steps import uneven
+from trainer.schedule.graph import Graph
 
 SAMPLED_SEQUENCES = 32
 _LARGEST_GROUP = 8  # of replicas, since each of their ranks reads the whole group's sequences
@@ -33,6 +37,16 @@ def visible_pairs(positions: Positions, window: int | None = None) -> NDArray[np
     return np.minimum(positions + 1, window or positions.shape[1]).sum(axis=1)
 
 
+def first_rows(config: Config, model: ModelSpec) -> Sequences | None:
+    """Return a sample of the training data, if that can be had at once."""
+    from trainer.data.peeking import peek_data  # most plans need none of the data's imports
+
+    with suppress(InputError, OSError):  # the step that needs damaged data reports it
+        if data := peek_data(config, model.vocab):
+            return data.read(0, SAMPLED_SEQUENCES)
+    return None
+
+
 def pair_share(config: Config, model: ModelSpec) -> float:
     """Return the share of causal attention's work that is left within the user's documents.
 
@@ -42,9 +56,7 @@ def pair_share(config: Config, model: ModelSpec) -> float:
     if not (data.document_mask and (data.path or data.dataset)):
         return 1.0
     if (key := repr((data, config.train.seed, config.model, model.vocab))) not in _pair_shares:
-        from trainer.data.prepare import peek  # most plans need none of the data's imports
-
-        sample = peek(config, model.vocab, SAMPLED_SEQUENCES)
+        sample = first_rows(config, model)
         whole = math.comb(data.seq_len + 1, 2)
         _pair_shares[key] = float(visible_pairs(sample.positions).mean()) / whole if sample else 1.0
     return _pair_shares[key]
@@ -153,21 +165,8 @@ def uneven_span_s(graph: Graph, plan: Plan, costs: Sequence[float]) -> float:
 
     The difference is attention's, so it falls on F and I alone.
     """
-    placement = graph.schedule.placement
     chunks = plan.chunk_costs
     varying = sum(f + i for f, i, _ in chunks) / sum(map(sum, chunks))
     factors = [max(0.0, 1 + (cost - 1) / varying) for cost in costs]
-    delays = delays_s(placement, plan.transfer_s)
-    free = [0.0] * graph.schedule.stages
-    made: dict[tuple[bool, int, int], float] = {}
-    for kind, chunk, n in graph.actions:
-        f, i, w = chunks[chunk]
-        stage = placement[chunk]
-        forward = kind == "F"
-        source = chunk - 1 if forward else chunk + 1
-        if kind != "W" and 0 <= source < len(placement):
-            free[stage] = max(free[stage], made[forward, source, n] + delays[min(chunk, source)])
-        free[stage] += (f if forward else i) * factors[n] * (kind != "W") + w * (kind in "WB")
-        if kind != "W":
-            made[forward, chunk, n] = free[stage]
-    return max(free)
+    times_s = [[(f * factor, i * factor, w) for factor in factors] for f, i, w in chunks]
+    return float(uneven.uneven_span_s(graph, times_s, plan.transfer_s))

@@ -26,14 +26,16 @@ _SHAPE_KEYS = ("family", "heads", "kv_heads", "head_dim", "mlp", "attention", "s
 class Measured:
     units: tuple[UnitCost, ...]  # on a healthy device, without recomputation or tp collectives
     slowness: tuple[float, ...]  # of each stage's slowest device; empty where it is not known
-    micro_batch_size: int
+    micro_batch_size: float  # for examples, the mean
     tp: int
 
     def to_json(self, config: Config, model: ModelSpec, layout: Layout) -> Json:
         return {
             "workload": _workload(config, model),
             "mesh": layout.mesh.named() | {"tp": self.tp},
-            "micro_batch_size": self.micro_batch_size,
+            "micro_batch_size": layout.mean_microbatch_size
+            if layout.batching
+            else self.micro_batch_size,
             "slowness": list(self.slowness),
             "units_s": [[float(f"{time:.6g}") for time in u.to_json()] for u in self.units],
         }
@@ -87,8 +89,8 @@ def from_run(config: Config, model: ModelSpec) -> Measured:
                 )
         units = tuple(UnitCost.from_json([*map(_positive, times)]) for times in record["units_s"])
         slowness = tuple(max(1.0, _positive(factor)) for factor in record["slowness"])
-        size = int(record["micro_batch_size"])
-        if len(units) != len(model.units) or len(slowness) != mesh["pp"] or size < 1:
+        size = _positive(record["micro_batch_size"])
+        if len(units) != len(model.units) or len(slowness) != mesh["pp"] or not size:
             raise ValueError("wrong sizes")
         same_mesh = ours.pp in (None, mesh["pp"]) and ours.dp in (None, mesh["dp"])
     except (KeyError, TypeError, ValueError):

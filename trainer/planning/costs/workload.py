@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.models.blocks.block import Microbatch
 from trainer.models.units import ModelSpec, Recompute
-from trainer.planning.costs.analytic import analytic_profile
+from trainer.planning.costs.analytic import analytic_profile, rescaled
 from trainer.planning.costs.collectives import Collectives, collectives
 from trainer.planning.costs.documents import pair_share
 from trainer.planning.costs.rates import Rates, value_bytes
@@ -20,6 +20,10 @@ from trainer.planning.memory.activations import StashTable
 from trainer.planning.memory.state import ModelState, ParamShare
 from trainer.planning.plan import Plan
 from trainer.planning.search.partition import Bounds, balanced
+from trainer.planning.steps.batching import Steps, sizes_of, steps_at, varying_sizes
+from trainer.planning.steps.sample import sample_of, with_batch_settled
+from trainer.planning.steps.uneven import mean_span_s
+from trainer.schedule.graph import Graph
 
 _MODES: dict[str, tuple[Recompute, ...]] = {
     "auto": ("none", "selective", "full"),
@@ -29,7 +33,7 @@ _MODES: dict[str, tuple[Recompute, ...]] = {
 }
 
 
-def microbatch(config: Config, model: ModelSpec, mesh: Mesh, sequences: int) -> Microbatch:
+def microbatch(config: Config, model: ModelSpec, mesh: Mesh, sequences: float) -> Microbatch:
     """Describe a microbatch of so many sequences, as the blocks price it."""
     cuda = config.hardware.device == "cuda"
     asked = config.model.compile
@@ -48,7 +52,8 @@ def microbatch(config: Config, model: ModelSpec, mesh: Mesh, sequences: int) -> 
 
 def _rated_profile(config: Config, model: ModelSpec, mesh: Mesh, batch: Microbatch) -> Profile:
     """The analytic times on the fastest stage's device, and how much slower the others are."""
-    batch = replace(batch, pair_share=pair_share(config, model))
+    if not batch.tree:
+        batch = replace(batch, pair_share=pair_share(config, model))
     if not (stages := unlike_stages(config, mesh)):
         return analytic_profile(config, model, batch)
     profiles = [analytic_profile(own, model, batch) for own in stages]
@@ -57,11 +62,22 @@ def _rated_profile(config: Config, model: ModelSpec, mesh: Mesh, batch: Microbat
     return replace(profiles[slowness.index(1.0)], slowness=slowness)
 
 
+def sampled_steps(config: Config, model: ModelSpec, mesh: Mesh, size: float) -> Steps | None:
+    """The data's steps in microbatches of so many sequences on average, or None for rows."""
+    if not (sample := sample_of(config, model, mesh.dp)):
+        return None
+    count = round(sample.global_batch_size / mesh.dp / size)
+    return steps_at(with_batch_settled(config, model, mesh.dp), model, mesh, sample, count)
+
+
 class Workload:
     """Unit times come from `units`, else from `profile`, else from the hardware's rates.
 
     `slowness` is all that each stage is slower by, where that has been measured. Otherwise it is
     `rated`, the part that the kinds of device explain.
+
+    `size` is the number of sequences in a microbatch. With `steps`, which are those of examples, it
+    is a mean. Times are then those of the typical microbatch, and bytes those of the fullest.
     """
 
     def __init__(
@@ -69,19 +85,28 @@ class Workload:
         config: Config,
         model: ModelSpec,
         mesh: Mesh,
-        micro_batch_size: int,
+        size: float,
         profile: Profile | None = None,
         units: Sequence[UnitCost] | None = None,
         slowness: Sequence[float] = (),
+        steps: Steps | None = None,
     ) -> None:
         self.config = config
         self.model = model
         self.mesh = mesh
-        self.batch = microbatch(config, model, mesh, micro_batch_size)
+        self.size = size
+        self.steps = steps
+        self.batch = self.fullest = microbatch(config, model, mesh, size)
+        if steps:
+            self.batch = self.batch.holding(steps.sizes.typical)
+            self.fullest = self.batch.holding(steps.fullest)
         self.emulated = not model.backend.computes
         self.source = "measured" if units else "profiled" if profile else "analytic"
         profile = profile or _rated_profile(config, model, mesh, self.batch)
         self.units = tuple(units or (profile.units[unit.cost_key] for unit in model.units))
+        if steps and self.source == "profiled":
+            profiled = self.batch.holding(steps.profiled_size())
+            self.units = rescaled(self.units, config, model, profiled, self.batch)
         self.update_s = profile.optimizer_s_per_param
         self.rated = profile.slowness or (1.0,) * mesh.pp
         self.slowness = tuple(slowness) if len(slowness) == mesh.pp else self.rated
@@ -90,6 +115,7 @@ class Workload:
         if profile.budgets_gib and not config.memory.budget_gib:
             self.budgets = tuple(GIB * size for size in profile.budgets_gib)
         self.boundary_bytes = model.boundary_bytes(self.batch)
+        self.buffer_bytes = model.boundary_bytes(self.fullest)
         self.modes = _MODES[config.memory.kind]
         self.state = ModelState(config, model, mesh)
         self._add_collectives()
@@ -101,7 +127,22 @@ class Workload:
         self.balanced = cache(self._balanced)
         self.estimates_s: dict[object, float] = {}  # kept here by lower_bounds.estimate_s
         self.mixed = 0  # how many choices of recomputation have been weighed against a budget
-        self.stashes = StashTable(model, self.batch, self._extra_s, self.span_key)
+        self.stashes = StashTable(model, self.fullest, self._extra_s, self.span_key)
+
+    @classmethod
+    def of_data(
+        cls,
+        config: Config,
+        model: ModelSpec,
+        mesh: Mesh,
+        size: float,
+        profile: Profile | None = None,
+        units: Sequence[UnitCost] | None = None,
+        slowness: Sequence[float] = (),
+    ) -> "Workload":
+        """The workload of the config's data, whether that is rows or examples."""
+        steps = sampled_steps(config, model, mesh, size)
+        return cls(config, model, mesh, size, profile, units, slowness, steps)
 
     @classmethod
     def of_plan(
@@ -111,21 +152,87 @@ class Workload:
         plan: Plan,
         units: Sequence[UnitCost] | None = None,
         slowness: Sequence[float] = (),
+        growth: float = 1.0,
+        count: int | None = None,
     ) -> "Workload":
-        """The workload of a plan, with its budgets and kinds of device, and any other times."""
+        """The workload of a plan, with its budgets and kinds of device, and any other times.
+
+        Steps of examples can have `growth` times the sequences, and another `count` of
+        microbatches. The times are given for the plan's own, and no data is read.
+        """
         layout = plan.layout
+        mesh = layout.mesh
         config = replace(config, model=replace(config.model, compile=layout.compiled))
-        work = cls(
-            resolve_hardware(config),
-            model,
-            layout.mesh,
-            layout.micro_batch_size,
-            units=units or plan.unit_costs,
-            slowness=slowness or plan.rated,
-        )
+        config = resolve_hardware(config)
+        units = units or plan.unit_costs
+        size = layout.mean_microbatch_size
+        steps = None
+        if plan.steps and layout.batching:
+            steps = Steps(layout.batching, plan.steps, mesh.dp)
+            if growth != 1 or count:
+                steps = steps.resized(growth, count, mesh)
+                row = microbatch(config, model, mesh, 1)
+                sizes = (row.holding(plan.steps.typical), row.holding(steps.sizes.typical))
+                units = rescaled(units, config, model, *sizes)
+            size = growth * layout.global_batch_size / (mesh.dp * steps.batching.microbatches)
+        work = cls(config, model, mesh, size, None, units, slowness or plan.rated, steps)
         work.rated = plan.rated
         work.budgets = tuple(GIB * stage.budget_gib for stage in plan.stages)
         return work
+
+    def global_batch_size(self, microbatches: int) -> int:
+        """That of a step of so many microbatches, which for examples is always the same."""
+        count = self.steps.batching.microbatches if self.steps else microbatches
+        return round(self.size * count * self.mesh.dp)
+
+    def step_tokens(self, microbatches: int) -> float:
+        """The tokens that throughput counts, which for examples are those of all documents."""
+        if self.steps:
+            return self.steps.sizes.document_tokens
+        return self.global_batch_size(microbatches) * self.config.data.seq_len
+
+    def other_counts(self, schedule: str) -> set[int]:
+        """The numbers of microbatches that must fit too: a ramp's, and those of larger steps."""
+        ramp = [size for _, size in self.config.train.batch_ramp]
+        if not (steps := self.steps):
+            return {size // round(self.size * self.mesh.dp) for size in ramp}
+        total = self.global_batch_size(steps.sizes.microbatches)
+        phases = [steps, *(steps.resized(size / total, None, self.mesh) for size in set(ramp))]
+        return set().union(*(each.telling_counts(schedule, self.mesh.pp) for each in phases))
+
+    def stretch(self, graph: Graph) -> float:
+        """How many times as long the sampled steps take as one of typical microbatches."""
+        if not (self.steps and self.steps.sample):
+            return self.steps.sizes.stretch if self.steps else 1.0
+        placement = graph.schedule.placement
+        bounds = np.array(self.balanced(placement))
+        slow = np.array(self.slowness)[list(placement), None]
+        times_s = slow * self.times(bounds, graph.schedule.split)
+        slopes_s = slow[..., None] * np.diff(self._slope_ends_s[bounds], axis=0)
+        transfer_s = self.transfer_s(placement)
+        means = varying_sizes(self.steps.sizes.typical)[:, None, None]
+        steps = [sizes_of(layout) / means for layout in self.steps.layouts]
+        even_s = graph.span_s(times_s.tolist(), transfer_s)
+        return mean_span_s(graph, times_s, slopes_s, transfer_s, steps) / even_s
+
+    @cached_property
+    def _slope_ends_s(self) -> np.ndarray:
+        """What twice the tokens, pairs or targets add to F, I and W, summed along the units."""
+        typical = self.batch.tree
+        assert typical
+        doubled = (
+            typical._replace(tokens=2 * typical.tokens),
+            typical._replace(pairs=2 * typical.pairs),
+            typical._replace(targets=2 * typical.targets),
+        )
+        times_s = np.array([cost.to_json()[:3] for cost in self.units])
+        slopes_s = []
+        for size in doubled:
+            costs = rescaled(
+                self.units, self.config, self.model, self.batch, self.batch.holding(size)
+            )
+            slopes_s.append(np.array([cost.to_json()[:3] for cost in costs]) - times_s)
+        return np.cumsum([np.zeros((3, 3)), *np.stack(slopes_s, axis=-1)], axis=0)
 
     def _add_collectives(self) -> None:
         model = self.model

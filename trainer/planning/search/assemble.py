@@ -1,11 +1,14 @@
 """Turns the winner of the search into a checked Plan."""
 
+from dataclasses import replace
+from math import ceil
 from statistics import fmean
 
 from trainer.config.keys import show
+from trainer.planning.costs.analytic import tree_flops
 from trainer.planning.hardware import GIB, unlike_stages
 from trainer.planning.plan import Layout, Plan, Prediction, StagePlan
-from trainer.planning.search.options import budget_override, mesh_overrides
+from trainer.planning.search.options import batch_overrides, budget_override, mesh_overrides
 from trainer.planning.search.trial import Candidate
 from trainer.schedule.checker import check
 from trainer.schedule.simulator import peak_stash
@@ -18,18 +21,20 @@ def assemble(candidate: Candidate) -> Plan:
     assert trial.programs
     check(trial.schedule, trial.programs)
     stashes = (candidate.loads[stage].stashes[n] for stage, n in trial.slots)
+    total = work.global_batch_size(trial.schedule.microbatches)
     layout = Layout(
         work.mesh,
         trial.schedule,
         trial.programs,
         candidate.bounds,
         tuple(mode for stash in stashes for mode in stash.recompute),
-        work.batch.sequences,
+        ceil(total / (work.mesh.dp * trial.schedule.microbatches)),
         work.state.zero,
         work.batch.compiled,
         candidate.costs,
         trial.transfer_s,
-        global_batch_size=int(work.batch.sequences) * trial.schedule.microbatches * work.mesh.dp,
+        global_batch_size=total,
+        batching=work.steps.batching if work.steps else None,
     )
     cuts = tuple(map(work.model.cut, candidate.bounds[1:-1]))
     stages = _stages(candidate, layout)
@@ -46,6 +51,7 @@ def assemble(candidate: Candidate) -> Plan:
         predicted=_prediction(candidate, layout, stages),
         pins=_pins(candidate, layout, cuts),
         rated=work.rated,
+        steps=replace(work.steps.sizes, stretch=trial.stretch) if work.steps else None,
     )
 
 
@@ -84,9 +90,13 @@ def _prediction(candidate: Candidate, layout: Layout, stages: tuple[StagePlan, .
     model = candidate.trial.workload.model
     step_s = candidate.step_s
     devices = layout.mesh.size
-    tokens_per_s = layout.global_batch_size * config.data.seq_len / step_s if step_s else 0.0
+    tokens = candidate.trial.workload.step_tokens(layout.schedule.microbatches)
+    tokens_per_s = tokens / step_s if step_s else 0.0
     passes = 2 if config.lora.rank else 3  # frozen weights need no gradient
     flops = sum(unit.block.flops(config.data.seq_len) for unit in model.units)
+    if typical := candidate.trial.workload.batch.tree:
+        runs = layout.schedule.microbatches * layout.mesh.dp
+        flops = runs * tree_flops(model, config.data.seq_len, typical) / max(1, tokens)
     tflops = passes * flops * tokens_per_s / devices / 1e12
     peak = config.hardware.peak_tflops
     if config.hardware.stages:
@@ -107,8 +117,7 @@ def _pins(candidate: Candidate, layout: Layout, cuts: tuple[float, ...]) -> tupl
     memory = candidate.trial.workload.config.memory
     pins = list(mesh_overrides(mesh, candidate.trial.workload.model))
     pins += [f"schedule={schedule.name}", f"schedule.chunks={schedule.chunks}"]
-    pins += [f"schedule.microbatches={schedule.microbatches}"]
-    pins += [f"train.micro_batch_size={layout.micro_batch_size}"]
+    pins += batch_overrides(candidate.trial.workload.config, layout)
     if cuts:
         pins += ["partition=manual", f"partition.cuts={show(list(cuts))}"]
     if set(layout.recompute) == {"none"}:

@@ -103,7 +103,7 @@ class CutSearch:
     def _confirm(self, candidate: Candidate) -> Candidate:
         """Count a small layout's transfer buffers, if they could decide what fits."""
         most = (self.option.microbatches + SENDS_IN_FLIGHT) * 2 * self.option.chunks
-        close = 0 <= min(candidate.rooms_bytes) < most * self.work.boundary_bytes
+        close = 0 <= min(candidate.rooms_bytes) < most * self.work.buffer_bytes
         return candidate.with_buffers() if close and self.trial.size <= FEW_ACTIONS else candidate
 
     def balance(self) -> None:

@@ -1,6 +1,7 @@
 """Why the winner won, and what holds it back."""
 
 import math
+from collections.abc import Iterator
 from statistics import fmean
 
 from trainer.planning.costs.workload import Workload
@@ -8,12 +9,14 @@ from trainer.planning.hardware import GIB
 from trainer.planning.plan import Alternative, Plan
 from trainer.planning.search.joint import SearchResult
 from trainer.planning.search.lower_bounds import least_budget_bytes
-from trainer.planning.search.options import Option, budget_override
+from trainer.planning.search.options import Option, batching_overrides, budget_override
 from trainer.planning.search.trial import Candidate
+from trainer.planning.steps.sample import AssumedSample
 
 _RUNNERS_UP = 6
 _WORTH_NAMING = 0.005
 _LARGE_BUBBLE = 0.25
+_MUCH_SHARED = 1.1  # a step's tokens over its distinct ones
 _FILLING = 4  # microbatches per stage, which keep even 1F1B's bubble under a fifth
 
 
@@ -37,6 +40,7 @@ def step_parts(candidate: Candidate) -> dict[str, float]:
     loads = candidate.loads
     microbatches = candidate.trial.schedule.microbatches
     span_s = max(candidate.ends_s)
+    even_s = span_s / candidate.trial.stretch
     busy_s = microbatches * fmean(load.work_s for load in loads)
     recompute_s = microbatches * fmean(sum(s.extra_s for s in load.stashes) for load in loads)
     share = microbatches / len(loads)
@@ -48,7 +52,8 @@ def step_parts(candidate: Candidate) -> dict[str, float]:
     update_s = max(load.optimizer_s for load in loads)
     return {
         "arithmetic": busy_s - recompute_s - tp_s - cp_s - ep_s,
-        "the bubble": span_s - microbatches * candidate.slowest_s,
+        "the bubble": even_s - microbatches * candidate.slowest_s,
+        "uneven microbatches": span_s - even_s,
         "uneven stages": microbatches * candidate.slowest_s - busy_s,
         "recomputation": recompute_s,
         "tensor-parallel collectives": tp_s,
@@ -76,11 +81,12 @@ def limit(candidate: Candidate) -> str:
 def _larger_batch(candidate: Candidate) -> str:
     work = candidate.trial.workload
     now = candidate.trial.schedule.microbatches
-    each = work.batch.sequences * work.mesh.dp
+    total = work.global_batch_size(now)
     enough = _FILLING * work.mesh.pp
+    filling = math.ceil(enough * total / now)
     return (
-        f" train.global_batch_size={now * each} leaves each pipeline {now} "
-        f"microbatch{'es' * (now > 1)}; {enough * each} would fill it with {enough}."
+        f" train.global_batch_size={total} leaves each pipeline {now} "
+        f"microbatch{'es' * (now > 1)}; {filling} would fill it with {enough}."
     ) * (now < enough)
 
 
@@ -93,7 +99,17 @@ def lost_by(loser: Candidate, winner: Candidate, work_ratio: float = 1.0) -> str
     ours = step_parts(winner)
     theirs = step_parts(loser)
     cause = max(ours, key=lambda part: theirs[part] * work_ratio - ours[part])
-    return f"{behind:.1%} slower: {'more, smaller operations' if cause == 'arithmetic' else cause}"
+    if cause == "arithmetic":
+        ratio = _computed_tokens(loser) * work_ratio / _computed_tokens(winner)
+        cause = "less is shared" if ratio > 1 + behind / 2 else "more, smaller operations"
+    return f"{behind:.1%} slower: {cause}"
+
+
+def _computed_tokens(candidate: Candidate) -> float:
+    work = candidate.trial.workload
+    if work.steps:
+        return work.steps.sizes.computed_tokens
+    return work.step_tokens(candidate.trial.schedule.microbatches)
 
 
 def _of_budget(needed_bytes: float, budget_bytes: float) -> str:
@@ -121,11 +137,18 @@ def _not_simulated(work: Workload, option: Option, behind: float) -> str:
     return f"not simulated; at most {max(0.0, -behind):.1%} faster"
 
 
-def option_overrides(option: Option) -> tuple[str, ...]:
+def option_overrides(option: Option, work: Workload) -> tuple[str, ...]:
+    batch: tuple[str, ...] = (f"train.micro_batch_size={option.micro_batch_size}",)
+    total = []
+    if work.steps:
+        batch = batching_overrides(work.steps.batching)
+        # Without this key, schedule.microbatches would set the global batch.
+        total = [f"train.global_batch_size={work.global_batch_size(option.microbatches)}"]
     return (
+        *total,
         f"schedule={option.schedule}",
         *([f"schedule.chunks={option.chunks}"] if option.chunks > 1 else []),
-        f"train.micro_batch_size={option.micro_batch_size}",
+        *batch,
     )
 
 
@@ -133,30 +156,54 @@ def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ..
     """The best of each other schedule, and the winning schedule's next best."""
     schedule = winner.trial.schedule
     work = winner.trial.workload
-    chosen = Option(schedule.name, schedule.chunks, schedule.microbatches, work.batch.sequences)
+    chosen = Option(schedule.name, schedule.chunks, schedule.microbatches, work.size)
     rows: dict[str, Alternative] = {}
     for option, other in sorted(result.tried.items(), key=lambda item: item[1].merit):
         if option != chosen and option.schedule not in rows:
             step_s = None if other.excess_bytes else other.step_s
             verdict = _shortfall(other) if other.excess_bytes else lost_by(other, winner)
             rows[option.schedule] = Alternative(
-                option_overrides(option), step_s, other.peak_bytes / GIB, verdict
+                option_overrides(option, other.trial.workload),
+                step_s,
+                other.peak_bytes / GIB,
+                verdict,
             )
     for option, lower_bound_s in sorted(result.lower_bounds_s.items(), key=lambda item: item[1]):
         if option.schedule not in rows and winner.step_s:
             behind = lower_bound_s / winner.step_s - 1
             verdict = _not_simulated(result.workloads[option], option, behind)
             step_s = lower_bound_s if behind < math.inf else None
-            rows[option.schedule] = Alternative(option_overrides(option), step_s, None, verdict)
+            overrides = option_overrides(option, result.workloads[option])
+            rows[option.schedule] = Alternative(overrides, step_s, None, verdict)
     return tuple(rows.values())[:_RUNNERS_UP]
 
 
 def warnings(work: Workload) -> tuple[str, ...]:
     mesh = work.mesh
     node = work.rates.devices_per_node
-    if mesh.size > node and node % mesh.tp and work.config.hardware.device == "cuda":
-        return (crossing(mesh.tp, node),)
-    return ()
+    crosses = mesh.size > node and node % mesh.tp and work.config.hardware.device == "cuda"
+    return (*([crossing(mesh.tp, node)] if crosses else []), *_about_examples(work))
+
+
+def _about_examples(work: Workload) -> Iterator[str]:
+    if not (work.steps and (sample := work.steps.sample)):
+        return
+    if isinstance(sample, AssumedSample):
+        yield (
+            "The data is not prepared, so this plan assumes that each sequence is one document of "
+            f"{sample.bounds.longest_document:,} tokens, and that nothing is shared. Run "
+            "`stagewise prepare` with the same overrides, and plan again."
+        )
+    ratio = sample.document_tokens / max(1, sample.distinct_tokens)
+    if (why := work.model.why_unshared) and ratio > _MUCH_SHARED:
+        joined = (
+            " data.turns=joined is cheaper: it makes one document of each chat, and so trains "
+            "earlier turns in the form that the template gives them in the history."
+        )
+        yield (
+            f"This model cannot share prefixes, because {why}. So a step computes {ratio:.1f} "
+            f"times its distinct tokens.{joined * sample.has_split_chats}"
+        )
 
 
 def crossing(tp: int, node: int) -> str:

@@ -10,8 +10,9 @@ from trainer.config.batch import MAX_ACTIONS
 from trainer.planning.costs.workload import Workload
 from trainer.planning.search import lower_bounds
 from trainer.planning.search.cutting import FEW_ACTIONS, CutSearch, Effort, starts
-from trainer.planning.search.options import PLAINEST, Option, batch_shapes, schedules
+from trainer.planning.search.options import PLAINEST, Option, row_shapes, schedules
 from trainer.planning.search.trial import Candidate
+from trainer.planning.steps.batching import HOLDS_ALL
 
 NEAR_TIE = 1.005
 _FIRST_EFFORT = 6_000
@@ -38,11 +39,17 @@ def _options(workloads: Sequence[Workload]) -> list[tuple[Workload, Option]]:
     config = workloads[0].config
     model = workloads[0].model
     mesh = workloads[0].mesh
-    counts = batch_shapes(config, model, mesh)
+    kinds = schedules(config, model, mesh)
+    if not workloads[0].steps:
+        counts = row_shapes(config, model, mesh)
+    else:
+        counts = {work.size: work.steps.sizes.microbatches for work in workloads if work.steps}
+        # It is never the fastest, and would have to hold the whole of the largest step.
+        kinds = [kind for kind in kinds if kind[0] != HOLDS_ALL] or kinds
     options = [
-        (work, Option(name, chunks, counts[work.batch.sequences], work.batch.sequences))
+        (work, Option(name, chunks, counts[work.size], work.size))
         for work in workloads
-        for name, chunks in schedules(config, model, mesh)
+        for name, chunks in kinds
     ]
     return [(work, option) for work, option in options if option.actions(mesh.pp) <= MAX_ACTIONS]
 

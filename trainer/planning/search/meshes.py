@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, product
 
-from trainer.config.batch import resolve_batch
 from trainer.config.keys import either, show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
@@ -25,6 +24,7 @@ from trainer.planning.search.options import (
     schedules,
 )
 from trainer.planning.search.trial import Candidate
+from trainer.planning.steps.sample import has_examples, sample_of, with_batch_settled
 
 _CPU_STAGES = 2
 _RANKED = 6
@@ -34,11 +34,16 @@ _LEAST_CP_TOKENS = 4096  # of a sequence on each rank, where the search may divi
 _MOST_EXPERT_SPLITS = 2  # that are searched with one pp, tp, cp and dp
 
 
+def smallest_workload(config: Config, model: ModelSpec, mesh: Mesh) -> Workload:
+    """The workload that needs least memory."""
+    return Workload.of_data(config, model, mesh, min(batch_shapes(config, model, mesh)))
+
+
 def analytic_workloads(config: Config, model: ModelSpec, mesh: Mesh) -> list[Workload]:
     """Return a workload for each open microbatch size, except those that plainly cannot win."""
     smallest, *sizes = batch_shapes(config, model, mesh)
-    first = Workload(config, model, mesh, smallest)
-    others = [Workload(config, model, mesh, size) for size in sizes if first.room_bytes > 0]
+    first = Workload.of_data(config, model, mesh, smallest)
+    others = [Workload.of_data(config, model, mesh, size) for size in sizes if first.room_bytes > 0]
     hopeful = sorted(others, key=lambda work: estimate_s([work]))[: _MOST_SIZES - 1]
     return [first, *(work for work in others if work in hopeful)]
 
@@ -51,7 +56,8 @@ def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
     if reason := _against_cp(model, mesh.cp, mesh.tp):
         allowed = [str(cp) for cp in range(1, 65) if not _against_cp(model, cp, mesh.tp)]
         raise InputError(f"mesh.cp={mesh.cp} {reason}. Use mesh.cp={either(allowed)}.")
-    _check_tokens(config.data.seq_len, mesh, model)
+    if not has_examples(config, model):  # their microbatches are rounded to suit the mesh
+        _check_tokens(config.data.seq_len, mesh, model)
     _check_experts(model, mesh)
     _check_stage_lists(config, mesh)
     batch_shapes(config, model, mesh)
@@ -194,7 +200,7 @@ def _factors(config: Config, model: ModelSpec) -> Iterator[tuple[int, int, int, 
     tps = [tp for tp in divisors(devices) if node % tp == 0] if weigh_tp else [1]
     if asked.pp and asked.dp:
         tps = [max(1, devices // (asked.pp * asked.dp * cp))]
-    cps = context_splits(config, devices) if weigh_cp else [cp]
+    cps = context_splits(config, model, devices) if weigh_cp else [cp]
     for cp, tp in product(cps, [asked.tp] if asked.tp else tps):
         stages = [asked.pp] if asked.pp else divisors(devices)
         for pp in sorted(stages, key=lambda pp: pp < _CPU_STAGES):
@@ -203,9 +209,11 @@ def _factors(config: Config, model: ModelSpec) -> Iterator[tuple[int, int, int, 
                 yield pp, tp, dp, cp
 
 
-def context_splits(config: Config, devices: int) -> list[int]:
+def context_splits(config: Config, model: ModelSpec, devices: int) -> list[int]:
     """The values of mesh.cp that are worth weighing on so many devices."""
-    most = max(1, config.data.seq_len // _LEAST_CP_TOKENS)
+    sample = sample_of(config, model, config.mesh.dp or 1)
+    longest = sample.bounds.longest_document if sample else config.data.seq_len
+    most = max(1, longest // _LEAST_CP_TOKENS)
     return [cp for cp in divisors(devices) if cp <= most]
 
 
@@ -213,7 +221,7 @@ def _promising(config: Config, model: ModelSpec, meshes: list[Mesh]) -> list[Mes
     """Of meshes that differ only in ep, keep the few that are estimated to be fastest."""
 
     def step_s(mesh: Mesh) -> float:
-        return estimate_s([Workload(config, model, mesh, min(batch_shapes(config, model, mesh)))])
+        return estimate_s([smallest_workload(config, model, mesh)])
 
     kept = []
     for _, group in groupby(meshes, key=lambda mesh: replace(mesh, ep=1)):
@@ -230,7 +238,10 @@ def rank_meshes(
     """Return the best few meshes that fit, ranked by their analytic time per sequence."""
     meshes = _promising(config, model, meshes)
     workloads = {mesh: analytic_workloads(config, model, mesh) for mesh in meshes}
-    batches = {mesh: resolve_batch(config, mesh.dp).train.global_batch_size or 1 for mesh in meshes}
+    batches = {
+        mesh: with_batch_settled(config, model, mesh.dp).train.global_batch_size or 1
+        for mesh in meshes
+    }
     best: dict[Mesh, Candidate] = {}
     for mesh in sorted(meshes, key=lambda mesh: estimate_s(workloads[mesh]) / batches[mesh]):
         if len(best) == count + _SPARE_SEARCHES:

@@ -10,9 +10,13 @@ from trainer.config.batch import resolve_batch, within_action_limit
 from trainer.config.keys import MAX_MICROBATCHES, show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config, TrainConfig
+from trainer.data.tree.batching import Batching
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
+from trainer.planning.plan import Layout
 from trainer.planning.search.partition import Bounds, uniform
+from trainer.planning.steps.batching import open_counts
+from trainer.planning.steps.sample import sample_of
 from trainer.schedule import registry
 from trainer.schedule.actions import Schedule
 
@@ -24,7 +28,7 @@ class Option(NamedTuple):
     schedule: str
     chunks: int
     microbatches: int
-    micro_batch_size: int
+    micro_batch_size: float  # for examples, the mean
 
     def build(self, stages: int) -> Schedule:
         return registry.build(self.schedule, stages, self.microbatches, self.chunks)
@@ -62,13 +66,46 @@ def budget_override(budgets_gib: Sequence[float], digits: int) -> str:
     return "memory.budget_gib=" + (each[0] if len(set(each)) == 1 else f"[{','.join(each)}]")
 
 
+def batching_overrides(batching: Batching) -> tuple[str, ...]:
+    return (
+        f"schedule.microbatches={batching.microbatches}",
+        f"train.micro_batch_tokens={batching.max_tokens}",
+    )
+
+
+def batch_overrides(config: Config, layout: Layout) -> tuple[str, ...]:
+    """The overrides that give the layout's global batch and microbatches."""
+    if not layout.batching:
+        count = layout.schedule.microbatches
+        return f"schedule.microbatches={count}", f"train.micro_batch_size={layout.micro_batch_size}"
+    unset = ["train.micro_batch_size=null"] if config.train.micro_batch_size else []
+    total = f"train.global_batch_size={layout.global_batch_size}"
+    return (*batching_overrides(layout.batching), total, *unset)
+
+
 def divisors(number: int) -> list[int]:
     low = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
     return sorted({*low, *(number // n for n in low)})
 
 
-def batch_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[int, int]:
-    """The number of microbatches at each size that keeps the global batch, and divides a ramp's."""
+def batch_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[float, int]:
+    """The number of microbatches at each of the open sizes, the smallest first."""
+    if not (sample := sample_of(config, model, mesh.dp)):
+        return row_shapes(config, model, mesh)
+    counts = open_counts(resolve_batch(config, mesh.dp, True), model, mesh, sample)
+    shapes = {sample.global_batch_size / mesh.dp / count: count for count in reversed(counts)}
+    return _within_action_limit(config, model, mesh, shapes)
+
+
+def _within_action_limit(
+    config: Config, model: ModelSpec, mesh: Mesh, counts: dict[float, int]
+) -> dict[float, int]:
+    plainest = Option(*schedules(config, model, mesh)[0], 1, 1)
+    return within_action_limit(counts, mesh.pp, plainest.actions(mesh.pp))
+
+
+def row_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[float, int]:
+    """The same for rows, whose sizes must keep the global batch, and divide a ramp's."""
     train = resolve_batch(config, mesh.dp).train
     assert train.global_batch_size
     _check_ramp(train, mesh.dp)
@@ -77,18 +114,32 @@ def batch_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[int, int]
     sizes = (
         [train.micro_batch_size] if train.micro_batch_size else divisors(gcd(*batches) // mesh.dp)
     )
-    most = {size: largest // size for size in sizes if largest // size <= MAX_MICROBATCHES}
+    sizes = _within_token_limit(config, sizes)
+    most: dict[float, int] = {n: largest // n for n in sizes if largest // n <= MAX_MICROBATCHES}
     if not most:
         raise InputError(
             f"train.batch_ramp={show(train.batch_ramp)} allows microbatches of at most "
             f"{sizes[-1]}, which makes {largest // sizes[-1]} in a step, and the limit is "
             f"{MAX_MICROBATCHES}. Use sizes that are closer together and share a larger factor."
         )
-    plainest = Option(*schedules(config, model, mesh)[0], 1, 1)
-    sizes = list(within_action_limit(most, mesh.pp, plainest.actions(mesh.pp)))
+    allowed = _within_action_limit(config, model, mesh, most)
+    sizes = [size for size in sizes if size in allowed]
     # An emulated microbatch takes the same time at any size, so its size cannot be weighed.
     sizes = sizes if model.backend.computes else sizes[:1]
     return {size: train.global_batch_size // mesh.dp // size for size in sizes}
+
+
+def _within_token_limit(config: Config, sizes: list[int]) -> list[int]:
+    """A row is never divided between microbatches."""
+    limit = config.train.micro_batch_tokens
+    seq_len = config.data.seq_len
+    if kept := [size for size in sizes if not limit or size * seq_len <= limit]:
+        return kept
+    rows = f"{sizes[0]} rows" if sizes[0] > 1 else "one row"
+    raise InputError(
+        f"train.micro_batch_tokens={limit} is less than the smallest microbatch, which is {rows} "
+        f"of data.seq_len={seq_len}. Use train.micro_batch_tokens={sizes[0] * seq_len} or more."
+    )
 
 
 def _check_ramp(train: TrainConfig, dp: int) -> None:

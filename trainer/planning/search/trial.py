@@ -71,7 +71,7 @@ class Candidate:
     def ends_s(self) -> list[float]:
         """When each stage's last action ends."""
         ends = self.trial.graph.ends_s(self.costs, self.trial.transfer_s)
-        return [ends[number] for number in self.trial.last_actions]
+        return [self.trial.stretch * ends[number] for number in self.trial.last_actions]
 
     @cached_property
     def step_s(self) -> float:
@@ -110,7 +110,7 @@ class Trial:
         self.transfer_s = workload.transfer_s(placement)
         self.chunks = [schedule.chunks_of(stage) for stage in range(schedule.stages)]
         self.slots = list(zip(placement, schedule.local_indices, strict=True))
-        self.live = [LiveActivations(chunks, workload.boundary_bytes) for chunks in self.chunks]
+        self.live = [LiveActivations(chunks, workload.buffer_bytes) for chunks in self.chunks]
         # For each stage and chunk, the kind of its last action after the stage's last transfer.
         self._closing = [
             {action.chunk: action.kind for action in schedule.after_last_transfer(stage)}
@@ -120,13 +120,12 @@ class Trial:
         self.programs: tuple[Program, ...] | None = None
         # Every batch size of a ramp must fit, and fewer microbatches can stash more: interleaving
         # 7 on 4 stages holds all 7, where 8 pass in two groups of 4.
-        each = workload.batch.sequences * workload.mesh.dp
-        counts = {size // each for _, size in workload.config.train.batch_ramp}
-        self._ramp = [
+        counts = workload.other_counts(schedule.name) - {schedule.microbatches}
+        self._others = [
             registry.build(schedule.name, schedule.stages, count, schedule.chunks)
-            for count in sorted(counts - {schedule.microbatches})
+            for count in sorted(counts)
         ]
-        for own in (schedule, *self._ramp):
+        for own in (schedule, *self._others):
             self._walk(own.actions)
 
     def with_programs(self, costs: Sequence[ChunkCost]) -> "Trial":
@@ -136,7 +135,7 @@ class Trial:
         trial._loads = {}
         trial.programs = transfers.programs(self.schedule, costs, self.transfer_s)
         trial._walk(trial.programs)
-        for schedule in self._ramp:
+        for schedule in self._others:
             trial._walk(transfers.programs(schedule, costs, self.transfer_s))
         return trial
 
@@ -147,6 +146,12 @@ class Trial:
     @cached_property
     def graph(self) -> Graph:
         return Graph(self.schedule)
+
+    @cached_property
+    def stretch(self) -> float:
+        """What uneven microbatches do to the span. It changes too little with the cuts to be
+        simulated for each."""
+        return self.workload.stretch(self.graph)
 
     @cached_property
     def last_actions(self) -> list[int]:

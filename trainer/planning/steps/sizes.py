@@ -1,5 +1,6 @@
 """What a plan knows of its steps of examples, so that it can be worked on without the data."""
 
+import math
 from dataclasses import dataclass, replace
 
 from trainer.models.blocks.block import TreeSize
@@ -31,6 +32,7 @@ class StepSizes:
         computed = min(max(computed, growth * self.distinct_tokens), growth * self.document_tokens)
         tokens = computed / after / self.typical.tokens
         documents = growth * before / after
+        most = max(1.0, growth)  # a few long sequences may make up most of the largest step
         return replace(
             self,
             microbatches=microbatches,
@@ -45,6 +47,6 @@ class StepSizes:
             distinct_tokens=growth * self.distinct_tokens,
             computed_tokens=computed,
             trained_tokens=growth * self.trained_tokens,
-            most_tokens=round(growth * self.most_tokens),
-            most_document_tokens=round(growth * self.most_document_tokens),
+            most_tokens=math.ceil(most * self.most_tokens),
+            most_document_tokens=math.ceil(most * self.most_document_tokens),
         )
