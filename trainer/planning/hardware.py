@@ -14,6 +14,7 @@ from trainer.config.schema import Config, HardwareConfig
 from trainer.config.shipped import shipped_hardware
 from trainer.errors import InputError
 from trainer.models.backends import configured_backend
+from trainer.optimizers import optimizer_of
 
 GIB = 2**30
 _GPU_FILES = ("a100_80g", "a100_40g", "h100", "h200", "l40s", "rtx3090", "rtx4090")
@@ -257,16 +258,17 @@ def require_gpus(ranks: int) -> None:
         )
 
 
-def communicators(mesh: Mesh, experts: bool = False) -> int:
+def communicators(mesh: Mesh, experts: bool = False, matrices: bool = False) -> int:
     """The most groups that one rank of this mesh uses on its device."""
     links = min(mesh.pp - 1, 2)
     tied_weights = mesh.pp > 1
     shared_heads = mesh.tp > 2
     deepspeeds_own = 1
+    matrix_owners = matrices and mesh.stage_size > 1
     axes = ["tp", "cp", "replicas", *(["ep", "expert_replicas"] if experts or mesh.ep > 1 else [])]
     # Axes that join the same ranks share one group.
     groups = {(mesh.axes[axis], mesh.strides[axis]) for axis in axes if mesh.axes[axis] > 1}
-    return links + tied_weights + shared_heads + len(groups) + deepspeeds_own
+    return links + tied_weights + shared_heads + len(groups) + deepspeeds_own + matrix_owners
 
 
 def all_to_all_gib(hardware: HardwareConfig, mesh: Mesh) -> float:
@@ -290,8 +292,12 @@ def budget_bytes(config: Config, mesh: Mesh, stage: int = 0) -> float:
     most_gib = hardware.memory_gib * _MOST_USED[hardware.device]
     if hardware.device == "cpu":
         return most_gib * GIB / min(mesh.size, hardware.devices_per_node)
-    groups = communicators(mesh, bool(config.mesh.ep or config.model.experts))
+    matrices = bool(optimizer_of(config.optim).matrix_rule)
+    groups = communicators(mesh, bool(config.mesh.ep or config.model.experts), matrices)
     nccl_gib = _COMMUNICATOR_GIB * groups + all_to_all_gib(hardware, mesh)
+    if matrices:  # their group has few channels, and peers in other nodes share their buffers
+        near_peers = min(mesh.stage_size, hardware.devices_per_node) - 1
+        nccl_gib += near_peers * _OTHER_CHANNELS * _CHANNEL_GIB
     left_gib = hardware.memory_gib * (1 - _FRAGMENTED) - _CONTEXT_GIB - nccl_gib
     return max(0.0, min(most_gib, left_gib)) * GIB
 

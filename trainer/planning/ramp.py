@@ -59,9 +59,10 @@ def _candidate(plan: Plan, trial: Trial) -> Candidate:
     for stage, chunks, live in zip(plan.stages, trial.chunks, trial.live, strict=True):
         units = [layout.units(chunk) for chunk in chunks]
         stashes = tuple(work.stashes.chosen(own, layout.recompute) for own in units)
-        state = work.state.device_bytes(work.state.held([(own.start, own.stop) for own in units]))
+        held = work.state.held([(own.start, own.stop) for own in units])
+        state = work.state.device_bytes(held)
         costs = tuple(ChunkCost(*(scale * s for s in plan.chunk_costs[chunk])) for chunk in chunks)
-        peak = sum(state) + live.peak(stashes)
+        peak = sum(state) + max(live.peak(stashes), work.state.update_bytes(held))
         work_s = scale * stage.work_s
         loads.append(
             StageLoad(stashes, costs, work_s, state, peak, stage.reduce_s, stage.optimizer_s)

@@ -203,7 +203,7 @@ class Trial:
             costs,
             sum(map(sum, costs)),
             state,
-            sum(state) + peak,
+            sum(state) + max(peak, work.state.update_bytes(held)),
             work.reduce_s(held, closing_s),
             work.optimizer_s(held, work.rated[stage]),
         )
