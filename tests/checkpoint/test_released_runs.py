@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -48,7 +49,8 @@ def expected(name, what):
 
 
 def test_it_resumes_on_another_mesh_with_the_losses_that_the_release_had(train, name):
-    losses = train(name, *RUNS[name]["overrides"], "mesh.pp=2", "train.steps=4")
+    overrides = ("data.turns=joined", "mesh.pp=2", "train.steps=4")
+    losses = train(name, *RUNS[name]["overrides"], *overrides)
     assert losses == pytest.approx(expected(name, "losses"), abs=1e-5)
     summary = json.loads(Path(name, "summary.json").read_text())
     assert summary["status"] == "completed"
@@ -81,6 +83,7 @@ def test_its_export_has_the_loss_of_the_next_step(name, merge):
         model = PeftModel.from_pretrained(load(Path(config.model.pretrained)), "out")
     else:
         model = load(Path("out"))
+    config = replace(config, data=replace(config.data, turns="joined"))
     sequences = open_data(config, model.config.vocab_size)[0].read(4, 2)
     loss = summed_loss(model, sequences) / (sequences.labels >= 0).sum()
     assert loss.item() == pytest.approx(expected(name, "losses")[3], abs=1e-4)

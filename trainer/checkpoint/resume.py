@@ -27,6 +27,7 @@ from trainer.config.schema import Config, LoraConfig
 from trainer.errors import InputError
 from trainer.hub.files import pinned, read_settings, source_name
 from trainer.models.backends import TRANSFORMERS, configured_backend
+from trainer.models.balancing import routing_biases
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
@@ -208,7 +209,8 @@ def _param_changes(manifest: Manifest, model: ModelSpec) -> list[str]:
     def summary(shape: list[int], trainable: bool) -> str:
         return f"{shape}{'' if trainable else ', frozen'}"
 
-    then = {name: summary(s, name in manifest.pieces) for name, s in manifest.shapes.items()}
+    trained = manifest.pieces.keys() - routing_biases(model).keys()
+    then = {name: summary(shape, name in trained) for name, shape in manifest.shapes.items()}
     return _differences(
         then, {name: summary(list(p.shape), p.trainable) for name, p in model.params.items()}
     )

@@ -91,7 +91,6 @@ def _resolved(asked: MeshConfig, mesh: Mesh, model: ModelSpec) -> MeshConfig:
 
 def ready(config: Config, world_size: int | None = None, trains: bool = True) -> Config:
     """Run preflight on the host of rank 0, and then put the data and the weights on its disk."""
-    from trainer.data import peeking
     from trainer.data.prepare import prepare
     from trainer.training.token_tables import settled_lora
 
@@ -108,7 +107,6 @@ def ready(config: Config, world_size: int | None = None, trains: bool = True) ->
     asked = _with_own_folder(config)
     config, model = _checked(asked, world_size, trains)
     prepare(config, model.vocab, trains=trains)
-    peeking.forget()
     check_resumed_data(config, model)
     if config.model.pretrained:
         fetch_weights(config.model)
