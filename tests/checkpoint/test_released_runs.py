@@ -18,6 +18,7 @@ from tests.checkpoint.references import load
 from tests.transformers_backend.tiny import summed_loss
 from trainer.checkpoint.changes import change_notice, stored_config
 from trainer.checkpoint.folder import offered
+from trainer.checkpoint.resume import check_same_data
 from trainer.cli import main
 from trainer.config.compose import compose
 from trainer.data.prepare import open_data
@@ -56,6 +57,17 @@ def test_it_resumes_on_another_mesh_with_the_losses_that_the_release_had(train, 
     assert summary["status"] == "completed"
     last = json.loads(Path(name, "metrics.jsonl").read_text().splitlines()[-1])
     assert last["eval/loss"] == pytest.approx(expected(name, "held_out_losses")[4], abs=1e-5)
+
+
+def test_it_keeps_its_limit_and_its_place_in_chats_that_are_now_read_by_turn(name):
+    quick = ["hardware=cpu", "partition=analytic", "mesh=single", f"run.dir={name}"]
+    given = [*RUNS[name]["overrides"], *quick, "data.max_len=auto"]
+    for config in (compose(quick, earlier=Path(name)), compose(given)):
+        config, model = preflight(config)
+        assert config.data.max_len == 80
+        notices, is_new = check_same_data(config, model, offered(Path(name))[0])
+        assert "goes on at its place" in notices[0] and not is_new
+        assert "data.turns=joined" in notices[1]
 
 
 def test_the_same_command_changes_no_key(name):

@@ -28,7 +28,8 @@ from tests.data.samples import (
 from trainer.checkpoint.resume import pin_revision
 from trainer.config.compose import compose
 from trainer.data.changes import data_changes
-from trainer.data.prepare import open_data, open_held_out, peek, prepare
+from trainer.data.peeking import peek_data
+from trainer.data.prepare import open_data, open_held_out, prepare
 from trainer.data.sources.paths import local_files, located
 from trainer.data.sources.splits import pinned
 from trainer.errors import InputError
@@ -139,7 +140,7 @@ def test_a_name_is_pinned_and_then_needs_neither_the_hub_nor_the_library(hub, mo
     config = replace(asked, data=pinned(asked.data))
     assert config.data.dataset == f"{NAME}@{old}"
     new = hub.push({"train.jsonl": lines("new")})
-    assert peek(config, None, 1) is None and not local_files(config.data)
+    assert peek_data(config, None) is None and not local_files(config.data)
     assert len(hub.requests) == 1
     prepare(config, None)
     assert pinned(replace(asked.data, dataset=f"{NAME}@v1")) == config.data
@@ -149,7 +150,7 @@ def test_a_name_is_pinned_and_then_needs_neither_the_hub_nor_the_library(hub, mo
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert pinned(asked.data, earlier=config.data.dataset) == pinned(config.data) == config.data
     assert trained_runs(epoch(open_data(config, None)[0])) == ["ld"]
-    assert trained_runs(peek(config, None, 1)) == ["ld"] and not hub.requests
+    assert trained_runs(peek_data(config, None).read(0, 1)) == ["ld"] and not hub.requests
     hub.failure = 503, None
     assert pinned(asked.data).dataset == f"{NAME}@{new}"
     assert f"the cached commit {new} is read" in capsys.readouterr().err
@@ -217,7 +218,7 @@ def test_a_data_set_that_cannot_be_had_is_explained(hub, monkeypatch, dataset, f
         hub.failure = failure
     config = config_for(None, dataset=dataset)
     config = replace(config, data=pinned(config.data))
-    assert peek(config, None, 1) is None
+    assert peek_data(config, None) is None
     with pytest.raises(InputError, match=message):
         prepare(config, None)
 
@@ -271,12 +272,12 @@ def fetched(hub):
 def test_max_records_fetches_only_the_shards_that_it_reads(hub, records, shards):
     dataset = f"{NAME}@{hub.push(SHARDS)}"
     config = config_for(None, dataset=dataset, max_records=records)
-    assert peek(config, None, 1) is None
+    assert peek_data(config, None) is None
     texts = [f"shard {n}, {c}" for n in range(5) for c in "abc"]
     assert documents(None, dataset=dataset, max_records=records) == texts[:records]
     assert fetched(hub) == [f"train-{n}.jsonl" for n in range(shards)]
     hub.requests.clear()
-    assert peek(config, None, 1) is not None and not hub.requests
+    assert peek_data(config, None) is not None and not hub.requests
     assert documents(None, dataset=dataset) == texts
 
 

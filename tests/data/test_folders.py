@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from tests.data.samples import chat, config_for, documents, epoch, jsonl, opened, trained_runs
 from trainer.data import corpus
-from trainer.data.prepare import open_data, peek, prepare
+from trainer.data.peeking import peek_data
+from trainer.data.prepare import open_data, prepare
 from trainer.data.sampling import quotas, spread
 
 
@@ -152,8 +153,8 @@ def test_a_peek_prepares_only_small_data(tmp_path, monkeypatch):
     monkeypatch.setattr("trainer.data.store.cache._SETTLED_S", -1)
     with monkeypatch.context() as large:
         large.setattr(corpus, "_QUICK_BYTES", 0)
-        assert peek(config, None, 1) is None
-    assert trained_runs(peek(config, None, 1)) == [".jso"]
+        assert peek_data(config, None) is None
+    assert trained_runs(peek_data(config, None).read(0, 1)) == [".jso"]
     monkeypatch.setattr(corpus, "_QUICK_BYTES", 0)
-    assert trained_runs(peek(config, None, 1)) == [".jso"]
-    assert peek(config_for(tmp_path / "missing"), None, 1) is None
+    assert trained_runs(peek_data(config, None).read(0, 1)) == [".jso"]
+    assert peek_data(config_for(tmp_path / "missing"), None) is None

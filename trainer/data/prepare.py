@@ -1,7 +1,6 @@
 """Prepares and opens the data that a config names."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -9,13 +8,12 @@ from pathlib import Path
 from trainer import console
 from trainer.config.schema import Config, DataConfig
 from trainer.data import preview, provenance
-from trainer.data.corpus import Corpus, open_corpus, opens_quickly
+from trainer.data.corpus import Corpus, open_corpus
 from trainer.data.limits import why_rows
 from trainer.data.records.columns import check_roles
 from trainer.data.sampling import quotas, sample_size
-from trainer.data.sequences import Dataset, Sequences
+from trainer.data.sequences import Dataset
 from trainer.data.sources.paths import Source, held_out_sources, training_sources
-from trainer.data.sources.splits import is_on_disk
 from trainer.data.stream import MixedSource, Stream
 from trainer.data.tokenizer import Bytes
 from trainer.errors import InputError
@@ -87,16 +85,6 @@ def longest_document(config: Config, vocab: int | None, trains: bool = True) -> 
     corpora = chain(train, *sets.values())
     halves = (rows for corpus in corpora for rows in (corpus.rows, corpus.held_out) if rows)
     return max(rows.longest_document for rows in halves)
-
-
-def peek(config: Config, vocab: int | None, count: int) -> Sequences | None:
-    """Return the first training sequences, if they can be had at once. Planning needs no
-    data, so data that is large and not yet prepared, missing or wrong gives None."""
-    with suppress(InputError, OSError):
-        data = replace(config.data, eval_path=None, eval_split=None)
-        if is_on_disk(data) and all(opens_quickly(s, config) for s in training_sources(data)):
-            return open_data(replace(config, data=data), vocab)[0].read(0, count)
-    return None
 
 
 def open_corpora(

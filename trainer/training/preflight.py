@@ -16,7 +16,7 @@ from trainer.checkpoint.resume import (
     pin_revision,
 )
 from trainer.checkpoint.retention import with_retention
-from trainer.config.batch import resolve_batch, with_default_batch
+from trainer.config.batch import with_default_batch
 from trainer.config.keys import show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import OUTPUTS, Config, MeshConfig, RunConfig
@@ -51,6 +51,7 @@ def preflight(
     `world_size` is the number of ranks where a launcher has decided it. Unless the job `trains`,
     it only evaluates a checkpoint, and needs no room for gradients or the optimizer's state.
     """
+    planner.forget_data()
     config = with_retention(pin_revision(locate(config)))
     config = with_default_batch(resolve_hardware(_with_devices(config, world_size)))
     if config.train.precision == "auto":
@@ -65,7 +66,7 @@ def preflight(
         )
     asked = config
     config = replace(
-        resolve_batch(config, mesh.dp),
+        planner.with_batch_settled(config, planned, mesh.dp),
         mesh=_resolved(config.mesh, mesh, model),
         hardware=replace(config.hardware, devices=mesh.size),
     )
@@ -91,6 +92,7 @@ def _resolved(asked: MeshConfig, mesh: Mesh, model: ModelSpec) -> MeshConfig:
 
 def ready(config: Config, world_size: int | None = None, trains: bool = True) -> Config:
     """Run preflight on the host of rank 0, and then put the data and the weights on its disk."""
+    from trainer.data.peeking import has_examples
     from trainer.data.prepare import prepare
     from trainer.training.token_tables import settled_lora
 
@@ -110,8 +112,10 @@ def ready(config: Config, world_size: int | None = None, trains: bool = True) ->
     check_resumed_data(config, model)
     if config.model.pretrained:
         fetch_weights(config.model)
-    if trains and (lora := settled_lora(config, model)) != config.lora:
-        # Trained token tables take memory, so the mesh is chosen again.
+    lora = settled_lora(config, model) if trains else config.lora
+    if lora != config.lora or has_examples(config, trains):
+        # Trained token tables take memory, and so does the longest document, which only
+        # preparing finds. So the mesh is chosen again.
         asked = replace(asked, model=config.model, data=config.data, lora=lora)
         return _checked(asked, world_size, trains)[0]
     return config

@@ -51,14 +51,11 @@ def is_tokenized(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool
 
 
 def starts_with_chat(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool:
-    """Say whether the source's first record would be packed as a chat. No other is read."""
+    """Say whether the source's first record is a chat, or has labels. No other is read, so this
+    cannot tell rendered chats from text."""
     reader = Reader(source, data, tokenizer, chat_templates(data.chat_template, tokenizer.files))
     next(iter(reader), None)
-    return _is_rendered(reader) or bool(reader.kind and reader.kind.has_targets)
-
-
-def _is_rendered(reader: Reader) -> bool:
-    return reader.kind in (Kind.TEXT, None) and reader.is_rendered
+    return bool(reader.kind and reader.kind.has_targets)
 
 
 def tokenized(
@@ -102,7 +99,7 @@ def tokenized(
             raise _nothing_to_train_on(source, reader)
         kind = reader.kind or Kind.TEXT
         # Packed whole, no answer of a rendered chat is cut off from its question.
-        is_rendered = _is_rendered(reader)
+        is_rendered = kind is Kind.TEXT and reader.is_rendered
         if is_rendered:
             output.mark_all_trained()
         facts = entries.SourceFacts(
