@@ -1,8 +1,8 @@
 """Tries every causal architecture of the installed `transformers`, as a tiny random model.
 
-Each is imported from its files, cut into two stages, and given packed documents. Its loss and every
-gradient are compared with the library's whole model on each document alone, and its export with
-its files. The documents, weights and reference are others than those of the self-check.
+Each is imported from its files, cut into two stages, and given packed documents and then a tree.
+Its loss and every gradient are compared with the library's whole model on each document alone, and
+its export with its files. The documents, weights and reference are others than the self-check's.
 
 python -m benchmarks.architectures [MODEL_TYPE ...]
 """
@@ -12,6 +12,8 @@ import os
 import tempfile
 import warnings
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.checkpoint.references import tensors_in
+from tests.data.trees import random_sequences
 from tests.transformers_backend import tiny
 from trainer.backends.transformers.export import LibraryWriter
 from trainer.backends.transformers.skeleton import full_settings, layers_of, skeleton
@@ -28,9 +31,11 @@ from trainer.backends.transformers.weights import LibraryWeights
 from trainer.backends.writer import StoredModel
 from trainer.config.schema import Config, DataConfig, ModelConfig, TrainConfig
 from trainer.data.sequences import Sequences
+from trainer.data.tree.batching import Batching
+from trainer.data.tree.step import lay_out
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
-from trainer.nn.batch import Batch, microbatches
+from trainer.nn.batch import Batch, microbatches, tree_batch
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import accumulator, attach_accumulator
 from trainer.nn.unit import lone_context, unit_class
@@ -40,13 +45,13 @@ DOCUMENTS = [[9, 4, 7], [2, 18]]
 TOLERANCE = 1e-4  # of a gradient's norm, plus a hundredth of that share of the whole gradient's
 
 
-def as_a_whole(folder: Path, sequences: Sequences, batch: Batch) -> tuple:
+def as_a_whole(folder: Path, summed_loss: Callable, batch: Batch) -> tuple:
     """The library's loss and gradients in training mode, with the random numbers of our seeds."""
     whole, place = tiny.load(folder).train(), []
     units = {whole: "embedding"} | {m: f"layers.{n}" for n, m in enumerate(layers_of(whole))}
     for module in units:
         module.register_forward_pre_hook(lambda m, _: seed_document(batch, *place, units[m]))
-    loss = tiny.summed_loss(whole, sequences, place)
+    loss = summed_loss(model=whole, place=place)
     loss.backward()
     # Loading thaws the parameters that a model's class freezes, such as fixed sinusoids.
     built = skeleton(full_settings(whole), "eager")
@@ -83,6 +88,31 @@ def on_two_stages(model: ModelSpec, weights: LibraryWeights, batch: Batch) -> tu
     return x.item(), gradients
 
 
+def worst_error(ours: tuple, theirs: tuple) -> tuple[str, float]:
+    (loss, found), (wanted, gradients) = ours, theirs
+    norm = torch.stack([grad.norm() for grad in gradients.values()]).norm()
+    errors = {"the loss": 10 * abs(loss / wanted - 1)}
+    for name in gradients.keys() | found.keys():
+        grad = gradients.get(name, torch.zeros(()))
+        errors[name] = ((found[name] - grad).norm() / (grad.norm() + norm / 100)).item()
+    worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=1))
+    return worst, errors[worst]
+
+
+def on_a_tree(folder: Path, model: ModelSpec, weights: LibraryWeights, seed: int = 0) -> str | None:
+    """What differs for random examples, whose documents are longer than a row."""
+    step = random_sequences(seed, 3, model.vocab, longest=2 * tiny.SEQ_LEN)
+    batching = Batching(1, length_multiple=8, share_prefixes=model.can_share, min_shared=2)
+    (tree,) = lay_out(step, batching, 1).microbatches(0)
+    batch = tree_batch(tree, torch.device("cpu"), dropout_seed=(0, 1))
+    assert batch.shares == model.can_share
+    ours = on_two_stages(model, weights, batch)
+    worst, error = worst_error(
+        ours, as_a_whole(folder, partial(tiny.loss_of_examples, step), batch)
+    )
+    return None if error <= TOLERANCE else f"{worst} differs by {error:.1e}"
+
+
 def examine(folder: Path) -> tuple[str, str]:
     source = ModelConfig("hf", pretrained=str(folder), backend="transformers")
     train, data = TrainConfig(precision="fp32"), DataConfig(seq_len=tiny.SEQ_LEN)
@@ -96,15 +126,12 @@ def examine(folder: Path) -> tuple[str, str]:
     positions = np.array([np.concatenate([*map(np.arange, lengths)]) for lengths in DOCUMENTS])
     sequences = Sequences(tokens, labels, positions)
     (batch,) = microbatches(sequences, len(DOCUMENTS), torch.device("cpu"), dropout_seed=(0, 1))
-    wanted, gradients = as_a_whole(folder, sequences, batch)
-    loss, found = on_two_stages(model, weights, batch)
-    norm = torch.stack([grad.norm() for grad in gradients.values()]).norm()
-    errors = {"the loss": 10 * abs(loss / wanted - 1)}
-    for name in gradients.keys() | found.keys():
-        grad = gradients.get(name, torch.zeros(()))
-        errors[name] = ((found[name] - grad).norm() / (grad.norm() + norm / 100)).item()
-    if not errors[worst := max(errors, key=lambda n: np.nan_to_num(errors[n], nan=1))] <= TOLERANCE:
-        return "WRONG", f"{worst} differs by {errors[worst]:.1e}"
+    wanted = as_a_whole(folder, partial(tiny.summed_loss, sequences=sequences), batch)
+    worst, error = worst_error(on_two_stages(model, weights, batch), wanted)
+    if not error <= TOLERANCE:
+        return "WRONG", f"{worst} differs by {error:.1e}"
+    if difference := on_a_tree(folder, model, weights):
+        return "WRONG", f"on a tree, {difference}"
     shapes = {name: list(param.shape) for name, param in model.params.items()}
     with tempfile.TemporaryDirectory() as out:
         writer = LibraryWriter(StoredModel(config, record, shapes, shapes))
@@ -113,10 +140,11 @@ def examine(folder: Path) -> tuple[str, str]:
     if ours.keys() != theirs.keys() or not all(ours[n].equal(t) for n, t in theirs.items()):
         return "WRONG", "its export differs"
     calls = "packed" if model.library.packs else "by document"
+    calls += ", shares" if model.can_share else ", packed trees" * model.library.packs_trees
     unchecked = ", not self-checked" * any("not be shrunk" in line for line in model.notices)
     calls += ", ep" * model.library.own_experts + ", router's loss" * model.library.router_loss
     calls += ", whole experts" * any("run whole" in line for line in model.notices)
-    return "equal", f"{model.library.attention}, {calls}{unchecked}, {errors[worst]:.0e}"
+    return "equal", f"{model.library.attention}, {calls}{unchecked}, {error:.0e}"
 
 
 def main() -> None:

@@ -130,6 +130,21 @@ def summed_loss(model, sequences, place=None):
     return total
 
 
+def loss_of_examples(step, model, place):
+    """As `summed_loss`, for the examples of each of a step's sequences."""
+    total = 0.0
+    for sequence, examples in enumerate(step):
+        start = 0
+        for tokens, trained in (each for example in examples for each in example.documents()):
+            place[:] = sequence, start
+            start += len(tokens)
+            ids = torch.tensor(tokens).long()
+            logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0]
+            losses = F.cross_entropy(logits, ids[1:], reduction="none")
+            total = total + losses[torch.tensor(trained[1:])].sum()
+    return total
+
+
 def documents(folder, vocab=100):
     """Overrides that train with clipped SGD on packed documents of 1 to 13 tokens."""
     tokens = np.random.default_rng(0).integers(4, vocab, 40 * SEQ_LEN)

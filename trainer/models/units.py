@@ -9,10 +9,11 @@ from typing import Literal
 from trainer.models.architecture import Architecture
 from trainer.models.backends import BACKENDS, BackendSpec
 from trainer.models.blocks.block import Block, Microbatch, UnitKind
-from trainer.models.blocks.library import DROPOUT, LibraryModel
+from trainer.models.blocks.library import LibraryModel
 from trainer.models.parameters import ParamSpec
 
 Recompute = Literal["none", "selective", "full"]
+_DROPOUT = "its dropout draws a mask for each document (model.dropout=0 turns that off)"
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,8 @@ class ModelSpec:
 
     @property
     def calls_per_document(self) -> bool:
-        """Whether its layers are called for each document, and not once for a microbatch."""
-        return bool(self.library and not self.library.packs)
+        """Whether its layers may be called for each document, and not once for a microbatch."""
+        return bool(self.library and not (self.library.packs and self.library.packs_trees))
 
     @property
     def why_unshared(self) -> str | None:
@@ -92,7 +93,7 @@ class ModelSpec:
             return "it takes only rows of data.seq_len tokens"
         if self.library:
             return self.library.why_unshared
-        return DROPOUT if self.architecture and self.architecture.dropout else None
+        return _DROPOUT if self.architecture and self.architecture.dropout else None
 
     @property
     def can_share(self) -> bool:

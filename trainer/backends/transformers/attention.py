@@ -1,14 +1,18 @@
 """Offers Stagewise's attention kernels to the library, so that packed documents need no mask."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from trainer.nn.attention.kernels import fused
+from trainer.nn.attention.paths import visible
 from trainer.nn.batch import Batch
 
 NAME = "stagewise"
@@ -27,6 +31,21 @@ class _Visible(NamedTuple):
 def register() -> None:
     AttentionInterface.register(NAME, _attend)
     AttentionMaskInterface.register(NAME, _mask)
+    for name, own in (("sdpa", sdpa_mask), ("eager", eager_mask)):
+        AttentionMaskInterface.register(name, partial(_dense_mask, own))
+
+
+def _dense_mask(own: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """The library's own kernels get a tree's paths as their mask. Any other call is unchanged."""
+    batch = CURRENT.get(None)
+    if batch is None or not batch.shares:
+        return own(*args, **options)
+    if options.get("use_vmap"):
+        raise NotImplementedError("The model adds a rule of its own to the mask.")
+    seen = visible(batch, options.get("local_size"))
+    options["mask_function"] = lambda sequence, head, query, key: seen[query, key]
+    options["allow_is_causal_skip"] = False
+    return own(*args, **options)
 
 
 def _mask(local_size: int | None = None, use_vmap: bool = False, **others: Any) -> Any:

@@ -1,7 +1,6 @@
 """The self-check: a shrunken copy, split and packed, against the whole model on each document."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,32 +15,28 @@ from trainer.backends.transformers.hidden_state import first_fp32_layer
 from trainer.backends.transformers.mixtures import mixtures_in
 from trainer.backends.transformers.probe import one_document, outline, side_channel
 from trainer.backends.transformers.routers import examine_routers
-from trainer.backends.transformers.shrink import shrunken
+from trainer.backends.transformers.shrink import shrunken, shrunken_for_trees
 from trainer.backends.transformers.skeleton import (
     Json,
     Refused,
     layer_kinds,
     layers_of,
-    model_class,
     size_of,
     skeleton,
-    stored_tensors,
 )
 from trainer.backends.transformers.split import Split
 from trainer.backends.transformers.state import follows_length
-from trainer.backends.transformers.structure import unit_specs
-from trainer.backends.transformers.units import LibraryUnit, seed_document
+from trainer.backends.transformers.tree_check import LONGEST, tree_verdict, unpacked_verdict
+from trainer.backends.transformers.trial import SmallModel
+from trainer.backends.transformers.units import seed_document
 from trainer.data.sequences import IGNORED, Sequences
 from trainer.models.blocks.library import LibraryModel
 from trainer.nn.batch import Batch, microbatches
-from trainer.nn.gradients import accumulator, attach_accumulator
 from trainer.nn.unit import lone_context
 from trainer.verify.transformers_oracle import WholeModel
 
 _LENGTH = 24
 _MOST_VALUES = 100_000_000  # in the layers and tables of a shrunken copy
-_SMALL_VALUES = 2**16
-_TOLERANCE = 1e-3  # of a gradient's norm. Rounding stays far below this, and a leak far above.
 
 
 class Verdict(NamedTuple):
@@ -53,6 +48,8 @@ class Verdict(NamedTuple):
     first_fp32_layer: int | None = None
     router_output: str | None = None
     routing_biases: tuple[str, ...] = ()
+    packs_trees: bool = False
+    why_unshared: str | None = "no copy of it could be shrunk for the self-check"
 
     def applied_to(self, model: LibraryModel) -> LibraryModel:
         found = {k: v for k, v in self._asdict().items() if k != "unchecked"}
@@ -60,18 +57,19 @@ class Verdict(NamedTuple):
         return replace(model, **found)
 
 
-class _Result(NamedTuple):
-    loss: float
-    gradients: dict[str, Tensor]
+def self_check(model: Any, seq_len: int, longest: int | None, unfused: bool) -> Verdict:
+    """The fastest way to run this skeleton's model that gives the library's own results.
 
-
-def self_check(model: Any, seq_len: int, unfused: bool) -> Verdict:
-    """The fastest way to run this skeleton's model that gives the library's own results."""
+    `longest` is the most positions that a document of a tree may have, if there is a limit.
+    """
     kinds = set(layer_kinds(model, sizes=False))
     length = min(_LENGTH, seq_len)
     failures = []
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        for settings in shrunken(model, seq_len, length):
+        for_trees = shrunken_for_trees(model, longest, LONGEST)
+        for settings, tree_settings in zip(
+            shrunken(model, seq_len, length), for_trees, strict=True
+        ):
             try:
                 trial = _Trial(settings, length, kinds)
             except Refused:
@@ -79,24 +77,9 @@ def self_check(model: Any, seq_len: int, unfused: bool) -> Verdict:
             except Exception as error:  # these sizes do not go together
                 failures.append(" ".join(str(error).split())[:200].rstrip(".") or repr(error))
                 continue
-            return trial.verdict(unfused)
+            return trial.with_trees(trial.verdict(unfused), tree_settings)
     sparse = any(mixtures_in(model, layers_of(model)))
     return Verdict("eager", packs=False, own_experts=sparse, unchecked=failures[0])
-
-
-def oracle(model: LibraryModel, dtype: torch.dtype, routing: Any = None) -> WholeModel:
-    """The whole model, with the library's own attention and experts."""
-    settings = json.loads(model.settings)
-    kernel = model.attention
-    if kernel == attention.NAME:
-        kernel = "sdpa" if model_class(settings)._supports_sdpa else "eager"
-    whole = skeleton(settings, kernel, dtype)
-    plain = WholeModel(whole, layers := layers_of(whole), seed_document, model.lora_scale)
-    plain.hides_padding = follows_length(whole)
-    if routing:
-        mixtures = mixtures_in(whole, layers, model.router_output) if model.own_experts else []
-        plain.follow(routing, mixtures, model.router_loss)
-    return plain
 
 
 class _Trial:
@@ -109,14 +92,11 @@ class _Trial:
         if size > _MOST_VALUES or not kinds <= set(layer_kinds(whole, sizes=False)):
             raise ValueError("the copy is too large, or lacks a kind of layer")
         self._outline = outline(LibraryModel(json.dumps(settings)))
-        names = {p.name for unit in unit_specs(whole, self._outline) for p in unit.params}
-        torch.manual_seed(0)
-        # The large weights that text does not use are left out. A small one may have been missed.
-        kept = (x for x in stored_tensors(whole) if x[1] in names or x[2].numel() <= _SMALL_VALUES)
-        self._weights = {name: _random(tensor) for _, name, tensor in kept}
+        self._small = SmallModel(whole, self._outline)
+        self._weights = self._small.weights
         self._batch = _packed_batch(length, self._outline.model.vocab)
         self._refuse_state()
-        self._eager = self._reference("eager")
+        self._eager = self._small.reference("eager", self._batch)
         self._draws = self._examine()
 
     def verdict(self, unfused: bool) -> Verdict:
@@ -148,6 +128,14 @@ class _Trial:
         self._name_side_channel()
         raise Refused(f"It is not the same model once it is split into layers: {difference}.")
 
+    def with_trees(self, way: Verdict, settings: Json) -> Verdict:
+        if way.packs:
+            passed = self._outline._replace(model=way.applied_to(self._outline.model))
+            found = tree_verdict(settings, passed)
+        else:
+            found = unpacked_verdict(self._draws, follows_length(self._whole))
+        return way._replace(**found._asdict())
+
     def _with_routers(self, way: Verdict) -> Verdict:
         def forward(model: Any, weights: Mapping[str, Tensor]) -> None:
             whole = WholeModel(model, layers_of(model), seed_document)
@@ -157,20 +145,6 @@ class _Trial:
         return way._replace(
             router_loss=found.has_loss, router_output=found.output, routing_biases=found.biases
         )
-
-    def _oracle(self, kernel: str) -> WholeModel:
-        whole = oracle(replace(self._outline.model, attention=kernel), torch.float32)
-        whole.recomputes = False
-        return whole
-
-    def _reference(self, kernel: str) -> _Result:
-        weights = {n: w.clone().requires_grad_(w.requires_grad) for n, w in self._weights.items()}
-        trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
-        loss = -self._oracle(kernel).logprobs(weights, self._batch).sum()
-        grads = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
-        if not all(grad.isfinite().all() for grad in grads):
-            raise ValueError("the copy's gradients are not finite")
-        return _Result(loss.item(), dict(zip(trained, grads, strict=True)))
 
     @torch.no_grad()
     def _refuse_state(self) -> None:
@@ -205,7 +179,7 @@ class _Trial:
     @torch.no_grad()
     def _examine(self) -> bool:
         """Refuse a model that is not causal, and return whether it draws random numbers."""
-        whole = self._oracle("eager")
+        whole = self._small.oracle("eager")
         tokens = self._batch.tokens[:1]
         half = self._length // 2
         changed = torch.cat([tokens[:, :half], tokens[:, half:].flip(1)], 1)
@@ -220,38 +194,9 @@ class _Trial:
     def _difference(self, way: Verdict) -> str | None:
         wanted = self._eager
         if self._draws and way.attention == "sdpa":  # it may draw other masks than eager does
-            wanted = self._reference("sdpa")
-        found = self._split(way.applied_to(self._outline.model))
-        whole = math.hypot(*(grad.norm().item() for grad in wanted.gradients.values()))
-        if not abs(found.loss - wanted.loss) <= _TOLERANCE / 10 * wanted.loss:
-            return f"a shrunken copy's loss is {found.loss:.6g} in place of {wanted.loss:.6g}"
-        for name, grad in wanted.gradients.items():
-            room = _TOLERANCE * (grad.norm() + whole / 1000)
-            if not (found.gradients.get(name, 0) - grad).norm() <= room:
-                return f"the gradient of {name} differs"
-        return None
-
-    def _split(self, model: LibraryModel) -> _Result:
-        """Neighbouring units get different copies of the model, as on different ranks."""
-        specs = unit_specs(self._whole, self._outline._replace(model=model))
-        ranks = [lone_context(torch.float32, self._length) for _ in range(4)]
-        for context in ranks:
-            context.source = lambda param, shard: self._weights[param.name].detach()
-        x = self._batch.tokens
-        step = ranks[3].step
-        for n, spec in enumerate(specs):
-            context = ranks[{"embedding": 2, "head": 3}.get(spec.kind, n % 2)]
-            unit = LibraryUnit(spec, context)
-            for param in unit.own.values():
-                if param.requires_grad and "accumulator" not in vars(param):
-                    attach_accumulator(param, torch.zeros_like(param))
-            x = unit(x, replace(self._batch))
-        torch.autograd.backward(step.collect().losses)
-        gradients: dict[str, Tensor] = {}
-        for name, param in (pair for context in ranks for pair in context.parameters.items()):
-            if param.requires_grad:
-                gradients[name] = gradients.get(name, 0) + accumulator(param)
-        return _Result(x.item(), gradients)
+            wanted = self._small.reference("sdpa", self._batch)
+        model = way.applied_to(self._outline.model)
+        return self._small.split(model, self._batch, self._length, apart=True).difference(wanted)
 
     @torch.no_grad()
     def _name_side_channel(self) -> None:
@@ -282,15 +227,6 @@ def _shapes(value: Any) -> list[torch.Size]:
                 yield leaf
 
     return [tensor.shape for tensor in tensors(value)]
-
-
-def _random(tensor: Tensor) -> Tensor:
-    """Weights large enough that every part of the model matters. A buffer keeps its values."""
-    if not tensor.is_meta:
-        return tensor
-    values = torch.randn(tensor.shape)
-    values = values * tensor.shape[-1] ** -0.5 / 2 if tensor.dim() > 1 else 0.5 + values / 8
-    return values.requires_grad_(tensor.requires_grad)
 
 
 def _packed_batch(length: int, vocab: int) -> Batch:

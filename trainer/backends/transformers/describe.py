@@ -37,6 +37,7 @@ from trainer.backends.transformers.structure import unit_specs
 from trainer.backends.transformers.tracing import trace
 from trainer.config.cache import cache_dir
 from trainer.config.schema import Config, ModelConfig
+from trainer.data.limits import document_limit
 from trainer.errors import InputError
 from trainer.hub.files import read_settings, shown_source, text_settings
 from trainer.models.blocks.block import Footprint
@@ -49,7 +50,7 @@ from trainer.nn.batch import seed_of
 from trainer.planning.costs.rates import value_bytes
 from trainer.runs.files import write_text
 
-_CACHE_FORMAT = 6
+_CACHE_FORMAT = 7
 _MOST = {"layers": 10_000, "experts": 100_000}
 
 
@@ -134,7 +135,8 @@ def _spec(config: Config, given: Json) -> ModelSpec:
     text = json.dumps(settings)
     unfused = source.attention == "unfused"
     found = outline(LibraryModel(text))
-    verdict = Verdict(*_cached(lambda: self_check(whole, seq_len, unfused), text, seq_len, unfused))
+    asked = seq_len, document_limit(config), unfused
+    verdict = Verdict(*_cached(lambda: self_check(whole, *asked), text, *asked))
     model = replace(verdict.applied_to(found.model), lora_scale=lora_scale(lora))
     model = with_needed_loss(model, source)
     units = _with_costs(unit_specs(whole, found._replace(model=model), lora), config)
@@ -175,7 +177,7 @@ def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
         plain = _unquantized(unit)
         if (key := plain.cost_key) not in traces:
             traces[key] = _cached(lambda: traced(plain), key, *inputs)
-        work, held, unreached, routed = traces[key]
+        work, held, unreached, routed, scores = traces[key]
         pairs = [
             [
                 replace(p, trainable=p.trainable and local.name not in unreached)
@@ -185,6 +187,7 @@ def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
             if not (is_adapter(local.name) and local.name in unreached)
         ]
         costs = {"work": tuple(Work(*each) for each in work), "held": Footprint(*held)}
+        costs["scores"] = Footprint(*scores)
         costs["routed"] = tuple(Routed(*each) for each in routed)
         block = replace(unit.block, own_params=tuple(p for p, _ in pairs), **costs)  # type: ignore[arg-type]
         return UnitSpec(unit.name, block, tuple(p for _, p in pairs))

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from trainer.backends.transformers.skeleton import Json, full_settings, layer_kinds
@@ -19,6 +20,7 @@ _INNER = re.compile(r"intermediate|ffn|(^|_)d_?ff$|n_inner|lora_rank|mlp_dim|exp
 _EXPERTS = re.compile(r"(num|n)_(local_|routed_)?experts")
 _CHOSEN = re.compile(r"experts_per_tok|moe_top_?k|moe_k$|top_k_experts|^top_k$")
 _LENGTH = re.compile(r"window|chunk|index_topk|position_embeddings|floor_scale")
+_CONTEXT = re.compile(r"position_embeddings|n_positions|max_seq_len|max_target_positions")
 
 
 def mapped(settings: Json, change: Callable[[str, Any], Any]) -> Json:
@@ -41,25 +43,47 @@ def _numbers(settings: Json, change: Callable[[str, int], int]) -> Json:
 
 def shrunken(model: Any, seq_len: int, length: int) -> Iterator[Json]:
     """Candidates, the smallest first. Their windows lie within a test of `length` tokens."""
+    return _candidates(model, partial(_visible, seq_len, length))
+
+
+def shrunken_for_trees(model: Any, longest: int | None, length: int) -> Iterator[Json]:
+    """The same candidates for a tree, whose documents have up to `length` positions in the test.
+
+    A microbatch may pass any limit, and a document those below `longest`. So a context that no
+    document passes is made just long enough for the test's documents, and not for their tree.
+    """
+    text = model.config.get_text_config(decoder=True)
+    has_rope = bool(getattr(text, "rope_parameters", None))
+
+    def limit(key: str, value: Any) -> Any:
+        if not (_CONTEXT.search(key) and type(value) is int and value > 1):
+            return _visible(math.inf, length, key, value)
+        is_passed = has_rope and value < (longest or math.inf)
+        return length // 3 if is_passed else length
+
+    return _candidates(model, limit)
+
+
+def _visible(reach: float, length: int, key: str, value: Any) -> Any:
+    """A limit that training would reach must be reached by the test too."""
+    if "softcap" in key and value:
+        return 1.0
+    if key.endswith("chunk_size") and "attention" not in key and value:
+        return min(value, max(2, length // 3))  # of a scan, which would pad the test to it
+    reached = _LENGTH.search(key) and type(value) is int and 1 < value < reach
+    return min(value, max(2, length // 3)) if reached and "layers" not in key else value
+
+
+def _candidates(model: Any, limit: Callable[[str, Any], Any]) -> Iterator[Json]:
     settings = full_settings(model)
     text = model.config.get_text_config(decoder=True)
     inner = next((key for key, value in vars(model.config).items() if value is text), None)
     own = settings[inner] if inner else settings
-
-    def visible(key: str, value: Any) -> Any:
-        """A limit that training would reach must be reached by the test too."""
-        if "softcap" in key and value:
-            return 1.0
-        if key.endswith("chunk_size") and "attention" not in key and value:
-            return min(value, max(2, length // 3))  # of a scan, which would pad the test to it
-        reached = _LENGTH.search(key) and type(value) is int and 1 < value < seq_len
-        return min(value, max(2, length // 3)) if reached and "layers" not in key else value
-
     kinds = layer_kinds(model, sizes=False)
     fewest = max(3, *(kinds.index(kind) + 1 for kind in kinds))
     for layers in dict.fromkeys((min(fewest, len(kinds)), len(kinds))):
         for narrow in (_narrow(_thin(own)), _thin(own), own):
-            small = mapped(_shallow(narrow, len(kinds), layers), visible)
+            small = mapped(_shallow(narrow, len(kinds), layers), limit)
             whole = settings | {inner: small} if inner else small
             yield whole if narrow is own else _with_tokens_in_range(whole)
 

@@ -43,6 +43,7 @@ class Trace(NamedTuple):
     held: Footprint
     unreached: tuple[str, ...] = ()  # the trainable parameters that get no gradient, by local name
     routed: tuple[Routed, ...] = ()
+    scores: Footprint = Footprint(0, 0, 0)  # the part of `held` that has a value for each pair
 
 
 def trace(spec: UnitSpec, dtype: torch.dtype, seq_len: int, packed: bool) -> Trace:
@@ -84,12 +85,20 @@ def _whole_sequence(unit: LibraryUnit, packed: bool) -> Trace:
 
 def _scaled(found: Trace, factor: float) -> Trace:
     def scale(work: Work) -> Work:
-        sizes = "calls", "flops", "attention_flops", "activation_bytes"
+        sizes = (
+            "calls",
+            "flops",
+            "attention_flops",
+            "activation_bytes",
+            "score_flops",
+            "score_bytes",
+        )
         return replace(work, **{name: round(getattr(work, name) * factor) for name in sizes})
 
     held = Footprint(*(size * factor for size in found.held))
     routed = tuple(each._replace(stash=each.stash * factor) for each in found.routed)
-    return Trace(tuple(map(scale, found.work)), held, found.unreached, routed)
+    scores = Footprint(*(size * factor for size in found.scores))
+    return Trace(tuple(map(scale, found.work)), held, found.unreached, routed, scores)
 
 
 def _estimate(spec: UnitSpec, value_bytes: int, seq_len: int, per_token: int) -> Trace:
@@ -116,7 +125,7 @@ def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
     (batch,) = microbatches(Sequences(positions, positions, positions), 1, context.device, (0, 0))
     trained = {name: param for name, param in unit.own.items() if param.requires_grad}
     source = torch.empty(length, math.prod(block.model.state), dtype=unit.hidden_dtype)
-    meter = _Meter([*unit.own.values(), *map(accumulator, trained.values())])
+    meter = _Meter([*unit.own.values(), *map(accumulator, trained.values())], length)
     vars(context.step)["defer"] = meter.weight_gradient
     calls: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
     if unit.sparse:
@@ -129,6 +138,7 @@ def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
         shape = y.shape
         del x, y, outputs
         stash = meter.held
+        stashed_scores = meter.scores
         meter.phase = "I"
         if roots:
             torch.autograd.backward(roots, [torch.empty(shape, dtype=unit.hidden_dtype)])
@@ -138,7 +148,8 @@ def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
     held = Footprint(stash, pending, meter.peak - stash)
     columns = (zip(*each, strict=True) for each in calls.values())
     routed = tuple(Routed(sum(rows) // length, max(w), sum(kept)) for rows, w, kept in columns)
-    return Trace(work, held, () if meter.guessed else tuple(unreached), routed)
+    scores = Footprint(stashed_scores, 0, meter.most_scores - stashed_scores)
+    return Trace(work, held, () if meter.guessed else tuple(unreached), routed, scores)
 
 
 def _one_expert(
@@ -162,11 +173,14 @@ def _key(tensor: Tensor) -> int:
 class _Meter(Tracer):
     """Counts each pass's arithmetic and traffic, and the bytes that are alive."""
 
-    def __init__(self, resident: list[Tensor]) -> None:
+    def __init__(self, resident: list[Tensor], length: int) -> None:
         super().__init__(self._count_work)
         self.phase = "F"
         self.held = 0
         self.peak = 0
+        self.scores = 0  # of the bytes that are held
+        self.most_scores = 0
+        self._length = length
         self.work: dict[str, Any] = defaultdict(Counter)
         self.pending: dict[Any, int] = {}  # the sizes of the storages that W reads
         self.written: set[int] = set()
@@ -196,11 +210,14 @@ class _Meter(Tracer):
             return
         work = self.work[self.phase]
         work["calls"] += 1
-        work.update(_flops(operation))
+        work.update(flops := _flops(operation))
+        if any(map(self._is_scores, operation.inputs + outputs)):
+            work["score_flops"] += flops.get("flops", 0)
         for tensor in operation.inputs + outputs:
             moved = min(tensor.nbytes, tensor.untyped_storage().nbytes())
             if _key(tensor) not in self._resident:
                 work["activation_bytes"] += moved
+                work["score_bytes"] += moved * self._is_scores(tensor)
             elif "index" not in func.__name__:  # looking up rows does not move the table
                 work["weight_bytes"] += moved
             if self.phase == "W" and (number := self._alive.get(_key(tensor))) in self._older:
@@ -218,11 +235,23 @@ class _Meter(Tracer):
             self._alive[key] = self._count
             self.held += storage.nbytes()
             self.peak = max(self.peak, self.held)
-            weakref.finalize(storage, self._release, key, storage.nbytes())
+            scores = storage.nbytes() * self._is_scores(tensor)
+            self.scores += scores
+            self.most_scores = max(self.most_scores, self.scores)
+            weakref.finalize(storage, self._release, key, storage.nbytes(), scores)
 
-    def _release(self, key: int, size: int) -> None:
+    def _release(self, key: int, size: int, scores: int) -> None:
         del self._alive[key]
         self.held -= size
+        self.scores -= scores
+
+    def _is_scores(self, tensor: Tensor) -> bool:
+        """Whether it has a value for each pair of tokens, as attention's scores and masks do.
+
+        The traced document may be one token shorter than its row, and a sink adds a key.
+        """
+        has_heads = tensor.dim() > 3 or (tensor.dim() == 3 and len(tensor) > 1)
+        return has_heads and all(abs(size - self._length) <= 1 for size in tensor.shape[-2:])
 
 
 def _flops(operation: Operation) -> dict[str, float]:

@@ -17,7 +17,7 @@ from trainer.models.blocks.residual import is_adapter
 from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch, seed_of
 from trainer.nn.linear import add_lora, lora_names
-from trainer.nn.loss import Report, Weigh, apply_loss
+from trainer.nn.loss import Report, Scores, Weigh, head_loss
 from trainer.nn.unit import RankContext, Unit
 
 _LOGITS_AT_ONCE = 2**26
@@ -82,15 +82,16 @@ class LibraryUnit(Unit):
         model = self.block.model
         split = self.split
         results = []
-        places = [(0, batch)] if model.packs else list(_documents(batch))
+        is_one_call = model.is_one_call(batch.tree is not None)
+        places = [(0, batch)] if is_one_call else list(_documents(batch))
         if self.index is not None:
             x = x.to(self._input_dtype)
             calls = split.calls(batch, [part for _, part in places])
             states = x.split([part.tokens.numel() for _, part in places]) if places[1:] else [x]
         self._bypassed = set(self._adapted)
         for n, (offset, part) in enumerate(places):
-            if not model.packs:
-                seed_document(batch, *divmod(offset, batch.tokens.shape[1]), self.name)
+            if not is_one_call:
+                seed_document(batch, *_origin(batch, n, offset), self.name)
             if self.index is None:
                 y = split.embed(part)
             else:
@@ -111,54 +112,77 @@ class LibraryUnit(Unit):
 
     def _loss(self, x: Tensor, batch: Batch) -> Tensor:
         has_trained_params = any(param.requires_grad for param in self.own.values())
-        head_pass = partial(self._head_pass, x, batch)
-        loss, grad = apply_loss(self.context, batch, head_pass, has_trained_params)
+        head_pass = partial(self._head_pass, batch.dropout_seed)
+        loss, grad = head_loss(self.context, batch, x.detach(), head_pass, has_trained_params)
         if torch.is_grad_enabled():
             self.context.step.add_loss((x * grad).sum())  # a term whose gradient is `grad`
         return loss
 
-    def _head_pass(self, x: Tensor, batch: Batch, report: Report, weigh: Weigh | None) -> Tensor:
+    def _head_pass(
+        self,
+        dropout_seed: tuple[int, int] | None,
+        x: Tensor,
+        labels: Tensor,
+        report: Report,
+        weigh: Weigh | None,
+    ) -> Tensor:
         """Each piece's backward follows its forward at once, so its logits can be freed."""
         size = head_piece(self.context.seq_len, self.block.model.vocab)
         grad = torch.empty_like(x)
         for start in range(0, len(x), size):
             piece = slice(start, start + size)
             hidden = x[piece].detach().requires_grad_(bool(weigh))
+            rows = labels[piece].clamp(min=0)
+            # The stubs replace all that the model makes of these tokens.
+            part = _alone(torch.zeros_like(rows).view(1, -1), dropout_seed)
             with torch.set_grad_enabled(bool(weigh)):
-                self._head_piece(hidden, batch, piece, report, weigh)
+                self._head_piece(hidden, part, rows, piece, report, weigh)
             if hidden.grad is not None:
                 grad[piece] = hidden.grad
         return grad
 
     def _head_piece(
-        self, hidden: Tensor, batch: Batch, piece: slice, report: Report, weigh: Weigh | None
+        self,
+        hidden: Tensor,
+        part: Batch,
+        rows: Tensor,
+        piece: slice,
+        report: Report,
+        weigh: Weigh | None,
     ) -> None:
-        part = _one_document(batch, piece)
         state = hidden.view(*part.tokens.shape, *self.block.model.state)
         logits = self.split.run(part, lambda *_: state).flatten(0, 1)
-        rows = batch.labels.reshape(-1, 1)[piece].clamp(min=0)
-        scores = torch.log_softmax(logits.detach(), 1, dtype=torch.float32)
-        logprobs = scores.gather(1, rows)
-        report(piece, logprobs)
+        logprobs = torch.log_softmax(logits.detach(), 1, dtype=torch.float32)
+        chosen = logprobs.gather(1, rows)
+        scores = Scores(chosen, logits.detach().gather(1, rows) - chosen)
+        report(piece, scores)
         if weigh:
-            weights = weigh(piece, logprobs)
-            del logprobs
-            scores.exp_().mul_(weights).scatter_add_(1, rows, -weights.float())
+            weights, factor = weigh(piece, scores)
+            logprobs.exp_().mul_(weights if factor is None else weights * factor)
+            logprobs.scatter_add_(1, rows, -weights.float())
             root = torch.autograd.graph.get_gradient_edge(logits)
-            grad_logits = scores.to(logits.dtype)
-            del logits, scores
+            grad_logits = logprobs.to(logits.dtype)
+            del logits, logprobs
             torch.autograd.backward([root], [grad_logits])
+
+
+def _origin(batch: Batch, number: int, offset: int) -> tuple[int, int]:
+    """The sequence and the start in it of a microbatch's document, which seed its dropout."""
+    if batch.tree is None:
+        return divmod(offset, batch.tokens.shape[1])
+    return batch.origins[number][:2] if number < len(batch.origins) else (0, 0)  # the rounding
 
 
 def _documents(batch: Batch) -> Iterator[tuple[int, Batch]]:
     """Each document as a batch of its own, with its offset among the microbatch's tokens."""
+    assert not batch.shares, "A chain that runs alone would miss the prefix that it shares."
     sequences, seq_len = batch.tokens.shape
     lengths = batch.documents.lengths if batch.documents else [seq_len] * sequences
     for end, length in zip(accumulate(lengths), lengths, strict=True):
-        yield end - length, _one_document(batch, slice(end - length, end))
+        tokens = batch.tokens.reshape(1, -1)[:, end - length : end]
+        yield end - length, _alone(tokens, batch.dropout_seed)
 
 
-def _one_document(batch: Batch, span: slice) -> Batch:
-    tokens = batch.tokens.reshape(1, -1)[:, span]
+def _alone(tokens: Tensor, dropout_seed: tuple[int, int] | None) -> Batch:
     positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-    return Batch(tokens, tokens, positions, dropout_seed=batch.dropout_seed)
+    return Batch(tokens, tokens, positions, dropout_seed=dropout_seed)

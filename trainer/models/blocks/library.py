@@ -18,8 +18,6 @@ from trainer.models.blocks.block import (
 from trainer.models.blocks.experts import routing_room, weight_gradient_bytes
 from trainer.models.parameters import ParamSpec
 
-DROPOUT = "its dropout draws a mask for each document (model.dropout=0 turns that off)"
-
 
 @dataclass(frozen=True)
 class LibraryModel:
@@ -38,11 +36,15 @@ class LibraryModel:
     router_output: str | None = None  # "logits" or "probabilities", if its routers record those
     routing_biases: tuple[str, ...] = ()  # their paths within a layer
     first_fp32_layer: int | None = None  # from whose input on the hidden state is always in fp32
+    packs_trees: bool = False  # whether a tree is one call; otherwise each of its documents is one
     why_unshared: str | None = "the self-check has not shown that it can"  # None where it shares
 
     @property
     def fp32_hidden(self) -> bool:
         return self.first_fp32_layer is not None
+
+    def is_one_call(self, is_tree: bool) -> bool:
+        return self.packs_trees if is_tree else self.packs
 
 
 class Routed(NamedTuple):
@@ -63,6 +65,8 @@ class Work:
     attention_flops: float = 0.0
     activation_bytes: float = 0.0
     weight_bytes: float = 0.0  # these are moved once for all the sequences of a call
+    score_flops: float = 0.0  # the part of `flops` that grows with the square of a call's length
+    score_bytes: float = 0.0  # and that of `activation_bytes`
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class LibraryBlock(Block):
     work: tuple[Work, ...] = ()
     held: Footprint = Footprint(0, 0, 0)  # by one sequence
     routed: tuple[Routed, ...] = ()  # `work` and `held` include it, as if routing were even
+    scores: Footprint = Footprint(0, 0, 0)  # the part of `held` that grows with that square
 
     def parameters(self) -> Iterator[ParamSpec]:
         yield from self.own_params
@@ -86,17 +91,27 @@ class LibraryBlock(Block):
         return sum(work.flops + 2 * work.attention_flops for work in forward) / seq_len
 
     def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
-        rounds = 1 if self.model.packs and self.kind != "head" else batch.sequences
+        sequences = batch.sequences
+        rounds = 1 if self.model.packs and self.kind != "head" else sequences
+        pairs = 1.0  # of attention's work, over what the same tokens would give in rows
+        if tree := batch.tree:
+            rounds = 1 if self.model.packs_trees else tree.documents
+            pairs = sequences if self._masks_whole_trees else batch.pair_share
+            if self.kind == "head":
+                sequences = max(1, batch.targets) / batch.seq_len
+                rounds = max(sequences, 0.5)  # a sequence's head has at least two pieces
         for work in (work for work in self.work if work.calls):
-            calls = work.calls * rounds
-            moved = work.activation_bytes * batch.sequences + work.weight_bytes * rounds
-            yield Kernel(work.phase, moved / calls, work.flops * batch.sequences / calls, calls)
-            yield Kernel(work.phase, 0, work.attention_flops * batch.sequences, flash=True)
+            calls = math.ceil(work.calls * rounds)
+            activations = work.activation_bytes + work.score_bytes * (pairs - 1)
+            moved = activations * sequences + work.weight_bytes * rounds
+            flops = (work.flops + work.score_flops * (pairs - 1)) * sequences
+            yield Kernel(work.phase, moved / calls, flops / calls, calls)
+            yield Kernel(work.phase, 0, work.attention_flops * sequences * pairs, flash=True)
         yield from dequantizing(self.params, batch)
         for param in (p for p in self.params if p.is_expert and len(p.shape) == 3):
             # The trace gave all rows to one expert, so the weights of the others are added here.
             own, *matrix = param.largest_shard(batch.ep)
-            calls = rounds * (1 if batch.cuda else own)
+            calls = math.ceil(rounds * (1 if batch.cuda else own))
             size = batch.value_bytes
             passes = {"F": size, "I": size} | ({"W": 8 + 2 * size} if param.trainable else {})
             for phase, moved in passes.items():
@@ -105,6 +120,11 @@ class LibraryBlock(Block):
                 )
         for exchange in self.exchanges(batch):  # the rows are sorted by expert, or back by rank
             yield from (Kernel(phase, 2 * exchange.size_bytes) for phase in "FI")
+
+    @property
+    def _masks_whole_trees(self) -> bool:
+        """The library's own kernels compute all of a call's pairs, and mask the others out."""
+        return self.model.packs_trees and self.model.attention in ("sdpa", "eager")
 
     @property
     def active_share(self) -> float:
@@ -121,9 +141,15 @@ class LibraryBlock(Block):
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         stash, pending, workspace = (size * batch.sequences for size in self.held)
+        if tree := batch.tree:  # a call may be longer than a row
+            longest = tree.tokens if self.model.packs_trees else tree.longest
+            more = max(0, longest / batch.seq_len - 1) * batch.sequences
+            stash += self.scores.stash * more
+            workspace += self.scores.workspace * more
         if self.kind == "head":  # it takes one piece of a sequence at a time
             size = 4 if self.model.fp32_hidden else batch.value_bytes
-            workspace = self.held.workspace + batch.tokens * math.prod(self.model.state) * size
+            rows = batch.tokens + 2 * batch.targets * bool(batch.tree)  # picked, and their gradient
+            workspace = self.held.workspace + rows * math.prod(self.model.state) * size
         if batch.value_bytes == 2 and not batch.cuda and self.kind != "embedding":
             # A CPU rounds a weight gradient to bf16 before it adds it to the accumulator.
             dense = (p.numel for p in self.params if p.trainable and not p.is_expert)

@@ -1,0 +1,91 @@
+"""The self-check's second part: how a model that packs rows may run a tree.
+
+Passing on rows shows too little. A document may be longer than a row, a microbatch longer than the
+model's context, and a token's position is no longer its place in a run.
+"""
+
+import json
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from trainer.backends.transformers.probe import ProbeResult
+from trainer.backends.transformers.skeleton import Json, skeleton
+from trainer.backends.transformers.state import follows_length
+from trainer.backends.transformers.trial import SmallModel
+from trainer.data.documents import Document, Example
+from trainer.data.sequences import IGNORED, Sequences
+from trainer.data.tree.batching import Batching
+from trainer.data.tree.step import lay_out
+from trainer.nn.batch import Batch, microbatches, tree_batch
+
+LONGEST = 16  # positions in a document of the probe. Its microbatch has more.
+_CPU = torch.device("cpu")
+_SEED = 0, 0
+_FOLLOWS_LENGTH = "its RoPE follows a document's length, so a prefix differs between documents"
+_MIXES = "it mixes tokens by more than attention and positions, as recurrent layers and ALiBi do"
+_DRAWS = "it draws random numbers for each document (model.dropout=0 turns dropout off)"
+_DIFFERS = "the self-check finds other results on a tree than on its documents"
+
+
+class TreeVerdict(NamedTuple):
+    packs_trees: bool
+    why_unshared: str | None
+
+
+def unpacked_verdict(draws: bool, has_growing_rope: bool) -> TreeVerdict:
+    """For a model that is called for each document of a row too."""
+    if draws:
+        return TreeVerdict(False, _DRAWS)
+    return TreeVerdict(False, _FOLLOWS_LENGTH if has_growing_rope else _MIXES)
+
+
+def tree_verdict(settings: Json, outline: ProbeResult) -> TreeVerdict:
+    """`outline.model` is the way that has passed on rows, and `settings` another shrunken copy."""
+    model = replace(outline.model, settings=json.dumps(settings), packs_trees=True)
+    documents = _documents(model.vocab)
+    try:
+        whole = skeleton(settings, "eager")
+        small = SmallModel(whole, outline._replace(model=model))
+        wanted = small.reference("eager", _as_row(documents))
+    except Exception:  # the smaller limits do not go together
+        return TreeVerdict(False, "no copy of it could be shrunk for the self-check of trees")
+
+    def agrees(shares: bool) -> bool:
+        batching = Batching(1, length_multiple=8, share_prefixes=shares, min_shared=1)
+        (tree,) = lay_out([[Example.of(documents)]], batching, 1).microbatches(0)
+        try:
+            found = small.split(model, tree_batch(tree, _CPU, _SEED), LONGEST, apart=False)
+        except Exception:
+            return False
+        return found.difference(wanted) is None
+
+    # A tree that shares nothing is one more case of a tree that does.
+    if agrees(shares=True):
+        return TreeVerdict(True, None)
+    return TreeVerdict(agrees(shares=False), _FOLLOWS_LENGTH if follows_length(whole) else _DIFFERS)
+
+
+def _documents(vocab: int) -> list[Document]:
+    """Branches before and beyond the shrunken limits, a document inside another, and two apart.
+
+    The shorter ones end within those limits, where a rule that follows the length would differ.
+    """
+    rng = np.random.default_rng(0)
+    trunk = rng.integers(vocab, size=LONGEST + 1)
+    shapes = [(LONGEST + 1, 0), (LONGEST - 4, 4), (3, 2), (4, 0), (0, 2), (0, 4)]
+    branches = (np.append(trunk[:kept], rng.integers(vocab, size=own)) for kept, own in shapes)
+    return [Document(tokens, np.arange(len(tokens)) > len(tokens) // 4) for tokens in branches]
+
+
+def _as_row(documents: list[Document]) -> Batch:
+    """The oracle runs each document of a row alone."""
+    columns = (
+        [each.tokens[:-1] for each in documents],
+        [np.where(each.trained, each.tokens, IGNORED)[1:] for each in documents],
+        [np.arange(len(each.tokens) - 1) for each in documents],
+    )
+    row = Sequences(*(np.concatenate(column)[None] for column in columns))
+    return microbatches(row, 1, _CPU, _SEED)[0]
