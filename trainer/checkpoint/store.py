@@ -120,6 +120,8 @@ class Checkpoints:
             is_diverged = partial(folder.is_diverged, stored.folder)
             self.resumed_diverged = on_first(self._world, is_diverged)
             same = resume.plan_inputs(manifest.config) == resume.plan_inputs(self._config_json)
+            if "longest_document" in manifest.data | self._data:  # chats are planned by length
+                same = same and manifest.data == self._data
             self.stored_plan = manifest.plan if same and manifest.version == __version__ else None
         unsound = [(f, "diverged", folder.divergence_notice(f)) for f in origin.diverged]
         unsound += [(damage.folder, "damaged", str(damage)) for damage in damaged]
