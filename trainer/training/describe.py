@@ -20,8 +20,10 @@ def describe(config: Config) -> ModelSpec:
             "model.compile=true applies only to Stagewise's native families. Leave it out."
         )
     if config.loss != LossConfig() and not spec.backend.supports_losses:
+        loss = config.loss
+        given = f"loss.z_weight={loss.z_weight:g}" if loss.z_weight else f"loss={loss.kind}"
         raise InputError(
-            f"loss={config.loss.kind} does not apply to model={spec.backend.name}, whose last unit "
+            f"{given} does not apply to model={spec.backend.name}, whose last unit "
             "computes its own loss. Leave it out."
         )
     return with_balancing(config, spec)
