@@ -57,6 +57,8 @@ class TrainingRun:
         self.held_out = open_held_out(config, self.model.vocab)
         self.checkpoints = Checkpoints(config, self.model, world, data.provenance, data.has_chats)
         self._plan_inputs = json.loads(json.dumps(plan_inputs(to_dict(config))))
+        if data.has_examples:  # their plan is made for the lengths that they have
+            self._plan_inputs["data"] = data.fingerprint
         self._stored = on_first(world, self._earlier_recuts)
         stored_plan = self._stored.plan or self.checkpoints.stored_plan
         self.plan = shared_plan(config, self.model, world, stored_plan)
