@@ -12,7 +12,6 @@ from trainer.diagnosis.evidence import Evidence, steady_excess
 from trainer.diagnosis.remedies import Change, Remedies, Remedy
 from trainer.diagnosis.sample import StagePair, link
 from trainer.planning.plan import Plan
-from trainer.planning.search.options import divisors
 from trainer.schedule.graph import Graph
 
 LEAST_GAIN = 0.02
@@ -69,6 +68,12 @@ class Adviser:
         return Advice(_best(self.remedies.attempt(Change(recut=True))), FREE_A_CORE)
 
     def on_documents(self, dealing_gain: float) -> Advice:
+        if self.plan.steps:
+            return Advice(
+                None,
+                "A document stays in one microbatch, so a larger train.global_batch_size or a "
+                "shorter data.max_len would even them out.",
+            )
         if remedy := _best(Remedy(self.plan, ("schedule.balance=true",), dealing_gain)):
             return Advice(remedy)
         return Advice(
@@ -78,14 +83,10 @@ class Adviser:
     def on_bubble(self, ideal_idle: float, critical: float | None) -> Advice:
         layout = self.plan.layout
         attempt = self.remedies.attempt
-        count = layout.schedule.microbatches
-        size = layout.micro_batch_size
         # Idle time stays the same as microbatches are added. This many make it a sixth of the span.
         times = 2 ** max(1, math.ceil(math.log2(5 * ideal_idle / (1 - ideal_idle))))
-        parts = max(n for n in range(1, times + 1) if size % n == 0)
-        smaller = Change(
-            schedule="auto", microbatches=count * parts, micro_batch_size=size // parts
-        )
+        parts = max(n for n in self.remedies.splits if n <= times)
+        smaller = Change(schedule="auto", split=parts)
         same_batch = _best(
             attempt(Change(schedule="auto")), attempt(smaller) if parts > 1 else None
         )
@@ -96,7 +97,7 @@ class Adviser:
                 f"More microbatches would take the batch to {batch} sequences, past the critical "
                 f"batch size of {critical:.0f}{'.' if same_batch else ': try fewer stages.'}",
             )
-        larger = _best(attempt(Change(microbatches=count * times)))
+        larger = _best(attempt(Change(growth=times)))
         if larger and not (same_batch and same_batch.gain >= 0.75 * larger.gain):
             note = f"More microbatches make the batch {batch} sequences; the gain is per sequence."
             return Advice(larger, note)
@@ -125,16 +126,14 @@ class Adviser:
     def on_memory(self, share: float) -> Advice:
         """`share` is how much of its limit the fullest rank takes."""
         now = _fullness(self.plan)
-        size = self.plan.layout.micro_batch_size
-        count = self.plan.layout.schedule.microbatches
         changes = [
             Change(memory="selective"),
             Change(memory="recompute"),
             Change(schedule="1f1b"),
         ]
-        splits = divisors(size)[1:]
+        splits = self.remedies.splits[1:]
         changes += [
-            Change(microbatches=count * k, micro_batch_size=size // k, memory=mode)
+            Change(split=k, memory=mode)
             for k in splits[:1] + splits[-1:]
             for mode in (None, "recompute")
         ]
@@ -144,4 +143,5 @@ class Adviser:
             if remedy and share * _fullness(remedy.plan) / now < NEAR_LIMIT
         ]
         best = max(roomy, key=lambda remedy: remedy.gain, default=None)
-        return Advice(best, "" if best else "Try a larger mesh, or a shorter data.seq_len.")
+        key = "data.max_len" if self.plan.steps else "data.seq_len"
+        return Advice(best, "" if best else f"Try a larger mesh, or a shorter {key}.")

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer.config.schema import Config
-from trainer.models.blocks.block import TreeSize
 from trainer.models.units import ModelSpec
-from trainer.planning.costs.analytic import analytic_profile
-from trainer.planning.costs.workload import microbatch
+from trainer.planning.costs.analytic import tree_flops
+from trainer.planning.costs.workload import Workload
 from trainer.planning.plan import Plan
-from trainer.schedule.records import MicrobatchSize, StepRecord
+from trainer.planning.steps.batching import varying_sizes
+from trainer.schedule.records import StepRecord
 
 _LIGHTEST = 0.01  # of the planned microbatch. Even one that holds only rounding takes time
 
@@ -24,8 +24,9 @@ class StepLoad(NamedTuple):
     microbatches: int  # of each replica
     chunks: np.ndarray  # by replica and chunk: the work, in planned microbatches
     stages: np.ndarray  # the same by stage and replica
-    span: float  # how many times the planned span it should take, if its microbatches were even
-    transfer: float  # the mean size of its transfers over the planned one
+    span: float = 1.0  # times the planned span, if its microbatches were as even as the plan's
+    # The mean microbatch's tokens, pairs and targets, each over the planned one's.
+    growth: tuple[float, ...] = (1.0, 1.0, 1.0)
 
 
 class Loads:
@@ -37,35 +38,39 @@ class Loads:
         count = layout.schedule.microbatches
         chunks = np.full((layout.mesh.dp, len(layout.schedule.placement)), float(count))
         stages = np.full((layout.mesh.pp, layout.mesh.dp), float(count))
-        self._as_planned = StepLoad(count, chunks, stages, 1.0, 1.0)
+        self._planned = StepLoad(count, chunks, stages)
 
     def of(self, record: StepRecord) -> StepLoad:
-        sizes = np.array([load.microbatch_sizes for load in record.loads], float)
-        if not (self._plan.steps and sizes.size):
-            return self._as_planned
+        if not (self._plan.steps and record.loads):
+            return self._planned
+        sizes = np.array([load.microbatch_sizes for load in record.loads])
         count = sizes.shape[1]
-        growth = sizes / np.maximum(self._typical, 1) - 1
-        chunks = np.maximum(1 + growth @ self._elasticity, _LIGHTEST).sum(axis=1)
+        growth = sizes / varying_sizes(self._plan.steps.typical)
+        chunks = np.maximum(1 + (growth - 1) @ self._slopes.T, _LIGHTEST).sum(axis=1)
         stages_s = self._chunks_s.sum(axis=1)
         stages = self._chunks_s @ chunks.T / stages_s[:, None]
         # A pipeline fills and drains in the time of so many microbatches, however many follow.
-        planned_s = self._even_span_s
-        idle = max(0.0, planned_s / stages_s.max() - self._as_planned.microbatches)
+        idle = max(0.0, self._even_span_s / stages_s.max() - self._planned.microbatches)
         busiest_s = float((stages.mean(axis=1) * stages_s).max())
-        span = busiest_s * (1 + idle / count) / planned_s
-        return StepLoad(count, chunks, stages, span, 1 + float(growth[..., 0].mean()))
+        span = busiest_s * (1 + idle / count) / self._even_span_s
+        return StepLoad(count, chunks, stages, span, tuple(growth.mean(axis=(0, 1)).tolist()))
 
     def planned_step_s(self, load: StepLoad) -> float:
         """Return what the plan expects of a step with this load."""
         predicted = self._plan.predicted
         return predicted.step_s + predicted.span_s * (load.span - 1)
 
-    @cached_property
-    def _typical(self) -> np.ndarray:
-        assert self._plan.steps
-        return np.array(
-            [getattr(self._plan.steps.typical, name) for name in MicrobatchSize._fields]
+    def flops_ratio(self, load: StepLoad) -> float:
+        """Return the FLOPs of a step with this load over those of the planned step."""
+        if not self._plan.steps:
+            return 1.0
+        typical = self._plan.steps.typical
+        tokens, pairs, targets = (varying_sizes(typical) * load.growth).tolist()
+        mean = typical._replace(tokens=tokens, pairs=pairs, targets=targets)
+        flops, planned = (
+            tree_flops(self._model, self._config.data.seq_len, size) for size in (mean, typical)
         )
+        return load.microbatches * flops / (self._planned.microbatches * planned)
 
     @cached_property
     def _even_span_s(self) -> float:
@@ -79,24 +84,10 @@ class Loads:
         return holds * np.maximum(np.sum(self._plan.chunk_costs, axis=1), 1e-12)
 
     @cached_property
-    def _elasticity(self) -> np.ndarray:
-        """By a microbatch's size and by chunk: the share of its time that follows that size.
-
-        The hardware's rates give that for each unit, and the plan's times weigh the units.
-        """
+    def _slopes(self) -> np.ndarray:
+        """By chunk: the share of its time that twice the tokens, pairs or targets would add."""
         plan = self._plan
-        assert plan.steps
-        typical = plan.steps.typical
-        doubled = [
-            self._units_s(typical._replace(**{name: 2 * getattr(typical, name)}))
-            for name in MicrobatchSize._fields
-        ]
-        shares = np.array(doubled) / self._units_s(typical) - 1
-        weights = np.array([max(unit.whole_s, 1e-12) for unit in plan.unit_costs])
-        starts = plan.layout.bounds[:-1]
-        return np.add.reduceat(shares * weights, starts, axis=1) / np.add.reduceat(weights, starts)
-
-    def _units_s(self, size: TreeSize) -> np.ndarray:
-        batch = microbatch(self._config, self._model, self._plan.layout.mesh, 1).holding(size)
-        costs = analytic_profile(self._config, self._model, batch).units
-        return np.array([max(costs[unit.cost_key].whole_s, 1e-12) for unit in self._model.units])
+        bounds = np.array(plan.layout.bounds)
+        added_s = Workload.of_plan(self._config, self._model, plan).slopes_s(bounds).sum(axis=1)
+        whole_s = np.add.reduceat([unit.whole_s for unit in plan.unit_costs], bounds[:-1])
+        return added_s / np.maximum(whole_s, 1e-12)[:, None]

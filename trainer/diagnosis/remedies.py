@@ -4,13 +4,14 @@ from dataclasses import astuple, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from trainer.config.schema import Config, PartitionConfig, ScheduleConfig
+from trainer.config.schema import Config, PartitionConfig
 from trainer.diagnosis.evidence import Evidence
 from trainer.errors import InputError
 from trainer.planning.costs.table import UnitCost
 from trainer.planning.costs.workload import Workload
 from trainer.planning.plan import Plan
-from trainer.planning.planner import replan
+from trainer.planning.planner import replan, with_batch
+from trainer.planning.search.options import batch_overrides, divisors
 
 
 class Change(NamedTuple):
@@ -18,10 +19,16 @@ class Change(NamedTuple):
 
     recut: bool = False
     schedule: str | None = None  # a name or auto; the cuts are then searched too
-    microbatches: int | None = None
-    micro_batch_size: int | None = None
+    split: int = 1  # each microbatch becomes so many
+    growth: int = (
+        1  # the global batch has so many times the sequences, in as many more microbatches
+    )
     memory: str | None = None
     latency_ms: float | None = None
+
+    @property
+    def resizes(self) -> bool:
+        return self.split * self.growth > 1
 
 
 class Remedy(NamedTuple):
@@ -50,6 +57,13 @@ class Remedies:
                 self._tried[change] = Remedy(plan, self._overrides(change, plan), gain)
         return self._tried[change]
 
+    @property
+    def splits(self) -> list[int]:
+        """The numbers of parts that a microbatch can be split into, from 1 up."""
+        if steps := self._plan.steps:  # a document stays whole
+            return [2**n for n in range(max(1, int(steps.typical.documents)).bit_length())]
+        return divisors(self._plan.layout.micro_batch_size)
+
     @cached_property
     def _baseline(self) -> Plan | None:
         return self._replan(Change())
@@ -58,33 +72,42 @@ class Remedies:
         config = self._config
         layout = self._plan.layout
         model = self._evidence.model
-        size = change.micro_batch_size or layout.micro_batch_size
-        count = change.microbatches or layout.schedule.microbatches
-        schedule = ScheduleConfig(layout.schedule.name, count, layout.schedule.chunks)
+        schedule = replace(
+            config.schedule,
+            kind=change.schedule or layout.schedule.name,
+            microbatches=layout.schedule.microbatches * change.split * change.growth,
+            chunks=None if change.schedule else layout.schedule.chunks,
+        )
+        like = self._plan
+        units = self._evidence.measured.units
+        size = None
+        if not layout.batching:  # the planner carries the times of examples to a new size itself
+            size = layout.micro_batch_size // change.split
+            like = replace(like, layout=replace(layout, micro_batch_size=size))
+            units = self._units(size)
         partition = PartitionConfig("manual", list(self._plan.cuts))
-        recut = change.recut or change.schedule or (self.searched and change.microbatches)
+        recut = change.recut or change.schedule or (self.searched and change.resizes)
         # During a ramp, the changed layout must also fit the full batch that comes after it.
         ramp = config.train.batch_ramp
         if ramp and (full := config.train.global_batch_size or 0) > layout.global_batch_size:
             ramp = [*ramp, [ramp[-1][0] + 1, full]]
         config = replace(
             config,
-            schedule=ScheduleConfig(change.schedule, count) if change.schedule else schedule,
+            schedule=schedule,
             partition=PartitionConfig("analytic") if recut else partition,
             memory=replace(config.memory, kind=change.memory or config.memory.kind),
             train=replace(
                 config.train,
                 batch_ramp=ramp,
                 micro_batch_size=size,
-                global_batch_size=size * count * layout.mesh.dp,
+                global_batch_size=layout.global_batch_size * change.growth,
             ),
         )
         if change.latency_ms:
             hardware = replace(config.hardware, p2p_latency_ms=change.latency_ms)
             config = replace(config, hardware=hardware)
-        like = replace(self._plan, layout=replace(layout, micro_batch_size=size))
         try:
-            return replan(config, model, like, self._units(size), self._evidence.measured.slowness)
+            return replan(config, model, like, units, self._evidence.measured.slowness)
         except InputError:
             return None
 
@@ -113,18 +136,8 @@ class Remedies:
         kept: list[str] = []
         if change.latency_ms:
             changed.append(f"hardware.p2p_latency_ms={change.latency_ms:g}")
-        if change.microbatches or not config.train.micro_batch_size:
-            # During a ramp the plan has a smaller batch than the one that these keys set.
-            total = config.train.global_batch_size or old.global_batch_size
-            total = total * layout.global_batch_size // old.global_batch_size
-            size = layout.micro_batch_size
-            (changed if change.microbatches else kept).extend(
-                [
-                    f"schedule.microbatches={total // (size * layout.mesh.dp)}",
-                    f"train.micro_batch_size={size}",
-                    f"train.global_batch_size={total}",
-                ]
-            )
+        if change.resizes or not config.train.micro_batch_size:
+            (changed if change.resizes else kept).extend(self._batch_overrides(change, plan))
         name = layout.schedule.name
         chunks = layout.schedule.chunks
         same = (name, chunks) == (old.schedule.name, old.schedule.chunks)
@@ -140,3 +153,19 @@ class Remedies:
                 partition.append("partition.from_run=null")
             (changed if moved else kept).extend(partition)
         return (*changed, *kept)
+
+    def _batch_overrides(self, change: Change, plan: Plan) -> tuple[str, ...]:
+        """During a ramp, the plan has a smaller batch than the one that these keys set."""
+        config = self._config
+        layout = plan.layout
+        total = config.train.global_batch_size or self._plan.layout.global_batch_size
+        total *= change.growth
+        if layout.batching:
+            full = with_batch(config, self._evidence.model, plan, total)
+            return batch_overrides(config, full.layout)
+        size = layout.micro_batch_size
+        return (
+            f"schedule.microbatches={total // (size * layout.mesh.dp)}",
+            f"train.micro_batch_size={size}",
+            f"train.global_batch_size={total}",
+        )

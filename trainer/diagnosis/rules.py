@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +18,13 @@ from trainer.diagnosis.sample import link
 from trainer.diagnosis.uneven import imbalance
 from trainer.planning.costs.documents import uneven_span_s
 from trainer.planning.hardware import GIB, with_rates
+from trainer.planning.steps.uneven import mean_span_s
 
 # Shares of the step, below which a run counts as healthy.
 _LEAST_COST = 0.03
 _LEAST_WAIT = 0.05  # for data, a link, long documents or busy experts
 _LEAST_BUBBLE = 0.20  # 1F1B with four microbatches per stage stays under it
+_LEAST_UNEVEN_EXAMPLES = 0.20  # no setting evens them out, so this is as little news as a bubble
 
 _SLOW_LINK_FACTOR = 3
 _SLOW_LINK_S = 0.002  # less than this is how long a busy host takes to wake a rank
@@ -168,17 +170,32 @@ class Rules:
         evidence = self.evidence
         if not evidence.samples[-1].microbatch_costs.size:
             return 0.0
-        span_s = partial(uneven_span_s, evidence.graph, self.plan)
+        steps = [sample.microbatch_costs for sample in evidence.samples[-_SIMULATED_STEPS:]]
+        stretch = self._examples_stretch(steps) if self.plan.steps else self._rows_stretch(steps)
+        measured_s = float(np.median(evidence.replica_spans_s.max(axis=1)))
+        return max(0.0, 1 - 1 / stretch) * measured_s / evidence.step_s
+
+    def _rows_stretch(self, steps: Sequence[np.ndarray]) -> float:
+        span_s = partial(uneven_span_s, self.evidence.graph, self.plan)
         spans_s = []
-        for costs in (sample.microbatch_costs for sample in evidence.samples[-_SIMULATED_STEPS:]):
+        for costs in steps:
             suspects = {costs.sum(axis=1).argmax(), costs.max(axis=1).argmax()}
             spans_s.append(max(span_s(costs[replica].tolist()) for replica in suspects))
-        even_s = span_s([1.0] * evidence.graph.schedule.microbatches)
-        measured_s = float(np.median(evidence.replica_spans_s.max(axis=1)))
-        return max(0.0, 1 - even_s / fmean(spans_s)) * measured_s / evidence.step_s
+        return fmean(spans_s) / span_s([1.0] * self.plan.layout.schedule.microbatches)
+
+    def _examples_stretch(self, steps: Sequence[np.ndarray]) -> float:
+        """All three passes follow a microbatch's size. The median forgives a very long document."""
+        times_s = np.array(self.plan.chunk_costs)
+        span_s = partial(
+            mean_span_s, self.evidence.graph, times_s, times_s[..., None], self.plan.transfer_s
+        )
+        return median(
+            span_s([costs[None]]) / span_s([np.ones_like(costs)[None]]) for costs in steps
+        )
 
     def _uneven_microbatches(self) -> Iterator[Symptom]:
-        if (cost := self._documents_cost) >= _LEAST_WAIT:
+        least = _LEAST_UNEVEN_EXAMPLES if self.plan.steps else _LEAST_WAIT
+        if (cost := self._documents_cost) >= least:
             excess = np.median([each.microbatch_costs.max() for each in self.evidence.samples]) - 1
             cause = (
                 f"The costliest microbatch of a step takes {excess:.0%} longer than the mean one, "
@@ -244,10 +261,10 @@ class Rules:
         work_s = self.usual_chunks_s.sum() * schedule.microbatches / self.mesh.pp
         idle_s = min(work_s * self.ideal_idle / (1 - self.ideal_idle), self.usual_s - work_s)
         if (cost := idle_s / self.evidence.step_s) > _LEAST_BUBBLE:
-            cause = (
-                f"schedule.microbatches={schedule.microbatches} is too few to keep {self.mesh.pp} "
-                f"stages busy under {schedule.name}."
-            )
+            count = f"schedule.microbatches={schedule.microbatches}"
+            if self.plan.steps:
+                count = f"A typical step's number of microbatches, {schedule.microbatches},"
+            cause = f"{count} is too few to keep {self.mesh.pp} stages busy under {schedule.name}."
             advise = partial(self.adviser.on_bubble, self.ideal_idle, self.critical_batch_size)
             yield Symptom("bubble", cause, cost, advise)
 

@@ -59,7 +59,7 @@ class Sample(NamedTuple):
         stages = (ranks[mesh.rank(stage) : mesh.rank(stage + 1)] for stage in range(mesh.pp))
         experts = np.array([expert_imbalance(own) for own in stages])
         # A small transfer may be all latency, so only a large one is scaled.
-        growth = max(1.0, load.transfer)
+        growth = max(1.0, load.growth[0])
         delays_s = {pair: delay / growth for pair, delay in _delays_s(record.timeline).items()}
         return cls(work_s, times, delays_s, costs, experts)
 

@@ -1,18 +1,10 @@
 """What the ranks measured in one step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from trainer.schedule.actions import ActionKind
 from trainer.schedule.timeline import Timeline
-
-
-class MicrobatchSize(NamedTuple):
-    tokens: int  # that go through the layers
-    pairs: int  # of a query and a key before it
-    targets: int
-    documents: int
-    document_tokens: int
 
 
 @dataclass(frozen=True)
@@ -25,7 +17,8 @@ class ReplicaLoad:
     trained_tokens: int = 0
     # What each microbatch should cost beside the others. It is empty if all cost the same.
     microbatch_costs: tuple[float, ...] = ()
-    microbatch_sizes: tuple[MicrobatchSize, ...] = ()  # empty for rows, whose shape the plan has
+    # Each microbatch's tokens, pairs and targets. It is empty for rows, whose shape the plan has.
+    microbatch_sizes: Sequence[Sequence[float]] = ()
 
 
 @dataclass(frozen=True)

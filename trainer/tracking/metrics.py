@@ -41,8 +41,9 @@ class Metrics:
         load = self._loads.of(record)
         counts = _token_counts(record.loads)
         tokens = counts["train/document_tokens"] if self._plan.steps else self._row_tokens
+        at_peak_s = self._step_at_peak_s and self._step_at_peak_s * self._loads.flops_ratio(load)
         occasional = {
-            "train/mfu": self._step_at_peak_s / step_s if self._step_at_peak_s else None,
+            "train/mfu": at_peak_s / step_s if at_peak_s else None,
             **record.metrics,
             "train/critical_batch_size": record.critical_batch_size,
         }

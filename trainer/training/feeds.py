@@ -10,16 +10,19 @@ import torch
 
 from trainer.config.schema import Config
 from trainer.data.sequences import IGNORED, Dataset, Sequences
+from trainer.data.tree.batching import Batching
 from trainer.data.tree.step import lay_out
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch, microbatches, tree_batch
 from trainer.planning.plan import Layout, Plan
-from trainer.schedule.records import MicrobatchSize, ReplicaLoad
+from trainer.planning.steps.batching import sizes_of
+from trainer.schedule.records import ReplicaLoad
 from trainer.training.dealing import Dealer, Dealt
 
 DropoutSeed = tuple[int, int] | None
 
 _PROBED_SHARE = 8  # of so many sequences of a step of examples, the noise probe takes one
+_ROUNDING = 16  # tokens
 
 
 class Share(NamedTuple):
@@ -130,8 +133,7 @@ class TreeFeed(Feed):
     """The number and the lengths of the microbatches follow the step's examples."""
 
     def training(self, layout: Layout, first: int, count: int) -> Share:
-        batching = layout.batching
-        assert batching
+        batching = layout.batching or self._within_rows(layout)
         replica = self._replica
         step = lay_out(self._data.read_examples(first, count), batching, layout.mesh.dp)
         trees = step.microbatches(replica)
@@ -141,19 +143,15 @@ class TreeFeed(Feed):
         def batches(device: torch.device, dropout_seed: DropoutSeed) -> list[Batch]:
             return [tree_batch(tree, device, dropout_seed) for tree in trees]
 
-        pairs = step.pairs()
-        columns = (step.tokens, pairs, step.trained_tokens, step.documents, step.document_tokens)
-        sizes = tuple(map(MicrobatchSize, *(column[replica].tolist() for column in columns)))
-        costs = (
-            step.tokens + batching.pair_cost * pairs + batching.target_cost * step.trained_tokens
-        )
+        sizes = sizes_of(step)[:, replica].T
+        costs = sizes @ [1, batching.pair_cost, batching.target_cost]
         load = ReplicaLoad(
             microbatches=step.count,
             document_tokens=int(step.document_tokens[replica].sum()),
             computed_tokens=int(step.tokens[replica].sum()),
             trained_tokens=int(step.trained_tokens[replica].sum()),
-            microbatch_costs=tuple(costs[replica].tolist()),
-            microbatch_sizes=sizes,
+            microbatch_costs=tuple(costs.tolist()),
+            microbatch_sizes=sizes.tolist(),
         )
         return Share(batches, load)
 
@@ -164,7 +162,16 @@ class TreeFeed(Feed):
         """A microbatch holds similar documents, so the step's first sequences are laid out anew."""
         return self.training(layout, first, self.probe(layout).sequences)
 
+    def _within_rows(self, layout: Layout) -> Batching:
+        """Chats may be held out of a run on text. They get microbatches as long as its own."""
+        return Batching(
+            microbatches=1,
+            max_tokens=layout.micro_batch_size * self._config.data.seq_len,
+            length_multiple=_ROUNDING * layout.mesh.cp * layout.mesh.tp,
+            share_prefixes=self._config.schedule.share_prefixes and self._model.can_share,
+        )
+
 
 def feed_for(config: Config, model: ModelSpec, data: Dataset, layout: Layout, rank: int) -> Feed:
-    form = TreeFeed if layout.batching else RowFeed
+    form = TreeFeed if layout.batching or data.has_examples else RowFeed
     return form(config, model, data, layout.mesh.place(rank).dp)

@@ -23,7 +23,7 @@ from trainer.nn.state import WeightSource
 from trainer.parallel.world import World
 from trainer.planning.bill import with_bill
 from trainer.planning.plan import Layout, Plan
-from trainer.planning.planner import make_plan, needs_profile
+from trainer.planning.planner import make_plan, needs_profile, suits_data
 from trainer.schedule.records import ReplicaLoad
 from trainer.training import compiling
 from trainer.training.feeds import Feed, Probe, Share, feed_for
@@ -39,7 +39,7 @@ def shared_plan(
 ) -> Plan:
     """The ranks measure and rank 0 decides, so that all run one plan or raise one error.
 
-    A `stored` plan is used again, unless it is for another form of data, or its kernels were
+    A `stored` plan is used again, unless it does not suit the data, or its kernels were
     compiled and no longer can be. Without `profiles`, times come from the hardware's rates.
     """
 
@@ -47,7 +47,7 @@ def shared_plan(
         if stored is None:
             return None
         plan = Plan.from_json(stored)
-        return with_bill(config, model, plan)
+        return with_bill(config, model, plan) if suits_data(config, model, plan) else None
 
     earlier = on_first(world, read)
     if earlier and not earlier.layout.compiled:
