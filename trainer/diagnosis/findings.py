@@ -11,6 +11,7 @@ import numpy as np
 
 from trainer.config.schema import Config
 from trainer.diagnosis.advice import LEAST_GAIN, Advice
+from trainer.diagnosis.dead_experts import ExpertLoads
 from trainer.diagnosis.evidence import Evidence
 from trainer.diagnosis.loads import Loads
 from trainer.diagnosis.rules import BAD_CUTS, Rules, Symptom
@@ -61,6 +62,7 @@ class Diagnosis:
         layout = plan.layout
         window = _WINDOW_CHUNKS // (layout.mesh.size * layout.schedule.chunks)
         self._samples: deque[Sample] = deque(maxlen=steps or int(np.clip(window, *_WINDOW_STEPS)))
+        self._experts = ExpertLoads(config, model, layout.mesh)
         self._hosts: list[str] = []
         self._peak_bytes = [0] * layout.mesh.size
         self._critical_batch_size: float | None = None
@@ -74,6 +76,7 @@ class Diagnosis:
         if 0 < (record.critical_batch_size or 0) < math.inf:
             self._critical_batch_size = record.critical_batch_size
         self._dealing_gain = record.dealing_gain
+        self._experts.observe(record)
         if self._hosts:
             self._samples.append(self.sample(record))
             self._evidence = None
@@ -106,7 +109,12 @@ class Diagnosis:
             for symptom in rules.symptoms()
             if (advice := self._advice(symptom))
         ]
-        return sorted(found, key=lambda finding: -finding.cost)
+        found.sort(key=lambda finding: -finding.cost)
+        if dead := self._experts.dead():  # it comes first, since it harms the model
+            found.insert(
+                0, Finding("dead_experts", None, None, dead.message, 0.0, dead.overrides, 0.0)
+            )
+        return found
 
     def evidence(self) -> Evidence | None:
         """Return None for the first few steps."""

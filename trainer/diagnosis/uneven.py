@@ -32,15 +32,18 @@ def expert_imbalance(ranks: Sequence[RankStep]) -> float:
     return sum(map(max, rows)) / mean - 1 if mean else 0.0
 
 
-def expert_load(ranks: Iterable[RankStep], mesh: Mesh) -> dict[int, list[float]]:
-    """Return, by layer, each expert's tokens over the mean, without padding.
-
-    `ranks` may come from several steps.
-    """
+def expert_tokens(ranks: Iterable[RankStep], mesh: Mesh) -> dict[int, np.ndarray]:
+    """Return each expert's tokens by layer, without padding, over one step or several."""
     rows: dict[int, np.ndarray] = {}
     for rank in ranks:
         for layer, own in rank.expert_rows.items():
             by_holder = rows.setdefault(layer, np.zeros((mesh.ep, len(own))))
             tokens = np.subtract(own, rank.expert_padding.get(layer, 0))
             by_holder[mesh.position(rank.rank, "ep")] += tokens
-    return {n: (rows[n].ravel() / (rows[n].mean() or 1)).round(2).tolist() for n in sorted(rows)}
+    return {layer: rows[layer].ravel() for layer in sorted(rows)}
+
+
+def expert_load(ranks: Iterable[RankStep], mesh: Mesh) -> dict[int, list[float]]:
+    """Return, by layer, each expert's tokens over the mean."""
+    tokens = expert_tokens(ranks, mesh)
+    return {layer: (own / (own.mean() or 1)).round(2).tolist() for layer, own in tokens.items()}

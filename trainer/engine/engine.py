@@ -12,6 +12,7 @@ from torch import Tensor
 from trainer.backends.build import rank_context
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
+from trainer.engine.balancing import Balancer
 from trainer.engine.devices import require_precision
 from trainer.engine.executor import Execution, Executor
 from trainer.engine.memory import MemoryMeter, distinct_bytes
@@ -99,6 +100,7 @@ class Engine(StagedEngine):
         world.connect([tp_group, *store.groups()], connecting.SUMS)
         if weights and fresh:
             store.load(weights(fresh))
+        self._balancer = Balancer(config, model, store.weights, world.along(mesh, "replicas"))
         self._executor = Executor(layout, context, module.chunks, links, world.doing)
         self.memory = MemoryMeter(
             world.device, distinct_bytes([*store.tensors(), *module.buffers()])
@@ -141,6 +143,7 @@ class Engine(StagedEngine):
                 self.world.doing("updating the weights")
                 watch.switch("optimizer")
                 store.step(lr, count * max(1, norm / self._clip if self._clip else 1))
+                self._balancer.step(execution.sums)
             laps = watch.laps()
         timings = summarize(laps, opening, execution, self.memory, self.layout, self.world)
         names = self.context.step.loss.metric_names

@@ -1,15 +1,16 @@
 // A row for each layer and a cell for each expert, colored by its load over the layer's mean.
-function showExperts(canvas, load, holders) {
+function showExperts(canvas, load, holders, deadShare) {
   const rows = Object.entries(load);
   const count = Math.max(...rows.map(([, shares]) => shares.length));
   const [left, rowHeight] = [56, clamp(Math.floor(400 / rows.length), 4, 22)];
   const bottom = rows.length * rowHeight;
   const cellWidth = () => (canvas.clientWidth - left) / count;
-  // Full blue is an idle expert, and full red one with three times the mean.
+  // Full blue is an almost idle expert, and full red one with three times the mean.
   const tint = (share) =>
     share < 1 ? `rgb(59 125 221 / ${1 - share})` : `rgb(229 101 75 / ${Math.min(1, (share - 1) / 2)})`;
   const legend = canvas.previousElementSibling;
-  for (const share of [0, 0.5, 1.5, 2, 3]) addLegend(legend, `${share} × the mean`, tint(share));
+  addLegend(legend, "dead", "var(--ink)");
+  for (const share of [0.1, 0.5, 1.5, 2, 3]) addLegend(legend, `${share} × the mean`, tint(share));
 
   keepDrawn(() => {
     const { pen } = surface(canvas, bottom + 22);
@@ -19,7 +20,7 @@ function showExperts(canvas, load, holders) {
       const y = row * rowHeight;
       if (row % Math.ceil(14 / rowHeight) === 0) label(pen, `layer ${layer}`, left - 8, y + Math.max(6, rowHeight / 2), "right");
       shares.forEach((share, expert) => {
-        for (const style of [color("page"), tint(share)]) {
+        for (const style of [color("page"), share < deadShare ? color("ink") : tint(share)]) {
           pen.fillStyle = style;
           pen.fillRect(left + expert * cell, y, cell - gap, rowHeight - gap);
         }
