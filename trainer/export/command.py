@@ -10,9 +10,10 @@ from trainer.checkpoint import folder
 from trainer.checkpoint.best import best_candidates
 from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.kept_config import with_kept_config
-from trainer.checkpoint.manifest import Checkpoint
+from trainer.checkpoint.manifest import Checkpoint, Manifest
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.keys import build, flatten
+from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
 from trainer.export.draft import drafting
 from trainer.export.model import ModelExport, open_sound
@@ -56,6 +57,7 @@ def _write(stored: Checkpoint, draft: Path, out: Path, merge: bool) -> tuple[str
     manifest = stored.manifest
     config = build(flatten(manifest.config))
     config = replace(config, model=with_kept_config(config.model, stored.folder))
+    config = _with_trained_length(config, manifest)
     tokenizer = ExportedTokenizer(manifest, config)
     tokenizer.write(draft)
     if not (manifest.architecture or manifest.source):
@@ -65,6 +67,12 @@ def _write(stored: Checkpoint, draft: Path, out: Path, merge: bool) -> tuple[str
     if not (manifest.base and config.lora.rank):
         return model.write_whole(draft)
     return model.write_merged(draft) if merge else model.write_adapter(draft)
+
+
+def _with_trained_length(config: Config, manifest: Manifest) -> Config:
+    """An export states the length that was trained, and a document may be longer than a row."""
+    positions = int(manifest.data.get("longest_document", 0)) - 1  # its last token is only a label
+    return replace(config, data=replace(config.data, seq_len=max(config.data.seq_len, positions)))
 
 
 def _write_plain(stored: Checkpoint, draft: Path) -> None:

@@ -57,16 +57,19 @@ def context_length(model: ModelConfig) -> int | None:
     return next((length for length in stated if type(length) is int and length > 0), None)
 
 
-def length_notice(model: ModelConfig, seq_len: int) -> str | None:
+def length_notice(model: ModelConfig, seq_len: int, key: str = "data.seq_len") -> str | None:
     """What to tell the user about sequences that are longer than the model was made for."""
     settings = _read(model)[1]
     length = settings.get("max_position_embeddings")  # learned positions are never exceeded
     if type(length) is not int or seq_len <= length:
         return None
+    raised = f"max_position_embeddings={seq_len}"
+    if key != "data.seq_len":
+        raised = "the length of the longest document, if that is more"
     return (
-        f"data.seq_len={seq_len} is more than the max_position_embeddings={length} of "
+        f"{key}={seq_len} is more than the max_position_embeddings={length} of "
         f"{settings.shown}. RoPE is not rescaled, so the loss at later positions may start high. "
-        f"An exported model will have max_position_embeddings={seq_len}."
+        f"An exported model will have {raised}."
     )
 
 

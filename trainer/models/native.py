@@ -61,13 +61,16 @@ def check_also_train(lora: LoraConfig) -> None:
         )
 
 
-def native_spec(architecture: Architecture, lora: LoraConfig, seq_len: int) -> ModelSpec:
+def native_spec(
+    architecture: Architecture, lora: LoraConfig, seq_len: int, key: str = "data.seq_len"
+) -> ModelSpec:
+    """`key` is the one that asks for `seq_len` positions."""
     a = architecture
     family = family_of(architecture.family)
     if a.positions and seq_len > a.positions:
         raise InputError(
-            f"data.seq_len={seq_len} is more than the model's {a.positions} learned "
-            f"positions. Use data.seq_len={a.positions} or less."
+            f"{key}={seq_len} is more than the model's {a.positions} learned "
+            f"positions. Use {key}={a.positions} or less."
         )
     fused = a.attention == "fused"
     frozen = lora.rank > 0

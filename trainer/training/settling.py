@@ -53,7 +53,7 @@ def _refuse_random_base(config: Config) -> None:
 def _within_context(config: Config) -> Config:
     """The suggested length of pre-training gives way to a model that is made for less."""
     data = config.data
-    is_suggested = data.seq_len == PRETRAINING["data.seq_len"] and data.max_len is None
+    is_suggested = data.seq_len == PRETRAINING["data.seq_len"] and data.max_len != data.seq_len
     if not (config.model.config and is_suggested):
         return config
     context = context_length(config.model) or data.seq_len

@@ -1,9 +1,11 @@
 """The backend of the native families. Describing a model imports no torch."""
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trainer.backends.backend import Backend, Pretrained
+from trainer.config.length import stated_length
 from trainer.config.schema import Config, LoraConfig, ModelConfig
 from trainer.hub.config import dropout_notice, length_notice, pretrained_architecture
 from trainer.hub.exported_config import drawn_source, states_bf16
@@ -26,36 +28,43 @@ class NativeBackend(Backend):
 
     @staticmethod
     def describe(config: Config) -> ModelSpec:
-        seq_len = config.data.seq_len
+        key, length = stated_length(config.data)
         if source_name(config.model):
             architecture = pretrained_architecture(config.model)
         else:
-            architecture = configured_architecture(config.model, seq_len)
-        return native_spec(architecture, config.lora, seq_len)
+            architecture = configured_architecture(config.model, length)
+        return native_spec(architecture, config.lora, length, key)
 
     def attention_name(self) -> str | None:
         is_fused = self._architecture.attention == "fused"
         return None if is_fused else "plain products (model.attention=unfused)"
 
     def attention_heads(self, config: Config) -> "Heads":
+        from trainer.data import peeking
+        from trainer.data.limits import document_limit
         from trainer.nn.attention.flash import Heads
 
         architecture = self._architecture
+        window = architecture.sliding_window
+        longest: float = config.data.seq_len
+        if window and window >= longest and peeking.has_examples(config):
+            longest = document_limit(config) or math.inf
         shards = (config.mesh.tp or 1) * (config.mesh.cp or 1)
         return Heads(
             queries=architecture.heads // shards,
             keys=max(1, architecture.kv_heads // shards),
             size=architecture.head_dim,
-            windowed=(architecture.sliding_window or config.data.seq_len) < config.data.seq_len,
+            windowed=window is not None and window < longest,
         )
 
     def notices(self, config: Config) -> list[str]:
         if not source_name(config.model):
             return []
+        key, length = stated_length(config.data)
         notices = (
             f"model.backend=native: the model is Stagewise's own {self._architecture.family}.",
             dropout_notice(config.model),
-            length_notice(config.model, config.data.seq_len),
+            length_notice(config.model, length, key),
         )
         return [notice for notice in notices if notice]
 

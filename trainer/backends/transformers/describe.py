@@ -36,6 +36,7 @@ from trainer.backends.transformers.skeleton import (
 from trainer.backends.transformers.structure import unit_specs
 from trainer.backends.transformers.tracing import trace
 from trainer.config.cache import cache_dir
+from trainer.config.length import stated_length
 from trainer.config.schema import Config, ModelConfig
 from trainer.data.limits import document_limit
 from trainer.errors import InputError
@@ -131,7 +132,7 @@ def _spec(config: Config, given: Json) -> ModelSpec:
     if source.dropout is not None:  # the defaults, which config.json may leave out, count too
         settings = _with_dropout(full_settings(whole), source.dropout)
         whole = skeleton(settings, "eager", _dtype(config))
-    notices = _length_notices(whole, source, seq_len)
+    notices = _length_notices(whole, source, *stated_length(config.data))
     text = json.dumps(settings)
     unfused = source.attention == "unfused"
     found = outline(LibraryModel(text))
@@ -217,16 +218,14 @@ def _cached(compute: Callable[[], Any], *inputs: object) -> Any:
     return json.loads(text)
 
 
-def _length_notices(whole: Any, source: ModelConfig, seq_len: int) -> list[str]:
+def _length_notices(whole: Any, source: ModelConfig, asking: str, seq_len: int) -> list[str]:
     text = whole.config.get_text_config(decoder=True)
     keys = "max_position_embeddings", "max_seq_len", "max_target_positions"
     for key, length in ((key, getattr(text, key, None)) for key in keys):
         if type(length) is int and 0 < length < seq_len:
-            said = (
-                f"data.seq_len={seq_len} is more than the {key}={length} of {shown_source(source)}."
-            )
+            said = f"{asking}={seq_len} is more than the {key}={length} of {shown_source(source)}."
             if not (rope := getattr(text, "rope_parameters", None)):
-                raise InputError(f"{said} Use data.seq_len={length} or less.")
+                raise InputError(f"{said} Use {asking}={length} or less.")
             if "dynamic" in str(rope):  # it is made for that, and follows each document's length
                 return []
             return [f"{said} RoPE is not rescaled, so the loss at later positions may start high."]
