@@ -6,7 +6,7 @@ from tests.planning.plans import planned, settled
 from tests.report import simulated
 from trainer.diagnosis.findings import Diagnosis
 from trainer.errors import InputError
-from trainer.planning.planner import make_plan, with_microbatches
+from trainer.planning.planner import make_plan, with_batch
 
 SMALL = "model.layers=8 model.hidden=64 data.seq_len=64 partition=analytic mesh.pp=4"
 
@@ -23,7 +23,7 @@ def test_fewer_microbatches_give_the_plan_of_that_batch_on_the_same_cuts(schedul
     cuts = {"kind": "manual", "cuts": list(plan.cuts)}
     chunks = {"chunks": plan.layout.schedule.chunks}
     direct = planned(overrides, train={"global_batch_size": 6}, partition=cuts, schedule=chunks)
-    smaller = with_microbatches(config, model, plan, 3)
+    smaller = with_batch(config, model, plan, 6)
     assert smaller.layout == direct.layout
     assert smaller.predicted.step_s == pytest.approx(direct.predicted.step_s)
     for ours, theirs in zip(smaller.stages, direct.stages, strict=True):
@@ -38,7 +38,7 @@ def test_every_size_fits_where_the_full_batch_fills_the_budget(schedule):
     config, model = settled(overrides, memory={"budget_gib": budget}, train=ramp(1, 5, 7))
     plan = make_plan(config, model, {})
     for count in (1, 5, 7):
-        smaller = with_microbatches(config, model, plan, count)
+        smaller = with_batch(config, model, plan, count)
         assert smaller.fits and smaller.layout.global_batch_size == count
         assert (smaller.cuts, smaller.layout.recompute) == (plan.cuts, plan.layout.recompute)
 
@@ -67,7 +67,7 @@ def test_a_finding_during_a_ramp_keeps_the_full_batch_and_blames_no_bubble():
     fixed = [o for o in simulated.EMULATED if "microbatches" not in o]
     overrides = [*fixed, "train.global_batch_size=32", "train.batch_ramp=[[50,8]]"]
     config, model, plan = simulated.planned(overrides)
-    smaller = with_microbatches(config, model, plan, 4)
+    smaller = with_batch(config, model, plan, 8)
     diagnosis, cluster = Diagnosis(config, model, smaller), simulated.Cluster(slow_ranks={3: 2.0})
     for step in range(1, 7):
         diagnosis.observe(cluster.record(model, smaller, step))

@@ -67,7 +67,7 @@ def test_a_profile_of_unlike_devices_is_kept_by_later_plans():
     assert plan.cuts == (4,)
     same, slower = (planner.replan(config, model, plan, slowness=s) for s in ((), (2, 4)))
     assert same.cuts == (4,) and 8 <= slower.cuts[0] <= 8.5
-    for other in (plan, same, slower, planner.with_microbatches(config, model, plan, 4)):
+    for other in (plan, same, slower, planner.with_batch(config, model, plan, 4)):
         assert other.rated == (2, 1)
         assert [stage.budget_gib for stage in other.stages] == [0.5, 0.25]
 

@@ -13,7 +13,7 @@ import pytest
 from tests.tracking.runs import SimulatedRun
 from trainer import console
 from trainer.console.wording import duration
-from trainer.planning.planner import with_microbatches
+from trainer.planning.planner import with_batch
 from trainer.runs.recuts import Recut
 from trainer.runs.run import read_run
 from trainer.tracking import tracker as tracker_module
@@ -240,7 +240,7 @@ def test_a_ramp_is_judged_and_timed_at_its_present_size(tmp_path, capsys):
     small = SimulatedRun(tmp_path, "schedule.microbatches=4", slow_stage=2)
     run = SimulatedRun(tmp_path, "train.batch_ramp=[[6,4]]")
     tracker = run.tracker(1, 12)
-    tracker.reschedule(with_microbatches(run.config, run.model, run.plan, 4))
+    tracker.reschedule(with_batch(run.config, run.model, run.plan, 4))
     for step in range(1, 7):
         tracker.log(small.record(step))
     sequences_left = 5 * 4 + 6 * 32

@@ -25,7 +25,6 @@ from trainer.planning.hardware import host_memory_gib, is_present, resolve_hardw
 from trainer.planning.memory.hosts import check_offload
 from trainer.planning.plan import Alternative, Plan
 from trainer.planning.ramp import with_batch as with_batch
-from trainer.planning.ramp import with_microbatches as with_microbatches
 from trainer.planning.remedy import (
     MemoryRemedy,
     changed,

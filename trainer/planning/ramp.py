@@ -42,12 +42,6 @@ def with_batch(config: Config, model: ModelSpec, plan: Plan, size: int) -> Plan:
     return replace(assemble(candidate), costs=plan.costs)
 
 
-def with_microbatches(config: Config, model: ModelSpec, plan: Plan, count: int) -> Plan:
-    return with_batch(
-        config, model, plan, round(count * plan.layout.mean_microbatch_size * plan.layout.mesh.dp)
-    )
-
-
 def _candidate(plan: Plan, trial: Trial) -> Candidate:
     """Load the stages as the plan does, where the search would choose their recomputation anew."""
     layout = plan.layout

@@ -1,15 +1,18 @@
 """Causal self-attention with grouped heads."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainer.models.architecture import RopeScaling
 from trainer.models.blocks.block import AllToAll, Footprint, Kernel, Microbatch, elementwise
+from trainer.models.blocks.paths import FLASH_HEAD_SIZES as FLASH_HEAD_SIZES
+from trainer.models.blocks.paths import path_kernels, path_workspace
 from trainer.models.blocks.residual import Projection, ResidualBlock
 from trainer.models.parameters import ParamSpec
 
-FLASH_HEAD_SIZES = range(8, 257, 8)
+_UNFUSED_MASK_BYTES = 14  # for each pair of a tree's tokens, while its mask is built
 
 
 class Rope(NamedTuple):
@@ -81,7 +84,8 @@ class AttentionBlock(ResidualBlock):
         """
         head = batch.tokens * self.head_dim * batch.value_bytes
         heads = self.heads // batch.tp
-        scores = heads * batch.tokens * batch.seq_len
+        is_one_call = batch.tree and not self.stream.fused
+        scores = heads * batch.tokens * (batch.tokens * batch.cp if is_one_call else batch.seq_len)
         return head * heads, head * max(batch.cp, self.kv_heads // batch.tp), scores
 
     def flops(self, seq_len: int) -> float:
@@ -103,7 +107,10 @@ class AttentionBlock(ResidualBlock):
         for exchange in self.exchanges(batch):  # heads are laid out for it
             yield from elementwise(exchange.size_bytes, 2, 2)
         if self.stream.fused:  # the visible half of two products forward, and of five backward
-            visible = flops * min(self._span(batch.seq_len) / batch.seq_len, batch.pair_share)
+            # A tree's documents may be longer than a row, so only its window bounds its pairs.
+            span = 2 * (self.window or math.inf) if batch.tree else self._span(batch.seq_len)
+            visible = flops * min(span / batch.seq_len, batch.pair_share)
+            yield from path_kernels(batch, queries, keys, self.window)
             yield Kernel("F", 0, visible, flash=True)
             yield Kernel("I", 0, 2.5 * visible, flash=True)
             yield from elementwise(queries + keys, 2, 4)
@@ -126,6 +133,10 @@ class AttentionBlock(ResidualBlock):
             workspace = workspace + wide
         per_token = self.heads // batch.tp * (1 + 2 * self.qk_norm)
         stash += self.stream.statistics_bytes(batch, per_token)
+        if fused:
+            workspace += path_workspace(batch, queries, keys, self.head_dim, self.window)
+        elif batch.tree:
+            workspace += _UNFUSED_MASK_BYTES * batch.tree.tokens**2
         if not fused:  # dropout would also keep the scores' mask and their dropped copy
             size = batch.value_bytes
             stored = scores * (2 * size + 1 if self.score_dropout else size)

@@ -76,6 +76,13 @@ class HeadBlock(_VocabularyBlock):
         pieces = math.ceil(tokens * math.ceil(self.vocab / tp) / _LOGITS_AT_ONCE)
         return math.ceil(tokens / max(2, min(pieces, tokens // _GPU_PIECE) if cuda else pieces))
 
+    def _largest_piece(self, batch: Microbatch) -> int:
+        """A shorter tree may have larger pieces, because it has fewer."""
+        if not batch.tree:
+            return self.piece(batch.tokens, batch.tp, batch.cuda)
+        most = math.ceil(_LOGITS_AT_ONCE / math.ceil(self.vocab / batch.tp))
+        return min(math.ceil(batch.tokens / 2), max(most, 3 * _GPU_PIECE // 2 * batch.cuda))
+
     def flops(self, seq_len: int) -> float:
         return 2.0 * self.table.numel
 
@@ -98,10 +105,11 @@ class HeadBlock(_VocabularyBlock):
         hidden = self.stream.hidden
         size = batch.value_bytes
         vocab = math.ceil(self.vocab / batch.tp)
-        piece = self.piece(batch.tokens, batch.tp, batch.cuda)
+        piece = self._largest_piece(batch)
         logits = piece * vocab * (2 * size if batch.compiled else 4 if size == 4 else 6)
         # A CPU rounds the weight gradient to bf16 before it adds it to the accumulator.
         rounded = vocab * hidden * 2 if size == 2 and not batch.cuda else 0
         rows = batch.tokens * (1 + batch.sequence_parallel) + piece  # of inputs and gradients
+        rows += 2 * batch.targets * bool(batch.tree)  # the trained ones, picked out
         stash = 2 * batch.boundary_bytes(hidden) + self.stream.statistics_bytes(batch)
         return Footprint(stash, 0, logits + rounded + rows * hidden * size)

@@ -25,6 +25,7 @@ from trainer.planning.steps.sample import sample_of, with_batch_settled
 from trainer.planning.steps.uneven import mean_span_s
 from trainer.schedule.graph import Graph
 
+_INPUT_BYTES = 88  # for each token of a tree: its id, label, position, weight and indices
 _MODES: dict[str, tuple[Recompute, ...]] = {
     "auto": ("none", "selective", "full"),
     "none": ("none",),
@@ -193,12 +194,30 @@ class Workload:
 
     def other_counts(self, schedule: str) -> set[int]:
         """The numbers of microbatches that must fit too: a ramp's, and those of larger steps."""
-        ramp = [size for _, size in self.config.train.batch_ramp]
+        if not self.steps:
+            each = round(self.size * self.mesh.dp)
+            return {size // each for _, size in self.config.train.batch_ramp}
+        return set().union(*(own.telling_counts(schedule, self.mesh.pp) for own in self._phases))
+
+    @cached_property
+    def _phases(self) -> list[Steps]:
+        """The steps of examples at the global batch, and at each size of its ramp."""
         if not (steps := self.steps):
-            return {size // round(self.size * self.mesh.dp) for size in ramp}
+            return []
         total = self.global_batch_size(steps.sizes.microbatches)
-        phases = [steps, *(steps.resized(size / total, None, self.mesh) for size in set(ramp))]
-        return set().union(*(each.telling_counts(schedule, self.mesh.pp) for each in phases))
+        ramp = {size for _, size in self.config.train.batch_ramp}
+        return [steps, *(steps.resized(size / total, None, self.mesh) for size in ramp)]
+
+    @cached_property
+    def input_bytes(self) -> float:
+        """A whole step's trees are on the device at once, and RoPE's tables reach its longest
+        document. For rows, both are too small to count."""
+        if not self.steps:
+            return 0.0
+        tokens = max(own.most_replica_tokens for own in self._phases)
+        head_dim = self.model.architecture.head_dim if self.model.architecture else 0
+        positions = self.steps.sizes.longest_document + self.config.data.seq_len
+        return _INPUT_BYTES * tokens + 1.5 * head_dim * self.batch.value_bytes * positions
 
     def stretch(self, graph: Graph) -> float:
         """How many times as long the sampled steps take as one of typical microbatches."""
@@ -208,16 +227,19 @@ class Workload:
         bounds = np.array(self.balanced(placement))
         slow = np.array(self.slowness)[list(placement), None]
         times_s = slow * self.times(bounds, graph.schedule.split)
-        slopes_s = slow[..., None] * np.diff(self._slope_ends_s[bounds], axis=0)
+        slopes_s = slow[..., None] * self.slopes_s(bounds)
         transfer_s = self.transfer_s(placement)
         means = varying_sizes(self.steps.sizes.typical)[:, None, None]
         steps = [sizes_of(layout) / means for layout in self.steps.layouts]
         even_s = graph.span_s(times_s.tolist(), transfer_s)
         return mean_span_s(graph, times_s, slopes_s, transfer_s, steps) / even_s
 
+    def slopes_s(self, bounds: Sequence[int] | np.ndarray) -> np.ndarray:
+        """What twice the tokens, pairs or targets add to each chunk, as (chunks, F I W, sizes)."""
+        return np.diff(self._slope_ends_s[np.array(bounds)], axis=0)
+
     @cached_property
     def _slope_ends_s(self) -> np.ndarray:
-        """What twice the tokens, pairs or targets add to F, I and W, summed along the units."""
         typical = self.batch.tree
         assert typical
         doubled = (

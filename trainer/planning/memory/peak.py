@@ -21,9 +21,11 @@ class LiveActivations:
     into one integer, which is several times quicker than a tuple.
     """
 
-    def __init__(self, chunks: Sequence[int], boundary_bytes: int) -> None:
+    def __init__(self, chunks: Sequence[int], boundary_bytes: int, input_bytes: float = 0) -> None:
+        """`input_bytes` are held throughout the step."""
         self._columns = _SIZES * len(chunks)
         self._boundary_bytes = boundary_bytes
+        self._input_bytes = input_bytes
         self._buffers: dict[int, int] = {}
         # By kind and chunk: what is added to the row while the action runs, and after it.
         self._effects: dict[str, dict[int, tuple[int, int]]] = {kind: {} for kind in "FBIW"}
@@ -66,7 +68,7 @@ class LiveActivations:
         packed = b"".join(row.to_bytes(4 * self._columns, "little") for row in self._buffers)
         counts = np.frombuffer(packed, "<u4").reshape(-1, self._columns).astype(float)
         buffers = np.array(list(self._buffers.values()), float) + _AT_HAND
-        return counts, buffers * self._boundary_bytes
+        return counts, buffers * self._boundary_bytes + self._input_bytes
 
     @cached_property
     def _frontier(self) -> tuple[np.ndarray, np.ndarray]:

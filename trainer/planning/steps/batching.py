@@ -75,6 +75,13 @@ class Steps:
         count = max(batching.microbatches, math.ceil(runs / self.replicas))
         return _round_up(count, batching.count_multiple)
 
+    @property
+    def most_replica_tokens(self) -> int:
+        """A number of tokens that no replica exceeds in a step."""
+        count = self.most_microbatches
+        rounding = count * self.batching.length_multiple
+        return min(count * self.fullest.tokens, self.sizes.most_document_tokens + rounding)
+
     def telling_counts(self, schedule: str, stages: int) -> set[int]:
         """Numbers of microbatches, at one of which the schedule holds the most that it ever does.
 
