@@ -38,6 +38,7 @@ from trainer.planning.search.meshes import given_axes, possible_meshes, product_
 from trainer.runs import allocation
 from trainer.runs.ownership import protect_users_files
 from trainer.training.describe import describe
+from trainer.training.rate import with_warmup
 from trainer.training.settling import settle_model
 
 _MOST_CPU_RANKS = 256
@@ -52,7 +53,7 @@ def preflight(
     it only evaluates a checkpoint, and needs no room for gradients or the optimizer's state.
     """
     planner.forget_data()
-    config = with_retention(pin_revision(locate(config)))
+    config = with_warmup(with_retention(pin_revision(locate(config))))
     config = with_default_batch(resolve_hardware(_with_devices(config, world_size)))
     if config.train.precision == "auto":
         config = replace(config, train=replace(config.train, precision=best_precision(config)))
