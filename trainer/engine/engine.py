@@ -15,6 +15,7 @@ from trainer.config.schema import Config
 from trainer.engine.balancing import Balancer
 from trainer.engine.devices import require_precision
 from trainer.engine.executor import Execution, Executor
+from trainer.engine.kernels import probe_for_trees
 from trainer.engine.memory import MemoryMeter, distinct_bytes
 from trainer.engine.overrides import StagedEngine, StagedModule
 from trainer.engine.programs import Programs
@@ -98,6 +99,8 @@ class Engine(StagedEngine):
         world.doing("connecting to its peers")
         world.connect([context.cp.group, context.ep.group], connecting.EXCHANGES)
         world.connect([tp_group, *store.groups()], connecting.SUMS)
+        if layout.batching:
+            probe_for_trees(config, model, layout.batching, world.device)
         if weights and fresh:
             store.load(weights(fresh))
         self._balancer = Balancer(config, model, store.weights, world.along(mesh, "replicas"))
