@@ -88,8 +88,6 @@ class Loads:
         """By chunk: the share of its time that twice the tokens, pairs or targets would add."""
         plan = self._plan
         bounds = np.array(plan.layout.bounds)
-        added_s = np.diff(
-            Workload.of_plan(self._config, self._model, plan)._slope_ends_s[bounds], axis=0
-        ).sum(axis=1)
+        added_s = Workload.of_plan(self._config, self._model, plan).slopes_s(bounds).sum(axis=1)
         whole_s = np.add.reduceat([unit.whole_s for unit in plan.unit_costs], bounds[:-1])
         return added_s / np.maximum(whole_s, 1e-12)[:, None]
