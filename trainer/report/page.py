@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from trainer.console import wording
+from trainer.diagnosis.dead_experts import DEAD_SHARE
 from trainer.report.subject import subject
 from trainer.runs.files import CONFIG, TRACE, Json, read_json
 from trainer.runs.history import Curve, held_out_sets, parts_of
@@ -35,6 +36,8 @@ def run_page(run: Run, only: str | None = None) -> str:
         parts=parts_of(run.stages[0] if run.stages else ()),
         timelines=_timelines(run) if only != "stages" else [],
         charts=[] if only else _charts(run),
+        dead_share=DEAD_SHARE,
+        dead_note=_dead_note(run.summary.get("expert_load") or {}),
         config=stored.read_text("utf-8", "replace") if stored.exists() else None,
     )
 
@@ -76,6 +79,12 @@ def _templates() -> "jinja2.Environment":
     templates.globals["put"] = wording
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return templates
+
+
+def _dead_note(load: dict[str, list[float]]) -> str:
+    shares = [share for layer in load.values() for share in layer]
+    dead = sum(share < DEAD_SHARE for share in shares)
+    return f" {dead:,} of {len(shares):,} experts got next to none." if dead else ""
 
 
 def _charts(run: Run) -> list[Json]:
