@@ -146,9 +146,8 @@ class SparseLayer:
         their exchanges too.
         """
         context = self._context
-        missing = (
-            batch.max_documents - calls if context.ep.size > 1 and not self._model.packs else 0
-        )
+        is_one_call = self._model.is_one_call(batch.tree is not None)
+        missing = batch.max_documents - calls if context.ep.size > 1 and not is_one_call else 0
         served = [call() for _ in range(missing) for call in self._empty_calls]
         for number, parts in self._rankings.items() if context.step.choices is not None else ():
             context.step.record_routing(f"{self._name}.{number}", batch, torch.cat(parts))
