@@ -3,11 +3,13 @@
 Each is imported from its files, cut into two stages, and given packed documents and then a tree.
 Its loss and every gradient are compared with the library's whole model on each document alone, and
 its export with its files. The documents, weights and reference are others than the self-check's.
+The random weights of `model.config` are compared with those of the library's own new model.
 
 python -m benchmarks.architectures [MODEL_TYPE ...]
 """
 
 import argparse
+import json
 import os
 import tempfile
 import warnings
@@ -25,7 +27,15 @@ from tests.checkpoint.references import tensors_in
 from tests.data.trees import random_sequences
 from tests.transformers_backend import tiny
 from trainer.backends.transformers.export import LibraryWriter
-from trainer.backends.transformers.skeleton import full_settings, layers_of, skeleton
+from trainer.backends.transformers.initial import InitialWeights, saved_tensors
+from trainer.backends.transformers.skeleton import (
+    config_of,
+    full_settings,
+    layers_of,
+    model_class,
+    skeleton,
+    stored_tensors,
+)
 from trainer.backends.transformers.units import seed_document
 from trainer.backends.transformers.weights import LibraryWeights
 from trainer.backends.writer import StoredModel
@@ -34,6 +44,7 @@ from trainer.data.sequences import Sequences
 from trainer.data.tree.batching import Batching
 from trainer.data.tree.step import lay_out
 from trainer.errors import InputError
+from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch, microbatches, tree_batch
 from trainer.nn.chunk import Chunk
@@ -99,9 +110,9 @@ def worst_error(ours: tuple, theirs: tuple) -> tuple[str, float]:
     return worst, errors[worst]
 
 
-def on_a_tree(folder: Path, model: ModelSpec, weights: LibraryWeights, seed: int = 0) -> str | None:
+def on_a_tree(folder: Path, model: ModelSpec, weights: LibraryWeights) -> str | None:
     """What differs for random examples, whose documents are longer than a row."""
-    step = random_sequences(seed, 3, model.vocab, longest=2 * tiny.SEQ_LEN)
+    step = random_sequences(1, 3, model.vocab, longest=2 * tiny.SEQ_LEN)
     batching = Batching(1, length_multiple=8, share_prefixes=model.can_share, min_shared=2)
     (tree,) = lay_out(step, batching, 1).microbatches(0)
     batch = tree_batch(tree, torch.device("cpu"), dropout_seed=(0, 1))
@@ -113,7 +124,26 @@ def on_a_tree(folder: Path, model: ModelSpec, weights: LibraryWeights, seed: int
     return None if error <= TOLERANCE else f"{worst} differs by {error:.1e}"
 
 
-def examine(folder: Path) -> tuple[str, str]:
+def from_its_config(folder: Path, model: ModelSpec) -> str:
+    """How the weights and the exported names of `model.config` differ from the library's."""
+    settings = json.loads(model.library.settings)
+    torch.manual_seed(0)
+    theirs = model_class(settings)._from_config(config_of(settings), dtype=torch.float32)
+    draw = InitialWeights(model.library.settings, seed=0)
+    try:
+        for _, name, tensor in stored_tensors(theirs):
+            param = ParamSpec(name, tuple(tensor.shape))
+            if not tiny.have_same_statistics(draw(param, param.shard()), tensor.detach()):
+                return f", OTHER INITIAL {name}"
+    except InputError:
+        return f", no initializer for {name}"
+    is_same = (
+        saved_tensors(model.library.settings, torch.float32).keys() == tensors_in(folder).keys()
+    )
+    return "" if is_same else ", other names from a config"
+
+
+def examine(folder: Path, thorough: bool = False) -> tuple[str, str]:
     source = ModelConfig("hf", pretrained=str(folder), backend="transformers")
     train, data = TrainConfig(precision="fp32"), DataConfig(seq_len=tiny.SEQ_LEN)
     config = Config(source, data=data, train=train)
@@ -130,7 +160,7 @@ def examine(folder: Path) -> tuple[str, str]:
     worst, error = worst_error(on_two_stages(model, weights, batch), wanted)
     if not error <= TOLERANCE:
         return "WRONG", f"{worst} differs by {error:.1e}"
-    if difference := on_a_tree(folder, model, weights):
+    if thorough and (difference := on_a_tree(folder, model, weights)):
         return "WRONG", f"on a tree, {difference}"
     shapes = {name: list(param.shape) for name, param in model.params.items()}
     with tempfile.TemporaryDirectory() as out:
@@ -144,7 +174,9 @@ def examine(folder: Path) -> tuple[str, str]:
     unchecked = ", not self-checked" * any("not be shrunk" in line for line in model.notices)
     calls += ", ep" * model.library.own_experts + ", router's loss" * model.library.router_loss
     calls += ", whole experts" * any("run whole" in line for line in model.notices)
-    return "equal", f"{model.library.attention}, {calls}{unchecked}, {error:.0e}"
+    if "OTHER" in (drawn := from_its_config(folder, model) if thorough else ""):
+        return "WRONG", drawn
+    return "equal", f"{model.library.attention}, {calls}{unchecked}{drawn}, {error:.0e}"
 
 
 def main() -> None:
@@ -163,7 +195,7 @@ def main() -> None:
                 outcome = "no tiny model", f"{type(error).__name__}: {error}"
             else:
                 try:
-                    outcome = examine(Path(folder))
+                    outcome = examine(Path(folder), thorough=True)
                 except Exception as error:
                     outcome = "FAILED", f"{type(error).__name__}: {error}"
         counts[outcome[0]] += 1

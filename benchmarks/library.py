@@ -1,6 +1,6 @@
 """What a model costs when `transformers` computes it.
 
-python -m benchmarks.library [speed] [loading] [quantized] [memory] [planning]
+python -m benchmarks.library [speed] [loading] [drawing] [quantized] [memory] [planning]
 """
 
 import json
@@ -132,6 +132,30 @@ def loading() -> None:
             print(f"{options}:", *(f"{ratio:.2f}" for ratio in ratios), flush=True)
 
 
+def drawing() -> None:
+    """The same for `model.config`, whose ranks draw their weights."""
+    from tests.transformers_backend.tiny import default_settings
+
+    experts = {"n_routed_experts": 16, "moe_intermediate_size": 256, "num_experts_per_tok": 2}
+    experts |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+    latent = {"q_lora_rank": 128, "kv_lora_rank": 64, "num_key_value_heads": 8}
+    dense = _WIDE | _HEADS | {"intermediate_size": 1536}
+    models = {
+        "deepseek_v3": dense | experts | latent,
+        "glm4_moe": dense | experts,
+        "qwen3_5_text": UNLIKE["qwen3_5_text"],
+        "gemma3_text": dense,
+    }
+    for kind, sizes in models.items():
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(default_settings(kind, **sizes)))
+            run = f"model.config={folder} mesh.pp=2 mesh.dp=2 partition=analytic data.seq_len=16"
+            run += " data.tokenizer=bytes" + " mesh.ep=2" * ("n_routed_experts" in sizes)
+            ready(compose(run.split()))
+            ratios = _on_ranks(4, _growth, run.split())
+            print(f"{kind}:", *(f"{ratio:.2f}" for ratio in ratios), flush=True)
+
+
 def _base(world: World, overrides: list[str]) -> str:
     session, growth = _start(world, overrides)
     params, frozen = preflight(compose(overrides))[1].params, session.engine.store.frozen()
@@ -193,5 +217,5 @@ def planning() -> None:
 if __name__ == "__main__":
     from benchmarks import library  # the ranks must find these functions under an importable name
 
-    for name in sys.argv[1:] or ("speed", "loading", "quantized", "memory", "planning"):
+    for name in sys.argv[1:] or ("speed", "loading", "drawing", "quantized", "memory", "planning"):
         getattr(library, name)()

@@ -118,6 +118,17 @@ def load(folder, **options):
     return model.eval()
 
 
+def have_same_statistics(ours, theirs):
+    """Constants are equal. Random values agree within six standard errors, and in their zeros."""
+    ours, theirs = ours.float(), theirs.float()
+    if theirs.min() == theirs.max() and theirs.numel() > 1:
+        return ours.equal(theirs)
+    error = 6 * theirs.std().nan_to_num(torch.inf) / theirs.numel() ** 0.5
+    is_alike = abs(ours.mean() - theirs.mean()) <= error * 2**0.5
+    is_alike &= not abs(ours.std() - theirs.std()) > error
+    return is_alike and abs((ours == 0).sum() - (theirs == 0).sum()) <= 2  # a padding token's row
+
+
 def summed_loss(model, sequences, place=None):
     """The list `place` holds the running document's sequence and start."""
     total, place = 0.0, [] if place is None else place

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from trainer.models.blocks.library import Attended
 from trainer.nn.attention.kernels import fused
 from trainer.nn.attention.paths import visible
 from trainer.nn.batch import Batch
 
 NAME = "stagewise"
 CURRENT: ContextVar[Batch] = ContextVar("the batch of the running forward")
+TRACED: ContextVar[list[Attended]] = ContextVar("the kernel's calls, while a unit is traced")
 
 _HARMLESS = ("position_ids", "cache_position", "position_embeddings")
 
@@ -74,6 +76,7 @@ def _attend(
         raise NotImplementedError("The mask has a limit that is not the layer's sliding window.")
     size = q.shape[-1]
     value_size = v.shape[-1]
+    TRACED.get([]).append(Attended(q.shape[1], k.shape[1], size, window))
     if scaling is not None and abs((factor := scaling * size**0.5) - 1) > 1e-9:
         q = q * factor
     if value_size < size:

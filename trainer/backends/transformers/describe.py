@@ -42,7 +42,7 @@ from trainer.data.limits import document_limit
 from trainer.errors import InputError
 from trainer.hub.files import read_settings, shown_source, text_settings
 from trainer.models.blocks.block import Footprint
-from trainer.models.blocks.library import LibraryBlock, LibraryModel, Routed, Work
+from trainer.models.blocks.library import Attended, LibraryBlock, LibraryModel, Routed, Work
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import lora_scale
 from trainer.models.settings import DEFAULT_ROUTER_WEIGHT, ROUTER_SWITCH, ROUTER_WEIGHT
@@ -51,7 +51,7 @@ from trainer.nn.batch import seed_of
 from trainer.planning.costs.rates import value_bytes
 from trainer.runs.files import write_text
 
-_CACHE_FORMAT = 7
+_CACHE_FORMAT = 8
 _MOST = {"layers": 10_000, "experts": 100_000}
 
 
@@ -178,7 +178,7 @@ def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
         plain = _unquantized(unit)
         if (key := plain.cost_key) not in traces:
             traces[key] = _cached(lambda: traced(plain), key, *inputs)
-        work, held, unreached, routed, scores = traces[key]
+        work, held, unreached, routed, scores, attended = traces[key]
         pairs = [
             [
                 replace(p, trainable=p.trainable and local.name not in unreached)
@@ -189,6 +189,7 @@ def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
         ]
         costs = {"work": tuple(Work(*each) for each in work), "held": Footprint(*held)}
         costs["scores"] = Footprint(*scores)
+        costs["attended"] = tuple(Attended(*each) for each in attended)
         costs["routed"] = tuple(Routed(*each) for each in routed)
         block = replace(unit.block, own_params=tuple(p for p, _ in pairs), **costs)  # type: ignore[arg-type]
         return UnitSpec(unit.name, block, tuple(p for _, p in pairs))

@@ -16,13 +16,14 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.flop_counter import flop_registry
 
 from trainer.backends.tracing import GROUPED_MM, Operation, Tracer, grouped_flops
+from trainer.backends.transformers import attention
 from trainer.backends.transformers.experts import SparseLayer
 from trainer.backends.transformers.mixtures import Mixture
 from trainer.backends.transformers.split import Split
 from trainer.backends.transformers.units import LibraryUnit, head_piece
 from trainer.data.sequences import Sequences
 from trainer.models.blocks.block import Footprint
-from trainer.models.blocks.library import LibraryBlock, Routed, Work
+from trainer.models.blocks.library import Attended, LibraryBlock, Routed, Work
 from trainer.models.units import UnitSpec
 from trainer.nn.attention.kernels import forget_masks
 from trainer.nn.batch import microbatches
@@ -44,6 +45,7 @@ class Trace(NamedTuple):
     unreached: tuple[str, ...] = ()  # the trainable parameters that get no gradient, by local name
     routed: tuple[Routed, ...] = ()
     scores: Footprint = Footprint(0, 0, 0)  # the part of `held` that has a value for each pair
+    attended: tuple[Attended, ...] = ()
 
 
 def trace(spec: UnitSpec, dtype: torch.dtype, seq_len: int, packed: bool) -> Trace:
@@ -53,17 +55,20 @@ def trace(spec: UnitSpec, dtype: torch.dtype, seq_len: int, packed: bool) -> Tra
     split = context.shared(Split, spec.block.model, context)  # its buffers keep their values
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     forget_masks()
+    attended: list[Attended] = []
+    token = attention.TRACED.set(attended)
     try:
         with fake, torch.enable_grad(), torch.random.fork_rng(devices=[]):
             unit = LibraryUnit(spec, context)
             for param in (param for param in unit.own.values() if param.requires_grad):
                 attach_accumulator(param, torch.empty_like(param))
-            return _whole_sequence(unit, packed)
+            return _whole_sequence(unit, packed)._replace(attended=tuple(dict.fromkeys(attended)))
     except Exception:  # shapes depend on values, as where tokens are picked for each expert
         text = split.module.config.get_text_config(decoder=True)
         per_token = getattr(text, "num_experts_per_tok", None) or spec.block.expert_count
         return _estimate(spec, dtype.itemsize, seq_len, per_token)
     finally:
+        attention.TRACED.reset(token)
         forget_masks()
 
 

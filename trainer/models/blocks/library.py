@@ -16,6 +16,7 @@ from trainer.models.blocks.block import (
     dequantizing,
 )
 from trainer.models.blocks.experts import routing_room, weight_gradient_bytes
+from trainer.models.blocks.paths import path_kernels, path_workspace
 from trainer.models.parameters import ParamSpec
 
 
@@ -55,6 +56,20 @@ class Routed(NamedTuple):
     stash: float  # the bytes that the experts keep for one sequence
 
 
+class Attended(NamedTuple):
+    """What a layer gives Stagewise's attention kernel."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None
+
+    def sizes(self, batch: Microbatch) -> tuple[int, int]:
+        """The bytes of a microbatch's queries, and of its keys."""
+        head = batch.tokens * self.head_dim * batch.value_bytes
+        return self.heads * head, self.kv_heads * head
+
+
 @dataclass(frozen=True)
 class Work:
     """What one sequence takes in one of the passes F, I and W."""
@@ -80,7 +95,8 @@ class LibraryBlock(Block):
     work: tuple[Work, ...] = ()
     held: Footprint = Footprint(0, 0, 0)  # by one sequence
     routed: tuple[Routed, ...] = ()  # `work` and `held` include it, as if routing were even
-    scores: Footprint = Footprint(0, 0, 0)  # the part of `held` that grows with that square
+    scores: Footprint = Footprint(0, 0, 0)  # the part of `held` that has a value for each pair
+    attended: tuple[Attended, ...] = ()
 
     def parameters(self) -> Iterator[ParamSpec]:
         yield from self.own_params
@@ -107,6 +123,8 @@ class LibraryBlock(Block):
             flops = (work.flops + work.score_flops * (pairs - 1)) * sequences
             yield Kernel(work.phase, moved / calls, flops / calls, calls)
             yield Kernel(work.phase, 0, work.attention_flops * sequences * pairs, flash=True)
+        for each in self.attended:
+            yield from path_kernels(batch, *each.sizes(batch), each.window)
         yield from dequantizing(self.params, batch)
         for param in (p for p in self.params if p.is_expert and len(p.shape) == 3):
             # The trace gave all rows to one expert, so the weights of the others are added here.
@@ -146,6 +164,8 @@ class LibraryBlock(Block):
             more = max(0, longest / batch.seq_len - 1) * batch.sequences
             stash += self.scores.stash * more
             workspace += self.scores.workspace * more
+        for each in self.attended:
+            workspace += path_workspace(batch, *each.sizes(batch), each.head_dim, each.window)
         if self.kind == "head":  # it takes one piece of a sequence at a time
             size = 4 if self.model.fp32_hidden else batch.value_bytes
             rows = batch.tokens + 2 * batch.targets * bool(batch.tree)  # picked, and their gradient

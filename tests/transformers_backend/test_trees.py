@@ -1,0 +1,98 @@
+"""Trees in the library's models, against `transformers` on each document alone."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers.models.llama import modeling_llama as llama
+
+from benchmarks.architectures import on_a_tree
+from tests.transformers_backend import tiny
+from trainer.backends.transformers.weights import LibraryWeights
+from trainer.config.compose import compose
+from trainer.models.blocks.block import Microbatch, TreeSize
+from trainer.training.describe import describe
+
+
+def described(folder, *overrides):
+    run = [f"model.pretrained={folder}", "model.backend=transformers", "train.precision=fp32"]
+    config = compose([*run, f"data.seq_len={tiny.SEQ_LEN}", "data.max_len=auto", *overrides])
+    model = describe(config)
+    return model, LibraryWeights(config.model, model)
+
+
+def with_settings(folder, copy, **changes):
+    """The same weights under other settings."""
+    settings = json.loads((folder / "config.json").read_text()) | changes
+    (copy / "config.json").write_text(json.dumps(settings))
+    (copy / "model.safetensors").symlink_to(folder / "model.safetensors")
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("kind", "why"),
+    [
+        ("gemma3_text", None),  # windows in Stagewise's kernel
+        ("gpt_oss", None),  # sinks and windows in the library's eager attention, and experts
+        ("mamba", "recurrent layers"),
+        ("gpt2", "dropout"),
+    ],
+)
+def test_a_tree_gives_the_gradients_of_its_documents(published, kind, why):
+    model, weights = described(published(kind))
+    assert why in model.why_unshared if why else model.can_share
+    assert on_a_tree(published(kind), model, weights) is None
+
+
+def test_a_longrope_shares_only_if_no_document_can_pass_its_original_context(published, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 24}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    folder = with_settings(published("llama"), tmp_path, rope_parameters=rope)
+    assert described(folder, "data.max_len=24")[0].can_share
+    model, weights = described(folder)
+    assert "follows a document's length" in model.why_unshared and model.library.packs
+    assert on_a_tree(folder, model, weights) is None
+    forced = replace(model.library, packs_trees=True, why_unshared=None)
+    units = tuple(replace(unit, block=replace(unit.block, model=forced)) for unit in model.units)
+    assert "differs" in on_a_tree(folder, replace(model, units=units, library=forced), weights)
+
+
+def _counting_from_each_start(forward, rope, x, position_ids):
+    """Right for packed documents, but a branch does not continue its prefix's positions."""
+    index = torch.arange(position_ids.shape[1]).expand_as(position_ids)
+    is_start = position_ids.diff(prepend=position_ids[:, :1]) != 1
+    return forward(rope, x, index - (index * is_start).cummax(1).values)
+
+
+def _with_a_table_for_the_context(forward, rope, x, position_ids):
+    table = torch.zeros(rope.config.max_position_embeddings, dtype=torch.long)
+    return forward(rope, x, position_ids + table[: position_ids.shape[1]])
+
+
+@pytest.mark.parametrize(
+    ("fault", "packs_trees"),
+    [(_counting_from_each_start, True), (_with_a_table_for_the_context, False)],
+)
+def test_what_only_a_tree_shows_is_found(published, monkeypatch, tmp_path, fault, packs_trees):
+    source = published("llama")
+    monkeypatch.setenv("STAGEWISE_CACHE", str(tmp_path))
+    forward = llama.LlamaRotaryEmbedding.forward
+    monkeypatch.setattr(
+        llama.LlamaRotaryEmbedding, "forward", lambda *args, **kw: fault(forward, *args, **kw)
+    )
+    model, weights = described(source)
+    assert model.library.packs and not model.can_share
+    assert model.library.packs_trees == packs_trees
+    assert on_a_tree(source, model, weights) is None
+
+
+def test_stored_scores_are_planned_by_the_square_of_a_trees_length(published):
+    def stash(model, tokens):
+        size = TreeSize(tokens, tokens, tokens, 1, tokens, longest=tiny.SEQ_LEN)
+        batch = Microbatch(1, tiny.SEQ_LEN, 4).holding(size)
+        return model.units[1].block.footprint(batch, selective=False).stash
+
+    fused, eager = (described(published(kind))[0] for kind in ("gemma3_text", "gpt_oss"))
+    assert stash(fused, 8000) == pytest.approx(2 * stash(fused, 4000))
+    assert stash(eager, 8000) > 3 * stash(eager, 4000)
