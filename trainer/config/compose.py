@@ -27,7 +27,7 @@ from trainer.errors import InputError
 _SAMPLE_STEPS = 200
 _LORA_LR_FACTOR = 10
 # With model.config, these replace what the option `hf` suggests for fine-tuning.
-PRETRAINING = {"data.seq_len": 4096, "optim.lr": 3e-4}
+PRETRAINING = {"data.seq_len": 4096, "optim.lr": 3e-4, "optim.warmup_fraction": "auto"}
 
 # Choosing an option of these groups discards all that was inherited for the group.
 _REPLACED_WHOLE = ("model", "mesh", "hardware")
@@ -231,6 +231,8 @@ def _with_suggestions(values: Values) -> Values:
         suggested["optim.lr"] *= _LORA_LR_FACTOR
     elif values.get("model.config"):
         suggested |= PRETRAINING
+    if "optim.warmup_steps" in values:
+        suggested.pop("optim.warmup_fraction", None)
     own_data = values.get("data.path") or values.get("data.dataset")
     steps = suggested.pop("train.steps", None if own_data else _SAMPLE_STEPS)
     if all(values.get(key) in (None, "auto") for key in rules.LENGTH_KEYS):

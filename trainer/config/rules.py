@@ -64,6 +64,8 @@ def check(config: Config) -> None:
     name = config.run.name
     _check_exclusive(config, "set the run's length", *LENGTH_KEYS)
     _check_exclusive(config, "name the model", "model.pretrained", "model.config")
+    _check_exclusive(config, "set the warm-up", "optim.warmup_steps", "optim.warmup_fraction")
+    _check_muon(config)
     _check_ramp(config.train)
     _check_data(config)
     if optim.lr_decay != "wsd" and optim.decay_fraction != DEFAULTS["optim.decay_fraction"]:
@@ -133,6 +135,21 @@ def _check_exclusive(config: Config, purpose: str, *keys: str) -> None:
     given = [f"{key}={show(value)}" for key in keys if (value := attrgetter(key)(config))]
     if len(given) > 1:
         raise InputError(f"{given[0]} and {given[1]} both {purpose}. Leave one out.")
+
+
+def _check_muon(config: Config) -> None:
+    if config.optim.kind != "muon":
+        return
+    if config.model.kind not in ("builtin", "hf"):
+        raise InputError(
+            f"optim=muon does not apply to model={config.model.kind}, which does not say which "
+            "of its parameters are the layers' matrices. Use optim=adamw."
+        )
+    if config.lora.rank:
+        raise InputError(
+            f"optim=muon does not go with lora.rank={config.lora.rank}: it updates the layers' "
+            "whole matrices, which LoRA freezes. Use optim=adamw, or lora.rank=0."
+        )
 
 
 def _check_data(config: Config) -> None:

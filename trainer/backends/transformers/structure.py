@@ -11,6 +11,7 @@ from transformers.conversion_mapping import _MODEL_TO_CONVERSION_PATTERN
 from transformers.pytorch_utils import Conv1D
 
 from trainer.backends.transformers.dtypes import listed_for_fp32
+from trainer.backends.transformers.matrices import ROUTER, matrices_in
 from trainer.backends.transformers.mixtures import Mixture, mixtures_in
 from trainer.backends.transformers.probe import ProbeResult
 from trainer.backends.transformers.skeleton import layer_kinds, layers_of, stored_tensors
@@ -23,7 +24,6 @@ from trainer.models.parameters import ParamSpec
 from trainer.models.targets import Targets
 from trainer.models.units import UnitSpec
 
-_ROUTER = re.compile(r"router|(^|\.)gate(\.|$)|expert_gate")
 # How the library names the weights of maps, experts and embeddings.
 _MAP = re.compile(r"weight|(proj|fn|embedding)$|^[wv]\d$")
 # peft knows the names of an expert's maps for the models whose files are read like these two's.
@@ -51,7 +51,10 @@ def unit_specs(model: Any, outline: ProbeResult, lora: LoraConfig | None = None)
         trains = name in also_trained if lora.rank else tensor.requires_grad
         init: Any = "normal" if tensor.dim() > 1 else "ones"
         spec = ParamSpec(name, tuple(tensor.shape), init, trainable=trains, dtype=dtype)
-        return replace(spec, elementwise=not _is_map(model, name))
+        spec = replace(spec, elementwise=not _is_map(model, name))
+        if spec.elementwise or not name.startswith(f"{prefix}."):
+            return spec
+        return replace(spec, matrices=matrices_in(layers, name.removeprefix(f"{prefix}.")))
 
     def unit(name: str, kind: UnitKind, params: list[ParamSpec], variant: int = 0) -> UnitSpec:
         own = tuple({p.name: p for p in params}.values())
@@ -131,7 +134,7 @@ def _quantizable(layer: nn.Module) -> list[str]:
     """The weights of the linear maps and of the experts, but not of routers."""
     paths = [f"{path}.weight" for path, _ in _linear_maps(layer)]
     paths += [path for path, p in layer.named_parameters() if p.dim() == 3 and "experts" in path]
-    return [path for path in paths if not _ROUTER.search(path)]
+    return [path for path in paths if not ROUTER.search(path)]
 
 
 def _projections(layer: nn.Module, mixtures: list[Mixture]) -> Iterator[tuple[str, Tensor, bool]]:
