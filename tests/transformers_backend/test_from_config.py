@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from transformers import initialization
 
 from tests.checkpoint.references import tensors_in
 from tests.transformers_backend import tiny
@@ -130,7 +131,7 @@ def test_a_run_outlives_the_folder_of_its_config_and_tokenizer(train, tmp_path):
 def test_a_weight_that_the_initializer_misses_is_refused(published, monkeypatch):
     overrides = [f"model.config={published('gemma3')}", f"data.seq_len={tiny.SEQ_LEN}"]
     model = settled(*overrides, "model.dropout=0")[1]
-    monkeypatch.setattr("transformers.initialization.normal_", lambda *args, **options: None)
+    monkeypatch.setattr(initialization, "normal_", lambda *args, **options: None)
     with pytest.raises(InputError, match="does not set .*embed_tokens.* as model.pretrained"):
         backend_of(model).random_weights(0)(model.tables[0], model.tables[0].shard())
 
