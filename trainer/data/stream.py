@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.data import mixing
 from trainer.data.documents import Example
 from trainer.data.order import order_key, permutation, shuffled
 from trainer.data.sampling import quotas, spread
@@ -50,60 +51,35 @@ class MixedSource:
     files: Sequence[range] = ()  # the rows of each, where that is known
 
 
-@dataclass(frozen=True)
 class _Chosen:
-    """Some sequences of a source."""
+    """Some sequences of each of several sources, one source after another."""
 
-    rows: Rows
-    numbers: list[int]
+    def __init__(self, chosen: list[tuple[Rows, list[int]]], width: int) -> None:
+        self._chosen = chosen
+        self._width = width
+        self._members = [(rows, number) for rows, numbers in chosen for number in numbers]
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return len(self._members)
 
     def row(self, index: int) -> Row:
-        return self.rows.row(self.numbers[index])
+        rows, number = self._members[index]
+        return rows.row(number)
 
     def examples(self, index: int) -> list[Example]:
-        return self.rows.examples(self.numbers[index])
+        rows, number = self._members[index]
+        return rows.examples(number)
 
     @property
     def longest_document(self) -> int:
-        return self.rows.longest_document
-
-    def sizes(self, shared: bool) -> NDArray[np.int64] | None:
-        sizes = self.rows.sizes(shared)
-        return None if sizes is None else sizes[self.numbers]
-
-
-@dataclass(frozen=True)
-class _Joined:
-    """The chosen sequences of one source after another."""
-
-    parts: list[_Chosen]
-    width: int
-
-    @cached_property
-    def _places(self) -> list[tuple[_Chosen, int]]:
-        return [(part, index) for part in self.parts for index in range(len(part))]
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def row(self, index: int) -> Row:
-        part, index = self._places[index]
-        return part.row(index)
-
-    def examples(self, index: int) -> list[Example]:
-        part, index = self._places[index]
-        return part.examples(index)
-
-    @property
-    def longest_document(self) -> int:
-        return max(part.longest_document for part in self.parts)
+        return max(rows.longest_document for rows, _ in self._chosen)
 
     def sizes(self, shared: bool) -> NDArray[np.int64]:
-        found = ((part.sizes(shared), len(part)) for part in self.parts)
-        return np.concatenate([np.full(n, self.width) if s is None else s for s, n in found])
+        found = []
+        for rows, numbers in self._chosen:
+            sizes = rows.sizes(shared)
+            found.append(np.full(len(numbers), self._width) if sizes is None else sizes[numbers])
+        return np.concatenate(found)
 
 
 @dataclass(frozen=True)
@@ -133,11 +109,11 @@ class Stream:
     def sample(self, count: int) -> "Stream":
         shares = quotas([(len(part.rows), part.weight) for part in self.parts], count)
         chosen = [
-            _Chosen(part.rows, spread(len(part.rows), share, part.files))
+            (part.rows, spread(len(part.rows), share, part.files))
             for part, share in zip(self.parts, shares, strict=True)
         ]
-        joined = _Joined(chosen, self.seq_len + 1)
-        return replace(self, parts=[MixedSource(joined, Fraction(1))], seed=None)
+        rows = _Chosen(chosen, self.seq_len + 1)
+        return replace(self, parts=[MixedSource(rows, Fraction(1))], seed=None)
 
     def read(self, first: int, count: int) -> Sequences:
         found = [rows.row(index) for rows, index in self._places(first, count)]
@@ -160,7 +136,7 @@ class Stream:
         return [rows.examples(index) for rows, index in self._places(first, count)]
 
     def _places(self, first: int, count: int) -> Iterator[tuple[Rows, int]]:
-        for source, draw in _draws(self._weights, 0, first, count):
+        for source, draw in mixing.draws(self._weights, 0, first, count):
             rows = self.parts[source].rows
             epoch, index = divmod(draw, len(rows))
             if self.seed is not None:
@@ -172,12 +148,9 @@ class Stream:
         return [part.weight for part in self.parts]
 
     def most_tokens(self, count: int, shared: bool = True) -> int:
-        weights = self._weights
         candidates = []
-        for part in self.parts:
-            # Each halving in `_draws` may round a source's share up by one.
-            share = math.ceil(count * part.weight / sum(weights))
-            draws = min(count, share + (len(weights) - 1).bit_length())
+        for source, part in enumerate(self.parts):
+            draws = mixing.most_draws(self._weights, source, count)
             sizes = part.rows.sizes(shared)
             if sizes is None:
                 candidates.append(np.full(draws, self.seq_len + 1))
@@ -191,15 +164,15 @@ class Stream:
     def counted_tokens(self, first: int, count: int) -> int:
         tokens = count * self.seq_len
         if any(self._excess):
-            before = _drawn(self._weights, first)
-            after = _drawn(self._weights, first + count)
+            before = mixing.drawn(self._weights, first)
+            after = mixing.drawn(self._weights, first + count)
             for excess, low, high in zip(self._excess, before, after, strict=True):
                 tokens += excess.before(high) - excess.before(low) if excess else 0
         return tokens
 
     @cached_property
     def _excess(self) -> list["_Excess | None"]:
-        found = []
+        found: list[_Excess | None] = []
         for source, part in enumerate(self.parts):
             sizes = part.rows.sizes(shared=True)
             # A full sequence has one token more than `seq_len`, its last label.
@@ -232,34 +205,3 @@ class _Excess:
             self._sums = np.cumsum(excess)
             self._epoch = epoch
         return epoch * self._of_an_epoch + (int(self._sums[index - 1]) if index else 0)
-
-
-def _first_half(weights: list[Fraction], positions: Sequence[int]) -> list[int]:
-    """Return how many of the first n positions go to the first half of the sources, for each n."""
-    own, whole = (sum(weights[: len(weights) // 2]) / sum(weights)).as_integer_ratio()
-    return [(2 * n * own + whole) // (2 * whole) for n in positions]
-
-
-def _draws(weights: list[Fraction], source: int, first: int, count: int) -> list[tuple[int, int]]:
-    """Return for each position its source, and how often that source has been drawn before.
-
-    The sources are halved again and again, and of any first n positions a half gets its share of
-    n, rounded. So no position depends on a count kept from earlier ones.
-    """
-    if len(weights) == 1 or not count:
-        return [(source, draw) for draw in range(first, first + count)]
-    middle = len(weights) // 2
-    taken = _first_half(weights, range(first, first + count + 1))
-    here = taken[-1] - taken[0]
-    left = iter(_draws(weights[:middle], source, taken[0], here))
-    right = iter(_draws(weights[middle:], source + middle, first - taken[0], count - here))
-    return [next(left if taken[n + 1] > taken[n] else right) for n in range(count)]
-
-
-def _drawn(weights: list[Fraction], positions: int) -> list[int]:
-    """Return how often each source is drawn in the first so many positions."""
-    if len(weights) == 1:
-        return [positions]
-    middle = len(weights) // 2
-    (taken,) = _first_half(weights, [positions])
-    return _drawn(weights[:middle], taken) + _drawn(weights[middle:], positions - taken)
