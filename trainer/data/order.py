@@ -1,6 +1,6 @@
 """Shuffles without a table. Resumed runs rely on these orders, so they must never change."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ _WORD = (1 << 64) - 1
 _ROUNDS = 6
 
 
-_Words = TypeVar("_Words", int, NDArray[np.uint64])
+_Words = TypeVar("_Words", int, NDArray[Any])  # arrays are of uint64
 
 
 def _scramble(x: _Words) -> _Words:

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
-from trainer.data.documents import Document, Example, common_length
+from trainer.data.documents import Document, Example
 from trainer.data.limits import limit_name, way_to_keep
 from trainer.data.packing import PackedChats
 from trainer.data.records.ledger import counted, sentences
@@ -148,8 +148,8 @@ def _marked_tree(corpus: Corpus, chat: Example) -> list[str]:
     documents = chat.documents()
     lines = [f"  A chat of {len(documents):,} documents, with the trained tokens in ⟦brackets⟧:"]
     for number, document in enumerate(documents[:_SHOWN_DOCUMENTS]):
-        earlier = (common_length(each.tokens, document.tokens) for each in documents[:number])
-        shared = max(earlier, default=0)
+        added = Example.of(documents[: number + 1]).size - Example.of(documents[:number]).size
+        shared = len(document.tokens) - added
         sharing = f", of which an earlier one has the first {shared:,}" if shared else ""
         lines.append(f"  Document {number + 1}: {len(document.tokens):,} tokens{sharing}")
         lines += _marked(corpus, document)
