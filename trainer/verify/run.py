@@ -33,6 +33,7 @@ from trainer.verify.comparison import Check, Step, Versions, checks, norm
 from trainer.verify.custom_loss import check_loss_is_sum
 from trainer.verify.inputs import PlainStep, named_choices, plain_step
 from trainer.verify.losses import PLAIN_LOSSES, Oracle
+from trainer.verify.update import muon_checks
 
 STEPS = 3
 _STEP_LENGTH = 0.05  # the norm of a clipped update: far above the tolerance, and short of chaos
@@ -64,8 +65,18 @@ def compare(config: Config, model: ModelSpec, layout: Layout, world: World) -> l
     optim = on_first(world, lambda: process().prepare())
     ours = _mesh_steps(replace(config, optim=optim), model, layout, world)
     gc.collect()  # the plain process needs the engine's memory
+    updates = []
+    if config.optim.kind == "muon":
+        updates = muon_checks(config, model, layout, world, partial(_whole_weights, model, world))
+        gc.collect()
     world.doing(waiting)
-    return [] if world.rank else checks(process().repeat(ours, optim))
+    return [] if world.rank else checks(process().repeat(ours, optim)) + updates
+
+
+def _whole_weights(model: ModelSpec, world: World, fragments: list[Fragment]) -> dict[str, Tensor]:
+    """The trained weights on rank 0, and nothing on the others."""
+    parts = [part for each in world.gather(list(map(_on_host, fragments))) for part in each]
+    return {} if world.rank else _assemble(parts, model)[1]
 
 
 def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) -> list[Step]:
@@ -302,6 +313,6 @@ def _as_text(checks: list[Check], matches: bool, config: Config, layout: Layout)
     lines.append(
         f"{mesh}, {layout.schedule.name}, {config.train.precision}"
         f"{emulated}: {'matches' if matches else 'DIFFERS from'} one plain process over {STEPS} "
-        "clipped SGD steps."
+        f"clipped SGD steps{', and two of Muon' * (config.optim.kind == 'muon')}."
     )
     return "\n".join(lines)
