@@ -27,7 +27,6 @@ def muon_update(direction: Tensor, sizes: Sequence[int], dim: int, dtype: torch.
     for number in set(turn):
         own = [index for index in range(length) if turn[index % len(turn)] == number]
         indices = torch.tensor(own, device=direction.device)
-        update.index_copy_(
-            dim, indices, orthogonalized(direction.index_select(dim, indices), dtype)
-        )
+        matrix = direction.index_select(dim, indices)
+        update.index_copy_(dim, indices, orthogonalized(matrix, dtype))
     return update

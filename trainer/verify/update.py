@@ -11,9 +11,9 @@ from torch import Tensor
 
 from trainer.config.schema import Config, OptimConfig
 from trainer.engine.engine import Engine
-from trainer.engine.store import ParameterStore
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
+from trainer.nn.state import Fragment
 from trainer.nn.unit import DTYPES
 from trainer.nn.weights import random_weights
 from trainer.parallel.world import World
@@ -32,7 +32,7 @@ def muon_checks(
     model: ModelSpec,
     layout: Layout,
     world: World,
-    whole_weights: Callable[[ParameterStore], dict[str, Tensor]],
+    whole_weights: Callable[[list[Fragment]], dict[str, Tensor]],
 ) -> list[Check]:
     """The check that comes nearest to its tolerance, on rank 0. The weights start at zero."""
     store = Engine(config, model, layout, world, weights=None).store
@@ -41,7 +41,7 @@ def muon_checks(
             values = _gradient(model, part.param, part.shard, step).flatten()
             part.gradient.copy_(values[part.offset : part.offset + len(part.gradient)])
         store.step(_LR, divisor)
-    ours = whole_weights(store)
+    ours = whole_weights(store.fragments())
     del store
     if world.rank:
         world.doing("waiting for rank 0's plain update")
