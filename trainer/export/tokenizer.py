@@ -5,7 +5,7 @@ from pathlib import Path
 from trainer import console
 from trainer.checkpoint.manifest import Manifest
 from trainer.config.schema import Config
-from trainer.data.chat.turn_ends import end_of_turn_tokens
+from trainer.data.chat.turn_ends import stop_tokens
 from trainer.data.provenance import is_same_tokenizer
 from trainer.data.tokenizer import load_tokenizer, save_tokenizer, tokenizer_source
 from trainer.data.tokenizer_files import DEFAULT, chat_templates
@@ -36,7 +36,7 @@ class ExportedTokenizer:
         self.has_files = bool(tokenizer.files)
         # Token files may hold chats too, which only a template that the user named can tell.
         if tokenizer.files and (manifest.chats is not False or config.data.chat_template):
-            turn_ends = end_of_turn_tokens(tokenizer, templates)
+            turn_ends = stop_tokens(tokenizer, templates, config.data.chat_template_kwargs)
             self.stop_tokens = list(dict.fromkeys([*self.stop_tokens, *turn_ends]))
             if templates and not turn_ends:
                 console.say(

@@ -22,17 +22,26 @@ def target_parts(message: Message) -> list[Part]:
     fields = dict.fromkeys(text for name in REASONING_FIELDS for text in leaves(message.get(name)))
     parts = [(Issue.REASONING, text) for text in (*fields, *_THINK_TAG.split(thoughts))]
     parts += [(Issue.ANSWER, text) for text in _THINK_TAG.split(answer)]
-    for function in map(function_of, message.get("tool_calls") or ()):
-        parts.append((Issue.CALLS, str(function.get("name", ""))))
-        parts += [(Issue.ARGUMENTS, text) for text in leaves(function.get("arguments"))]
-    return _stripped(parts)
+    return _stripped(parts + _call_parts(message))
 
 
 def context_parts(messages: list[Message]) -> list[Part]:
-    """What the user and the tools say."""
-    return _stripped(
-        [(_CONTEXT[m["role"]], m["content"]) for m in messages if m["role"] in _CONTEXT]
-    )
+    """What the user and the tools say, and the calls that the tools answer."""
+    parts = []
+    for message in messages:
+        role = message["role"]
+        parts += (
+            [(_CONTEXT[role], message["content"])] if role in _CONTEXT else _call_parts(message)
+        )
+    return _stripped(parts)
+
+
+def _call_parts(message: Message) -> list[Part]:
+    parts = []
+    for function in map(function_of, message.get("tool_calls") or ()):
+        parts.append((Issue.CALLS, str(function.get("name", ""))))
+        parts += [(Issue.ARGUMENTS, text) for text in leaves(function.get("arguments"))]
+    return parts
 
 
 def preamble_parts(chat: Chat) -> list[Part]:

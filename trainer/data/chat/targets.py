@@ -1,18 +1,26 @@
-"""Renders a chat as text and targets, and counts what the template leaves out."""
+"""Renders a chat as documents with their targets, and finds what the template leaves out."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+from trainer.data.chat import history, omissions
+from trainer.data.chat.form import ChatForm, trained_turns
+from trainer.data.chat.joined import located_turns
+from trainer.data.chat.template import check_messages, flagged_spans
+from trainer.data.chat.text import Span, TextDocument, common_prefix, shifted, without
+from trainer.data.chat.thoughts import reasoning_of
+from trainer.data.chat.turns import Turn, asked_spans, generated_turn
+from trainer.data.records.fields import FLAGGED_PARTS, REASONING_FIELDS, BadRecord, Chat, Message
+from trainer.data.records.ledger import LEFT_OUT, Issue
 
-from trainer.data.chat import omissions
-from trainer.data.chat.template import ChatTemplate, Span, trained_turns
-from trainer.data.records.fields import FLAGGED_PARTS, BadRecord, Chat, Message
-from trainer.data.records.ledger import Issue, Ledger
+CHARACTER_LIMIT = 1 << 26  # in all documents of a chat
 
-_Outcome = tuple[str, list[Span], list[Issue]]
+
+class Outcome(NamedTuple):
+    documents: list[TextDocument]  # none if the chat is left out, or has nothing to train on
+    issues: list[Issue]
 
 
 class _Arguments(dict[str, Any]):
@@ -22,41 +30,58 @@ class _Arguments(dict[str, Any]):
         return _as_json(self)
 
 
-def render_targets(template: ChatTemplate, chat: Chat, ledger: Ledger) -> tuple[str, list[Span]]:
-    """Return the text, and the parts of it that are trained on."""
-    text, spans, issues = _with_fitting_arguments(template, chat)
-    for issue in issues:
-        ledger.count(issue)
-    return text, spans
+def render_turns(form: ChatForm, chat: Chat) -> Outcome:
+    """Return documents in which each trained turn follows exactly its generation prompt.
+
+    A turn joins the document before it if its prompt continues that text. To get one answer after
+    one prompt, give the prompt's messages a `weight` of 0.
+    """
+    return _rendered(form, chat, _each)
 
 
-def _with_fitting_arguments(template: ChatTemplate, chat: Chat) -> _Outcome:
-    """Templates differ in the form of tool calls that they write. The usual one comes first:
-    arguments as a mapping and not a string, beside an empty content and not None."""
-    if not any(message.get("tool_calls") for message in chat.messages):
-        return _accounted(template, chat)
-    outcomes = []
+def render_joined(form: ChatForm, chat: Chat) -> Outcome:
+    """Return one document: the whole chat as the template writes it, closed by a stop token."""
+    return _rendered(form, chat, _joined)
+
+
+def _rendered(
+    form: ChatForm, chat: Chat, render: Callable[[ChatForm, Chat, list[int]], Outcome]
+) -> Outcome:
+    check_messages(chat.messages)
+    chat = form.readable(chat)
+    turns = trained_turns(chat)
+    if not turns:
+        return Outcome([], [])
+    wanted = sum(m["role"] == "assistant" and m.get("weight") != 0 for m in chat.messages)
+    causes = []
     errors = []
-    forms: list[Callable[[dict[str, Any]], Any]] = [_Arguments, _as_json]
-    for null_content, form in product((False, True), forms):
-        messages = [_with_arguments(message, form) for message in chat.messages]
+    for variant in _variants(chat):
         try:
-            outcome = _accounted(
-                template, chat._replace(messages=messages, null_content=null_content)
-            )
+            documents, issues = render(form, variant, turns)
         except BadRecord as error:
             errors.append(error)
             continue
-        if not _lost_calls(outcome):
-            return outcome
-        outcomes.append(outcome)
-    if not outcomes:
+        cause = next((issue for issue in LEFT_OUT if issue in issues), None)
+        if cause is None:
+            return Outcome(documents, issues + [Issue.EMPTY_TURN] * (wanted - len(turns)))
+        causes.append(cause)
+    if not causes:
         raise min(errors, key=lambda error: _Arguments.__name__ in str(error))
-    return min(outcomes, key=_lost_calls)
+    return Outcome([], [max(causes, key=LEFT_OUT.index)])
 
 
-def _lost_calls(outcome: _Outcome) -> int:
-    return sum(issue in (Issue.CALLS, Issue.ARGUMENTS) for issue in outcome[2])
+def _variants(chat: Chat) -> Iterator[Chat]:
+    """Templates differ in the form of tool calls that they write. The usual one comes first:
+    arguments as a mapping and not a string, beside an empty content and not None."""
+    if not any(message.get("tool_calls") for message in chat.messages):
+        yield chat
+        return
+    forms: list[Callable[[dict[str, Any]], Any]] = [_Arguments, _as_json]
+    for null_content, form in product((False, True), forms):
+        messages = [_with_arguments(message, form) for message in chat.messages]
+        yield chat._replace(messages=messages, null_content=null_content)
+    messages = [_as_one_thought(_with_arguments(message, _Arguments)) for message in chat.messages]
+    yield chat._replace(messages=messages)
 
 
 def _as_json(arguments: dict[str, Any]) -> str:
@@ -74,29 +99,133 @@ def _with_arguments(message: Message, form: Callable[[dict[str, Any]], Any]) -> 
     return message | {"tool_calls": [*map(converted, calls)]} if calls else message
 
 
-def _accounted(template: ChatTemplate, chat: Chat) -> _Outcome:
-    turns = trained_turns(chat)
+def _as_one_thought(message: Message) -> Message:
+    """A template that takes the text before a call for reasoning refuses to get both."""
+    reasoning = reasoning_of(message)
+    if not (reasoning and message.get("tool_calls")) or FLAGGED_PARTS in message:
+        return message
+    thought = f"{reasoning}\n\n{message['content']}".strip()
+    return message | {"content": ""} | dict.fromkeys(message.keys() & REASONING_FIELDS, thought)
+
+
+def _each(form: ChatForm, chat: Chat, wanted: list[int]) -> Outcome:
+    history.check_turns(len(wanted), history.TURN_LIMIT)
+    turns = _promptable(form, chat, wanted)
+    issues = [Issue.NO_PROMPT] * (len(wanted) - len(turns))
     if not turns:
-        return "", [], []
-    text, spans = template.render(chat, turns)
-    wanted = sum(m["role"] == "assistant" and m.get("weight") != 0 for m in chat.messages)
-    issues = [Issue.EMPTY_TURN] * (wanted - len(turns))
-    kept = []
+        return Outcome([], issues)
+    generated: Iterable[Turn] | None = history.plain_turns(form, chat, turns)
+    if generated is None:
+        generated = history.generated_turns(form, chat, turns)
+        generated = _accounted(form, chat, turns, generated, issues)
+    documents: list[TextDocument] = []
+    characters = 0
+    for turn in generated:
+        start = len(turn.prompt)
+        text = turn.prompt + turn.said
+        said = shifted(without([(0, len(turn.said))], turn.hidden), start)
+        characters += _add(documents, TextDocument(text, turn.asked + said, [(start, len(text))]))
+        if characters > CHARACTER_LIMIT:
+            raise BadRecord(
+                f"the chat's turns, each with its prompt, pass the limit of {CHARACTER_LIMIT:,} "
+                "characters. Split it, or set data.turns=joined."
+            )
+    issues += omissions.missing(omissions.preamble_parts(chat), turn.prompt)
+    _add(documents, _whole(form, chat, turns[-1], turn))
+    return Outcome(documents, issues)
+
+
+def _promptable(form: ChatForm, chat: Chat, turns: list[int]) -> list[int]:
+    """Leave out a greeting if the template refuses to end a chat before its first question."""
+    question = next((n for n, m in enumerate(chat.messages) if m["role"] == "user"), 0)
+    if turns[0] > question:
+        return turns
+    form.template.render(chat, chat.messages)
+    refused = set()
+    for turn in (turn for turn in turns if turn < question):
+        try:
+            generated_turn(form, chat, chat.messages[:turn], chat.messages[turn])
+        except BadRecord:
+            refused.add(turn)
+    return [turn for turn in turns if turn not in refused]
+
+
+def _whole(form: ChatForm, chat: Chat, last: int, turn: Turn) -> TextDocument:
+    """Return the whole chat, with the flagged parts that follow its last trained turn."""
+    rest = len(chat.messages) - last - 1
+    if not rest:
+        return TextDocument(turn.whole, [], [])
+    chat = form.thoughts.switched(chat, form.thoughts.reasons(chat.messages[last]))
+    text = form.template.render(chat, chat.messages)
+    asked = asked_spans(
+        text, chat.messages, rest, lambda marked: form.template.render(chat, marked)
+    )
+    return TextDocument(text, asked, [])
+
+
+def _add(documents: list[TextDocument], new: TextDocument) -> int:
+    """Add a document, or let it continue the last one. Return how many characters that adds."""
+    if documents and new.text.startswith(documents[-1].text):
+        text, trained, turns = documents[-1]
+        trained += new.trained
+        turns += new.turns
+        documents[-1] = TextDocument(new.text, trained, turns)
+        return len(new.text) - len(text)
+    if not new.trained:
+        return 0
+    documents.append(new)
+    return len(new.text)
+
+
+def _accounted(
+    form: ChatForm, chat: Chat, turns: list[int], generated: Iterable[Turn], issues: list[Issue]
+) -> Iterator[Turn]:
+    """Add to `issues` what each turn and its prompt lack. An emptied turn is not trained on."""
+    lost_context = set()
+    following = 0
+    prompt = ""
+    for n, turn in zip(turns, generated, strict=True):
+        added = turn.prompt[common_prefix(prompt, turn.prompt) :]
+        lost_context |= omissions.missing(
+            omissions.context_parts(chat.messages[following:n]), added
+        )
+        following = n
+        prompt = turn.prompt
+        lost, is_empty = _lost(form, [chat.messages[n]], turn.said)
+        issues += lost
+        if is_empty or turn.hidden == [(0, len(turn.said))]:
+            issues.append(Issue.EMPTIED)
+            turn = turn._replace(hidden=[(0, len(turn.said))])
+        yield turn
+    issues += lost_context
+
+
+def _lost(form: ChatForm, messages: list[Message], said: str) -> tuple[set[Issue], bool]:
+    """Return what the text of these turns lacks, and whether nothing of them is left."""
+    parts = [part for message in messages for part in omissions.target_parts(message)]
+    # The end token and the like must not pass for a short answer or a tool's name.
+    bare = form.without_frame(said)
+    lost = omissions.missing(parts, bare)
+    if lost and any(form.without_frame(part) != part for _, part in parts):
+        lost = omissions.missing(parts, said)
+    return lost, not omissions.has_trace(parts, bare) if lost else not (parts or bare.strip())
+
+
+def _joined(form: ChatForm, chat: Chat, turns: list[int]) -> Outcome:
+    if any(form.thoughts.reasons(chat.messages[turn]) for turn in turns):
+        chat = form.thoughts.switched(chat, True)
+    text, groups = located_turns(form, chat, turns)
+    issues: list[Issue] = []
+    kept: list[Span] = []
     gaps = []
     lost_context = set()
     at = 0
     following = 0
     earlier = ""
-    for group, own in template.by_turn(chat, turns, text, spans):
-        parts = [part for n in group for part in omissions.target_parts(chat.messages[n])]
+    for group, own in groups:
         said = "\n".join(text[start:end] for start, end in own)
-        # The end token and the like must not pass for a short answer or a tool's name.
-        bare = template.without_frame(said)
-        lost = omissions.missing(parts, bare)
-        if lost and any(template.has_frame(part) for _, part in parts):
-            lost = omissions.missing(parts, said)
-        is_empty = not omissions.has_trace(parts, bare) if lost else not (parts or bare.strip())
-        issues += lost - {Issue.ARGUMENTS} if Issue.CALLS in lost else lost
+        lost, is_empty = _lost(form, [chat.messages[n] for n in group], said)
+        issues += lost
         if is_empty:
             issues.append(Issue.EMPTIED)
         else:
@@ -109,25 +238,30 @@ def _accounted(template: ChatTemplate, chat: Chat) -> _Outcome:
                 absent ^= {Issue.RESULTS, Issue.RESULTS_TRAINED}
             lost_context |= absent
             at = own[-1][1]
-            following = group[-1]
-            earlier = bare
+            following = group[-1] + 1
+            earlier = form.without_frame(said)
     lost_context |= omissions.missing(omissions.preamble_parts(chat), "\n".join([*gaps, text[at:]]))
-    return text, _with_flagged_parts(template, chat, text, kept), [*issues, *lost_context]
+    issues += lost_context
+    trained = _with_flagged_parts(form, chat, text, kept)
+    if kept and kept[-1][1] == at and following == len(chat.messages):
+        start = kept[-1][0]
+        said = form.endings.closed(text[start:], bool(chat.messages[-1].get("tool_calls")))
+        if not text.startswith(said, start):  # The template writes no stop token after it.
+            text = text[:start] + said
+            trained.append((min(at, len(text) - 1), len(text)))
+    return Outcome([TextDocument(text, trained, [])] if trained else [], issues)
 
 
-def _with_flagged_parts(
-    template: ChatTemplate, chat: Chat, text: str, spans: list[Span]
-) -> list[Span]:
+def _with_flagged_parts(form: ChatForm, chat: Chat, text: str, spans: list[Span]) -> list[Span]:
     """Take the assistant's flagged parts out of the spans, and put those of other turns in."""
-    flagged = [n for n, message in enumerate(chat.messages) if FLAGGED_PARTS in message]
-    if not flagged:
-        return spans
-    trained = np.zeros(len(text), bool)
-    for start, end in spans:
-        trained[start:end] = True
-    for of_assistant in (True, False):
-        turns = [n for n in flagged if (chat.messages[n]["role"] == "assistant") == of_assistant]
-        for start, end in template.flagged_spans(chat, turns, text) if turns else ():
-            trained[start:end] = not of_assistant
-    edges = np.flatnonzero(np.diff(trained, prepend=False, append=False)).tolist()
-    return list(zip(edges[::2], edges[1::2], strict=True))
+    messages = chat.messages
+
+    def render(marked: list[Message]) -> str:
+        return form.template.render(chat, marked)
+
+    def write(mark: Callable[[Message], Message]) -> str:
+        return render([mark(m) if m["role"] == "assistant" else m for m in messages])
+
+    if any(FLAGGED_PARTS in m and m["role"] == "assistant" for m in messages):
+        spans = without(spans, flagged_spans(text, write))
+    return spans + asked_spans(text, messages, len(messages), render)

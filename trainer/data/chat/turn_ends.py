@@ -1,35 +1,38 @@
-"""What chat templates write at the end of a turn, and between two turns."""
+"""What a tokenizer's chat templates write at the end of a turn, and between two turns."""
 
+import os
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
-from trainer.data.chat.template import ChatTemplate
-from trainer.data.records.fields import BadRecord
+from trainer.data.chat.endings import Endings
+from trainer.data.chat.form import ChatForm
+from trainer.data.chat.template import BLANK_ANSWER, BLANK_QUESTION, HOLE, ChatTemplate
 from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokenizer_files import DEFAULT
 from trainer.errors import InputError
 
 
 def end_of_turn_tokens(tokenizer: Tokenizer, templates: dict[str, str]) -> list[int]:
-    """Return the special tokens that close an assistant's turn under these templates."""
-    tokens = []
-    # Training uses no other templates than these two.
-    for name in sorted(templates.keys() & {DEFAULT, "tool_use"}):
-        try:
-            template = ChatTemplate(templates[name], tokenizer.named_tokens, tokenizer.specials)
-        except InputError:  # A template that does not compile has rendered nothing.
-            continue
-        endings = [ending.rstrip() for ending in template.endings()]
-        for ids, _ in tokenizer.encode(endings, offsets=False):
-            if len(ids) and ids[-1] in tokenizer.added_tokens:
-                tokens.append(int(ids[-1]))
-    return tokens
+    """Return the special tokens that these templates write to end an assistant's turn."""
+    endings = _endings(tokenizer, templates, None)
+    return _ids(tokenizer, [stop for one in endings for stop in one.written_stops])
+
+
+def stop_tokens(
+    tokenizer: Tokenizer, templates: dict[str, str], variables: dict[str, Any] | None
+) -> list[int]:
+    """Return the tokens with which a model that is trained on chats ends its turns."""
+    endings = _endings(tokenizer, templates, variables)
+    return _ids(tokenizer, [stop for one in endings for stop in one.stops])
 
 
 def answer_header(tokenizer: Tokenizer, templates: dict[str, str]) -> str:
-    """Return the text by which a rendered chat is known, or "" if there is none."""
-    with suppress(InputError, BadRecord):
-        source = templates.get(DEFAULT, "")
-        return ChatTemplate(source, tokenizer.named_tokens, tokenizer.specials).answer_header()
+    """Return what stands between a question and any answer, by which a rendered chat is known."""
+    with suppress(InputError):
+        probe = ChatTemplate(templates.get(DEFAULT, ""), tokenizer.named_tokens).probe
+        texts = (probe(BLANK_QUESTION, prompt=True), probe(BLANK_QUESTION, BLANK_ANSWER))
+        return os.path.commonprefix([text.partition(HOLE)[2] for text in texts]).strip()
     return ""
 
 
@@ -40,3 +43,17 @@ def writes_end_token(tokenizer: Tokenizer, templates: dict[str, str]) -> bool:
         return False
     is_named = any(end_token in text or "eos_token" in text for text in templates.values())
     return is_named or tokenizer.eos_id in end_of_turn_tokens(tokenizer, templates)
+
+
+def _endings(
+    tokenizer: Tokenizer, templates: dict[str, str], variables: dict[str, Any] | None
+) -> Iterator[Endings]:
+    # Training uses no other templates than these two.
+    for name in sorted(templates.keys() & {DEFAULT, "tool_use"}):
+        with suppress(InputError):  # A template that does not compile has rendered nothing.
+            yield ChatForm(templates[name], tokenizer, variables).endings
+
+
+def _ids(tokenizer: Tokenizer, stops: list[str]) -> list[int]:
+    ids = {text: token for token, text in tokenizer.added_tokens.items()}
+    return [ids[stop] for stop in dict.fromkeys(stops) if stop in ids]

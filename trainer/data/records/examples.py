@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from trainer.config.schema import DataConfig
-from trainer.data.chat.targets import render_targets
-from trainer.data.chat.template import ChatTemplate, Span
-from trainer.data.chat.text import RenderedChat, TextDocument
+from trainer.data.chat.form import ChatForm
+from trainer.data.chat.targets import Outcome, render_joined, render_turns
+from trainer.data.chat.text import RenderedChat, Span, TextDocument
 from trainer.data.chat.turn_ends import answer_header
 from trainer.data.kinds import KINDS, suffix
 from trainer.data.records import columns
@@ -27,7 +27,7 @@ from trainer.data.records.fields import (
 )
 from trainer.data.records.files import Form, contents
 from trainer.data.records.layouts import OPTIONAL_ROLES, Content, is_read, read_record, with_chats
-from trainer.data.records.ledger import Issue, Ledger
+from trainer.data.records.ledger import LEFT_OUT, Issue, Ledger, sentences
 from trainer.data.records.pretokenized import Tokens
 from trainer.data.records.tables import later_header
 from trainer.data.sources.paths import Source
@@ -36,7 +36,9 @@ from trainer.errors import InputError
 
 _TEMPLATE_FOR_BYTES = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+_MOST_LEFT_OUT = 0.01  # of a source's chats
 # A space between two words starts a new token in every common tokenizer.
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 
@@ -89,7 +91,8 @@ class Reader:
         self._data = data
         self._tokenizer = tokenizer
         self._templates = templates
-        self._compiled: dict[str, ChatTemplate] = {}
+        self._compiled: dict[str, ChatForm] = {}
+        self._chats = 0
         self._announced: set[str] = set()  # roles that a column fills unasked
         self._answer_header = answer_header(tokenizer, templates)
         # Whether every text so far is a record that the chat template has rendered.
@@ -104,6 +107,18 @@ class Reader:
         self.misfit: str | None = None
 
     def __iter__(self) -> Iterator[Piece]:
+        yield from self._pieces()
+        issues = {issue: tally for issue, tally in self.ledger.issues.items() if issue in LEFT_OUT}
+        left_out = sum(tally.records for tally in issues.values())
+        if left_out > _MOST_LEFT_OUT * self._chats:
+            causes = sentences(issues, [file.name for file in self._source.files])
+            raise InputError(
+                f"{self._source.name}: the chat template cannot write {left_out:,} of its "
+                f"{self._chats:,} chats, and at most {_MOST_LEFT_OUT:.0%} may be left out. Remove "
+                "them, or mend the cause:" + "".join(f"\n  {cause}" for cause in causes)
+            )
+
+    def _pieces(self) -> Iterator[Piece]:
         if not self._source.files:
             topics = islice(sample().items(), self._data.max_records)
             yield from (Piece(0, name, text, True, True) for name, text in topics)
@@ -233,30 +248,42 @@ class Reader:
 
     def _chat(self, number: int, place: str, content: Chat | Pair) -> Iterator[Piece]:
         self._expect(Kind.CHATS)
-        if isinstance(content, Pair) and not self._templates:
-            text = content.prompt + content.completion
-            is_bare = True
-            spans = [(len(content.prompt), len(text))] if content.completion.strip() else []
-        else:
-            if isinstance(content, Pair):
-                turns = zip(("user", "assistant"), content, strict=True)
-                content = Chat([{"role": role, "content": said} for role, said in turns])
-            text, spans = self._render(content)
-            is_bare = False
-        if spans:
-            check_length(utf8_bytes=len(_encodable(text).encode()))
-            chat = RenderedChat([TextDocument(text, spans, [])], is_bare)
-            yield Piece(number, place, text, is_bare, is_bare, spans, chat=chat)
-        else:
+        self._chats += 1
+        is_bare = isinstance(content, Pair) and not self._templates
+        documents, issues = self._render(content)
+        for issue in issues:
+            self.ledger.count(issue)
+        for document in documents:
+            check_length(utf8_bytes=len(_encodable(document.text).encode()))
+        if documents:
+            chat = RenderedChat(documents, is_bare)
+            yield Piece(
+                number,
+                place,
+                documents[-1].text,
+                is_bare,
+                is_bare,
+                documents[-1].trained,
+                chat=chat,
+            )
+        elif not any(issue in LEFT_OUT for issue in issues):
             self.empty += 1
 
-    def _render(self, chat: Chat) -> tuple[str, list[Span]]:
+    def _render(self, chat: Chat | Pair) -> Outcome:
+        if isinstance(chat, Pair):
+            if not self._templates:
+                text = chat.prompt + chat.completion
+                document = TextDocument(text, [(len(chat.prompt), len(text))], [])
+                return Outcome([document] if chat.completion.strip() else [], [])
+            turns = zip(("user", "assistant"), chat, strict=True)
+            chat = Chat([{"role": role, "content": said} for role, said in turns])
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
         if name not in self._compiled:
             self._compiled[name] = self._compile(name)
-        return render_targets(self._compiled[name], chat, self.ledger)
+        render = render_joined if self._data.turns == "joined" else render_turns
+        return render(self._compiled[name], chat)
 
-    def _compile(self, name: str) -> ChatTemplate:
+    def _compile(self, name: str) -> ChatForm:
         tokenizer = self._tokenizer
         if name not in self._templates and (self._templates or not isinstance(tokenizer, Bytes)):
             names = ", ".join(self._templates)
@@ -266,7 +293,7 @@ class Reader:
                 f"template{others}. Give one with data.chat_template=FILE, or use a chat model."
             )
         source = self._templates.get(name) or _TEMPLATE_FOR_BYTES
-        return ChatTemplate(source, tokenizer.named_tokens, tokenizer.specials)
+        return ChatForm(source, tokenizer, self._data.chat_template_kwargs)
 
     def _document(self, number: int, place: str | None, parts: Iterable[str]) -> Iterator[Piece]:
         """Cut a document into pieces, which bound the tokenizer's memory and use all cores."""

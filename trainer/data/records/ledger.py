@@ -11,18 +11,40 @@ class Issue(Enum):
     """Each value holds the sentence, the unit that it counts, and the way out."""
 
     ANSWER = "the chat template leaves out text of {}", "trained turn", _OTHER_TEMPLATE
-    REASONING = "the chat template leaves out the reasoning of {}", "trained turn", _OTHER_TEMPLATE
-    CALLS = "the chat template leaves out tool calls of {}", "trained turn", _OTHER_TEMPLATE
-    ARGUMENTS = "the chat template leaves out tool arguments of {}", "trained turn", _OTHER_TEMPLATE
+    REASONING = (
+        "the chat template leaves out the reasoning of {}",
+        "trained turn",
+        "It needs data.turns=each, no enable_thinking=false, and a template that lets the model "
+        "reason, which data.chat_template=FILE names.",
+    )
+    CALLS = (
+        "left out {} with tool calls that the chat template does not write",
+        "chat",
+        f"{_OTHER_TEMPLATE} If it writes only a turn's first call, give each call its own turn.",
+    )
+    ARGUMENTS = (
+        "left out {} with tool arguments that the chat template does not write",
+        "chat",
+        _OTHER_TEMPLATE,
+    )
+    RESULTS = (
+        "left out {} with tool results that the chat template does not write",
+        "chat",
+        _OTHER_TEMPLATE,
+    )
+    NO_PROMPT = (
+        "kept {} as context, as the chat template has no prompt before the first question",
+        "turn",
+        "",
+    )
     EMPTIED = "dropped {} from training that the chat template leaves empty", "turn", ""
     SYSTEM = "the chat template leaves out the system prompt of {}", "chat", _OTHER_TEMPLATE
     TOOLS = "the chat template leaves out the tool definitions of {}", "chat", _OTHER_TEMPLATE
     DOCUMENTS = "the chat template leaves out the documents of {}", "chat", _OTHER_TEMPLATE
-    RESULTS = "the chat template leaves out tool results of {}", "chat", _OTHER_TEMPLATE
     RESULTS_TRAINED = (
         "the chat template puts tool results within the trained turns of {}",
         "chat",
-        "To train on the calls alone, give a data.chat_template with {% generation %} tags.",
+        "To train on the calls alone, set data.turns=each.",
     )
     QUESTIONS = "the chat template leaves out the user's text of {}", "chat", _OTHER_TEMPLATE
     EMPTY_TURN = "{} of the assistant had nothing to train on", "empty turn", ""
@@ -46,6 +68,10 @@ class Issue(Enum):
         "To train on it, write it into the question. Beside a prompt, data.fields takes an input.",
     )
     ABSENT = "a column that data.fields names is absent from {}", "record", ""
+
+
+# A chat with one of these would teach a wrong call, or an answer that comes from nowhere.
+LEFT_OUT = (Issue.CALLS, Issue.ARGUMENTS, Issue.RESULTS)
 
 
 class Tally(NamedTuple):
