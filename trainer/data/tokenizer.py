@@ -22,6 +22,7 @@ from trainer.data.store import cache
 from trainer.data.store.entries import READER_VERSION, digest_of
 from trainer.data.tokenizer_files import FAST, settings
 from trainer.errors import InputError
+from trainer.hub.files import files_source, source_key
 
 if TYPE_CHECKING:
     import tokenizers
@@ -242,7 +243,7 @@ def _table(pairs: list[tuple[int, int]]) -> NDArray[np.int64]:
 
 def tokenizer_source(config: Config) -> str | None:
     """The hub name or path that the tokenizer is looked for in; None for bytes."""
-    source = config.data.tokenizer or config.model.pretrained
+    source = config.data.tokenizer or files_source(config.model)
     return None if source == "bytes" else source
 
 
@@ -252,8 +253,8 @@ def load_tokenizer(config: Config, all_files: bool = False) -> Tokenizer:
     given = config.data.tokenizer
     if source is None:
         return Bytes()
-    key = "data.tokenizer" if given else "model.pretrained"
-    revision = config.model.revision if source == config.model.pretrained else None
+    key = "data.tokenizer" if given else source_key(config.model)
+    revision = config.model.revision if source == files_source(config.model) else None
     if files := tokenizer_files.find_files(key, source, revision, all_files):
         return HuggingFace(source, files)
     if given:
@@ -274,6 +275,8 @@ def vocabulary_advice(model: ModelConfig, tokenizer: Tokenizer, largest_id: int)
             "save it and the tokenizer with save_pretrained, and give that folder as "
             f"model.pretrained. Otherwise {other}"
         )
+    if model.config:
+        return f"Set vocab_size to {size} in the config.json of model.config, or {other}"
     if model._target_:
         return f"Give the token tables of model._target_={model._target_} {size} rows, or {other}"
     return f"Set model.vocab={size}, or {other}"
