@@ -31,6 +31,14 @@ class ChatForm:
         has_prompt = before.startswith(prompt) and prompt != self.template.probe(QUESTION)
         return before[len(prompt) :] if has_prompt else ""
 
+    @cached_property
+    def lacks_prompt(self) -> bool:
+        """Whether an answer has a header, but the template writes none when asked for a prompt."""
+        prompt = self.template.probe(QUESTION, prompt=True)
+        before = self.template.probe(QUESTION, BLANK_ANSWER).partition(HOLE)[0]
+        has_header = before.startswith(prompt) and before[len(prompt) :].strip()
+        return bool(prompt and has_header) and prompt == self.template.probe(QUESTION)
+
     def readable(self, chat: Chat) -> Chat:
         """Return the chat with all reasoning where the template looks for it."""
         read = self.thoughts.readable

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from trainer.data.chat.form import ChatForm
 from trainer.data.chat.template import BLANK_ANSWER, BLANK_QUESTION, HOLE
 from trainer.data.chat.text import common_prefix, shifted
-from trainer.data.chat.turns import Turn, generated_turn
+from trainer.data.chat.turns import Turn, generated_turn, prompt_of
 from trainer.data.records.fields import FLAGGED_PARTS, REASONING_FIELDS, BadRecord, Chat, Message
 
 TURN_LIMIT = 4096  # trained turns in a chat
@@ -100,7 +100,7 @@ def _from_excerpts(
     prompt = first.prompt
     for count, (previous, turn) in enumerate(pairwise(turns), start=2):
         near = _excerpt(messages, previous, turn)
-        old = form.template.render(chat, near, prompt=True)
+        old = prompt_of(form, chat, near)
         new = generated_turn(
             form, chat, near + messages[previous:turn], messages[turn], fresh[turn]
         )

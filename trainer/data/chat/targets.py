@@ -124,7 +124,8 @@ def _each(form: ChatForm, chat: Chat, wanted: list[int]) -> Outcome:
         start = len(turn.prompt)
         text = turn.prompt + turn.said
         said = shifted(without([(0, len(turn.said))], turn.hidden), start)
-        characters += _add(documents, TextDocument(text, turn.asked + said, [(start, len(text))]))
+        prompted = [] if form.lacks_prompt else [(start, len(text))]
+        characters += _add(documents, TextDocument(text, turn.asked + said, prompted))
         if characters > CHARACTER_LIMIT:
             raise BadRecord(
                 f"the chat's turns, each with its prompt, pass the limit of {CHARACTER_LIMIT:,} "

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trainer.data.chat.form import ChatForm
 from trainer.data.chat.template import BLANK_ANSWER, HOLE, QUESTION, flagged_spans
-from trainer.data.chat.text import Span, shifted, without
+from trainer.data.chat.text import Span, common_prefix, shifted, without
 from trainer.data.chat.thoughts import Parted, reasoning_of, without_reasoning
 from trainer.data.records.fields import FLAGGED_PARTS, BadRecord, Chat, Message
 
@@ -33,6 +33,9 @@ def generated_turn(
     The last `fresh` of the messages before it are those whose flagged parts go with this turn.
     """
     prompt = prompt_of(form, chat, before)
+    asked = asked_spans(prompt, before, fresh, lambda marked: prompt_of(form, chat, marked))
+    if form.lacks_prompt and message.get("tool_calls"):  # A call may have a header of its own.
+        prompt = prompt[: common_prefix(prompt, form.template.render(chat, [*before, message]))]
     parted = form.thoughts.parted(message)
     said, hidden, whole = _said(form, chat, before, prompt, message, parted)
     if FLAGGED_PARTS in message:
@@ -42,12 +45,13 @@ def generated_turn(
             return _said(form, chat, before, prompt, mark(message), marked).text
 
         hidden = hidden + flagged_spans(said, write)
-    asked = asked_spans(prompt, before, fresh, lambda marked: prompt_of(form, chat, marked))
     return Turn(prompt, said, hidden, asked, whole)
 
 
 def prompt_of(form: ChatForm, chat: Chat, before: list[Message]) -> str:
-    """Return the generation prompt. A greeting has none, and follows what a chat has before it."""
+    """Return the generation prompt. Where there is none, the turn's header stands for it."""
+    if form.lacks_prompt:
+        return _before_turn(form, chat, before)
     if any(message["role"] == "user" for message in before):
         return form.template.render(chat, before, prompt=True)
     if before:
@@ -127,9 +131,13 @@ def _before_turn(form: ChatForm, chat: Chat, before: list[Message]) -> str:
     def without_thought(text: str) -> str:
         return text[: form.thoughts.tail(text).start]
 
-    head, is_found, _ = form.template.render(chat, [*before, BLANK_ANSWER]).partition(HOLE)
+    text, tagged = form.template.render_tagged(chat, [*before, BLANK_ANSWER])
+    head, is_found, _ = text.partition(HOLE)
     if not is_found:
         raise _not_found()
+    if form.lacks_prompt:
+        end = next((low for low, high in tagged or () if low <= len(head) < high), len(head))
+        return without_thought(head[:end])
     variables = chat.variables or {}
     header = without_thought(form.template.probe(QUESTION, prompt=True, **variables))
     probed = form.template.probe(QUESTION, BLANK_ANSWER, **variables).partition(HOLE)[0]

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from trainer.config.schema import DataConfig
 from trainer.data.chat.form import ChatForm
 from trainer.data.chat.targets import Outcome, render_joined, render_turns
-from trainer.data.chat.text import RenderedChat, Span, TextDocument
+from trainer.data.chat.text import RenderedChat, TextDocument
 from trainer.data.chat.turn_ends import answer_header
 from trainer.data.kinds import KINDS, suffix
 from trainer.data.records import columns
@@ -36,7 +36,6 @@ from trainer.errors import InputError
 
 _TEMPLATE_FOR_BYTES = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}assistant: {% endif %}"
 )
 _MOST_LEFT_OUT = 0.01  # of a source's chats
 # A space between two words starts a new token in every common tokenizer.
@@ -68,13 +67,9 @@ class Piece(NamedTuple):
     text: str
     opens: bool  # whether the tokenizer's start token goes before it
     closes: bool  # whether the end token follows it
-    trained: list[Span] | None = None  # None for a document, all of which is trained on
     tokens: Tokens | None = None  # in place of the text, for a pre-tokenized record
     is_of_text_file: bool = False  # Unlike a record, such a file may hold many documents.
     chat: RenderedChat | None = None  # in place of the text
-
-
-Example = Piece
 
 
 class _NoContent(InputError):
@@ -249,23 +244,14 @@ class Reader:
     def _chat(self, number: int, place: str, content: Chat | Pair) -> Iterator[Piece]:
         self._expect(Kind.CHATS)
         self._chats += 1
-        is_bare = isinstance(content, Pair) and not self._templates
         documents, issues = self._render(content)
         for issue in issues:
             self.ledger.count(issue)
         for document in documents:
             check_length(utf8_bytes=len(_encodable(document.text).encode()))
         if documents:
-            chat = RenderedChat(documents, is_bare)
-            yield Piece(
-                number,
-                place,
-                documents[-1].text,
-                is_bare,
-                is_bare,
-                documents[-1].trained,
-                chat=chat,
-            )
+            is_bare = isinstance(content, Pair) and not self._templates
+            yield Piece(number, place, "", False, False, chat=RenderedChat(documents, is_bare))
         elif not any(issue in LEFT_OUT for issue in issues):
             self.empty += 1
 
