@@ -27,6 +27,7 @@ class Step:
     terms: Tensor = field(default_factory=Tensor)  # of the loss, which they add up to
     router_loss: float | None = None
     z_loss: float | None = None
+    biases: dict[str, Tensor] = field(default_factory=dict)  # the routing biases, if they move
     choices: dict[str, Tensor] = field(default_factory=dict)  # that the mesh's routers made
     rankings: dict[tuple[str, int], Ranking] = field(default_factory=dict)  # of the plain routers
 
@@ -123,6 +124,8 @@ def _step_checks(number: int, ours: Step, exact: Step, rounded: Step | None) -> 
             ratio = _allowed_ratio(min(exact.tokens, max(tensor.numel(), _FEW_VALUES)))
             room = 1e-5 * size + 1e-7 * whole + ratio * max(norm(other[name] - tensor), usual)
             yield Check(number, quantity, name, norm(found[name] - tensor), room)
+    for name, bias in exact.biases.items():
+        yield Check(number, "biases", name, norm(ours.biases[name] - bias), 2e-7 * norm(bias))
     for router in sorted({name for name, _ in exact.rankings}):
         yield _routing_check(number, router, exact, rounded or exact)
 

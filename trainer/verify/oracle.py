@@ -25,6 +25,7 @@ class Ranking(NamedTuple):
 
     scores: Tensor
     shortfall: float  # how far the scores that were chosen lie from the highest
+    load: Tensor  # how many tokens chose each score
 
 
 class Routing:
@@ -74,9 +75,11 @@ class Routing:
         gaps = torch.where(chosen == best.values, 0, best.values - chosen).abs()
         judged = torch.isin(tokens, torch.cat([tokens[:0], *self._sequences]))
         if judged.any():
+            made = indices.cpu().reshape(len(tokens), -1)[judged]
             self.rankings[name, int(tokens[0])] = Ranking(
                 scores.detach().float().cpu().reshape(len(tokens), -1)[judged],
                 gaps.cpu().reshape(len(tokens), -1)[judged].max().item(),
+                made.flatten().bincount(minlength=scores.shape[-1]),
             )
         return indices
 

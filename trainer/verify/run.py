@@ -17,6 +17,7 @@ from trainer.checkpoint.collective_io import on_first
 from trainer.config.schema import Config, OptimConfig
 from trainer.data.prepare import open_data
 from trainer.models.backends import configured_backend
+from trainer.models.balancing import bias_rate, routing_biases
 from trainer.models.native import lora_scale
 from trainer.models.parameters import NF4_BLOCK
 from trainer.models.units import ModelSpec
@@ -29,6 +30,7 @@ from trainer.planning.plan import Layout
 from trainer.training.describe import describe
 from trainer.training.session import Session, shared_plan
 from trainer.verify import oracle as plain
+from trainer.verify.biases import mesh_biases, moved_bias
 from trainer.verify.comparison import Check, Step, Versions, checks, norm
 from trainer.verify.custom_loss import check_loss_is_sum
 from trainer.verify.inputs import PlainStep, named_choices, plain_step
@@ -83,6 +85,7 @@ def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) 
     session = Session(config, model, layout, world)
     steps = []
     context = session.engine.context
+    moving = list(routing_biases(model)) if bias_rate(config, model) else []
     for number in range(1, STEPS + 1):
         chosen: list[tuple[str, Batch, Tensor]] = []
         context.step.choices = chosen
@@ -100,8 +103,10 @@ def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) 
                     layout.global_batch_size * stride, indices.shape[1]
                 )
             choices[name][tokens] = indices
+        biases = mesh_biases(moving, session.engine.store.weights, world)
         if world.rank == 0:
             step = Step(trained.loss, trained.grad_norm, *_assemble(parts, model))
+            step.biases = biases
             step.z_loss = trained.metrics.get("z_loss")
             steps.append(replace(step, router_loss=trained.router_loss, choices=choices))
     return steps
@@ -191,6 +196,8 @@ class _PlainProcess:
             yield Versions(ours, exact, rounded, partial(step, precision))
             for name, weight in ours.weights.items():
                 masters[name] = weight.where(weight.isfinite(), exact.weights[name])
+            for name, bias in ours.biases.items():
+                masters[name] = bias.where(bias.isfinite(), exact.biases[name])
 
     def _step(
         self,
@@ -238,10 +245,16 @@ class _PlainProcess:
             total /= count * max(1, clipped / optim.clip)
         updated = {name: masters[name] - optim.lr * total for name, total in totals.items()}
         shares = torch.cat(terms) / count
+        rate = bias_rate(self._config, model)
+        biases = {
+            name: moved_bias(masters[name], rate, layer, routing.rankings)
+            for name, layer in (routing_biases(model) if rate else {}).items()
+        }
         return replace(
             Step(shares.sum().item(), length, totals, updated, max(1, sum(targets)), shares),
             router_loss=None if model.router_loss is None else router_loss,
             z_loss=z_loss if z_weight else None,
+            biases=biases,
             rankings=routing.rankings,
         )
 
