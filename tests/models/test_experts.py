@@ -13,11 +13,14 @@ from tests import cases
 from tests.models.test_blocks import units
 from tests.planning.plans import settled
 from trainer.backends.custom.tracing import trace
+from trainer.backends.tracing import Tracer
 from trainer.data.sequences import IGNORED
 from trainer.engine.memory import distinct_bytes
 from trainer.errors import InputError
 from trainer.models.blocks.block import Microbatch
+from trainer.models.units import UnitSpec
 from trainer.nn import quantized
+from trainer.nn.gradients import lay_end_to_end
 
 MOE = "model=tiny_moe model.layers=2 model.expert_mlp=24 mesh.pp=1"
 
@@ -143,3 +146,28 @@ def test_padding_is_spread_over_the_experts():
     rows, padding = dict(module.context.step.collect().sums)[module.name].tolist()
     assert sorted(rows) == [14] * 6 + [14 + 8] * 2
     assert padding == [14] * 8
+
+
+@pytest.mark.parametrize("ep", [1, 2])
+def test_the_plan_counts_the_operations_that_a_mixture_runs(ep):
+    """On a GPU, these many small ones take as long as one of the experts' products."""
+    calls = []
+
+    def count(operation):
+        func = operation.func
+        calls.append(not (func.is_view or "empty" in func.__name__))
+
+    _, (block, module, x, batch), _ = units("model=tiny_moe model.experts=2 mesh.pp=1")
+    context = module.context
+    context.step.router_scale = 1.0
+    if ep > 1:  # without a group, a rank gets back what it sends
+        context.ep.size = ep
+        context.parameters.clear()
+        module = type(module)(UnitSpec.of(module.name, block), context)
+        lay_end_to_end(list(module.parameters()))
+    with Tracer(count):
+        y = module(x, batch)
+        (y.sum() + context.step.collect().losses[0]).backward()
+    stated = sum(kernel.calls for kernel in block.kernels(Microbatch(2, 32, 4, ep=ep)))
+    # The plan takes the norm and SwiGLU as fused, which saves about 17 operations.
+    assert stated == pytest.approx(sum(calls) - 17, abs=4)

@@ -85,7 +85,8 @@ def test_a_mixture_pays_four_exchanges_a_layer_and_no_tp_collectives():
     attention, experts = work.collectives[1:3]
     rows_bytes = 2 * (4096 // 2) * 4096 * 2  # two experts for each of a rank's tokens
     added = sum(experts.added_to(work.units[2], split=True)) - work.units[2].whole_s
-    assert added == pytest.approx(4 * work.rates.all_to_all(rows_bytes, 8))
+    counts_s = 3 * work.rates.message_s  # an exchange over ep, and a sum over tp
+    assert added == pytest.approx(4 * work.rates.all_to_all(rows_bytes, 8) + counts_s)
     assert attention.ep_s == 0 < sum(attention.tp)
 
 

@@ -20,6 +20,9 @@ from trainer.models.parameters import Matrices, ParamSpec
 # Memory is planned for a rank whose experts get this many times the mean of tokens.
 ROUTING_ROOM = 1.5
 _INDEX_BYTES = 8
+# The small operations that choose, count, sort and weigh, and that compute the router's loss.
+_CHOOSING_CALLS = {"F": 48, "I": 24}
+_EXCHANGING_CALLS = 11  # those that ep adds, to tell the ranks what arrives
 
 
 def routing_room(ep: int) -> float:
@@ -75,8 +78,12 @@ class ExpertsBlock(ResidualBlock):
         shape = self.experts, self.stream.hidden
         yield ParamSpec("gate.weight", shape, trainable=not self.stream.frozen)
 
+    @property
+    def router_flops(self) -> int:
+        return 2 * self.experts * self.stream.hidden
+
     def flops(self, seq_len: int) -> float:
-        return self.per_token * super().flops(seq_len) + 2 * self.experts * self.stream.hidden
+        return self.per_token * super().flops(seq_len) + self.router_flops
 
     def exchanges(self, batch: Microbatch) -> list[AllToAll]:
         size = self.per_token * batch.boundary_bytes(self.stream.hidden)
@@ -93,10 +100,14 @@ class ExpertsBlock(ResidualBlock):
         rows = tokens * self.per_token
         boundary = batch.boundary_bytes(self.stream.hidden)
         yield from self.stream.norm_kernels(batch)
-        router = 2 * tokens * self.experts * self.stream.hidden
         for phase in "FI" if self.stream.frozen else "FIW":
-            yield Kernel(phase, 4 * tokens * (self.stream.hidden + self.experts), router)
-        yield Kernel("F", 8 * tokens * self.experts, calls=12)  # choosing, counting and sorting
+            moved = 4 * tokens * (self.stream.hidden + self.experts)
+            yield Kernel(phase, moved, tokens * self.router_flops)
+            if size == 2:  # the router's input or its gradient is converted, as it works in fp32
+                yield Kernel(phase, 3 * boundary)
+        choosing = _CHOOSING_CALLS["F"] + _EXCHANGING_CALLS * (batch.ep > 1)
+        yield Kernel("F", 4 * tokens * self.experts, calls=choosing)
+        yield Kernel("I", 4 * tokens * self.experts, calls=_CHOOSING_CALLS["I"])
         yield from dequantizing(self.params, batch)
         for param in (param for param in self.params if param.is_expert):
             own, outputs, inputs = param.largest_shard(batch.ep)
@@ -104,11 +115,14 @@ class ExpertsBlock(ResidualBlock):
             values = own * outputs * inputs
             ends = rows * (outputs + inputs) * size
             flops = 2 * rows * outputs * inputs
-            passes = {"F": size, "I": size} | ({"W": 8 + 2 * size} if param.trainable else {})
-            for phase, moved in passes.items():
+            traffic = {"F": size, "I": size} | ({"W": 8 + 2 * size} if param.trainable else {})
+            for phase, moved in traffic.items():
                 yield Kernel(phase, (ends + values * moved) / calls, flops / calls, calls)
-        sortings = 4 * (batch.ep > 1)  # by expert when they arrive, and back again
-        yield from elementwise(boundary * self.per_token, 3 + sortings, 8 + sortings)
+        # Each pair is one kernel's passes over the rows, and its backward's.
+        passes = [(2, 1), (1, 8)]  # copying tokens to rows, and adding rows up by token
+        passes += [(2, 2), (2, 2)] * (batch.ep > 1)  # sorting by expert on arrival, and back
+        for forward, backward in passes:
+            yield from elementwise(boundary * self.per_token, forward, backward)
         yield from elementwise(rows * self.width * size, *swiglu_passes(batch), selective=True)
         yield from elementwise(boundary, 4, 5)
 

@@ -17,11 +17,12 @@ class Collectives(NamedTuple):
     hidden: tuple[float, float] = (0.0, 0.0)  # what an undivided backward hides of tp's I and W
     cp_s: float = 0.0  # in F, and again in I
     ep_s: float = 0.0
+    counts_s: float = 0.0  # to share how many tokens each expert gets
 
     def added_to(self, cost: UnitCost, split: bool) -> ChunkCost:
         reduce_s, regather_s = (0.0, 0.0) if split else self.hidden
         return ChunkCost(
-            cost.forward_s + self.tp.forward_s + self.cp_s + self.ep_s,
+            cost.forward_s + self.tp.forward_s + self.cp_s + self.ep_s + self.counts_s,
             cost.input_grad_s + self.tp.input_grad_s + self.cp_s + self.ep_s - reduce_s,
             cost.weight_grad_s + self.tp.weight_grad_s - regather_s,
         )
@@ -35,6 +36,10 @@ def collectives(
     for axis, size_bytes in block.exchanges(batch):
         exchanges_s[axis] += rates.all_to_all(size_bytes, mesh.axes[axis], mesh.strides[axis])
     found = Collectives(cp_s=exchanges_s["cp"], ep_s=exchanges_s["ep"])
+    if block.expert_count:
+        # In F alone: ep's ranks exchange their counts, and those of tp and cp add theirs up.
+        messages = (mesh.ep > 1) + 2 * (mesh.tp > 1) + 2 * (mesh.cp > 1)
+        found = found._replace(counts_s=messages * rates.message_s)
     if mesh.tp == 1 or not block.gathers_over_tp:
         return found
     gather_s = rates.gather(batch.tokens * hidden * batch.value_bytes, mesh.tp)
