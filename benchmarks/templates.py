@@ -96,7 +96,10 @@ class Model:
         self.library.save_pretrained(folder)
         self.tokenizer = load_tokenizer(Config(data=DataConfig(tokenizer=str(folder))))
         self.form = ChatForm(source, self.tokenizer)
-        self.stops = [self.tokenizer.eos_id, *stop_tokens(self.tokenizer, {"default": source}, None)]
+        self.stops = [
+            self.tokenizer.eos_id,
+            *stop_tokens(self.tokenizer, {"default": source}, None),
+        ]
 
     def documents(self, messages: list[Message], joined: bool) -> tuple[list[Document], list[str]]:
         render = render_joined if joined else render_turns
@@ -171,7 +174,9 @@ def faults(
             yield "a prompt lacks an earlier message"
         if [n for n, m in enumerate(messages) if text_of(m) in said] != [turn]:
             yield "a turn lacks its text, or holds another's"
-        if thought and (said.count(thought) != 1 or text_of(messages[turn]) in said.split(thought)[0]):
+        if thought and (
+            said.count(thought) != 1 or text_of(messages[turn]) in said.split(thought)[0]
+        ):
             yield "a turn does not start with its reasoning"
         if [token in model.stops for token in run] != [False] * (len(run) - 1) + [True]:
             yield "a turn does not end at its first stop token"

@@ -53,12 +53,12 @@ def trained(tmp_path, small):
     [
         (LLAMA, "assistant", "café ☕", ["assistant<|eot|>", "café ☕<|eot|>"]),
         (LLAMA, " one\n", "\ntwo ", ["one<|eot|>", "two<|eot|>"]),
-        (QWEN, "one", "two", ["one<|im_end|>", "<think></think>\ntwo<|im_end|>"]),
+        (QWEN, "one", "two", [f"<think></think>\n{n}<|im_end|>" for n in ("one", "two")]),
         (
             QWEN,
             "<think>hm</think>one",
             "<think>so</think>two",
-            ["one<|im_end|>", "<think>so</think>\ntwo<|im_end|>"],
+            ["<think>hm</think>\none<|im_end|>", "<think>so</think>\ntwo<|im_end|>"],
         ),
         (MISTRAL, "a", "a ", [" a</s>", " a</s>"]),
         (MARKED, "one", "two", ["A: one<|eot|>", "A: two<|eot|>"]),
@@ -109,7 +109,7 @@ def test_a_template_file_as_saved_on_windows(trained, tmp_path):
     [
         (MISTRAL, "a.jsonl, line 2: the chat template refuses this chat .must alternate"),
         ("{% if %}", "not valid Jinja, on its line 1"),
-        ("{{ messages[0].content }}", "line 1: message 2 cannot be found"),
+        ("{{ messages | length }}{{ messages[0].content }}", "line 1: .* cannot be found"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("missing.jinja", "data.chat_template=missing.jinja is not a file"),
     ],
@@ -135,6 +135,6 @@ def test_chats_are_packed_whole(tmp_path, shuffle):
 def test_a_long_chat_is_truncated_and_never_continued(tmp_path):
     file = jsonl(tmp_path / "a.jsonl", [chat("q", "abcdef")])
     header = len("user: q\nassistant: ")
-    assert trained_runs(epoch(opened(file, seq_len=header + 2))) == ["abc"]
-    with pytest.raises(InputError, match="no answer starts within data.seq_len=18"):
-        opened(file, seq_len=header - 1)
+    assert trained_runs(epoch(opened(file, max_len=header + 2))) == ["abc"]
+    with pytest.raises(InputError, match="no answer starts within data.max_len=18"):
+        opened(file, max_len=header - 1)

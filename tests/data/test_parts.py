@@ -54,7 +54,7 @@ def test_parts_are_found_by_their_place_and_not_by_their_words(tmp_path, templat
 def test_a_token_that_starts_a_trained_part_is_trained(tmp_path, small):
     file = jsonl(tmp_path / "a.jsonl", [chat("q", [text("not this ", train=False), "the target"])])
     data = opened(file, tokenizer=small.folder, chat_template=TEMPLATE)
-    assert trained_runs(epoch(data), small.decode) == [" the target;"]
+    assert trained_runs(epoch(data), small.decode) == [" the target;</s>"]
 
 
 def test_a_turn_of_only_flagged_parts_is_context_with_its_end(tmp_path):

@@ -6,7 +6,7 @@ import jinja2
 import pytest
 
 from tests.data.samples import call, chat, config_for, epoch, jsonl, trained_runs
-from trainer.data.chat import template as chats
+from trainer.data.chat import joined
 from trainer.data.prepare import open_data, prepare
 from trainer.errors import InputError
 
@@ -82,9 +82,11 @@ def bakery(arguments, rounds=1):
 def outcome(tmp_path, small, capsys):
     """What is trained on, and the notices."""
 
-    def read(source, *records, seq_len=600):
+    def read(source, *records, seq_len=600, **data):
         file = jsonl(tmp_path / "a.jsonl", records)
-        config = config_for(file, tokenizer=small.folder, chat_template=source, seq_len=seq_len)
+        config = config_for(
+            file, tokenizer=small.folder, chat_template=source, seq_len=seq_len, **data
+        )
         prepare(config, None)
         runs = trained_runs(epoch(open_data(config, None)[0]), small.decode)
         assert all(run.endswith("<|im_end|>") for run in runs)
@@ -94,40 +96,63 @@ def outcome(tmp_path, small, capsys):
     return read
 
 
-IGNORED_TOOLS = ["tool calls of 1 trained turn", "dropped 1 turn", "tool definitions of 1 chat"]
 HABITS = {
     "faithful": (FAITHFUL, [CALL, FIRST, LAST], []),
     "trims": (TRIMS, [CALL, FIRST.strip(), LAST], []),
-    "drops reasoning": (DROPS_REASONING, [CALL, FIRST_ANSWER, LAST], ["reasoning of 1 trained"]),
-    "keeps the last": (KEEPS_LAST_REASONING, [CALL, FIRST_ANSWER, LAST], ["reasoning of 1"]),
+    "drops reasoning": (DROPS_REASONING, [CALL, FIRST, LAST], []),
+    "keeps the last": (KEEPS_LAST_REASONING, [CALL, FIRST, LAST], []),
     "drops system": (DROPS_SYSTEM, [CALL, FIRST, LAST], ["system prompt of 1 chat"]),
     "merges system": (MERGES_SYSTEM, [CALL, FIRST, LAST], []),
-    "ignores tools": (IGNORES_TOOLS, [FIRST, LAST], [*IGNORED_TOOLS, "tool results of 1 chat"]),
     "adds a string": (ADDS_STRING, [CALL, FIRST, LAST], []),
     "prints arguments": (PRINTS_ARGUMENTS, [CALL, FIRST, LAST], []),
     "only a string": (ONLY_STRING, [CALL, FIRST, LAST], []),
     "needs a mapping": (NEEDS_MAPPING, ["bake loaf=rågbröd", FIRST, LAST], []),
     "needs null": (NEEDS_NULL, [CALL, FIRST, LAST], []),
-    "names only": (NAMES_ONLY, ["bake", FIRST, LAST], ["tool arguments of 1 trained turn"]),
-    "tagged": (TAGGED, [FIRST, LAST], IGNORED_TOOLS),
     "checks calls": (CHECKS_CALLS, [CALL, FIRST.strip(), LAST], []),
 }
 
 
-@pytest.mark.parametrize("arguments", [{"loaf": "rågbröd"}, '{"loaf":"r\\u00e5gbröd"}'])
+def habit_of(habit, turns):
+    """Joined, a turn is trained in the form that the history gives it."""
+    if turns == "joined" and habit in ("drops reasoning", "keeps the last"):
+        return HABITS[habit][0], [CALL, FIRST_ANSWER, LAST], ["reasoning of 1 trained"]
+    return HABITS[habit]
+
+
+@pytest.mark.parametrize(
+    ("turns", "arguments"), [("each", '{"loaf":"r\\u00e5gbröd"}'), ("joined", {"loaf": "rågbröd"})]
+)
 @pytest.mark.parametrize("habit", HABITS)
-def test_the_trained_text_is_right_or_its_loss_is_reported(outcome, habit, arguments):
-    source, expected, losses = HABITS[habit]
-    trained, notices = outcome(source, bakery(arguments))
+def test_the_trained_text_is_right_or_its_loss_is_reported(outcome, habit, turns, arguments):
+    source, expected, losses = habit_of(habit, turns)
+    trained, notices = outcome(source, bakery(arguments), turns=turns)
     assert trained == expected
     assert len(notices) == len(losses)
     for loss, notice in zip(losses, notices, strict=True):
         assert loss in notice and "first in a.jsonl, line 1" in notice
 
 
+@pytest.mark.parametrize("turns", ["each", "joined"])
+@pytest.mark.parametrize(
+    ("source", "lost"),
+    [
+        (template(start=TOOLS), "calls"),
+        (TAGGED, "calls"),
+        (NAMES_ONLY, "arguments"),
+        (template(calls=JSON_CALL, turns="messages if m.role != 'tool'"), "results"),
+    ],
+    ids=["calls", "tagged", "arguments", "results"],
+)
+def test_a_template_that_cannot_write_a_call_is_refused(outcome, source, lost, turns):
+    with pytest.raises(InputError, match=f"left out 1 chat with tool {lost} .*line 1"):
+        outcome(source, bakery({"loaf": "rågbröd"}), turns=turns)
+
+
 @pytest.mark.parametrize("habit", HABITS)
-def test_ten_times_the_turns_cost_at_most_twelve_times_the_rendering(outcome, monkeypatch, habit):
-    source, (*round_, last), _ = HABITS[habit]
+def test_ten_times_the_joined_turns_cost_at_most_twelve_times_the_rendering(
+    outcome, monkeypatch, habit
+):
+    source, (*round_, last), _ = habit_of(habit, "joined")
     render, messages_rendered = jinja2.Template.render, []
 
     def counting(self, *arguments, messages, **variables):
@@ -137,32 +162,37 @@ def test_ten_times_the_turns_cost_at_most_twelve_times_the_rendering(outcome, mo
     monkeypatch.setattr(jinja2.Template, "render", counting)
     for rounds in (8, 80):
         messages_rendered.append(0)
-        trained, _ = outcome(source, bakery({"loaf": "rågbröd"}, rounds), seq_len=16_000)
+        trained, _ = outcome(
+            source, bakery({"loaf": "rågbröd"}, rounds), seq_len=16_000, turns="joined"
+        )
         assert trained == [*round_ * rounds, last]
     assert messages_rendered[1] <= 12 * messages_rendered[0]
 
 
 def test_a_template_that_numbers_and_rewrites_turns_has_a_limit(outcome, monkeypatch):
-    monkeypatch.setattr(chats, "SEARCH_LIMIT", 8)
+    monkeypatch.setattr(joined, "SEARCH_LIMIT", 8)
     source = template("{{ m.content | upper }}").replace("{{ m.role }}", "{{ loop.index }}")
-    assert outcome(source, chat(*["q", "yes"] * 6)) == (["YES"] * 6, [])
+    assert outcome(source, chat(*["q", "yes"] * 6), turns="joined") == (["YES"] * 6, [])
     with pytest.raises(InputError, match="line 1: .* limit of 8 trained turns.*generation"):
-        outcome(source, chat(*["q", "yes"] * 20))
+        outcome(source, chat(*["q", "yes"] * 20), turns="joined")
 
 
 def test_data_of_emptied_turns_alone_is_refused_with_the_cause(outcome):
-    record = {"messages": [{"role": "user", "content": "Go."}, call("end", {"im": "end"})]}
-    with pytest.raises(InputError, match="(?s)no token to train on.*tool calls of 2 trained turns"):
-        outcome(IGNORES_TOOLS, record, record)
-    trained, notices = outcome(DROPS_REASONING, chat("q", "<think>Hm.</think>"), chat("q", "a"))
+    record = chat("q", "")
+    record["messages"][1]["reasoning"] = "im end"
+    with pytest.raises(InputError, match="(?s)no token to train on.*reasoning of 2 trained turns"):
+        outcome(FAITHFUL, record, record)
+    trained, notices = outcome(FAITHFUL, record, chat("q", "a"))
     assert trained == ["a"] and "dropped 1 record with no answer" in notices[-1]
 
 
 def test_a_part_that_is_left_out_is_not_mistaken_for_a_like_one_that_is_kept(outcome):
     turn = call("bake", {"loaf": "rye"}) | {"content": "I will bake rye."}
-    trained, notices = outcome(IGNORES_TOOLS, {"messages": [*chat("q")["messages"], turn]})
-    assert trained == ["I will bake rye."] and "tool calls of 1 trained turn" in notices[0]
-    trained, notices = outcome(DROPS_REASONING, chat("q", "<think>12</think>It is 12."))
+    with pytest.raises(InputError, match="1 chat with tool calls"):
+        outcome(IGNORES_TOOLS, {"messages": [*chat("q")["messages"], turn]})
+    trained, notices = outcome(
+        DROPS_REASONING, chat("q", "<think>12</think>It is 12."), turns="joined"
+    )
     assert trained == ["It is 12."] and "reasoning of 1 trained turn" in notices[0]
 
 
@@ -175,14 +205,14 @@ def test_a_reasoning_field_and_a_second_call_are_accounted_for(outcome):
     record = {"messages": [*chat("q")["messages"], call("bake", {})]}
     record["messages"][1]["tool_calls"] *= 2
     first_only = template(calls=f"{{% if loop.first %}}{JSON_CALL}{{% endif %}}")
-    trained, notices = outcome(first_only, record)
-    assert trained == ["bake{}"] and "tool calls of 1 trained turn" in notices[0]
+    with pytest.raises(InputError, match="1 chat with tool calls"):
+        outcome(first_only, record)
 
 
 def test_tool_results_within_a_trained_turn_are_reported(outcome):
     inline = JSON_CALL + "{{ messages[3].content }}"
     source = template(calls=inline, turns="messages if m.role != 'tool'", start=TOOLS)
-    trained, (notice,) = outcome(source, bakery({"loaf": "rågbröd"}))
+    trained, (notice,) = outcome(source, bakery({"loaf": "rågbröd"}), turns="joined")
     assert trained[0] == CALL + "in the oven" and "results within the trained turns" in notice
 
 
@@ -207,9 +237,3 @@ def test_a_record_may_give_the_template_variables(outcome):
     record["documents"] = [{"text": "A recipe."}]
     assert outcome(source, record) == (["YES"], [])
     assert "documents of 1 chat" in outcome(FAITHFUL, record)[1][0]
-
-
-def test_the_endings_of_a_turn_include_that_of_a_tool_call():
-    source = FAITHFUL.replace("<|im_end|>", "{{ '<|eot|>' if m.tool_calls else '<|im_end|>' }}")
-    specials = ["<|im_start|>", "<|im_end|>", "<|eot|>"]
-    assert chats.ChatTemplate(source, {}, specials).endings() == ["<|im_end|>", "<|eot|>"]
