@@ -11,3 +11,4 @@ init_std: 0.006
 suggests:
   data.seq_len: 2048
   optim.lr: 6.0e-5
+  optim.warmup_fraction: auto

@@ -11,3 +11,4 @@ rope_theta: 10000
 suggests:
   data.seq_len: 4096
   optim.lr: 3.0e-4
+  optim.warmup_fraction: auto

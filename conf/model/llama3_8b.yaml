@@ -12,3 +12,4 @@ rope_theta: 500000
 suggests:
   data.seq_len: 8192
   optim.lr: 3.0e-4
+  optim.warmup_fraction: auto

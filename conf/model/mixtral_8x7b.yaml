@@ -15,3 +15,4 @@ router_loss: 0.02
 suggests:
   data.seq_len: 4096
   optim.lr: 3.0e-4
+  optim.warmup_fraction: auto

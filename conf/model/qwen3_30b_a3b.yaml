@@ -16,3 +16,4 @@ norm_eps: 1.0e-6
 suggests:
   data.seq_len: 4096
   optim.lr: 3.0e-4
+  optim.warmup_fraction: auto

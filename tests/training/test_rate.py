@@ -1,7 +1,12 @@
+import shutil
+from pathlib import Path
+
 import pytest
 
+from trainer.config.compose import compose
 from trainer.config.schema import OptimConfig
-from trainer.training.rate import learning_rate, rate_notices
+from trainer.errors import InputError
+from trainer.training.rate import learning_rate, rate_notices, warmup_steps, with_warmup
 
 
 def rates(steps, batch=16, **options):
@@ -57,3 +62,46 @@ def test_scaling_with_the_batch_is_warmed_up_too(scaling, factor):
 def test_steps_at_a_rate_of_zero_are_announced(keys, first, told):
     notices = rate_notices(OptimConfig(**keys), range(first, 11), 16)
     assert [told in notice for notice in notices] == ([True] if told else [])
+
+
+def test_a_warmup_fraction_is_one_of_the_schedule():
+    def rate_list(**keys):
+        return [learning_rate(OptimConfig(**keys), step, 20, 16) for step in range(1, 21)]
+
+    assert rate_list(warmup_fraction=0.25) == rate_list(warmup_steps=5)
+    assert rate_list(warmup_fraction=0.25, decay_steps=8) == rate_list(
+        warmup_steps=2, decay_steps=8
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "steps"),
+    [
+        ("", 10),
+        ("optim.warmup_steps=0", 0),
+        ("optim.warmup_steps=3", 3),
+        ("optim.warmup_fraction=0", 0),
+        ("optim.warmup_fraction=0.1", 100),
+    ],
+)
+def test_a_large_preset_warms_up_unless_told_otherwise(given, steps, tmp_path):
+    config = compose(f"model=llama3_8b run.dir={tmp_path} {given}".split())
+    assert warmup_steps(with_warmup(config).optim, 1000) == steps
+
+
+def test_a_stored_run_keeps_its_lack_of_a_warmup(tmp_path):
+    stored = Path(__file__).parents[1] / "fixtures/run-v1"
+    run = shutil.copytree(stored, tmp_path / "run")
+    other = f"run.dir={tmp_path / 'other'}"
+    for start, steps in [
+        (f"run.dir={run}", 0),
+        (f"{other} checkpoint.resume={run}", 0),
+        (f"{other} checkpoint.init_from={run}", 10),
+    ]:
+        config = compose(f"model=llama3_8b {start}".split())
+        assert warmup_steps(with_warmup(config).optim, 1000) == steps
+
+
+def test_two_lengths_of_the_warmup_are_refused():
+    with pytest.raises(InputError, match="both set the warm-up"):
+        compose(["optim.warmup_steps=3", "optim.warmup_fraction=0.1"])
