@@ -13,11 +13,11 @@ def test_it_has_the_bits_and_the_tokens_of_a_run_that_never_stopped(train, tmp_p
     overrides = (
         f"data.path=[{{path:{chats},weight:3}},{{path:{text},weight:1}}] data.seq_len=32 "
         f"data.max_len=auto data.chat_template={tmp_path / 'template.jinja'} mesh=single "
-        "model.layers=2 train.global_batch_size=3 train.tokens=700 optim.lr_decay=constant"
+        "model.layers=2 train.global_batch_size=3 optim.lr_decay=constant"
     ).split()
-    whole = train(tmp_path / "whole", *overrides)
+    whole = train(tmp_path / "whole", *overrides, "train.tokens=700")
     train(tmp_path / "resumed", *overrides, "train.steps=2")
-    assert train(tmp_path / "resumed", *overrides) == whole
+    assert train(tmp_path / "resumed", *overrides, "train.tokens=700") == whole
 
     last = f"checkpoints/step-{len(whole)}"
     one, other = (tmp_path / run / last for run in ("whole", "resumed"))

@@ -254,6 +254,7 @@ def test_prepare_shows_the_documents_and_what_they_share(tmp_path, capsys):
     prepare(config_for(file, chat_template=FORGETFUL), None, show=True)
     shown = capsys.readouterr().out
     assert "3 documents, of which the longest has 28 tokens; 13% of the tokens are shared" in shown
+    assert "60 tokens in its documents and 36 distinct ones: 40% are shared" in shown
     assert "Document 1: 16 tokens\n  | <u>q;<a>⟦(hm)yes;⟧" in shown
     assert "the first 8\n  | <u>q;<a>yes;<u>q;<a>⟦(hm)yes;⟧" in shown
 

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from trainer.config.batch import DEFAULT_GLOBAL_BATCH
 from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
 from trainer.data.documents import Document, Example
 from trainer.data.limits import limit_name, way_to_keep
 from trainer.data.packing import PackedChats
 from trainer.data.records.ledger import counted, sentences
+from trainer.data.sampling import spread
 from trainer.data.sources.folders import split_in_name
 from trainer.data.sources.paths import Source
 from trainer.data.store.trees import first_tree
@@ -122,6 +124,8 @@ def summary(corpus: Corpus, seq_len: int, share: float) -> list[str]:
     if share < 1:
         facts.append(f"{share:.1%} of the sequences")
     lines = [f"{source.name} ({', '.join(facts)})", f"  {_size(corpus, corpus.rows, seq_len)}"]
+    if isinstance(corpus.rows, PackedChats) and not corpus.rows.limit.in_rows:
+        lines.append(f"  {_sharing(corpus.rows)}")
     if len(source.files) > len(source.named):
         lines.append(f"  from {names(source.files)}")
     if corpus.held_out is not None:
@@ -129,6 +133,19 @@ def summary(corpus: Corpus, seq_len: int, share: float) -> list[str]:
     if corpus.entry:
         lines.append(f"  cached in {corpus.entry.folder}")
     return lines
+
+
+def _sharing(rows: PackedChats) -> str:
+    """Chats also share with each other, as far as they meet in a step."""
+    chosen = spread(len(rows), min(len(rows), DEFAULT_GLOBAL_BATCH), ())
+    examples = (example for index in chosen for example in rows.examples(index))
+    documents = [document for example in examples for document in example.documents()]
+    total = sum(len(document.tokens) for document in documents)
+    distinct = Example.of(documents).size
+    return (
+        f"a step of {counted(len(chosen), 'sequence')} has about {total:,} tokens in its "
+        f"documents and {distinct:,} distinct ones: {1 - distinct / total:.0%} are shared"
+    )
 
 
 def marked_sample(corpus: Corpus, document_mask: bool) -> list[str]:
