@@ -5,12 +5,13 @@ from unittest.mock import patch
 import pytest
 
 from tests import cases
+from tests.data.tree_records import write_records
 from trainer.errors import InputError
 
 JOB = "mesh.pp=1 model.layers=1 model.kv_heads=2 model.compile=true"
 
 
-def _verified_and_repeated(world, overrides):
+def _verified_and_repeated(world, overrides, trees):
     import torch
 
     def weights():
@@ -21,13 +22,16 @@ def _verified_and_repeated(world, overrides):
 
     found, built = cases.checks(world, overrides), torch._dynamo.utils.counters["stats"]
     graphs, first = built["unique_graphs"], weights()
+    found += cases.checks(world, f"{overrides} {trees}")
     return found, graphs, built["unique_graphs"], first.equal(weights())
 
 
 @pytest.mark.compiler
-def test_compiled_kernels_verify_and_repeat_their_bits(pool):
-    ((checks, graphs, later, same),) = pool(1).run(_verified_and_repeated, JOB)
-    assert len(checks) == 12 and all(check.matches for check in checks)
+def test_compiled_kernels_verify_and_repeat_their_bits(pool, tmp_path):
+    """Trees of other lengths, with documents beyond `data.seq_len`, compile nothing anew."""
+    trees = f"data.path={write_records(tmp_path)} data.max_len=48"
+    ((checks, graphs, later, same),) = pool(1).run(_verified_and_repeated, JOB, trees)
+    assert len(checks) == 24 and all(check.matches for check in checks)
     assert 7 <= graphs == later and same
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests import cases
+from tests.data.tree_records import write_records
 from tests.transformers_backend import tiny
 from trainer.config.compose import compose
 from trainer.config.schema import LossConfig
@@ -68,7 +69,8 @@ registered_twins = patch.dict(PLAIN_LOSSES, PLAIN)
 
 def _planned(world, overrides):
     loss, *overrides = overrides
-    config, model = preflight(replace(compose(overrides), loss=LossConfig(loss)), world.size)
+    config = compose(overrides)
+    config, model = preflight(replace(config, loss=replace(config.loss, kind=loss)), world.size)
     return config, model, shared_plan(config, model, world).layout, world
 
 
@@ -108,6 +110,20 @@ def test_other_axes_frozen_tables_routers_and_token_weights(pool, tmp_path, loss
     cases.assert_matches(pool(2), native(loss, tmp_path, f"mesh.pp=1 {options}"), _checks)
 
 
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        ("damped", "mesh.cp=2"),
+        ("damped", "mesh.tp=2 lora.rank=2"),
+        ("squared", "mesh.cp=2"),
+    ],
+)
+def test_a_shared_token_counts_in_each_document_that_trains_it(pool, tmp_path, loss, options):
+    data = f"data.path={write_records(tmp_path)} data.max_len=48 schedule.microbatches=2"
+    job = f"{cases.SMALL} model.layers=1 mesh.pp=1 {data} train.global_batch_size=12 {options}"
+    cases.assert_matches(pool(2), [loss, *job.split()], _checks)
+
+
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
     settings = tiny.small_settings("gemma", num_hidden_layers=2)
@@ -119,6 +135,19 @@ def test_through_transformers(pool, gemma, tmp_path, loss, rank):
     model = [f"model.pretrained={gemma}", f"lora.rank={rank}", *tiny.documents(tmp_path)]
     layout = "mesh.pp=2 schedule=zb_h1 partition=analytic train.micro_batch_size=2"
     cases.assert_matches(pool(2), [loss, *model, *layout.split()], _checks)
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["mesh.tp=2 model.vocab=259", "mesh.cp=2 train.precision=bf16 lora.rank=2", "library"],
+)
+def test_the_z_loss_joins_the_gradient_and_is_reported_apart(pool, gemma, tmp_path, options):
+    job = native("cross_entropy", tmp_path, f"mesh.pp=1 {options}")
+    if options == "library":
+        job = [job[0], f"model.pretrained={gemma}", "partition=analytic", *tiny.documents(tmp_path)]
+    found = pool(2).run(_checks, [*job, "loss.z_weight=0.3"])[0]
+    assert "z_loss" in {check.quantity for check in found}
+    assert not [check for check in found if not check.matches]
 
 
 @registered
@@ -133,7 +162,7 @@ def _evaluated(world, overrides):
     loss, divisor = session.engine.eval_batch(session.batches(1, 0))
     assert divisor == count > 2 * tiny.BATCH
     assert loss == pytest.approx(oracle.losses(weights, batch).sum().item())
-    logprob = oracle.forward(weights, batch).sum().item() / count
+    logprob = oracle.forward(weights, batch)[::2].sum().item() / count
     assert session.step(1, 0.0).metrics == pytest.approx({"logprob": logprob})
 
 

@@ -149,7 +149,7 @@ def assert_right(attend, tree, window, dtype=torch.float32, device=CPU):
 @pytest.mark.parametrize("on_cuda", [False, True])
 def test_random_trees_match_their_documents(monkeypatch, as_on_cuda, on_cuda, dtype, window):
     monkeypatch.setattr(blocks, "_LONGEST_DIAGONAL", 5)
-    monkeypatch.setitem(paths._MASKED_QUERIES, "cpu", 24)
+    monkeypatch.setitem(paths.MASKED_QUERIES, "cpu", 24)
     if on_cuda:
         as_on_cuda()
     for seed in range(5):
@@ -203,7 +203,6 @@ def test_no_gathered_keys_and_no_masks_are_stashed(as_on_cuda, monkeypatch, dtyp
         return out
 
     assert_right(attend, bushy_tree(), None, dtype)
-    monkeypatch.undo()
 
 
 @pytest.mark.cuda

@@ -34,7 +34,8 @@ from trainer.engine.engine import Engine  # noqa: E402
 from trainer.engine.executor import Executor  # noqa: E402
 from trainer.models.blocks.experts import routing_room  # noqa: E402
 from trainer.nn import fused, grouped, quantized  # noqa: E402
-from trainer.nn.batch import microbatches  # noqa: E402
+from trainer.nn.attention import flash  # noqa: E402
+from trainer.nn.batch import microbatches, tree_batch  # noqa: E402
 from trainer.nn.chunk import Chunk  # noqa: E402
 from trainer.nn.gradients import lay_end_to_end  # noqa: E402
 from trainer.nn.unit import unit_class  # noqa: E402
@@ -75,19 +76,26 @@ def as_one_kernel(observer, calls):
     return patch.object(fused, "build", build)
 
 
-def _busiest_experts(config, model, layout, observer):
+def _passing_probes():
+    """A kernel's probe runs, and so makes the host wait, but fake numbers cannot fail it."""
+    mismatch = flash.mismatch
+    return patch.object(flash, "mismatch", lambda *args: mismatch(*args) and None)
+
+
+def _busiest_experts(model, layout, batches, observer):
     """The counts of a rank that gets all the rows that the plan leaves room for.
 
     A layer may read them once in a forward, and not again when it is recomputed.
     """
     mesh, reads = layout.mesh, Counter()
-    tokens = layout.micro_batch_size * config.data.seq_len // (mesh.tp * mesh.cp)
 
     def shares(total, parts):
         return [(n + 1) * total // parts - n * total // parts for n in range(parts)]
 
     def read(counts):
         block = next(block for block in model.blocks.values() if block.expert_count)
+        microbatch = batches[observer.doing().action.microbatch]
+        tokens = microbatch.tokens.numel() // (mesh.tp * mesh.cp)
         own, sent = (
             block.expert_count // mesh.ep,
             round(tokens * block.active_share * block.expert_count),
@@ -105,7 +113,7 @@ def _busiest_experts(config, model, layout, observer):
 
 
 def train(config, model, layout, rank, documents, plant):
-    """Set up, take a step and evaluate."""
+    """Set up, take a step and evaluate. `documents` is a list of trees, or the number in a row."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.mesh.size)
     deepspeed.init_distributed("fake")
     world = World(stand_ins.DEVICE, dist.new_group())
@@ -121,7 +129,7 @@ def train(config, model, layout, rank, documents, plant):
         stack.enter_context(patch.object(Executor, "run", watched_run))
         stack.enter_context(patch.object(torch.nn.Module, "to", _stay_put))
         stack.enter_context(as_one_kernel(observer, deque(maxlen=0)))
-        stack.enter_context(_busiest_experts(config, model, layout, observer))
+        stack.enter_context(_passing_probes())
         if config.lora.quantize != "none":
             quantized.bitsandbytes()
         if plant:
@@ -132,7 +140,11 @@ def train(config, model, layout, rank, documents, plant):
         engine = Engine(config, model, layout, world)
         observer.phase = "step"
         size = layout.micro_batch_size
-        batches = _batches(config, size * layout.schedule.microbatches, size, documents)
+        if layout.batching:
+            batches = [tree_batch(tree, stand_ins.DEVICE, (0, 1)) for tree in documents]
+        else:
+            batches = _batches(config, size * layout.schedule.microbatches, size, documents)
+        stack.enter_context(_busiest_experts(model, layout, batches, observer))
         try:
             engine.train_batch(batches, 1e-3)
             if layout.schedule.microbatches <= 8:  # larger jobs would only take longer

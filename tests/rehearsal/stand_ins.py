@@ -38,35 +38,36 @@ class _Attention(torch.autograd.Function):
     """Flash attention, on tensors whose last two dimensions are heads and their features."""
 
     @staticmethod
-    def forward(ctx, q, k, v):
+    def forward(ctx, q, k, v, mask):
         _on_device(q, k, v)
         out = q.new_empty(q.shape)
-        ctx.save_for_backward(q, k, v, out, q.new_empty(q.shape[:-1], dtype=torch.float32))
+        ctx.save_for_backward(q, k, v, out, q.new_empty(q.shape[:-1], dtype=torch.float32), mask)
         return out
 
     @staticmethod
     def backward(ctx, grad):
-        q, k, v, _, sums = ctx.saved_tensors
+        q, k, v, _, sums, _mask = ctx.saved_tensors
         grads = tuple(x.new_empty(x.shape) for x in (q, k, v))
         # The kernel adds the queries' gradient up in fp32, and repeats grouped heads' gradients.
         scratch = [torch.empty_like(sums), torch.empty_like(q, dtype=torch.float32)]
-        scratch += [torch.empty_like(q) for _ in range(2 * (k.shape != q.shape))]
-        return grads
+        if k.shape[-2] != q.shape[-2]:
+            scratch += [k.new_empty(*k.shape[:-2], *q.shape[-2:]) for _ in range(2)]
+        return *grads, None
 
 
 def _sdpa(q, k, v, attn_mask=None, is_causal=False, enable_gqa=False):
     flash = attn_mask is None and q.dtype == torch.bfloat16
-    if enable_gqa and k.shape != q.shape and not flash:
+    if enable_gqa and k.shape[1] != q.shape[1] and not flash:
         return _SCORE_STORING_SDPA(q, k, v, attn_mask, is_causal=is_causal, enable_gqa=True)
     _on_device(*([] if attn_mask is None else [attn_mask]))
-    return _Attention.apply(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    return _Attention.apply(*(x.transpose(1, 2) for x in (q, k, v)), attn_mask).transpose(1, 2)
 
 
 def _varlen(q, k, v, query_edges, key_edges, longest_query, longest_key, *, window_size):
     """It has the arguments of torch 2.11, the oldest that Stagewise allows."""
     _on_device(query_edges, key_edges)
     assert q.dtype == torch.bfloat16 and query_edges.dtype == torch.int32
-    return _Attention.apply(q, k, v)
+    return _Attention.apply(q, k, v, None)
 
 
 _SCORE_STORING_SDPA = F.scaled_dot_product_attention

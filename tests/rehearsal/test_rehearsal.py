@@ -2,12 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests.planning.plans import settled
 from tests.rehearsal import plants
 from tests.rehearsal.runner import Runner, build_shim
 from tests.transformers_backend.tiny import default_settings
+from trainer.data.prepare import open_data
+from trainer.data.tree.step import lay_out
 from trainer.models.blocks.block import Microbatch
 from trainer.planning.hardware import GIB, communicators
 from trainer.planning.planner import make_plan
@@ -57,6 +60,9 @@ def rehearse_plan(runner, config, model, plan, stages=None, plant=None):
     reserved = communicators(mesh, bool(model.experts))
     for stage in stages or sorted({0, mesh.pp // 2, mesh.pp - 1}):
         rank = mesh.stage_ranks(stage)[-1] if stage else 0
+        if batching := plan.layout.batching:
+            step = open_data(config, model.vocab)[0].read_examples(0, plan.layout.global_batch_size)
+            documents = lay_out(step, batching, mesh.dp).microbatches(mesh.place(rank).dp)
         found = runner.run("train", config, model, plan.layout, rank, documents, plant)
         faults, ratio = found.faults, plan.stages[stage].memory_gib * GIB / found.peak_bytes
         faults += [f"above the plan: stage {stage} takes {1 / ratio:.4f} of it"] * (ratio < 1)
@@ -87,6 +93,42 @@ def test_a_model_of_transformers_stays_on_the_device_and_fits(runner, tmp_path, 
     print(kind, "The plan over the peak:", *(f"{ratio:.3f}" for _, ratio in found))
     assert [faults for faults, _ in found] == [[], [], []]
     assert max(ratio for _, ratio in found) < 1.1
+
+
+@pytest.fixture(scope="module")
+def trees(tmp_path_factory):
+    """Answers to one long prompt, which fill the microbatches and outgrow `data.seq_len`."""
+    rng = np.random.default_rng(0)
+    prompt = rng.integers(1, 1000, 1400).tolist()
+    path = tmp_path_factory.mktemp("trees") / "answers.jsonl"
+    records = []
+    for _ in range(24):
+        tokens = prompt + rng.integers(1, 1000, rng.integers(60, 80)).tolist()
+        records.append({"input_ids": tokens, "labels": [-100, *tokens[1:]]})
+    path.write_text("\n".join(map(json.dumps, records)))
+    sizes = "data.seq_len=1024 data.max_len=2048 train.micro_batch_tokens=2048"
+    return f"data.path={path} data.tokenizer=bytes {sizes} train.global_batch_size=24 mesh.dp=1"
+
+
+# Attention's workspace is the largest in this model.
+NARROW = "model=llama3_8b model.mlp=512 model.vocab=1024 lora.rank=8"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        f"{NARROW} model.layers=2 mesh.pp=2 mesh.tp=2 schedule=zb_h1 loss.z_weight=1e-4",
+        f"{NARROW} model.layers=1 mesh.pp=1 memory=selective train.precision=fp32",
+        "model=mixtral_8x7b model.layers=1 model.sliding_window=1200 mesh.pp=1 mesh.cp=2 mesh.ep=2",
+        "model.pretrained={} mesh.pp=1 memory=recompute loss.z_weight=1e-4",
+    ],
+)
+def test_a_step_of_trees_stays_on_the_device_never_waits_and_fits(runner, trees, tmp_path, options):
+    settings = default_settings("gemma3_text", num_hidden_layers=1, vocab_size=32000)
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"sliding_window": 1200}))
+    for faults, ratio in rehearse(runner, f"{options.format(tmp_path)} {trees}"):
+        print(f"The plan is {ratio:.3f} times the peak.")
+        assert not faults
 
 
 def test_at_a_real_size_the_plan_is_at_most_3_percent_above_the_peak(runner):

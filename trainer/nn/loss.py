@@ -128,16 +128,6 @@ def head_loss(
     return total, rows.spread(grad, len(x))
 
 
-def apply_loss(context, batch, head_pass, has_trained_params):  # type: ignore[no-untyped-def]
-    def adapted(x, labels, report, weigh):  # type: ignore[no-untyped-def]
-        return head_pass(
-            lambda piece, p: report(piece, Scores(p, p)),
-            weigh and (lambda piece, p: weigh(piece, Scores(p, p)).token),
-        )
-
-    return head_loss(context, batch, batch.labels.reshape(-1, 1), adapted, has_trained_params)
-
-
 def _apply_by_token(
     context: RankContext, rows: _Rows, head_pass: _BoundPass
 ) -> tuple[Tensor, Tensor]:

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from trainer.data.tree.microbatch import Run, TokenTree
+from trainer.models.blocks.paths import GATHERED_KEYS_PER_TOKEN, MASKED_QUERIES
 from trainer.nn.attention.flash import Kernel, Spans
 from trainer.nn.batch import Batch, to_device
 
-GATHERED_KEYS_PER_TOKEN = 4  # in one call, for each token of the microbatch
-_MASKED_QUERIES = {"cpu": 256, "cuda": 1024}  # in one call under a mask
 _MASK_ALIGNMENT = 16  # or CUDA's kernel would stash an aligned copy
 
 
@@ -184,7 +183,7 @@ def by_chains(
 
 def _paths_of_runs(tree: TokenTree, device: torch.device, window: int | None) -> list[_Path]:
     """A run's tokens have no ancestor before the run that its first token does not have."""
-    size = _MASKED_QUERIES[device.type]
+    size = MASKED_QUERIES[device.type]
     paths = []
     for start in range(0, len(tree), size):
         runs = []
@@ -202,7 +201,7 @@ def under_masks(
     attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None
 ) -> list[Tensor]:
     """Attend with a kernel that takes a mask, on runs of a fixed number of queries."""
-    size = _MASKED_QUERIES[q.device.type]
+    size = MASKED_QUERIES[q.device.type]
     dtype = q.dtype
 
     def mask_of(start: int, path: _Path) -> Tensor:
