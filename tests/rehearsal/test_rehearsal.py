@@ -28,6 +28,7 @@ BY_SCHEDULE = {
     "zb_v": "memory=recompute mesh.tp=16 model.tie_embeddings=true",
     "v_half": "memory=none mesh.cp=2 mesh.tp=8 memory.offload=optimizer",
 }
+BALANCED = "mesh.dp=2 model.router_bias_rate=0.001"
 OTHERS = [
     "schedule=zb_v memory=none mesh.tp=4 mesh.sequence_parallel=false model.family=qwen3",
     "schedule=1f1b memory=none train.precision=fp32",
@@ -80,7 +81,8 @@ def test_a_step_stays_on_the_device_never_waits_and_fits_its_plan(runner, option
     [
         ("gemma3_text", "schedule=zb_v memory=none"),
         ("qwen3_moe", "schedule=zb_h1 memory=recompute mesh.dp=2"),
-        ("ernie4_5_moe", "schedule=1f1b memory=none memory.offload=optimizer"),  # routers in fp32
+        # Its routers are in fp32, and have routing biases.
+        ("ernie4_5_moe", f"schedule=1f1b memory=none memory.offload=optimizer {BALANCED}"),
         ("bloom", "schedule=1f1b memory=none lora.rank=16 data.document_mask=false"),
     ],
 )
