@@ -112,6 +112,35 @@ def resume(runner: Runner, _earlier: Results) -> dict:
     }
 
 
+def trees(runner: Runner, _earlier: Results) -> dict:
+    """Answers to one prompt: the same losses with it shared and without, and what sharing gains."""
+    model = REDUCED if runner.reduced else BILLION._replace(layers=4, global_batch_size=32)
+    draw = random.Random(0)
+    steps = model.steps // 2
+
+    def tokens(most: int) -> list[int]:
+        return draw.choices(range(1, model.vocab), k=draw.randint(most * 3 // 4, most))
+
+    prompt = tokens(model.seq_len * 3 // 4)
+    answers = (tokens(model.seq_len // 4) for _ in range(2 * steps * model.global_batch_size))
+    records = ({"input_ids": prompt + a, "labels": [-100] * len(prompt) + a} for a in answers)
+    (runner.scratch / "answers.jsonl").write_text("\n".join(map(json.dumps, records)))
+    job = (*_sizes(model), f"train.steps={steps}", "data.path=answers.jsonl", "partition=analytic")
+    runner.stagewise("shared", *job)
+    runner.stagewise("unshared", *job, "schedule.share_prefixes=false")
+    ours, plain = (_losses(runner.scratch / name) for name in ("shared", "unshared"))
+    pairs = zip(ours, plain, strict=True)
+    if not all(math.isclose(a, b, rel_tol=_GPU_REPEAT_TOLERANCE) for a, b in pairs):
+        raise Failed(f"The losses were {ours} with shared prefixes, and {plain} without.")
+    shared, unshared = (_summary(runner.scratch / name) for name in ("shared", "unshared"))
+    return {
+        "token_ratio": unshared["train/computed_tokens"] / shared["train/computed_tokens"],
+        "speed_ratio": shared["train/tokens_per_s"] / unshared["train/tokens_per_s"],
+        "peak_memory_gib": shared["stage/0/peak_memory_gib"],
+        "planned_memory_gib": shared["stage/0/predicted_memory_gib"],
+    }
+
+
 def billion(runner: Runner, _earlier: Results) -> dict:
     import numpy as np
 
@@ -119,15 +148,8 @@ def billion(runner: Runner, _earlier: Results) -> dict:
     count = model.steps * model.global_batch_size * (model.seq_len + 1)
     tokens = np.random.default_rng(0).integers(model.vocab, size=count, dtype=np.uint32)
     np.save(runner.scratch / "tokens.npy", tokens)
-    shape = ("layers", "hidden", "heads", "kv_heads", "mlp", "vocab")
-    batch = ("micro_batch_size", "global_batch_size", "steps")
-    runner.stagewise(
-        "billion",
-        *(f"model.{key}={getattr(model, key)}" for key in shape),
-        *(f"train.{key}={getattr(model, key)}" for key in batch),
-        *("model.tie_embeddings=true", f"data.seq_len={model.seq_len}", "data.path=tokens.npy"),
-        *("mesh=single", "train.precision=bf16", "optim.lr=1e-4", "checkpoint.enabled=false"),
-    )
+    batch = f"train.micro_batch_size={model.micro_batch_size}", f"train.steps={model.steps}"
+    runner.stagewise("billion", *_sizes(model), *batch, "data.path=tokens.npy")
     summary = _summary(runner.scratch / "billion")
     step_tokens = model.global_batch_size * model.seq_len
     return {
@@ -164,9 +186,21 @@ PARTS = (
     Part("pipeline", 4, pipeline),
     Part("resume", 7, resume),
     Part("billion", 9, billion),
+    Part("trees", 8, trees),
     Part("attention", 2, attention),
     Part("transformers_loop", 5, transformers_loop),
 )
+
+
+def _sizes(model: Model) -> tuple[str, ...]:
+    """A job on one device."""
+    shape = ("layers", "hidden", "heads", "kv_heads", "mlp", "vocab")
+    return (
+        *(f"model.{key}={getattr(model, key)}" for key in shape),
+        *(f"train.global_batch_size={model.global_batch_size}", f"data.seq_len={model.seq_len}"),
+        *("model.tie_embeddings=true", "mesh=single", "train.precision=bf16", "optim.lr=1e-4"),
+        "checkpoint.enabled=false",
+    )
 
 
 def _small(runner: Runner) -> tuple[str, ...]:
