@@ -5,12 +5,14 @@ import json
 import os
 import random
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import zstandard
 
+from tests.data import samples
 from tests.data.samples import (
     call,
     chat,
@@ -19,7 +21,6 @@ from tests.data.samples import (
     epoch,
     jsonl,
     megatron,
-    opened,
     parquet,
 )
 from trainer.data.prepare import open_data, prepare
@@ -35,6 +36,11 @@ CHATS = [
     },
     {"instruction": "Add.", "input": "1 1", "output": "2", "history": [["a", "b"]]},
 ]
+WITH_CALLS = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %};{% endfor %}"
+)
+opened = partial(samples.opened, chat_template=WITH_CALLS)
 
 
 @pytest.fixture(autouse=True)
