@@ -123,19 +123,19 @@ def _from_excerpts(
 def _excerpt(messages: list[Message], previous: int, turn: int) -> list[Message]:
     """Return the messages before `previous` whose text those up to `turn` may change."""
 
-    def last(role: str, after: int) -> int | None:
-        earlier = range(previous - 1, after, -1)
-        return next((n for n in earlier if messages[n]["role"] == role), None)
+    def last(role: str, before: int) -> int:
+        return next((n for n in range(before - 1, -1, -1) if messages[n]["role"] == role), -1)
 
-    question = last("user", -1)
-    if question is None:
+    question = last("user", previous)
+    answer = last("assistant", previous)
+    asked = last("user", answer)
+    if asked < 0:
         return messages[:previous]
     lead = messages[: _preamble_length(messages)]
-    answer = last("assistant", question)
     # Many templates drop the reasoning since a question once the next question follows.
-    if answer is None or any(message["role"] == "user" for message in messages[previous:turn]):
+    if asked == question and any(m["role"] == "user" for m in messages[previous:turn]):
         return lead + messages[question:previous]
-    return [*lead, messages[question], *messages[answer:previous]]
+    return [*lead, messages[asked], *messages[answer:previous]]
 
 
 def _preamble_length(messages: list[Message]) -> int:

@@ -148,5 +148,5 @@ def _span(form: ChatForm, chat: Chat, turn: int, text: str) -> Span:
                 return len(before), len(through)
     raise BadRecord(
         f"message {turn + 1} cannot be found in what the chat template makes of this chat. "
-        f"Give {_TAGGED_TEMPLATE}."
+        f"Set data.turns=each, or give {_TAGGED_TEMPLATE}."
     )

@@ -132,7 +132,7 @@ def _before_turn(form: ChatForm, chat: Chat, before: list[Message]) -> str:
         return text[: form.thoughts.tail(text).start]
 
     text, tagged = form.template.render_tagged(chat, [*before, BLANK_ANSWER])
-    head, is_found, _ = text.partition(HOLE)
+    head, is_found, _ = text.rpartition(HOLE)
     if not is_found:
         raise _not_found()
     if form.lacks_prompt:
