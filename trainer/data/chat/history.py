@@ -54,7 +54,7 @@ def generated_turns(form: ChatForm, chat: Chat, turns: list[int]) -> Iterator[Tu
 def plain_turns(form: ChatForm, chat: Chat, turns: list[int]) -> Iterator[Turn] | None:
     """Return the turns if the template writes each question and answer verbatim, in one frame."""
     frames = _frames(form)
-    if frames is None or len(turns) < 2:
+    if frames is None:
         return None
     return _in_frames(form, frames, form.thoughts.switched(chat, False), turns)
 

@@ -51,6 +51,8 @@ class ChatTemplate:
                 f"The chat template is not valid Jinja, on its line {error.lineno}: "
                 f"{error.message} Name a correct one with data.chat_template=FILE."
             ) from None
+        # Each rendering copies them, which is slow from the chain of mappings that Jinja keeps.
+        self._template.globals = dict(self._template.globals)
         self.variables = variables
         self._has_tags = tags > 0
         self._empty_chat = Chat([])

@@ -76,11 +76,13 @@ class Thoughts:
                 moved[FLAGGED_PARTS] = flagged | {self._field: flagged.get(name, [])}
             return Parted(moved)
         content = message["content"]
-        before, is_closed, after = content.partition(_CLOSES)
+        if _CLOSES not in content:
+            return Parted(message)
+        before, _, after = content.partition(_CLOSES)
         thought = before.lstrip().removeprefix(_OPENS).lstrip()
         # A model whose prompt opens the thought writes only its end.
         lacks_opener = _CLOSES in self._closer and _OPENS not in before
-        if not is_closed or not (before.lstrip().startswith(_OPENS) or lacks_opener):
+        if not (before.lstrip().startswith(_OPENS) or lacks_opener):
             return Parted(message)
         start = len(before) - len(thought)
         end = start + len(thought.rstrip())

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from trainer.config.schema import DataConfig
@@ -108,7 +109,14 @@ def plain(name: str) -> str:
 
 def with_plain_names(record: dict[str, Any]) -> dict[str, Any]:
     """Return the record with each field under its lower-case name too."""
+    if _are_plain(*record):
+        return dict(record)
     return {plain(name): value for name, value in record.items()} | record
+
+
+@lru_cache(maxsize=256)
+def _are_plain(*names: str) -> bool:
+    return all(plain(name) == name for name in names)
 
 
 def brief(value: Any) -> str:

@@ -7,6 +7,7 @@ from trainer.data.records.fields import BadRecord, brief, plain
 TRAIN_FLAGS = ("weight", "train", "training", "loss", "loss_mask", "loss_scale")
 MASK_FLAGS = ("mask", "masked")
 VERDICTS = ("label", "kto_tag")
+_FLAGS = frozenset((*TRAIN_FLAGS, *MASK_FLAGS, *VERDICTS))
 REWARDS = ("reward", "rewards", "advantage", "advantages")
 MEDIA = (
     *("image", "images", "image_url", "image_urls", "image_path", "image_paths", "pixel_values"),
@@ -29,6 +30,8 @@ class UnclearWeight(BadRecord):
 
 def is_wanted(fields: dict[str, Any], masks: tuple[str, ...] = MASK_FLAGS) -> bool | None:
     """Return False if any flag forbids training, True if one asks for it, and otherwise None."""
+    if fields.keys().isdisjoint(_FLAGS):
+        return None
     label = plain(str(fields.get("label")))
     if label in _FALSE or _truth(fields.get("kto_tag")) is False:
         return False
@@ -56,7 +59,7 @@ def is_wanted(fields: dict[str, Any], masks: tuple[str, ...] = MASK_FLAGS) -> bo
 
 def refuse_rewards(fields: dict[str, Any]) -> None:
     for name in REWARDS:
-        if _is_filled(fields.get(name)):
+        if name in fields and _is_filled(fields[name]):
             raise UnclearWeight(
                 f"the field {name!r} holds {brief(fields[name])}, but Stagewise has no loss for "
                 "rewards, and would learn bad answers as much as good ones. Keep only the good "
@@ -67,7 +70,7 @@ def refuse_rewards(fields: dict[str, Any]) -> None:
 
 def refuse_media(fields: dict[str, Any]) -> None:
     for name in MEDIA:
-        if fields.get(name) and _is_filled(fields[name]):
+        if name in fields and fields[name] and _is_filled(fields[name]):
             raise media_error(f"the field {name!r}")
 
 
