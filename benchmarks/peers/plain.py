@@ -48,10 +48,13 @@ class Attention(_Plain):
         if self.block.qk_norm:
             q, k = self.norm(q, "q_norm"), self.norm(k, "k_norm")
         if self.block.rope:
-            sizes = self.block.head_dim, self.context.seq_len
+            longest = int(batch.tree.lengths.max()) if batch.tree else self.context.seq_len
+            sizes = self.block.head_dim, 2 ** (longest - 1).bit_length()
             cos, sin = self.context.shared(_rope_tables, self.block.rope, *sizes, x.device, x.dtype)
             if batch.documents:
                 cos, sin = cos[batch.positions], sin[batch.positions]
+            else:
+                cos, sin = cos[:longest], sin[:longest]
             q, k = (t * cos + t.roll(self.block.head_dim // 2, -1) * sin for t in (q, k))
         return x + self.linear(self._attend(q, k, v, batch).reshape(*x.shape[:2], -1), "o_proj")
 

@@ -17,6 +17,7 @@ from benchmarks.peers.packing import step_documents
 from trainer.backends.backend import backend_of
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED
+from trainer.errors import InputError
 from trainer.hub.exported_config import builtin_source
 from trainer.hub.names import hub_tensors
 
@@ -93,14 +94,21 @@ class InTurns(transformers.TrainerCallback):
 def with_trl(job: Job, steps: int) -> InTurns:
     """The ranks take records in turn, so a step's are sorted to give each the same work."""
     data = open_data(job.config, job.model.vocab)[0]
+    size = job.plan.layout.global_batch_size
+    by_step = [step_documents(data, step, size) for step in range(1, steps + 2)]
+    count = len(by_step[0])
+    if count % job.world.size or any(len(documents) != count for documents in by_step):
+        raise InputError(
+            "TRL needs the same number of documents on each rank and in each step. Use a "
+            "data.seq_len that holds one chat, and a global batch that the ranks divide."
+        )
     records = []
-    for step in range(1, steps + 2):
-        documents = step_documents(data, step, job.plan.layout.global_batch_size)
+    for documents in by_step:
         for each in sorted(documents, key=lambda document: len(document.tokens)):
             labels = np.where(each.trained, each.tokens, IGNORED)
             records.append({"input_ids": each.tokens, "labels": labels})
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or accelerate chooses its own
-    settings = common_settings(job, steps + 1, len(documents) // job.world.size)
+    settings = common_settings(job, steps + 1, count // job.world.size)
     trainer = SFTTrainer(
         library_model(job),
         SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True}),

@@ -24,7 +24,7 @@ WORKLOADS = {
     "moe": "model=tiny_moe model.vocab=8192 model.hidden=256 model.heads=4 model.layers=6 "
     "model.experts=8 model.experts_per_token=2 model.expert_mlp=352 data.seq_len=256",
     "agent": "model.vocab=4096 model.hidden=256 model.heads=4 model.mlp=704 model.layers=6 "
-    "data.seq_len=1024 train.global_batch_size=8",
+    "data.seq_len=512 data.max_len=16384 train.global_batch_size=8",
     "straggler": f"{_LLAMA} partition.rebalance=true",
     "deep": "model.vocab=512 model.hidden=128 model.heads=4 model.mlp=352 model.layers=48 "
     "data.seq_len=128",

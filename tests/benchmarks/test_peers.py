@@ -57,3 +57,14 @@ def test_the_peers_keep_documents_apart_and_train_routers_alike(capfd, workload,
     report = json.loads(capfd.readouterr().out)
     assert report["speed"][peer]["difference"]["grad_norm"] < 1e-4
     assert list(report["peer_kernels"]) == ["Experts" if experts else "Attention"]
+
+
+def test_the_peers_and_trl_train_on_the_same_documents_of_chats(capfd):
+    options = "--json --rounds 1 --workload agent --chats 12 2 6 6 4 --packs 2 --table our_layers"
+    tiny = [each for each in TINY.split() if not each.startswith(("data.", "schedule."))]
+    sizes = ["data.seq_len=16", "train.global_batch_size=4", "partition=analytic"]
+    assert command.main([*options.split(), *tiny, *sizes]) == 0
+    report = json.loads(capfd.readouterr().out)
+    assert report["token_ratio"]["distinct"] >= report["token_ratio"]["computed"] > 1
+    for name in command.CHAT_PEERS:
+        assert report["our_layers"][name]["difference"]["grad_norm"] < 1e-4
