@@ -1,10 +1,13 @@
 """Predicted against measured step time and memory, on two real stages.
 
-    python -m benchmarks.predictions [--rounds N] [--quick]
+    python -m benchmarks.predictions [--rounds N] [--quick | --agent]
 
 The contenders of one shape live side by side in the same two ranks and take turns, step by step.
 The machine drifts, so the ranks profile each layout anew just before each of its steps, as they do
 when training starts, and the step is set against the time that this profile predicts.
+
+With --agent the steps are trees of chats. Their memory is planned for the worst step, so its error
+may be large, but must never be negative.
 """
 
 import argparse
@@ -15,12 +18,15 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks.peers.chats import ChatShape, Words, write_chats, write_tokenizer
+from benchmarks.peers.workloads import WORKLOADS
 from tests.pool import Ranks
 from trainer.config.compose import compose
 from trainer.parallel.world import World
 from trainer.planning.hardware import GIB
 from trainer.planning.planner import make_plan
 from trainer.report.terminal import table
+from trainer.training.describe import describe
 from trainer.training.preflight import preflight
 
 COMMON = "hardware=cpu mesh.pp=2 train.global_batch_size=8"
@@ -37,6 +43,13 @@ CONTENDERS = (
     "schedule=interleaved schedule.chunks=2 schedule.microbatches=4",
     "schedule=zb_h1 schedule.microbatches=8 memory=selective",
     "schedule=zb_v schedule.microbatches=8",
+)
+AGENT_CONTENDERS = (
+    CHOSEN,
+    *(f"schedule.microbatches={count}" for count in (2, 3, 4, 6, 8)),
+    "schedule=1f1b",
+    "schedule=interleaved",
+    "schedule=zb_h1",
 )
 # Without recomputation, no layout of the deep shape fits in this.
 BUDGET = "memory.budget_gib=0.075"
@@ -76,7 +89,8 @@ def race(world: World, contenders: list[str], rounds: int, cache: str) -> list[R
     return [
         Result(
             f"{plan.layout.schedule.name} {plan.layout.schedule.microbatches}x"
-            f"{plan.layout.micro_batch_size} {list(plan.cuts)}",
+            f"{plan.steps.typical.tokens if plan.steps else plan.layout.micro_batch_size} "
+            f"{list(plan.cuts)}",
             predicted,
             [totals.step_s for totals in own[WARMUP_ROUNDS:]],
             plan.stages[world.rank].memory_gib,
@@ -92,13 +106,25 @@ def speed(one: Result, other: Result) -> float:
     return median(b / a for a, b in zip(one.steps_s, other.steps_s, strict=True))
 
 
+def agent_shape(folder: Path) -> str:
+    """Write the workload's data, and return its overrides."""
+    words = Words(describe(compose(WORKLOADS["agent"].split())).vocab)
+    write_tokenizer(folder / "tokenizer", words)
+    write_chats(folder / "chats.jsonl", words, ChatShape())
+    data = f"data.path={folder / 'chats.jsonl'} data.tokenizer={folder / 'tokenizer'}"
+    return f"{WORKLOADS['agent']} {data}"
+
+
 def main(cache: str) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--quick", action="store_true", help="only the two under a budget")
+    parser.add_argument("--agent", action="store_true", help="only the workload of chats")
     arguments = parser.parse_args()
     races = {} if arguments.quick else {name: (shape, CONTENDERS) for name, shape in SHAPES.items()}
     races["deep, budget"] = (f"{SHAPES['deep']} {BUDGET}", ("memory=auto", "memory=recompute"))
+    if arguments.agent:
+        races = {"agent": (agent_shape(Path(cache)), AGENT_CONTENDERS)}
     ranks, rows, time_errors, memory_errors, notes = Ranks(2), [], [], [], []
     try:
         for name, (shape, contenders) in races.items():
@@ -122,7 +148,7 @@ def main(cache: str) -> None:
     print(table(header, rows, left=header[:3]), "", *notes, sep="\n")
     error, bias = median(map(abs, time_errors)), median(time_errors)
     print(f"Time: median error {error:.1%} over {len(rows)} configs, and {bias:+.1%} with its sign")
-    print(f"Memory: largest error {max(memory_errors, key=abs):+.1%}")
+    print(f"Memory: errors from {min(memory_errors):+.1%} to {max(memory_errors):+.1%}")
 
 
 if __name__ == "__main__":
