@@ -18,6 +18,10 @@ from trainer.planning.ramp import with_batch
 from trainer.planning.search.explain import count
 
 _ASSUMED_STEPS = 1000
+_MIXTURES = (
+    "The experts' times assume even routing, and may be low: with ep inside a node, they give 0.8 "
+    "to 0.9 of two steps that were published for Megatron-LM."
+)
 _RATES = ("_tflops", "_node_gb_per_s", "memory_gb_per_s", "_efficiency", "_us")  # their keys' ends
 
 
@@ -32,6 +36,8 @@ def with_bill(
     config = resolve_hardware(replace(config, train=train))
     plan = _with_length(config, model, plan, resumed)
     plan = replace(plan, bill=(*plan.bill, *_checked(config, plan)))
+    if model.experts and plan.costs == "analytic" and config.hardware.device == "cuda":
+        plan = replace(plan, bill=(*plan.bill, _MIXTURES))
     return with_host_memory(config, model, plan)
 
 

@@ -7,6 +7,7 @@ from trainer.models.blocks.block import Block, Microbatch, TreeSize
 from trainer.models.emulated import EmulatedBlock
 from trainer.models.units import ModelSpec
 from trainer.optimizers import optimizer_of
+from trainer.planning.costs.experts import with_routing
 from trainer.planning.costs.rates import Rates
 from trainer.planning.costs.table import Profile, UnitCost
 
@@ -18,7 +19,10 @@ def analytic_profile(config: Config, model: ModelSpec, batch: Microbatch) -> Pro
     rates = Rates.of(config)
     values: float = _GRADIENT_ACCESSES + optimizer_of(config.optim).accesses
     values += 1.5 * (batch.value_bytes == 2)  # for rounding the master into the weight
-    units = {key: _cost(block, batch, rates) for key, block in model.blocks.items()}
+    units = {
+        key: with_routing(_cost(block, batch, rates), block, batch, config, rates)
+        for key, block in model.blocks.items()
+    }
     return Profile(units, 4 * values / rates.memory_bytes)
 
 
