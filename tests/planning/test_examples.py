@@ -127,7 +127,8 @@ def test_the_head_is_priced_on_the_trained_tokens(chats):
 
 
 def test_a_microbatch_that_cannot_be_filled_is_priced(chats):
-    plan = planned(f"{chats} {PLAIN} train.global_batch_size=1 mesh.dp=4 schedule.microbatches=4")
+    batch = "train.global_batch_size=1 mesh.dp=4 schedule.microbatches=4"
+    plan = planned(f"{chats} {PLAIN} model.hidden=512 {batch}")
     assert plan.steps.stretch > 2
     assert "to uneven microbatches" in plan.limit
 
@@ -182,7 +183,7 @@ def test_the_plan_says_what_is_shared_and_what_cannot_be(chats):
 def test_a_document_that_fits_nowhere_is_answered_with_a_limit_that_works(tmp_path):
     data = write_chats(tmp_path, count=8, prompt=0, most_turns=1, longest_answer=6000)
     job = f"{SMALL} {data} schedule.microbatches=2 train.global_batch_size=4"
-    job += " memory.budget_gib=0.012"
+    job += " memory.budget_gib=0.012 schedule=1f1b hardware.devices=2"
     with pytest.raises(planner.DoesNotFit) as refusal:
         settled(job)
     way_out = re.search(r"cutting longer chats short.*tokens/s: (.*)", str(refusal.value))[1]
