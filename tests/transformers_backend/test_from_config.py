@@ -11,12 +11,14 @@ from transformers import initialization
 from tests.checkpoint.references import tensors_in
 from tests.transformers_backend import tiny
 from trainer.backends.backend import backend_of
+from trainer.backends.transformers.initial import InitialWeights
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.errors import InputError
 from trainer.export.command import export
 from trainer.hub.names import hub_tensors
 from trainer.hub.writing import lazy_tensor
+from trainer.models.parameters import ParamSpec
 from trainer.training.preflight import preflight
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 300}
@@ -126,6 +128,14 @@ def test_a_run_outlives_the_folder_of_its_config_and_tokenizer(train, tmp_path):
         assert {tensor.dtype for tensor in tensors_in(folder).values()} == {torch.bfloat16}
         assert transformers.AutoTokenizer.from_pretrained(folder).encode("b a") == [2, 1]
         tiny.load(folder)
+
+
+def test_a_vector_that_the_initializer_misses_keeps_its_constructors_value():
+    settings = LLAMA | {"model_type": "apertus", "num_key_value_heads": 2}
+    name = "model.layers.1.mlp.act_fn.alpha_p"
+    wanted = library_start(settings).get_parameter(name)
+    param = ParamSpec(name, tuple(wanted.shape))
+    assert InitialWeights(json.dumps(settings), 0)(param, param.shard()).equal(wanted)
 
 
 def test_a_weight_that_the_initializer_misses_is_refused(published, monkeypatch):

@@ -123,9 +123,11 @@ def have_same_statistics(ours, theirs):
     ours, theirs = ours.float(), theirs.float()
     if theirs.min() == theirs.max() and theirs.numel() > 1:
         return ours.equal(theirs)
-    error = 6 * theirs.std().nan_to_num(torch.inf) / theirs.numel() ** 0.5
+    if theirs.numel() < 8:  # too few to tell their spread
+        return ours.isfinite().all() and len(ours.unique()) == len(theirs.unique())
+    error = 6 * theirs.std() / theirs.numel() ** 0.5
     is_alike = abs(ours.mean() - theirs.mean()) <= error * 2**0.5
-    is_alike &= not abs(ours.std() - theirs.std()) > error
+    is_alike &= abs(ours.std() - theirs.std()) <= error
     return is_alike and abs((ours == 0).sum() - (theirs == 0).sum()) <= 2  # a padding token's row
 
 

@@ -72,11 +72,13 @@ def _documents(vocab: int) -> list[Document]:
     """Branches before and beyond the shrunken limits, a document inside another, and two apart.
 
     The shorter ones end within those limits, where a rule that follows the length would differ.
+    Tokens repeat, as in text, since a model that ranks its keys may break ties by their place.
     """
     rng = np.random.default_rng(0)
-    trunk = rng.integers(vocab, size=LONGEST + 1)
+    alphabet = rng.integers(vocab, size=6)
+    trunk = rng.choice(alphabet, LONGEST + 1)
     shapes = [(LONGEST + 1, 0), (LONGEST - 4, 4), (3, 2), (4, 0), (0, 2), (0, 4)]
-    branches = (np.append(trunk[:kept], rng.integers(vocab, size=own)) for kept, own in shapes)
+    branches = (np.append(trunk[:kept], rng.choice(alphabet, own)) for kept, own in shapes)
     return [Document(tokens, np.arange(len(tokens)) > len(tokens) // 4) for tokens in branches]
 
 
