@@ -1,6 +1,7 @@
 """A step laid out as a tree gives the mathematics of its documents run one by one."""
 
 import json
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -60,7 +61,7 @@ def _planned(world, overrides):
     return config, model, shared_plan(config, model, world).layout, world
 
 
-def _differing(world, overrides):
+def _differing(world, overrides, plant=None):
     """Return the quantities that differ, and whether any microbatch shared a prefix."""
     shared = []
     step = Session.step
@@ -70,8 +71,9 @@ def _differing(world, overrides):
         shared.extend(batch.shares for batch in session.batches(number, (number - 1) * size))
         return step(session, number, lr)
 
-    with patch.object(Session, "step", watched):
-        found = compare(*_planned(world, overrides))
+    planned = _planned(world, overrides)  # or the self-check would see the fault, and not share
+    with patch.object(Session, "step", watched), plant or nullcontext():
+        found = compare(*planned)
     return {c.quantity for c in found if not c.matches}, any(world.all_gather(any(shared)))
 
 
@@ -155,8 +157,7 @@ def _with_planted_fault(world, overrides, fault):
         return [(n, run) for n, run in runs(tree) if run[0] >= tree.edges[n]]
 
     name, planted = {"leak": ("paths", leaking), "once": ("trained_runs", counted_once)}[fault]
-    with patch.object(TokenTree, name, property(planted)):
-        return _differing(world, overrides)[0]
+    return _differing(world, overrides, patch.object(TokenTree, name, property(planted)))[0]
 
 
 @pytest.mark.parametrize(("fault", "backend"), [("leak", "native"), ("once", "transformers")])
