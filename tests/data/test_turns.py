@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.data.samples import call, chat, config_for, jsonl, opened
 from trainer.data import tokenizer as tokenizers
-from trainer.data.chat import history, targets
+from trainer.data.chat import encoding, history, targets
 from trainer.data.chat.turn_ends import stop_tokens, writes_end_token
 from trainer.data.prepare import prepare
 from trainer.errors import InputError
@@ -129,7 +129,11 @@ CASES = {
     ),
     "a channel that the history lacks": (CHANNEL, chat("q", "A"), ["▶u:q■▶a:(hm so)⟦A■⟧"]),
     "a channel only for calls": (CHANNEL, thinking("q", "A"), ["▶u:q■▶a:⟦(hm a so)A■⟧"]),
-    "a prompt that always closes": (CLOSED, thinking("q", "A"), ["▶u:q■▶a:<think></think>⟦A■⟧"]),
+    "a prompt that always closes": (
+        CLOSED,
+        thinking("q", "A"),
+        ["▶u:q■▶a:<think></think>⟦<think>a</think>A■⟧"],
+    ),
     "the switch follows the turn": (
         SWITCHED,
         chat("q", "<think>a</think>A", "r", "B"),
@@ -338,16 +342,17 @@ def test_ten_times_the_turns_cost_at_most_twelve_times_the_work(documents, monke
         (history, "TURN_LIMIT", PLAIN),
         (history, "SLOW_TURN_LIMIT", NUMBERS),
         (targets, "CHARACTER_LIMIT", OPENS),
+        (encoding, "CHARACTER_LIMIT", template(" {{ m.content }}", " ")),
     ],
 )
 def test_past_a_limit_a_chat_is_refused_and_can_be_joined(
     shown, monkeypatch, module, limit, source
 ):
     monkeypatch.setattr(module, limit, 6)
-    record = chat(*["q", "A"] * 7)
-    with pytest.raises(InputError, match="line 1: .*limit of 6 .*data.turns=joined"):
+    record = chat(*["q", "the"] * 7)
+    with pytest.raises(InputError, match="limit of 6 .*data.turns=joined"):
         shown(source, record)
-    assert shown(source, record, turns="joined")[0].count("⟦A■⟧") == 7
+    assert shown(source, record, turns="joined")[0].count("the■⟧") == 7
 
 
 @pytest.mark.parametrize("turns", ["each", "joined"])

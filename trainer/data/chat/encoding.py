@@ -7,9 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.data.chat.text import RenderedChat, Span, TextDocument, common_prefix, shifted
+from trainer.data.chat.text import (
+    CHARACTER_LIMIT,
+    RenderedChat,
+    Span,
+    TextDocument,
+    common_prefix,
+    shifted,
+)
 from trainer.data.documents import Document
 from trainer.data.tokenizer import Tokenizer
+from trainer.errors import InputError
 
 # No vocabulary merges this noncharacter with what follows it.
 _SEPARATOR = "\ufdd0"
@@ -88,6 +96,7 @@ def _documents(tokenizer: Tokenizer, document: TextDocument, tokens: _Tokenized)
     mask = _mask(tokens, document.trained)
     firsts = tokens.ends.searchsorted([start for start, _ in document.turns], "right")
     apart = []
+    characters = 0
     for (start, end), first in zip(document.turns, firsts.tolist(), strict=True):
         if not 0 < first < len(tokens.ids):
             continue
@@ -98,6 +107,11 @@ def _documents(tokenizer: Tokenizer, document: TextDocument, tokens: _Tokenized)
         prompt = _prefix(tokenizer, tokens, start)
         if is_clean and np.array_equal(prompt, tokens.ids[:first]):
             continue
+        if (characters := characters + end) > CHARACTER_LIMIT:
+            raise InputError(
+                f"The {len(document.turns):,} turns of a chat, each with its prompt, pass the "
+                f"limit of {CHARACTER_LIMIT:,} characters. Split it, or set data.turns=joined."
+            )
         said = _continuation(tokenizer, tokens.text[start:end])
         own = _mask(said, shifted([s for s in document.trained if start <= s[0] < end], -start))
         trained = np.concatenate([np.zeros(len(prompt), bool), own])

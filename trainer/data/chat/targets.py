@@ -9,13 +9,18 @@ from trainer.data.chat import history, omissions
 from trainer.data.chat.form import ChatForm, trained_turns
 from trainer.data.chat.joined import located_turns
 from trainer.data.chat.template import check_messages, flagged_spans
-from trainer.data.chat.text import Span, TextDocument, common_prefix, shifted, without
+from trainer.data.chat.text import (
+    CHARACTER_LIMIT,
+    Span,
+    TextDocument,
+    common_prefix,
+    shifted,
+    without,
+)
 from trainer.data.chat.thoughts import reasoning_of
 from trainer.data.chat.turns import Turn, asked_spans, generated_turn
 from trainer.data.records.fields import FLAGGED_PARTS, REASONING_FIELDS, BadRecord, Chat, Message
 from trainer.data.records.ledger import LEFT_OUT, Issue
-
-CHARACTER_LIMIT = 1 << 26  # in all documents of a chat
 
 
 class Outcome(NamedTuple):

@@ -69,7 +69,9 @@ class ChatTemplate:
         pieces = self._marked(chat, messages, prompt=False).split(_TAG)
         return "".join(pieces), _every_second(pieces) if self._has_tags else None
 
-    def probe(self, *messages: Message, prompt: bool = False, **variables: Any) -> str:
+    def probe(
+        self, *messages: Message, prompt: bool = False, variables: dict[str, Any] | None = None
+    ) -> str:
         """Return the text of a made-up chat, or "" if the template refuses it."""
         chat = self.made_up(*messages)._replace(variables=variables)
         with suppress(BadRecord):

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 Span = tuple[int, int]  # of characters
 
+CHARACTER_LIMIT = 1 << 26  # in all documents of a chat
+
 
 class TextDocument(NamedTuple):
     text: str
@@ -40,8 +42,16 @@ def shifted(spans: list[Span], by: int) -> list[Span]:
 
 
 def without(spans: list[Span], holes: list[Span]) -> list[Span]:
-    """Return the parts of the spans that lie in no hole."""
-    for low, high in holes:
-        pieces = (piece for s, e in spans for piece in ((s, min(e, low)), (max(s, high), e)))
-        spans = [(start, end) for start, end in pieces if start < end]
-    return spans
+    """Return the parts of the spans, which are in order, that lie in no hole."""
+    waiting = sorted(holes, reverse=True)
+    kept = []
+    for start, end in spans:
+        while waiting and waiting[-1][0] < end:
+            low, high = waiting[-1]
+            kept.append((start, low))
+            start = max(start, high)
+            if high > end:
+                break
+            waiting.pop()
+        kept.append((start, end))
+    return [(start, end) for start, end in kept if start < end]

@@ -104,17 +104,21 @@ class Thoughts:
         is_open = found[0].strip() in (_OPENS, self._opener.strip())
         return Tail(found.start(), is_open, not is_open)
 
+    def generated(self, parted: Parted, tail: Tail) -> str:
+        """Return a turn's reasoning, unless the switch has closed the thought in its prompt."""
+        return "" if tail.is_closed and self._switch else reasoning_of(parted.message).strip()
+
     def is_whole(self, said: str, reasoning: str, tail: Tail) -> bool:
         """Whether a turn holds its reasoning, and closes the thought that its prompt opens."""
         if not self._closer or not (reasoning or tail.is_open):
             return True
         thought, is_closed, _ = said.partition(self._closer.strip())
-        return bool(is_closed) and reasoning.strip() in thought
+        return bool(is_closed) and reasoning in thought
 
     def written(self, parted: Parted, prompt: str, tail: Tail) -> str:
         """Return the thought as the model generates it after this prompt."""
-        reasoning = reasoning_of(parted.message).strip()
-        if tail.is_closed or not self._closer or not (reasoning or tail.is_open):
+        reasoning = self.generated(parted, tail)
+        if not self._closer or not (reasoning or tail.is_open):
             return ""
         opener = parted.opener or self._opener
         closer = parted.closer or self._closer
@@ -143,11 +147,11 @@ class Thoughts:
     def _probe(self, name: str, message: Message) -> None:
         """Compare a turn that has reasoning under this name with one that has none."""
         on = {self._switch: True} if self._switch else {}
-        thinking = self._template.probe(QUESTION, message | {name: HOLE}, **on)
+        thinking = self._template.probe(QUESTION, message | {name: HOLE}, variables=on)
         if HOLE not in thinking:
             return
         self._fields.append(name)
-        plain = self._template.probe(QUESTION, message, **on)
+        plain = self._template.probe(QUESTION, message, variables=on)
         prompt = self._prompt(on, message)
         header = prompt[: self.tail(prompt).start]
         start = min(common_prefix(header, text) for text in (thinking, plain))
@@ -170,7 +174,7 @@ class Thoughts:
             self._closer = f"\n{_CLOSES}\n\n"
 
     def _answered(self, variables: dict[str, Any]) -> str:
-        return self._template.probe(QUESTION, _ANSWER, **variables)
+        return self._template.probe(QUESTION, _ANSWER, variables=variables)
 
 
 def reasoning_of(message: Message) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trainer.data.chat.form import ChatForm
 from trainer.data.chat.template import BLANK_ANSWER, HOLE, QUESTION, flagged_spans
 from trainer.data.chat.text import Span, common_prefix, shifted, without
-from trainer.data.chat.thoughts import Parted, reasoning_of, without_reasoning
+from trainer.data.chat.thoughts import Parted, without_reasoning
 from trainer.data.records.fields import FLAGGED_PARTS, BadRecord, Chat, Message
 
 
@@ -83,10 +83,10 @@ def _said(
     tail = thoughts.tail(prompt)
     has_calls = bool(message.get("tool_calls"))
     bare = without_reasoning(parted.message)
-    # After a prompt that closes the thought, the model has no place to reason.
+    # With its reasoning, the turn would not continue a prompt that closes the thought.
     given = bare if tail.is_closed else message
     whole, tagged = form.template.render_tagged(chat, [*before, given])
-    reasoning = "" if tail.is_closed else reasoning_of(parted.message)
+    reasoning = thoughts.generated(parted, tail)
     start = len(prompt)
     thought = ""
     if not (whole.startswith(prompt) and thoughts.is_whole(whole[start:], reasoning, tail)):
@@ -138,9 +138,9 @@ def _before_turn(form: ChatForm, chat: Chat, before: list[Message]) -> str:
     if form.lacks_prompt:
         end = next((low for low, high in tagged or () if low <= len(head) < high), len(head))
         return without_thought(head[:end])
-    variables = chat.variables or {}
-    header = without_thought(form.template.probe(QUESTION, prompt=True, **variables))
-    probed = form.template.probe(QUESTION, BLANK_ANSWER, **variables).partition(HOLE)[0]
+    variables = chat.variables
+    header = without_thought(form.template.probe(QUESTION, prompt=True, variables=variables))
+    probed = form.template.probe(QUESTION, BLANK_ANSWER, variables=variables).partition(HOLE)[0]
     opening = without_thought(probed)[len(header) :] if probed.startswith(header) else ""
     return without_thought(head).removesuffix(opening)
 
