@@ -247,7 +247,7 @@ def main() -> None:
     found: dict[str, dict[str, list[str]]] = {kind: defaultdict(list) for kind in CHATS}
     clock = patch("transformers.utils.chat_template_utils.datetime", now=lambda: TODAY)
     # The library drops a content of None, by which some templates know a tool call.
-    nulls = patch("transformers.utils.chat_template_utils._normalize_chat_messages", list)
+    nulls = patch("transformers.tokenization_utils_base._normalize_chat_messages", list)
     with tempfile.TemporaryDirectory() as folder, clock, nulls:
         os.environ["STAGEWISE_CACHE"] = folder
         for name in names:
