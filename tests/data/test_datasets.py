@@ -102,7 +102,7 @@ def test_the_same_records_give_the_same_tokens_wherever_they_live(
 def test_a_saved_chat_keeps_the_fields_of_each_turn(tmp_path):
     turns = [[*chat("q")["messages"], call("moor", {name: 4})] for name in ("berth", "pier")]
     records = [{"messages": messages} for messages in turns]
-    keys = {"chat_template": "{% for m in messages %}{{ m.tool_calls or [] }};{% endfor %}"}
+    keys = {"chat_template": "{% for m in messages %}{{ m.tool_calls or m.content }};{% endfor %}"}
     expected = documents(jsonl(tmp_path / "a.jsonl", records), **keys)
     datasets.Dataset.from_list(records).save_to_disk(tmp_path / "padded")
     assert documents(None, dataset=tmp_path / "padded", **keys) == expected

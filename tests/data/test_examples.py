@@ -17,7 +17,7 @@ from trainer.data import corpus, peeking
 from trainer.data.changes import data_changes
 from trainer.data.documents import Document, Example
 from trainer.data.order import permutation, shuffled
-from trainer.data.prepare import longest_document, open_data, prepare
+from trainer.data.prepare import open_data, prepare
 from trainer.data.store.trees import truncated
 from trainer.errors import InputError
 
@@ -101,7 +101,7 @@ def test_a_truncated_tree_is_the_tree_of_the_truncated_documents(seed):
 def test_a_sequence_is_whole_chats_or_one_longer_chat(tmp_path):
     data = opened(of_lengths(tmp_path / "a.jsonl", 30, 35, 30, 200, 30, 36))
     assert sizes(data) == [[30, 35], [30], [200], [30], [36]]
-    assert (data.longest_document, data.largest_sequence) == (200, 200)
+    assert (data.longest_document, data.most_tokens(1)) == (200, 200)
     assert [data.counted_tokens(n, 1) for n in range(5)] == [64, 64, 200, 64, 64]
     assert (epoch(data).labels >= 0).sum() == 361 - 6 * (HEADER - 1)
 
@@ -204,7 +204,7 @@ def test_the_bounds_hold_for_every_step(mixture):
                 worst = np.convolve(tokens, np.ones(count), "valid").max()
                 assert worst <= each.most_tokens(count, shared) <= count * max(tokens)
     longest = max(e.lengths.max() for sequence in data.read_examples(0, 150) for e in sequence)
-    assert data.longest_document == longest == longest_document(mixture, None)
+    assert data.longest_document == longest
 
 
 def test_train_tokens_ends_the_run_at_the_step_that_reaches_it(mixture):
@@ -234,7 +234,7 @@ def test_a_held_out_set_has_its_own_form(tmp_path):
     data, sets = open_data(config, None)
     assert [each.has_examples for each in (data, *sets.values())] == [False, True, False]
     assert sets["chats"].sample(1).has_examples and sizes(sets["chats"].sample(1)) == [[90]]
-    assert longest_document(config, None) == 90
+    assert sets["chats"].longest_document == 90
     assert peeking.has_examples(config, trains=False) and not peeking.has_examples(config)
 
 

@@ -138,7 +138,7 @@ def _members(
         whole = read_example(chats, chat)
         if not whole.size:  # nothing predicts a first token
             continue
-        needed = int(whole.spans[:, 2].max()) - 1
+        needed = max(whole.spans[:, 2].tolist()) - 1
         facts.needed = max(facts.needed, needed)
         facts.uncut = max(facts.uncut, *whole.lengths.tolist())
         example = _within(whole, limit)
@@ -146,7 +146,7 @@ def _members(
         if not example.size or (loses_targets and not limit.truncates):
             facts.dropped += 1
             continue
-        lengths = example.lengths[np.argsort(example.numbers)].tolist()
+        lengths = example.lengths[example.numbers.argsort()].tolist()
         facts.chats += 1
         facts.documents += len(lengths)
         facts.tokens += sum(lengths) if limit.in_rows else example.size

@@ -79,14 +79,6 @@ def open_held_out(
     return _held_out(config, *open_corpora(config, vocab, trains=False), run_batch_size)
 
 
-def longest_document(config: Config, vocab: int | None, trains: bool = True) -> int:
-    """Return a bound on the tokens of any document that a job reads, held-out ones included."""
-    train, sets = open_corpora(config, vocab, trains)
-    corpora = chain(train, *sets.values())
-    halves = (rows for corpus in corpora for rows in (corpus.rows, corpus.held_out) if rows)
-    return max(rows.longest_document for rows in halves)
-
-
 def open_corpora(
     config: Config, vocab: int | None, trains: bool = True
 ) -> tuple[list[Corpus], dict[str, list[Corpus]]]:

@@ -44,10 +44,6 @@ class Dataset(Protocol):
     def longest_document(self) -> int:
         """A bound on a document's tokens. The last is only a label, and takes no position."""
 
-    @property
-    def largest_sequence(self) -> int:
-        """The most tokens in a sequence, counting the distinct ones of each example."""
-
     def most_tokens(self, count: int, shared: bool = True) -> int:
         """Bound the tokens of any `count` consecutive sequences: the distinct ones of each
         example, or without `shared` those of all documents."""

@@ -102,10 +102,6 @@ class Stream:
     def longest_document(self) -> int:
         return max(part.rows.longest_document for part in self.parts)
 
-    @property
-    def largest_sequence(self) -> int:
-        return self.most_tokens(1)
-
     def sample(self, count: int) -> "Stream":
         shares = quotas([(len(part.rows), part.weight) for part in self.parts], count)
         chosen = [

@@ -74,7 +74,7 @@ def first_tree(entry: cache.CacheEntry) -> Example | None:
 
 def truncated(example: Example, length: int) -> Example:
     """Cut each document to `length` tokens, and leave out those with nothing left to train."""
-    if example.lengths.max(initial=0) <= length:
+    if max(example.lengths.tolist(), default=0) <= length:
         return example
     spans = example.spans[example.spans[:, 1] < length]
     kept, spans[:, 0] = np.unique(spans[:, 0], return_inverse=True)
