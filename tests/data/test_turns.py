@@ -161,6 +161,16 @@ CASES = {
         chat("q", "A", "r", "B", system="S"),
         ["▶u:Sq■▶a:⟦A■⟧", "▶u:q■▶a:A■▶u:Sr■▶a:⟦B■⟧"],
     ),
+    "no generation prompt": (
+        PLAIN.replace("▶a:", ""),
+        chat("q", "A", "r", "B"),
+        ["▶u:q■▶a:⟦A■⟧▶u:r■▶a:⟦B■⟧"],
+    ),
+    "only calls are written": (
+        "{% for m in messages %}" + CALLS + "■{% endfor %}",
+        {"messages": calling()["messages"][:2]},
+        ["■⟦f()■⟧"],
+    ),
     "only parts are written": (
         PLAIN.replace("m.content", "m.content[0].text"),
         chat("q", "A"),

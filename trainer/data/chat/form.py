@@ -26,18 +26,22 @@ class ChatForm:
     @cached_property
     def opening(self) -> str:
         """What the model writes between its generation prompt and the text of an answer."""
-        prompt = self.template.probe(QUESTION, prompt=True)
-        before = self.template.probe(QUESTION, BLANK_ANSWER).partition(HOLE)[0]
-        has_prompt = before.startswith(prompt) and prompt != self.template.probe(QUESTION)
-        return before[len(prompt) :] if has_prompt else ""
+        return self._after_prompt if self._writes_prompt else ""
 
     @cached_property
     def lacks_prompt(self) -> bool:
         """Whether an answer has a header, but the template writes none when asked for a prompt."""
+        return not self._writes_prompt and bool(self._after_prompt.strip())
+
+    @property
+    def _writes_prompt(self) -> bool:
+        return self.template.probe(QUESTION, prompt=True) != self.template.probe(QUESTION)
+
+    @property
+    def _after_prompt(self) -> str:
         prompt = self.template.probe(QUESTION, prompt=True)
-        before = self.template.probe(QUESTION, BLANK_ANSWER).partition(HOLE)[0]
-        has_header = before.startswith(prompt) and before[len(prompt) :].strip()
-        return bool(prompt and has_header) and prompt == self.template.probe(QUESTION)
+        before, is_found, _ = self.template.probe(QUESTION, BLANK_ANSWER).partition(HOLE)
+        return before[len(prompt) :] if prompt and is_found and before.startswith(prompt) else ""
 
     def readable(self, chat: Chat) -> Chat:
         """Return the chat with all reasoning where the template looks for it."""
