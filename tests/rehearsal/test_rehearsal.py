@@ -121,14 +121,18 @@ NARROW = "model=llama3_8b model.mlp=512 model.vocab=1024 lora.rank=8"
     [
         f"{NARROW} model.layers=2 mesh.pp=2 mesh.tp=2 schedule=zb_h1 loss.z_weight=1e-4",
         f"{NARROW} model.layers=1 mesh.pp=1 memory=selective train.precision=fp32",
-        "model=mixtral_8x7b model.layers=1 model.sliding_window=1200 mesh.pp=1 mesh.cp=2 mesh.ep=2",
-        "model.pretrained={} mesh.pp=1 memory=recompute loss.z_weight=1e-4",
+        "model=mixtral_8x7b model.layers=1 model.sliding_window=1200 mesh.pp=1 mesh.cp=2 mesh.ep=2 "
+        "memory=recompute",
+        "model.pretrained={} model.backend=transformers mesh.pp=1 loss.z_weight=1e-4",
     ],
 )
 def test_a_step_of_trees_stays_on_the_device_never_waits_and_fits(runner, trees, tmp_path, options):
-    settings = default_settings("gemma3_text", num_hidden_layers=1, vocab_size=32000)
-    (tmp_path / "config.json").write_text(json.dumps(settings | {"sliding_window": 1200}))
-    for faults, ratio in rehearse(runner, f"{options.format(tmp_path)} {trees}"):
+    settings = default_settings("qwen3", num_hidden_layers=2, vocab_size=32000)
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    config, model = settled(f"hardware=h100 partition=analytic {options.format(tmp_path)} {trees}")
+    plan = make_plan(config, model, {})
+    assert plan.layout.batching.share_prefixes, model.why_unshared
+    for faults, ratio in rehearse_plan(runner, config, model, plan):
         print(f"The plan is {ratio:.3f} times the peak.")
         assert not faults
 
