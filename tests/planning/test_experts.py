@@ -142,3 +142,26 @@ def test_cp_is_searched_only_for_long_sequences_and_chosen_where_it_is_faster():
 )
 def test_axes_that_join_the_same_ranks_count_as_one_group(mesh, experts, count):
     assert communicators(mesh, experts) == count
+
+
+def test_without_the_grouped_kernel_each_expert_is_a_launch_and_the_host_waits():
+    def costs(name):
+        job = "model=qwen3_30b_a3b model.layers=1 hardware=h100 mesh=single data.seq_len=256"
+        config, model = settled(job, hardware={"gpu_name": name})
+        return Workload(config, model, Mesh(), 1).units[2]
+
+    grouped = costs("H100")
+    looped = costs("A100")
+    launches_s = looped.input_grad_s - grouped.input_grad_s
+    assert launches_s >= 2 * 128 * 5e-6
+    assert looped.forward_s - grouped.forward_s > launches_s
+
+
+def test_an_experts_few_rows_cost_a_whole_tile():
+    def input_grad_s(tokens):
+        job = f"model=qwen3_30b_a3b model.layers=1 hardware=h100 mesh=single data.seq_len={tokens}"
+        fast = {"memory_gb_per_s": 1e9, "fp32_tflops": 1e9, "kernel_us": 0}
+        return Workload(*settled(job, hardware=fast), Mesh(), 1).units[2].input_grad_s
+
+    assert input_grad_s(256) == pytest.approx(input_grad_s(1024), rel=0.03)  # 16 and 64 rows
+    assert input_grad_s(16384) > 8 * input_grad_s(1024)

@@ -60,8 +60,8 @@ class SparseLayer:
         self._forget()
         for mixture in mixtures:
             mixture.experts.config._experts_implementation = _NAME
-            parent = mixture.parent
-            vars(parent)["forward"] = partial(self._route, parent.forward)
+            chooser = mixture.chooser
+            vars(chooser)["forward"] = partial(self._route, chooser.forward)
             if model.router_loss and mixture.router:
                 mixture.router.register_forward_hook(partial(self._note_logits, mixture))
 

@@ -32,9 +32,19 @@ class Mixture(NamedTuple):
             return found.float().clamp(min=torch.finfo(torch.float32).tiny).log()
         return found
 
+    @property
+    def prefix(self) -> str:
+        """With which the paths within `parent` begin."""
+        return self.path[: self.path.rfind(".") + 1]
+
+    @property
+    def chooser(self) -> nn.Module:
+        """The module whose top-k choose the experts. A layer's own forward cannot be wrapped."""
+        return self.parent if self.prefix or self.router is None else self.router
+
     def holds(self, path: str) -> bool:
         """Whether a tensor of the layer lies within `parent`."""
-        return path.startswith(self.path[: self.path.rfind(".") + 1])
+        return path.startswith(self.prefix)
 
 
 def mixtures_in(

@@ -1,6 +1,7 @@
-"""Finds how a model's experts can be balanced, by running a shrunken copy of it."""
+"""Finds how a model's experts can be balanced, by watching its routers run."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from trainer.backends.transformers.mixtures import Mixture, mixtures_in
-from trainer.backends.transformers.skeleton import Json, layers_of, skeleton, stored_tensors
+from trainer.backends.transformers.skeleton import Json, layers_of, skeleton
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.models.blocks.library import LibraryModel
@@ -24,7 +25,11 @@ Forward = Callable[[Any, Mapping[str, Tensor]], object]  # runs a skeleton with 
 class Routers(NamedTuple):
     output: Literal["logits", "probabilities"] | None = None  # if each gives one for each expert
     has_loss: bool = False  # whether the model itself has the router's loss, on a softmax
-    biases: tuple[str, ...] = ()  # the paths of routing biases within a layer
+    biases: tuple[str, ...] = ()
+
+
+class _Routed(Exception):
+    """Ends a mixture's forward once it has chosen its experts."""
 
 
 def with_needed_loss(model: LibraryModel, source: ModelConfig) -> LibraryModel:
@@ -71,19 +76,15 @@ class _Observer(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@torch.no_grad()
 def examine_routers(settings: Json, weights: Mapping[str, Tensor], forward: Forward) -> Routers:
-    found = _outputs(skeleton(settings, "eager"), weights, forward)
-    biases = (
-        path
-        for path, (name, layer, mixture) in _candidates(skeleton(settings, "eager")).items()
-        if _is_bias(partial(_ranked_scores, settings, weights, forward, name, layer, mixture))
-    )
-    return found._replace(biases=tuple(biases))
+    found = _outputs(settings, weights, forward)
+    return found._replace(biases=find_biases(skeleton(settings, "eager")))
 
 
-def _outputs(model: Any, weights: Mapping[str, Tensor], forward: Forward) -> Routers:
+@torch.no_grad()
+def _outputs(settings: Json, weights: Mapping[str, Tensor], forward: Forward) -> Routers:
     """Look at what the model records as `router_logits`, which may be probabilities."""
+    model = skeleton(settings, "eager")
     outputs: list[Tensor] = []
 
     def note(mixture: Mixture, router: Any, args: Any, result: Any) -> None:
@@ -106,60 +107,53 @@ def _outputs(model: Any, weights: Mapping[str, Tensor], forward: Forward) -> Rou
     return Routers("logits", has_weight is not None and by_softmax)
 
 
-def _candidates(model: Any) -> dict[str, tuple[str, int, int]]:
-    """The stored vectors of the mixtures that no gradient trains, by their paths within a layer.
+@torch.no_grad()
+def find_biases(model: Any) -> tuple[str, ...]:
+    """Return the paths of a skeleton's routing biases within a layer.
 
-    Each comes with its global name, layer and mixture, where it first appears.
+    They are among its mixtures' stored vectors that no gradient trains. No weights are needed, so
+    this also works for a model that cannot be shrunk. Text goes through a layer's first mixture,
+    and any further one is for images.
     """
     layers = layers_of(model)
-    names = {tensor: name for _, name, tensor in stored_tensors(model)}
-    found: dict[str, tuple[str, int, int]] = {}
-    for index, mixtures in enumerate(mixtures_in(model, layers)):
-        for number, mixture in enumerate(mixtures):
-            for path, tensor in _frozen_vectors(layers[index]):
-                if mixture.holds(path):
-                    found.setdefault(path, (names[tensor], index, number))
-    return found
+    x = torch.zeros(1, 2, model.get_input_embeddings().weight.shape[1])
+    verdicts: dict[str, bool] = {}
+    for layer, mixtures in zip(layers, mixtures_in(model, layers), strict=True):
+        for path, tensor in layer.state_dict(keep_vars=True).items():
+            is_vector = tensor.squeeze().dim() == 1 and tensor.is_floating_point()
+            if is_vector and not tensor.requires_grad and path not in verdicts:
+                verdicts[path] = any(_is_bias(m, path, x) for m in mixtures[:1] if m.holds(path))
+    return tuple(path for path, is_bias in verdicts.items() if is_bias)
 
 
-def _frozen_vectors(layer: Any) -> Iterator[tuple[str, Tensor]]:
-    for path, tensor in layer.state_dict(keep_vars=True).items():
-        is_vector = tensor.squeeze().dim() == 1 and tensor.is_floating_point()
-        if is_vector and not tensor.requires_grad:
-            yield path, tensor
-
-
-def _ranked_scores(
-    settings: Json,
-    weights: Mapping[str, Tensor],
-    forward: Forward,
-    name: str,
-    layer: int,
-    number: int,
-    lift: float,
-) -> Tensor | None:
-    """What a mixture ranks last before it calls its experts, if a vector's first value is lifted.
-
-    Only a ranking as wide as the vector counts.
-    """
-    model = skeleton(settings, "eager")
-    mixture = mixtures_in(model, layers_of(model))[layer][number]
-    lifted = weights[name].clone()
-    lifted.view(-1)[0] += lift
-    seen = _Observer()
-    ranked: list[Tensor] = []
-    mixture.parent.register_forward_pre_hook(lambda *_: seen.ranked.clear())
-    mixture.experts.register_forward_pre_hook(lambda *_: ranked.extend(seen.ranked))
-    with seen:
-        forward(model, {**weights, name: lifted})
-    return next((each for each in reversed(ranked) if each.shape[-1] == lifted.numel()), None)
-
-
-def _is_bias(scores_at: Callable[[float], Tensor | None]) -> bool:
+def _is_bias(mixture: Mixture, path: str, x: Tensor) -> bool:
     """A routing bias adds to its own expert's score for every token, and changes no other."""
-    lower = scores_at(_LIFT)
-    higher = scores_at(2 * _LIFT)
+    name = path.removeprefix(mixture.prefix)
+    lower = _ranked_scores(mixture, name, _LIFT, x)
+    higher = _ranked_scores(mixture, name, 2 * _LIFT, x)
     if lower is None or higher is None:
         return False
     lower[..., 0] += _LIFT
     return torch.allclose(lower, higher, atol=1e-4)
+
+
+def _ranked_scores(mixture: Mixture, name: str, lift: float, x: Tensor) -> Tensor | None:
+    """What a mixture ranks last before it calls its experts, if a vector's first value is `lift`.
+
+    Only a ranking as wide as the vector counts.
+    """
+
+    def stop(*_: object) -> None:
+        raise _Routed
+
+    stored = mixture.parent.state_dict()
+    tensors = {
+        k: torch.zeros(()).expand(t.shape) for k, t in stored.items() if t.is_floating_point()
+    }
+    tensors[name] = torch.zeros(stored[name].shape)
+    tensors[name].view(-1)[0] = lift
+    # A parent that needs further arguments fails before it ranks anything, and so has no bias.
+    with mixture.experts.register_forward_pre_hook(stop), _Observer() as seen, suppress(Exception):
+        torch.func.functional_call(mixture.parent, tensors, x)
+    width = stored[name].numel()
+    return next((each for each in reversed(seen.ranked) if each.shape[-1] == width), None)
