@@ -89,7 +89,7 @@ def _trained_rows(
 ) -> tuple[Tensor, Tensor, Tensor, np.ndarray]:
     """The trained tokens in a run of the tree, and then others that round their number up."""
     weights = tree.weights[start:stop]
-    size = -(-max(1, np.count_nonzero(weights)) // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    size = -(-max(1, int(np.count_nonzero(weights))) // _ROW_MULTIPLE) * _ROW_MULTIPLE
     tokens = np.argsort(weights == 0, kind="stable")[:size]
     counts = weights[tokens]
     return (

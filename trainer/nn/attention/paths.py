@@ -57,25 +57,25 @@ class _Path(NamedTuple):
         shifts = stops - np.cumsum(lengths)
         return cls(to_device(np.stack([shifts, lengths]), device), int(lengths.sum()))
 
-    def index(self) -> Tensor:
+    def indices(self) -> Tensor:
         shifts = self.runs[0].repeat_interleave(self.runs[1], output_size=self.length)
         return shifts.add_(torch.arange(self.length, device=shifts.device))
 
     def gather(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.index())
+        return x.index_select(0, self.indices())
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, k: Tensor, v: Tensor, path: _Path) -> tuple[Tensor, Tensor]:
         ctx.call = path, len(k)
-        index = path.index()
+        index = path.indices()
         return k.index_select(0, index), v.index_select(0, index)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         path, tokens = ctx.call
-        index = path.index()
+        index = path.indices()
 
         def summed(grad: Tensor) -> Tensor:
             total = grad.new_zeros(tokens, *grad.shape[1:], dtype=torch.float32)
@@ -205,7 +205,7 @@ def under_masks(
     dtype = q.dtype
 
     def mask_of(start: int, path: _Path) -> Tensor:
-        seen = visible(batch, window, slice(start, start + size), path.index())
+        seen = visible(batch, window, slice(start, start + size), path.indices())
         width = path.length + -path.length % _MASK_ALIGNMENT
         mask = seen.new_full((len(seen), width), -torch.inf, dtype=dtype)
         mask[:, : path.length].masked_fill_(seen, 0)
