@@ -183,7 +183,7 @@ def test_the_plan_says_what_is_shared_and_what_cannot_be(chats):
 def test_a_document_that_fits_nowhere_is_answered_with_a_limit_that_works(tmp_path):
     data = write_chats(tmp_path, count=8, prompt=0, most_turns=1, longest_answer=6000)
     job = f"{SMALL} {data} schedule.microbatches=2 train.global_batch_size=4"
-    job += " memory.budget_gib=0.012 schedule=1f1b hardware.devices=2"
+    job += " hardware.memory_gib=0.03 schedule=1f1b"
     with pytest.raises(planner.DoesNotFit) as refusal:
         settled(job)
     way_out = re.search(r"cutting longer chats short.*tokens/s: (.*)", str(refusal.value))[1]

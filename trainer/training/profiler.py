@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from statistics import median
 
 import numpy as np
@@ -130,13 +129,14 @@ def measure(
 
 def _batch(model: ModelSpec, size: float, contents: Contents, device: torch.device) -> Batch:
     """The tokens are random, so that a mixture's routing is even."""
-    draw = partial(np.random.default_rng(0).integers, model.vocab or 2)
+    rng = np.random.default_rng(0)
+    vocab = model.vocab or 2
     if isinstance(contents, dict):
-        tokens = draw(size=len(contents[size]))
+        tokens = rng.integers(vocab, size=len(contents[size]))
         tree = replace(contents[size], tokens=tokens, next_tokens=tokens)
         return tree_batch(tree, device, dropout_seed=(0, 0))
     rows = round(size)
-    tokens = draw(size=(rows, len(contents)))
+    tokens = rng.integers(vocab, size=(rows, len(contents)))
     sequences = Sequences(tokens, tokens, np.tile(contents, (rows, 1)))
     return microbatches(sequences, rows, device, dropout_seed=(0, 0))[0]
 

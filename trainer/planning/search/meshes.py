@@ -30,6 +30,7 @@ _CPU_STAGES = 2
 _RANKED = 6
 _SPARE_SEARCHES = 4  # beyond the meshes that are ranked, in case their estimates mislead
 _MOST_SIZES = 8
+_WORSE_COUNTS = 4  # of microbatches of examples, after which no higher one is weighed
 _LEAST_CP_TOKENS = 4096  # of a sequence on each rank, where the search may divide it
 _MOST_EXPERT_SPLITS = 2  # that are searched with one pp, tp, cp and dp
 
@@ -43,9 +44,19 @@ def analytic_workloads(config: Config, model: ModelSpec, mesh: Mesh) -> list[Wor
     """Return a workload for each open microbatch size, except those that plainly cannot win."""
     smallest, *sizes = batch_shapes(config, model, mesh)
     first = Workload.of_data(config, model, mesh, smallest)
-    others = [Workload.of_data(config, model, mesh, size) for size in sizes if first.room_bytes > 0]
+    others: list[Workload] = []
+    for size in reversed(sizes if first.room_bytes > 0 else []):
+        others.insert(0, Workload.of_data(config, model, mesh, size))
+        if first.steps and _is_past_best(others):  # laying steps out is slow, most of all finely
+            break
     hopeful = sorted(others, key=lambda work: estimate_s([work]))[: _MOST_SIZES - 1]
     return [first, *(work for work in others if work in hopeful)]
+
+
+def _is_past_best(workloads: list[Workload]) -> bool:
+    """Whether the first few, which have the most microbatches, are all slower than a later one."""
+    times_s = [estimate_s([work]) for work in workloads]
+    return min(times_s[:_WORSE_COUNTS]) > min(times_s[_WORSE_COUNTS:], default=math.inf)
 
 
 def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:

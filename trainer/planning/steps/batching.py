@@ -208,7 +208,7 @@ def _limit_for_most_steps(
     longest = sample.bounds.longest_document
     if count >= _most_count(mesh, sample):  # the last resort where memory is short
         return longest
-    unlimited = Batching(count, None, 1, 1, sample.shares, **_weights(config, model))
+    unlimited = _unlimited(config, model, sample, count)
     fullest = max(int(layout.tokens.max()) for layout in sample.layouts(unlimited, mesh.dp))
     return max(longest, math.ceil(_HEADROOM * fullest))
 
@@ -219,8 +219,12 @@ def _limited(
     """It depends on nothing but the count and the limit, so that those two pin it."""
     multiple = _length_multiple(config, mesh, limit)
     limit = max(multiple, limit // multiple * multiple)
-    multiples = _count_multiple(count, mesh), multiple
-    return Batching(count, limit, *multiples, sample.shares, **_weights(config, model))
+    return replace(
+        _unlimited(config, model, sample, count),
+        max_tokens=limit,
+        count_multiple=_count_multiple(count, mesh),
+        length_multiple=multiple,
+    )
 
 
 def _count_multiple(count: int, mesh: Mesh) -> int:
@@ -235,9 +239,9 @@ def _length_multiple(config: Config, mesh: Mesh, limit: int) -> int:
     return math.lcm(rounding, mesh.cp * (mesh.tp if mesh.sequence_parallel else 1))
 
 
-def _weights(config: Config, model: ModelSpec) -> dict[str, float]:
-    """The costs of a pair and of a target, in tokens. They come from FLOPs and not from times,
-    since the cuts between microbatches decide how sums are rounded."""
+def _unlimited(config: Config, model: ModelSpec, sample: Sample, count: int) -> Batching:
+    """The costs of a pair and of a target come from FLOPs and not from times, since the cuts
+    between microbatches decide how sums are rounded."""
     row = Microbatch(1, config.data.seq_len, 4)
     pairs = math.comb(row.seq_len + 1, 2)
     flops = {"token": 0.0, "pair": 0.0, "target": 0.0}
@@ -249,8 +253,10 @@ def _weights(config: Config, model: ModelSpec) -> dict[str, float]:
                 flops["pair"] += _PAIR_SLOWNESS * total / pairs
             else:
                 flops["target" if block.kind == "head" else "token"] += total / row.tokens
-    token = flops.pop("token") or 1.0
-    return {f"{name}_cost": float(f"{each / token:.3g}") for name, each in flops.items()}
+    costs = {name: float(f"{each / (flops['token'] or 1):.3g}") for name, each in flops.items()}
+    return Batching(
+        count, share_prefixes=sample.shares, pair_cost=costs["pair"], target_cost=costs["target"]
+    )
 
 
 def _sizes(sample: Sample, batching: Batching, replicas: int) -> StepSizes:
