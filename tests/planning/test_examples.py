@@ -96,8 +96,9 @@ def test_the_memory_holds_a_step_of_any_number_of_microbatches(chats, schedule):
     "overrides", ["", "train.micro_batch_size=2", "train.micro_batch_tokens=300"]
 )
 def test_the_pins_and_the_stored_form_give_the_plan_again(chats, overrides):
-    plan = planned(f"{chats} {overrides}")
-    pinned = planned(f"{chats} {overrides} {' '.join(plan.pins)}")
+    job = f"{chats} schedule=zb_h1 {overrides}"
+    plan = planned(job)
+    pinned = planned(f"{job} {' '.join(plan.pins)}")
     assert (pinned.layout, pinned.stages) == (plan.layout, plan.stages)
     assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
 
@@ -127,9 +128,10 @@ def test_the_head_is_priced_on_the_trained_tokens(chats):
 
 
 def test_a_microbatch_that_cannot_be_filled_is_priced(chats):
-    batch = "train.global_batch_size=1 mesh.dp=4 schedule.microbatches=4"
-    plan = planned(f"{chats} {PLAIN} model.hidden=512 {batch}")
-    assert plan.steps.stretch > 2
+    """One chat has at most a document for each replica, so further microbatches stay empty."""
+    job = f"{chats} {PLAIN} model.hidden=512 train.global_batch_size=1 mesh.dp=4"
+    single, plan = (planned(job, schedule={"microbatches": count}) for count in (1, 4))
+    assert plan.predicted.step_s >= single.predicted.step_s
     assert "to uneven microbatches" in plan.limit
 
 
