@@ -142,9 +142,11 @@ def test_each_step_is_set_against_what_the_plan_expects_of_its_size(job):
     assert planned_s == pytest.approx(steps_s, rel=0.15)
     assert len(set(counts)) > 2
     assert idle == pytest.approx(3 / (counts + 3))
-    work_s = np.array([sum(rank.busy_s for rank in record.ranks) for record in steps])
-    efficiency = mfu * steps_s / work_s
-    assert efficiency == pytest.approx(efficiency.mean(), rel=0.1)
+    tokens, pairs, targets = np.array([np.sum(s.loads[0].microbatch_sizes, 0) for s in steps]).T
+    # MFU counts attention as if it were not causal, so a visible pair counts twice.
+    layer = 2 * tokens * 4096 * (4 * 4096 + 3 * 11008) + 8 * pairs * 4096
+    flops = 3 * (16 * layer + 2 * targets * 4096 * 64000)
+    assert mfu == pytest.approx(flops / steps_s / (4 * 989e12), rel=0.01)
 
 
 @pytest.mark.parametrize(
