@@ -135,6 +135,7 @@ def _timelines(run: Run) -> list[Json]:
         planned = run.plan["global_batch_size"]
         ramping = run.summary.get("train/global_batch_size", planned) != planned
         title = f"Predicted, for the final batch of {planned:,}" if ramping else "Predicted"
+        title += " (a typical step)" * ("computed_tokens" in run.plan)
         timelines.append(_packed(title, Plan.from_json(run.plan).timeline()))
     return timelines
 
