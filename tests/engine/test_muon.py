@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ from trainer.config.compose import compose
 from trainer.config.schema import OptimConfig
 from trainer.errors import InputError
 from trainer.models.parameters import Matrices, ParamSpec
+from trainer.models.units import UnitSpec
 from trainer.optimizers import optimizer_of
 from trainer.optimizers.owners import Run, matrix_values, plan_rounds
 from trainer.training.preflight import ready
@@ -75,6 +77,38 @@ def _shard_by_shard(self):
     for fragment in self._own.values():
         shard = fragment.gradient.view(1, *fragment.shard.shape(fragment.param.shape))
         shard.copy_(RULE.transform(shard))
+
+
+def _with_a_shared_matrix(model):
+    """The second layer's attention takes the first one's output projection."""
+    first, second = (unit for unit in model.units if unit.kind == "attention")
+    tied = UnitSpec.of(
+        second.name, second.block, **{"o_proj.weight": f"{first.name}.o_proj.weight"}
+    )
+    return replace(model, units=tuple(tied if unit is second else unit for unit in model.units))
+
+
+def _shared_between_stages(world):
+    from trainer.engine.engine import Engine
+
+    job = f"{MUON} mesh.pp=2 mesh.dp=2 partition=manual partition.cuts=[1]"
+    config, model, plan = cases.planned(world, job)
+    store = Engine(config, _with_a_shared_matrix(model), plan.layout, world).store
+    (name,) = (name for name in store.weights if name.endswith("o_proj.weight"))
+    for fragment in store.fragments():
+        if fragment.param.name == name:
+            fragment.gradient.copy_(torch.arange(len(fragment.gradient)).add(fragment.offset).sin())
+    before = store.weights[name].detach().clone()
+    with patch.object(type(RULE), "transform", side_effect=RULE.transform) as transform:
+        store.step(1.0, 1.0)
+    iterated = sum(len(call.args[0]) for call in transform.call_args_list)
+    return (store.weights[name] - 0.9 * before).detach().numpy(), iterated
+
+
+def test_a_matrix_that_two_stages_share_is_iterated_once(pool):
+    changes, iterated = zip(*pool(4).run(_shared_between_stages), strict=True)
+    assert all((change == changes[0]).all() for change in changes) and abs(changes[0]).max() > 0.01
+    assert sum(iterated) == 2 * 7 - 1
 
 
 def _verified(world, overrides, planted=False):
