@@ -90,7 +90,7 @@ class Model:
         backend.decoder = tokenizers.decoders.ByteLevel()
         roles = [f"<|{role}|>" for role in ("system", "user", "assistant")]
         backend.add_special_tokens(sorted({"<s>", "</s>", *roles, *SPECIAL.findall(source)}))
-        self.library = PreTrainedTokenizerFast(
+        self.library: Any = PreTrainedTokenizerFast(
             tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=source
         )
         self.library.save_pretrained(folder)

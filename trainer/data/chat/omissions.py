@@ -27,7 +27,7 @@ def target_parts(message: Message) -> list[Part]:
 
 def context_parts(messages: list[Message]) -> list[Part]:
     """What the user and the tools say, and the calls that the tools answer."""
-    parts = []
+    parts: list[Part] = []
     for message in messages:
         role = message["role"]
         parts += (
