@@ -71,8 +71,8 @@ class WholeModel:
         for index, own in enumerate(mixtures):
             for mixture in own:
                 name = f"layers.{index}"
-                parent = mixture.parent
-                vars(parent)["forward"] = partial(self._route, name, parent.forward)
+                chooser = mixture.chooser
+                vars(chooser)["forward"] = partial(self._route, name, chooser.forward)
                 if with_loss:
                     self._watch_router(name, mixture)
 

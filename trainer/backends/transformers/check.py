@@ -14,7 +14,7 @@ from trainer.backends.transformers import attention
 from trainer.backends.transformers.hidden_state import first_fp32_layer
 from trainer.backends.transformers.mixtures import mixtures_in
 from trainer.backends.transformers.probe import one_document, outline, side_channel
-from trainer.backends.transformers.routers import examine_routers
+from trainer.backends.transformers.routers import examine_routers, find_biases
 from trainer.backends.transformers.shrink import shrunken, shrunken_for_trees
 from trainer.backends.transformers.skeleton import (
     Json,
@@ -77,9 +77,13 @@ def self_check(model: Any, seq_len: int, longest: int | None, unfused: bool) -> 
             except Exception as error:  # these sizes do not go together
                 failures.append(" ".join(str(error).split())[:200].rstrip(".") or repr(error))
                 continue
-            return trial.with_trees(trial.verdict(unfused), tree_settings)
+            return _with_biases(trial.with_trees(trial.verdict(unfused), tree_settings), model)
     sparse = any(mixtures_in(model, layers_of(model)))
-    return Verdict("eager", packs=False, own_experts=sparse, unchecked=failures[0])
+    return _with_biases(Verdict("eager", False, own_experts=sparse, unchecked=failures[0]), model)
+
+
+def _with_biases(verdict: Verdict, model: Any) -> Verdict:
+    return verdict._replace(routing_biases=find_biases(model)) if verdict.own_experts else verdict
 
 
 class _Trial:
@@ -142,9 +146,7 @@ class _Trial:
             whole.logprobs(weights, one_document(self._batch.tokens[:1]))
 
         found = examine_routers(self._settings, self._weights, forward)
-        return way._replace(
-            router_loss=found.has_loss, router_output=found.output, routing_biases=found.biases
-        )
+        return way._replace(router_loss=found.has_loss, router_output=found.output)
 
     @torch.no_grad()
     def _refuse_state(self) -> None:

@@ -25,7 +25,6 @@ Forward = Callable[[Any, Mapping[str, Tensor]], object]  # runs a skeleton with 
 class Routers(NamedTuple):
     output: Literal["logits", "probabilities"] | None = None  # if each gives one for each expert
     has_loss: bool = False  # whether the model itself has the router's loss, on a softmax
-    biases: tuple[str, ...] = ()
 
 
 class _Routed(Exception):
@@ -76,13 +75,8 @@ class _Observer(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def examine_routers(settings: Json, weights: Mapping[str, Tensor], forward: Forward) -> Routers:
-    found = _outputs(settings, weights, forward)
-    return found._replace(biases=find_biases(skeleton(settings, "eager")))
-
-
 @torch.no_grad()
-def _outputs(settings: Json, weights: Mapping[str, Tensor], forward: Forward) -> Routers:
+def examine_routers(settings: Json, weights: Mapping[str, Tensor], forward: Forward) -> Routers:
     """Look at what the model records as `router_logits`, which may be probabilities."""
     model = skeleton(settings, "eager")
     outputs: list[Tensor] = []
