@@ -58,7 +58,7 @@ def rehearse(runner, overrides, stages=None, plant=None):
 def rehearse_plan(runner, config, model, plan, stages=None, plant=None):
     """For the first, a middle and the last stage: the faults, and the plan over the peak."""
     mesh, documents = plan.layout.mesh, 4 if config.data.document_mask else 1
-    reserved = communicators(mesh, bool(model.experts))
+    reserved = communicators(mesh, bool(model.experts), config.optim.kind == "muon")
     for stage in stages or sorted({0, mesh.pp // 2, mesh.pp - 1}):
         rank = mesh.stage_ranks(stage)[-1] if stage else 0
         if batching := plan.layout.batching:
@@ -135,6 +135,23 @@ def test_a_step_of_trees_stays_on_the_device_never_waits_and_fits(runner, trees,
     for faults, ratio in rehearse_plan(runner, config, model, plan):
         print(f"The plan is {ratio:.3f} times the peak.")
         assert not faults
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "mesh.tp=2 mesh.dp=2",
+        "model=qwen3_30b_a3b model.layers=3 model.experts=10 mesh.dp=4 mesh.ep=2 "
+        "memory.offload=optimizer",
+    ],
+    ids=["tp and ZeRO-1", "offloaded experts"],
+)
+def test_muon_stays_on_the_device_and_its_workspace_fits(runner, options):
+    """The sequences are so short that the update makes the peak."""
+    job = f"{SHORT} schedule=1f1b schedule.microbatches=1 memory=none data.seq_len=128 optim=muon"
+    ((faults, ratio),) = rehearse(runner, f"{job} {options}", [1])
+    print(f"The plan is {ratio:.4f} times the peak.")
+    assert not faults
 
 
 def test_at_a_real_size_the_plan_is_at_most_3_percent_above_the_peak(runner):
