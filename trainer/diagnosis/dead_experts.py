@@ -10,11 +10,10 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.console.wording import abridged
 from trainer.diagnosis.uneven import expert_tokens
-from trainer.models.balancing import DEFAULT_BIAS_RATE, bias_rate, routing_biases
+from trainer.models.balancing import DEAD_SHARE, DEFAULT_BIAS_RATE, bias_rate, routing_biases
 from trainer.models.units import ModelSpec
 from trainer.schedule.records import StepRecord
 
-DEAD_SHARE = 0.01  # of the mean load of its layer
 _WINDOW_STEPS = 20
 _LEAST_MEAN_TOKENS = 500  # in the window. Among fewer, a live expert may get none by chance
 _MOST_BIAS_RATE = 0.02

@@ -11,6 +11,7 @@ from trainer.models.settings import DEFAULT_ROUTER_WEIGHT
 from trainer.models.units import ModelSpec
 
 DEFAULT_BIAS_RATE = 0.001  # DeepSeek-V3's
+DEAD_SHARE = 0.01  # an expert with less of its layer's mean load counts as dead
 
 
 def routing_biases(model: ModelSpec) -> dict[str, str]:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from trainer.console import wording
-from trainer.diagnosis.dead_experts import DEAD_SHARE
+from trainer.models.balancing import DEAD_SHARE
 from trainer.report.subject import subject
 from trainer.runs.files import CONFIG, TRACE, Json, read_json
 from trainer.runs.history import Curve, held_out_sets, parts_of

@@ -50,7 +50,7 @@ class InitialWeights:
     def _constructed(self) -> Any:
         """A model whose vectors have values, for those that only a constructor sets."""
 
-        def without_matrices(module: nn.Module, name: str, param: Any) -> nn.Parameter | None:
+        def without_matrices(module: nn.Module, name: str, param: Any) -> Any:
             is_matrix = param.dim() > 1 and not param.is_meta
             return nn.Parameter(param.to("meta"), param.requires_grad) if is_matrix else None
 
