@@ -50,6 +50,11 @@ class Example:
     @classmethod
     def of(cls, documents: Sequence[Document]) -> "Example":
         """A document with nothing to train is left out."""
+        if len(documents) == 1 and len(own := _spans(0, documents[0].trained)):
+            # Most chats are one document, which needs no sorting and no copy.
+            tokens = np.asarray(documents[0].tokens, np.int32)
+            zero = np.zeros(1, np.int64)
+            return cls(zero, np.array([len(tokens)], np.int64), zero, tokens, own)
         kept = {
             number: np.asarray(document.tokens, np.int32)
             for number, document in enumerate(documents)
@@ -110,7 +115,7 @@ class Example:
 def _spans(index: int, trained: NDArray[np.bool_]) -> Counts:
     padded = np.zeros(len(trained) + 1, bool)
     padded[1:-1] = trained[1:]
-    edges = np.flatnonzero(padded[1:] != padded[:-1]) + 1
+    edges = (padded[1:] != padded[:-1]).nonzero()[0] + 1
     spans = np.full((len(edges) // 2, 3), index, np.int64)
     spans[:, 1:] = edges.reshape(-1, 2)
     return spans
