@@ -7,7 +7,7 @@ import jinja2
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.data.samples import call, chat, config_for, jsonl, opened
+from tests.data.samples import call, chat, config_for, epoch, jsonl, opened, trained_runs
 from trainer.data import tokenizer as tokenizers
 from trainer.data.chat import encoding, history, targets
 from trainer.data.chat.turn_ends import stop_tokens, writes_end_token
@@ -305,6 +305,36 @@ def test_the_tokens_before_each_turn_are_those_of_its_prompt_alone(documents, sm
             if trained[n] and not trained[n - 1]
         ]
         assert sorted(found) == sorted(expected)
+
+
+@pytest.mark.parametrize(("turns", "quiet"), [(2, {0}), (8, {2, 3, 4, 5})])
+def test_a_question_that_steers_the_template_changes_only_its_own_prompts(shown, turns, quiet):
+    start = (
+        "{% set mode = namespace(quiet=false) %}{% for m in messages if m.role == 'user' %}"
+        "{% set mode.quiet = '/quiet' in m.content or mode.quiet and '/loud' not in m.content %}"
+        "{% endfor %}"
+    )
+    questions = {min(quiet): "/quiet", max(quiet) + 1: "/loud"}
+    record = chat(*(text for n in range(turns) for text in (questions.get(n, "q"), f"A{n}")))
+    found = "".join(shown(template(prompt="{{ '!' if mode.quiet }}", start=start), record))
+    for n in range(turns):
+        assert f"▶a:{'!' * (n in quiet)}⟦A{n}■⟧" in found
+
+
+def test_a_second_thought_is_counted(tmp_path, small, capsys):
+    file = jsonl(tmp_path / "a.jsonl", [thinking("q", "A"), chat("q", "A")])
+    for source in (CLOSED, SWITCHED):
+        prepare(config_for(file, tokenizer=small.folder, chat_template=spelled(source)), None)
+        notices = capsys.readouterr().err
+        assert ("reasoning of 1 turn is trained as a second" in notices) == (source == CLOSED)
+
+
+@pytest.mark.parametrize("turns", ["each", "joined"])
+def test_without_a_template_bytes_write_tool_calls(tmp_path, turns):
+    record = calling()
+    record["messages"][1]["tool_calls"] += call("g", {"port": "Cork"})["tool_calls"]
+    data = opened(jsonl(tmp_path / "a.jsonl", [record]), turns=turns)
+    assert trained_runs(epoch(data)) == ['f({}) g({"port": "Cork"})\n', "A\n"]
 
 
 def test_a_turn_gets_no_space_that_only_the_start_of_a_text_would(tmp_path, documents):

@@ -1,7 +1,7 @@
 """Writes all trained turns of a chat, in time that grows in step with their number.
 
 Rendering each turn's whole history takes quadratic time. Two shortcuts avoid that, and each is
-checked against renderings of the whole history.
+checked against some renderings of the whole history. Neither is taken for a chat with a cue.
 """
 
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ def generated_turns(form: ChatForm, chat: Chat, turns: list[int]) -> Iterator[Tu
 def plain_turns(form: ChatForm, chat: Chat, turns: list[int]) -> Iterator[Turn] | None:
     """Return the turns if the template writes each question and answer verbatim, in one frame."""
     frames = _frames(form)
-    if frames is None:
+    if frames is None or _has_cue(form, chat):
         return None
     return _in_frames(form, frames, form.thoughts.switched(chat, False), turns)
 
@@ -67,9 +67,15 @@ def check_turns(count: int, limit: int, when: str = "") -> None:
         )
 
 
+def _has_cue(form: ChatForm, chat: Chat) -> bool:
+    """Whether a question may steer the template, which can change a few prompts and no others."""
+    questions = (m["content"] for m in chat.messages if m["role"] == "user")
+    return any(cue in question for question in questions for cue in form.template.cues)
+
+
 def _alike(form: ChatForm, chat: Chat, turns: list[int], fresh: dict[int, int]) -> Iterator[Turn]:
     edits = None
-    if len(turns) > _FEW_TURNS:
+    if len(turns) > _FEW_TURNS and not _has_cue(form, chat):
         with suppress(BadRecord):  # A template may refuse an excerpt, and accept the whole.
             edits = _from_excerpts(form, chat, turns, fresh)
     if edits is None:
@@ -92,7 +98,7 @@ def _from_excerpts(
     """Change each prompt as new messages change the prompt of an excerpt of the latest ones.
 
     Return None if the whole history gives another turn. It is rendered for the 2nd, 4th, 8th, …
-    and last one, and a wrong change stays in every later prompt.
+    and last one, and a wrong change of the history stays in every later prompt.
     """
     messages = chat.messages
     first = _from_whole(form, chat, turns[0], fresh[turns[0]])

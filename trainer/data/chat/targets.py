@@ -199,6 +199,8 @@ def _accounted(
         prompt = turn.prompt
         lost, is_empty = _lost(form, [chat.messages[n]], turn.said)
         issues += lost
+        if form.thoughts.is_second(chat.messages[n], prompt):
+            issues.append(Issue.SECOND_THOUGHT)
         if is_empty or turn.hidden == [(0, len(turn.said))]:
             issues.append(Issue.EMPTIED)
             turn = turn._replace(hidden=[(0, len(turn.said))])

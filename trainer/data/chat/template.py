@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from trainer.data.chat.text import Span
@@ -45,7 +46,9 @@ class ChatTemplate:
             lambda tag: f"{tag[1]}{'endfilter' if tag[2] else 'filter generation'}{tag[3]}", source
         )
         try:
-            self._template = jinja.from_string(self.source)
+            syntax = jinja.parse(self.source)
+            self.cues = _cues(syntax)
+            self._template = jinja.from_string(syntax)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
                 f"The chat template is not valid Jinja, on its line {error.lineno}: "
@@ -123,6 +126,19 @@ class ChatTemplate:
         # A character is at least a byte, so this refuses early what would be refused later.
         check_length(utf8_bytes=len(text))
         return text
+
+
+def _cues(syntax: nodes.Template) -> set[str]:
+    """Return the texts that a template looks for within other text, such as `/no_think`."""
+    sought = [
+        test.expr for test in syntax.find_all(nodes.Compare) if test.ops[0].op in ("in", "notin")
+    ]
+    for call in syntax.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Getattr) and call.node.attr in ("startswith", "endswith"):
+            sought += call.args
+    texts = {str(node.value) for node in sought if isinstance(node, nodes.Const)}
+    # A bare name is the key of a mapping, as in `'content' in message`.
+    return {text for text in texts if any(map(str.isalpha, text)) and not text.isidentifier()}
 
 
 def made_up_calls(count: int) -> Message:

@@ -126,6 +126,11 @@ class Thoughts:
             opener = opener.partition(prompt[tail.start :])[2]
         return opener + reasoning + closer
 
+    def is_second(self, message: Message, prompt: str) -> bool:
+        """Whether the turn's thought follows one that its prompt has closed."""
+        tail = self.tail(prompt)
+        return tail.is_closed and bool(self.written(self.parted(message), prompt, tail))
+
     def after_empty_thought(self, text: str, start: int) -> int:
         found = self._empty.match(text, start)
         return found.end() if found else start

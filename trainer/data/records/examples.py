@@ -35,7 +35,10 @@ from trainer.data.tokenizer import Bytes, Tokenizer
 from trainer.errors import InputError
 
 _TEMPLATE_FOR_BYTES = (
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}"
+    "{% for call in message['tool_calls'] or [] %}{% set function = call.function or call %}"
+    "{{ ' ' if message.content or not loop.first }}{{ function.name }}({{ function.arguments }})"
+    "{% endfor %}{{ '\\n' }}{% endfor %}"
 )
 _MOST_LEFT_OUT = 0.01  # of a source's chats
 # A space between two words starts a new token in every common tokenizer.

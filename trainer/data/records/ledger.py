@@ -17,6 +17,12 @@ class Issue(Enum):
         "It needs data.turns=each, no enable_thinking=false, and a template that lets the model "
         "reason, which data.chat_template=FILE names.",
     )
+    SECOND_THOUGHT = (
+        "the chat template's prompt closes the thought, so the reasoning of {} is trained as a "
+        "second one",
+        "turn",
+        "If the template has a switch for reasoning, set it in data.chat_template_kwargs.",
+    )
     CALLS = (
         "left out {} with tool calls that the chat template does not write",
         "chat",

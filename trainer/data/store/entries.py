@@ -56,7 +56,9 @@ def source_key(
 ) -> str:
     """Return the cache key of a tokenized source."""
     settings = (data.format, data.field, data.fields or None, data.eos_id)
-    chats = (data.turns, data.chat_template_kwargs or None)
+    # The variables stay unsorted, because a template may print a mapping in its order.
+    variables = json.dumps(data.chat_template_kwargs) if data.chat_template_kwargs else None
+    chats = (data.turns, variables)
     limits = (data.encoding, data.max_records)
     # The facts are stored under their names in the code, so other names need another entry.
     names = ([field.name for field in fields(SourceFacts)], [issue.name for issue in Issue])
