@@ -1,15 +1,13 @@
 """A step laid out as a tree gives the mathematics of its documents run one by one."""
 
-import json
 from contextlib import nullcontext
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
-from tests.data.trees import random_sequences
+from tests.data.tree_records import write_records
 from trainer.config.compose import compose
 from trainer.data.tree.microbatch import TokenTree
 from trainer.hub.names import hub_tensors
@@ -46,13 +44,7 @@ def models(tmp_path_factory):
 
 
 def _job(models, folder, seed, kind, overrides):
-    """Each document is a record, so that neighbouring records form the trees."""
-    path = folder / "trees.jsonl"
-    examples = (example for some in random_sequences(seed, 12) for example in some)
-    with path.open("w") as file:
-        for tokens, trained in (each for example in examples for each in example.documents()):
-            labels = np.where(trained, tokens, -100)
-            print(json.dumps({"input_ids": tokens.tolist(), "labels": labels.tolist()}), file=file)
+    path = write_records(folder, seed)
     return f"{JOB} data.path={path} model.pretrained={models / kind} {overrides}"
 
 

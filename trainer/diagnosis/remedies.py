@@ -20,9 +20,7 @@ class Change(NamedTuple):
     recut: bool = False
     schedule: str | None = None  # a name or auto; the cuts are then searched too
     split: int = 1  # each microbatch becomes so many
-    growth: int = (
-        1  # the global batch has so many times the sequences, in as many more microbatches
-    )
+    growth: int = 1  # so many times the sequences in a step, and so many times the microbatches
     memory: str | None = None
     latency_ms: float | None = None
 

@@ -84,7 +84,7 @@ def _documents(vocab: int) -> list[Document]:
 
 def _as_row(documents: list[Document]) -> Batch:
     """The oracle runs each document of a row alone."""
-    columns = (
+    columns: tuple[list[np.ndarray], ...] = (
         [each.tokens[:-1] for each in documents],
         [np.where(each.trained, each.tokens, IGNORED)[1:] for each in documents],
         [np.arange(len(each.tokens) - 1) for each in documents],

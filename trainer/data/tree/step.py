@@ -12,7 +12,7 @@ from trainer.data.tree.cutting import RunSizes, even_runs, fewest_runs
 from trainer.data.tree.microbatch import Origins, TokenTree
 
 
-def visible_pairs(nodes: Counts, window: int | None = None) -> Counts:
+def _prefix_pairs(nodes: Counts, window: int | None = None) -> Counts:
     """Count the pairs of a query and a key that it sees, in a document's first so many nodes."""
     full = np.minimum(nodes, window) if window else nodes
     return full * (full + 1) // 2 + (nodes - full) * full
@@ -120,8 +120,8 @@ class StepLayout:
 
     def pairs(self, window: int | None = None) -> Counts:
         """Count the pairs of a query and a key that it sees."""
-        whole = visible_pairs(self.tree.nodes, window)
-        return self._sums(whole - visible_pairs(self._depths, window))
+        whole = _prefix_pairs(self.tree.nodes, window)
+        return self._sums(whole - _prefix_pairs(self._depths, window))
 
     def microbatches(self, replica: int) -> list[TokenTree]:
         edges = self._edges[replica].tolist()
@@ -147,7 +147,7 @@ class StepLayout:
 
 
 def _cost(nodes: Counts, batching: Batching) -> np.ndarray:
-    return nodes + batching.pair_cost * visible_pairs(nodes)
+    return nodes + batching.pair_cost * _prefix_pairs(nodes)
 
 
 def _round_up(number: int, multiple: int) -> int:
