@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C import _autograd, _profiler
 
 _CLEARLY_LONGER = 1.05
+_LOG_ERRORS = 2
 
 
 def distinct_bytes(tensors: Iterable[Tensor]) -> int:
@@ -45,7 +46,7 @@ class MemoryMeter:
         elif is_known or _autograd._profiler_enabled():
             yield
         else:
-            with _allocations() as changes:
+            with _without_warnings(), _allocations() as changes:
                 yield
             self.peak_bytes = max(self.peak_bytes, self.resident_bytes + _peak(changes))
             self._traced_tokens = tokens
@@ -65,6 +66,21 @@ def _peak(changes: list[tuple[int, int]]) -> int:
         peak = max(peak, held + size)
         held += size if number in paired else 0
     return peak
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """A step may free what is older than it, such as RoPE's table when that grows. The profiler
+    warns of that from C++, whose level of logging Python cannot set."""
+    level = ctypes.c_int()
+    with suppress(ValueError):  # a build that logs through glog
+        level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    before = level.value
+    level.value = max(before, _LOG_ERRORS)
+    try:
+        yield
+    finally:
+        level.value = before
 
 
 @contextmanager
