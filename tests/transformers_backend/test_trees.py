@@ -9,6 +9,8 @@ from transformers.models.llama import modeling_llama as llama
 
 from benchmarks.architectures import on_a_tree
 from tests.transformers_backend import tiny
+from trainer.backends.transformers.check import self_check
+from trainer.backends.transformers.skeleton import skeleton
 from trainer.backends.transformers.weights import LibraryWeights
 from trainer.config.compose import compose
 from trainer.models.blocks.block import Microbatch, TreeSize
@@ -56,6 +58,11 @@ def test_a_longrope_shares_only_if_no_document_can_pass_its_original_context(pub
     forced = replace(model.library, packs_trees=True, why_unshared=None)
     units = tuple(replace(unit, block=replace(unit.block, model=forced)) for unit in model.units)
     assert "differs" in on_a_tree(folder, replace(model, units=units, library=forced), weights)
+
+
+def test_a_single_layer_is_checked_and_shares():
+    settings = tiny.small_settings("llama", num_hidden_layers=1) | {"architectures": None}
+    assert self_check(skeleton(settings, "eager"), tiny.SEQ_LEN, None, False).why_unshared is None
 
 
 def _counting_from_each_start(forward, rope, x, position_ids):

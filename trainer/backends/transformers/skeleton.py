@@ -25,6 +25,7 @@ _IGNORED = re.compile(
     r"|gradient_checkpointing|transformers_weights"
 )
 _OTHER_NAMES = {"kimi_k2": "deepseek_v3"}  # the library applies this only inside Kimi K2.5
+_NOT_BY_LAYER = re.compile("token|architectures")  # lists whose length may equal that of the layers
 _INDEX = re.compile(r"idx|index$|(^|_)id$|layer_n|number|depth")
 
 own_attention.register()
@@ -167,7 +168,7 @@ def layer_kinds(model: Any, sizes: bool = True) -> list[Hashable]:
     lists = [
         value
         for key, value in text.items()
-        if isinstance(value, list) and len(value) == len(layers) and "token" not in key
+        if isinstance(value, list) and len(value) == len(layers) and not _NOT_BY_LAYER.search(key)
     ]
 
     def plain(value: object) -> object:
