@@ -8,6 +8,7 @@ from hypothesis import given
 from benchmarks.spinning import JOB, LAYOUTS, play
 from tests.planning.plans import planned
 from tests.schedule.cases import costed, seeded
+from trainer.engine.programs import Programs
 from trainer.planning.plan import Plan
 from trainer.schedule.actions import Action, ChunkCost, Receive, Send, Transfer
 from trainer.schedule.checker import check, check_blocking
@@ -66,6 +67,21 @@ def test_kernels_spin_far_less_and_the_step_is_hardly_longer(name):
     assert late.span_s < 1.005 * early.span_s
     stored = Plan.from_json(json.loads(json.dumps(plan.to_json()))).layout
     assert stored.step_programs(on_nccl=True) == plan.layout.step_programs(on_nccl=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_stages_programs_match_at_any_number_of_microbatches(name):
+    """A step of examples may have fewer microbatches than stages, or an odd number."""
+    layout = planned(f"{JOB} {LAYOUTS[0]} schedule={name}").layout
+    stages = [Programs(layout, stage, on_nccl=True) for stage in range(layout.mesh.pp)]
+    for count in (1, 2, 3, 5, 9):
+        schedule = build(name, len(stages), count, layout.schedule.chunks)
+        check(schedule, tuple(stage.training(count) for stage in stages))
+        evaluation = tuple(stage.forward_only(count) for stage in stages)
+        check_blocking(name, evaluation)
+        for stage, program in enumerate(evaluation):
+            actions = [step for step in program if isinstance(step, Action)]
+            assert len(actions) == count * len(schedule.chunks_of(stage))
 
 
 @pytest.mark.parametrize("name", ["1f1b", "zb_v"])
