@@ -48,7 +48,8 @@ def died(code: int, who: str, log: Path) -> Ending:
     if code == -signal.SIGKILL:
         cause += (
             " Unless somebody killed it, the kernel did because the host ran out of memory"
-            " (`dmesg` tells): try memory=recompute, or a smaller train.micro_batch_size."
+            " (`dmesg` tells): try memory=recompute, or a smaller train.micro_batch_size"
+            " (train.micro_batch_tokens for chats)."
         )
     return Ending(1, cause, f"Its output is in {log}")
 

@@ -20,7 +20,7 @@ from trainer.planning.bill import with_bill
 from trainer.planning.costs.measured import from_run
 from trainer.planning.costs.rates import value_bytes
 from trainer.planning.costs.table import Profile, UnitCost
-from trainer.planning.costs.workload import Workload
+from trainer.planning.costs.workload import Workload, sampled_steps
 from trainer.planning.hardware import host_memory_gib, is_present, resolve_hardware
 from trainer.planning.memory.hosts import check_offload
 from trainer.planning.plan import Alternative, Plan
@@ -157,9 +157,14 @@ def _workloads(config: Config, model: ModelSpec, profiles: dict[float, Profile])
     if config.partition.from_run:
         run = from_run(config, model)
         size = min(sizes, key=lambda size: abs(math.log(size / run.micro_batch_size)))
+        steps = sampled_steps(config, model, mesh, size)
         scale = size / run.micro_batch_size if model.backend.computes else 1.0
+        if steps:  # the limit on tokens may give a typical step more microbatches than were asked
+            scale *= steps.batching.microbatches / steps.sizes.microbatches
         units = [UnitCost(*(scale * time for time in astuple(unit))) for unit in run.units]
-        return [Workload.of_data(config, model, mesh, size, units=units, slowness=run.slowness)]
+        return [
+            Workload(config, model, mesh, size, units=units, slowness=run.slowness, steps=steps)
+        ]
     profiled = [
         Workload.of_data(config, model, mesh, n, profiles[n]) for n in sizes if n in profiles
     ]

@@ -138,12 +138,10 @@ class Workload:
         mesh: Mesh,
         size: float,
         profile: Profile | None = None,
-        units: Sequence[UnitCost] | None = None,
-        slowness: Sequence[float] = (),
     ) -> "Workload":
         """The workload of the config's data, whether that is rows or examples."""
         steps = sampled_steps(config, model, mesh, size)
-        return cls(config, model, mesh, size, profile, units, slowness, steps)
+        return cls(config, model, mesh, size, profile, steps=steps)
 
     @classmethod
     def of_plan(
