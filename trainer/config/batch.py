@@ -17,7 +17,9 @@ _SIZE = "train.micro_batch_size"
 _COUNT = "schedule.microbatches"
 
 
-def outdated_batch_keys(below: Values, given: Values, dp: object) -> set[str]:
+def outdated_batch_keys(
+    below: Values, given: Values, dp: object, has_examples: bool = False
+) -> set[str]:
     """The inherited numbers that give way when a later source sets one of them, or the mesh.
 
     The global batch decides the mathematics, so it is the last to go.
@@ -32,7 +34,8 @@ def outdated_batch_keys(below: Values, given: Values, dp: object) -> set[str]:
             continue
         trial = kept | {key: below[key]}
         share = trial.get(_SIZE, 1) * trial.get(_COUNT, 1) * (dp if _is_count(dp) else 1)
-        if len(trial) == 1 or (len(trial) == 2 and trial.get(_TOTAL, share) % share == 0):
+        divides = has_examples or trial.get(_TOTAL, share) % share == 0
+        if len(trial) == 1 or (len(trial) == 2 and divides):
             kept = trial
     return set(keys) - set(kept)
 
