@@ -259,6 +259,35 @@ def test_a_job_outlives_its_starting_checkpoint_but_not_a_newer_one(key, pretend
     assert jobs_so_far() == 3
 
 
+@pytest.mark.parametrize(
+    ("job", "released", "other"),
+    [
+        ("data.seq_len=64", "job-d98379416a", "data.max_len=32"),
+        ("model=llama3_8b", "job-4f25dfb126", "optim.warmup_fraction=0.01"),
+    ],
+)
+def test_a_job_keeps_the_folder_that_a_release_gave_it(job, released, other, pretended):
+    command = ["-m", "run.dir=sweep", job]
+    main(command)
+    folder = pretended[0].rename(f"sweep/{released}")
+    config = yaml.safe_load((folder / "resolved.yaml").read_text())
+    del config["data"]["max_len"], config["optim"]["warmup_fraction"]
+    (folder / "resolved.yaml").write_text(yaml.safe_dump(config))
+    main(command)
+    assert len(pretended) == 1 and table()[0]["folder"] == released
+    main([*command, other])
+    assert len(pretended) == 2
+
+
+@pytest.mark.parametrize(
+    "grid", ["data.seq_len=64 data.max_len=auto,64", "model=llama3_8b optim.warmup_fraction=0,auto"]
+)
+def test_jobs_that_differ_only_in_a_newer_key_get_two_folders(grid, pretended):
+    for _ in range(2):
+        main(["-m", "run.dir=sweep", *grid.split()])
+    assert len(pretended) == 2
+
+
 def test_a_job_named_by_its_config_alone_holds_until_its_data_is_newer(pretended):
     Path("a.txt").write_text("old")
     command = ["-m", "run.dir=sweep", "data.path=a.txt"]

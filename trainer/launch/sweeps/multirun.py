@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainer import console
+from trainer.checkpoint.changes import last_start
 from trainer.config.compose import run_settings
 from trainer.config.fields import Affects
-from trainer.config.keys import DEFAULTS, affects, values_of
+from trainer.config.keys import DEFAULTS, Values, affects, values_of
 from trainer.config.overrides import key_of
 from trainer.config.request import Request
 from trainer.config.schema import Config
@@ -141,14 +142,33 @@ class _Job:
             for key, value in values.items()
             if value != DEFAULTS[key] and (key in swept or affects(key, Affects.RESULT))
         }
-        digest = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:10]
         words = re.sub(r"[^\w.=]+", "_", label, flags=re.ASCII).strip("_.=")[:_LONGEST_NAME]
-        folder = self._folder(words or "job", digest, InputFiles.of(config, but_in=self.sweep))
+        words = words or "job"
+        digest = self._released_digest(config, own, words) or _digest(own)
+        folder = self._folder(words, digest, InputFiles.of(config, but_in=self.sweep))
         return replace(
             config,
             run=replace(config.run, dir=str(folder), name=name or label or None),
             wandb=replace(config.wandb, group=config.wandb.group or self.sweep.name),
         )
+
+    def _released_digest(self, config: Config, own: Values, words: str) -> str | None:
+        """The job's digest up to version 0.2.0, if a folder has it. Two implied keys are newer.
+
+        That folder's run keeps its lack of a warm-up, as any resumed run does.
+        """
+        implied = {"data.max_len": config.data.seq_len, "optim.warmup_fraction": None}
+        newer = {key for key in implied.keys() & own.keys() if own[key] == implied[key]}
+        if not newer or any(self.sweep.glob(f"*-{_digest(own)}*")):
+            return None
+        digest = _digest({key: value for key, value in own.items() if key not in newer})
+        # Jobs of today with optim.warmup_steps=0 or data.max_len=auto have that digest too.
+        name = words if "optim.warmup_fraction" in newer else "*"
+        for folder in self.sweep.glob(f"{name}-{digest}*"):
+            earlier = last_start(replace(config, run=replace(config.run, dir=str(folder))))
+            if earlier and config.data.max_len in (None, earlier.data.max_len):
+                return digest
+        return None
 
     def _folder(self, words: str, digest: str, inputs: InputFiles) -> Path:
         """The folder's name ends in the digests of the job's config and of its input files."""
@@ -165,6 +185,10 @@ class _Job:
                 "runs again in a new folder."
             )
         return self.sweep / f"{words}-{digest}{inputs.mark()}"
+
+
+def _digest(values: Values) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def _status(folder: Path) -> str:
