@@ -11,11 +11,17 @@ from trainer.nn.state import Fragment, State
 from trainer.parallel.world import World
 
 
-def moved_biases(config: Config, model: ModelSpec, resumed: Manifest | None) -> list[ParamSpec]:
-    """Those that the run moves, or has moved before its rate was set to 0."""
-    moves = bias_rate(config, model) > 0
-    held = resumed.pieces if resumed else {}
-    return [model.params[name] for name in routing_biases(model) if moves or name in held]
+def moved_biases(config: Config, model: ModelSpec, start: Manifest | None) -> list[ParamSpec]:
+    """Those that the run moves, or that may have moved before the checkpoint `start`.
+
+    An export would take any others from the published model. Under LoRA they belong to the base.
+    """
+    if config.lora.rank:
+        return []
+    held = start.pieces if start else {}
+    has_trained_base = start and start.base and start.base.checkpoints
+    needs_all = bias_rate(config, model) or has_trained_base
+    return [model.params[name] for name in routing_biases(model) if needs_all or name in held]
 
 
 def bias_fragments(biases: list[ParamSpec], state: State, world: World) -> list[Fragment]:

@@ -67,7 +67,7 @@ class Checkpoints:
         if self._writer:
             self._writer.begin(self.resumed.sound_step if self.resumed else 0)
         resumes = bool(self.resumed)
-        self._biases = moved_biases(config, model, self.earlier)
+        self._biases = moved_biases(config, model, start.manifest if start else None)
         self._saved = [*(p for p in model.params.values() if p.trainable), *self._biases]
         self._loader = CheckpointLoader(config, model, world, start, resumes, self._holds)
         self.weights = self._loader.weights
