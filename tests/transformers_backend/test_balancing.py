@@ -16,6 +16,7 @@ from tests.data.trees import random_sequences
 from tests.transformers_backend import tiny
 from tests.transformers_backend.test_experts import described
 from tests.transformers_backend.test_training import _checks
+from trainer.backends.backend import backend_of
 from trainer.backends.transformers.routers import find_biases
 from trainer.backends.transformers.skeleton import skeleton
 from trainer.checkpoint.changes import stored_config
@@ -88,7 +89,9 @@ def test_biases_follow_the_load_through_resumes_on_other_meshes(train, source, t
     train(run, *job, *f"{others} {mesh} train.steps=2".split())
     train(run, *job, "mesh.pp=2", "train.steps=3")
     train(run, *job, "model.router_bias_rate=0", "train.steps=4")
-    export(run, tmp_path / "out")
+    later = tmp_path / "later"
+    train(later, *job, "model.router_bias_rate=0", "train.steps=1", f"checkpoint.init_from={run}")
+    export(later, tmp_path / "out")
     found = _biases(tiny.load(tmp_path / "out").state_dict())
     wanted = _balanced_by_transformers(source, run, steps=(1, 2))
     torch.testing.assert_close(found, wanted, rtol=0, atol=1e-7)
@@ -202,14 +205,17 @@ def test_a_mixture_from_a_config_is_balanced_or_refused(source, published, tmp_p
     assert routing_biases(model) and rate == 0.001 and model.router_loss is None
     model, _ = _from_config(source, "model.router_bias_rate=0")
     assert "nothing evens out" in model.notices[-1]
-    assert _from_config(published("deepseek_v2"))[0].router_loss == 0.001
+    assert _from_config(published("deepseek_v2"))[0].router_loss == 0.01
     assert described(published("deepseek_v2")).router_loss is None
     assert described(published("deepseek_v2"), "model.router_loss=0.1").router_loss == 0.1
 
     settings = json.loads((published("mixtral") / "config.json").read_text())
     settings |= {"output_router_logits": True, "router_aux_loss_coef": 0.0}
     (tmp_path / "config.json").write_text(json.dumps(settings))
-    assert _from_config(tmp_path)[0].router_loss == 0.001
+    assert _from_config(tmp_path)[0].router_loss == 0.01
+    config = compose([f"model.config={tmp_path}", "model.router_loss=0"])
+    model = describe(config)
+    assert model.architecture and "nothing evens out" in backend_of(model).notices(config)[-1]
 
     with pytest.raises(InputError, match="cannot even out.*model.router_loss=0"):
         _from_config(published("llama4_text"))

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.models.settings import DEFAULT_ROUTER_WEIGHT
 from trainer.models.units import ModelSpec
 
 DEFAULT_BIAS_RATE = 0.001  # DeepSeek-V3's
+# The least for untrained routers. What a config.json gives suits a model that is balanced already.
+_PRETRAINING_ROUTER_WEIGHT = 0.01
 DEAD_SHARE = 0.01  # an expert with less of its layer's mean load counts as dead
 
 
@@ -50,10 +51,12 @@ def with_balancing(config: Config, model: ModelSpec) -> ModelSpec:
         )
     if model.router_loss is not None and given.router_loss is not None:
         model = replace(model, router_loss=given.router_loss)
-    if not (given.config and model.experts) or model.router_loss or bias_rate(config, model):
+    if not (given.config and model.experts) or config.lora.rank or bias_rate(config, model):
         return model
-    if model.router_loss is not None and given.router_loss is None:  # config.json has 0
-        return replace(model, router_loss=DEFAULT_ROUTER_WEIGHT)
+    if model.router_loss is not None and given.router_loss is None:
+        return replace(model, router_loss=max(model.router_loss, _PRETRAINING_ROUTER_WEIGHT))
+    if model.router_loss:
+        return model
     warning = "Warning: nothing evens out the experts' load, and an untrained router may collapse."
     return replace(model, notices=(*model.notices, warning))
 

@@ -65,6 +65,7 @@ class NativeBackend(Backend):
             f"model.backend=native: the model is Stagewise's own {self._architecture.family}.",
             dropout_notice(config.model),
             length_notice(config.model, length, key),
+            *self.model.notices,
         )
         return [notice for notice in notices if notice]
 
