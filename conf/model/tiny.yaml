@@ -8,3 +8,4 @@ vocab: 256
 suggests:
   data.seq_len: 128
   optim.lr: 3.0e-3
+  muon: {optim.lr: 2.0e-2} # AdamW's rate moves narrow matrices too little in so short a run

@@ -78,6 +78,8 @@ def test_the_model_suggests_what_nobody_set():
     assert compose(["model.pretrained=a", "lora.rank=8"]).optim.lr == pytest.approx(2e-4)
     assert compose(["model.pretrained=a", "lora.rank=8", "optim.lr=0.5"]).optim.lr == 0.5
     assert compose(["model=llama3_8b"]).data.seq_len == 8192
+    assert compose(["optim=muon"]).optim.lr == 2e-2 != compose([]).optim.lr
+    assert compose(["optim=muon", "model=llama3_8b"]).optim.lr == 3e-4
     own_data = compose(["data.path=a.txt"]).train
     assert (own_data.steps, own_data.epochs) == (None, 1)
 

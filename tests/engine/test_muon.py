@@ -24,7 +24,7 @@ from trainer.optimizers import optimizer_of
 from trainer.optimizers.owners import Run, matrix_values, plan_rounds
 from trainer.training.preflight import ready
 
-MUON = "optim=muon model.layers=2"
+MUON = "optim=muon optim.lr=3e-3 model.layers=2"
 MIXTURE = "model=tiny_moe model.hidden=32 model.expert_mlp=24"
 RULE = optimizer_of(OptimConfig("muon")).matrix_rule
 

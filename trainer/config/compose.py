@@ -38,7 +38,7 @@ _OF_AN_EVALUATION = (
 )
 _SPLITTING = {"mesh.pp", "mesh.tp", "mesh.cp"}
 # These decide other keys' defaults.
-_SUGGESTING = ("model.suggests", "model.kind", "model.config", "lora.rank")
+_SUGGESTING = ("model.suggests", "model.kind", "model.config", "lora.rank", "optim.kind")
 # Without a global batch of its own, an evaluation fits every mesh.dp.
 _EVALUATION_BATCH = {"train.micro_batch_size": 1, "schedule.microbatches": 16}
 
@@ -224,6 +224,9 @@ def _with_suggestions(values: Values) -> Values:
     """The model's preset suggests a learning rate, context and length, where nobody set them."""
     values = dict(values)
     suggested = dict(values.pop("model.suggests", None) or {})
+    for_muon = suggested.pop("muon", {})
+    if values.get("optim.kind") == "muon":
+        suggested |= for_muon
     for key in (*suggested, *values):
         if key not in DEFAULTS:
             raise unknown_key(key)
