@@ -6,9 +6,10 @@ and a key cannot choose its option.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,19 +45,22 @@ _EVALUATION_BATCH = {"train.micro_batch_size": 1, "schedule.microbatches": 16}
 
 
 def compose(
-    overrides: Sequence[str], presets: Presets | None = None, earlier: Path | None = None
+    overrides: Sequence[str],
+    presets: Presets | None = None,
+    earlier: Path | None = None,
+    has_examples: Callable[[Config], bool] | None = None,
 ) -> Config:
-    """`earlier` is the run folder of --from."""
+    """`earlier` is the run folder of --from. `has_examples` looks at a config's data."""
     presets = presets or Presets()
     command_line = read(list(overrides))
     if not earlier:
-        return _compose(presets.values({}), command_line, presets)
+        return _compose(presets.values({}), command_line, presets, None, has_examples)
     before = stored.load(earlier / "resolved.yaml" if earlier.is_dir() else earlier)
     values = _earlier_values(before, command_line, presets)
-    config = _compose(values, deepcopy(command_line), presets, earlier)
+    config = _compose(values, deepcopy(command_line), presets, earlier, has_examples)
     if _has_checkpoints(config.run):  # what that run keeps is not for another run to lower
         values |= dict.fromkeys(keys.RETENTION_KEYS)
-        config = _compose(values, command_line, presets, earlier)
+        config = _compose(values, command_line, presets, earlier, has_examples)
     inherited.announce(config, before, earlier)
     return config
 
@@ -109,13 +113,34 @@ def _refuse_unread_data(data: DataConfig, command_line: Choices) -> None:
 
 
 def _compose(
-    values: Values, command_line: Choices, presets: Presets, earlier: Path | None = None
+    values: Values,
+    command_line: Choices,
+    presets: Presets,
+    earlier: Path | None,
+    has_examples: Callable[[Config], bool] | None = None,
 ) -> Config:
     """`values` are the defaults, or else those that were stored in `earlier`."""
     experiment = presets.experiment(command_line.options.pop("experiment", "none"))
+    layered = partial(_layered, values, experiment, command_line, presets, earlier)
+    config = layered(has_examples=False)
+    inherited_batch = (values | experiment.values).get("train.global_batch_size")
+    has_given_way = inherited_batch and not config.train.global_batch_size
+    if has_given_way and has_examples and has_examples(config):
+        return layered(has_examples=True)
+    return config
+
+
+def _layered(
+    values: Values,
+    experiment: Choices,
+    command_line: Choices,
+    presets: Presets,
+    earlier: Path | None,
+    has_examples: bool,
+) -> Config:
     before = values if earlier else {}
     for settings in (experiment, command_line):
-        values = _lay_over(values, settings, presets)
+        values = _lay_over(values, settings, presets, has_examples)
     if "data.max_len" not in experiment.values | command_line.values:
         values = _with_implied_limit(values, before)
     defaults = _with_suggestions({key: values[key] for key in _SUGGESTING if key in values})
@@ -164,7 +189,7 @@ def run_settings(overrides: Sequence[str], presets: Presets) -> RunConfig:
     return build(_interpolate(values)).run
 
 
-def _lay_over(below: Values, settings: Choices, presets: Presets) -> Values:
+def _lay_over(below: Values, settings: Choices, presets: Presets, has_examples: bool) -> Values:
     options = rules.implied_options(settings.values, below) | settings.options
     usual = presets.values({})
     chosen = {
@@ -176,7 +201,7 @@ def _lay_over(below: Values, settings: Choices, presets: Presets) -> Values:
     replaced = tuple(f"{group}." for group in _REPLACED_WHOLE if group in options)
     kept = {key: value for key, value in below.items() if not key.startswith(replaced)}
     after = kept | given
-    outdated = outdated_batch_keys(below, given, after.get("mesh.dp"))
+    outdated = outdated_batch_keys(below, given, after.get("mesh.dp"), has_examples)
     outdated |= {
         key
         for key, value in kept.items()
