@@ -11,10 +11,13 @@ import pytest
 
 from tests.planning.chats import write_chats
 from tests.planning.plans import changed, planned, settled
+from trainer.cli import main
+from trainer.config import stored
 from trainer.data.prepare import open_data
 from trainer.data.tree.step import lay_out
 from trainer.errors import InputError
 from trainer.planning import planner
+from trainer.planning.costs.measured import Measured
 from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import GIB
 from trainer.planning.memory.peak import LiveActivations
@@ -103,6 +106,17 @@ def test_the_pins_and_the_stored_form_give_the_plan_again(chats, overrides):
     assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
 
 
+def test_microbatches_leave_an_inherited_global_batch_of_chats_alone(chats, tmp_path, capsys):
+    def global_batch(job, change):
+        (tmp_path / "resolved.yaml").write_text(stored.dump(settled(f"{job} {PLAIN}")[0]))
+        assert main(["plan", "--json", "--from", str(tmp_path), change]) == 0
+        return json.loads(capsys.readouterr().out)["global_batch_size"]
+
+    assert global_batch(chats, "schedule.microbatches=3") == 7
+    assert global_batch(chats, "train.micro_batch_size=2") == 7
+    assert global_batch(f"{SMALL} train.global_batch_size=7", "schedule.microbatches=3") == 3
+
+
 def test_sharing_asks_for_few_microbatches_and_memory_for_many(chats):
     job = f"{chats} {PLAIN} train.global_batch_size=16"
     shared = planned(job)
@@ -156,6 +170,19 @@ def test_planning_again_on_measured_times_needs_no_data_and_keeps_the_batching(c
     gone = changed(config, data={"path": "/nowhere.jsonl"})
     slower = planner.replan(gone, model, plan, slowness=(1, 3))
     assert slower.layout.batching == plan.layout.batching and slower.cuts > plan.cuts
+
+
+def test_a_runs_times_give_its_step_again_where_the_limit_adds_microbatches(chats, tmp_path):
+    job = f"{chats} {PLAIN} schedule.microbatches=2 train.micro_batch_tokens=300"
+    config, model = settled(job)
+    plan = planner.make_plan(config, model, {})
+    layout = plan.layout
+    assert layout.schedule.microbatches > 2 * layout.batching.microbatches
+    measured = Measured(plan.unit_costs, (1.0, 1.0), layout.micro_batch_size, 1)
+    summary = {"format": 1, "measured": measured.to_json(config, model, layout)}
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
+    again = planned(f"{job} partition=profile partition.from_run={tmp_path}")
+    assert again.predicted.step_s == pytest.approx(plan.predicted.step_s, rel=1e-3)
 
 
 def test_a_stored_plan_is_not_used_for_rows_or_for_longer_documents(chats, tmp_path):

@@ -7,11 +7,14 @@ import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from trainer import console
 from trainer.cli import arguments
 from trainer.errors import InputError, StagewiseError
+
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
 
 _FIRST_RANK_S = 3
 _LOCAL_RANK_FLAGS = ("--local_rank=", "--local-rank=")  # a launcher's; the environment has it too
@@ -54,7 +57,8 @@ def _dispatch(words: list[str]) -> int:
     from trainer.config.request import Request
 
     presets = Presets(options.config_dir, options.config_name or PRIMARY)
-    request = Request(tuple(options.overrides), presets, options.earlier, options.multirun)
+    overrides = tuple(options.overrides)
+    request = Request(overrides, presets, options.earlier, options.multirun, _has_examples)
     if options.help:
         print(f"{arguments.config_parser().format_help()}\n{inspection.reference(presets)}")
     elif options.cfg:
@@ -68,6 +72,12 @@ def _dispatch(words: list[str]) -> int:
             _check_sweep(options.command, request.typed())
         return import_module(module).execute(request, options)
     return 0
+
+
+def _has_examples(config: "Config") -> bool:
+    from trainer.data.peeking import has_examples  # few commands need the data's imports
+
+    return has_examples(config)
 
 
 def _check_sweep(command: str, overrides: str) -> None:

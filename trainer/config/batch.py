@@ -17,9 +17,7 @@ _SIZE = "train.micro_batch_size"
 _COUNT = "schedule.microbatches"
 
 
-def outdated_batch_keys(
-    below: Values, given: Values, dp: object, has_examples: bool = False
-) -> set[str]:
+def outdated_batch_keys(below: Values, given: Values, dp: object, has_examples: bool) -> set[str]:
     """The inherited numbers that give way when a later source sets one of them, or the mesh.
 
     The global batch decides the mathematics, so it is the last to go.

@@ -3,7 +3,7 @@
 import copy
 import shlex
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,9 +25,10 @@ class Request:
     presets: Presets = Presets()
     earlier: Path | None = None
     multirun: bool = False
+    has_examples: Callable[[Config], bool] | None = None  # this package cannot look at the data
 
     def compose(self, more: Sequence[str] = ()) -> Config:
-        return compose([*self.overrides, *more], self.presets, self.earlier)
+        return compose([*self.overrides, *more], self.presets, self.earlier, self.has_examples)
 
     def typed(self) -> str:
         return shlex.join(self.overrides)
