@@ -15,12 +15,20 @@ MEMORY = ("none", "selective", "recompute")
 
 
 @pytest.fixture(scope="module")
+def texts(tmp_path_factory):
+    """Short documents of many lengths, several to a row."""
+    path = tmp_path_factory.mktemp("texts") / "texts.jsonl"
+    path.write_text("".join(f'{{"text": "{"a" * (n % 5 + 1)}{n**2}"}}\n' for n in range(200)))
+    return f"data.path={path}"
+
+
+@pytest.fixture(scope="module")
 def chats(tmp_path_factory):
-    """Short documents of many lengths, which leave padding in their rows."""
+    """The same as chats, which leave padding in their rows."""
     path = tmp_path_factory.mktemp("chats") / "chats.jsonl"
     rows = (f'{{"prompt": "{"a" * (n % 5 + 1)}", "completion": "{n**2}"}}\n' for n in range(200))
     path.write_text("".join(rows))
-    return f"data.path={path}"
+    return f"data.path={path} data.document_mask=false"
 
 
 @pytest.mark.parametrize("row", range(len(NAMES)))
@@ -128,8 +136,8 @@ def test_a_planted_fault_is_caught_in_bf16(pool, fault, quantity):
 
 
 @pytest.mark.parametrize("row", range(len(NAMES)))
-def test_cp_under_every_schedule(pool, chats, row):
-    options = f"memory={MEMORY[row % 3]} train.precision={PRECISIONS[row % 2]} {chats * (row > 2)}"
+def test_cp_under_every_schedule(pool, texts, row):
+    options = f"memory={MEMORY[row % 3]} train.precision={PRECISIONS[row % 2]} {texts * (row > 2)}"
     assert_matches(pool(4), f"mesh.pp=2 mesh.cp=2 model.layers=2 schedule={NAMES[row]} {options}")
 
 
@@ -137,13 +145,13 @@ def test_cp_under_every_schedule(pool, chats, row):
     "options",
     [
         "mesh.cp=4 model.kv_heads=2 model.family=qwen3 model.dropout=0.1",
-        "mesh.cp=2 mesh.tp=2 model.kv_heads=1 model.family=mistral model.sliding_window=5 CHATS",
+        "mesh.cp=2 mesh.tp=2 model.kv_heads=1 model.family=mistral model.sliding_window=5 TEXTS",
         "mesh.cp=2 mesh.tp=2 mesh.sequence_parallel=false model.family=gpt2 model.dropout=0.1",
-        "mesh.cp=2 mesh.dp=2 model.attention=unfused memory=selective lora.rank=2 CHATS",
+        "mesh.cp=2 mesh.dp=2 model.attention=unfused memory=selective lora.rank=2 TEXTS",
     ],
 )
-def test_cp_with_the_rest(pool, chats, options):
-    assert_matches(pool(4), f"mesh.pp=1 model.layers=2 {options.replace('CHATS', chats)}")
+def test_cp_with_the_rest(pool, texts, options):
+    assert_matches(pool(4), f"mesh.pp=1 model.layers=2 {options.replace('TEXTS', texts)}")
 
 
 def in_small_pieces(world, overrides):

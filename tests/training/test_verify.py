@@ -62,9 +62,10 @@ def model_of(tmp_path_factory):
 
 
 def chats(folder, *answers):
+    """Only in rows are chats padded."""
     path = folder / "chats.jsonl"
     path.write_text("".join(f'{{"prompt": "Why?", "completion": "{a}"}}\n' for a in answers))
-    return f"data.path={path} model.router_loss=0.5"
+    return f"data.path={path} data.document_mask=false model.router_loss=0.5"
 
 
 def _planned(world, overrides):
