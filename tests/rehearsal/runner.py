@@ -38,6 +38,7 @@ def _serve(shim, pipe):
     if shim:
         ctypes.CDLL(shim)
     rank = importlib.import_module("tests.rehearsal.rank")
+    importlib.import_module("trainer.backends.transformers.backend")  # or many forks would
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     while True:
         name, args = pipe.recv()

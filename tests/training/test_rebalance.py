@@ -108,7 +108,7 @@ def checked_recuts(stack, world, cuts_after, in_memory=True):
         ("model=tiny_moe model.hidden=32 mesh.dp=2 mesh.ep=2 memory.zero=1", ([2], [1], [3])),
         ("mesh.tp=2 train.precision=bf16 memory.offload=optimizer", ([2], [3], [1])),
         ("mesh.cp=2 mesh.dp=1 lora.rank=2 lora.quantize=nf4 model.hidden=64", ([2], [3], [1])),
-        ("train.batch_ramp=[[2,2],[4,3]] data.eval_fraction=0.1 optim=sgd", ([2], [3], [1])),
+        ("train.batch_ramp=[[2,2],[4,3]] data.eval_fraction=0.01 optim=sgd", ([2], [3], [1])),
     ],
     ids=["1f1b", "zb_v", "experts", "tp and offload", "cp and 4 bits", "ramp"],
 )

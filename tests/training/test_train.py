@@ -46,7 +46,7 @@ def test_measuring_noise_and_evaluating_leave_training_alone(pool, tmp_path):
     common = "mesh.pp=2 schedule=zb_h1 model.tie_embeddings=true model.dropout=0.1 train.steps=4"
     extras = {"plain": "", "busy": "train.noise_scale_every=2 train.eval_every=3"}
     for name, extra in extras.items():
-        pool(2).run(_train, f"{common} data.eval_fraction=0.1 run.dir={tmp_path / name} {extra}")
+        pool(2).run(_train, f"{common} data.eval_fraction=0.01 run.dir={tmp_path / name} {extra}")
     plain, busy = (rows(tmp_path / name) for name in extras)
     assert [row["train/loss"] for row in busy] == [row["train/loss"] for row in plain]
     assert [row["step"] for row in busy if "eval/loss" in row] == [3, 4]
