@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+from collections import Counter
 
 import pytest
 
@@ -30,6 +31,11 @@ QUICK = (
     *("checkpoint/test_export.", "training/test_train", "training/test_verify"),
     *("tracking/test_metrics", "report/test_command", "report/test_formats"),
 )
+# These have few tests and take long. Started late, one would leave the other worker idle.
+LONG = (
+    *("benchmarks/", "engine/test_compiling", "launch/test_hangup", "launch/test_two_hosts"),
+    *("test_packaging", "test_walkthroughs", "transformers_backend/test_experts"),
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,6 +43,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(QUICK):
             item.add_marker("quick")
+    counts = Counter(item.path for item in items)
+
+    def longest_first(item):
+        return not item.nodeid.removeprefix("tests/").startswith(LONG), -counts[item.path]
+
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=longest_first)
 
 
 def pytest_configure(config):
@@ -69,7 +82,7 @@ def _cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pool():
     """`pool(n).run(function, *args)` calls `function(world, *args)` on n ranks."""
-    start_forkserver()  # before a test has changed the environment
+    start_forkserver("tests.preloaded_for_tests")  # before a test has changed the environment
     pools = {}
     yield lambda size, device="cpu": pools.setdefault((size, device), Ranks(size, device))
     for ranks in pools.values():

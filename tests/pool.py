@@ -1,8 +1,10 @@
 """Long-lived ranks that run many cases, since a fresh DeepSpeed process costs seconds."""
 
+import gc
 import multiprocessing
 import os
 import socket
+import sys
 import time
 import traceback
 from multiprocessing import forkserver
@@ -17,15 +19,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start_forkserver():
-    """All later CPU ranks get the environment that this process has at the first call."""
-    forkserver.set_forkserver_preload(["tests.preloaded"])
+def start_forkserver(preloaded="tests.preloaded"):
+    """The first call decides the imports and the environment of all later CPU ranks."""
+    forkserver.set_forkserver_preload([preloaded])
     forkserver.ensure_running()
 
 
 def _serve(rank, size, port, device, pipe):
-    import gc
-
     from trainer.engine.startup import join
 
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
@@ -33,6 +33,7 @@ def _serve(rank, size, port, device, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     world = join(device, DEADLINE_S)
+    modules = len(sys.modules)
     while True:
         try:
             function, args, environment, folder = pipe.recv()
@@ -47,6 +48,9 @@ def _serve(rank, size, port, device, pipe):
             continue
         world.barrier()
         gc.collect()
+        if len(sys.modules) > modules:  # each later collection would go through all new imports
+            modules = len(sys.modules)
+            gc.freeze()
 
 
 class Ranks:

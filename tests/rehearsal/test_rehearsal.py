@@ -73,7 +73,10 @@ def rehearse_plan(runner, config, model, plan, stages=None, plant=None):
 
 @pytest.mark.parametrize("options", [f"schedule={n} {BY_SCHEDULE[n]}" for n in NAMES] + OTHERS)
 def test_a_step_stays_on_the_device_never_waits_and_fits_its_plan(runner, options):
-    assert [faults for faults, _ in rehearse(runner, f"{SHORT} {options}")] == [[], [], []]
+    """A middle stage runs the same layers, and differs only in the schedule's transfers."""
+    stages = [0, 2] if options in OTHERS else [0, 1, 2]
+    found = rehearse(runner, f"{SHORT} {options}", stages)
+    assert [faults for faults, _ in found] == [[] for _ in stages]
 
 
 @pytest.mark.parametrize(
