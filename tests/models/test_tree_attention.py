@@ -66,7 +66,7 @@ def varlen_stand_in(from_lower_right=True):
 
 
 @pytest.fixture
-def as_on_cuda():
+def as_on_cuda(monkeypatch):
     """Installs a `varlen_attn`, and returns the number of keys in each later call of a kernel."""
     with ExitStack() as stack:
 
@@ -86,8 +86,9 @@ def as_on_cuda():
             stack.enter_context(patch.object(torch.Tensor, "is_cuda", property(lambda _: True)))
             stack.enter_context(patch.object(torch.Tensor, "is_cpu", property(lambda _: False)))
             stack.enter_context(patch("torch.cuda.get_device_capability", lambda _: (8, 0)))
-            stack.enter_context(patch.object(kernels, "varlen_attn", counted_varlen))
-            stack.enter_context(patch.object(F, "scaled_dot_product_attention", counted_sdpa))
+            # A test patches these again, and only one `monkeypatch` undoes both in order.
+            monkeypatch.setattr(kernels, "varlen_attn", counted_varlen)
+            monkeypatch.setattr(F, "scaled_dot_product_attention", counted_sdpa)
             for cached in flash.choose, kernels.varlen_serves_chains:
                 cached.cache_clear()
                 stack.callback(cached.cache_clear)
