@@ -8,7 +8,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from benchmarks.architectures import examine
 from tests.transformers_backend import tiny
-from trainer.backends.transformers import check
+from trainer.backends.transformers.selfcheck import check
 from trainer.config.compose import compose
 from trainer.errors import InputError
 from trainer.training.describe import describe

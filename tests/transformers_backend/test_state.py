@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from benchmarks.architectures import on_two_stages
 from tests.transformers_backend import tiny
 from tests.transformers_backend.test_settling import edited
-from trainer.backends.transformers.trial import oracle
+from trainer.backends.transformers.selfcheck.trial import oracle
 from trainer.backends.transformers.weights import LibraryWeights
 from trainer.config.compose import compose
 from trainer.data.sequences import IGNORED, Sequences

@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from benchmarks.architectures import on_a_tree
 from tests.transformers_backend import tiny
-from trainer.backends.transformers.check import self_check
+from trainer.backends.transformers.selfcheck.check import self_check
 from trainer.backends.transformers.skeleton import skeleton
 from trainer.backends.transformers.weights import LibraryWeights
 from trainer.config.compose import compose

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from trainer.backends.transformers.shrink import shrunken
+from trainer.backends.transformers.selfcheck.shrink import shrunken
 from trainer.backends.transformers.skeleton import (
     cleaned,
     layers_of,

@@ -124,7 +124,7 @@ def plain_model(
     loss = PLAIN_LOSSES[config.loss.kind] if model.backend.supports_losses else None
     routing = routing or plain.Routing()
     if model.library:
-        from trainer.backends.transformers.trial import oracle
+        from trainer.backends.transformers.selfcheck.trial import oracle
 
         return Oracle(oracle(model.library, DTYPES[precision], routing).scores, loss), fresh
     units: list[plain.PlainUnit] = [partial(plain.emulated_unit, model.hidden)] * len(model.units)

@@ -12,7 +12,6 @@ import torch
 import transformers
 
 from trainer import __version__
-from trainer.backends.transformers.check import Verdict, self_check
 from trainer.backends.transformers.dequantize import check_quantization
 from trainer.backends.transformers.probe import outline
 from trainer.backends.transformers.routers import (
@@ -20,7 +19,8 @@ from trainer.backends.transformers.routers import (
     refuse_unbalanced,
     with_needed_loss,
 )
-from trainer.backends.transformers.shrink import mapped
+from trainer.backends.transformers.selfcheck.check import Verdict, self_check
+from trainer.backends.transformers.selfcheck.shrink import mapped
 from trainer.backends.transformers.skeleton import (
     Json,
     Refused,

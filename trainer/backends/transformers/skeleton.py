@@ -12,8 +12,8 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
-from trainer.backends.transformers import attention as own_attention
 from trainer.backends.transformers.dtypes import raise_to_fp32
+from trainer.backends.transformers.mixing import attention as own_attention
 from trainer.backends.transformers.state import keep_calls_apart, switch_off_state
 
 Json = dict[str, Any]

@@ -19,8 +19,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trainer.backends.transformers import attention
 from trainer.backends.transformers.experts import SparseLayer, call_experts
+from trainer.backends.transformers.mixing import attention
 from trainer.backends.transformers.mixtures import mixtures_in
 from trainer.backends.transformers.quantized import stashing_packed, with_values
 from trainer.backends.transformers.skeleton import layers_of, skeleton, stored_tensors

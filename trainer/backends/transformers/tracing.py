@@ -16,8 +16,8 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.flop_counter import flop_registry
 
 from trainer.backends.tracing import GROUPED_MM, Operation, Tracer, grouped_flops
-from trainer.backends.transformers import attention
 from trainer.backends.transformers.experts import SparseLayer
+from trainer.backends.transformers.mixing import attention
 from trainer.backends.transformers.mixtures import Mixture
 from trainer.backends.transformers.split import Split
 from trainer.backends.transformers.units import LibraryUnit, head_piece

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.backends.transformers import attention
+from trainer.backends.transformers.mixing import attention
 from trainer.backends.transformers.mixtures import mixtures_in
 from trainer.backends.transformers.probe import ProbeResult
 from trainer.backends.transformers.skeleton import layers_of, model_class, skeleton, stored_tensors

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from trainer.backends.transformers.probe import ProbeResult
+from trainer.backends.transformers.selfcheck.trial import SmallModel
 from trainer.backends.transformers.skeleton import Json, skeleton
 from trainer.backends.transformers.state import follows_length
-from trainer.backends.transformers.trial import SmallModel
 from trainer.data.documents import Document, Example
 from trainer.data.sequences import IGNORED, Sequences
 from trainer.data.tree.batching import Batching

@@ -10,12 +10,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from trainer.backends.transformers import attention
-from trainer.backends.transformers.hidden_state import first_fp32_layer
+from trainer.backends.transformers.mixing import attention
 from trainer.backends.transformers.mixtures import mixtures_in
 from trainer.backends.transformers.probe import one_document, outline, side_channel
 from trainer.backends.transformers.routers import examine_routers, find_biases
-from trainer.backends.transformers.shrink import shrunken, shrunken_for_trees
+from trainer.backends.transformers.selfcheck.hidden_state import first_fp32_layer
+from trainer.backends.transformers.selfcheck.shrink import shrunken, shrunken_for_trees
+from trainer.backends.transformers.selfcheck.tree_check import (
+    LONGEST,
+    tree_verdict,
+    unpacked_verdict,
+)
+from trainer.backends.transformers.selfcheck.trial import SmallModel
 from trainer.backends.transformers.skeleton import (
     Json,
     Refused,
@@ -26,8 +32,6 @@ from trainer.backends.transformers.skeleton import (
 )
 from trainer.backends.transformers.split import Split
 from trainer.backends.transformers.state import follows_length
-from trainer.backends.transformers.tree_check import LONGEST, tree_verdict, unpacked_verdict
-from trainer.backends.transformers.trial import SmallModel
 from trainer.backends.transformers.units import seed_document
 from trainer.data.sequences import IGNORED, Sequences
 from trainer.models.blocks.library import LibraryModel

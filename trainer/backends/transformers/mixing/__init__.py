@@ -1,0 +1,1 @@
+"""Takes over the functions by which a model mixes tokens, so that they follow documents."""
