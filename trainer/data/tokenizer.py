@@ -22,7 +22,7 @@ from trainer.data.store import cache
 from trainer.data.store.entries import READER_VERSION, digest_of
 from trainer.data.tokenizer_files import FAST, settings
 from trainer.errors import InputError
-from trainer.hub.files import files_source, source_key
+from trainer.hub.files import files_source, source_key, text_settings
 
 if TYPE_CHECKING:
     import tokenizers
@@ -38,7 +38,7 @@ class Bytes:
 
     name = digest = files_digest = pipeline_digest = "bytes"
     size = 256
-    eos_id = None
+    eos_id = pad_id = None
     adds_space = starts_with_space = False
 
     def __init__(self) -> None:
@@ -191,6 +191,17 @@ class HuggingFace:
         return self._backend.token_to_id(text) if text else None
 
     @cached_property
+    def pad_token(self) -> str | None:
+        """What a reward model pads with: its own, that of the model's config, or else its EOS."""
+        stated = text_settings(settings(self.files, "config.json")).get("pad_token_id")
+        of_model = self.added_tokens.get(stated) if type(stated) is int else None
+        return self.named_tokens.get("pad_token") or of_model or self.named_tokens.get("eos_token")
+
+    @property
+    def pad_id(self) -> int | None:
+        return self._backend.token_to_id(self.pad_token) if self.pad_token else None
+
+    @cached_property
     def size(self) -> int:
         return int(max(self._backend.get_vocab().values())) + 1
 
@@ -282,10 +293,13 @@ def vocabulary_advice(model: ModelConfig, tokenizer: Tokenizer, largest_id: int)
     return f"Set model.vocab={size}, or {other}"
 
 
-def save_tokenizer(config: Config, folder: Path, templates: dict[str, str] | None = None) -> None:
+def save_tokenizer(
+    config: Config, folder: Path, templates: dict[str, str] | None = None, pads: bool = False
+) -> None:
     """Write the tokenizer as transformers loads it, or nothing for bytes.
 
     `templates` holds the text of the chat templates, and is by default those of the config.
+    If it `pads`, it gets a pad token where it has none.
     """
     tokenizer = load_tokenizer(config, all_files=True)
     if isinstance(tokenizer, Bytes):
@@ -294,6 +308,8 @@ def save_tokenizer(config: Config, folder: Path, templates: dict[str, str] | Non
         templates = tokenizer_files.chat_templates(config.data.chat_template, tokenizer.files)
     options = tokenizer_files.options(tokenizer.files) | tokenizer.named_tokens
     options.pop("auto_map", None)
+    if pads:
+        options["pad_token"] = tokenizer.pad_token
     # The generic class takes the pipeline as training had it; a model's class would rebuild it.
     options["tokenizer_class"] = "PreTrainedTokenizerFast"
     options["model_input_names"] = ["input_ids", "attention_mask"]
