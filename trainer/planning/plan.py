@@ -15,7 +15,7 @@ from trainer.planning.costs.table import UnitCost
 from trainer.planning.steps.sizes import StepSizes
 from trainer.runs.files import FORMAT, Json, as_json, parse
 from trainer.schedule import registry, transfers
-from trainer.schedule.actions import Action, ActionKind, ChunkCost, Program, Schedule
+from trainer.schedule.actions import NO_LEAD, Action, ActionKind, ChunkCost, Lead, Program, Schedule
 from trainer.schedule.checker import check, check_blocking
 from trainer.schedule.posting import posted_late
 from trainer.schedule.simulator import simulate
@@ -56,10 +56,16 @@ class Layout:
 
         Another number than the planned one gets the plain order, for which the search made room.
         """
-        old = self.schedule
-        if count == old.microbatches:
+        if count == self.schedule.microbatches:
             return self
-        schedule = registry.build(old.name, old.stages, count, old.chunks)
+        return self._with_schedule(registry.resized(self.schedule, count))
+
+    def with_lead(self, lead: Lead) -> "Layout":
+        """Return the layout with its schedule's plain order at another lead."""
+        led = replace(self.schedule, lead=lead)
+        return self._with_schedule(registry.resized(led, led.microbatches))
+
+    def _with_schedule(self, schedule: Schedule) -> "Layout":
         programs = transfers.programs(schedule, self.chunk_costs, self.transfer_s or 0.0)
         check(schedule, programs)
         return replace(self, schedule=schedule, programs=programs)
@@ -211,6 +217,7 @@ class Plan:
                 "bill": list(self.bill),
                 "compiled": layout.compiled,
                 "rated": list(self.rated),
+                **as_json({"lead": schedule.lead} if schedule.lead != NO_LEAD else {}),
                 **as_json({"batching": layout.batching, "steps": self.steps} if self.steps else {}),
             },
         }
@@ -249,9 +256,10 @@ def _read_layout(stored: Json) -> Layout:
     pp, tp, dp = (stored["mesh"][axis] for axis in ("pp", "tp", "dp"))
     cp, ep = (stored["mesh"].get(axis, 1) for axis in ("cp", "ep"))
     mesh = Mesh(pp=pp, tp=tp, dp=dp, sequence_parallel=stored["sequence_parallel"], cp=cp, ep=ep)
-    schedule = registry.build(stored["schedule"], mesh.pp, stored["microbatches"], stored["chunks"])
+    shape = stored["schedule"], mesh.pp, stored["microbatches"], stored["chunks"]
+    schedule = registry.build(*shape, lead=parse(Lead, detail.get("lead", {})))
     if order := tuple(tuple(map(_action, line.split())) for line in detail["order"]):
-        schedule = Schedule(schedule.name, schedule.microbatches, schedule.placement, order)
+        schedule = replace(schedule, actions=order)
     costs = parse(tuple[ChunkCost, ...], detail["chunk_costs_s"])
     transfer_s = tuple(detail["transfer_s"])
     return Layout(

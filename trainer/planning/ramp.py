@@ -13,6 +13,7 @@ from trainer.planning.search.assemble import assemble
 from trainer.planning.search.trial import Candidate, StageLoad, Trial
 from trainer.schedule import registry
 from trainer.schedule.actions import ChunkCost
+from trainer.schedule.fitting import fit
 
 _ROUNDING = 1 + 1e-9
 
@@ -28,10 +29,8 @@ def with_batch(config: Config, model: ModelSpec, plan: Plan, size: int) -> Plan:
     config = replace(config, train=replace(config.train, batch_ramp=[]))
     work = Workload.of_plan(config, model, plan, growth=size / layout.global_batch_size)
     count = work.steps.sizes.microbatches if work.steps else round(size / work.size / work.mesh.dp)
-    old = layout.schedule
-    shape = old.name, old.stages, count, old.chunks
-    plain = registry.build(*shape)
-    fitted = registry.build(*shape, plan.chunk_costs, plan.transfer_s) if plan.fitted else plain
+    plain = registry.resized(layout.schedule, count)
+    fitted = fit(plain, plan.chunk_costs, plan.transfer_s) if plan.fitted else plain
     candidate = _candidate(plan, Trial(work, fitted, fitted=fitted != plain))
     # The search made room for the plain order only.
     if any(

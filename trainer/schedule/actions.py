@@ -21,11 +21,26 @@ class Action(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Lead:
+    """How many more forwards run ahead of the backwards than in a schedule's plain order."""
+
+    trunks: int = 0  # on every chunk: the most open trunks that a microbatch may read
+    # For each chunk boundary, how many more the chunks before it run. Empty stands for all 0.
+    links: tuple[int, ...] = ()
+
+
+NO_LEAD = Lead()
+
+
+@dataclass(frozen=True)
 class Schedule:
     name: str
     microbatches: int
     placement: tuple[int, ...]  # the stage of each chunk
     actions: tuple[tuple[Action, ...], ...]  # per stage, in order
+    lead: Lead = NO_LEAD
+    # The trunks that the backwards are numbered for, as in `trunks.py`. Empty stands for none.
+    parents: tuple[int, ...] = ()
 
     @property
     def stages(self) -> int:

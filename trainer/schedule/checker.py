@@ -20,6 +20,10 @@ _NEXT = {"": "F", "F": "BI", "FI": "W", "FB": "", "FIW": ""}
 def check(schedule: Schedule, programs: Sequence[Program]) -> None:
     """Raise ScheduleError unless the step ends, even if every transfer blocks its whole rank."""
     _check_actions(schedule)
+    if schedule.parents:
+        _check_trunks(schedule)
+    elif schedule.lead.trunks:
+        _check_lead(schedule)
     transfers = [transfer for _, _, transfer in Graph(schedule).transfers()]
     if len(programs) != schedule.stages:
         raise ScheduleError(f"There are {len(programs)} programs for {schedule.stages} stages.")
@@ -64,6 +68,37 @@ def _check_actions(schedule: Schedule) -> None:
             if _NEXT[past]:
                 action = Action("F" if not past else "B" if past == "F" else "W", chunk, n)
                 raise _fault(schedule, placement[chunk], action, "is missing")
+
+
+def _check_trunks(schedule: Schedule) -> None:
+    """A trunk's forward lends what its descendants read, and its backward needs their gradients."""
+    for stage, order in enumerate(schedule.actions):
+        done: set[tuple[bool, int, int]] = set()  # by direction, chunk and microbatch
+        for action in order:
+            kind, chunk, n = action
+            trunk = schedule.parents[n]
+            if kind == "F" and trunk >= 0 and (True, chunk, trunk) not in done:
+                raise _fault(schedule, stage, action, f"comes before the F of its trunk {trunk}")
+            if kind in "BI" and (False, chunk, trunk) in done:
+                early = action._replace(microbatch=trunk)
+                raise _fault(schedule, stage, early, f"comes before that of its descendant {n}")
+            done.add((kind == "F", chunk, n))
+
+
+def _check_lead(schedule: Schedule) -> None:
+    """The order must still work when its backwards are numbered for any forest within its lead."""
+    lead = schedule.lead.trunks
+    for stage, order in enumerate(schedule.actions):
+        forwards = [0] * len(schedule.placement)
+        backwards = [0] * len(schedule.placement)
+        for action in (action for action in order if action.kind != "W"):
+            kind, chunk, n = action
+            counts = forwards if kind == "F" else backwards
+            if n != counts[chunk]:
+                raise _fault(schedule, stage, action, "is out of turn, which trunks do not allow")
+            if kind != "F" and forwards[chunk] < min(n + 1 + lead, schedule.microbatches):
+                raise _fault(schedule, stage, action, f"is too early for {lead} open trunks")
+            counts[chunk] += 1
 
 
 def _check_program(

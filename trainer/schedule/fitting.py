@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from trainer.schedule.actions import Action, ActionKind, ChunkCost, Schedule
+from trainer.schedule.actions import NO_LEAD, Action, ActionKind, ChunkCost, Schedule
 from trainer.schedule.graph import Graph, delays_s
 
 
@@ -44,7 +44,7 @@ def fit(
         for cost in costs
         for time, first in zip(cost, costs[0], strict=True)
     )
-    if equal or not policies:
+    if (equal and plain.lead == NO_LEAD) or not policies:
         return plain
     best = plain
     best_s = Graph(plain).span_s(costs, transfer_s) * (1 - _LEAST_GAIN)
@@ -78,9 +78,11 @@ class _Play:
             for s in stages
         ]
         self.room = list(room)
-        # A stage's first chunk leaves a place for its second, so the oldest microbatch always
-        # gets through.
-        self.first_room = [places - (plain.chunks - 1) for places in room]
+        self.microbatches = plain.microbatches
+        # So many forwards come before the oldest backward.
+        self.least_ahead = min(1 + plain.lead.trunks, plain.microbatches)
+        # A stage's first chunk leaves places for its second, so those always get through.
+        self.first_room = [places - (plain.chunks - 1) * self.least_ahead for places in room]
         self.arrivals: dict[str, list[list[float]]] = {k: [[] for _ in costs] for k in "FI"}
         self.arrivals["F"][0] = [0.0] * plain.microbatches
         self.done = {kind: [0] * len(costs) for kind in "FIW"}
@@ -106,7 +108,8 @@ class _Play:
                 continue
             if kind == "F":
                 most = self.first_room[stage]
-                if first and n - self.done["I"][chunk] >= max(1, most - self.policy.taper * stage):
+                ahead = max(self.least_ahead, most - self.policy.taper * stage)
+                if first and n - self.done["I"][chunk] >= ahead:
                     continue
                 if not self.room[stage] or (first and n - self.done["W"][chunk] >= most):
                     if owed and arrivals[n] <= now:
@@ -129,8 +132,10 @@ class _Play:
             self.room[stage] -= 1
             if chunk + 1 < len(self.placement):
                 self._deliver("F", chunk + 1, end + self.delays[chunk])
-            else:
-                self._deliver("I", chunk, end)
+            elif n + 1 >= self.least_ahead:
+                is_last = n + 1 == self.microbatches
+                for _ in range(self.least_ahead if is_last else 1):
+                    self._deliver("I", chunk, end)
         elif kind == "I":
             self.owed[stage].append(Action("W", chunk, n))
             if chunk:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from trainer.errors import InputError
-from trainer.schedule.actions import ChunkCost, Schedule
+from trainer.schedule.actions import NO_LEAD, ChunkCost, Lead, Schedule
 from trainer.schedule.fitting import fit
+from trainer.schedule.leads import led
 from trainer.schedule.orders.gpipe import gpipe
 from trainer.schedule.orders.interleaved import interleaved
 from trainer.schedule.orders.one_f_one_b import one_f_one_b
@@ -38,6 +39,7 @@ def build(
     chunks: int | None = None,
     costs: Sequence[ChunkCost] | None = None,
     transfer_s: float | Sequence[float] = 0.0,
+    lead: Lead = NO_LEAD,
 ) -> Schedule:
     """The named schedule. Given `costs`, a zero-bubble order is fitted to them."""
     if name not in KINDS:
@@ -48,5 +50,14 @@ def build(
             f"schedule.chunks={chunks} does not go with schedule={name}, which has {kind.chunks} "
             "per stage. Leave it out, or use schedule=interleaved."
         )
-    plain = kind.order(stages, microbatches, chunks or kind.chunks or 2)
+
+    def order(count: int) -> Schedule:
+        return kind.order(stages, count, chunks or kind.chunks or 2)
+
+    plain = order(microbatches) if lead == NO_LEAD else led(order, microbatches, lead)
     return fit(plain, costs, transfer_s) if costs and kind.fitted else plain
+
+
+def resized(schedule: Schedule, microbatches: int) -> Schedule:
+    """The plain order of the same kind and lead, for so many microbatches."""
+    return build(schedule.name, schedule.stages, microbatches, schedule.chunks, lead=schedule.lead)

@@ -15,6 +15,7 @@ from trainer.planning.search.partition import Bounds
 from trainer.planning.search.trial import Candidate, StageLoad, Trial
 from trainer.schedule import registry
 from trainer.schedule.actions import SENDS_IN_FLIGHT
+from trainer.schedule.fitting import fit
 
 # Up to this many actions, an option is cheap enough to try in full even if it looks poor.
 FEW_ACTIONS = 2_000
@@ -216,15 +217,8 @@ class CutSearch:
     def _fit(self, bounds: Bounds) -> Candidate:
         if bounds not in self._fitted:
             plain = self._seen[bounds]
-            option = self.option
-            schedule = registry.build(
-                option.schedule,
-                self.work.mesh.pp,
-                option.microbatches,
-                option.chunks,
-                self.trial.candidate(bounds).costs,
-                self.trial.transfer_s,
-            )
+            costs = self.trial.candidate(bounds).costs
+            schedule = fit(self.trial.schedule, costs, self.trial.transfer_s)
             self._fitted[bounds] = plain
             if schedule != self.trial.schedule:
                 fitted = Trial(self.work, schedule, fitted=True).candidate(bounds)

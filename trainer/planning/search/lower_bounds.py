@@ -8,6 +8,7 @@ import numpy as np
 
 from trainer.planning.costs.workload import Workload
 from trainer.planning.search.options import Option
+from trainer.schedule.actions import NO_LEAD
 
 _MODEL_STAGES = 8
 _MODEL_MICROBATCHES = 32
@@ -84,7 +85,9 @@ def least_budget_bytes(work: Workload, option: Option) -> float:
 def _needs(work: Workload, option: Option) -> list[np.ndarray]:
     """For each stage and each way to recompute, the bytes it would stash if it held all layers."""
     sizes = np.array([(s.kept, s.pending) for s in work.stashes.all_layers(work.modes)])
-    stages = _held(option._replace(micro_batch_size=1), work.mesh.pp)
+    stages = _held(option._replace(micro_batch_size=1, lead=NO_LEAD), work.mesh.pp)
+    if trunks := option.lead.trunks:
+        stages = [np.minimum(held + (trunks, 0), option.microbatches) for held in stages]
     return [(held @ sizes.T).max(axis=0) for held in stages]
 
 

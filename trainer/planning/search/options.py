@@ -18,7 +18,7 @@ from trainer.planning.search.partition import Bounds, uniform
 from trainer.planning.steps.batching import open_counts
 from trainer.planning.steps.sample import sample_of
 from trainer.schedule import registry
-from trainer.schedule.actions import Schedule
+from trainer.schedule.actions import NO_LEAD, Lead, Schedule
 
 _CHUNKS = (2, 3, 4)
 PLAINEST = "1f1b"
@@ -29,9 +29,10 @@ class Option(NamedTuple):
     chunks: int
     microbatches: int
     micro_batch_size: float  # for examples, the mean
+    lead: Lead = NO_LEAD
 
     def build(self, stages: int) -> Schedule:
-        return registry.build(self.schedule, stages, self.microbatches, self.chunks)
+        return registry.build(self.schedule, stages, self.microbatches, self.chunks, lead=self.lead)
 
     def shape(self, stages: int) -> "ScheduleShape":
         return _shape(self.schedule, stages, self.chunks)

@@ -122,10 +122,7 @@ class Trial:
         # Every batch size of a ramp must fit, and fewer microbatches can stash more: interleaving
         # 7 on 4 stages holds all 7, where 8 pass in two groups of 4.
         counts = workload.other_counts(schedule.name) - {schedule.microbatches}
-        self._others = [
-            registry.build(schedule.name, schedule.stages, count, schedule.chunks)
-            for count in sorted(counts)
-        ]
+        self._others = [registry.resized(schedule, count) for count in sorted(counts)]
         for own in (schedule, *self._others):
             self._walk(own.actions)
 

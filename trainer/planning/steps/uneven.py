@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.schedule import registry
+from trainer.schedule.actions import Lead
 from trainer.schedule.graph import Graph, delays_s
 
 
@@ -58,7 +59,9 @@ def mean_span_s(
     for count, group in groupby(sorted(steps, key=np.shape), key=lambda step: step.shape[2]):
         own = graph
         if count != schedule.microbatches:
-            own = _plain_graph(schedule.name, schedule.stages, count, schedule.chunks)
+            own = _plain_graph(
+                schedule.name, schedule.stages, count, schedule.chunks, schedule.lead
+            )
         added_s = np.einsum("cpk,skrm->cmpsr", slopes_s, np.array(list(group)) - 1)
         uneven_s = np.maximum(0.0, times_s[:, None, :, None, None] + added_s)
         spans_s += uneven_span_s(own, uneven_s, transfer_s, np.maximum).max(axis=1).tolist()
@@ -66,5 +69,5 @@ def mean_span_s(
 
 
 @lru_cache(maxsize=32)
-def _plain_graph(name: str, stages: int, microbatches: int, chunks: int) -> Graph:
-    return Graph(registry.build(name, stages, microbatches, chunks))
+def _plain_graph(name: str, stages: int, microbatches: int, chunks: int, lead: Lead) -> Graph:
+    return Graph(registry.build(name, stages, microbatches, chunks, lead=lead))
