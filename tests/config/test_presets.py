@@ -9,6 +9,8 @@ from trainer.training.describe import describe
 from trainer.training.preflight import preflight
 
 NEEDS = {
+    "loss=custom": "loss._target_=mine.loss",
+    "loss=distill": "loss.teacher=org/model",
     "model=hf": "model.pretrained=a",
     "model=custom": "model._target_=a.b",
     "partition=manual": "partition.cuts=[1]",

@@ -147,8 +147,25 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class LossConfig:
-    kind: str = key("cross_entropy", RESULT, choices=("cross_entropy",))
+    kind: str = key(
+        "cross_entropy",
+        PLAN,
+        choices=("cross_entropy", "dpo", "simpo", "reward", "grpo", "distill", "custom"),
+    )
     z_weight: float = key(0.0, RESULT, only="cross_entropy", zero=True)
+    beta: float | None = key(None, RESULT, only="dpo simpo", required="NUMBER")
+    sft_weight: float = key(0.0, RESULT, only="dpo", zero=True)
+    margin: float = key(0.5, RESULT, only="simpo", zero=True)
+    clip: list[float] = key([0.2, 0.2], RESULT, only="grpo", zero=True)  # below and above 1
+    teacher: str | None = key(
+        None, RESULT, only="distill", required="NAME_OR_FOLDER", action="reads"
+    )
+    top_k: int = key(64, PLAN, only="distill", most=2**24)
+    _target_: str | None = key(
+        None, RESULT, only="custom", required="MODULE.FUNCTION", action="imports and calls"
+    )
+    args: dict[str, Any] = key({}, RESULT, only="custom", secret=True, action="passes it")
+    columns: list[str] = key([], RESULT, only="custom")
 
 
 @dataclass(frozen=True)

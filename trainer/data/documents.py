@@ -1,7 +1,7 @@
 """Documents, and the examples that keep them together in one step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
 Counts = NDArray[np.int64]
+Columns = Mapping[str, np.ndarray]
 
 
 class Document(NamedTuple):
@@ -46,6 +47,9 @@ class Example:
     shared: Counts
     tails: Tokens  # end to end
     spans: Counts  # a row for each run of trained tokens: document, start and stop, by document
+    # What a loss reads beside the tokens. Both follow the documents as they were given.
+    columns: Columns = field(default_factory=dict)  # a value for each document, by its number
+    token_columns: Columns = field(default_factory=dict)  # a row for each trained token
 
     @classmethod
     def of(cls, documents: Sequence[Document]) -> "Example":
@@ -77,6 +81,33 @@ class Example:
             np.concatenate(tails),
             np.concatenate(spans),
         )
+
+    def with_columns(
+        self, columns: Columns | None = None, token_columns: Columns | None = None
+    ) -> "Example":
+        """Return the example with these columns beside those that it has."""
+        return replace(
+            self,
+            columns={**self.columns, **(columns or {})},
+            token_columns={**self.token_columns, **(token_columns or {})},
+        )
+
+    @cached_property
+    def trained_counts(self) -> Counts:
+        """The trained tokens of each document, by its number."""
+        owners = self.numbers[self.spans[:, 0]]
+        return np.bincount(owners, self.spans[:, 2] - self.spans[:, 1]).astype(np.int64)
+
+    def token_rows(self, numbers: Counts, positions: Counts) -> Counts:
+        """Return the rows in `token_columns` of trained tokens, given their documents."""
+        owners = self.numbers[self.spans[:, 0]]
+        given = np.argsort(owners, kind="stable")
+        _, starts, stops = self.spans[given].T
+        stride = self.lengths.max() + 1
+        span = np.searchsorted(
+            owners[given] * stride + stops, numbers * stride + positions, "right"
+        )
+        return np.cumsum(stops - starts)[span] - (stops[span] - positions)
 
     @property
     def size(self) -> int:

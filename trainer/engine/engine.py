@@ -160,7 +160,7 @@ class Engine(StagedEngine):
             self.world.barrier()
             return 0
         own_sequences = sum(bool(count) for batch in batches for count in batch.supervised)
-        targets = (batch.host_targets or batch.targets() for batch in batches)
+        targets = map(Batch.host_targets, batches)
         divisor, sequences = self._totals(
             self._divisor_share(targets), own_sequences if self._is_counting_rank else 0
         )

@@ -6,6 +6,7 @@ from trainer.losses.loss import Z_LOSS, Loss, Targets, Tensor
 
 class CrossEntropy(Loss):
     weight_depends_on = "nothing"
+    takes_rows = True
 
     def __init__(self, config: LossConfig) -> None:
         super().__init__(config)
@@ -14,6 +15,3 @@ class CrossEntropy(Loss):
 
     def sum(self, logprobs: Tensor, targets: Targets) -> Tensor:
         return -logprobs.sum()
-
-    def divisor(self, targets: Targets) -> Tensor:
-        return targets.supervised.sum()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainer.data.sequences import IGNORED, Sequences
 from trainer.data.tree.microbatch import TokenTree
-from trainer.losses.loss import Targets
+from trainer.losses.loss import Examples, Targets
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Batch:
     max_documents: int = 1  # of any replica in this microbatch, where that matters
     whole: "Batch | None" = None  # under cp, the microbatch of which this is a run of positions
     start: int = 0  # where that run starts
-    host_targets: Targets | None = None  # a copy that can be read without waiting for the device
+    host_rows: Targets | None = None  # a copy of the targets of rows
     tree: TokenTree | None = None  # on the host, and whole also under cp
     origins: Sequence[Origin] = ()  # of a tree's chains. Dropout's masks follow them
     _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -101,9 +101,15 @@ class Batch:
     def targets(self) -> Targets:
         """An entry for each of a row's tokens, or for each target of a whole tree's documents."""
         if self.tree is not None:
-            return self.derived(tree_targets).targets
+            return self.derived(tree_targets)
         documents = (self.positions.flatten() == 0).cumsum(0) - 1
         return Targets(self.labels.flatten() != IGNORED, documents)
+
+    def host_targets(self) -> Targets:
+        """A copy of `targets()` that can be read without waiting for the device."""
+        if self.tree is not None and not self.tokens.is_cpu:
+            return tree_targets(self.tree, torch.device("cpu"))
+        return self.host_rows or self.targets()
 
     @cached_property
     def unpadded(self) -> Tensor:
@@ -153,22 +159,21 @@ class Batch:
         return mask.bernoulli_(1 - dropout, generator=generator)
 
 
-class TreeTargets(NamedTuple):
-    """A shared token is a target once for each document that trains it. They are in its order."""
-
-    targets: Targets
-    tokens: Tensor  # each target's index in the microbatch
-
-
-def tree_targets(tree: TokenTree, device: torch.device) -> TreeTargets:
-    runs = np.array([(document, *run) for document, run in tree.trained_runs], np.int64)
-    documents, starts, stops = runs.reshape(-1, 3).T
-    lengths = stops - starts
-    tokens = np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
-    numbers = np.repeat(np.unique(documents, return_inverse=True)[1], lengths)
-    columns = to_device(np.stack([tokens, numbers])[:, np.argsort(tokens, kind="stable")], device)
-    supervised = torch.ones_like(columns[0], dtype=torch.bool)
-    return TreeTargets(Targets(supervised, columns[1]), columns[0])
+def tree_targets(tree: TokenTree, device: torch.device) -> Targets:
+    """They are in the order of `tree.targets`."""
+    origins = tree.targets
+    order = np.argsort(origins.documents, kind="stable")
+    lengths = np.bincount(origins.documents)
+    firsts = order[np.cumsum(lengths) - lengths]
+    sizes = np.unique(origins.examples[firsts], return_counts=True)[1]
+    indices = to_device(np.concatenate([origins.documents, order, firsts]), device)
+    documents, *lookups = indices.split([len(order), len(order), len(firsts)])
+    return Targets(
+        supervised=torch.ones_like(documents, dtype=torch.bool),
+        documents=documents,
+        columns={name: to_device(values, device) for name, values in origins.columns.items()},
+        examples=Examples(sizes.tolist(), lengths.tolist(), *lookups),
+    )
 
 
 def tree_batch(
@@ -185,7 +190,6 @@ def tree_batch(
         documents=Documents(np.diff(edges).tolist(), to_device(edges, device)),
         dropout_seed=dropout_seed,
         supervised=supervised.astype(int).tolist(),
-        host_targets=tree_targets(tree, torch.device("cpu")).targets,
         tree=tree,
         origins=[Origin(*chain) for chain in np.column_stack(chains).tolist() if chain[2]],
     )
@@ -217,8 +221,6 @@ def microbatches(
         columns = (is_target[start : start + size], np.cumsum(positions == 0) - 1)
         on_host = Targets(*(torch.from_numpy(column.ravel()) for column in columns))
         batches.append(
-            Batch(
-                own[0], own[1], own[2], documents, dropout_seed, at, targets, host_targets=on_host
-            )
+            Batch(own[0], own[1], own[2], documents, dropout_seed, at, targets, host_rows=on_host)
         )
     return batches

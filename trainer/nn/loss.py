@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from trainer.data.tree.microbatch import TokenTree
-from trainer.losses.loss import Z_LOSS, Loss, Targets
-from trainer.nn.batch import Batch, to_device, tree_targets
+from trainer.losses.loss import Z_LOSS, Loss, Targets, sums_by
+from trainer.nn.batch import Batch, to_device
 from trainer.nn.unit import RankContext
 
 ALL = slice(None)
@@ -60,6 +60,12 @@ class _Piece(NamedTuple):
             return values * self.targets.supervised
         return values.index_select(0, self.target_rows)
 
+    def per_row(self, values: Tensor, rows: int) -> Tensor:
+        """Sum the targets' values over each row."""
+        if self.target_rows is None:
+            return values * self.targets.supervised
+        return sums_by(self.target_rows, values, rows)
+
 
 class _Rows(NamedTuple):
     whole: _Piece
@@ -98,6 +104,10 @@ def _trained_rows(
         to_device(np.repeat(np.arange(len(tokens)), counts), device),
         np.append(0, np.cumsum(counts)),
     )
+
+
+def _target_nodes(tree: TokenTree, device: torch.device) -> Tensor:
+    return to_device(tree.targets.nodes, device)
 
 
 def _rows_of(batch: Batch) -> _Rows:
@@ -167,7 +177,7 @@ def _apply_by_example(
     own = rows.spread(found, batch.labels.numel()).view_as(batch.labels)
     logprobs = torch.cat(cp.send(own.repeat(cp.size, 1)).chunk(cp.size), 1).view(-1, 1)
     targets = whole.targets()
-    target_tokens = None if whole.tree is None else whole.derived(tree_targets).tokens
+    target_tokens = None if whole.tree is None else whole.derived(_target_nodes)
     piece = _Piece(targets, targets.supervised, target_tokens)
     total = own.new_zeros(()) if cp.rank else _reported_sum(context, logprobs, piece)
     if not learns:
@@ -186,15 +196,19 @@ def _ones(run: slice, scores: Scores) -> Weights:
 def _reported_sum(context: RankContext, logprobs: Tensor, piece: _Piece) -> Tensor:
     step = context.step
     values = piece.per_target(logprobs)
+    if not len(values):
+        return values.new_zeros(())
     for name, value in step.loss.metrics(values, piece.targets).items():
-        step.accumulate(name, value)
-    return step.loss.sum(values, piece.targets)
+        step.accumulate(name, value.float())
+    return step.loss.sum(values, piece.targets).float()
 
 
 def _weights(loss: Loss, logprobs: Tensor, piece: _Piece) -> Tensor:
     if loss.weight_depends_on == "nothing":
         return piece.counts[:, None]
+    leaf = piece.per_target(logprobs.detach()).requires_grad_()
+    if not len(leaf):
+        return torch.zeros_like(logprobs)
     with torch.enable_grad():
-        leaf = logprobs.detach().requires_grad_()
-        (grad,) = torch.autograd.grad(loss.sum(piece.per_target(leaf), piece.targets), leaf)
-    return -grad
+        (grad,) = torch.autograd.grad(loss.sum(leaf, piece.targets), leaf)
+    return piece.per_row(-grad, len(logprobs)).view_as(logprobs)

@@ -14,3 +14,4 @@ class Batching:
     # Microbatches are made equal in cost. A token costs 1, and these come on top.
     pair_cost: float = 0.0  # of a query and a key that it sees
     target_cost: float = 0.0  # of the head, for a trained token
+    whole_examples: bool = False  # all of an example's trained tokens are in one microbatch

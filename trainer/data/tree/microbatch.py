@@ -4,6 +4,7 @@ A node is a token together with the one that follows it, so it has one label. A 
 is the nodes that no earlier document of the microbatch has, and its *path* is all its nodes.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -11,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.data.documents import Counts
+from trainer.data.documents import Counts, Example
 from trainer.data.sequences import IGNORED
+from trainer.data.tree.targets import TargetOrigins
 
 Run = tuple[int, int]  # the start and stop of adjacent nodes
 
@@ -39,6 +41,7 @@ class TokenTree:
     depths: Counts  # for each document, how many nodes of its path precede its chain
     spans: Counts  # a row for each run of trained nodes: document, first and end position
     origins: Origins
+    step_examples: Sequence[Example]  # which `origins.examples` indexes
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -91,6 +94,22 @@ class TokenTree:
             else:
                 runs += [(document, run) for run in _between(self.paths[document], first, end)]
         return runs
+
+    @cached_property
+    def targets(self) -> TargetOrigins:
+        runs = np.array([(document, *run) for document, run in self.trained_runs], np.int64)
+        documents, starts, stops = runs.reshape(-1, 3).T
+        lengths = stops - starts
+        nodes = np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
+        order = np.argsort(nodes, kind="stable")
+        documents = np.repeat(documents, lengths)[order]
+        return TargetOrigins(
+            self.step_examples,
+            nodes=nodes[order],
+            examples=self.origins.examples[documents],
+            numbers=self.origins.numbers[documents],
+            positions=self.positions[nodes[order]] + 1,
+        )
 
     @cached_property
     def weights(self) -> Counts:

@@ -38,6 +38,21 @@ def depth_first(examples: Sequence[Example]) -> Order:
     return Order(np.concatenate(documents), np.concatenate(common))
 
 
+def example_by_example(examples: Sequence[Example]) -> Order:
+    """Sort the examples by their first documents, and take none apart."""
+    starts = np.cumsum([0, *(len(example.lengths) for example in examples)]).tolist()
+    firsts = [example.tails[: example.lengths[0]] for example in examples]
+    documents = [np.zeros(0, np.int64)]
+    common = [np.zeros(0, np.int64)]
+    previous = np.zeros(0, np.int32)
+    for n in sorted(range(len(examples)), key=lambda n: firsts[n].tobytes()):
+        example = examples[n]
+        documents.append(np.arange(starts[n], starts[n + 1]))
+        common.append(np.append(common_length(previous, firsts[n]), example.shared[1:]))
+        previous = example.tokens(len(example.lengths) - 1)
+    return Order(np.concatenate(documents), np.concatenate(common))
+
+
 def _subtrees(examples: Sequence[Example]) -> Iterator[tuple[list[int], int]]:
     """Yield the groups of examples that interleave, each with its prefix in common with the last.
 

@@ -28,12 +28,18 @@ class StepTree:
     A document of n tokens has n - 1 nodes, and that is what counts as its tokens.
     """
 
-    def __init__(self, sequences: Sequence[Sequence[Example]], share_prefixes: bool) -> None:
+    def __init__(
+        self,
+        sequences: Sequence[Sequence[Example]],
+        share_prefixes: bool,
+        whole_examples: bool = False,
+    ) -> None:
         placed = [
             (n, each) for n, some in enumerate(sequences) for each in some if len(each.lengths)
         ]
         self.examples = [example for _, example in placed]
-        arrange = order.depth_first if share_prefixes else order.as_given
+        sort = order.example_by_example if whole_examples else order.depth_first
+        arrange = sort if share_prefixes else order.as_given
         documents, common = arrange(self.examples)
         counts = [len(example.lengths) for example in self.examples]
         firsts = np.cumsum([0, *counts])
@@ -44,6 +50,8 @@ class StepTree:
         origins = _origins(in_sequence, examples, numbers, lengths)
         self.origins = Origins(*(column[documents] for column in origins))
         self.indices = documents - firsts[self.origins.examples]  # in its example's own order
+        # The documents with which a microbatch may start.
+        self.openers = np.flatnonzero((self.indices == 0) | (not whole_examples))
         self.nodes = lengths[documents] - 1
         self.shared = np.maximum(common - 1, 0)  # nodes
         spans = _joined([example.spans for example in self.examples], 3)
@@ -57,6 +65,11 @@ class StepTree:
     def distinct_tokens(self) -> int:
         """What one microbatch of the whole step would compute."""
         return int((self.nodes - self.shared).sum())
+
+    def run_sizes(self, whole: np.ndarray, added: np.ndarray) -> RunSizes:
+        """Given each document's sizes, return those of the runs from one opener to another."""
+        joined = np.add.reduceat(added, self.openers)
+        return RunSizes(joined + (whole - added)[self.openers], joined)
 
 
 def _origins(sequences: Counts, examples: Counts, numbers: Counts, lengths: Counts) -> Origins:
@@ -83,12 +96,13 @@ class StepLayout:
         self.count = batching.microbatches
         if batching.max_tokens:
             rounded_down = batching.max_tokens // self._multiple * self._multiple
-            limits = [(RunSizes(tree.nodes, tree.nodes - depths), float(rounded_down))]
+            limits = [(tree.run_sizes(tree.nodes, tree.nodes - depths), float(rounded_down))]
             needed = -(-(len(fewest_runs(limits)) - 1) // replicas)
             self.count = _round_up(max(self.count, needed), batching.count_multiple)
         whole = _cost(tree.nodes, batching) + batching.target_cost * tree.targets
-        costs = RunSizes(whole, whole - _cost(depths, batching))
-        edges = np.array(even_runs(costs, self.count * replicas, limits))
+        costs = tree.run_sizes(whole, whole - _cost(depths, batching))
+        runs = even_runs(costs, self.count * replicas, limits)
+        edges = np.append(tree.openers, len(depths))[runs]
         depths[edges[:-1]] = 0
         self._depths = depths
         shares = -(-np.arange(replicas + 1) * (len(edges) - 1) // replicas)
@@ -143,7 +157,7 @@ class StepLayout:
             next_tokens[start:stop] = own[1:]
         low, high = np.searchsorted(tree.spans[:, 0], [first, end])
         spans = tree.spans[low:high] - [first, 0, 0]
-        return TokenTree(tokens, next_tokens, edges, depths, spans, origins)
+        return TokenTree(tokens, next_tokens, edges, depths, spans, origins, tree.examples)
 
 
 def _cost(nodes: Counts, batching: Batching) -> np.ndarray:
@@ -158,4 +172,5 @@ def lay_out(
     sequences: Sequence[Sequence[Example]], batching: Batching, replicas: int
 ) -> StepLayout:
     """`sequences` has the examples of each sequence of the global batch."""
-    return StepLayout(StepTree(sequences, batching.share_prefixes), batching, replicas)
+    tree = StepTree(sequences, batching.share_prefixes, batching.whole_examples)
+    return StepLayout(tree, batching, replicas)

@@ -255,7 +255,11 @@ def _unlimited(config: Config, model: ModelSpec, sample: Sample, count: int) -> 
                 flops["target" if block.kind == "head" else "token"] += total / row.tokens
     costs = {name: float(f"{each / (flops['token'] or 1):.3g}") for name, each in flops.items()}
     return Batching(
-        count, share_prefixes=sample.shares, pair_cost=costs["pair"], target_cost=costs["target"]
+        count,
+        share_prefixes=sample.shares,
+        pair_cost=costs["pair"],
+        target_cost=costs["target"],
+        whole_examples=sample.whole_examples,
     )
 
 

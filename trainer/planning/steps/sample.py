@@ -13,6 +13,7 @@ from trainer.data.documents import Document, Example
 from trainer.data.sequences import Dataset
 from trainer.data.tree.batching import Batching
 from trainer.data.tree.step import StepLayout, StepTree
+from trainer.losses.registry import loss_of
 from trainer.models.units import ModelSpec
 
 _MOST_STEPS = 8
@@ -34,12 +35,15 @@ class DataBounds(NamedTuple):
 class Sample:
     """Each step is sorted once, and is then cut under every batching that the search weighs."""
 
-    def __init__(self, steps: Sequence[Step], shares: bool, bounds: DataBounds) -> None:
+    def __init__(
+        self, steps: Sequence[Step], shares: bool, bounds: DataBounds, whole_examples: bool = False
+    ) -> None:
         self._steps = steps
         self.shares = shares
+        self.whole_examples = whole_examples
         self.bounds = bounds
         self.global_batch_size = len(steps[0])
-        self.trees = [StepTree(step, shares) for step in steps]
+        self.trees = [StepTree(step, shares, whole_examples) for step in steps]
         self.layouts = cache(self._layouts)
 
     def _layouts(self, batching: Batching, replicas: int) -> list[StepLayout]:
@@ -87,6 +91,7 @@ class _Data:
         from trainer.data import peeking  # most plans need none of the data's imports
 
         self.has_examples = peeking.has_examples(config, trains)
+        self._whole_examples = loss_of(config.loss).needs_whole_examples
         self._sets: list[Dataset] = []
         self._longest = min(config.data.seq_len, config.data.max_len or config.data.seq_len)
         if self.has_examples:
@@ -105,7 +110,7 @@ class _Data:
             max(each.most_tokens(size, shares) for each in self._sets),
             max(each.most_tokens(size, False) for each in self._sets),
         )
-        return Sample(_spread_steps(self._sets[0], size), shares, bounds)
+        return Sample(_spread_steps(self._sets[0], size), shares, bounds, self._whole_examples)
 
 
 # The search asks hundreds of times, and each look at the data would list its files.
@@ -122,7 +127,7 @@ def _data(config: Config, model: ModelSpec) -> _Data | None:
     if not (model.backend.supports_trees and (data.path or data.dataset or data.eval_path)):
         return None
     trains = any(param.trainable for param in model.params.values())
-    if (key := repr((data, config.model, config.train.seed, trains))) not in _seen:
+    if (key := repr((data, config.model, config.loss, config.train.seed, trains))) not in _seen:
         _seen[key] = _Data(config, model, trains)
     return _seen[key] if _seen[key].has_examples else None
 

@@ -1,0 +1,3 @@
+# Group relative policy optimization, on rollouts with rewards.
+kind: grpo
+clip: [0.2, 0.2]

@@ -1,0 +1,14 @@
+"""Simple preference optimization: a reward is the answer's mean log-probability."""
+
+from trainer.config.schema import LossConfig
+from trainer.losses.loss import Targets, Tensor
+from trainer.losses.pairs import PairLoss, mean_logprobs
+
+
+class Simpo(PairLoss):
+    def __init__(self, config: LossConfig) -> None:
+        super().__init__(config)
+        self.margin = config.margin
+
+    def rewards(self, logprobs: Tensor, targets: Targets) -> Tensor:
+        return self.config.beta * mean_logprobs(logprobs, targets)
