@@ -53,7 +53,6 @@ class Outcome(NamedTuple):
 def _train(world, overrides):
     from trainer.config.compose import compose
     from trainer.diagnosis.dead_experts import ExpertLoads
-    from trainer.diagnosis.uneven import expert_load
     from trainer.schedule.records import StepRecord
     from trainer.training.preflight import preflight
     from trainer.training.rate import learning_rate
@@ -72,8 +71,7 @@ def _train(world, overrides):
         loads.observe(StepRecord(step, result.loss, result.grad_norm, lr, 0, False, ranks, None))
         if dead := loads.dead():
             flagged[step] = dead.overrides
-    by_layer = expert_load((result.timings.totals for result in latest), layout.mesh)
-    shares = [share for layer in by_layer.values() for share in layer]
+    shares = [share for layer in loads.shares().values() for share in layer]
     loss = sum(result.loss for result in latest) / len(latest)
     remedy = flagged[max(flagged)] if flagged else []
     return Outcome(loss, max(shares), min(shares), list(flagged), remedy)

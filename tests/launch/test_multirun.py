@@ -106,8 +106,9 @@ def test_a_stopped_job_ends_the_sweep(monkeypatch):
     assert [(row["job"], row["status"]) for row in table()] == [("train.seed=1", "stopped")]
 
 
-@pytest.mark.parametrize("objective", [None, "train/loss"])
-def test_a_job_returns_its_objective_to_hydra(objective, tmp_path, monkeypatch):
+@pytest.fixture
+def listen(tmp_path, monkeypatch):
+    """An override under which Hydra writes what each job returns to the file `returned`."""
     (tmp_path / "listener.py").write_text(
         "from hydra.experimental.callback import Callback\n"
         "class Listener(Callback):\n"
@@ -115,12 +116,52 @@ def test_a_job_returns_its_objective_to_hydra(objective, tmp_path, monkeypatch):
         "        print(job_return.return_value, file=open('returned', 'a'))\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    listen = "+hydra.callbacks.listener._target_=listener.Listener"
+    return "+hydra.callbacks.listener._target_=listener.Listener"
+
+
+@pytest.mark.parametrize("objective", [None, "train/loss"])
+def test_a_job_returns_its_objective_to_hydra(objective, listen):
     grid = ["mesh.pp=2,64", "schedule.microbatches=2", f"run.objective={objective}"]
     assert main(["-m", *SHARED, *grid, listen]) == 0
     summary = json.loads(Path("sweep", table()[0]["folder"], "summary.json").read_text())
     expected = summary[objective] if objective else 1 / summary["train/tokens_per_s"]
     assert Path("returned").read_text().split() == [str(expected), "None"]
+
+
+@pytest.mark.parametrize(
+    ("grid", "returned", "best"),
+    [
+        ("optim.lr=0.1,0.2", [3, 2], 1),
+        ("optim.lr=0.1,0.2 data.eval_fraction=0.1", [4, 5], 0),
+        ("optim.lr=0.1,0.2 run.objective=train/tokens_per_s", [8, 4], 0),
+        ("mesh=pp2,pp4 optim.lr=0.1", [1 / 8, 1 / 4], 0),
+        ("--config-dir . --config-name listed", [1 / 8, 1 / 4], 0),
+    ],
+)
+def test_the_sweeper_and_the_table_go_by_one_metric(grid, returned, best, listen, monkeypatch):
+    results = iter([(3, 4, 8), (2, 5, 4)])
+    names = []
+
+    def complete(config):
+        loss, held_out, speed = next(results)
+        row = {"step": 1, "train/loss": loss, "train/tokens_per_s": speed}
+        row |= {"eval/loss": held_out} if config.data.eval_fraction else {}
+        names.append(config.run.name)
+        folder = Path(config.run.dir)
+        folder.mkdir()
+        (folder / "resolved.yaml").write_text(stored.dump(config))
+        (folder / "metrics.jsonl").write_text(json.dumps(row) + "\n")
+        mark_ended(folder, "completed")
+        return 0
+
+    sweeper = {"params": {"mesh.pp": "2,4", "optim.lr": 0.1}}
+    listed = {"defaults": ["stagewise", "_self_"], "hydra": {"sweeper": sweeper}}
+    Path("listed.yaml").write_text(yaml.safe_dump(listed))
+    monkeypatch.setattr(multirun, "launchable", lambda config, devices: config)
+    monkeypatch.setattr(multirun, "start", complete)
+    assert main(["-m", *grid.split(), "run.dir=sweep", listen]) == 0
+    assert list(map(float, Path("returned").read_text().split())) == returned
+    assert table()[0]["job"] == names[best]
 
 
 @pytest.mark.parametrize(

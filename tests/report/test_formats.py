@@ -34,7 +34,8 @@ PLAN = {
     "detail": "bounds recompute order unit_costs_s chunk_costs_s transfer_s bill compiled rated",
 }
 SUMMARY = {
-    "": "format name status cause emulated steps planned_steps starts findings measured",
+    "": """format name status cause emulated steps planned_steps starts findings measured
+        trained_tokens""",
     "findings": "kind stage rank message cost overrides gain",
     "measured": "workload mesh micro_batch_size slowness units_s",
     "mesh": "pp tp dp",

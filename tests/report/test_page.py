@@ -2,6 +2,7 @@ import json
 import os
 import shlex
 import shutil
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -59,7 +60,7 @@ def hover(page, target, x, y):
     return page.locator("#tip").inner_text()
 
 
-def test_findings_come_first_and_hover_gives_details(tmp_path, visit):
+def test_the_loss_comes_first_then_the_findings_and_hover_gives_details(tmp_path, visit):
     run = SimulatedRun(tmp_path, "model.layers=16", slow_stage=2)
     run.train(1, 20)
     page = visit(tmp_path)
@@ -67,13 +68,23 @@ def test_findings_come_first_and_hover_gives_details(tmp_path, visit):
     assert page.locator("#findings h3").inner_text().startswith("Slow device: rank 2")
     assert shlex.split(page.locator("#findings pre").inner_text()) == finding["overrides"]
     measured, predicted = page.locator("#timeline canvas").all()
-    tops = [part.bounding_box()["y"] for part in (page.locator("#findings"), measured, predicted)]
+    parts = [page.locator(name).first for name in ("#learned", "canvas.chart", "#findings")]
+    tops = [part.bounding_box()["y"] for part in (*parts, measured, predicted)]
     assert tops == sorted(tops)
     for canvas in (measured, predicted):
         assert hover(page, canvas, 58, 10).startswith("forward, microbatch 0\nstage 0, chunk 0")
     assert hover(page, measured, 58, 100).startswith("stage 3 idle")
     assert "step 1: 6" in hover(page, page.locator("canvas.chart").first, 57, 20)
     assert hover(page, page.locator(".stack .forward_s").first, 2, 2).startswith("forward: 1.28 s")
+
+
+def test_no_tile_is_left_alone_in_a_row(tmp_path, visit):
+    SimulatedRun(tmp_path).train(1, 3)
+    page = visit(tmp_path)
+    for width in (1280, 900, 700, 600):
+        page.set_viewport_size({"width": width, "height": 900})
+        rows = Counter(tile.bounding_box()["y"] for tile in page.locator(".tile").all())
+        assert list(rows.values()) == [2, 4]
 
 
 def test_dragging_zooms_both_timelines(tmp_path, visit):
@@ -93,7 +104,7 @@ def test_markup_in_a_name_or_a_cause_stays_text(tmp_path, visit):
     run = SimulatedRun(tmp_path / "job", f"run.name={json.dumps(MARKUP)}")
     run.train(1, 3, "failed", MARKUP)
     page = visit(run.folder)
-    assert page.locator("h1").inner_text() == page.locator("#findings pre").inner_text() == MARKUP
+    assert page.locator("h1").inner_text() == page.locator("#cause pre").inner_text() == MARKUP
     assert page.title() == f"{MARKUP} · Stagewise"
 
     jobs = [Cell((MARKUP,), "completed", run.folder), Cell((MARKUP,), "skipped", reason=MARKUP)]
@@ -135,7 +146,8 @@ def test_the_page_names_model_and_data_and_draws_the_rate_and_each_held_out_set(
     ]
     assert "reached a batch of 16" in page.locator("header").inner_text()
     assert "for the final batch of 32" in page.locator("#timeline").inner_text()
-    assert page.locator("#held-out b").all_inner_texts() == ["1.2500", "1.0000", "2.0000"]
+    assert page.locator("#learned b").all_inner_texts()[:2] == ["1.5000", "1.2500"]
+    assert page.locator("#held-out b").all_inner_texts() == ["1.0000", "2.0000"]
     assert legends(page) == {
         "Loss": ["training", "held out"],
         "Loss of each held-out set": ["web", "code"],
@@ -163,7 +175,7 @@ def test_a_sweep_marks_a_diverged_job_and_keeps_the_others_in_view(tmp_path, vis
 
 def test_a_run_that_failed_before_its_plan_has_a_page(tmp_path, visit):
     mark_ended(tmp_path, "failed", "rank 1 ran out of memory")
-    assert "rank 1 ran out of memory" in visit(tmp_path).locator("#findings").inner_text()
+    assert "rank 1 ran out of memory" in visit(tmp_path).locator("#cause").inner_text()
 
 
 def test_a_large_long_run_stays_small(tmp_path, visit):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.tracking.runs import MIXTURE, OTHER_S, SimulatedRun
-from trainer.diagnosis.uneven import expert_load
+from trainer.diagnosis.uneven import expert_load, expert_tokens
 from trainer.runs.history import PARTS
 from trainer.schedule.records import ReplicaLoad
 from trainer.tracking.metrics import Metrics
@@ -85,4 +85,4 @@ def test_exchanges_experts_and_documents(tmp_path):
     assert sum(row[f"stage/1/{part}"] for part in PARTS) == pytest.approx(row["train/step_s"])
     assert row["stage/1/expert_imbalance"] == pytest.approx((6 + 40) / (4 + 30) - 1)
     assert row["pipeline/microbatch_imbalance"] == 0.5
-    assert expert_load(ranks[:2], run.plan.layout.mesh)[0] == [2.5, 0.5, 0.5, 0.5]
+    assert expert_load(expert_tokens(ranks[:2], run.plan.layout.mesh))[0] == [2.5, 0.5, 0.5, 0.5]

@@ -11,7 +11,7 @@ import transformers
 
 from tests import cases
 from trainer.config.compose import compose
-from trainer.diagnosis.uneven import expert_load
+from trainer.diagnosis.uneven import expert_load, expert_tokens
 from trainer.training.preflight import preflight
 from trainer.training.session import Session, shared_plan
 from trainer.verify.run import compare
@@ -157,7 +157,8 @@ def _first_step(world, overrides):
     ranks = world.all_gather(step.timings.totals)
     rows = np.sum([rank.expert_rows[1] for rank in ranks])
     busiest = max(max(rank.expert_rows[1]) for rank in ranks) / rows * model.experts
-    return (step.loss, step.router_loss, step.grad_norm), expert_load(ranks, layout.mesh), busiest
+    load = expert_load(expert_tokens(ranks, layout.mesh))
+    return (step.loss, step.router_loss, step.grad_norm), load, busiest
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "library/qwen3_moe", "library/qwen3_5_moe_text"])

@@ -38,6 +38,7 @@ class Grid:
     varied: list[str]
     for_hydra: list[str]
     adaptive: bool  # whether the sweeper reads each job's objective
+    fixed: frozenset[str]  # the keys for which the sweeper has only one value
 
     @classmethod
     def of(cls, request: Request) -> "Grid":
@@ -57,8 +58,11 @@ class Grid:
         if "run.dir" in listed | set(map(key_of, varied)):
             raise InputError("run.dir is the sweep's own folder, so it cannot be swept. Give one.")
         adaptive = not sweeper._target_.endswith(".BasicSweeper")
-        _check_size(sweeper, varied, adaptive)
-        return cls(replace(request, overrides=tuple(shared)), varied, for_hydra, adaptive)
+        params = [f"{key}={values}" for key, values in (sweeper.get("params") or {}).items()]
+        swept = {key_of(override): override for override in (*params, *varied)}
+        _check_size(sweeper, swept, adaptive)
+        fixed = frozenset(key for key, override in swept.items() if not is_sweep(override))
+        return cls(replace(request, overrides=tuple(shared)), varied, for_hydra, adaptive, fixed)
 
     def run(self, job: Job, folder: Path) -> list[Record]:
         """A launcher plugin may run jobs on other hosts, so the records come back as files."""
@@ -83,10 +87,8 @@ class Grid:
             return task.told()
 
 
-def _check_size(sweeper: DictConfig, varied: list[str], adaptive: bool) -> None:
+def _check_size(sweeper: DictConfig, overrides: dict[str, str], adaptive: bool) -> None:
     """Count the jobs before Hydra makes a list of them."""
-    listed = [f"{key}={values}" for key, values in (sweeper.get("params") or {}).items()]
-    overrides = {key_of(override): override for override in (*listed, *varied)}
     counts = {key: _value_count(override, adaptive) for key, override in overrides.items()}
     if adaptive:  # it draws from the values, and does not try their every combination
         trials = sweeper.get("n_trials")

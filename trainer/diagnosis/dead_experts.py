@@ -9,7 +9,7 @@ import numpy as np
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.console.wording import abridged
-from trainer.diagnosis.uneven import expert_tokens
+from trainer.diagnosis.uneven import expert_load, expert_tokens
 from trainer.models.balancing import DEAD_SHARE, DEFAULT_BIAS_RATE, bias_rate, routing_biases
 from trainer.models.units import ModelSpec
 from trainer.schedule.records import StepRecord
@@ -39,12 +39,14 @@ class ExpertLoads:
         if tokens := expert_tokens(record.ranks, self._mesh):
             self._steps.append(tokens)
 
+    def shares(self) -> dict[int, list[float]]:
+        """Return, by layer, each expert's tokens over the mean, in the steps that `dead` judges."""
+        return expert_load(self._tokens())
+
     def dead(self) -> DeadExperts | None:
         if len(self._steps) < _WINDOW_STEPS:
             return None
-        loads = {
-            layer: np.sum([step[layer] for step in self._steps], 0) for layer in self._steps[0]
-        }
+        loads = self._tokens()
         dead = {
             layer: np.flatnonzero(load < DEAD_SHARE * load.mean()).tolist()
             for layer, load in loads.items()
@@ -64,6 +66,10 @@ class ExpertLoads:
                 f"{message} Even out the load with:\n{shlex.join(overrides)}", overrides
             )
         return DeadExperts(f"{message} {self._why_no_remedy()}", [])
+
+    def _tokens(self) -> dict[int, np.ndarray]:
+        layers = self._steps[0] if self._steps else {}
+        return {layer: np.sum([step[layer] for step in self._steps], 0) for layer in layers}
 
     def _remedy(self) -> list[str]:
         config = self._config

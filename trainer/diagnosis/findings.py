@@ -92,6 +92,9 @@ class Diagnosis:
             return evidence.measured.to_json(self._config, self._model, self._plan.layout)
         return {}
 
+    def expert_load(self) -> dict[int, list[float]]:
+        return self._experts.shares()
+
     def findings(self) -> list[Finding]:
         """Return the findings, the costliest first. There are none for the first few steps."""
         if not (evidence := self.evidence()):

@@ -3,12 +3,13 @@
 The metrics and the findings both take their figures from here.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median
 
 import numpy as np
 
 from trainer.config.mesh import Mesh
+from trainer.models.balancing import DEAD_SHARE
 from trainer.schedule.records import RankStep, ReplicaLoad
 
 
@@ -43,7 +44,10 @@ def expert_tokens(ranks: Iterable[RankStep], mesh: Mesh) -> dict[int, np.ndarray
     return {layer: rows[layer].ravel() for layer in sorted(rows)}
 
 
-def expert_load(ranks: Iterable[RankStep], mesh: Mesh) -> dict[int, list[float]]:
-    """Return, by layer, each expert's tokens over the mean."""
-    tokens = expert_tokens(ranks, mesh)
-    return {layer: (own / (own.mean() or 1)).round(2).tolist() for layer, own in tokens.items()}
+def expert_load(tokens: Mapping[int, np.ndarray]) -> dict[int, list[float]]:
+    """Return, by layer, each expert's tokens over the mean. Rounding revives no dead expert."""
+    load = {}
+    for layer, own in tokens.items():
+        shares = own / (own.mean() or 1)
+        load[layer] = np.where(shares < DEAD_SHARE, 0.0, shares.round(2)).tolist()
+    return load

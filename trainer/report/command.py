@@ -8,6 +8,7 @@ from trainer import console
 from trainer.errors import InputError
 from trainer.report import sweep
 from trainer.report.page import run_page
+from trainer.report.ranking import UNLISTED
 from trainer.report.terminal import printable, show_run
 from trainer.runs.files import CONFIG, FORMAT, REPORT, RUNNING, SUMMARY, Json, write_text
 from trainer.runs.history import METRICS
@@ -62,7 +63,7 @@ def _compare(folders: Sequence[Path], quiet: bool) -> tuple[Json, Path | None]:
     else:
         path = Path(COMPARISON)
         title = f"{len(jobs)} runs"
-    rows = [{key: value for key, value in job.items() if key != "losses"} for job in jobs]
+    rows = [{key: value for key, value in job.items() if key not in UNLISTED} for job in jobs]
     result = {"format": FORMAT, "jobs": rows, "warnings": sweep.caveats(jobs)}
     return result, _written(path, sweep.as_page(path.parent, title, jobs))
 

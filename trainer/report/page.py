@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from trainer.console import wording
 from trainer.models.balancing import DEAD_SHARE
-from trainer.report.subject import subject
+from trainer.report.exchanges import exchange_shares, idle_causes
+from trainer.report.subject import has_fused_head, subject
 from trainer.runs.files import CONFIG, TRACE, Json, read_json
-from trainer.runs.history import Curve, held_out_sets, parts_of
+from trainer.runs.history import Curve, History, held_out_sets, parts_of
 from trainer.runs.run import Run
 from trainer.runs.trace import from_trace
 from trainer.schedule.timeline import Timeline
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import jinja2
 
 _KINDS = "FBIW"  # as timeline.js numbers them
+_LOSS_CHARTS = ("Loss", "Loss of each held-out set")
 _TICKS = 200_000  # per timeline: finer than any zoom that still shows two actions
 
 
@@ -31,13 +33,17 @@ def run_page(run: Run, only: str | None = None) -> str:
         summary=run.summary,
         subject={} if only else subject(run),
         sets=held_out_sets(run.summary),
+        first=_first_points(run.history),
         plan=run.plan,
         stages=run.stages,
         parts=parts_of(run.stages[0] if run.stages else ()),
+        exchanges=exchange_shares(run),
+        idle_causes=idle_causes(run) if run.stages else "",
+        has_fused_head=has_fused_head(run),
         timelines=_timelines(run) if only != "stages" else [],
         charts=[] if only else _charts(run),
         dead_share=DEAD_SHARE,
-        dead_note=_dead_note(run.summary.get("expert_load") or {}),
+        dead_note=_dead_note(run.summary),
         config=stored.read_text("utf-8", "replace") if stored.exists() else None,
     )
 
@@ -81,10 +87,18 @@ def _templates() -> "jinja2.Environment":
     return templates
 
 
-def _dead_note(load: dict[str, list[float]]) -> str:
-    shares = [share for layer in load.values() for share in layer]
-    dead = sum(share < DEAD_SHARE for share in shares)
-    return f" {dead:,} of {len(shares):,} experts got next to none." if dead else ""
+def _first_points(history: History) -> dict[str, tuple[int, float]]:
+    """Return each metric's first step and value."""
+    curves = history.curves.items()
+    return {name: (curve.steps[0], curve.values[0]) for name, curve in curves if curve.steps}
+
+
+def _dead_note(summary: Json) -> str:
+    """The finding waits for enough steps and tokens, and version 0.2.0 had none."""
+    shares = [share for layer in summary.get("expert_load", {}).values() for share in layer]
+    if not (dead := sum(share < DEAD_SHARE for share in shares)):
+        return ""
+    return f"{dead:,} of {len(shares):,} experts got next to no tokens in the latest steps."
 
 
 def _charts(run: Run) -> list[Json]:
@@ -115,6 +129,7 @@ def _charts(run: Run) -> list[Json]:
         {
             "title": title,
             "lines": drawn,
+            "is_loss": title in _LOSS_CHARTS,
             "share": title == "Utilization",
             "resumes": run.summary["starts"][1:],
             "recuts": [recut["step"] for recut in run.summary.get("recuts", ())],

@@ -1,4 +1,4 @@
-"""Orders the jobs of a sweep, or any runs, by their objective or else by their speed."""
+"""Orders the jobs of a sweep, or any runs, by their objective, their loss or their speed."""
 
 import contextlib
 import math
@@ -9,12 +9,23 @@ from pathlib import Path
 
 from trainer import console
 from trainer.config import stored
+from trainer.config.keys import Values, values_of
+from trainer.config.overrides import key_of
 from trainer.errors import InputError
+from trainer.report.objective import (
+    HELD_OUT_LOSS,
+    SPEED,
+    TRAINING_LOSS,
+    default_objective,
+    differing,
+    loss_caveats,
+    varied_in,
+)
 from trainer.report.page import points
 from trainer.runs.files import CONFIG, Json
 from trainer.runs.run import Run, read_run
 
-SPEED = "train/tokens_per_s"
+UNLISTED = ("losses", "asked", "config", "results")  # a job's fields that no output lists
 _SHOWN = (SPEED, "train/step_s", "pipeline/idle_fraction", "pipeline/imbalance", "train/loss")
 _HIGHEST_FIRST = re.compile(r".*(_per_s|/mfu|utilization(_max)?)")
 _DIVERGENCE = ("The run has diverged", "The loss or gradient was not finite")  # how causes begin
@@ -37,6 +48,8 @@ class Cell:
 def ranking(cells: Sequence[Cell]) -> list[Json]:
     """The completed jobs, the best first, and then the others without a rank."""
     jobs = [_job(cell) for cell in cells]
+    if ranked_by(jobs) == SPEED:
+        _take_default_objective(cells, jobs)
     metric = ranked_by(jobs)
     figure = SPEED if metric == SPEED else "objective_value"
     ranked = [job for job in jobs if _is_sound(job) and job[figure] is not None]
@@ -46,6 +59,9 @@ def ranking(cells: Sequence[Cell]) -> list[Json]:
     others = [job for job in jobs if not job["rank"]]
     for job in filter(_is_sound, others):
         job["reason"] = job["reason"] or f"Its summary has no {metric}, so it is not ranked."
+    for job in jobs:
+        if HELD_OUT_LOSS not in (metric, job["asked"]):
+            job["losses"].pop(HELD_OUT_LOSS, None)
     _leave_out_exploded_points(jobs)
     return ranked + sorted(others, key=lambda job: job["status"] == "skipped")
 
@@ -64,21 +80,64 @@ def highest_first(metric: str) -> bool:
 
 
 def caveats(jobs: Sequence[Json]) -> list[str]:
-    """`jobs` may also be planned ones, which have no objective."""
-    notes = []
+    metric = ranked_by(jobs)
     ranked = [job for job in jobs if job["rank"]]
-    if len(sizes := sorted({job["global_batch_size"] for job in ranked})) > 1:
+    configs = [job["config"] for job in ranked if job["config"]]
+    notes = [] if _compares_batches(metric, ranked) else batch_caveats(jobs)
+    if metric.endswith("/loss"):
+        notes += loss_caveats(metric, configs)
+    if unused := {job["asked"] for job in ranked} - {"", metric}:
         notes.append(
-            f"Warning: the jobs' global batches differ ({', '.join(map(str, sizes))}), so they do "
-            "not train alike and their losses do not compare. Set train.global_batch_size."
-        )
-    asked = {job.get("objective") or SPEED for job in ranked} - {SPEED}
-    if asked and ranked_by(jobs) == SPEED:
-        notes.append(
-            f"Warning: the jobs are ranked by tokens per second, because they do not all have the "
-            f"same run.objective ({', '.join(sorted(asked))}), or none of them measured it."
+            f"Warning: the jobs are ranked by {'tokens per second' if metric == SPEED else metric}"
+            f", because they do not all have the same run.objective ({', '.join(sorted(unused))}), "
+            "or none of them measured it."
         )
     return notes
+
+
+def batch_caveats(jobs: Sequence[Json]) -> list[str]:
+    """`jobs` may also be planned ones."""
+    sizes = sorted({job["global_batch_size"] for job in jobs if job["rank"]} - {None})
+    if len(sizes) < 2:
+        return []
+    return [
+        f"Warning: the jobs' global batches differ ({', '.join(map(str, sizes))}), so they do "
+        "not train alike and their losses do not compare. Set train.global_batch_size, or to "
+        "compare batch sizes, set train.tokens and hold data out."
+    ]
+
+
+def _compares_batches(metric: str, jobs: Sequence[Json]) -> bool:
+    """Batch sizes compare by the held-out loss after the same amount of data."""
+    configs = [job["config"] for job in jobs]
+    is_by_data = all(config.get("train.tokens") or config.get("train.epochs") for config in configs)
+    is_alike = not differing(configs) & {"train.tokens", "train.epochs"}
+    return metric.startswith("eval/") and is_by_data and is_alike
+
+
+def _take_default_objective(cells: Sequence[Cell], jobs: Sequence[Json]) -> None:
+    """Give all jobs a loss as their objective, unless speed is asked for or is all that differs."""
+    sound = list(filter(_is_sound, jobs))
+    if all(job["asked"] == SPEED for job in sound):
+        return
+    emulated = any(job["emulated"] for job in sound)
+    held_out = all(HELD_OUT_LOSS in job["results"] for job in sound)
+    metric = default_objective(_varied(cells, jobs), emulated, held_out)
+    if metric != SPEED:
+        for job in jobs:
+            job.update(objective=metric, objective_value=job["results"].get(metric))
+
+
+def _varied(cells: Sequence[Cell], jobs: Sequence[Json]) -> set[str]:
+    """One sweep is judged by its overrides, as its sweeper's objective was. Other runs are judged
+    by their configs, and so are experiments, which may set any key."""
+    given = [{key_of(word): word for word in cell.overrides if "=" in word} for cell in cells]
+    swept = differing(given) if len(given) > 1 else set(given[0])
+    is_listed = all(cell.overrides != (str(cell.folder),) for cell in cells)
+    homes = {cell.folder.parent for cell in cells if cell.folder}
+    if is_listed and len(homes) == 1 and "experiment" not in swept:
+        return swept
+    return varied_in([job["config"] for job in jobs if job["config"]])
 
 
 def _is_sound(job: Json) -> bool:
@@ -89,9 +148,12 @@ def _job(cell: Cell) -> Json:
     run = read_run(cell.folder) if cell.folder and cell.status != "skipped" else None
     summary, stages = (run.summary, run.stages) if run else ({}, [])
     reason = cell.reason or summary.get("cause")
-    objective = _objective(cell)
+    config = _config(cell)
+    # A sweep's latest call decides, since a new objective does not make its jobs run again.
+    objective = (config.get("run.objective") or "") if cell.objective is None else cell.objective
     curves = run.history.curves if run else {}
-    drawn = dict.fromkeys(name for name in (objective, "train/loss") if name.endswith("/loss"))
+    losses = (HELD_OUT_LOSS, TRAINING_LOSS)
+    drawn = dict.fromkeys(name for name in (objective, *losses) if name.endswith("/loss"))
     return {
         "rank": None,
         "job": " ".join(cell.overrides) or summary.get("name", ""),
@@ -107,15 +169,17 @@ def _job(cell: Cell) -> Json:
         "diverged": run is not None and has_diverged(run),
         "findings": summary.get("findings", []),
         "losses": {name: line for name in drawn if (line := points(curves.get(name), _POINTS))},
+        "asked": objective,
+        "config": config,
+        "results": {name: summary[name] for name in losses if name in summary},
     }
 
 
-def _objective(cell: Cell) -> str:
-    """A sweep's latest call decides, since a new objective does not make its jobs run again."""
-    if cell.objective is None and cell.folder:
+def _config(cell: Cell) -> Values:
+    if cell.folder:
         with contextlib.suppress(InputError):  # a folder may be passed on without its config
-            return stored.load(cell.folder / CONFIG).run.objective or ""
-    return cell.objective or ""
+            return values_of(stored.load(cell.folder / CONFIG))
+    return {}
 
 
 def has_diverged(run: Run) -> bool:

@@ -7,6 +7,7 @@ from trainer.config import stored
 from trainer.config.rules import named_sets
 from trainer.config.schema import Config, DataConfig
 from trainer.errors import InputError
+from trainer.models.backends import configured_backend
 from trainer.planning.search.explain import count
 from trainer.runs.files import CONFIG
 from trainer.runs.run import Run
@@ -28,6 +29,13 @@ def subject(run: Run) -> dict[str, str]:
         }
         return {label: text for label, text in texts.items() if text}
     return {}
+
+
+def has_fused_head(run: Run) -> bool:
+    """Whether the head works out its gradients with the loss, in its forward."""
+    with suppress(InputError):
+        return configured_backend(stored.load(run.folder / CONFIG).model).supports_losses
+    return False
 
 
 def _model(config: Config, run: Run) -> str:

@@ -9,8 +9,9 @@ from pathlib import Path
 from trainer import console
 from trainer.console import wording
 from trainer.errors import InputError
+from trainer.report.objective import SPEED
 from trainer.report.page import render
-from trainer.report.ranking import SPEED, Cell, caveats, highest_first, ranked_by, ranking
+from trainer.report.ranking import Cell, caveats, highest_first, ranked_by, ranking
 from trainer.report.terminal import table
 from trainer.runs.files import REPORT, SWEEP, Json, read_json, write_json, write_text
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from trainer import console
 from trainer.console import wording
+from trainer.report.exchanges import exchange_shares, idle_causes
 from trainer.runs.files import Json
 from trainer.runs.history import held_out_sets, parts_of
 from trainer.runs.run import Run
@@ -21,25 +22,16 @@ def show_run(run: Run) -> None:
         console.say(wording.layout(run.plan))
     if not run.stages:
         return
-    step_s = summary["train/step_s"]
-    rows = [(str(n), *_stage_cells(stage)) for n, stage in enumerate(run.stages)]
-    console.say(f"\n{table(_COLUMNS, rows, left=('utilization',))}\n")
-    losses = f"Loss {wording.loss(summary['train/loss'])}"
-    if "eval/loss" in summary:
-        losses += f", held out {wording.loss(summary['eval/loss'])}"
-        if summary.get("eval/sequences") != summary.get("eval/total_sequences"):
-            losses += f" {wording.coverage(summary)}"
-    if sets := held_out_sets(summary):
-        each = (f"{name} {wording.loss(summary[f'eval/{name}/loss'])}" for name in sets)
-        losses += printable(f" ({', '.join(each)})")
-    if skipped := summary.get("train/skipped_steps"):
-        losses += f", {skipped:,} step{'s' * (skipped > 1)} skipped"
+    console.say(printable(f"\n{_learned(summary)}"))
+    for source in summary.get("data", ()):
+        if lost := _lost(source):
+            console.say(printable(lost))
+    console.say(f"\n{_stage_table(run)}\n")
     console.say(
-        f"{losses}. Step {wording.seconds(step_s)} "
+        f"Step {wording.seconds(summary['train/step_s'])} "
         f"(predicted {wording.seconds(summary['train/predicted_step_s'])}), "
         f"{wording.whole(summary['train/tokens_per_s'])} tokens/s.\n"
-        f"Idle {wording.percent(summary['pipeline/idle_fraction'])} "
-        f"(ideal {wording.percent(summary['pipeline/ideal_idle_fraction'])}), "
+        f"Idle {wording.percent(summary['pipeline/idle_fraction'])} ({idle_causes(run)}), "
         f"imbalance {wording.percent(summary['pipeline/imbalance'])}."
     )
     for recut in summary.get("recuts", ())[-_MOST_RECUTS:]:
@@ -67,6 +59,44 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[s
 def printable(text: str) -> str:
     """Replace control characters, so that users' text cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
+
+
+def _learned(summary: Json) -> str:
+    text = f"Loss {wording.loss(summary['train/loss'])}"
+    if "eval/loss" in summary:
+        text += f", held out {wording.loss(summary['eval/loss'])}"
+        if summary.get("eval/sequences") != summary.get("eval/total_sequences"):
+            text += f" {wording.coverage(summary)}"
+    if sets := held_out_sets(summary):
+        each = (f"{name} {wording.loss(summary[f'eval/{name}/loss'])}" for name in sets)
+        text += f" ({', '.join(each)})"
+    if skipped := summary.get("train/skipped_steps"):
+        text += f", {skipped:,} step{'s' * (skipped > 1)} skipped"
+    if "trained_tokens" in summary:
+        text += f". Trained tokens: {wording.whole(summary['trained_tokens'])}"
+    return f"{text}."
+
+
+def _lost(source: Json) -> str:
+    names = {"truncated": "truncated", "dropped": "dropped for length", "left_out": "left out"}
+    counts = [f"{source[key]:,} {name}" for key, name in names.items() if source[key]]
+    if not counts:
+        return ""
+    if source["examples"] is not None:
+        counts.insert(0, f"{source['examples']:,} kept")
+    return f"{source['source']}{' (held out)' * source['held_out']}: {', '.join(counts)}."
+
+
+def _stage_table(run: Run) -> str:
+    """The plan counts exchanges as busy, so its figure stands beside one that does too."""
+    header = list(_COLUMNS)
+    rows = [[str(n), *_stage_cells(stage)] for n, stage in enumerate(run.stages)]
+    if shares := exchange_shares(run):
+        at = header.index("predicted")
+        header.insert(at, "with exchanges")
+        for row, stage, share in zip(rows, run.stages, shares, strict=True):
+            row.insert(at, wording.percent(stage["utilization"] + share))
+    return table(header, rows, left=("utilization",))
 
 
 def _stage_cells(stage: Json) -> list[str]:

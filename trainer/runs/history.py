@@ -101,6 +101,7 @@ def read_history(folder: Path, starts: list[int]) -> History:
     seen = 0
     stride = 1
     last_line = b""
+    trained_tokens = 0
     with (folder / METRICS).open("rb") as lines:
         for number, line in enumerate(lines, 1):
             if not (row := parse_head(line)):
@@ -110,6 +111,8 @@ def read_history(folder: Path, starts: list[int]) -> History:
             if not row.get("train/loss") and row.get("train/grad_norm") == 0:
                 _leave_out_loss(row, latest)
             replanned = any(row[k] != latest[k] for k in NEW_PLAN if k in row and k in latest)
+            if not _is_skipped(row):
+                trained_tokens += row.get("train/trained_tokens") or 0
             latest.update(row)
             step = row["step"]
             last_line = line
@@ -138,6 +141,8 @@ def read_history(folder: Path, starts: list[int]) -> History:
         # A stage may be gone since a resume.
         if name in latest or (curve.steps and curve.steps[-1] >= start)
     }
+    if "train/trained_tokens" in curves:  # versions up to 0.2.0 did not count them
+        summary["trained_tokens"] = trained_tokens
     for name in held_out_sets(summary):  # a set may be gone since a resume
         own, overall = (curves[key].steps[-1:] for key in (f"eval/{name}/loss", "eval/loss"))
         if own and own < overall and summary[f"eval/{name}/loss"] is not None:
@@ -162,6 +167,11 @@ def _leave_out_loss(row: Row, latest: Row) -> None:
         row["train/loss"] = None
     else:
         row.pop("train/loss", None)
+
+
+def _is_skipped(row: Row) -> bool:
+    """A step whose loss or gradient was not finite has trained on nothing."""
+    return None in (row.get("train/loss", 0), row.get("train/grad_norm", 0))
 
 
 def _is_latest(name: str) -> bool:

@@ -9,7 +9,7 @@ from trainer.runs.history import History, read_history
 
 _STATE = (
     *("name", "status", "cause", "diverged", "emulated", "planned_steps", "starts"),
-    *("data_from_step", "findings", "measured", "recuts", "expert_load"),
+    *("data", "data_from_step", "findings", "measured", "recuts", "expert_load"),
 )
 
 

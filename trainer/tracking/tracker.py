@@ -14,7 +14,6 @@ from trainer.config import stored
 from trainer.config.schema import Config
 from trainer.console.wording import topic
 from trainer.diagnosis.findings import Diagnosis
-from trainer.diagnosis.uneven import expert_load
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning.plan import Plan
@@ -61,7 +60,6 @@ class Tracker:
         earlier_plan = None
         planned = plan.to_json()
         self._planned = planned
-        self._mesh = plan.layout.mesh
         if first_step > 1:
             with suppress(InputError):  # a host's crash can empty these, and must not bar a resume
                 earlier, earlier_plan = read_state(folder), read_json(folder / PLAN)
@@ -216,7 +214,7 @@ class Tracker:
         typical = by_span[(len(by_span) - 1) // 2]
         trace = to_trace(typical.timeline, typical.step, self._state["emulated"])
         write_json(self.folder / TRACE, trace, indent=None)
-        if load := expert_load((r for step in self._recent for r in step.ranks), self._mesh):
+        if load := self._diagnosis.expert_load():
             self._state["expert_load"] = {str(layer): shares for layer, shares in load.items()}
         try:
             findings = [finding.to_json() for finding in self._diagnosis.findings()]

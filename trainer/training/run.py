@@ -19,13 +19,14 @@ from trainer.config.length import batch_size_at, last_sequence, run_length, sequ
 from trainer.config.schema import Config
 from trainer.config.stored import to_dict
 from trainer.console import wording
+from trainer.data.outcome import outcomes
 from trainer.data.prepare import open_data, open_held_out
 from trainer.parallel.world import World
 from trainer.planning.bill import with_bill
 from trainer.planning.plan import Plan
 from trainer.planning.planner import with_batch
 from trainer.report.plan import show_plan
-from trainer.runs.files import RECUTS
+from trainer.runs.files import RECUTS, as_json
 from trainer.runs.recuts import Recut, StoredRecuts, read_recuts, write_recuts
 from trainer.runs.run import has_completed
 from trainer.schedule.records import StepRecord
@@ -136,7 +137,11 @@ class TrainingRun:
             if recuts:  # this start may have changed their steps, or the plan
                 self._store_recuts(recuts, self.plan)
             listed = [recut.to_json() for recut in recuts]
-            self.tracker.note(data_from_step=self.resumed.data_from_step, recuts=listed)
+            self.tracker.note(
+                data=as_json(outcomes(config, self.model.vocab)),
+                data_from_step=self.resumed.data_from_step,
+                recuts=listed,
+            )
         self.world.barrier()
         self.session.engine.watch.laps()
 

@@ -25,6 +25,7 @@ from trainer.launch.cluster import hosts, slurm
 from trainer.launch.job import ended_diverged, resuming
 from trainer.launch.start import start
 from trainer.launch.sweeps.input_files import InputFiles
+from trainer.report.objective import HELD_OUT_LOSS, SPEED, default_objective
 from trainer.report.ranking import Cell, has_diverged
 from trainer.report.sweep import write_sweep
 from trainer.runs.files import CONFIG
@@ -52,7 +53,7 @@ def sweep(request: Request) -> int:
 
 
 def _run_grid(grid: Grid, folder: Path, name: str | None) -> int:
-    records = grid.run(_Job(folder, name, waits=grid.adaptive), folder)
+    records = grid.run(_Job(folder, name, grid.fixed, waits=grid.adaptive), folder)
     stopped = records[-1].get("last") if records else None
     if queued := [record["queued"] for record in records if record.get("queued")]:
         console.say(
@@ -87,17 +88,19 @@ def _make_folder(folder: Path) -> None:
 class _Job:
     sweep: Path
     sweep_name: str | None
+    fixed: frozenset[str]  # keys that the sweeper gives all jobs alike
     waits: bool  # for a SLURM job, before the next one is submitted
 
     def __call__(self, shared: Request, varied: list[str]) -> Record:
         label = " ".join(map(redacted, varied))
+        swept = set(map(key_of, varied)) - self.fixed
         console.say(f"\n=== {label}")
         try:
             config = self._placed(locate(shared.compose(varied)), label, varied)
             folder = Path(str(config.run.dir))
             if has_completed(folder) or ended_diverged(folder):
                 console.say("Done by an earlier call.")
-                return _result(config)
+                return _result(config, swept)
             config = resuming(config) if folder.exists() else config
             config = launchable(config, hosts.devices(config))
         except StagewiseError as error:
@@ -108,12 +111,12 @@ class _Job:
             console.tell(traceback.format_exc())
             return {"status": "failed", "reason": console.safe(repr(error))}
         try:
-            return self._launch(config)
+            return self._launch(config, swept)
         except StagewiseError as error:
             console.tell(str(error))
             return {"status": "failed", "reason": str(error)}
 
-    def _launch(self, config: Config) -> Record:
+    def _launch(self, config: Config, swept: set[str]) -> Record:
         if config.launcher.kind == "slurm":
             job = slurm.queued_job(Path(str(config.run.dir))) or slurm.submit(config)
             if job is None:
@@ -121,7 +124,7 @@ class _Job:
             if not self.waits:
                 return _started(config) | {"queued": job}
             slurm.wait([job])
-            return _result(config)
+            return _result(config, swept)
         status = start(config)
         if status > 128:
             return _started(config) | {"status": "stopped", "last": status}
@@ -129,7 +132,7 @@ class _Job:
         # A refusal before the first step, such as no fit once the units are measured.
         if status == InputError.exit_status and not summary.get("steps"):
             return {"status": "skipped", "reason": summary.get("cause") or "refused by its ranks"}
-        return _result(config)
+        return _result(config, swept)
 
     def _placed(self, config: Config, label: str, varied: list[str]) -> Config:
         """A job is known by its whole config: neither its place in the grid nor the way that its
@@ -200,17 +203,20 @@ def _started(config: Config) -> Record:
     return {"folder": config.run.dir, "metric": config.run.objective or ""}
 
 
-def _result(config: Config) -> Record:
+def _result(config: Config, swept: set[str]) -> Record:
+    """A sweeper minimizes by default, so speed goes to it as seconds per token."""
     run = read_run(Path(str(config.run.dir)))
     record = _started(config)
     if run.summary["status"] != "completed" or has_diverged(run):
         return record
-    name = config.run.objective or "train/tokens_per_s"
+    default = default_objective(swept, run.summary["emulated"], HELD_OUT_LOSS in run.summary)
+    name = config.run.objective or default
     value = run.summary.get(name)
     if not isinstance(value, int | float) or not math.isfinite(value):
-        console.tell(f"run.objective={name} is not in this job's summary.json.")
+        console.tell(f"The sweep's objective, {name}, is not in this job's summary.json.")
         return record
-    return record | {"objective": value if config.run.objective else 1 / value}
+    is_default_speed = name == SPEED and not config.run.objective
+    return record | {"objective": 1 / value if is_default_speed else value}
 
 
 def _cell(record: Record) -> Cell:

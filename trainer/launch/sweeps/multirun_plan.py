@@ -11,7 +11,7 @@ from trainer.config.sweeping import Grid, Record
 from trainer.console import wording
 from trainer.errors import InputError, RunError
 from trainer.launch.cluster import hosts
-from trainer.report.ranking import caveats
+from trainer.report.ranking import batch_caveats
 from trainer.report.terminal import table
 from trainer.runs.files import FORMAT
 from trainer.training.preflight import plan_ahead
@@ -31,7 +31,7 @@ def plan_sweep(request: Request, as_json: bool) -> int:
     records.sort(key=lambda record: record.get("objective", float("inf")))
     jobs = [_job(rank, record) for rank, record in enumerate(records, 1)]
     if as_json:
-        console.say_json({"format": FORMAT, "jobs": jobs, "warnings": caveats(jobs)})
+        console.say_json({"format": FORMAT, "jobs": jobs, "warnings": batch_caveats(jobs)})
     else:
         _show(jobs)
     if not any(job["plan"] for job in jobs):
@@ -83,5 +83,5 @@ def _show(jobs: list[Record]) -> None:
     if rows:
         console.say(f"Predicted:\n\n{table(_HEADER, rows, left=('job', 'layout'))}\n")
     skipped = [f"{job['job']} skipped: {job['reason']}" for job in jobs if job["reason"]]
-    for line in skipped + caveats(jobs):
+    for line in skipped + batch_caveats(jobs):
         console.say(line)
