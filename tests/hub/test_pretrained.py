@@ -73,7 +73,7 @@ def test_a_silent_file_means_what_it_means_to_transformers(model, family):
         (LLAMA | {"model_type": "gemma"}, 'model_type="gemma"'),
         (MISTRAL | {"sliding_window": "16"}, 'sliding_window="16"'),
         (MISTRAL | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types="),
-        (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        (LLAMA | {"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         (LLAMA | {"rope_scaling": {"type": "longrope"}}, 'rope_type="longrope"'),
         (LLAMA | {"rope_scaling": {"type": "linear"}}, "factor=null"),
         (LLAMA | {"rope_parameters": {"rope_type": "dynamic"}}, 'rope_type="dynamic"'),

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trainer.config.schema import Config, LoraConfig, ModelConfig
-from trainer.models.blocks.residual import is_adapter
+from trainer.hub.classifier import is_published
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 
@@ -70,11 +70,15 @@ class Backend(ABC):
         return random_weights(self.model, seed)
 
     def first_weights(self, source: ModelConfig, fresh: "WeightSource") -> "WeightSource":
-        """An imported model brings its own weights. All others, and its adapters, are `fresh`."""
+        """An imported model brings its own weights. What it lacks, such as adapters, is `fresh`."""
         if not source.pretrained:
             return fresh
         published = self.pretrained(source)
-        return lambda param, shard: (fresh if is_adapter(param.name) else published)(param, shard)
+
+        def first(param: ParamSpec, shard: Shard) -> "Tensor":
+            return (published if is_published(param.name, source) else fresh)(param, shard)
+
+        return first
 
     def pretrained(self, source: ModelConfig) -> Pretrained:
         """Open the weights of `model.pretrained`. Only a backend that imports models has them."""

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from trainer.hub.files import pinned, read_settings, source_name
 from trainer.models.backends import TRANSFORMERS, configured_backend
 from trainer.models.balancing import routing_biases
 from trainer.models.blocks.residual import is_adapter
+from trainer.models.blocks.score import is_score
 from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
 from trainer.optimizers import optimizer_of
@@ -205,15 +206,19 @@ def _lora_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list[
     return changes[:1] if then["rank"] != config.lora.rank else changes
 
 
-def _param_changes(manifest: Manifest, model: ModelSpec) -> list[str]:
+def _param_changes(
+    manifest: Manifest, model: ModelSpec, ignored: Collection[str] = ()
+) -> list[str]:
     def summary(shape: list[int], trainable: bool) -> str:
         return f"{shape}{'' if trainable else ', frozen'}"
 
     trained = manifest.pieces.keys() - routing_biases(model).keys()
     then = {name: summary(shape, name in trained) for name, shape in manifest.shapes.items()}
-    return _differences(
-        then, {name: summary(list(p.shape), p.trainable) for name, p in model.params.items()}
-    )
+    now = {name: summary(list(p.shape), p.trainable) for name, p in model.params.items()}
+    for name in ignored:
+        then.pop(name, None)
+        now.pop(name, None)
+    return _differences(then, now)
 
 
 def _model_changes(manifest: Manifest, config: Config, model: ModelSpec) -> list[str]:
@@ -312,15 +317,21 @@ def check_init(config: Config, model: ModelSpec, stored: Checkpoint) -> list[str
             f"{shown} holds weights that do not fit this model:{_listed(changes)}\n"
             "Use the checkpoint's model settings, or leave checkpoint.init_from out."
         )
+    unused = [name for name in shapes if name not in model.params]
+    if model.backend.supports_losses and any(map(is_score, unused)):
+        raise InputError(
+            f"{shown} holds a reward model, which has no head that predicts tokens. Train it on "
+            "with loss=reward, or start from the weights that it was made from."
+        )
     if stored_lora(manifest).rank and config.lora.rank:
+        heads = [*fresh, *unused] if any(map(is_score, fresh)) else []
         changes = _lora_changes(manifest, config, model)
-        if changes := changes or _param_changes(manifest, model):
+        if changes := changes or _param_changes(manifest, model, ignored=heads):
             raise InputError(
                 f"{shown} holds other adapters than this run has:{_listed(changes)}\n"
                 "Undo the change, or run `stagewise export --merge` on the checkpoint and give "
                 "the result as model.pretrained."
             )
-    unused = [name for name in shapes if name not in model.params]
     notes = [("These are not in it, or have another shape, and start anew", fresh)]
     notes += [("These are in it and are not used", unused)]
     return [f"{what}:{_listed(names)}" for what, names in notes if names]

@@ -24,12 +24,14 @@ from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.export.tokenizer import ExportedTokenizer
+from trainer.hub.classifier import pad_token_of, with_pad_token
 from trainer.hub.exported_config import as_trained, generation_settings, in_fp32, is_quantized
 from trainer.hub.files import GENERATION
 from trainer.hub.peft import write_adapter
 from trainer.hub.usage import Usage, serving_advice
 from trainer.hub.writing import write_settings
 from trainer.models.blocks.residual import is_adapter
+from trainer.models.blocks.score import is_score
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource
@@ -55,7 +57,7 @@ class ModelExport:
         self._tokenizer = tokenizer
         self._writer = writer = _writer(stored.manifest, config)
         self._source = writer.source
-        self._trained = as_trained(writer.trained_source, tokenizer.stop_tokens, writer.vocab)
+        self._trained = _as_trained(writer, tokenizer)
         self._model = replace(writer.model, from_config=bool(config.model.config))
         self._rounded = backend_of(self._model).quantized_names(config.lora)
         self._usage = Usage(
@@ -126,7 +128,17 @@ class ModelExport:
             return f"the run computed with the dequantized weights of {base.pretrained}"
         if generation_settings(self._trained) != generation_settings(self._source):
             return f"{base.pretrained} does not stop at the token that ends this run's answers"
+        if self._scores_another_token():
+            return f"{base.pretrained} has another pad token, and so would score another token"
         return None
+
+    def _scores_another_token(self) -> bool:
+        """A base without a pad token refuses batches, and scores the very last token of a text."""
+        published = pad_token_of(self._source)
+        own = pad_token_of(self._trained)
+        if published == own:
+            return False
+        return published is not None or own in self._tokenizer.stop_tokens
 
     def _is_rounded_alike(self) -> bool:
         """Training rounds the published values, and transformers casts them to its type first."""
@@ -138,7 +150,14 @@ class ModelExport:
         place = Path(self._usage.folder, _BASE)
         console.say(f"The adapter's base is written to {place}, because {reason}.")
         (draft / _BASE).mkdir()
-        self._write_model(draft / _BASE, self._trained_base())
+        trained_base = self._trained_base()
+
+        def weights(param: ParamSpec, shard: Shard) -> Tensor:
+            if is_score(param.name):  # the adapter holds it
+                return torch.zeros(param.shape)
+            return trained_base(param, shard)
+
+        self._write_model(draft / _BASE, weights)
         self._tokenizer.write(draft / _BASE)
         return replace(self._usage, base=str(place))
 
@@ -149,7 +168,17 @@ class ModelExport:
         _tell_of_length(self._source, self._trained)
         unrounded = self._writer.unrounded_modules(self._rounded) if self._rounded else None
         usage = replace(self._usage, base=base.pretrained, revision=base.revision)
+        if pad_token_of(self._trained) != pad_token_of(self._source):
+            usage = replace(usage, pad_id=pad_token_of(self._trained))
         return replace(usage, unrounded=unrounded)
+
+
+def _as_trained(writer: Writer, tokenizer: ExportedTokenizer) -> dict[str, Any]:
+    """The source's settings, with the tokens at which the run's model stops, or that it skips."""
+    if not writer.model.has_score_head:
+        return as_trained(writer.trained_source, tokenizer.stop_tokens, writer.vocab)
+    has_row = tokenizer.pad_id is not None and tokenizer.pad_id < writer.vocab
+    return with_pad_token(writer.trained_source, tokenizer.pad_id if has_row else None)
 
 
 def _writer(manifest: Manifest, config: Config) -> Writer:

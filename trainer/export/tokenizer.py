@@ -10,6 +10,9 @@ from trainer.data.provenance import is_same_tokenizer
 from trainer.data.tokenizer import load_tokenizer, save_tokenizer, tokenizer_source
 from trainer.data.tokenizer_files import DEFAULT, chat_templates
 from trainer.errors import InputError
+from trainer.models.blocks.score import is_score
+
+_NO_PAD = " Set pad_token_id in config.json to that tokenizer's pad token, or else to its EOS."
 
 
 class ExportedTokenizer:
@@ -18,7 +21,9 @@ class ExportedTokenizer:
     def __init__(self, manifest: Manifest, config: Config) -> None:
         self._config = config
         self._templates: dict[str, str] | None = None
+        self._pads = any(map(is_score, manifest.shapes))
         self.has_files = False
+        self.pad_id: int | None = None
         self.stop_tokens = [] if config.data.eos_id is None else [config.data.eos_id]
         if source := tokenizer_source(config):
             console.say(f"Reading the tokenizer from {source}, which the checkpoint names.")
@@ -30,15 +35,16 @@ class ExportedTokenizer:
                 self.stop_tokens.append(tokenizer.eos_id)
             templates = _stored_templates(manifest) or chat_templates(None, tokenizer.files)
         except InputError as error:
-            console.say(f"Warning: the export has no tokenizer. {error}")
+            console.say(f"Warning: the export has no tokenizer. {error}{_NO_PAD * self._pads}")
             return
         self._templates = templates
         self.has_files = bool(tokenizer.files)
+        self.pad_id = tokenizer.pad_id
         # Token files may hold chats too, which only a template that the user named can tell.
         if tokenizer.files and (manifest.chats is not False or config.data.chat_template):
             turn_ends = stop_tokens(tokenizer, templates, config.data.chat_template_kwargs)
             self.stop_tokens = list(dict.fromkeys([*self.stop_tokens, *turn_ends]))
-            if templates and not turn_ends:
+            if templates and not (turn_ends or self._pads):
                 console.say(
                     "Warning: the chat template ends the assistant's turn with no special token, "
                     "so generation will not stop there. Give stop strings when you generate."
@@ -46,7 +52,7 @@ class ExportedTokenizer:
 
     def write(self, folder: Path) -> None:
         if self._templates is not None:
-            save_tokenizer(self._config, folder, self._templates)
+            save_tokenizer(self._config, folder, self._templates, self._pads)
 
 
 def _stored_templates(manifest: Manifest) -> dict[str, str]:

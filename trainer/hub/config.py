@@ -26,7 +26,8 @@ def pretrained_architecture(model: ModelConfig) -> Architecture:
     family, settings = _read(model)
     classes = settings.get("architectures", [])
     # The headless class is a language model too where its embedding is tied.
-    known = (family.model_class.lower(), f"{settings.get('model_type')}model")
+    headless = f"{settings.get('model_type')}model"
+    known = (family.model_class.lower(), family.classifier_class.lower(), headless)
     if not isinstance(classes, list) or any(str(name).lower() not in known for name in classes):
         raise settings.unsupported("architectures", f"The native one is {family.model_class}.")
     if settings.get("quantization_config"):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from trainer.models.blocks.residual import is_adapter
+from trainer.models.blocks.score import SCORE, is_score
 from trainer.models.family import Family, family_of
 from trainer.models.parameters import ParamSpec
 from trainer.models.targets import hub_path
@@ -41,6 +42,8 @@ def _hub_name(family: Family, name: str) -> str:
     hub = family.hub_name
     if name == "head.weight":
         return HEAD
+    if is_score(name):
+        return SCORE
     if name.startswith("head.norm."):
         name = name.replace("head.norm", hub("head.norm"))
     elif name.startswith("layers."):
@@ -53,8 +56,10 @@ def _hub_name(family: Family, name: str) -> str:
 def token_tables(model: ModelSpec) -> dict[str, ParamSpec]:
     """The embedding and the head. A tied table is listed under both of its names."""
     embedding = model.params["embedding.weight"]
-    head = model.params.get("head.weight", embedding)
-    return {_hub_name(model_family(model), embedding.name): embedding, HEAD: head}
+    head = {HEAD: model.params.get("head.weight", embedding)}
+    if model.has_score_head:
+        head = {SCORE: model.params[f"head.{SCORE}"]}
+    return {_hub_name(model_family(model), embedding.name): embedding, **head}
 
 
 def stacks_experts(names: Iterable[str]) -> bool:

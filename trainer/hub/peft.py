@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import LoraConfig
+from trainer.hub.classifier import AUTO_CLASS
 from trainer.hub.names import HubTensor
 from trainer.hub.tensor_files import LazyTensor, write_tensors
 from trainer.hub.usage import CAUSAL_LM, PEFT_VERSION, Usage
@@ -71,7 +72,9 @@ def _settings(adapter: Adapter, lora: LoraConfig, usage: Usage) -> dict[str, Any
         settings["modules_to_save"] = [path.split(".")[-2] for path in tables]
         if len({table.name for table in adapter.tables.values()}) == 1:
             settings["ensure_weight_tying"] = True
-    if usage.model_class != CAUSAL_LM:
+    if usage.model_class == AUTO_CLASS:
+        settings["task_type"] = "SEQ_CLS"
+    elif usage.model_class != CAUSAL_LM:
         # For CAUSAL_LM, peft would load a class in which the modules have other names.
         mapping = {"base_model_class": usage.model_class, "parent_library": adapter.library}
         settings |= {"task_type": None, "auto_mapping": mapping}

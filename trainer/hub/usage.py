@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.hub.classifier import AUTO_CLASS
+
 # The release whose format the adapters have. That of experts' adapters changed in 0.19.
 PEFT_VERSION = "0.22.0"
 CAUSAL_LM = "AutoModelForCausalLM"
@@ -21,6 +23,7 @@ class Usage:
     base: str | None = None
     revision: str | None = None
     unrounded: tuple[str, ...] | None = None  # the modules that it leaves as they are
+    pad_id: int | None = None  # for a classifier whose base does not state it
 
     def text(self) -> str:
         needs = [f"peft>={PEFT_VERSION}"] if self.base else []
@@ -42,6 +45,8 @@ class Usage:
         lines = []
         if self.revision:
             arguments.append(f"revision={_literal(self.revision)}")
+        if self.base and self.model_class == AUTO_CLASS:
+            arguments.append("num_labels=1")
         if self.unrounded is not None:
             arguments.append("quantization_config=nf4")
             lines += [
@@ -53,6 +58,8 @@ class Usage:
                 ")",
             ]
         lines.append(f"model = {self.model_class}.from_pretrained({', '.join(arguments)})")
+        if self.pad_id is not None:
+            lines.append(f"model.config.get_text_config().pad_token_id = {self.pad_id:d}")
         if self.base:
             lines.append(f"model = PeftModel.from_pretrained(model, {_literal(self.folder)})")
         if self.has_tokenizer:
@@ -67,7 +74,9 @@ def serving_advice(adapter: dict[str, Any], usage: Usage, has_own_base: bool) ->
     reasons = []
     if adapter.get("target_parameters"):
         reasons.append("it adapts experts, which vLLM refuses by default")
-    if adapter.get("modules_to_save"):
+    if usage.model_class == AUTO_CLASS:
+        reasons.append("it holds the score head, which a server may not load")
+    elif adapter.get("modules_to_save"):
         reasons.append("it holds whole token tables, which vLLM refuses")
     if usage.unrounded is not None:
         reasons.append("its base must be rounded to 4 bits")

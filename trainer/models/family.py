@@ -3,6 +3,7 @@
 import importlib
 import math
 import pkgutil
+import re
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
@@ -33,6 +34,11 @@ class Family:
     activation: ClassVar[Literal["swiglu", "gelu"]]
     # For a mixture: its module on the hub, and an expert's gate, up and down projections there.
     mixture_names: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def classifier_class(self) -> str:
+        """The class in transformers that has a score head."""
+        return re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", self.model_class)
 
     def configured(self, given: Architecture, model: ModelConfig, seq_len: int) -> Architecture:
         """Complete the architecture that the `model` keys give, or refuse it."""

@@ -10,6 +10,7 @@ from trainer.errors import InputError
 from trainer.models.architecture import Architecture
 from trainer.models.blocks.experts import ExpertsBlock
 from trainer.models.blocks.residual import Adapters, ResidualBlock, ResidualStream
+from trainer.models.blocks.score import ScoreBlock
 from trainer.models.blocks.vocabulary import EmbeddingBlock, HeadBlock
 from trainer.models.family import family_of
 from trainer.models.targets import Targets, hub_path
@@ -62,7 +63,11 @@ def check_also_train(lora: LoraConfig) -> None:
 
 
 def native_spec(
-    architecture: Architecture, lora: LoraConfig, seq_len: int, key: str = "data.seq_len"
+    architecture: Architecture,
+    lora: LoraConfig,
+    seq_len: int,
+    key: str = "data.seq_len",
+    has_score_head: bool = False,
 ) -> ModelSpec:
     """`key` is the one that asks for `seq_len` positions."""
     a = architecture
@@ -87,10 +92,11 @@ def native_spec(
 
     embedding = EmbeddingBlock(stream, a.vocab, trains("embedding"), a.positions, a.padding_token)
     tied = {"weight": "embedding.weight"} if a.tie_embeddings else {}
+    head = ScoreBlock(stream) if has_score_head else HeadBlock(stream, a.vocab, trains("head"))
     units = (
         UnitSpec.of("embedding", embedding),
         *(UnitSpec.of(f"layers.{n}.{b.kind}", b) for n, own in enumerate(layers) for b in own),
-        UnitSpec.of("head", HeadBlock(stream, a.vocab, trains("head")), **tied),
+        UnitSpec.of("head", head, **tied),
     )
     router_loss = a.router_loss if a.experts else None
     return ModelSpec("native", units, a.hidden, a.vocab, a, router_loss=router_loss)

@@ -10,6 +10,7 @@ from trainer.models.architecture import Architecture
 from trainer.models.backends import BACKENDS, BackendSpec
 from trainer.models.blocks.block import Block, Microbatch, UnitKind
 from trainer.models.blocks.library import LibraryModel
+from trainer.models.blocks.score import is_score
 from trainer.models.parameters import ParamSpec
 
 Recompute = Literal["none", "selective", "full"]
@@ -123,9 +124,16 @@ class ModelSpec:
         return {unit.cost_key: unit.block for unit in self.units}
 
     @property
-    def tables(self) -> tuple[ParamSpec, ParamSpec]:
-        """The embedding's table and the head's, which are the same if they are tied."""
+    def has_score_head(self) -> bool:
+        """Whether it is a reward model, whose head gives one score in place of the logits."""
+        return self.backend.supports_losses and any(is_score(p.name) for p in self.units[-1].params)
+
+    @property
+    def tables(self) -> tuple[ParamSpec, ...]:
+        """The embedding's table and the head's, if it has one. Tied ones are the same."""
         first, last = self.library.tables if self.library else ("embedding.weight", "head.weight")
+        if self.has_score_head:
+            return (self.params[first],)
         return self.params[first], self.params.get(last, self.params[first])
 
     def frozen(self) -> "ModelSpec":

@@ -5,6 +5,9 @@ from dataclasses import replace
 from trainer.backends.choice import backend_for
 from trainer.config.schema import Config, LossConfig
 from trainer.errors import InputError
+from trainer.hub.classifier import check_published_head
+from trainer.hub.files import source_name
+from trainer.losses.registry import loss_of
 from trainer.models.balancing import with_balancing
 from trainer.models.units import ModelSpec
 
@@ -12,6 +15,8 @@ from trainer.models.units import ModelSpec
 def describe(config: Config) -> ModelSpec:
     """It reads no weights, and imports no torch for a native family."""
     model = config.model
+    if source_name(model):
+        check_published_head(model, loss_of(config.loss).head == "score")
     spec = backend_for(config).describe(config)
     if model.config:
         spec = replace(spec, from_config=True)

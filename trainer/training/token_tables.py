@@ -82,7 +82,7 @@ def _untrained_tokens(
     data = open_data(config, model.vocab)[0].sample(count)
     inputs, labels = _used_tokens(data)
     used: dict[ParamSpec, set[int]] = defaultdict(set)  # tied tables are read once
-    for table, ids in zip(model.tables, (inputs, labels), strict=True):
+    for table, ids in zip(model.tables, (inputs, labels), strict=False):
         if not table.trainable and (tokens := added.keys() & ids):
             used[table] |= tokens
     if not used:
@@ -95,7 +95,7 @@ def _untrained_tokens(
     }
     return {
         name: [added[token] for token in found[table]]
-        for name, table in zip(_TABLES, model.tables, strict=True)
+        for name, table in zip(_TABLES, model.tables, strict=False)
         if found.get(table)
     }
 

@@ -177,6 +177,9 @@ class TransformerUnit:
                 x = x + F.embedding(batch.positions, own["positions"])
             return self.dropout(x, batch)
         normed = self.norm(own, "norm", x)
+        if "score.weight" in own:  # a reward model's score stands for the log-probability
+            score = F.linear(normed, own["score.weight"]).float()
+            return F.pad(score, (0, 1)).where(batch.labels[..., None] != _NO_LABEL, 0)
         if self.name == "head":
             return self.scores(normed, own.get("weight", own.get("embedding.weight")), batch)
         if "gate.weight" in own:

@@ -42,6 +42,9 @@ class WholeModel:
         self, model: Any, layers: nn.ModuleList, seed: Seed, lora_scale: float = 0.0
     ) -> None:
         self._model = model.train()
+        self._is_classifier = type(model).__name__.endswith("ForSequenceClassification")
+        if self._is_classifier:  # it then scores a document's last input, which is its target
+            model.config.get_text_config().pad_token_id = None
         self._seed = seed
         self._lora_scale = lora_scale
         self._names: dict[Tensor, str] = {}
@@ -124,9 +127,12 @@ class WholeModel:
                 if self.hides_padding and not batch.origins:
                     inputs["position_ids"] = _positions_without_padding(tokens, labels)[None]
                 logits = self._model(**inputs, use_cache=False).logits[0]
-                at = torch.arange(len(labels), device=labels.device), labels.clamp(min=0)
-                chosen = logits.float().log_softmax(1)[at]
-                scores = torch.stack([chosen, logits[at].float() - chosen], 1)
+                if self._is_classifier:
+                    scores = nn.functional.pad(logits.float(), (0, 1))
+                else:
+                    at = torch.arange(len(labels), device=labels.device), labels.clamp(min=0)
+                    chosen = logits.float().log_softmax(1)[at]
+                    scores = torch.stack([chosen, logits[at].float() - chosen], 1)
                 documents.append(scores.where(labels[:, None] >= 0, 0).cpu())
         return torch.cat(documents[::-1])
 

@@ -11,6 +11,7 @@ from trainer.hub.config import dropout_notice, length_notice, pretrained_archite
 from trainer.hub.exported_config import drawn_source, states_bf16
 from trainer.hub.files import source_name
 from trainer.hub.names import hub_tensors, model_family
+from trainer.losses.registry import loss_of
 from trainer.models.family import configured_architecture
 from trainer.models.native import native_spec
 from trainer.models.units import ModelSpec
@@ -33,7 +34,8 @@ class NativeBackend(Backend):
             architecture = pretrained_architecture(config.model)
         else:
             architecture = configured_architecture(config.model, length)
-        return native_spec(architecture, config.lora, length, key)
+        has_score_head = loss_of(config.loss).head == "score"
+        return native_spec(architecture, config.lora, length, key, has_score_head)
 
     def attention_name(self) -> str | None:
         is_fused = self._architecture.attention == "fused"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
+from trainer.hub.classifier import is_published
 from trainer.hub.names import HEAD, hub_tensors, model_family, stacks_experts
 from trainer.hub.tensor_files import FLOATS, LazyTensor
 from trainer.hub.weights import published_settings, published_tensors
@@ -43,6 +44,8 @@ class PretrainedWeights:
         assert architecture
         locations = defaultdict(list)
         for name, wanted in hub_tensors(self._model, stacked=stacks_experts(self._headers)).items():
+            if not is_published(name, self._source):
+                continue
             spellings = [name, name.removeprefix(model_family(self._model).body_prefix)]
             if architecture.tie_embeddings and wanted.params[0].name == _EMBEDDING:
                 spellings.append(HEAD)
@@ -72,7 +75,8 @@ class PretrainedWeights:
 
     @property
     def _has_tied_copy(self) -> bool:
-        tied = "head.weight" not in self._locations
+        assert self._model.architecture
+        tied = self._model.architecture.tie_embeddings
         return tied and HEAD in self._headers and self._locations[_EMBEDDING][0].tensor != HEAD
 
     def _read(self, location: _Location, param: ParamSpec, shard: Shard) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from trainer import __version__
+from trainer.backends.transformers.classifier import classifier_of, language_model_settings
 from trainer.backends.transformers.dequantize import check_quantization
 from trainer.backends.transformers.probe import outline
 from trainer.backends.transformers.routers import (
@@ -41,6 +42,7 @@ from trainer.config.schema import Config, ModelConfig
 from trainer.data.limits import document_limit
 from trainer.errors import InputError
 from trainer.hub.files import read_settings, shown_source, text_settings
+from trainer.losses.registry import loss_of
 from trainer.models.blocks.block import Footprint
 from trainer.models.blocks.library import Attended, LibraryBlock, LibraryModel, Routed, Work
 from trainer.models.blocks.residual import is_adapter
@@ -124,7 +126,7 @@ def _router_weight(whole: Any, given: Json) -> float:
 
 
 def _spec(config: Config, given: Json) -> ModelSpec:
-    settings = cleaned(given)
+    settings = language_model_settings(cleaned(given))
     source = config.model
     lora = config.lora
     seq_len = config.data.seq_len
@@ -136,15 +138,18 @@ def _spec(config: Config, given: Json) -> ModelSpec:
     text = json.dumps(settings)
     unfused = source.attention == "unfused"
     found = outline(LibraryModel(text))
+    vocab = min(found.model.vocab, len(whole.get_input_embeddings().weight))
+    checked = whole
+    if loss_of(config.loss).head == "score":
+        whole, found = classifier_of(whole, found, shown_source(source))
     asked = seq_len, document_limit(config), unfused
-    verdict = Verdict(*_cached(lambda: self_check(whole, *asked), text, *asked))
+    verdict = Verdict(*_cached(lambda: self_check(checked, *asked), text, *asked))
     model = replace(verdict.applied_to(found.model), lora_scale=lora_scale(lora))
     model = with_needed_loss(model, source)
     units = _with_costs(unit_specs(whole, found._replace(model=model), lora), config)
     if _has_experts(units):
         refuse_unbalanced(model, source)
     notices = [*_notices(whole, source, verdict, units), *notices]
-    vocab = min(model.vocab, len(whole.get_input_embeddings().weight))
     if (config.mesh.ep or 1) > 1 and _has_experts(units) and not model.own_experts:
         raise InputError(
             f"mesh.ep={config.mesh.ep} cannot divide the experts of {shown_source(source)}, "

@@ -5,25 +5,28 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainer import console
-from trainer.backends.transformers.initial import InitialWeights
-from trainer.backends.transformers.skeleton import class_names, cleaned, respelled
+from trainer.backends.transformers.initial import InitialWeights, saved_tensors
+from trainer.backends.transformers.skeleton import class_names, classifier_name, cleaned, respelled
 from trainer.backends.transformers.weights import Conversions, LibraryWeights
 from trainer.backends.writer import StoredModel, Writer
 from trainer.errors import InputError
+from trainer.hub.classifier import AUTO_CLASS, classifier_settings, classifier_source
 from trainer.hub.exported_config import is_quantized
 from trainer.hub.files import without_quantization
 from trainer.hub.names import HubTensor
 from trainer.hub.peft import Adapter
-from trainer.hub.tensor_files import LazyTensor
+from trainer.hub.tensor_files import FLOATS, LazyTensor
 from trainer.hub.usage import CAUSAL_LM
 from trainer.hub.writing import write_model_files, write_settings
 from trainer.models.blocks.library import LibraryBlock, LibraryModel
 from trainer.models.blocks.residual import is_adapter
+from trainer.models.blocks.score import is_score
 from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec, UnitSpec
 from trainer.nn.linear import lora_names
@@ -34,7 +37,9 @@ class LibraryWriter(Writer):
     """Opens the published model only for tensors that are not trained, such as a vision tower's."""
 
     def __init__(self, stored: StoredModel) -> None:
-        source = self.source = self.trained_source = stored.source
+        has_score_head = any(map(is_score, stored.shapes))
+        source = _as_classifier(stored.source) if has_score_head else stored.source
+        self.source = self.trained_source = source
         library = LibraryModel(json.dumps(cleaned(source["config"])))
         params = (
             ParamSpec(name, tuple(shape), trainable=name in stored.trained)
@@ -53,6 +58,8 @@ class LibraryWriter(Writer):
         self.vocab = len(self._conversions.module.get_input_embeddings().weight)
         own = type(self._conversions.module).__name__
         self.model_class = CAUSAL_LM if class_names(source["config"])[1] == own else own
+        if has_score_head:
+            self.model_class = AUTO_CLASS
 
     def unrounded_modules(self, rounded: set[str]) -> tuple[str, ...] | None:
         """bitsandbytes rounds no experts and no subclass of nn.Linear, and transposes a Conv1D."""
@@ -87,7 +94,7 @@ class LibraryWriter(Writer):
         lora = any(map(is_adapter, params))
         names = {name for name, param in params.items() if lora or param.trainable}
         built = self._conversions.module.state_dict()
-        if self._origin.config:  # no file holds any of them
+        if self._origin.config or self.model.has_score_head:  # no file has this model's tensors
             names = set(built)
             settings["architectures"] = [type(self._conversions.module).__name__]
 
@@ -95,7 +102,8 @@ class LibraryWriter(Writer):
             if name in params:
                 return weights(params[name], params[name].shard())
             unused = ParamSpec(name, tuple(built[name].shape))
-            return self._initial(unused, unused.shard())
+            is_in_files = self._origin.pretrained and self._published.has(name)
+            return (self._published if is_in_files else self._initial)(unused, unused.shard())
 
         tensors = self._conversions.replaced(names, read)
         for name, dtype in source["dtypes"].items():
@@ -123,10 +131,22 @@ class LibraryWriter(Writer):
         for path, transposed in (maps | stacks).items():
             first, second = (params[name] for name in lora_names(path, transposed))
             matrices[path] = HubTensor((first,), transposed), HubTensor((second,), transposed)
-        ends = module.get_input_embeddings(), module.get_output_embeddings()
+        head = module.score if self.model.has_score_head else module.get_output_embeddings()
+        ends = module.get_input_embeddings(), head
         table_paths = (f"{path}.weight" for path, each in module.named_modules() if each in ends)
         tables = {path: params[self._conversions.names[path]] for path in table_paths}
         return Adapter(matrices, tables, any(maps.values()), library=module.__module__)
+
+
+def _as_classifier(source: dict[str, Any]) -> dict[str, Any]:
+    """The classifier has the tensors that `save_pretrained` would give it, in the source's type."""
+    settings = cleaned(source["config"])
+    name = str(classifier_name(settings))
+    dtype = FLOATS[mode(each for each in source["dtypes"].values() if each in FLOATS)]
+    tensors = saved_tensors(json.dumps(classifier_settings(settings, name)), dtype)
+    shapes = {key: tensor.shape for key, tensor in tensors.items()}
+    dtypes = {key: tensor.dtype for key, tensor in tensors.items()}
+    return classifier_source(source, name, dtypes) | {"shapes": shapes}
 
 
 def _prefixes(path: str) -> Iterator[str]:

@@ -101,7 +101,8 @@ def _follow(split: Split) -> ProbeResult:
     if logits.shape[:-1] != tokens.shape:
         raise ValueError("It does not give one row of logits for each token")
     ends = split.module.get_input_embeddings(), split.module.get_output_embeddings()
-    tables = tuple(split.products.absent[id(module.weight)] for module in ends)
+    # A classifier keeps those of its language model, by which `lora.also_train` is read.
+    tables = split.model.tables or tuple(split.products.absent[id(end.weight)] for end in ends)
     state = tuple(given[0].shape[2:])
     vocab = logits.shape[-1]
     return ProbeResult(

@@ -15,6 +15,7 @@ from transformers.models.auto import modeling_auto
 from trainer.backends.transformers.dtypes import raise_to_fp32
 from trainer.backends.transformers.mixing import attention as own_attention
 from trainer.backends.transformers.state import keep_calls_apart, switch_off_state
+from trainer.hub.classifier import SUFFIX
 
 Json = dict[str, Any]
 
@@ -83,8 +84,21 @@ def is_same_class(name: object, own: object) -> bool:
     return str(name).replace("_", "").lower() == str(own).replace("_", "").lower()
 
 
+def classifier_name(settings: Json) -> str | None:
+    """The library's sequence classifier for a `model_type`, if it has one."""
+    kind = str(settings.get("model_type"))
+    return modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(kind)
+
+
+def token_logits(model: Any, **inputs: Any) -> Tensor:
+    """A language model's logits, or a classifier's for each token, of which it would keep one."""
+    if type(model).__name__.endswith(SUFFIX):
+        return model.score(model.base_model(**inputs).last_hidden_state)
+    return model(**inputs).logits
+
+
 def model_class(settings: Json) -> Any:
-    """The language model that the settings name. Only the library's own classes are considered."""
+    """The class that the settings name. Only the library's own classes are considered."""
     *with_heads, headless = class_names(settings)
     known = list(dict.fromkeys(filter(None, with_heads)))
     if not known:
@@ -95,7 +109,7 @@ def model_class(settings: Json) -> Any:
     given = settings.get("architectures") or known[:1]
     # The headless class is a language model too where its embedding is tied.
     for name in given if isinstance(given, list) else [given]:
-        for own in known:
+        for own in filter(None, [*known, classifier_name(settings)]):
             if name == headless or is_same_class(name, own):
                 return getattr(transformers, own)
     raise Refused(f"It has architectures={json.dumps(given)}, and not {' or '.join(known)}.")

@@ -23,7 +23,7 @@ from trainer.backends.transformers.experts import SparseLayer, call_experts
 from trainer.backends.transformers.mixing import attention
 from trainer.backends.transformers.mixtures import mixtures_in
 from trainer.backends.transformers.quantized import stashing_packed, with_values
-from trainer.backends.transformers.skeleton import layers_of, skeleton, stored_tensors
+from trainer.backends.transformers.skeleton import layers_of, skeleton, stored_tensors, token_logits
 from trainer.backends.transformers.state import follows_length, unpadded_positions
 from trainer.models.blocks.library import LibraryModel
 from trainer.nn.batch import Batch
@@ -146,7 +146,9 @@ class Split:
         token = attention.CURRENT.set(batch)
         try:
             with self.products:
-                return self.module(input_ids=batch.tokens, use_cache=False, **positions).logits
+                return token_logits(
+                    self.module, input_ids=batch.tokens, use_cache=False, **positions
+                )
         finally:
             del self._stub
             attention.CURRENT.reset(token)

@@ -19,6 +19,7 @@ from trainer.config.schema import LoraConfig
 from trainer.models.blocks.block import UnitKind
 from trainer.models.blocks.experts import stacked
 from trainer.models.blocks.library import LibraryBlock, LibraryModel
+from trainer.models.blocks.score import is_score
 from trainer.models.native import check_also_train
 from trainer.models.parameters import ParamSpec
 from trainer.models.targets import Targets
@@ -48,7 +49,7 @@ def unit_specs(model: Any, outline: ProbeResult, lora: LoraConfig | None = None)
         dtype = _own_dtype(tensor, model.config.dtype)
         if not isinstance(tensor, nn.Parameter):
             return ParamSpec(name, tuple(tensor.shape), "zeros", trainable=False, dtype=dtype)
-        trains = name in also_trained if lora.rank else tensor.requires_grad
+        trains = (name in also_trained or is_score(name)) if lora.rank else tensor.requires_grad
         init: Any = "normal" if tensor.dim() > 1 else "ones"
         spec = ParamSpec(name, tuple(tensor.shape), init, trainable=trains, dtype=dtype)
         spec = replace(spec, elementwise=not _is_map(model, name))

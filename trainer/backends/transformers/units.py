@@ -14,10 +14,12 @@ from trainer.backends.transformers.split import Split
 from trainer.errors import InputError
 from trainer.models.blocks.library import LibraryBlock
 from trainer.models.blocks.residual import is_adapter
+from trainer.models.blocks.score import SCORE
 from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch, seed_of
 from trainer.nn.linear import add_lora, lora_names
 from trainer.nn.loss import Report, Scores, Weigh, head_loss
+from trainer.nn.score import score_gradient
 from trainer.nn.unit import RankContext, Unit
 
 _LOGITS_AT_ONCE = 2**26
@@ -152,6 +154,11 @@ class LibraryUnit(Unit):
     ) -> None:
         state = hidden.view(*part.tokens.shape, *self.block.model.state)
         logits = self.split.run(part, lambda *_: state).flatten(0, 1)
+        if SCORE in self.own:
+            grad_scores = score_gradient(logits.detach().float(), piece, report, weigh)
+            if weigh:
+                logits.backward(grad_scores.to(logits.dtype))
+            return
         logprobs = torch.log_softmax(logits.detach(), 1, dtype=torch.float32)
         chosen = logprobs.gather(1, rows)
         scores = Scores(chosen, logits.detach().gather(1, rows) - chosen)

@@ -15,6 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from trainer.backends.transformers.dequantize import dequantized
 from trainer.backends.transformers.skeleton import (
+    cleaned,
     full_settings,
     layers_of,
     skeleton,
@@ -22,10 +23,10 @@ from trainer.backends.transformers.skeleton import (
 )
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
-from trainer.hub.files import PROCESSORS, config_file, optional_file, read_json
+from trainer.hub.classifier import is_published
+from trainer.hub.files import PROCESSORS, config_file, optional_file, read_json, read_settings
 from trainer.hub.tensor_files import DTYPES, LazyTensor
 from trainer.hub.weights import published_settings, published_tensors
-from trainer.models.blocks.residual import is_adapter
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 
@@ -198,8 +199,11 @@ class LibraryWeights:
 
     @cached_property
     def _conversions(self) -> Conversions:
+        settings = self._settings
+        if self._model.has_score_head:  # the files may be a language model's
+            settings = json.dumps(cleaned(read_settings(self._source)))
         try:
-            return Conversions(self._settings, self.tensors)
+            return Conversions(settings, self.tensors)
         except RuntimeError as error:
             raise InputError(
                 f"{self._shown} has tensors that do not fit together as its config.json implies: "
@@ -208,18 +212,18 @@ class LibraryWeights:
 
     @cached_property
     def _places(self) -> dict[str, list[tuple[str, str]]]:
-        """For each parameter, its group and its path there. A tied one may be stored twice."""
+        """For each published parameter, its group and its path there. A tied one may have two."""
         conversions = self._conversions
         places = defaultdict(list)
         for group, outlines in conversions.outlines.items():
             for path, outline in outlines.items():
-                if param := self._model.params.get(conversions.names.get(path, "")):
-                    places[param.name].append((group, path))
-                    if outline.shape != param.shape:
-                        raise InputError(
-                            f"{self._shown} has {path} of shape {list(outline.shape)}, where its "
-                            f"config.json implies {list(param.shape)}."
-                        )
+                name = conversions.names.get(path, "")
+                places[name].append((group, path))
+                if (param := self._model.params.get(name)) and outline.shape != param.shape:
+                    raise InputError(
+                        f"{self._shown} has {path} of shape {list(outline.shape)}, where its "
+                        f"config.json implies {list(param.shape)}."
+                    )
         if inside := conversions.strangers()[0]:
             raise InputError(
                 f"{self._shown} has {inside[0]}, for which the layers of "
@@ -227,14 +231,17 @@ class LibraryWeights:
                 "its config.json describes. Use another model, or write it as model=custom."
             )
         built = conversions.module.state_dict(keep_vars=True)
-        for name in self._model.params:
-            if (
-                name not in places
-                and not is_adapter(name)
-                and isinstance(built[name], nn.Parameter)
-            ):
+        for name in self._wanted():
+            if name not in places and isinstance(built[name], nn.Parameter):
                 raise InputError(f"{self._shown} has no tensor {name}, which config.json implies.")
         return places
+
+    def _wanted(self) -> list[str]:
+        return [name for name in self._model.params if is_published(name, self._source)]
+
+    def has(self, name: str) -> bool:
+        """Whether the files hold this parameter, which the run may not use."""
+        return bool(self._places[name])
 
     def __call__(self, param: ParamSpec, shard: Shard) -> Tensor:
         """The values keep their published type, since a copy in fp32 would double their size."""
@@ -260,7 +267,7 @@ class LibraryWeights:
                 f"The library's model does not use {len(outside):,} of the published tensors, such "
                 f"as {outside[0]}. They are not trained, and an export holds them unchanged."
             )
-        if absent := [n for n in self._model.params if not (self._places[n] or is_adapter(n))]:
+        if absent := [name for name in self._wanted() if not self.has(name)]:
             notices.append(
                 f"Warning: {self._shown} lacks {len(absent):,} of the model's buffers, such as "
                 f"{absent[0]}. They have the library's initial values."
@@ -269,7 +276,7 @@ class LibraryWeights:
 
     def record(self) -> dict[str, Any]:
         """What an export repeats. A model that could not be exported is refused here."""
-        for group in {group for places in self._places.values() for group, _ in places}:
+        for group in {group for name in self._wanted() for group, _ in self._places[name]}:
             if not self._conversions.is_reversible(group):
                 raise InputError(
                     f"{self._shown} stores {group} in a form that transformers cannot write again, "
