@@ -12,6 +12,8 @@ from tests.report.simulated import EMULATED, planned
 from tests.schedule.cases import costed, forest, seeded
 from trainer.engine.programs import Programs
 from trainer.planning.plan import Plan
+from trainer.report.drawing import draw
+from trainer.runs.trace import from_trace, to_trace
 from trainer.schedule.actions import Action, ChunkCost, Lead, ScheduleError
 from trainer.schedule.checker import check
 from trainer.schedule.graph import Graph
@@ -19,11 +21,7 @@ from trainer.schedule.posting import posted_late
 from trainer.schedule.registry import NAMES, build, resized
 from trainer.schedule.simulator import peak_stash, simulate
 from trainer.schedule.transfers import programs
-from trainer.schedule.trunks import backward_order, for_parents, renumbered
-
-
-def slices(sequences, each):
-    return tuple(n - 1 if n % each else -1 for n in range(sequences * each))
+from trainer.schedule.trunks import backward_order, for_parents, renumbered, slice_parents
 
 
 @seeded(200)
@@ -89,7 +87,7 @@ def test_forests_that_are_too_deep_or_not_in_pre_order_are_refused():
 @pytest.mark.parametrize(("p", "m", "k"), [(2, 1, 8), (4, 8, 4), (4, 2, 6)])
 def test_slices_shrink_the_bubble_and_the_stash_as_published(p, m, k):
     """Seq1F1B (Sun et al.): m sequences of k slices each."""
-    schedule = for_parents(build("1f1b", p, m * k, lead=Lead(k - 1)), slices(m, k))
+    schedule = for_parents(build("1f1b", p, m * k, lead=Lead(k - 1)), slice_parents(m * k, k))
     timeline = simulate(schedule, [ChunkCost(1, 1, 1)] * p)
     assert timeline.idle_fraction == pytest.approx((p - 1) / (m * k + p - 1))
     assert peak_stash(schedule)[0] == min(p + k - 1, m * k)
@@ -122,3 +120,11 @@ def test_a_stored_layouts_programs_serve_any_step_and_keep_replicas_in_step(name
             check(for_parents(layout.with_microbatches(count).schedule, parents), own)
             kinds.add(tuple(step[:2] for step in own[0] if isinstance(step, Action)))
         assert len(kinds) == 1
+
+
+def test_the_picture_and_the_trace_show_trunks():
+    schedule = for_parents(build("1f1b", 1, 3, lead=Lead(1)), (-1, 0, 0))
+    timeline = simulate(schedule, [ChunkCost(1, 1, 0)])
+    picture = draw(timeline, 31).plain
+    assert picture.startswith("stage 0 F0═F1─B1─F2─B2─B0═") and "═ a trunk" in picture
+    assert from_trace(to_trace(timeline, 1, False)) == timeline

@@ -103,4 +103,6 @@ def timeline(ranks: Sequence[RankTimings]) -> Timeline:
         for timings in listed
         for transfer, sent_s in timings.sent_s.items()
     )
-    return Timeline(tuple(timings.events for timings in listed), transfers)
+    load = listed[0].totals.load if listed else None
+    parents = load.parents if load else ()
+    return Timeline(tuple(timings.events for timings in listed), transfers, parents)

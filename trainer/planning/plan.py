@@ -20,6 +20,7 @@ from trainer.schedule.checker import check, check_blocking
 from trainer.schedule.posting import posted_late
 from trainer.schedule.simulator import simulate
 from trainer.schedule.timeline import Timeline
+from trainer.schedule.trunks import for_parents, slice_parents
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Layout:
     """The part of a plan that the engine executes.
 
     For examples, `schedule` is that of a typical step, and `batching` gives each step's number of
-    microbatches.
+    microbatches. Its backwards are numbered as if there were no trunks.
     """
 
     mesh: Mesh
@@ -43,13 +44,20 @@ class Layout:
     transfer_s: tuple[float, ...] = field(default=(), compare=False)
     global_batch_size: int = field(kw_only=True)
     batching: Batching | None = field(default=None, kw_only=True)  # None for rows
+    # The lengths into which each row is cut, a microbatch each. It is empty for whole rows.
+    slices: tuple[int, ...] = field(default=(), kw_only=True)
 
     @property
     def mean_microbatch_size(self) -> float:
         """The sequences in a microbatch of a typical step."""
-        if self.batching is None:
+        if not (self.batching or self.slices):
             return self.micro_batch_size
         return self.global_batch_size / (self.mesh.dp * self.schedule.microbatches)
+
+    @property
+    def whole_microbatches(self) -> int:
+        """The number of microbatches before any row is sliced, which the config's key counts."""
+        return self.schedule.microbatches // max(1, len(self.slices))
 
     def with_microbatches(self, count: int) -> "Layout":
         """Return the layout with the schedule and the programs for a step of so many microbatches.
@@ -174,8 +182,20 @@ class Plan:
         rooms = [stage.budget_gib - stage.memory_gib for stage in self.stages]
         return rooms.index(min(rooms))
 
+    @property
+    def parents(self) -> tuple[int, ...]:
+        """The trunk that each microbatch of a typical step reads, or -1."""
+        count = self.layout.schedule.microbatches
+        if self.layout.slices:
+            return slice_parents(count, len(self.layout.slices))
+        sampled = self.steps.parents[:count] if self.steps else ()
+        return sampled + (-1,) * (count - len(sampled))
+
     def timeline(self) -> Timeline:
-        return simulate(self.layout.schedule, self.chunk_costs, self.transfer_s)
+        schedule = self.layout.schedule
+        if schedule.lead.trunks:
+            schedule = for_parents(schedule, self.parents)
+        return simulate(schedule, self.chunk_costs, self.transfer_s)
 
     def to_json(self) -> Json:
         layout = self.layout
@@ -223,6 +243,8 @@ class Plan:
         }
 
     def _tokens_json(self) -> Json:
+        if slices := self.layout.slices:
+            return {"micro_batch_tokens": max(slices), "slices": list(slices)}
         if not (self.steps and self.layout.batching):
             return {}
         return {
@@ -275,6 +297,7 @@ def _read_layout(stored: Json) -> Layout:
         transfer_s,
         global_batch_size=stored["global_batch_size"],
         batching=parse(Batching, detail["batching"]) if "batching" in detail else None,
+        slices=parse(tuple[int, ...], stored.get("slices", ())),
     )
 
 

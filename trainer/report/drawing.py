@@ -15,6 +15,7 @@ _STYLES = {
 }
 _NAMES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
 _IDLE = "·"
+_TRUNK = "═"
 _SHADES = _IDLE + "░▒▓█"
 _MOST_ROWS = 16
 _MARGINS = len("stage ") + len("  100%")
@@ -31,7 +32,10 @@ def draw(timeline: Timeline, width: int = 100) -> Text:
 
     lines = []
     for stage, row in rows.items():
-        picture = _actions(row, cells, cell_s) if named else _load(row, cells, cell_s)
+        if named:
+            picture = _actions(row, cells, cell_s, timeline.trunks)
+        else:
+            picture = _load(row, cells, cell_s)
         busy = timeline.utilization[stage]
         lines.append(Text.assemble(f"stage {stage:>{digits}} ", picture, f" {busy:4.0%}"))
     end = f"{timeline.span_s:.3g} s" if timeline.span_s < 100 else f"{timeline.span_s:.0f} s"
@@ -43,6 +47,8 @@ def draw(timeline: Timeline, width: int = 100) -> Text:
         notes += [f"{_IDLE} idle", "numbers: microbatches"]
         if any(len({event.action.chunk for event in row}) > 1 for row in rows.values()):
             notes.append("lower case: every second chunk of a stage")
+        if timeline.trunks:
+            notes.append(f"{_TRUNK} a trunk, which later microbatches read")
     else:
         notes = [f"{_SHADES[-1]} busy", f"{_SHADES[1:-1]} partly busy", f"{_IDLE} idle"]
     if len(rows) < len(timeline.stages):
@@ -64,7 +70,7 @@ def _shown(timeline: Timeline) -> list[int]:
     return sorted(spread | {max(range(stages), key=timeline.utilization.__getitem__)})
 
 
-def _actions(events: Sequence[Event], cells: int, cell_s: float) -> Text:
+def _actions(events: Sequence[Event], cells: int, cell_s: float, trunks: frozenset[int]) -> Text:
     second = sorted({event.action.chunk for event in events})[1::2]
     row = Text()
     for (kind, chunk, microbatch), start_s, end_s in events:
@@ -74,7 +80,8 @@ def _actions(events: Sequence[Event], cells: int, cell_s: float) -> Text:
         if (room := stop - len(row)) > 0:
             letter = kind.lower() if chunk in second else kind
             label = f"{letter}{microbatch}"
-            row.append((label if len(label) <= room else letter).ljust(room, "─"), _STYLES[kind])
+            line = _TRUNK if microbatch in trunks else "─"
+            row.append((label if len(label) <= room else letter).ljust(room, line), _STYLES[kind])
     return row.append(_IDLE * (cells - len(row)))
 
 

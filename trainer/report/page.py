@@ -176,5 +176,6 @@ def _packed(title: str, timeline: Timeline) -> Json:
         "idle": timeline.idle_fraction,
         "tick_s": tick_s,
         "chunks": chunks,
+        "parents": timeline.parents if timeline.trunks else (),
         "stages": stages,
     }

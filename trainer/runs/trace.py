@@ -17,6 +17,8 @@ def to_trace(timeline: Timeline, step: int, emulated: bool) -> Json:
             end = _us(end_s)
             action = {"name": f"{kind}{microbatch}", "cat": "action", "ts": start}
             args = {"kind": kind, "chunk": chunk, "microbatch": microbatch}
+            if timeline.trunks:
+                args["reads_trunk"] = timeline.parents[microbatch]
             events.append({"ph": "X", **action, "dur": end - start, "args": args, **place})
     for n, ((producer, _, source, target), sent_s, arrived_s) in enumerate(timeline.transfers):
         name = f"{producer.kind}{producer.microbatch} to stage {target}"
@@ -29,6 +31,7 @@ def to_trace(timeline: Timeline, step: int, emulated: bool) -> Json:
 def from_trace(trace: Json) -> Timeline:
     """Read the actions, and leave out the transfers."""
     stages: dict[int, list[Event]] = {}
+    parents: dict[int, int] = {}
     for event in trace["traceEvents"]:
         actions = stages.setdefault(event["pid"], [])
         if event.get("cat") == "action":
@@ -37,7 +40,10 @@ def from_trace(trace: Json) -> Timeline:
             args = event["args"]
             action = Action(kind=args["kind"], chunk=args["chunk"], microbatch=args["microbatch"])
             actions.append(Event(action, start / 1e6, end / 1e6))
-    return Timeline(tuple(tuple(stages[n]) for n in sorted(stages)))
+            if "reads_trunk" in args:
+                parents[action.microbatch] = args["reads_trunk"]
+    rows = tuple(tuple(stages[n]) for n in sorted(stages))
+    return Timeline(rows, parents=tuple(parents[n] for n in sorted(parents)))
 
 
 def _us(seconds: float) -> int:

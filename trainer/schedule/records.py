@@ -19,6 +19,7 @@ class ReplicaLoad:
     microbatch_costs: tuple[float, ...] = ()
     # Each microbatch's tokens, pairs and targets. It is empty for rows, whose shape the plan has.
     microbatch_sizes: Sequence[Sequence[float]] = ()
+    parents: tuple[int, ...] = ()  # the trunk that each microbatch reads, or -1; may be empty
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def simulate(
         TransferEvent(transfer, ends[number], ends[number] + delays[boundary])
         for number, boundary, transfer in graph.transfers()
     )
-    return Timeline(tuple(map(tuple, stages)), transfers)
+    return Timeline(tuple(map(tuple, stages)), transfers, schedule.parents)
 
 
 def peak_stash(schedule: Schedule) -> tuple[float, ...]:
@@ -43,7 +43,7 @@ def ideal_idle_fraction(schedule: Schedule, costs: Sequence[ChunkCost] | None = 
     `costs` give the proportions of F, I and W, which are otherwise equal.
     """
     mean = ChunkCost(*map(fmean, zip(*costs, strict=True))) if costs else ChunkCost(1.0, 1.0, 1.0)
-    plain = registry.build(schedule.name, schedule.stages, schedule.microbatches, schedule.chunks)
+    plain = registry.resized(schedule, schedule.microbatches)
     span_s = Graph(plain).span_s([mean] * len(plain.placement))
     work_s = sum(mean) * plain.chunks * plain.microbatches
     return max(0.0, 1 - work_s / span_s) if span_s else 0.0

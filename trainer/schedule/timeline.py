@@ -30,6 +30,12 @@ class Timeline:
 
     stages: tuple[tuple[Event, ...], ...]
     transfers: tuple[TransferEvent, ...] = ()
+    parents: tuple[int, ...] = ()  # the trunk that each microbatch reads, or -1; may be empty
+
+    @cached_property
+    def trunks(self) -> frozenset[int]:
+        """The microbatches whose keys later ones read."""
+        return frozenset(self.parents) - {-1}
 
     @cached_property
     def span_s(self) -> float:

@@ -21,6 +21,11 @@ from trainer.schedule.actions import (
 )
 
 
+def slice_parents(microbatches: int, slices: int) -> tuple[int, ...]:
+    """Return the parents where each row is cut into so many slices."""
+    return tuple(n - 1 if n % slices else -1 for n in range(microbatches))
+
+
 def backward_order(parents: Sequence[int], lead: int) -> list[int]:
     """Return the microbatches in post-order. Refuse a forest that needs a longer lead."""
     closed = []

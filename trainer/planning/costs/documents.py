@@ -151,7 +151,7 @@ def dealing_gain(costs: SequenceCosts, plan: Plan, steps: Sequence[Positions]) -
     after_s = plan.predicted.step_s - plan.predicted.span_s  # the sums and the update
 
     def step_s(positions: Positions, dealt: bool) -> float:
-        replicas = len(positions) // (size * plan.layout.schedule.microbatches)
+        replicas = len(positions) // (size * plan.layout.whole_microbatches)
         order = deal(costs.attention_flops(positions) * dealt, replicas, size)
         shares = (costs.totals(positions)[order].mean(axis=2) / typical).tolist()
         return after_s + max(uneven_span_s(graph, plan, share) for share in shares)
@@ -163,8 +163,9 @@ def dealing_gain(costs: SequenceCosts, plan: Plan, steps: Sequence[Positions]) -
 def uneven_span_s(graph: Graph, plan: Plan, costs: Sequence[float]) -> float:
     """Simulate a pipeline whose microbatches cost so many times what the plan says.
 
-    The difference is attention's, so it falls on F and I alone.
+    The difference is attention's, so it falls on F and I alone. A row's slices share its cost.
     """
+    costs = np.repeat(costs, graph.schedule.microbatches // len(costs)).tolist()
     chunks = plan.chunk_costs
     varying = sum(f + i for f, i, _ in chunks) / sum(map(sum, chunks))
     factors = [max(0.0, 1 + (cost - 1) / varying) for cost in costs]

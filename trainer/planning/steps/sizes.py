@@ -23,6 +23,7 @@ class StepSizes:
     most_document_tokens: int
     # How many times as long a step takes as one of typical microbatches.
     stretch: float = 1.0
+    parents: tuple[int, ...] = ()  # of one replica's microbatches in a sampled step
 
     def resized(self, growth: float, microbatches: int, replicas: int) -> "StepSizes":
         """Estimate steps of `growth` times the sequences, in so many microbatches."""

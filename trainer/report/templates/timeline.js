@@ -8,12 +8,14 @@ const KINDS = [
 const [GUTTER, AXIS] = [56, 24];
 const time = (s) => (s >= 1 ? `${number(+s.toFixed(3))} s` : `${number(+(1e3 * s).toFixed(2))} ms`);
 
-function unpack({ stages, tick_s, chunks }) {
+function unpack({ stages, tick_s, chunks, parents }) {
+  const trunks = new Set(parents);
   return stages.map((numbers) => {
     const actions = [];
     for (let n = 0, clock = 0; n < numbers.length; n += 3) {
       const [gap, length, which] = numbers.slice(n, n + 3);
       const place = Math.floor(which / KINDS.length);
+      const microbatch = Math.floor(place / chunks);
       clock += gap + length;
       actions.push({
         idle: gap * tick_s,
@@ -21,7 +23,9 @@ function unpack({ stages, tick_s, chunks }) {
         end: clock * tick_s,
         kind: which % KINDS.length,
         chunk: place % chunks,
-        microbatch: Math.floor(place / chunks),
+        microbatch,
+        parent: parents[microbatch] ?? -1,
+        isTrunk: trunks.has(microbatch),
       });
     }
     return actions;
@@ -33,19 +37,24 @@ function drawStages(canvas, stages, row, [from, to]) {
   const x = (s) => GUTTER + ((width - GUTTER) * (clamp(s, from, to) - from)) / (to - from);
   const [height, fills] = [row - (row > 10 ? 3 : 1), KINDS.map((kind) => color(kind.color))];
   const [track, card] = [color("page"), color("card")];
+  const [ink, mark] = [color("ink"), row > 10 ? 3 : 1];
   stages.forEach((actions, stage) => {
     const y = row * stage;
     if (stage % Math.ceil(14 / row) === 0) label(pen, `stage ${stage}`, 0, y + Math.max(height / 2, 5), "left");
     pen.fillStyle = track;
     pen.fillRect(GUTTER, y, width, height);
     const chunks = [...new Set(actions.map((action) => action.chunk))];
-    for (const { start, end, kind, chunk, microbatch } of actions) {
+    for (const { start, end, kind, chunk, microbatch, isTrunk } of actions) {
       const [left, length] = [x(start), x(end) - x(start)];
       if (!length) continue;
       pen.globalAlpha = chunks.indexOf(chunk) % 2 ? 0.68 : 1;
       pen.fillStyle = fills[kind];
       pen.fillRect(left, y, length > 4 ? length - 1 : length, height);
       pen.globalAlpha = 1;
+      if (isTrunk) {
+        pen.fillStyle = ink;
+        pen.fillRect(left, y + height - mark, length > 4 ? length - 1 : length, mark);
+      }
       if (row > 12 && length > 7 * `${microbatch}`.length + 4) {
         label(pen, microbatch, left + length / 2, y + height / 2 + 1, "center", kind === 3 ? "#1b2230" : card);
       }
@@ -61,8 +70,10 @@ function describe(actions, stage, s) {
   const action = actions?.find(({ end }) => s <= end);
   if (!action) return "";
   if (s < action.start) return `stage ${stage} idle\n${time(action.idle)}`;
+  const lends = action.isTrunk ? ", a trunk" : "";
+  const reads = action.parent < 0 ? "" : `, reads ${action.parent}`;
   return (
-    `${KINDS[action.kind].name}, microbatch ${action.microbatch}\n` +
+    `${KINDS[action.kind].name}, microbatch ${action.microbatch}${lends}${reads}\n` +
     `stage ${stage}, chunk ${action.chunk}\n${time(action.end - action.start)}, from ${time(action.start)}`
   );
 }
@@ -80,6 +91,9 @@ function showTimelines(packed) {
   KINDS.forEach((kind, n) => {
     if (used.has(n)) addLegend(document.getElementById("kinds"), kind.name, `var(--${kind.color})`);
   });
+  if (packed.some(({ parents }) => parents.length)) {
+    addLegend(document.getElementById("kinds"), "underlined: a trunk, which later microbatches read", "var(--ink)");
+  }
   keepDrawn(draw);
 
   canvases.forEach((canvas, n) => {
