@@ -1,4 +1,4 @@
-"""An agent's chats of random words, with a tokenizer whose template drops earlier reasoning."""
+"""Chats, pairs and rollouts of random words, under a template that drops earlier reasoning."""
 
 import json
 from pathlib import Path
@@ -24,6 +24,14 @@ class ChatShape(NamedTuple):
     question: int = 24
     reasoning: int = 48
     answer: int = 16
+
+
+class AnswersShape(NamedTuple):
+    """Answers to one prompt, in tokens. The prompt and each answer stray by up to a half."""
+
+    prompt: int
+    answer: int
+    answers: int = 2
 
 
 class Words:
@@ -67,3 +75,18 @@ def write_chats(path: Path, words: Words, shape: ChatShape) -> None:
                 if shape.reasoning:
                     messages[-1]["reasoning_content"] = words.about(shape.reasoning)
             print(json.dumps({"messages": messages}), file=file)
+
+
+def write_answers(path: Path, words: Words, shape: AnswersShape, count: int, pairs: bool) -> None:
+    """Each record has a prompt of its own. Preferences and rewards are random."""
+    rng = np.random.default_rng(0)
+    with path.open("w") as file:
+        for _ in range(count):
+            prompt = [{"role": "user", "content": words.about(shape.prompt)}]
+            texts = [words.about(shape.answer) for _ in range(shape.answers)]
+            answers = [[{"role": "assistant", "content": text}] for text in texts]
+            if pairs:
+                fields = {"chosen": answers[0], "rejected": answers[1]}
+            else:
+                fields = {"completions": answers, "rewards": rng.random(len(answers)).tolist()}
+            print(json.dumps({"prompt": prompt, **fields}), file=file)

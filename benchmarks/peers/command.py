@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.peers.chats import ChatShape
-from benchmarks.peers.workloads import SLOWDOWNS, WORKLOADS, configure
+from benchmarks.peers.chats import AnswersShape, ChatShape
+from benchmarks.peers.workloads import ANSWERS, SLOWDOWNS, WORKLOADS, configure
 from tests.pool import Ranks
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
@@ -20,6 +20,13 @@ from trainer.report.terminal import table
 
 PEERS = ("deepspeed_default", "deepspeed_best", "torch_best", "limit")
 CHAT_PEERS = ("deepspeed_best", "torch_best", "trl", "stagewise_unshared")
+CONTENDERS = {  # of the workloads that have others than PEERS
+    "agent": CHAT_PEERS,
+    "hybrid": ("stagewise_unshared",),
+    "pairs": ("trl", "stagewise_unshared"),
+    "rollouts": ("stagewise_unshared",),
+    "long": ("deepspeed_best", "torch_best", "stagewise_unsliced"),
+}
 TABLES = {
     "speed": "Step time over Stagewise's",
     "our_layers": "The same, with Stagewise's layers given to the peers",
@@ -38,19 +45,36 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="timed steps of each contender (default: 5)")
     add(
         "--peer",
-        choices=sorted({*PEERS, *CHAT_PEERS}),
+        choices=sorted(set(PEERS).union(*CONTENDERS.values())),
         action="append",
         help="only this contender; may be repeated",
     )
     add("--compiled", action="store_true", help="also time Stagewise with model.compile=true")
     add("--table", choices=TABLES, action="append", help="only this table; may be repeated")
     add("--search-again", action="store_true", help="ignore the peers' cached best setups")
-    add("--chats", type=int, nargs=5, metavar=ChatShape._fields, default=(), help="for agent")
+    add(
+        "--chats",
+        type=int,
+        nargs=5,
+        metavar=ChatShape._fields,
+        default=(),
+        help="for agent and hybrid",
+    )
+    add("--lengths", type=int, nargs=2, metavar=("prompt", "answer"), help="for pairs and rollouts")
+    add("--group", type=int, help="the rollouts for one prompt (default: 8)")
     add("--packs", type=int, default=8, help="the peers' microbatches of chats (default: 8)")
     options = parser.parse_intermixed_args(argv)
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
     return options
+
+
+def _answers(options: argparse.Namespace) -> AnswersShape | None:
+    if not (usual := ANSWERS.get(options.workload)):
+        return None
+    prompt, answer = options.lengths or (usual.prompt, usual.answer)
+    group = options.group if options.workload == "rollouts" else None
+    return AnswersShape(prompt, answer, group or usual.answers)
 
 
 def compare(world: Any, config: Config, options: argparse.Namespace) -> dict[str, Any]:
@@ -59,7 +83,11 @@ def compare(world: Any, config: Config, options: argparse.Namespace) -> dict[str
 
     job, emulated = contest.open_job(config, world), config.model.kind == "emulated"
     job = replace(job, packed_microbatches=options.packs)
-    job, slowdown = contest.with_fastest_kernels(job), SLOWDOWNS.get(options.workload, 1.0)
+    slowdown = SLOWDOWNS.get(options.workload, 1.0)
+    offered = CONTENDERS.get(options.workload, PEERS)
+    has_pipelines = "deepspeed_best" in offered
+    if has_pipelines:
+        job = contest.with_fastest_kernels(job)
     report: dict[str, Any] = {
         "workload": " ".join([options.workload, *options.overrides]),
         "hardware": f"{world.size} {world.device.type} ranks",
@@ -70,11 +98,12 @@ def compare(world: Any, config: Config, options: argparse.Namespace) -> dict[str
     }
     if job.has_examples:
         report["token_ratio"] = contest.token_ratios(job, options.rounds + 1)
-    chosen = options.peer or (CHAT_PEERS if job.has_examples else PEERS)
-    for name in ["speed"] if emulated else options.table or TABLES:
+    chosen = options.peer or offered
+    usual = [name for name in TABLES if has_pipelines or name != "our_layers"]
+    for name in ["speed"] if emulated else options.table or usual:
         meters.say(world, f"{TABLES[name]}:")
         if name == "memory":
-            report[name] = contest.memory(job)
+            report[name] = contest.memory(job, has_pipelines)
             continue
         peers = [peer for peer in chosen if name == "speed" or peer != "limit"]
         peers += [contest.COMPILED] * (options.compiled and name == "speed")
@@ -138,17 +167,18 @@ def main(argv: list[str]) -> int:
     options = parse(argv)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         try:
-            config = configure(
-                options.workload, options.overrides, Path(folder), ChatShape(*options.chats)
-            )
+            shapes = ChatShape(*options.chats), _answers(options)
+            steps = options.rounds + 2  # a warm-up, and one that is read ahead
+            config = configure(options.workload, options.overrides, Path(folder), *shapes, steps)
         except InputError as error:
             print(error)
             return 2
         if options.workload in SLOWDOWNS and config.hardware.device != "cpu":
             print(f"--workload {options.workload} slows a CPU core down. Use hardware=cpu.")
             return 2
-        if options.workload != "agent" and {*(options.peer or ())} - {*PEERS}:
-            print("That contender trains on chats. Use --workload agent.")
+        offered = CONTENDERS.get(options.workload, PEERS)
+        if {*(options.peer or ())} - {*offered}:
+            print(f"The contenders of --workload {options.workload} are {', '.join(offered)}.")
             return 2
         ranks = Ranks(Mesh.of(config.mesh).size, config.hardware.device)
         try:

@@ -1,6 +1,7 @@
 """The comparisons, as every rank runs them."""
 
 import gc
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -10,11 +11,11 @@ from typing import Any
 from benchmarks.peers.estimates import fastest_kernels
 from benchmarks.peers.job import Contender, Job, Result, Setup
 from benchmarks.peers.meters import first_step, say, timed_step
-from benchmarks.peers.ours import Limit, Stagewise
+from benchmarks.peers.ours import Limit, Stagewise, with_cross_entropy
 from benchmarks.peers.search import SEARCHED, Search
 from benchmarks.peers.straggling import slowed
 from benchmarks.peers.with_deepspeed import WithDeepSpeed
-from trainer.config.schema import Config, MemoryConfig, PartitionConfig, ScheduleConfig
+from trainer.config.schema import Config, LossConfig, MemoryConfig, PartitionConfig, ScheduleConfig
 from trainer.data.prepare import open_data
 from trainer.data.tree.step import lay_out
 from trainer.parallel.world import World
@@ -25,7 +26,14 @@ from trainer.training.session import shared_plan
 OURS = "stagewise"
 COMPILED = "stagewise_compiled"
 UNSHARED = "stagewise_unshared"
+UNSLICED = "stagewise_unsliced"
 TRL = "trl"
+# What Stagewise's variants change: a group of keys, and values in it.
+_VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    COMPILED: ("model", {"compile": True}),
+    UNSHARED: ("schedule", {"share_prefixes": False}),
+    UNSLICED: ("train", {"micro_batch_size": 1}),
+}
 _COMPARED_STEPS = 4  # rounding differences grow with every update
 
 
@@ -40,7 +48,8 @@ def with_fastest_kernels(job: Job) -> Job:
 
 def _contenders(
     job: Job, names: list[str], our_layers: bool, search_again: bool, steps: int
-) -> tuple[dict[str, Contender], dict[str, Setup | None]]:
+) -> tuple[dict[str, Contender], dict[str, str]]:
+    """Return the contenders, and a description of the peers' setups."""
     while gc.collect():  # the last table's contenders, whose finalizers free more
         pass
     search = Search(job, our_layers, search_again)
@@ -48,19 +57,19 @@ def _contenders(
     gc.collect()
     contenders: dict[str, Contender] = {OURS: Stagewise(job)}
     contenders |= {name: search.build(name, setup) for name, setup in setups.items() if setup}
-    if COMPILED in names:
-        config = replace(job.config, model=replace(job.config.model, compile=True))
-        contenders[COMPILED] = Stagewise(open_job(config, job.world))
-    if UNSHARED in names:
-        config = replace(job.config, schedule=replace(job.config.schedule, share_prefixes=False))
-        contenders[UNSHARED] = Stagewise(open_job(config, job.world))
+    described = {name: setup.describe(job.model) for name, setup in setups.items() if setup}
+    for name in filter(names.__contains__, _VARIANTS):
+        group, values = _VARIANTS[name]
+        config = replace(job.config, **{group: replace(getattr(job.config, group), **values)})
+        contenders[name] = Stagewise(open_job(config, job.world))
     if TRL in names:
         from benchmarks.peers.with_trl import with_trl  # which only this contender needs
 
-        contenders[TRL] = with_trl(job, steps)
+        contenders[TRL], best = with_trl(job, steps, search_again)
+        described[TRL] = str(best)
     if "limit" in names:
         contenders["limit"] = Limit(job)
-    return contenders, setups
+    return contenders, described
 
 
 def speed(
@@ -91,7 +100,8 @@ def speed(
         for number in range(2, rounds + 2):
             take_turns(number)
     compared = 1 if slowdown > 1 else _COMPARED_STEPS  # ours has trained on while it settled
-    setups |= {name: _our_setup(each.session.layout) for name, each in ours.items()}
+    for name, each in ours.items():
+        setups[name] = _our_setup(each.session.layout).describe(job.model)
     rows = {}
     for name in order:
         ratios = [a / b for a, b in zip(times[name][1:], times[OURS][1:], strict=True)]
@@ -100,8 +110,8 @@ def speed(
             "spread": [min(ratios), max(ratios)],
             "step_s": times[name][1:],
         }
-        if setup := setups.get(name):
-            rows[name]["setup"] = setup.describe(job.model)
+        if name in setups:
+            rows[name]["setup"] = setups[name]
         if name != "limit":
             rows[name] |= {
                 "losses": [result.loss for result in results[name]],
@@ -139,32 +149,41 @@ def _difference(theirs: list[Result], ours: list[Result]) -> dict[str, float]:
     }
 
 
-def memory(job: Job) -> dict[str, dict[str, Any]]:
-    """Peaks under Stagewise's own plan, and for both under 1F1B with the same cuts."""
+def memory(job: Job, with_peer: bool) -> dict[str, dict[str, Any]]:
+    """Peaks under Stagewise's own plan, beside what that predicts.
+
+    Another loss is compared with cross-entropy, and the peer with Stagewise under 1F1B.
+    """
+    entries: dict[str, tuple[Job, Callable[[Job], Contender]]] = {OURS: (job, Stagewise)}
+    if job.config.loss != LossConfig():
+        entries[f"{OURS}_cross_entropy"] = job, with_cross_entropy
+    if with_peer:
+        alike = _under_1f1b(job)
+        setup = _our_setup(alike.plan.layout)._replace(schedule="1f1b")
+        entries[f"{OURS}_1f1b"] = alike, Stagewise
+        entries["deepspeed_1f1b"] = alike, partial(WithDeepSpeed, setup=setup, our_layers=False)
+    rows = {
+        name: {
+            "setup": _our_setup(each.plan.layout).describe(job.model),
+            "peak_gib": [peak / 2**30 for peak in first_step(each, partial(build, each))[1]],
+        }
+        for name, (each, build) in entries.items()
+    }
+    planned = rows[OURS] | {"peak_gib": [stage.memory_gib for stage in job.plan.stages]}
+    return {"planned": planned} | rows
+
+
+def _under_1f1b(job: Job) -> Job:
+    """With whole sequences, and no recomputation."""
     layout = job.plan.layout
+    count = layout.schedule.microbatches if job.has_examples else job.microbatches
+    size = layout.micro_batch_size if job.has_examples else job.micro_batch_size
     config = replace(
         job.config,
-        train=replace(job.config.train, micro_batch_size=layout.micro_batch_size),
-        schedule=ScheduleConfig("1f1b", layout.schedule.microbatches),
+        train=replace(job.config.train, micro_batch_size=size),
+        schedule=ScheduleConfig("1f1b", count),
         memory=MemoryConfig("none"),
     )
     if layout.schedule.chunks > 1 and config.partition.cuts:
         config = replace(config, partition=PartitionConfig())
-    alike = replace(job, config=config, plan=open_job(config, job.world).plan)
-    entries = {
-        OURS: (job, partial(Stagewise, job)),
-        f"{OURS}_1f1b": (alike, partial(Stagewise, alike)),
-        "deepspeed_1f1b": (
-            alike,
-            partial(
-                WithDeepSpeed, alike, _our_setup(alike.plan.layout)._replace(schedule="1f1b"), False
-            ),
-        ),
-    }
-    return {
-        name: {
-            "setup": _our_setup(each.plan.layout).describe(job.model),
-            "peak_gib": [peak / 2**30 for peak in first_step(each, build)[1]],
-        }
-        for name, (each, build) in entries.items()
-    }
+    return replace(job, config=config, plan=open_job(config, job.world).plan)

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from trainer.config.schema import Config
+from trainer.data import peeking
 from trainer.models.units import ModelSpec
 from trainer.parallel.world import World
 from trainer.planning.plan import Plan
@@ -21,15 +23,23 @@ class Job:
     kernels: Mapping[str, str] = field(default_factory=dict)  # the plain layers' choices, by class
     packed_microbatches: int = 0  # into which the peers pack a step's documents
 
-    @property
+    @cached_property
     def has_examples(self) -> bool:
-        return self.plan.layout.batching is not None
+        return peeking.has_examples(self.config)
+
+    @property
+    def micro_batch_size(self) -> int:
+        """The peers take whole sequences, also where Stagewise slices them."""
+        layout = self.plan.layout
+        return 1 if layout.batching else layout.micro_batch_size
 
     @property
     def microbatches(self) -> int:
         """The peers' number of them."""
-        planned = self.plan.layout.schedule.microbatches
-        return self.packed_microbatches if self.has_examples else planned
+        if self.has_examples:
+            return self.packed_microbatches
+        layout = self.plan.layout
+        return layout.global_batch_size // layout.mesh.dp // self.micro_batch_size
 
     @property
     def longest_document(self) -> int:

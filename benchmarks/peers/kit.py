@@ -60,7 +60,7 @@ class Kit:
         job = self.job
         if job.has_examples:
             return self._packed(1)[0]
-        size = job.plan.layout.micro_batch_size
+        size = job.micro_batch_size
         positions = np.tile(typical_positions(job.config, job.model), (size, 1))
         sample = self._data.read(0, size)._replace(positions=positions)
         return microbatches(sample, size, job.world.device)[0]
@@ -123,7 +123,7 @@ class Kit:
         whole, first = self._data.read((step - 1) * size, size), layout.mesh.place(world.rank).dp
         own = Sequences(*(array[first * count :][:count] for array in whole))
         self._count_targets(int((whole.labels != IGNORED).sum()) / layout.mesh.dp)
-        return microbatches(own, layout.micro_batch_size, world.device)
+        return microbatches(own, self.job.micro_batch_size, world.device)
 
     def clip(self, optimizer: torch.optim.Optimizer, grads: list[Tensor], tokens: float) -> float:
         """Make the next step clip by the norm over all stages, at no cost, and return that norm."""

@@ -3,7 +3,9 @@
 import torch
 
 from benchmarks.peers.job import Job, Result
+from trainer.config.schema import LossConfig
 from trainer.engine.timings import timeline
+from trainer.losses.registry import loss_of
 from trainer.schedule.records import StepRecord
 from trainer.tracking.tracker import Tracker
 from trainer.training.session import Session
@@ -50,6 +52,13 @@ class Stagewise:
         if moved and self.tracker:
             self.tracker.reschedule(self.rebalancer.plan)
         return Result(trained.loss, trained.grad_norm)
+
+
+def with_cross_entropy(job: Job) -> Stagewise:
+    """The job's very microbatches, whatever its loss."""
+    contender = Stagewise(job)
+    contender.session.engine.context.step.loss = loss_of(LossConfig())
+    return contender
 
 
 class Limit:

@@ -4,9 +4,11 @@ import gc
 import json
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import pairwise
 from statistics import median
+from typing import Any, TypeVar
 
 import deepspeed
 import torch
@@ -29,9 +31,44 @@ _RUNNER_UP = 1.05  # of the simulated best of its family
 _STASH_COST = 0.03  # of the step, with every microbatch stashed
 _HEAT = 4  # setups in memory at once
 _STAY_WITHIN = (1.10, 1.04, 1.0)  # of the fastest, after each round
+RACE_STEPS = 1 + len(_STAY_WITHIN)
 _FITTING_TRIES = 4
 
 Entry = tuple[Estimator, Estimate]
+AnySetup = TypeVar("AnySetup")
+
+
+def remembered(job: Job, key: tuple[object, ...], again: bool, find: Callable[[], Any]) -> Any:
+    """The result of a search, as JSON gives it back. It is kept for this model on these ranks."""
+    config, world, model = job.config, job.world, job.model
+    digest = seed_of(
+        (key, list(model.blocks), len(model.units), len(model.params), job.plan.layout.mesh),
+        (config.train.precision, config.hardware, torch.get_num_threads(), torch.__version__),
+    )
+    path = cache_dir() / "bench" / f"{digest:014x}.json"
+    if stored := world.broadcast(path.read_text() if path.exists() and not again else None):
+        return json.loads(stored)
+    found = find()
+    if found and world.rank == 0:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(found))
+    return json.loads(json.dumps(found))
+
+
+def fastest(
+    job: Job, heat: dict[AnySetup, Contender], describe: Callable[[AnySetup], str]
+) -> dict[AnySetup, Contender]:
+    """Contenders that have taken step 1 go on in turns, and drop out until one is left."""
+    times: dict[AnySetup, list[float]] = {setup: [] for setup in heat}
+    for number, margin in enumerate(_STAY_WITHIN, 2):
+        if len(heat) > 1:
+            for setup in list(heat)[:: (-1) ** number]:
+                times[setup].append(timed_step(job.world, heat[setup], number)[0])
+            most_s = margin * min(median(times[setup]) for setup in heat)
+            heat = {setup: heat[setup] for setup in heat if median(times[setup]) <= most_s}
+    for setup, seconds in times.items():
+        say(job.world, f"  {describe(setup)}  {' '.join(f'{each:.3f}' for each in seconds)}")
+    return heat
 
 
 class Search:
@@ -44,24 +81,16 @@ class Search:
 
     def best(self, peer: str) -> Setup | None:
         """None where nothing fits the memory budget."""
-        config, world, layout = self.job.config, self.job.world, self.job.plan.layout
-        key = seed_of(
-            (peer, self.our_layers, list(self.job.model.blocks), len(self.job.model.units)),
-            (len(self.job.model.params), config.data.seq_len, config.memory.budget_gib),
-            (layout.mesh, self.job.microbatches, self._microbatch_size),
-            (config.train.precision, config.hardware, torch.get_num_threads()),
-            (torch.__version__, deepspeed.__version__, config.data.document_mask),
+        job = self.job
+        key = (
+            (peer, self.our_layers, deepspeed.__version__, job.config.memory.budget_gib),
+            (job.config.data.seq_len, job.config.data.document_mask),
+            (job.microbatches, self._microbatch_size),
         )
-        path = cache_dir() / "bench" / f"{key:014x}.json"
-        stored = world.broadcast(path.read_text() if path.exists() and not self.again else None)
-        if stored:
-            schedule, bounds, recomputed = json.loads(stored)
-            return Setup(schedule, tuple(bounds), tuple(recomputed))
-        setup = self._race(peer)
-        if setup and world.rank == 0:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(setup))
-        return setup
+        if not (found := remembered(job, key, self.again, partial(self._race, peer))):
+            return None
+        schedule, bounds, recomputed = found
+        return Setup(schedule, tuple(bounds), tuple(recomputed))
 
     @cached_property
     def _microbatch_size(self) -> int:
@@ -102,16 +131,7 @@ class Search:
         while waiting:
             while waiting and len(heat) < _HEAT:
                 heat |= self._warmed_up(peer, *waiting.pop(0))
-            times: dict[Setup, list[float]] = {setup: [] for setup in heat}
-            for number, margin in enumerate(_STAY_WITHIN, 2):
-                if len(heat) > 1:
-                    for setup in list(heat)[:: (-1) ** number]:
-                        times[setup].append(timed_step(job.world, heat[setup], number)[0])
-                    most_s = margin * min(median(times[setup]) for setup in heat)
-                    heat = {setup: heat[setup] for setup in heat if median(times[setup]) <= most_s}
-            for setup, seconds in times.items():
-                steps = " ".join(f"{each:.3f}" for each in seconds)
-                say(job.world, f"  {peer}: {setup.describe(job.model)}  {steps}")
+            heat = fastest(job, heat, lambda setup: f"{peer}: {setup.describe(job.model)}")
             gc.collect()
         return next(iter(heat), None)
 

@@ -85,7 +85,7 @@ class WithDeepSpeed:
         self.optimizer = fused_adamw(self.params, optim)
         self.mixed = kit.context.dtype != torch.float32
         settings = {
-            "train_micro_batch_size_per_gpu": layout.micro_batch_size,
+            "train_micro_batch_size_per_gpu": job.micro_batch_size,
             "gradient_accumulation_steps": self.microbatches,
             "gradient_clipping": (optim.clip or 1e20) * job.pipeline_tokens,
             "bf16": {"enabled": self.mixed},

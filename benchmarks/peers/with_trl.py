@@ -1,20 +1,23 @@
-"""TRL's `SFTTrainer`, with a replica of the library's model on each rank."""
+"""TRL's `SFTTrainer` and `DPOTrainer`, with a replica of the library's model on each rank."""
 
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers
-from datasets import Dataset
-from trl import SFTConfig, SFTTrainer
+import trl
+from datasets import Dataset, load_from_disk
 
 from benchmarks.peers.job import Job, Result
 from benchmarks.peers.packing import step_documents
+from benchmarks.peers.search import RACE_STEPS, fastest, remembered
 from trainer.backends.backend import backend_of
+from trainer.data.documents import Document
 from trainer.data.prepare import open_data
 from trainer.data.sequences import IGNORED
 from trainer.errors import InputError
@@ -22,11 +25,23 @@ from trainer.hub.exported_config import builtin_source
 from trainer.hub.names import hub_tensors
 
 
-def library_model(job: Job) -> transformers.PreTrainedModel:
+class TrlSetup(NamedTuple):
+    """On a CPU, one example at a time is usually fastest, since it needs little padding."""
+
+    examples: int = 1  # in a microbatch
+    attention: str = "sdpa"
+
+    def __str__(self) -> str:
+        return f"{self.examples} a microbatch, {self.attention}"
+
+
+def library_model(job: Job, attention: str = "sdpa") -> transformers.PreTrainedModel:
     """The job's model with its first weights."""
     settings = builtin_source(job.model, job.longest_document)["config"]
     config = transformers.AutoConfig.for_model(**settings | {"use_cache": False})
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation=attention
+    )
     fresh = backend_of(job.model).initialize(job.config, range(len(job.model.units)))[1]
     state = model.state_dict()
     for name, tensor in hub_tensors(job.model).items():
@@ -35,17 +50,18 @@ def library_model(job: Job) -> transformers.PreTrainedModel:
     return model
 
 
-def common_settings(job: Job, steps: int, microbatches: int) -> dict[str, Any]:
-    """The job's mathematics. On a CPU, one example at a time is fastest, since it needs no mask."""
+def common_settings(job: Job, steps: int, examples: int, setup: TrlSetup) -> dict[str, Any]:
+    """The job's mathematics, for steps of so many examples."""
     optim = job.config.optim
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or accelerate chooses its own
     return {
         "output_dir": tempfile.gettempdir(),
         "use_cpu": job.world.device.type == "cpu",
         "bf16": job.config.train.precision == "bf16",
         "gradient_checkpointing": False,
         "max_length": None,
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": microbatches,
+        "per_device_train_batch_size": setup.examples,
+        "gradient_accumulation_steps": examples // job.world.size // setup.examples,
         "train_sampling_strategy": "sequential",
         "ddp_find_unused_parameters": False,
         "max_steps": steps,
@@ -91,11 +107,19 @@ class InTurns(transformers.TrainerCallback):
         return self._results.get() or self._training.result()
 
 
-def with_trl(job: Job, steps: int) -> InTurns:
+def with_trl(job: Job, steps: int, search_again: bool) -> tuple[InTurns, TrlSetup]:
     """The ranks take records in turn, so a step's are sorted to give each the same work."""
+    steps = max(steps, RACE_STEPS) + 1  # a trainer reads ahead
     data = open_data(job.config, job.model.vocab)[0]
     size = job.plan.layout.global_batch_size
-    by_step = [step_documents(data, step, size) for step in range(1, steps + 2)]
+    by_step = [step_documents(data, step, size) for step in range(1, steps + 1)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.config.data.tokenizer)
+    if job.config.loss.kind == "dpo":
+        return _best_dpo(job, by_step, tokenizer, search_again)
+    return _sft(job, by_step, tokenizer), TrlSetup()
+
+
+def _sft(job: Job, by_step: list[list[Document]], tokenizer: Any) -> InTurns:
     count = len(by_step[0])
     if count % job.world.size or any(len(documents) != count for documents in by_step):
         raise InputError(
@@ -107,12 +131,63 @@ def with_trl(job: Job, steps: int) -> InTurns:
         for each in sorted(documents, key=lambda document: len(document.tokens)):
             labels = np.where(each.trained, each.tokens, IGNORED)
             records.append({"input_ids": each.tokens, "labels": labels})
-    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or accelerate chooses its own
-    settings = common_settings(job, steps + 1, count // job.world.size)
-    trainer = SFTTrainer(
+    settings = common_settings(job, len(by_step), count, TrlSetup())
+    trainer = trl.SFTTrainer(
         library_model(job),
-        SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True}),
+        trl.SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True}),
         train_dataset=Dataset.from_list(records),
-        processing_class=transformers.AutoTokenizer.from_pretrained(job.config.data.tokenizer),
+        processing_class=tokenizer,
     )
     return InTurns(trainer)
+
+
+def _best_dpo(
+    job: Job, by_step: list[list[Document]], tokenizer: Any, search_again: bool
+) -> tuple[InTurns, TrlSetup]:
+    """The reference is computed before the first step, as Stagewise's is."""
+    size = job.plan.layout.global_batch_size
+    own, left_over = divmod(size, job.world.size)
+    if left_over:
+        raise InputError("TRL needs a train.global_batch_size that the ranks divide.")
+    pairs = _shared_pairs(job, by_step, tokenizer)
+
+    def build(setup: TrlSetup) -> InTurns:
+        settings = common_settings(job, len(by_step), size, setup)
+        options = trl.DPOConfig(
+            **settings, beta=job.config.loss.beta, precompute_ref_log_probs=True
+        )
+        model = library_model(job, setup.attention)
+        return InTurns(
+            trl.DPOTrainer(model, args=options, train_dataset=pairs, processing_class=tokenizer)
+        )
+
+    def search() -> TrlSetup:
+        setups = [TrlSetup(n) for n in range(1, own + 1) if own % n == 0]
+        heat: dict[TrlSetup, Any] = {}
+        for setup in (*setups, TrlSetup(attention="eager")):
+            heat[setup] = build(setup)
+            heat[setup].step(1)
+        return next(iter(fastest(job, heat, "trl: {}".format)))
+
+    key = trl.__version__, transformers.__version__, [len(each.tokens) for each in by_step[0]]
+    best = TrlSetup(*remembered(job, key, search_again, search))
+    return build(best), best
+
+
+def _shared_pairs(job: Job, by_step: list[list[Document]], tokenizer: Any) -> Dataset:
+    """The pairs as texts. TRL's ranks pass the reference on through a file beside the data set."""
+    records = []
+    for documents in by_step:
+        pairs = zip(documents[::2], documents[1::2], strict=True)
+        for chosen, rejected in sorted(pairs, key=lambda pair: max(len(d.tokens) for d in pair)):
+            parts = {
+                "prompt": chosen.tokens[~chosen.trained],
+                "chosen": chosen.tokens[chosen.trained],
+                "rejected": rejected.tokens[rejected.trained],
+            }
+            records.append({name: tokenizer.decode(ids) for name, ids in parts.items()})
+    folder = Path(job.config.run.dir, "trl")
+    if job.world.rank == 0 and not folder.exists():
+        Dataset.from_list(records).save_to_disk(folder)
+    job.world.barrier()
+    return load_from_disk(folder)

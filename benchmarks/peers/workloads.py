@@ -1,11 +1,19 @@
 """What is trained."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.peers.chats import ChatShape, Words, write_chats, write_tokenizer
+from benchmarks.peers.chats import (
+    AnswersShape,
+    ChatShape,
+    Words,
+    write_answers,
+    write_chats,
+    write_tokenizer,
+)
 from trainer.config.compose import compose
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
@@ -17,14 +25,34 @@ _LLAMA = (
     "model.vocab=16384 model.hidden=256 model.heads=4 model.mlp=704 model.layers=12 "
     "data.seq_len=256"
 )
+_AGENT = "model.vocab=4096 model.hidden=256 model.heads=4 model.mlp=704 model.layers=6"
+_EXAMPLES = "data.seq_len=512 data.max_len=16384"
+# Three layers with the gated delta rule, and one with attention.
+_TINY_QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 4096,
+    "hidden_size": 256,
+    "intermediate_size": 704,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
 WORKLOADS = {
     "llama": _LLAMA,
     "packed": "model.vocab=4096 model.hidden=192 model.heads=3 model.mlp=512 model.layers=8 "
     "data.seq_len=512 data.document_mask=true data.eos_id=0",
     "moe": "model=tiny_moe model.vocab=8192 model.hidden=256 model.heads=4 model.layers=6 "
     "model.experts=8 model.experts_per_token=2 model.expert_mlp=352 data.seq_len=256",
-    "agent": "model.vocab=4096 model.hidden=256 model.heads=4 model.mlp=704 model.layers=6 "
-    "data.seq_len=512 data.max_len=16384 train.global_batch_size=8",
+    "agent": f"{_AGENT} {_EXAMPLES} train.global_batch_size=8",
+    "hybrid": f"{_EXAMPLES} train.global_batch_size=8",
+    "pairs": f"{_AGENT} {_EXAMPLES} loss=dpo train.global_batch_size=16",
+    "rollouts": f"{_AGENT} {_EXAMPLES} loss=grpo train.global_batch_size=4",
+    "long": f"{_AGENT} data.seq_len=2048 train.global_batch_size=1",
     "straggler": f"{_LLAMA} partition.rebalance=true",
     "deep": "model.vocab=512 model.hidden=128 model.heads=4 model.mlp=352 model.layers=48 "
     "data.seq_len=128",
@@ -38,10 +66,12 @@ WORKLOADS = {
     "emulated8": "model=emulated model.layers=16 model.forward_ms=30 model.input_grad_ms=30 "
     "model.weight_grad_ms=30 mesh.pp=8 schedule.microbatches=16",
 }
+ANSWERS = {"pairs": AnswersShape(384, 96), "rollouts": AnswersShape(384, 64, 8)}
+_WITH_EXAMPLES = ("agent", "hybrid", *ANSWERS)
 SLOWDOWNS = {"straggler": 1.6}  # of the last rank, once every contender is tuned
 # W&B's processes would slow everybody.
 _COMMON = "mesh.pp=2 mesh.tp=1 mesh.ep=1 optim.lr=3e-4 wandb.mode=disabled"
-_ROWS = "train.micro_batch_size=1 schedule.microbatches=8 data.document_mask=false"
+_FIXED_MICROBATCHES = "train.micro_batch_size=1 schedule.microbatches=8"
 _TOKENS = 2**20
 _DOCUMENT_SPREAD = 1.0  # the standard deviation of the logarithm of a document's length
 
@@ -62,13 +92,34 @@ def write_tokens(path: Path, vocab: int, eos_id: int | None, median_length: floa
     np.save(path, tokens)
 
 
+def _form(workload: str, folder: Path, steps: int) -> list[str]:
+    """The overrides that come before the workload's own."""
+    if workload not in _WITH_EXAMPLES:
+        microbatches = (
+            [] if workload == "long" else _FIXED_MICROBATCHES.split()
+        )  # or none is sliced
+        return [*microbatches, "data.document_mask=false"]
+    form = [f"data.tokenizer={folder / 'tokenizer'}"]
+    if workload in ANSWERS:  # the reference is computed for as many steps as the run has
+        form += [f"train.steps={steps}", "data.shuffle=false"]
+    if workload == "hybrid":
+        (folder / "qwen3_5.json").write_text(json.dumps(_TINY_QWEN3_5))
+        form.append(f"model.config={folder / 'qwen3_5.json'}")
+    return form
+
+
 def configure(
-    workload: str, overrides: Sequence[str], folder: Path, chats: ChatShape | None = None
+    workload: str,
+    overrides: Sequence[str],
+    folder: Path,
+    chats: ChatShape | None = None,
+    answers: AnswersShape | None = None,
+    steps: int = 100,
 ) -> Config:
-    """`folder` gets the data and the run's files."""
-    has_chats = workload == "agent"
+    """`folder` gets the data and the run's files. Pairs and rollouts last for so many `steps`."""
+    has_chats = workload in _WITH_EXAMPLES
     path = folder / ("chats.jsonl" if has_chats else "tokens.npy")
-    form = [f"data.tokenizer={folder / 'tokenizer'}"] if has_chats else _ROWS.split()
+    form = _form(workload, folder, steps)
     given = [f"data.path={path}", f"run.dir={folder / 'run'}"]
     config = compose([*_COMMON.split(), *form, *WORKLOADS[workload].split(), *given, *overrides])
     model = describe(config)
@@ -79,7 +130,11 @@ def configure(
     if has_chats:
         words = Words(model.vocab)
         write_tokenizer(folder / "tokenizer", words)
-        write_chats(path, words, chats or ChatShape())
+        if workload in ANSWERS:
+            count = steps * config.train.global_batch_size
+            write_answers(path, words, answers or ANSWERS[workload], count, workload == "pairs")
+        else:
+            write_chats(path, words, chats or ChatShape())
     else:
         write_tokens(path, model.vocab or 256, config.data.eos_id, config.data.seq_len / 4)
     config = ready(config, None)

@@ -9,6 +9,7 @@ TINY = (
     "model.vocab=256 model.hidden=32 model.heads=4 model.kv_heads=2 model.mlp=64 model.layers=4 "
     "model.tie_embeddings=true data.seq_len=16 schedule.microbatches=4 optim.lr=0.01 optim.clip=0.5"
 )
+TINY_MODEL = [each for each in TINY.split() if not each.startswith(("data.", "schedule."))]
 
 
 def test_all_contenders_train_alike_and_the_report_is_json(capfd):
@@ -61,10 +62,18 @@ def test_the_peers_keep_documents_apart_and_train_routers_alike(capfd, workload,
 
 def test_the_peers_and_trl_train_on_the_same_documents_of_chats(capfd):
     options = "--json --rounds 1 --workload agent --chats 12 2 6 6 4 --packs 2 --table our_layers"
-    tiny = [each for each in TINY.split() if not each.startswith(("data.", "schedule."))]
     sizes = ["data.seq_len=16", "train.global_batch_size=4", "partition=analytic"]
-    assert command.main([*options.split(), *tiny, *sizes]) == 0
+    assert command.main([*options.split(), *TINY_MODEL, *sizes]) == 0
     report = json.loads(capfd.readouterr().out)
     assert report["token_ratio"]["distinct"] >= report["token_ratio"]["computed"] > 1
     for name in command.CHAT_PEERS:
         assert report["our_layers"][name]["difference"]["grad_norm"] < 1e-4
+
+
+def test_the_peers_take_the_long_sequence_whole_however_it_is_sliced(capfd):
+    options = "--json --rounds 1 --workload long --table our_layers"
+    sizes = ["data.seq_len=64", "partition=analytic"]
+    assert command.main([*options.split(), *TINY_MODEL, *sizes]) == 0
+    rows = json.loads(capfd.readouterr().out)["our_layers"]
+    for name in command.CONTENDERS["long"]:
+        assert rows[name]["difference"]["grad_norm"] < 1e-4
