@@ -25,14 +25,19 @@ def _output_to(file: IO[str]) -> Iterator[None]:
         os.close(terminal)
 
 
+def stagewise(arguments: Sequence[str], output: IO[str]) -> None:
+    """Run a command, and exit if it fails."""
+    with _output_to(output):
+        status = main(list(arguments))
+    if status:
+        raise SystemExit(f"Exit status {status} from: stagewise {' '.join(arguments)}")
+
+
 def train(overrides: Sequence[str]) -> Run:
     """The run's summary and plan. Its folder is gone afterwards."""
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
         quiet = [f"run.dir={folder}", "wandb.mode=disabled", "checkpoint.enabled=false"]
-        with _output_to(nowhere):
-            status = main([*overrides, *quiet])
-        if status:
-            raise SystemExit(f"Exit status {status} from: stagewise {' '.join(overrides)}")
+        stagewise([*overrides, *quiet], nowhere)
         return read_run(Path(folder))
 
 
