@@ -135,10 +135,9 @@ def kill_a_save(ranks: Ranks, config: Config, chance: random.Random) -> bool:
     folder = Path(str(config.run.dir))
     saved = newest(folder)
     target = saved + chance.randint(2, 3)
-    draft = folder / f"checkpoints/.partial-step-{target}"
     with ThreadPoolExecutor(1) as thread:
         job = thread.submit(ranks.run, train_rank, config)
-        while not (draft.exists() or newest(folder) >= target):
+        while not (has_draft(folder, target) or newest(folder) >= target):
             assert not job.done(), job.result()
             time.sleep(0.001)
         time.sleep(chance.uniform(0, 0.02))
@@ -146,7 +145,11 @@ def kill_a_save(ranks: Ranks, config: Config, chance: random.Random) -> bool:
             process.kill()
         assert job.exception(), "the job outlived its kill"
     check_whole(folder, target - 1)
-    return (folder / f"checkpoints/.partial-step-{newest(folder) + 1}").exists()
+    return has_draft(folder, newest(folder) + 1)
+
+
+def has_draft(folder: Path, step: int) -> bool:
+    return any(folder.glob(f"checkpoints/.partial-step-{step}-*"))
 
 
 def fill_the_disk(ranks: Ranks, config: Config, chance: random.Random) -> bool:

@@ -224,28 +224,6 @@ def test_what_a_killed_save_leaves_is_cleared(run, tmp_path):
     assert listing(tmp_path) == ["step-1"]
 
 
-def on_separate_disks(world, disks, config):
-    """The same relative run.dir names another folder on each rank."""
-    home = os.getcwd()
-    os.chdir(disks[world.rank])
-    try:
-        with (
-            mock.patch.object(collective_io, "PATIENCE_S", 0.1),
-            mock.patch.object(world, "host", f"node{world.rank}"),
-        ):
-            return job(world, config, [1])
-    finally:
-        os.chdir(home)
-
-
-def test_a_folder_that_the_hosts_do_not_share_is_refused_at_the_start(run, tmp_path_factory):
-    disks = [tmp_path_factory.mktemp("disk") for _ in range(2)]
-    error = run(disks, config_for("run"), function=on_separate_disks)["error"]
-    assert "not shared with node1" in error and "checkpoint.enabled=false" in error
-    assert run(disks, config_for("run", enabled=False), function=on_separate_disks)["step"] == 0
-    assert listing(disks[0] / "run") == []
-
-
 @pytest.mark.parametrize(
     ("section", "keys", "named"),
     [

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
@@ -10,6 +11,7 @@ from typing import TypeVar, cast
 from trainer import console
 from trainer.checkpoint.folder import clear_scratch, publish, scratch
 from trainer.checkpoint.manifest import MANIFEST, Checkpoint, open_checkpoint, verify_files
+from trainer.checkpoint.remote.serving import served
 from trainer.errors import InputError, StagewiseError
 from trainer.parallel.world import World
 
@@ -17,6 +19,9 @@ T = TypeVar("T")
 
 # How long a network file system may take to show a new folder on another host.
 PATIENCE_S = 5.0
+_GLANCE_S = (
+    1.0  # where a host that sees nothing in time is served by the first, and loses only speed
+)
 
 
 def _attempt(world: World, work: Callable[[], T]) -> tuple[T | None, Exception | None]:
@@ -50,9 +55,9 @@ def say_once(world: World, message: str) -> None:
         console.say(message)
 
 
-def appears(path: Path) -> bool:
+def appears(path: Path, patience_s: float | None = None) -> bool:
     """Wait briefly for a path that another host has made, and return whether it is there."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + (patience_s or PATIENCE_S)
     while not path.exists():
         if time.monotonic() > deadline:
             return False
@@ -62,14 +67,19 @@ def appears(path: Path) -> bool:
     return True
 
 
-def _hosts_without(world: World, path: Path) -> str:
-    """The hosts that do not see a path that rank 0 sees."""
-    hosts = world.all_gather(None if appears(path) else world.host)
-    return ", ".join(dict.fromkeys(filter(None, hosts)))
+def sharing_ranks(world: World, sees: bool) -> list[int]:
+    """Return the ranks among which work on some files is divided, given whether this one sees them.
+
+    Unless all do, another host may have only a copy, so the work stays on the first host.
+    """
+    views = world.all_gather((world.host, sees))
+    if all(seen for _, seen in views):
+        return list(range(world.size))
+    return [rank for rank, view in enumerate(views) if view == views[0]]
 
 
-def check_shared(world: World, root: Path) -> None:
-    """Every rank must see the checkpoints folder, and it must allow all that a save does."""
+def remote_ranks(world: World, root: Path) -> list[int]:
+    """Return the ranks that do not see the checkpoints folder. The others must be able to save."""
 
     def make_probe() -> Path:
         clear_scratch(root)
@@ -77,28 +87,39 @@ def check_shared(world: World, root: Path) -> None:
         probe.mkdir(parents=True)
         return probe
 
-    way_out = "Put run.dir on a file system that all nodes share, or set checkpoint.enabled=false."
     try:
         probe = on_first(world, make_probe)
-        if hosts := _hosts_without(world, probe):
-            raise InputError(f"{root} is not shared with {hosts}. {way_out}")
-        on_all(world, (probe / str(world.rank)).touch)
+        sees = appears(probe, _GLANCE_S)
+        on_all(world, lambda: sees and (probe / str(world.rank)).touch())
         on_first(world, partial(publish, probe, scratch(root, "renamed")))
     except OSError as error:
-        raise InputError(f"{root} cannot be written: {error.strerror}. {way_out}") from None
+        raise InputError(
+            f"{root} cannot be written: {error.strerror}. Choose another run.dir, or set "
+            "checkpoint.enabled=false."
+        ) from None
     finally:
         if world.rank == 0:
             clear_scratch(root)
+    return [rank for rank, seen in enumerate(world.all_gather(sees)) if not seen]
 
 
 def open_verified(world: World, folder: Path) -> Checkpoint:
     """A checkpoint whose checksums hold. Each file is read by one rank."""
     stored = on_first(world, partial(open_checkpoint, folder))
-    if hosts := _hosts_without(world, folder / MANIFEST):
-        raise InputError(
-            f"The checkpoint {folder} cannot be seen from {hosts}. "
-            "Put it on a file system that all nodes share."
-        )
-    progress = partial(world.doing, f"checking {folder}")
-    on_all(world, partial(verify_files, stored, world.rank, world.size, progress))
-    return stored
+    readers = sharing_ranks(world, world.rank == 0 or _is_here(stored))
+
+    def verify() -> None:
+        if world.rank in readers:
+            progress = partial(world.doing, f"checking {folder}")
+            verify_files(stored, readers.index(world.rank), len(readers), progress)
+
+    on_all(world, verify)
+    return stored if len(readers) == world.size else served(world, stored, world.rank in readers)
+
+
+def _is_here(stored: Checkpoint) -> bool:
+    """A host that was once the first may hold another run's checkpoint at the same path."""
+    with suppress(OSError, StagewiseError):
+        if appears(stored.folder / MANIFEST, _GLANCE_S):
+            return open_checkpoint(stored.folder).manifest == stored.manifest
+    return False

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from trainer.checkpoint import folder
-from trainer.checkpoint.collective_io import appears, on_all, on_first
+from trainer.checkpoint.collective_io import appears, on_all, on_first, sharing_ranks
 from trainer.checkpoint.manifest import MANIFEST, Base, Checkpoint, open_checkpoint
 from trainer.parallel.world import World
 
@@ -41,7 +41,7 @@ def located_base(stored: Checkpoint) -> Base:
     return replace(base, checkpoints=[*map(place, base.checkpoints)])
 
 
-def keep_bases(world: World, root: Path, places: Mapping[str, Path]) -> None:
+def keep_bases(world: World, root: Path, places: Mapping[str, Path], sees_root: bool) -> None:
     """Give `root` a copy of each base. `places` says where each recorded path can be read.
 
     Every rank calls this.
@@ -50,7 +50,10 @@ def keep_bases(world: World, root: Path, places: Mapping[str, Path]) -> None:
         final = root / _copy_name(recorded)
         draft = folder.scratch(root, final.name)
         if names := on_first(world, partial(_begin, source, draft, final)):
-            share = names[world.rank :: world.size]
+            copiers = sharing_ranks(world, sees_root and (source / MANIFEST).exists())
+            share = (
+                names[copiers.index(world.rank) :: len(copiers)] if world.rank in copiers else []
+            )
             on_all(world, partial(_link_or_copy, world, source, draft, share))
             on_first(world, partial(_finish, draft, final))
     on_first(world, partial(_drop_unused, root, {*map(_copy_name, places)}))
@@ -66,8 +69,8 @@ def _begin(source: Path, draft: Path, final: Path) -> list[str]:
 
 
 def _link_or_copy(world: World, source: Path, draft: Path, names: list[str]) -> None:
-    appears(draft)
     for name in names:
+        appears(draft)
         try:
             os.link((source / name).resolve(), draft / name)
         except OSError:  # another file system, another owner, or no hard links

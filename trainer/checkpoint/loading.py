@@ -16,7 +16,7 @@ from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.kept_base import located_base
 from trainer.checkpoint.manifest import Checkpoint
 from trainer.checkpoint.rounding import with_rounding
-from trainer.checkpoint.tensors import read_shard
+from trainer.checkpoint.tensors import read_shard, read_values
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
 from trainer.models.parameters import ParamSpec, Shard
@@ -138,10 +138,11 @@ class CheckpointLoader:
             for fragment in state.fragments():
                 self._world.doing(f"loading {fragment.param.name}")
                 for value, live in fragment.values.items():
-                    flat = read_shard(start, fragment.param, fragment.shard, value).reshape(-1)
-                    live.copy_(flat[fragment.offset : fragment.offset + live.numel()])
+                    own = slice(fragment.offset, fragment.offset + live.numel())
+                    live.copy_(read_values(start, fragment.param, fragment.shard, value, own))
         state.updates = start.manifest.updates
         state.refresh_weights()
+        self._world.barrier()  # rank 0 holds the checkpoint until all have read it
 
 
 def open_weights(

@@ -106,6 +106,8 @@ class Checkpoint:
 
     folder: Path
     manifest: Manifest
+    # Stands in for `tensors.read_values` on a host that does not see the folder.
+    fetch: Callable[[ParamSpec, Shard, str, slice], Any] | None = None
 
     def holds(self, param: ParamSpec) -> bool:
         manifest = self.manifest

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,15 +15,17 @@ from torch import Tensor
 from trainer import console
 from trainer.checkpoint import best, folder
 from trainer.checkpoint.background import Background
-from trainer.checkpoint.collective_io import appears, check_shared, on_all, on_first, say_once
+from trainer.checkpoint.collective_io import appears, on_all, on_first, remote_ranks, say_once
 from trainer.checkpoint.kept_base import keep_bases
 from trainer.checkpoint.manifest import Manifest, Piece, write_manifest
+from trainer.checkpoint.remote.checks import accept_private_folders
+from trainer.checkpoint.remote.sending import decline_file, receive_file, send_file
 from trainer.checkpoint.retention import Pruner
 from trainer.checkpoint.snapshot import Snapshot, lack_of_room
 from trainer.checkpoint.tensors import tensor_key
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
-from trainer.hub.tensor_files import LazyTensor, write_tensors
+from trainer.hub.tensor_files import LazyTensor, encoded, write_tensors
 from trainer.nn.state import Fragment
 from trainer.parallel.world import World
 from trainer.runs.rundir import Anchor
@@ -38,8 +41,8 @@ class _RankPart(NamedTuple):
     pieces: dict[str, Piece]
 
 
-def _save_failure(final: Path, error: OSError) -> RunError:
-    if any(final.parent.glob("step-*")):
+def _save_failure(world: World, final: Path, error: OSError) -> RunError:
+    if world.broadcast(any(final.parent.glob("step-*"))):
         left = "Earlier checkpoints are whole."
         again = "start the run again to resume."
     else:
@@ -58,7 +61,9 @@ class CheckpointWriter:
         self._config = config
         self._world = world
         self._root = world.broadcast(folder.checkpoints_folder(config))
-        check_shared(world, self._root)
+        self._remote = remote_ranks(world, self._root)
+        if self._remote:
+            accept_private_folders(world, self._root, self._remote)
         self._anchor = Anchor(self._root.parent) if world.rank == 0 else None
         self._background = Background(world)
         self.poll = self._background.poll
@@ -72,7 +77,7 @@ class CheckpointWriter:
         """Link or copy the checkpoints that hold the frozen weights, which their run may delete."""
         root = on_first(self._world, self._present_root)
         try:
-            keep_bases(self._world, root, places)
+            keep_bases(self._world, root, places, self._world.rank not in self._remote)
         except OSError as error:
             on_first(self._world, partial(folder.clear_scratch, root))
             raise RunError(
@@ -163,7 +168,7 @@ class CheckpointWriter:
         try:
             return on_first(self._world, lambda: work(self._present_root()))
         except OSError as error:
-            raise _save_failure(self._root / name, error) from None
+            raise _save_failure(self._world, self._root / name, error) from None
 
     def _tidy(self, work: Callable[[Path], None], what: str) -> None:
         """Queue work for rank 0. Its failure is only a warning, since nothing is lost by it."""
@@ -200,14 +205,16 @@ class CheckpointWriter:
         while True:
             root = on_first(world, self._present_root)
             try:
-                return _write_checkpoint(world, root / name, fragments, header, written)
+                return _write_checkpoint(
+                    world, root / name, fragments, header, written, self._remote
+                )
             except OSError as error:
                 present = on_first(world, self._present_root)
                 # Free the space before any rank ends the job.
                 on_first(world, partial(folder.clear_scratch, present))
                 if present == root:
                     if was_deleted or error.errno != errno.ENOENT:
-                        raise _save_failure(root / name, error) from None
+                        raise _save_failure(world, root / name, error) from None
                     was_deleted = True
 
 
@@ -217,8 +224,10 @@ def _write_checkpoint(
     fragments: list[Fragment],
     header: Manifest,
     written: Callable[[], None],
+    remote: list[int],
 ) -> None:
-    draft = folder.scratch(final.parent, final.name)
+    # No later start uses this name, so a host that was cut off in a save cannot write into its own.
+    draft = folder.scratch(final.parent, f"{final.name}-{world.broadcast(uuid.uuid4().hex[:8])}")
     if on_first(world, final.exists):
         on_first(world, written)
         return
@@ -234,14 +243,21 @@ def _write_checkpoint(
         folder.publish(draft, final)
 
     on_first(world, begin)
-    parts = on_all(world, partial(_write_part, world, fragments, draft))
+    has_files = world.all_gather(bool(fragments))
+    senders = [rank for rank in remote if has_files[rank]]
+    parts = on_all(world, partial(_write_part, world, fragments, draft, senders))
     on_first(world, finish)
 
 
-def _write_part(world: World, fragments: list[Fragment], draft: Path) -> _RankPart:
-    if not fragments:
-        return _RankPart({}, [], {})
-    name = f"rank-{world.rank:05}.safetensors"
+def _file_name(rank: int) -> str:
+    return f"rank-{rank:05}.safetensors"
+
+
+def _write_part(
+    world: World, fragments: list[Fragment], draft: Path, senders: list[int]
+) -> _RankPart:
+    """The `senders` do not see the folder, and rank 0 writes their files after its own."""
+    name = _file_name(world.rank)
 
     def reporting(values: Tensor) -> Tensor:
         world.doing(f"writing {draft / name}")
@@ -256,9 +272,23 @@ def _write_part(world: World, fragments: list[Fragment], draft: Path) -> _RankPa
         for value, tensor in fragment.values.items():
             entry = LazyTensor("F32", (length,), partial(reporting, tensor))
             entries[tensor_key(param.name, value)] = entry
-    appears(draft)
+    files = {}
+    waiting = list(senders) if world.rank == 0 else []
+    try:
+        if world.rank in senders:
+            send_file(world, encoded(entries))
+        elif entries:
+            appears(draft)
+            files[name] = write_tensors(draft / name, entries)
+        while waiting:
+            sender = waiting.pop(0)
+            files[_file_name(sender)] = receive_file(world, sender, draft / _file_name(sender))
+    except OSError:
+        for sender in waiting:
+            decline_file(world, sender)
+        raise
     values = [value for fragment in fragments for value in fragment.values]
-    return _RankPart({name: write_tensors(draft / name, entries)}, [*dict.fromkeys(values)], pieces)
+    return _RankPart(files, [*dict.fromkeys(values)], pieces)
 
 
 def _completed(header: Manifest, parts: list[_RankPart]) -> Manifest:

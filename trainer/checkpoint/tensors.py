@@ -27,6 +27,19 @@ def _rectangles(flat: Tensor, offset: int, width: int) -> Iterator[tuple[int, in
 
 
 def read_shard(stored: Checkpoint, param: ParamSpec, shard: Shard, value: str = "weight") -> Tensor:
+    return read_values(stored, param, shard, value, slice(None)).view(shard.shape(param.shape))
+
+
+def read_values(
+    stored: Checkpoint, param: ParamSpec, shard: Shard, value: str, run: slice
+) -> Tensor:
+    """Return a run of the flattened shard."""
+    if stored.fetch:
+        return stored.fetch(param, shard, value, run)
+    return _from_files(stored, param, shard, value).reshape(-1)[run]
+
+
+def _from_files(stored: Checkpoint, param: ParamSpec, shard: Shard, value: str) -> Tensor:
     """Files are mapped, so only the shard is read, however the parameter was divided."""
     pieces = stored.manifest.pieces[param.name]
     shape = param.shape or (1,)
@@ -34,7 +47,7 @@ def read_shard(stored: Checkpoint, param: ParamSpec, shard: Shard, value: str = 
         return torch.empty(shard.shape(param.shape))
     dim = pieces[0].shard.dim
     if dim != shard.dim:
-        return read_shard(stored, param, Shard(dim, 0, shape[dim]), value)[shard.index(shape)]
+        return _from_files(stored, param, Shard(dim, 0, shape[dim]), value)[shard.index(shape)]
     # Seen as a matrix with one row per index before `dim`, a shard is a band of columns.
     inner = math.prod(shape[dim + 1 :])
     left = shard.start * inner

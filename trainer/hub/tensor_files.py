@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +33,25 @@ class LazyTensor(NamedTuple):
 
 
 def write_tensors(path: Path, entries: Mapping[str, LazyTensor]) -> dict[str, Any]:
-    """Write one file, and return its size and checksum.
+    """Write one file, and return its size and checksum."""
+    return write_blocks(path, encoded(entries))
+
+
+def write_blocks(path: Path, blocks: Iterable[memoryview]) -> dict[str, Any]:
+    """Write a file durably, and return its size and checksum."""
+    digest = hashlib.sha256()
+    with open(path, "wb") as file:
+        for block in blocks:
+            digest.update(block)
+            file.write(block)
+            del block  # or its tensor would live on while the next is made
+        file.flush()
+        os.fsync(file.fileno())
+        return {"bytes": file.tell(), "sha256": digest.hexdigest()}
+
+
+def encoded(entries: Mapping[str, LazyTensor]) -> Iterator[memoryview]:
+    """Yield the bytes of a file: its header, and then each tensor.
 
     The library's own writer wants every tensor in host memory at once, and refuses views of one
     buffer, which is what optimizer state is.
@@ -49,16 +67,12 @@ def write_tensors(path: Path, entries: Mapping[str, LazyTensor]) -> dict[str, An
         header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    opening = len(text).to_bytes(8, "little") + text
-    digest = hashlib.sha256(opening)
-    with open(path, "wb") as file:
-        file.write(opening)
-        for entry in map(entries.__getitem__, names):
-            tensor = entry.make().detach().to("cpu", DTYPES[entry.dtype]).contiguous()
-            assert tensor.shape == entry.shape
-            data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
-            digest.update(data)
-            file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    return {"bytes": len(opening) + end, "sha256": digest.hexdigest()}
+    yield memoryview(bytearray(len(text).to_bytes(8, "little") + text))
+    for name in names:
+        yield _bytes_of(entries[name])
+
+
+def _bytes_of(entry: LazyTensor) -> memoryview:
+    tensor = entry.make().detach().to("cpu", DTYPES[entry.dtype]).contiguous()
+    assert tensor.shape == entry.shape
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data

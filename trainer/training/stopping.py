@@ -5,6 +5,7 @@ from dataclasses import replace
 from signal import SIGINT
 from typing import NamedTuple
 
+from trainer.checkpoint.collective_io import on_first
 from trainer.checkpoint.resume import how_to_resume, last_undiverged
 from trainer.config.schema import Config
 from trainer.engine.devices import is_out_of_memory
@@ -61,6 +62,7 @@ def finish_save(run: TrainingRun) -> None:
 
 
 def divergence(run: TrainingRun, health: Health, step: int) -> Diverged:
+    """Every rank calls this."""
     symptom = f"The run has diverged: by step {step} its loss has exploded or is not finite."
     if health.collapsed:
         symptom = (
@@ -75,7 +77,7 @@ def divergence(run: TrainingRun, health: Health, step: int) -> Diverged:
         f"{symptom} Try a lower optim.lr than {run.config.optim.lr:g}, "
         "more optim.warmup_steps, or train.precision=fp32."
     )
-    if sound := last_undiverged(_present_config(run)):
+    if sound := on_first(run.world, lambda: last_undiverged(_present_config(run))):
         message += f" The last sound checkpoint is {sound}, which export and resume will use."
     elif run.config.checkpoint.enabled:
         message += " No checkpoint here is known to be sound, so use another run.dir."

@@ -62,7 +62,7 @@ def evaluate_checkpoint(
             trains=False,
         )
     except (OSError, RuntimeError):
-        if loader.stored.folder.exists():
+        if loader.stored.fetch or loader.stored.folder.exists():
             raise
         raise Deleted(loader.stored.folder) from None
     finally:
