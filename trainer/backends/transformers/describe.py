@@ -41,6 +41,7 @@ from trainer.config.length import stated_length
 from trainer.config.schema import Config, ModelConfig
 from trainer.data.limits import document_limit
 from trainer.errors import InputError
+from trainer.garbage import collection_paused
 from trainer.hub.files import read_settings, shown_source, text_settings
 from trainer.losses.registry import loss_of
 from trainer.models.blocks.block import Footprint
@@ -169,6 +170,7 @@ def _has_experts(units: tuple[UnitSpec, ...]) -> bool:
     return any(re.search("expert|moe", param.name) for unit in units for param in unit.params)
 
 
+@collection_paused()
 def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
     """Trace one unit of each kind. What gets no gradient is frozen, and gets no adapter."""
     inputs = (_dtype(config), config.data.seq_len, config.data.document_mask)

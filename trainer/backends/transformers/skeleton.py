@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.models.auto import modeling_auto
 
 from trainer.backends.transformers.dtypes import raise_to_fp32
@@ -127,10 +128,21 @@ def config_of(settings: Json) -> Any:
     return config
 
 
+class _Undrawn(TorchFunctionMode):
+    """Skips the initializers of tensors that have no values, which would only take time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_initializer = getattr(func, "__module__", None) == nn.init.__name__
+        if is_initializer and "tensor" in kwargs and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **kwargs)
+
+
 def skeleton(settings: Json, attention: str, dtype: torch.dtype = torch.float32) -> Any:
     """The model with its parameters on the meta device, and its buffers' values on the CPU."""
     config = config_of(settings)
-    with torch.device("meta"):
+    with torch.device("meta"), _Undrawn():
         model = model_class(settings)._from_config(
             config, dtype=dtype, attn_implementation=attention
         )
