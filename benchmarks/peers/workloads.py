@@ -71,7 +71,7 @@ _WITH_EXAMPLES = ("agent", "hybrid", *ANSWERS)
 SLOWDOWNS = {"straggler": 1.6}  # of the last rank, once every contender is tuned
 # W&B's processes would slow everybody.
 _COMMON = "mesh.pp=2 mesh.tp=1 mesh.ep=1 optim.lr=3e-4 wandb.mode=disabled"
-_FIXED_MICROBATCHES = "train.micro_batch_size=1 schedule.microbatches=8"
+_ROWS = "train.micro_batch_size=1 schedule.microbatches=8 data.document_mask=false"
 _TOKENS = 2**20
 _DOCUMENT_SPREAD = 1.0  # the standard deviation of the logarithm of a document's length
 
@@ -94,11 +94,10 @@ def write_tokens(path: Path, vocab: int, eos_id: int | None, median_length: floa
 
 def _form(workload: str, folder: Path, steps: int) -> list[str]:
     """The overrides that come before the workload's own."""
+    if workload == "long":  # fixed microbatches are never sliced
+        return ["data.document_mask=false"]
     if workload not in _WITH_EXAMPLES:
-        microbatches = (
-            [] if workload == "long" else _FIXED_MICROBATCHES.split()
-        )  # or none is sliced
-        return [*microbatches, "data.document_mask=false"]
+        return _ROWS.split()
     form = [f"data.tokenizer={folder / 'tokenizer'}"]
     if workload in ANSWERS:  # the reference is computed for as many steps as the run has
         form += [f"train.steps={steps}", "data.shuffle=false"]
