@@ -47,4 +47,4 @@ def test_the_heads_softmax_gives_pytorchs_loss_and_gradient(softmax, scale):
 
     torch.testing.assert_close(-found.logprobs[:, 0], expected.float())
     gradient = torch.autograd.grad(expected.sum(), exact)[0]
-    torch.testing.assert_close(found.grad_logits(found.logsumexp), gradient.float())
+    torch.testing.assert_close(found.grad_logits(found.logsumexp, None, None), gradient.float())

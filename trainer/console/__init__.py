@@ -34,6 +34,11 @@ def terminal() -> TextIO:
     return _terminal or sys.stdout
 
 
+def can_redraw() -> bool:
+    """Whether a line may be drawn again and again, as a progress bar's is."""
+    return terminal().isatty() and not _json_only
+
+
 @contextlib.contextmanager
 def json_only(wanted: bool) -> Iterator[None]:
     """Keep the terminal for `say_json`. What `say` is given goes to standard error meanwhile."""

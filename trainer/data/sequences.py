@@ -1,6 +1,6 @@
 """The interface through which training reads its data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -54,6 +54,12 @@ class Dataset(Protocol):
 
     def sample(self, count: int) -> "Dataset":
         """Return a fixed sample of at most `count` sequences, spread over sources and files."""
+
+    def distinct(self, first: int, count: int) -> "Dataset":
+        """Return a set whose epoch has each of these sequences once."""
+
+    def annotated(self, annotate: Callable[[Example], Example]) -> "Dataset":
+        """Return the same data, whose examples pass through `annotate` as they are read."""
 
     @property
     def epoch_length(self) -> int:

@@ -1,7 +1,7 @@
 """Mixes the sequences of all sources into the endless stream that training reads."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -93,6 +93,7 @@ class Stream:
     summary: Sequence[str] = ()
     has_chats: bool = False
     has_examples: bool = False
+    annotate: Callable[[Example], Example] | None = None
 
     @property
     def epoch_length(self) -> int:
@@ -108,8 +109,27 @@ class Stream:
             (part.rows, spread(len(part.rows), share, part.files))
             for part, share in zip(self.parts, shares, strict=True)
         ]
+        return self._only(chosen)
+
+    def distinct(self, first: int, count: int) -> "Stream":
+        before = mixing.drawn(self._weights, first)
+        after = mixing.drawn(self._weights, first + count)
+        chosen = []
+        for source, part in enumerate(self.parts):
+            draws = range(before[source], after[source])
+            indices = range(len(part.rows))
+            if len(draws) < 2 * len(indices):  # or they hold a whole epoch
+                chosen.append((part.rows, sorted({self._index(source, draw) for draw in draws})))
+            else:
+                chosen.append((part.rows, list(indices)))
+        return self._only(chosen)
+
+    def _only(self, chosen: list[tuple[Rows, list[int]]]) -> "Stream":
         rows = _Chosen(chosen, self.seq_len + 1)
         return replace(self, parts=[MixedSource(rows, Fraction(1))], seed=None)
+
+    def annotated(self, annotate: Callable[[Example], Example]) -> "Stream":
+        return replace(self, annotate=annotate)
 
     def read(self, first: int, count: int) -> Sequences:
         found = [rows.row(index) for rows, index in self._places(first, count)]
@@ -129,15 +149,19 @@ class Stream:
         return Sequences(tokens[:, :-1].copy(), labels, positions)
 
     def read_examples(self, first: int, count: int) -> list[list[Example]]:
-        return [rows.examples(index) for rows, index in self._places(first, count)]
+        found = [rows.examples(index) for rows, index in self._places(first, count)]
+        return [list(map(self.annotate, each)) for each in found] if self.annotate else found
 
     def _places(self, first: int, count: int) -> Iterator[tuple[Rows, int]]:
         for source, draw in mixing.draws(self._weights, 0, first, count):
-            rows = self.parts[source].rows
-            epoch, index = divmod(draw, len(rows))
-            if self.seed is not None:
-                index = shuffled(index, len(rows), order_key(self.seed, source, epoch))
-            yield rows, index
+            yield self.parts[source].rows, self._index(source, draw)
+
+    def _index(self, source: int, draw: int) -> int:
+        length = len(self.parts[source].rows)
+        epoch, index = divmod(draw, length)
+        if self.seed is None:
+            return index
+        return shuffled(index, length, order_key(self.seed, source, epoch))
 
     @property
     def _weights(self) -> list[Fraction]:

@@ -201,9 +201,14 @@ class HuggingFace:
     def pad_id(self) -> int | None:
         return self._backend.token_to_id(self.pad_token) if self.pad_token else None
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        """Each token's id."""
+        return dict(self._backend.get_vocab())
+
     @cached_property
     def size(self) -> int:
-        return int(max(self._backend.get_vocab().values())) + 1
+        return max(self.vocabulary.values()) + 1
 
     @cached_property
     def adds_space(self) -> bool:

@@ -1,6 +1,15 @@
 """Distillation: the divergence from the teacher's top k, which are renormalized."""
 
+from typing import NamedTuple
+
 from trainer.losses.loss import TEACHER_LOGPROBS, Loss, Targets, Tensor
+
+
+class TopK(NamedTuple):
+    """The teacher's `k` likeliest tokens, among the first `vocab`, which the student has too."""
+
+    k: int
+    vocab: int
 
 
 class Distill(Loss):
@@ -8,6 +17,6 @@ class Distill(Loss):
     reference = "teacher"
 
     def sum(self, logprobs: Tensor, targets: Targets) -> Tensor:
-        """`logprobs` is (targets, k): the student's, of the teacher's tokens."""
+        """`logprobs` are the student's, of the teacher's k tokens for each target."""
         teacher = targets.columns[TEACHER_LOGPROBS].log_softmax(1)
-        return (teacher.exp() * (teacher - logprobs)).sum()
+        return (teacher.exp() * (teacher - logprobs.view_as(teacher))).sum()

@@ -27,11 +27,15 @@ class Head(StreamUnit):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         tp = self.context.tp
         normed = self.norm(x)
+        whole = tp.all_tokens(normed.detach())
+        piece = self._piece(batch.tokens.numel())
+        if scoring := self.context.scoring:
+            return scoring.add(batch, whole, piece, self._logits)
         loss, grad = head_loss(
             self.context,
             batch,
-            tp.all_tokens(normed.detach()),
-            partial(self._pass, self._piece(batch.tokens.numel())),
+            whole,
+            partial(self._pass, piece),
             has_trained_params=self.own["weight"].requires_grad,
         )
         if torch.is_grad_enabled():
@@ -40,6 +44,9 @@ class Head(StreamUnit):
 
     def _piece(self, tokens: int) -> int:
         return self.block.piece(tokens, self.context.tp.size, self.context.device.type == "cuda")
+
+    def _logits(self, x: Tensor) -> Iterator[tuple[int, Tensor]]:
+        return ((first, linear.forward(x)) for first, linear in self._tables())
 
     @torch.no_grad()
     def _pass(
@@ -53,8 +60,8 @@ class Head(StreamUnit):
         if self.context.compiled:  # the fused kernels are faster with a token's logits in one row
             softmax = _fused_softmax
             product = matmul.forward_product
-        logprobs = x.new_empty(len(x), 1, dtype=torch.float32)
-        scores = Scores(logprobs, torch.empty_like(logprobs))
+        logprobs = x.new_empty(labels.shape, dtype=torch.float32)
+        scores = Scores(logprobs, logprobs.new_empty(len(x), 1))
         grad = torch.empty_like(x)
         size = min(largest_piece, self._piece(len(x)))
         for start in range(0, len(x), size):
@@ -63,16 +70,14 @@ class Head(StreamUnit):
             logsumexp = runs[0].logsumexp
             logprobs[piece] = runs[0].logprobs
             if tp.size > 1 or len(runs) > 1:
-                sums = torch.stack([torch.stack(run[:2]) for run in runs])
-                sums = torch.stack([sums[:, 0].logsumexp(0), sums[:, 1].sum(0)])
-                logsumexps, label_logits = tp.concatenate(sums[None]).unbind(1)
-                logsumexp = logsumexps.logsumexp(0)
-                logprobs[piece] = label_logits.sum(0) - logsumexp
+                own = _merged(torch.stack([torch.cat(run[:2], 1) for run in runs]))
+                logsumexp, label_logits = _merged(tp.concatenate(torch.cat(own, 1)[None]))
+                logprobs[piece] = label_logits - logsumexp
             scores.logsumexp[piece] = logsumexp
             if weigh:
-                weights, softmax_factor = weigh(piece, Scores(logprobs[piece], logsumexp))
+                weights, factor, shares = weigh(piece, Scores(logprobs[piece], logsumexp))
                 for n, (_, linear) in enumerate(tables):
-                    grad_logits = runs.pop(0).grad_logits(logsumexp, softmax_factor)
+                    grad_logits = runs.pop(0).grad_logits(logsumexp, factor, shares)
                     grad[piece] = linear.input_gradient(grad_logits, grad[piece] if n else None)
                     if linear.trained:
                         linear.add_gradients(grad_logits, (x[piece] * weights).to(x.dtype))
@@ -95,14 +100,19 @@ class Head(StreamUnit):
             yield first, Linear(table)
 
 
+def _merged(runs: Tensor) -> tuple[Tensor, Tensor]:
+    """The logsumexp and the labels' logits of several runs together, given theirs side by side."""
+    return runs[..., :1].logsumexp(0), runs[..., 1:].sum(0)
+
+
 class _Softmax(NamedTuple):
-    """Over one run of the vocabulary. The tensors are (tokens, 1)."""
+    """Over one run of the vocabulary. The tensors have a row for each token."""
 
     logsumexp: Tensor
     label_logits: Tensor  # 0 where the label lies in another run
     logprobs: Tensor  # of the labels, if this run is the whole vocabulary
-    # For a weight of 1, given the logsumexp of all runs and the softmax's factor.
-    grad_logits: Callable[[Tensor, Tensor | None], Tensor]
+    # For a weight of 1, given the logsumexp of all runs, and the rest of `Weights`.
+    grad_logits: Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 
 
 def _eager_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
@@ -113,13 +123,13 @@ def _eager_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
     chosen = logits.gather(1, rows)
     here = (rows == labels).float()
     logprobs = torch.log_softmax(logits, 1, out=logits).gather(1, rows)
-    logsumexp = chosen - logprobs  # any column gives it
+    logsumexp = chosen[:, :1] - logprobs[:, :1]  # any column gives it
 
-    def grad_logits(overall: Tensor, factor: Tensor | None = None) -> Tensor:
+    def grad_logits(overall: Tensor, factor: Tensor | None, shares: Tensor | None) -> Tensor:
         probs = (logits if overall is logsumexp else logits.add_(logsumexp - overall)).exp_()
         if factor is not None:
             probs.mul_(factor)
-        return probs.scatter_add_(1, rows, -here).to(dtype)
+        return probs.scatter_add_(1, rows, -here if shares is None else -here * shares).to(dtype)
 
     return _Softmax(logsumexp, chosen * here, logprobs, grad_logits)
 
@@ -135,17 +145,33 @@ def _cpu_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
     sums = logits.sub_(largest).exp_().sum(1, True)
     logsumexp = largest + sums.log()
 
-    def grad_logits(overall: Tensor, factor: Tensor | None = None) -> Tensor:
+    def grad_logits(overall: Tensor, factor: Tensor | None, shares: Tensor | None) -> Tensor:
         scale = (logsumexp - overall).exp_().div_(sums)
         probs = logits.mul_(scale if factor is None else scale.mul_(factor))
-        return probs.scatter_add_(1, rows, -here).to(dtype)
+        return probs.scatter_add_(1, rows, -here if shares is None else -here * shares).to(dtype)
 
     return _Softmax(logsumexp, chosen * here, chosen - largest - sums.log(), grad_logits)
 
 
 def _fused_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
-    logsumexp, label_logits = fused.softmax_totals(logits, labels)
-    grad_logits = partial(fused.softmax_gradient, logits, labels)
+    """The kernels take one label. Several are few beside the logits, and are taken eagerly."""
+    first = labels[:, :1].contiguous()
+    logsumexp, label_logits = fused.softmax_totals(logits, first)
+    if labels.shape[1] > 1:
+        rows = labels.clamp(0, logits.shape[1] - 1)
+        here = rows == labels
+        label_logits = logits.gather(1, rows).float() * here
+
+    def grad_logits(overall: Tensor, factor: Tensor | None, shares: Tensor | None) -> Tensor:
+        grad = fused.softmax_gradient(logits, first, overall, factor)
+        if shares is None:
+            return grad
+        # A probability is near its share, so their difference is taken before it is rounded.
+        probs = (label_logits - overall).exp_()
+        exact = (probs if factor is None else probs * factor) - shares
+        grad.scatter_add_(1, rows, -grad.gather(1, rows) * here)
+        return grad.scatter_add_(1, rows, exact.where(here, 0).to(grad.dtype))
+
     return _Softmax(logsumexp, label_logits, label_logits - logsumexp, grad_logits)
 
 

@@ -12,35 +12,35 @@ import torch
 from torch import Tensor
 
 from trainer.data.tree.microbatch import TokenTree
-from trainer.losses.loss import Z_LOSS, Loss, Targets, sums_by
+from trainer.losses.loss import TEACHER_IDS, Z_LOSS, Loss, Targets, sums_by
 from trainer.nn.batch import Batch, to_device
+from trainer.nn.scoring import ROW_MULTIPLE
 from trainer.nn.unit import RankContext
 
 ALL = slice(None)
-# A CPU prepares a product anew for each shape, and a kernel would be compiled anew for one row.
-_ROW_MULTIPLE = 32
 
 
 class Scores(NamedTuple):
-    """What a head finds for a run of rows. Both are (rows, 1), in fp32."""
+    """What a head finds for a run of rows, in fp32."""
 
-    logprobs: Tensor  # of the labels
-    logsumexp: Tensor
+    logprobs: Tensor  # of the labels, in their shape
+    logsumexp: Tensor  # (rows, 1)
 
 
 class Weights(NamedTuple):
     """The logits' gradient is `token * (softmax_factor * softmax - one_hot(label))`.
 
-    Both are (rows, 1).
+    Those two are (rows, 1). A row's k labels divide its one-hot value by their `label_shares`.
     """
 
     token: Tensor
     softmax_factor: Tensor | None = None  # None stands for 1
+    label_shares: Tensor | None = None  # (rows, k)
 
 
 Report = Callable[[slice, Scores], None]
 Weigh = Callable[[slice, Scores], Weights]
-# A head's pass over the logits of its (rows, features) input, given (rows, 1) labels that may be
+# A head's pass over the logits of its (rows, features) input, given (rows, k) labels that may be
 # negative. It reports each row once. If it can weigh the rows, it adds its parameters' gradients
 # and returns that of its input.
 HeadPass = Callable[[Tensor, Tensor, Report, Weigh | None], Tensor]
@@ -55,7 +55,7 @@ class _Piece(NamedTuple):
     target_rows: Tensor | None = None  # None where each row is one entry of `targets`
 
     def per_target(self, values: Tensor) -> Tensor:
-        values = values.view(-1)
+        values = values.squeeze(1)  # unless a row has several labels
         if self.target_rows is None:
             return values * self.targets.supervised
         return values.index_select(0, self.target_rows)
@@ -95,7 +95,7 @@ def _trained_rows(
 ) -> tuple[Tensor, Tensor, Tensor, np.ndarray]:
     """The trained tokens in a run of the tree, and then others that round their number up."""
     weights = tree.weights[start:stop]
-    size = -(-max(1, int(np.count_nonzero(weights))) // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    size = -(-max(1, int(np.count_nonzero(weights))) // ROW_MULTIPLE) * ROW_MULTIPLE
     tokens = np.argsort(weights == 0, kind="stable")[:size]
     counts = weights[tokens]
     return (
@@ -121,6 +121,21 @@ def _rows_of(batch: Batch) -> _Rows:
     return _Rows(_Piece(own, counts, target_rows), tokens, edges)
 
 
+def _first_targets(tree: TokenTree, device: torch.device, start: int, stop: int) -> Tensor:
+    """For each row, the index of its first target in that run of the tree."""
+    edges = _trained_rows(tree, torch.device("cpu"), start, stop)[-1]
+    return to_device(np.minimum(edges[:-1], edges[-1] - 1), device)
+
+
+def _labels(loss: Loss, batch: Batch, rows: _Rows) -> Tensor:
+    """Each row's next token, or the teacher's top k."""
+    targets = rows.whole.targets
+    if loss.reference != "teacher" or not len(targets.supervised):
+        return rows.take(batch.labels.reshape(-1, 1))
+    firsts = batch.derived(_first_targets, batch.start, batch.start + batch.tokens.numel())
+    return targets.columns[TEACHER_IDS].index_select(0, firsts).long()
+
+
 def head_loss(
     context: RankContext, batch: Batch, x: Tensor, head_pass: HeadPass, has_trained_params: bool
 ) -> tuple[Tensor, Tensor]:
@@ -129,7 +144,7 @@ def head_loss(
     `x` is (tokens, features), and needs no gradient of its own.
     """
     rows = _rows_of(batch)
-    bound = partial(head_pass, rows.take(x), rows.take(batch.labels.reshape(-1, 1)))
+    bound = partial(head_pass, rows.take(x), _labels(context.step.loss, batch, rows))
     if context.step.loss.weight_depends_on == "example":
         total, grad = _apply_by_example(context, batch, rows, bound, has_trained_params)
     else:
@@ -152,7 +167,11 @@ def _apply_by_token(
 
     def weigh(run: slice, scores: Scores) -> Weights:
         factor = 1 + 2 * loss.z_weight * scores.logsumexp if loss.z_weight else None
-        return Weights(_weights(loss, scores.logprobs, rows.piece(run)), factor)
+        weights = _weights(loss, scores.logprobs, rows.piece(run))
+        if weights.shape[1] == 1:
+            return Weights(weights, factor)
+        total = weights.sum(1, True)
+        return Weights(total, factor, weights / total.where(total != 0, 1))
 
     grad = head_pass(report, weigh if torch.is_grad_enabled() else None)
     return torch.stack(sums).sum(), grad

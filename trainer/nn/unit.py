@@ -11,6 +11,7 @@ from torch import nn
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import UnitSpec
 from trainer.nn.quantized import assign, quantized_parameter
+from trainer.nn.scoring import Scoring
 from trainer.nn.state import WeightSource
 from trainer.nn.step import StepContext
 from trainer.parallel.exchange import Exchange
@@ -36,6 +37,7 @@ class RankContext:
     users_units: dict[str, nn.Module] = field(default_factory=dict)
     compiled: bool = False
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)  # by global name
+    scoring: Scoring | None = None  # set where the head keeps its results, and takes no loss
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def held_shard(self, spec: ParamSpec) -> Shard:

@@ -2,7 +2,8 @@
 
 import socket
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -48,6 +49,16 @@ class World:
             self._groups[key] = dist.new_group(list(key[0]), pg_options=options)
         return self._groups[key]
 
+    @contextmanager
+    def temporary_groups(self) -> Iterator[None]:
+        """Destroy the groups that are made within this, since NCCL keeps memory for each."""
+        kept = set(self._groups)
+        yield
+        for key in [key for key in self._groups if key not in kept]:
+            group = self._groups.pop(key)
+            self._connected = {pair for pair in self._connected if pair[0] is not group}
+            dist.destroy_process_group(group)
+
     def along(self, mesh: Mesh, axis: str, size: int | None = None) -> dist.ProcessGroup:
         """This rank's group among `mesh.groups(axis, size)`. Every rank must ask for it."""
         groups = [(ranks, self.group(ranks)) for ranks in mesh.groups(axis, size)]
@@ -78,10 +89,10 @@ class World:
         dist.all_reduce(box, dist.ReduceOp.MAX, self.control)
         return int(box)
 
-    def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The value of the rank `source`."""
         box = [value]
-        dist.broadcast_object_list(box, 0, self.control)
+        dist.broadcast_object_list(box, source, self.control)
         return box[0]
 
     def gather(self, value: T) -> list[T]:

@@ -22,7 +22,7 @@ class Progress:
         self._first_step = first_step
         self._last_step = last_step
         self._label = "  (emulated)" if emulated else ""
-        self._live = console.terminal().isatty()
+        self._live = console.can_redraw()
         self._every = max(1, (last_step - first_step + 1) // _LINES)
         self._recent: deque[Row] = deque(maxlen=20)
         self._drawn_at = self._printed_at = time.monotonic()
@@ -62,9 +62,38 @@ class Progress:
         )
 
     def _draw(self, row: Row) -> None:
-        stream = console.terminal()
-        text = self._text(row)
-        columns = shutil.get_terminal_size().columns - 1
-        width = max(0, min(30, columns - len(text) - 2))
-        line = f"{bar(row['step'] / self._last_step, width, stream.encoding)}  {text}"
-        print(f"\r{line[:columns]}\x1b[K", end="", file=stream, flush=True)
+        _draw_bar(row["step"] / self._last_step, self._text(row))
+
+
+class Countdown:
+    """The progress of a pass over so many tokens, which comes before the steps."""
+
+    def __init__(self, name: str, tokens: int) -> None:
+        self._name = name
+        self._tokens = tokens
+        self._done = 0
+        self._lines = 0
+        self._began = self._printed_at = time.monotonic()
+
+    def advance(self, tokens: int) -> None:
+        self._done += tokens
+        now = time.monotonic()
+        share = self._done / self._tokens
+        rate = self._done / (now - self._began)
+        left = duration((self._tokens - self._done) / rate)
+        text = f"{self._name}  {share:.0%}  {rate:,.0f} tokens/s  {left} left"
+        lines = int(share * _LINES)
+        if console.can_redraw() and share < 1:
+            _draw_bar(share, text)
+        elif lines > self._lines or now - self._printed_at >= _LONGEST_SILENCE_S:
+            self._lines = lines
+            self._printed_at = now
+            console.say(text)
+
+
+def _draw_bar(share: float, text: str) -> None:
+    stream = console.terminal()
+    columns = shutil.get_terminal_size().columns - 1
+    width = max(0, min(30, columns - len(text) - 2))
+    line = f"{bar(share, width, stream.encoding)}  {text}"
+    print(f"\r{line[:columns]}\x1b[K", end="", file=stream, flush=True)

@@ -113,12 +113,24 @@ class LibraryUnit(Unit):
         return results[0] if len(results) == 1 else torch.cat(results)
 
     def _loss(self, x: Tensor, batch: Batch) -> Tensor:
+        if scoring := self.context.scoring:
+            return scoring.add(batch, x, self._piece, lambda rows: [(0, self._logits(rows, None))])
         has_trained_params = any(param.requires_grad for param in self.own.values())
         head_pass = partial(self._head_pass, batch.dropout_seed)
         loss, grad = head_loss(self.context, batch, x.detach(), head_pass, has_trained_params)
         if torch.is_grad_enabled():
             self.context.step.add_loss((x * grad).sum())  # a term whose gradient is `grad`
         return loss
+
+    @property
+    def _piece(self) -> int:
+        return head_piece(self.context.seq_len, self.block.model.vocab)
+
+    def _logits(self, hidden: Tensor, dropout_seed: tuple[int, int] | None) -> Tensor:
+        # The stubs replace all that the model makes of these tokens.
+        part = _alone(hidden.new_zeros(1, len(hidden), dtype=torch.long), dropout_seed)
+        state = hidden.view(*part.tokens.shape, *self.block.model.state)
+        return self.split.run(part, lambda *_: state).flatten(0, 1)
 
     def _head_pass(
         self,
@@ -129,16 +141,14 @@ class LibraryUnit(Unit):
         weigh: Weigh | None,
     ) -> Tensor:
         """Each piece's backward follows its forward at once, so its logits can be freed."""
-        size = head_piece(self.context.seq_len, self.block.model.vocab)
+        size = self._piece
         grad = torch.empty_like(x)
         for start in range(0, len(x), size):
             piece = slice(start, start + size)
             hidden = x[piece].detach().requires_grad_(bool(weigh))
             rows = labels[piece].clamp(min=0)
-            # The stubs replace all that the model makes of these tokens.
-            part = _alone(torch.zeros_like(rows).view(1, -1), dropout_seed)
             with torch.set_grad_enabled(bool(weigh)):
-                self._head_piece(hidden, part, rows, piece, report, weigh)
+                self._head_piece(hidden, dropout_seed, rows, piece, report, weigh)
             if hidden.grad is not None:
                 grad[piece] = hidden.grad
         return grad
@@ -146,14 +156,13 @@ class LibraryUnit(Unit):
     def _head_piece(
         self,
         hidden: Tensor,
-        part: Batch,
+        dropout_seed: tuple[int, int] | None,
         rows: Tensor,
         piece: slice,
         report: Report,
         weigh: Weigh | None,
     ) -> None:
-        state = hidden.view(*part.tokens.shape, *self.block.model.state)
-        logits = self.split.run(part, lambda *_: state).flatten(0, 1)
+        logits = self._logits(hidden, dropout_seed)
         if SCORE in self.own:
             grad_scores = score_gradient(logits.detach().float(), piece, report, weigh)
             if weigh:
@@ -161,12 +170,14 @@ class LibraryUnit(Unit):
             return
         logprobs = torch.log_softmax(logits.detach(), 1, dtype=torch.float32)
         chosen = logprobs.gather(1, rows)
-        scores = Scores(chosen, logits.detach().gather(1, rows) - chosen)
+        scores = Scores(chosen, logits.detach().gather(1, rows[:, :1]) - chosen[:, :1])
         report(piece, scores)
         if weigh:
-            weights, factor = weigh(piece, scores)
+            weights, factor, shares = weigh(piece, scores)
             logprobs.exp_().mul_(weights if factor is None else weights * factor)
-            logprobs.scatter_add_(1, rows, -weights.float())
+            logprobs.scatter_add_(
+                1, rows, -weights.float() if shares is None else -weights * shares
+            )
             root = torch.autograd.graph.get_gradient_edge(logits)
             grad_logits = logprobs.to(logits.dtype)
             del logits, logprobs
