@@ -53,6 +53,11 @@ class Position:
         """The first step that read the present data."""
         return self.extra.get("data_from_step", 1)
 
+    @property
+    def reference(self) -> dict[str, Any] | None:
+        """What identifies the run's reference or teacher, if it has had one."""
+        return self.extra.get("reference")
+
 
 @dataclass(frozen=True)
 class Piece:

@@ -63,7 +63,7 @@ class Checkpoints:
         world.doing("looking for checkpoints")
         origin = on_first(world, partial(resume.find_origin, config))
         self._writer = CheckpointWriter(config, world) if config.checkpoint.enabled else None
-        start = self._start_from(origin) if origin else None
+        self.start = start = self._start_from(origin) if origin else None
         if self._writer:
             self._writer.begin(self.resumed.sound_step if self.resumed else 0)
         resumes = bool(self.resumed)

@@ -9,6 +9,7 @@ from trainer.config.request import Request
 from trainer.data.prepare import prepare
 from trainer.hub.files import fetch_weights
 from trainer.training.preflight import locate
+from trainer.training.reference.scorer import fetch_teacher, scorer_of
 from trainer.training.settling import settle_model
 from trainer.training.token_tables import settled_lora
 
@@ -20,5 +21,7 @@ def execute(request: Request, options: Namespace) -> int:
         fetch_weights(config.model)
         for notice in backend_of(model).notices(config):
             console.say(notice)
+    if config.loss.teacher and (teacher := scorer_of(config, model)):
+        fetch_teacher(teacher)
     settled_lora(config, model)  # it says which token tables the run will train
     return 0

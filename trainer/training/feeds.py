@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from trainer.config.mesh import Coordinates
 from trainer.config.schema import Config
 from trainer.data.sequences import IGNORED, Dataset, Sequences
 from trainer.data.tree.batching import Batching
@@ -45,11 +46,12 @@ class Feed(ABC):
     A step holds the `count` sequences from `first` on, which is at most a global batch.
     """
 
-    def __init__(self, config: Config, model: ModelSpec, data: Dataset, replica: int) -> None:
+    def __init__(self, config: Config, model: ModelSpec, data: Dataset, place: Coordinates) -> None:
         self._config = config
         self._model = model
         self._data = data
-        self._replica = replica
+        self._replica = place.dp
+        self._stage = place.stage
 
     @abstractmethod
     def training(self, layout: Layout, first: int, count: int) -> Share: ...
@@ -137,8 +139,10 @@ class TreeFeed(Feed):
         replica = self._replica
         step = lay_out(self._data.read_examples(first, count), batching, layout.mesh.dp)
         trees = step.microbatches(replica)
-        for tree in trees:  # both are cached, which takes this work off the thread that trains
+        for tree in trees:  # these are cached, which takes this work off the thread that trains
             _ = tree.labels, tree.positions
+            if self._stage == layout.schedule.placement[-1]:  # only the head reads columns
+                _ = tree.targets.columns
 
         def batches(device: torch.device, dropout_seed: DropoutSeed) -> list[Batch]:
             return [tree_batch(tree, device, dropout_seed) for tree in trees]
@@ -174,4 +178,4 @@ class TreeFeed(Feed):
 
 def feed_for(config: Config, model: ModelSpec, data: Dataset, layout: Layout, rank: int) -> Feed:
     form = TreeFeed if layout.batching or data.has_examples else RowFeed
-    return form(config, model, data, layout.mesh.place(rank).dp)
+    return form(config, model, data, layout.mesh.place(rank))

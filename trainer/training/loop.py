@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+from trainer.checkpoint.resume import resume_command
 from trainer.config.schema import Config
 from trainer.errors import RunError
 from trainer.garbage import collect_garbage, collection_paused
 from trainer.parallel.world import World
 from trainer.training import stopping
 from trainer.training.evaluation.during_training import Evaluator
+from trainer.training.reference.job import Interrupted
 from trainer.training.run import TrainingRun
 from trainer.training.saving import Saver
 from trainer.training.stepping import Stepper
@@ -27,10 +29,13 @@ def train(
     if run.has_completed():
         return 0
     try:
-        run.start(agree)
+        run.start(agree, stop_signal)
         with collection_paused():
             signal = _loop(run, stop_signal)
         run.checkpoints.wait()
+    except Interrupted as stop:
+        run.say(f"{stop} To go on: {resume_command(config)}")
+        return 128 + stop.signal
     except Exception as error:
         cause = stopping.explain(run, error)
         stopping.finish_save(run)

@@ -23,6 +23,7 @@ from trainer.config.schema import OUTPUTS, Config, MeshConfig, RunConfig
 from trainer.data.sources import paths
 from trainer.errors import InputError
 from trainer.hub.files import fetch_weights
+from trainer.losses.registry import loss_of
 from trainer.models.units import ModelSpec
 from trainer.planning import planner
 from trainer.planning.costs.measured import with_run_mesh
@@ -95,6 +96,7 @@ def ready(config: Config, world_size: int | None = None, trains: bool = True) ->
     """Run preflight on the host of rank 0, and then put the data and the weights on its disk."""
     from trainer.data.peeking import has_examples
     from trainer.data.prepare import prepare
+    from trainer.training.reference.cost import prepare_teacher
     from trainer.training.token_tables import settled_lora
 
     if rate := config.model.attention_dropout:
@@ -118,7 +120,8 @@ def ready(config: Config, world_size: int | None = None, trains: bool = True) ->
         # Trained token tables take memory, and so does the longest document, which only
         # preparing finds. So the mesh is chosen again.
         asked = replace(asked, model=config.model, data=config.data, lora=lora)
-        return _checked(asked, world_size, trains)[0]
+        config, model = _checked(asked, world_size, trains)
+    prepare_teacher(config, model, trains)
     return config
 
 
@@ -185,7 +188,12 @@ def plan_ahead(asked: Config, world_size: int | None = None) -> tuple[Plan, Mode
         config = settled_here(config, model)
         profiles = local_profiles(config, model)
     ranked = None if config.partition.from_run else asked  # meshes are ranked without its times
-    return planner.make_plan(config, model, profiles, ranked), model
+    plan = planner.make_plan(config, model, profiles, ranked)
+    if loss_of(config.loss).reference:
+        from trainer.training.reference.cost import with_pass_billed
+
+        plan = with_pass_billed(config, model, plan)
+    return plan, model
 
 
 def _with_devices(config: Config, world_size: int | None) -> Config:
@@ -242,6 +250,7 @@ def locate(config: Config) -> Config:
             tokenizer=_absolute_if_on_disk(data.tokenizer),
             chat_template=_absolute_if_on_disk(data.chat_template),
         ),
+        loss=replace(config.loss, teacher=_absolute_if_on_disk(config.loss.teacher)),
         checkpoint=replace(
             rule,
             resume=rule.resume if rule.resume in ("auto", "never") else _absolute(rule.resume),

@@ -21,6 +21,7 @@ from trainer.config.stored import to_dict
 from trainer.console import wording
 from trainer.data.outcome import outcomes
 from trainer.data.prepare import open_data, open_held_out
+from trainer.losses.registry import loss_of
 from trainer.parallel.world import World
 from trainer.planning.bill import with_bill
 from trainer.planning.plan import Plan
@@ -32,9 +33,11 @@ from trainer.runs.run import has_completed
 from trainer.schedule.records import StepRecord
 from trainer.tracking.tracker import Tracker
 from trainer.training.describe import describe
+from trainer.training.evaluation import held_out
 from trainer.training.offloading import require_room_to_offload
 from trainer.training.rate import rate_notices
 from trainer.training.rebalance import Rebalancer
+from trainer.training.reference.job import Reference
 from trainer.training.session import Session, shared_plan
 
 
@@ -64,6 +67,7 @@ class TrainingRun:
         stored_plan = self._stored.plan or self.checkpoints.stored_plan
         self.plan = shared_plan(config, self.model, world, stored_plan)
         self.resumed = at = self.checkpoints.resumed or Position(0, 0, 0, {})
+        self.reference = at.reference
         self.last_sequence = last_sequence(config.train, data.epoch_length)
         length = run_length(
             config, data.epoch_length, at.step, at.sequences, at.tokens, data.counted_tokens
@@ -109,7 +113,9 @@ class TrainingRun:
         )
         return completed
 
-    def start(self, agree: Callable[[dict[str, str]], None]) -> None:
+    def start(
+        self, agree: Callable[[dict[str, str]], None], stop_signal: Callable[[], int]
+    ) -> None:
         """Build the engine, load its state, check that the ranks agree, and open the records."""
         config = self.config
         layout = self.plan.layout
@@ -120,11 +126,15 @@ class TrainingRun:
             for line in (*self.data.summary, *rate, *backend_of(self.model).notices(config)):
                 console.say(line)
         require_room_to_offload(config, self.model, layout, self.world)
-        self.session = Session(config, self.model, layout, self.world, self.checkpoints.weights)
-        self.checkpoints.load(self.session.engine.store)
         digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
         data = repr(sorted(self.data.fingerprint.items()))
-        agree(backend_of(self.model).versions() | {"plan": digest, "data": data})
+        begin = partial(agree, backend_of(self.model).versions() | {"plan": digest, "data": data})
+        if loss_of(config.loss).reference:
+            self._add_reference(begin, stop_signal)
+        weights = self.checkpoints.weights
+        self.session = Session(config, self.model, layout, self.world, weights, self.data)
+        self.checkpoints.load(self.session.engine.store)
+        begin()
         recuts = self._stored.recuts
         make_room = self.checkpoints.drop_snapshot
         self.rebalancer = Rebalancer(
@@ -144,6 +154,24 @@ class TrainingRun:
             )
         self.world.barrier()
         self.session.engine.watch.laps()
+
+    def _add_reference(self, begin: Callable[[], None], stop_signal: Callable[[], int]) -> None:
+        """Give all the examples that are still to be read the columns of the loss's reference."""
+        config = self.config
+        layout = self.plan.layout
+        at = self.resumed
+        resumes = bool(self.checkpoints.resumed)
+        start = self.checkpoints.start
+        reference = Reference(config, self.model, self.world, start, resumes, layout.compiled)
+        self.reference = as_json(reference.identity)
+        first = max(0, at.sequences - layout.global_batch_size)  # that batch may test the weights
+        end = at.sequences + sequences_left(config.train, at.step, self.last_step)
+        end = min(end, max(at.sequences, self.last_sequence or end))
+        samples = held_out.samples(self.held_out, config, layout.global_batch_size)
+        sets = [self.data.distinct(first, end - first), *samples.values()]
+        attach = reference.compute(sets, begin, stop_signal).attach
+        self.data = self.data.annotated(attach)
+        self.held_out = {name: each.annotated(attach) for name, each in self.held_out.items()}
 
     def set_batch_size(self, step: int) -> None:
         """Follow `train.batch_ramp`. The cuts and the engine stay as they are."""

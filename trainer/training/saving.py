@@ -79,6 +79,7 @@ class Saver:
             "sound_step": health.sound_step,
             "first_loss": health.first_loss,
             "data_from_step": run.resumed.data_from_step,
+            **({"reference": run.reference} if run.reference else {}),
         }
         # A run that is stopped may have no time left to test its weights, so they are trusted.
         trusted = ends and record.step < run.last_step and not health.diverged

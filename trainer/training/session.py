@@ -12,6 +12,7 @@ from trainer.backends.backend import backend_of
 from trainer.checkpoint.collective_io import on_first
 from trainer.config.schema import Config
 from trainer.data.prepare import open_data
+from trainer.data.sequences import Dataset
 from trainer.data.tree.batching import Batching
 from trainer.engine.engine import Engine, StepResult
 from trainer.engine.programs import Programs
@@ -77,7 +78,10 @@ class _Prefetch(NamedTuple):
 
 
 class Session:
-    """`engine` may be replaced by another on the same mesh, as a live re-cut does."""
+    """`engine` may be replaced by another on the same mesh, as a live re-cut does.
+
+    A loss with a reference needs `data` that has its columns. See `reference.job`.
+    """
 
     def __init__(
         self,
@@ -86,6 +90,7 @@ class Session:
         layout: Layout,
         world: World,
         weights: Callable[[WeightSource], WeightSource] = lambda initial: initial,
+        data: Dataset | None = None,
     ) -> None:
         def initial(fresh: WeightSource) -> WeightSource:
             source = weights(backend_of(model).first_weights(config.model, fresh))
@@ -98,7 +103,7 @@ class Session:
 
         self.config = config
         self.world = world
-        self.data = open_data(config, model.vocab)[0]
+        self.data = data or open_data(config, model.vocab)[0]
         world.doing("building its stage")
         self.engine = Engine(config, model, layout, world, initial)
         self._feed = feed_for(config, model, self.data, layout, world.rank)

@@ -25,7 +25,9 @@ from trainer.planning.steps.sample import sample_of, with_batch_settled
 from trainer.planning.steps.uneven import mean_span_s
 from trainer.schedule.graph import Graph
 
-_INPUT_BYTES = 88  # for each token of a tree: its id, label, position, weight and indices
+INPUT_BYTES = 88  # for each token of a tree: its id, label, position, weight and indices
+TEACHER_BYTES = 8  # for each of a target's top k: its id and its log-probability
+_LABEL_BYTES = 48  # and what the head makes of those, for one microbatch
 _MODES: dict[str, tuple[Recompute, ...]] = {
     "auto": ("none", "selective", "full"),
     "none": ("none",),
@@ -215,7 +217,10 @@ class Workload:
         tokens = max(own.most_replica_tokens for own in self._phases)
         head_dim = self.model.architecture.head_dim if self.model.architecture else 0
         positions = self.steps.sizes.longest_document + self.config.data.seq_len
-        return _INPUT_BYTES * tokens + 1.5 * head_dim * self.batch.value_bytes * positions
+        rope = 1.5 * head_dim * self.batch.value_bytes * positions
+        labels = self.config.loss.top_k if self.config.loss.teacher else 0
+        teacher = labels * (TEACHER_BYTES * tokens + _LABEL_BYTES * self.fullest.targets)
+        return INPUT_BYTES * tokens + rope + teacher
 
     def stretch(self, graph: Graph) -> float:
         """How many times as long the sampled steps take as one of typical microbatches."""

@@ -184,8 +184,8 @@ def steps_at(config: Config, model: ModelSpec, mesh: Mesh, sample: Sample, count
     is_fixed = config.schedule.microbatches or (config.schedule.kind == HOLDS_ALL and not asked)
     if not is_fixed:
         limit = min(limit, _limit_for_most_steps(config, model, mesh, sample, count))
-    while remainder := limit % _length_multiple(config, mesh, limit):
-        limit += _length_multiple(config, mesh, limit) - remainder
+    while remainder := limit % length_multiple(config, mesh, limit):
+        limit += length_multiple(config, mesh, limit) - remainder
     batching = _limited(config, model, mesh, sample, count, min(limit, asked or limit))
     return Steps(batching, _sizes(sample, batching, mesh.dp), mesh.dp, sample)
 
@@ -217,7 +217,7 @@ def _limited(
     config: Config, model: ModelSpec, mesh: Mesh, sample: Sample, count: int, limit: int
 ) -> Batching:
     """It depends on nothing but the count and the limit, so that those two pin it."""
-    multiple = _length_multiple(config, mesh, limit)
+    multiple = length_multiple(config, mesh, limit)
     limit = max(multiple, limit // multiple * multiple)
     return replace(
         _unlimited(config, model, sample, count),
@@ -232,7 +232,7 @@ def _count_multiple(count: int, mesh: Mesh) -> int:
     return 1 if count % mesh.pp else mesh.pp
 
 
-def _length_multiple(config: Config, mesh: Mesh, limit: int) -> int:
+def length_multiple(config: Config, mesh: Mesh, limit: int) -> int:
     """The ranks of a stage must be able to divide every length."""
     coarsest = 1 << max(0, (limit // _LEAST_LENGTHS).bit_length() - 1)
     rounding = min(_LENGTH_MULTIPLES[config.hardware.device or "cpu"], coarsest)

@@ -15,6 +15,7 @@ from trainer.config.schema import Config
 from trainer.data.prepare import open_held_out
 from trainer.engine.engine import Engine
 from trainer.errors import InputError
+from trainer.losses.registry import loss_of
 from trainer.parallel.world import World
 from trainer.runs.files import FORMAT, write_json
 from trainer.tracking.metrics import finite
@@ -22,6 +23,7 @@ from trainer.training.describe import describe
 from trainer.training.evaluation import held_out
 from trainer.training.evaluation.checks import check_held_out
 from trainer.training.evaluation.result import RESULT_FILE, show_result
+from trainer.training.reference.job import Reference
 from trainer.training.session import shared_plan
 
 
@@ -48,6 +50,10 @@ def evaluate_checkpoint(
     notices += on_first(world, lambda: check_held_out(config, manifest, sets))
     with console.json_only(as_json):
         layout = shared_plan(config, model.frozen(), world, profiles=False).layout
+        if loss_of(config.loss).reference:
+            reference = Reference(config, model, world, loader.stored, True, layout.compiled)
+            attach = reference.compute(list(samples.values())).attach
+            samples = {name: each.annotated(attach) for name, each in samples.items()}
     if world.rank == 0 and not as_json:
         for line in (line for each in sets.values() for line in each.summary):
             console.say(line)

@@ -1,0 +1,174 @@
+"""Plans a forward-only pass over examples, on a job's own ranks.
+
+It holds no gradients, no optimizer state and no stash, so it needs no search over schedules.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from trainer.config.mesh import Mesh
+from trainer.config.schema import Config
+from trainer.data.tree.batching import Batching
+from trainer.models.blocks.block import Microbatch, TreeSize
+from trainer.models.units import ModelSpec
+from trainer.planning.costs.analytic import analytic_profile
+from trainer.planning.costs.collectives import collectives
+from trainer.planning.costs.rates import Rates
+from trainer.planning.costs.workload import INPUT_BYTES, TEACHER_BYTES, microbatch
+from trainer.planning.hardware import budgets_bytes, with_rates
+from trainer.planning.memory.state import ModelState
+from trainer.planning.plan import Layout
+from trainer.planning.search.options import PLAINEST, divisors
+from trainer.planning.search.partition import Bounds, balanced, min_max
+from trainer.planning.steps.batching import length_multiple
+from trainer.schedule import registry, transfers
+from trainer.schedule.actions import SENDS_IN_FLIGHT
+
+_USUAL_TOKENS = {"cuda": 4096, "cpu": 1024}  # in a microbatch; more would be no faster
+_FILLING = 8  # microbatches for each stage in a round, after which the pipeline drains
+_BUFFERS = SENDS_IN_FLIGHT + 3  # hidden states: those being sent, two receives, and the input
+
+
+@dataclass(frozen=True)
+class ForwardPlan:
+    """A *round* is the microbatches that go through the pipeline before their results are read."""
+
+    layout: Layout
+    round_tokens: int  # of all replicas
+    peaks_bytes: tuple[float, ...]  # for each stage
+    budgets_bytes: tuple[float, ...]
+
+    @property
+    def fullest(self) -> int:
+        """The stage that has least of its budget left."""
+        rooms = [
+            room - peak for room, peak in zip(self.budgets_bytes, self.peaks_bytes, strict=True)
+        ]
+        return rooms.index(min(rooms))
+
+    @property
+    def excess_bytes(self) -> float:
+        return max(0.0, self.peaks_bytes[self.fullest] - self.budgets_bytes[self.fullest])
+
+
+def plan_forward(config: Config, model: ModelSpec, longest: int, results: int) -> ForwardPlan:
+    """Return the first plan that fits, or else the one that comes nearest.
+
+    `longest` is the longest document, and `results` how many tokens are kept for each target.
+    """
+    limit = max(_USUAL_TOKENS[config.hardware.device or "cpu"], 2 * longest)
+    limit = min(limit, config.train.micro_batch_tokens or limit)
+    tried = []
+    for mesh in _meshes(config, model):
+        for tokens in dict.fromkeys((limit, min(limit, longest))):
+            tried.append(_plan(config, model.frozen(), mesh, tokens, longest, results))
+            if not tried[-1].excess_bytes:
+                return tried[-1]
+    return min(tried, key=lambda plan: plan.excess_bytes)
+
+
+def forward_s(config: Config, model: ModelSpec, layout: Layout, typical: TreeSize) -> float:
+    """The time between two such microbatches of one replica, by the hardware's rates."""
+    mesh = layout.mesh
+    times_s = _unit_times_s(
+        config, model, mesh, microbatch(config, model, mesh, 1).holding(typical)
+    )
+    slowest_s = max(sum(times_s[start:stop]) for start, stop in pairwise(layout.bounds))
+    return slowest_s * (1 + (mesh.pp - 1) / (_FILLING * mesh.pp))
+
+
+def _meshes(config: Config, model: ModelSpec) -> Iterator[Mesh]:
+    """The job's mesh, whose groups it needs anyway, and then the others with the most replicas."""
+    own = Mesh.of(config.mesh)
+    node = with_rates(config).devices_per_node or 1
+    others = [
+        (own.size // (dp * tp), tp, dp, 1)
+        for dp in reversed(divisors(own.size))
+        for tp in divisors(own.size // dp)
+        if node % tp == 0
+    ]
+    for pp, tp, dp, cp in dict.fromkeys([(own.pp, own.tp, own.dp, own.cp), *others]):
+        blocks = model.blocks.values()
+        if pp > len(model.units) or any(b.against_tp(tp) or b.against_cp(cp, tp) for b in blocks):
+            continue
+        is_sharded = tp > 1 and (own.sequence_parallel or tp != own.tp or bool(model.experts))
+        most = math.gcd(model.experts or 1, tp * cp * dp)
+        for ep in dict.fromkeys((math.gcd(own.ep, most), most)):
+            yield Mesh(pp, tp, dp, is_sharded, cp, ep)
+
+
+def _budgets_bytes(config: Config, mesh: Mesh) -> tuple[float, ...]:
+    """Budgets that are given for the job's stages say only what the smallest device has."""
+    own = Mesh.of(config.mesh)
+    is_by_stage = isinstance(config.memory.budget_gib, list) or config.hardware.stages
+    if is_by_stage and mesh.pp != own.pp:
+        return (min(budgets_bytes(config, own)),) * mesh.pp
+    return budgets_bytes(config, mesh)
+
+
+def _unit_times_s(config: Config, model: ModelSpec, mesh: Mesh, batch: Microbatch) -> list[float]:
+    rates = Rates.of(config)
+    costs = analytic_profile(config, model, batch).units
+    times_s = {}
+    for key, block in model.blocks.items():
+        cost = costs[key]
+        if block.kind == "head":  # in training, its forward also takes the gradients' products
+            products = 2 + any(param.trainable for param in block.params)
+            cost = replace(cost, forward_s=cost.forward_s / products)
+        waits = collectives(block, model.hidden, batch, mesh, rates, False)
+        times_s[key] = waits.added_to(cost, False).forward_s
+    return [times_s[unit.cost_key] for unit in model.units]
+
+
+def _plan(
+    config: Config, model: ModelSpec, mesh: Mesh, limit: int, longest: int, results: int
+) -> ForwardPlan:
+    multiple = length_multiple(config, mesh, limit)
+    limit = math.ceil(limit / multiple) * multiple
+    tokens = math.ceil(max(limit, longest) / multiple) * multiple
+    shares = config.schedule.share_prefixes and model.can_share
+    keys = tokens * longest if shares else tokens
+    row = microbatch(config, model, mesh, 1)
+    # The head's logits are taken eagerly, which needs more room.
+    fullest = replace(row, compiled=False).holding(
+        TreeSize(tokens, tokens * longest, tokens, tokens, keys, longest)
+    )
+    footprints = {key: block.footprint(fullest, False) for key, block in model.blocks.items()}
+    at_work = [
+        footprints[unit.cost_key].stash + footprints[unit.cost_key].workspace
+        for unit in model.units
+    ]
+    count = _FILLING * mesh.pp
+    buffers = _BUFFERS * model.boundary_bytes(fullest) + INPUT_BYTES * count * tokens
+    kept = TEACHER_BYTES * results * count * tokens
+    state = ModelState(config, model, mesh)
+    budgets = _budgets_bytes(config, mesh)
+
+    def peak_bytes(start: int, stop: int) -> float:
+        weights = state.held([(start, stop)]).weight_bytes
+        return weights + max(at_work[start:stop]) + buffers + kept * (stop == len(model.units))
+
+    def share_of_budget(stage: int, start: int, stop: int) -> float:
+        return peak_bytes(start, stop) / max(1.0, budgets[stage])
+
+    stages = range(mesh.pp)
+    bounds: Bounds = balanced(_unit_times_s(config, model, mesh, fullest), stages, [1.0] * mesh.pp)
+    if any(share_of_budget(stage, *span) > 1 for stage, span in enumerate(pairwise(bounds))):
+        bounds = min_max(bounds, share_of_budget)
+    schedule = registry.build(PLAINEST, mesh.pp, count)
+    layout = Layout(
+        mesh,
+        schedule,
+        transfers.programs(schedule),
+        bounds,
+        ("none",) * len(model.units),
+        micro_batch_size=1,
+        zero=0,
+        compiled=row.compiled,
+        global_batch_size=count * mesh.dp,
+        batching=Batching(mesh.pp, limit, length_multiple=multiple, share_prefixes=shares),
+    )
+    peaks = tuple(peak_bytes(*span) for span in pairwise(bounds))
+    return ForwardPlan(layout, count * mesh.dp * limit, peaks, budgets)
