@@ -21,6 +21,7 @@ from trainer.data.tree.step import lay_out
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 from trainer.training.describe import describe
+from trainer.training.reference.job import data_with_reference
 from trainer.training.session import shared_plan
 
 OURS = "stagewise"
@@ -39,7 +40,10 @@ _COMPARED_STEPS = 4  # rounding differences grow with every update
 
 def open_job(config: Config, world: World) -> Job:
     model = describe(config)
-    return Job(config, model, shared_plan(config, model, world), world)
+    plan = shared_plan(config, model, world)
+    sequences = (config.train.steps or 0) * plan.layout.global_batch_size
+    data = data_with_reference(config, model, world, sequences, plan.layout.compiled)
+    return Job(config, model, plan, world, data=data)
 
 
 def with_fastest_kernels(job: Job) -> Job:

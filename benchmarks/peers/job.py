@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from trainer.config.schema import Config
 from trainer.data import peeking
+from trainer.data.sequences import Dataset
 from trainer.models.units import ModelSpec
 from trainer.parallel.world import World
 from trainer.planning.plan import Plan
@@ -22,6 +23,7 @@ class Job:
     world: World
     kernels: Mapping[str, str] = field(default_factory=dict)  # the plain layers' choices, by class
     packed_microbatches: int = 0  # into which the peers pack a step's documents
+    data: Dataset | None = None  # Stagewise's, with the reference that its loss needs
 
     @cached_property
     def has_examples(self) -> bool:

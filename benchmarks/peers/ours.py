@@ -19,7 +19,7 @@ class Stagewise:
 
     def __init__(self, job: Job) -> None:
         self.job, self.tracker, self.steps = job, None, 0
-        self.session = Session(job.config, job.model, job.plan.layout, job.world)
+        self.session = Session(job.config, job.model, job.plan.layout, job.world, data=job.data)
         self.rebalancer = None
         if job.config.partition.rebalance:
             from trainer.training.rebalance import Rebalancer
