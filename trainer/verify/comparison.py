@@ -111,7 +111,9 @@ def _step_checks(number: int, ours: Step, exact: Step, rounded: Step | None) -> 
         if (value := getattr(exact, quantity)) is not None:
             room = 1.01e-5 + (quantity != "loss") * _allowed_ratio(exact.tokens) * error
             difference = abs(getattr(ours, quantity) - value)
-            yield Check(number, quantity, None, difference, room * abs(value))
+            # Terms of both signs may cancel, but their rounding errors do not.
+            size = exact.terms.abs().sum().item() if quantity == "loss" else abs(value)
+            yield Check(number, quantity, None, difference, room * size)
     for quantity in ("gradients", "weights"):
         found = getattr(ours, quantity)
         wanted = getattr(exact, quantity)

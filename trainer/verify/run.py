@@ -34,7 +34,7 @@ from trainer.verify.biases import mesh_biases, moved_bias
 from trainer.verify.comparison import Check, Step, Versions, checks, norm
 from trainer.verify.custom_loss import check_loss_is_sum
 from trainer.verify.inputs import PlainStep, named_choices, plain_step
-from trainer.verify.losses import PLAIN_LOSSES, Oracle
+from trainer.verify.losses import PLAIN_LOSSES, Oracle, PlainDocument
 from trainer.verify.update import muon_checks
 
 STEPS = 3
@@ -85,6 +85,7 @@ def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) 
     session = Session(config, model, layout, world)
     steps = []
     context = session.engine.context
+    loss = PLAIN_LOSSES[config.loss.kind]
     moving = list(routing_biases(model)) if bias_rate(config, model) else []
     for number in range(1, STEPS + 1):
         chosen: list[tuple[str, Batch, Tensor]] = []
@@ -92,7 +93,7 @@ def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) 
         trained = session.step(number, config.optim.lr)
         own = [_on_host(part) for part in session.engine.store.fragments()]
         parts = [part for each in world.gather(own) for part in each]
-        stride = plain_step(session.data, layout, number - 1, 0, torch.device("cpu")).stride
+        stride = plain_step(session.data, layout, loss, number - 1, 0, torch.device("cpu")).stride
         routed = [
             (name, *named_choices(context, batch, made, stride)) for name, batch, made in chosen
         ]
@@ -121,12 +122,11 @@ def plain_model(
 ) -> tuple[Oracle, WeightSource]:
     """The oracle for this model, and its fresh weights."""
     modules, fresh = backend_of(model).initialize(config, range(len(model.units)))
-    loss = PLAIN_LOSSES[config.loss.kind] if model.backend.supports_losses else None
     routing = routing or plain.Routing()
     if model.library:
         from trainer.backends.transformers.selfcheck.trial import oracle
 
-        return Oracle(oracle(model.library, DTYPES[precision], routing).scores, loss), fresh
+        return Oracle(oracle(model.library, DTYPES[precision], routing).scores), fresh
     units: list[plain.PlainUnit] = [partial(plain.emulated_unit, model.hidden)] * len(model.units)
     if model.architecture:
         numbers = asdict(model.architecture)
@@ -136,7 +136,8 @@ def plain_model(
     elif modules:
         units = [partial(plain.users_unit, Seeded(m, str(n))) for n, m in modules.items()]
     names = [[param.name for param in unit.params] for unit in model.units]
-    return Oracle(plain.PlainModel(list(zip(units, names, strict=True))), loss), fresh
+    forward = plain.PlainModel(list(zip(units, names, strict=True)))
+    return Oracle(forward, has_own_loss=not model.backend.supports_losses), fresh
 
 
 class _PlainProcess:
@@ -151,9 +152,24 @@ class _PlainProcess:
         self._data = open_data(config, model.vocab)[0]
         self._routing = plain.Routing()
         self._oracle = cache(partial(plain_model, config, model, routing=self._routing))
+        self._loss = PLAIN_LOSSES[config.loss.kind]
+        self._references: dict[int, list[Tensor]] = {}  # of each step's documents
 
     def _read(self, number: int) -> PlainStep:
-        return plain_step(self._data, self._layout, number, self._config.train.seed, self._device)
+        seed = self._config.train.seed
+        return plain_step(self._data, self._layout, self._loss, number, seed, self._device)
+
+    @torch.no_grad()
+    def _compute_references(self, first_masters: dict[str, Tensor]) -> None:
+        """They are constants of the data, so steps in bf16 also take them from fp32."""
+        oracle = self._oracle("fp32")[0]
+        weights = self._weights(first_masters, "fp32", None)
+        for number in range(STEPS):
+            self._world.doing(f"computing the reference of step {number + 1} in one plain process")
+            batches = [replace(each.batch, dropout_seed=None) for each in self._read(number).inputs]
+            self._references[number] = [
+                oracle.scores(weights, b)[0].double().sum() for b in batches
+            ]
 
     def _initial(self) -> dict[str, Tensor]:
         """A 4-bit weight is quantized whole by bitsandbytes itself, and written out again."""
@@ -174,9 +190,11 @@ class _PlainProcess:
         """Check a model's own loss, and return an optimizer that clips the first step by half."""
         masters = self._initial()
         oracle = self._oracle("fp32")[0]
-        if oracle.loss is None and isinstance(oracle.forward, plain.PlainModel):
+        if oracle.has_own_loss and isinstance(oracle.forward, plain.PlainModel):
             (batch,) = microbatches(self._data.read(0, 1), 1, self._device)
             check_loss_is_sum(oracle.forward.units(masters), batch)
+        if self._loss.needs_reference:
+            self._compute_references(masters)
         clip = self._step(0, masters, None, _sgd(1.0, math.inf), "fp32").grad_norm / 2
         self._oracle.cache_clear()  # the mesh needs the device that holds its token tables
         return _sgd(_STEP_LENGTH / clip, clip) if 0 < clip < math.inf else _sgd(1.0, 1.0)
@@ -216,19 +234,30 @@ class _PlainProcess:
         weights = self._weights(masters, precision, nudge_seed)
         trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
         totals = {name: torch.zeros_like(masters[name]) for name in trained}
-        batches, routing.stride = self._read(number)
-        targets = [count for batch in batches for count in batch.supervised]
+        step = self._read(number)
+        routing.stride = step.stride
+        references = iter(self._references.get(number, ()))
+        targets = [count for each in step.inputs for count in each.batch.supervised]
         routers = max(1, sum(map(bool, targets)) * model.sparse_layers)
-        count = max(1, sum(map(PLAIN_LOSSES[self._config.loss.kind].divisor, batches)))
-        terms = []
+        count = max(1, step.divisor)
+        terms = [torch.zeros(0, dtype=torch.float64)]
         router_loss = 0.0
         z_weight = self._config.loss.z_weight
         z_loss = 0.0
-        for batch in batches:
+        for group in step.groups:
             self._world.doing(f"running step {number + 1} of one plain process")
-            routing.begin(batch)
-            losses, z_sum = oracle.losses_and_z(weights, batch)
-            uneven = routing.loss() / routers
+            documents = []
+            uneven = torch.zeros(())
+            z_sum = torch.zeros(())
+            for batch, columns, token_columns in group:
+                routing.begin(batch)
+                logprobs, own_z_sum = oracle.scores(weights, batch)
+                if self._loss.needs_reference:
+                    columns = {**columns, "reference": next(references)}
+                documents.append(PlainDocument(logprobs, columns, token_columns))
+                uneven = uneven + routing.loss() / routers
+                z_sum = z_sum + own_z_sum
+            losses = self._loss.terms(self._config.loss, documents).flatten()
             objective = losses.sum() + count * (model.router_loss or 0) * uneven
             if z_weight:
                 objective = objective + z_weight * z_sum
@@ -252,7 +281,7 @@ class _PlainProcess:
         }
         return replace(
             Step(shares.sum().item(), length, totals, updated, max(1, sum(targets)), shares),
-            router_loss=None if model.router_loss is None else router_loss,
+            router_loss=None if model.router_loss is None or not any(targets) else router_loss,
             z_loss=z_loss if z_weight else None,
             biases=biases,
             rankings=routing.rankings,
