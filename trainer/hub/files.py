@@ -126,12 +126,16 @@ def refuse_adapter(model: ModelConfig) -> None:
     source += f", revision={json.dumps(model.revision)}" if model.revision else ""
     # The library takes the base from beside the adapter only in a folder.
     is_beside = folder and (folder / "config.json").is_file()
-    base = str(folder if is_beside else read_json(adapter).get("base_model_name_or_path"))
+    settings = read_json(adapter)
+    base = str(folder if is_beside else settings.get("base_model_name_or_path"))
     # A subfolder that does not exist keeps the library from applying the adapter already.
     bare = f'{json.dumps(base)}, adapter_kwargs={{"subfolder": "none"}}'
+    loading = f"AutoModelForCausalLM.from_pretrained({bare})"
+    if settings.get("task_type") == "SEQ_CLS":
+        loading = f"AutoModelForSequenceClassification.from_pretrained({bare}, num_labels=1)"
     steps = [
         "import peft, transformers as t",
-        f"m = t.AutoModelForCausalLM.from_pretrained({bare})",
+        f"m = t.{loading}",
         f'peft.PeftModel.from_pretrained(m, {source}).merge_and_unload().save_pretrained("merged")',
     ]
     keys = "model.pretrained=merged"
