@@ -1,4 +1,4 @@
-"""Two hosts made of network namespaces, joined by one cable and to nothing else."""
+"""Hosts made of network namespaces, joined by one switch and to nothing else."""
 
 import contextlib
 import os
@@ -6,7 +6,8 @@ import shlex
 import shutil
 import signal
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from tests.launch.jobs import wait_for
 from tests.needs import SSHD, require
@@ -17,6 +18,9 @@ class Host:
     name: str
     address: str
     namespace: str
+    private: Path | None = None  # a folder that is empty on this host, and that no other sees
+    ssh_folder: Path | None = None
+    servers: list[subprocess.Popen] = field(default_factory=list)
 
     def command(self, *words):
         rename = f'hostname {self.name} && exec "$@"'
@@ -30,31 +34,50 @@ class Host:
         listed = subprocess.check_output(["ip", "netns", "pids", self.namespace])
         return {int(pid) for pid in listed.split()}
 
+    def boot(self):
+        """Start the ssh server. `ip netns exec` gives it mounts of its own."""
+        log = self.ssh_folder / f"{self.name}.log"
+        log.unlink(missing_ok=True)
+        mounts = [f"mount -t tmpfs none {shlex.quote(str(p))}" for p in ("/run", self.private) if p]
+        serve = " && ".join([*mounts, "mkdir /run/sshd", f'exec {SSHD} -D -f "$1" -E "$2"'])
+        command = self.command("sh", "-c", serve, "sh", self.ssh_folder / "sshd_config", log)
+        self.servers.append(subprocess.Popen(command))
+        wait_for(lambda: log.exists() and "listening" in log.read_text(), 30)
+
+    def kill(self):
+        while pids := self.pids():
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        while self.servers:
+            self.servers.pop().wait()
+
+
+def two_hosts():
+    return linked_hosts("alpha", "beta")
+
 
 @contextlib.contextmanager
-def two_hosts():
-    hosts = [
+def linked_hosts(*names):
+    """Each host reaches the switch through its interface `cable`."""
+    switch, *hosts = [
         Host(name, f"10.77.0.{number}", f"stagewise-{os.getpid()}-{name}")
-        for number, name in enumerate(("alpha", "beta"), 1)
+        for number, name in enumerate(("switch", *names))
     ]
     with contextlib.ExitStack() as stack:
-        for host in hosts:
+        for host in (switch, *hosts):
             subprocess.run(["ip", "netns", "add", host.namespace], check=True)
-            stack.callback(_remove, host)
-        far_end = ("peer", "name", "cable", "netns", hosts[1].namespace)
-        hosts[0].ip("link", "add", "cable", "type", "veth", *far_end)
+            stack.callback(subprocess.run, ["ip", "netns", "delete", host.namespace], check=True)
+            stack.callback(host.kill)
+        switch.ip("link", "add", "ports", "up", "type", "bridge")
         for host in hosts:
+            far_end = ("peer", "name", host.name, "netns", switch.namespace)
+            host.ip("link", "add", "cable", "type", "veth", *far_end)
+            switch.ip("link", "set", host.name, "master", "ports", "up")
             host.ip("address", "add", f"{host.address}/24", "dev", "cable")
             host.ip("link", "set", "cable", "up")
             host.ip("link", "set", "lo", "up")
         yield hosts
-
-
-def _remove(host):
-    for pid in host.pids():
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    subprocess.run(["ip", "netns", "delete", host.namespace], check=True)
 
 
 @contextlib.contextmanager
@@ -77,13 +100,9 @@ def ssh_servers(hosts, folder):
     ssh = shlex.join([shutil.which("ssh"), "-F", f"{folder}/ssh_config"])
     (folder / "ssh").write_text(f'#!/bin/sh\nexec {ssh} "$@"\n')
     (folder / "ssh").chmod(0o755)
-    # `ip netns exec` gives the server mounts of its own, so /run stays as it is for others.
-    serve = f'mount -t tmpfs none /run && mkdir /run/sshd && exec {SSHD} -D -f "$1" -E "$2"'
     with contextlib.ExitStack() as stack:
         for host in hosts:
-            log = folder / f"{host.name}.log"
-            command = host.command("sh", "-c", serve, "sh", folder / "sshd_config", log)
-            server = stack.enter_context(subprocess.Popen(command))
-            stack.callback(server.kill)
-            wait_for(lambda log=log: log.exists() and "listening" in log.read_text(), 30)
+            host.ssh_folder = folder
+            stack.callback(host.kill)
+            host.boot()
         yield {"PATH": f"{folder}:{os.environ['PATH']}"}

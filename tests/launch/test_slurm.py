@@ -6,10 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from trainer import console
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.errors import InputError
+from trainer.launch import handover, outside, worker
+from trainer.launch.causes import Ending
 from trainer.launch.cluster import sbatch, slurm
+from trainer.launch.place import Place
 from trainer.launch.start import start
 
 
@@ -179,3 +183,21 @@ def test_the_job_inherits_deepspeed_env(stand_in):
     Path(".deepspeed_env").write_text("MY_FABRIC=efa\n")
     slurm.submit(job())
     assert Path("seen").read_text() == "efa"
+
+
+def test_min_nodes_asks_for_a_range_and_fewer_nodes_get_an_open_layout(monkeypatch):
+    given = ["launcher.min_nodes=2", "launcher.nodes=4", "mesh.pp=4", "train.micro_batch_size=2"]
+    config = compose([*given, "train.global_batch_size=24"])
+    assert "#SBATCH --nodes=2-4" in sbatch.script(config, "train").splitlines()
+    served = []
+    monkeypatch.setattr(handover, "take", lambda: (config, ""))
+    monkeypatch.setattr(outside, "serve", lambda config, *_: served.append(config) or Ending(0))
+    for size in (4, 3):
+        place = Place("srun", 0, size, 0, 1, "node1", 1)
+        monkeypatch.setattr(worker, "detect", lambda lone_task, place=place: place)
+        monkeypatch.setattr("sys.argv", ["worker", "train"])
+        monkeypatch.setattr(console, "guard_streams", lambda: None)
+        with pytest.raises(SystemExit):
+            worker.main()
+    kept = [(c.mesh.pp, c.train.micro_batch_size, c.train.global_batch_size) for c in served]
+    assert kept == [(4, 2, 24), (None, None, 24)]

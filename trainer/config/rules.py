@@ -5,6 +5,7 @@ import math
 import re
 from operator import attrgetter
 
+from trainer.config.elastic import check_min_nodes
 from trainer.config.keys import DEFAULTS, MAX_RANKS, SPECS, Values, either, show
 from trainer.config.schema import Config, DataConfig, TrainConfig, WandbConfig
 from trainer.errors import InputError
@@ -30,11 +31,9 @@ def is_stray(key: str, value: object, values: Values) -> bool:
 
 def implied_options(given: Values, below: Values) -> dict[str, str]:
     """The options that the given keys choose, because they apply to no other option."""
-    return {
-        key.split(".")[0]: _KINDS[key][0]
-        for key, value in given.items()
-        if is_stray(key, value, below) and _KINDS[key][0] != "builtin"
-    }
+    stray = [key for key, value in given.items() if is_stray(key, value, below)]
+    stray.sort(key=lambda key: -len(_KINDS[key]))  # a key of one option has the last word
+    return {key.split(".")[0]: _KINDS[key][0] for key in stray if _KINDS[key][0] != "builtin"}
 
 
 def check_options(values: Values) -> None:
@@ -117,6 +116,7 @@ def check(config: Config) -> None:
     _check_objective(config)
     _check_ranks(config, "mesh.pp", "mesh.tp", "mesh.cp", "mesh.dp")
     _check_ranks(config, "launcher.nodes", "launcher.gpus_per_node")
+    check_min_nodes(config)
     _check_wandb(config.wandb)
 
 

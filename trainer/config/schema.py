@@ -221,6 +221,7 @@ class LauncherConfig:
         None, RESULT, only="hostfile", required="FILE", action="logs in to the hosts in"
     )
     max_restarts: int = key(0, NOTHING, zero=True)
+    min_nodes: int | None = key(None, NOTHING, only="hostfile slurm", most=65_536)
     nodes: int | None = key(None, RESULT, only="slurm", most=65_536)
     gpus_per_node: int | None = key(None, PLAN, only="slurm", zero=True, most=1024)
     time: str | None = key(None, NOTHING, only="slurm")

@@ -3,6 +3,7 @@
 hello                     upwards, from a host or a node that has arrived
 start, rank               downwards: the job, and one rank's part in it
 beat                      a sign of life, with the stop signal that its sender has had
+progress                  upwards, from the first host's agent: the run's pace, and its steps left
 call, answer              one of the doctor's steps, and a rank's result
 stop, signal, clear, end  downwards: save and stop, pass a signal on, kill the ranks, leave
 ended, died, cleared      upwards: how a rank ended, and that a node's ranks are gone

@@ -6,8 +6,10 @@ import sys
 from dataclasses import replace
 
 from trainer import console
+from trainer.config.elastic import with_open_layout
 from trainer.errors import StagewiseError
 from trainer.launch import causes, handover, outside
+from trainer.launch.cluster import hosts
 from trainer.launch.job import resuming
 from trainer.launch.place import detect
 
@@ -32,6 +34,8 @@ def _serve(task: str) -> int:
     if launcher.kind == "slurm" and launcher.gpus_per_node != 0 and not hardware.device:
         # GPUs are being paid for: if none shows, that is an error, not a run on CPUs.
         config = replace(config, hardware=replace(hardware, device="cuda"))
+    if launcher.kind == "slurm" and launcher.min_nodes and place.size != hosts.devices(config):
+        config = with_open_layout(config)
     if os.environ.get("SLURM_RESTART_COUNT"):
         config = resuming(config)
     # Over ssh the launching process restarts the job, and can do so after a lost host too.

@@ -61,6 +61,7 @@ class Metrics:
             "train/predicted_step_s": self._loads.planned_step_s(load),
             **{name: finite(value) for name, value in occasional.items() if value is not None},
             "pipeline/microbatches": load.microbatches,
+            "pipeline/nodes": len({rank.host for rank in record.ranks}),
             "pipeline/idle_fraction": round(1 - sum(busy_s) / len(busy_s) / span_s, _DIGITS),
             "pipeline/ideal_idle_fraction": self._ideal_idle(load.microbatches),
             "pipeline/imbalance": round(imbalance(busy_s), _DIGITS),

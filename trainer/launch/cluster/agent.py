@@ -11,26 +11,31 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
 from trainer import console
 from trainer.launch import processes
+from trainer.launch.cluster.progress import ProgressReader
 from trainer.launch.signals import STOP_SIGNALS
 from trainer.launch.wire import Channel, Message, reserved_port
+from trainer.runs.files import CONFIG
 
 
 def main() -> NoReturn:
     processes.adopt_orphans()
     with reserved_port() as port:
-        os._exit(_serve(Channel(sys.stdin, sys.stdout), port))
+        os._exit(_serve(Channel(sys.stdin, sys.stdout), port, Path(sys.argv[1])))
 
 
-def _serve(channel: Channel, port: int) -> int:
+def _serve(channel: Channel, port: int, folder: Path) -> int:
     reached_at = os.environ.get("SSH_CONNECTION", "").split()[2:3]
     print(flush=True)  # a login banner may not end its line
-    channel.send("hello", host=socket.gethostname(), port=port, reached_at=reached_at)
+    host = socket.gethostname()
+    has_run = os.path.exists(folder / CONFIG)
+    channel.send("hello", host=host, port=port, reached_at=reached_at, has_run=has_run)
     job = channel.receive(None)
     if job is None:
         return 1
@@ -39,10 +44,11 @@ def _serve(channel: Channel, port: int) -> int:
         return 1
     # The node launcher needs no GPU. Each rank sets this variable again.
     environment = {**os.environ, **job["environment"], "DS_ACCELERATOR": "cpu"}
+    progress = ProgressReader(folder) if job["reports_progress"] else None
     launcher = subprocess.Popen(
         _command(job), cwd=job["cwd"], env=environment, stdin=subprocess.DEVNULL
     )
-    status = _follow(launcher, channel, job["timeout_s"])
+    status = _follow(launcher, channel, job["timeout_s"], progress)
     launcher.kill()
     # The workers notice that, and rank 0's writes the summary.
     psutil.wait_procs(psutil.Process().children(recursive=True), timeout=5)
@@ -64,9 +70,16 @@ def _command(job: Message) -> list[str]:
     ]
 
 
-def _follow(launcher: subprocess.Popen[bytes], channel: Channel, timeout_s: float) -> int:
+def _follow(
+    launcher: subprocess.Popen[bytes],
+    channel: Channel,
+    timeout_s: float,
+    progress: ProgressReader | None,
+) -> int:
     passed_on = (0, False)
     while (beat := channel.receive(timeout_s)) and launcher.poll() is None:
+        if progress and (found := progress.read()):
+            channel.send("progress", **found)
         if beat["kind"] == "beat" and passed_on != (stop := (beat["signal"], beat["urgent"])):
             passed_on = stop
             # Not to the node launcher, which would allow only 30 s for saving.

@@ -29,7 +29,13 @@ _ASSIGNMENT = re.compile(
 def devices(config: Config) -> int | None:
     """How many ranks the launcher will start, or None where that is left to the mesh."""
     if config.launcher.kind == "hostfile":
-        return sum(read_hostfile(config.launcher.hostfile).values())
+        slots = read_hostfile(config.launcher.hostfile)
+        if (least := config.launcher.min_nodes or 1) > len(slots):
+            raise InputError(
+                f"launcher.min_nodes={least} is more than the {len(slots)} hosts of "
+                f"launcher.hostfile={config.launcher.hostfile}. Lower it, or list more hosts."
+            )
+        return sum(slots.values())
     if config.launcher.kind == "slurm":
         sbatch.options(config)
         return (config.launcher.nodes or 1) * sbatch.ranks_per_node(config)

@@ -98,11 +98,12 @@ def options(config: Config) -> dict[str, object]:
     """Raises InputError for what `sbatch` would refuse or misread."""
     launcher = config.launcher
     extra = _further_options(config)
+    nodes = launcher.nodes or 1
     on_cpus = launcher.gpus_per_node == 0
     own_gpus = on_cpus or any(_asks_for_gpus(name, value) for name, value in extra.items())
     chosen: dict[str, object] = {
         "job-name": config.run.name or "stagewise",
-        "nodes": launcher.nodes or 1,
+        "nodes": f"{launcher.min_nodes}-{nodes}" if launcher.min_nodes else nodes,
         "ntasks-per-node": ranks_per_node(config),
         "gpus-per-node": None if own_gpus else launcher.gpus_per_node or 1,
         "cpus-per-task": None if on_cpus or _cores_are_chosen(extra) else _CPUS_PER_GPU,
