@@ -36,5 +36,5 @@ def checks(world, overrides):
 
 def assert_matches(ranks, overrides, function=checks):
     found = ranks.run(function, overrides)[0]
-    assert len(found) in (12, 15, 18)  # a mixture adds its routing, and its router's loss
+    assert len(found) in (12, 15, 18, 21)  # routing, a router's loss and a reference add 3 each
     assert not (wrong := [check for check in found if not check.matches]), wrong

@@ -109,7 +109,7 @@ def _step_checks(number: int, ours: Step, exact: Step, rounded: Step | None) -> 
     error = _relative_error(rounded.gradients, exact.gradients) if rounded else 0.0
     for quantity in ("loss", "router_loss", "z_loss", "grad_norm"):
         if (value := getattr(exact, quantity)) is not None:
-            room = 1.01e-5 + (quantity != "loss") * _allowed_ratio(exact.tokens) * error
+            room = 1.01e-5 + (quantity != "loss") * allowed_ratio(exact.tokens) * error
             difference = abs(getattr(ours, quantity) - value)
             # Terms of both signs may cancel, but their rounding errors do not.
             size = exact.terms.abs().sum().item() if quantity == "loss" else abs(value)
@@ -123,7 +123,7 @@ def _step_checks(number: int, ours: Step, exact: Step, rounded: Step | None) -> 
         for name, tensor in wanted.items():
             size = norm(tensor)
             usual = typical * (size if tensor.numel() >= _FEW_VALUES else whole)
-            ratio = _allowed_ratio(min(exact.tokens, max(tensor.numel(), _FEW_VALUES)))
+            ratio = allowed_ratio(min(exact.tokens, max(tensor.numel(), _FEW_VALUES)))
             room = 1e-5 * size + 1e-7 * whole + ratio * max(norm(other[name] - tensor), usual)
             yield Check(number, quantity, name, norm(found[name] - tensor), room)
     for name, bias in exact.biases.items():
@@ -141,11 +141,11 @@ def _routing_check(number: int, router: str, exact: Step, rounded: Step) -> Chec
     )
     finite = scores.isfinite() & others.isfinite()  # a router may bar some experts
     largest, error = (float(x[finite].abs().max()) for x in (scores, others - scores))
-    room = 2 * (1e-5 * largest + _allowed_ratio(exact.tokens) * error)
+    room = 2 * (1e-5 * largest + allowed_ratio(exact.tokens) * error)
     return Check(number, "routing", router, max(exact.rankings[k].shortfall for k in keys), room)
 
 
-def _allowed_ratio(terms: int) -> float:
+def allowed_ratio(terms: int) -> float:
     """How many times the plain process's rounding error ours may be: 2, and what chance adds.
 
     The logarithm of the ratio of two errors of so many independent terms each has a standard
@@ -160,8 +160,8 @@ def _loss_scatter(errors: Tensor) -> float:
     Where the tokens err independently, their many errors give the loss's standard deviation, and
     five of those are allowed. Repeated text errs alike, which only the few steps' totals show.
     """
-    independent = 2.5 * _allowed_ratio(max(1, int(errors.count_nonzero()))) * norm(errors)
-    alike = _allowed_ratio(len(errors)) * norm(errors.sum(1))
+    independent = 2.5 * allowed_ratio(max(1, int(errors.count_nonzero()))) * norm(errors)
+    alike = allowed_ratio(len(errors)) * norm(errors.sum(1))
     return max(independent, alike) / math.sqrt(len(errors))
 
 

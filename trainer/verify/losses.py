@@ -24,7 +24,6 @@ class PlainLoss(NamedTuple):
     mean_over: Literal["tokens", "examples"]
     # Given a document's columns: whether it adds only to the divisor, and reaches no router.
     skips: Callable[[Mapping[str, Tensor]], bool] = lambda columns: False
-    needs_reference: bool = False  # the plain process then computes that column itself
 
 
 def _cross_entropy(keys: Any, documents: Sequence[PlainDocument]) -> Tensor:
@@ -58,6 +57,13 @@ def _grpo(keys: Any, documents: Sequence[PlainDocument]) -> Tensor:
     return -torch.minimum(ratio * advantage, clipped * advantage)
 
 
+def _distill(keys: Any, documents: Sequence[PlainDocument]) -> Tensor:
+    """The document's log-probabilities are those of the teacher's tokens."""
+    (document,) = documents
+    teacher = document.token_columns["teacher_logprobs"].double().softmax(1)
+    return F.kl_div(document.logprobs.double(), teacher, reduction="none").flatten()
+
+
 def _custom(keys: Any, documents: Sequence[PlainDocument]) -> Tensor:
     first = documents[0]
     columns: dict[str, Any] = {
@@ -72,16 +78,18 @@ def _custom(keys: Any, documents: Sequence[PlainDocument]) -> Tensor:
 
 PLAIN_LOSSES = {
     "cross_entropy": PlainLoss(_cross_entropy, "tokens"),
-    "dpo": PlainLoss(_dpo, "examples", needs_reference=True),
+    "dpo": PlainLoss(_dpo, "examples"),
     "simpo": PlainLoss(_simpo, "examples"),
     "reward": PlainLoss(_reward, "examples"),
     "grpo": PlainLoss(_grpo, "tokens", skips=lambda columns: bool(columns["advantage"] == 0)),
+    "distill": PlainLoss(_distill, "tokens"),
     "custom": PlainLoss(_custom, "examples"),
 }
 
 
 class Oracle(NamedTuple):
     # For each token in turn, its label's log-probability and its logits' logsumexp, or two zeros.
+    # For a batch that has `pick`, what that returns stands in place of the first.
     forward: Callable[[Mapping[str, Tensor], Any], Tensor]
     has_own_loss: bool = False  # `forward` then gives the terms of the model's own loss instead
 
@@ -97,5 +105,7 @@ class Oracle(NamedTuple):
         outputs = self.forward(weights, batch)
         if self.has_own_loss:
             return -outputs, outputs.new_zeros(())
-        logprobs, logsumexp = outputs.view(-1, 2).unbind(1)
-        return logprobs[batch.labels.flatten().cpu() >= 0], logsumexp.square().sum()
+        is_trained = batch.labels.flatten().cpu() >= 0
+        columns = outputs.view(len(is_trained), -1)
+        logprobs = columns[:, :-1] if hasattr(batch, "pick") else columns[:, 0]
+        return logprobs[is_trained], columns[:, -1].square().sum()

@@ -191,7 +191,10 @@ class TransformerUnit:
         def of(piece: slice) -> Tensor:
             logits = F.linear(x[:, piece], table).float()
             labels = batch.labels[:, piece, None]
-            chosen = logits.log_softmax(-1).gather(-1, labels.clamp(min=0))
+            if hasattr(batch, "pick"):
+                chosen = batch.pick(piece, logits.log_softmax(-1))
+            else:
+                chosen = logits.log_softmax(-1).gather(-1, labels.clamp(min=0))
             return torch.cat([chosen, logits.logsumexp(-1, True)], -1).where(labels != _NO_LABEL, 0)
 
         return torch.cat(_in_pieces(of, x.shape[1]), 1)

@@ -12,29 +12,28 @@ from torch import Tensor
 
 from trainer import console
 from trainer.backends.backend import backend_of
-from trainer.backends.custom.units import Seeded
 from trainer.checkpoint.collective_io import on_first
 from trainer.config.schema import Config, OptimConfig
-from trainer.data.prepare import open_data
+from trainer.data.sequences import Dataset
 from trainer.models.backends import configured_backend
 from trainer.models.balancing import bias_rate, routing_biases
-from trainer.models.native import lora_scale
-from trainer.models.parameters import NF4_BLOCK
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch, microbatches
-from trainer.nn.quantized import bitsandbytes
-from trainer.nn.state import Fragment, WeightSource
-from trainer.nn.unit import DTYPES
+from trainer.nn.state import Fragment
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 from trainer.training.describe import describe
+from trainer.training.reference.job import data_with_reference
+from trainer.training.reference.scorer import scorer_of
 from trainer.training.session import Session, shared_plan
 from trainer.verify import oracle as plain
 from trainer.verify.biases import mesh_biases, moved_bias
 from trainer.verify.comparison import Check, Step, Versions, checks, norm
 from trainer.verify.custom_loss import check_loss_is_sum
 from trainer.verify.inputs import PlainStep, named_choices, plain_step
-from trainer.verify.losses import PLAIN_LOSSES, Oracle, PlainDocument
+from trainer.verify.losses import PLAIN_LOSSES, PlainDocument
+from trainer.verify.models import first_masters, in_precision, plain_model
+from trainer.verify.reference import reference_checks, with_teacher_labels
 from trainer.verify.update import muon_checks
 
 STEPS = 3
@@ -62,17 +61,20 @@ def verify(
 def compare(config: Config, model: ModelSpec, layout: Layout, world: World) -> list[Check]:
     """The checks, on rank 0. Both sides use clipped SGD, since Adam hides a wrong scale."""
     waiting = "waiting for rank 0's plain process" if world.rank else "running one plain process"
+    sequences = STEPS * layout.global_batch_size
+    data = data_with_reference(config, model, world, sequences, layout.compiled)
     world.doing(waiting)
-    process = cache(partial(_PlainProcess, config, model, layout, world))  # only rank 0 builds it
+    process = cache(partial(_PlainProcess, config, model, layout, world, data))  # on rank 0 only
+    stored = on_first(world, lambda: process().check_reference())
     optim = on_first(world, lambda: process().prepare())
-    ours = _mesh_steps(replace(config, optim=optim), model, layout, world)
+    ours = _mesh_steps(replace(config, optim=optim), model, layout, world, data)
     gc.collect()  # the plain process needs the engine's memory
     updates = []
     if config.optim.kind == "muon":
         updates = muon_checks(config, model, layout, world, partial(_whole_weights, model, world))
         gc.collect()
     world.doing(waiting)
-    return [] if world.rank else checks(process().repeat(ours, optim)) + updates
+    return [] if world.rank else stored + checks(process().repeat(ours, optim)) + updates
 
 
 def _whole_weights(model: ModelSpec, world: World, fragments: list[Fragment]) -> dict[str, Tensor]:
@@ -81,8 +83,10 @@ def _whole_weights(model: ModelSpec, world: World, fragments: list[Fragment]) ->
     return {} if world.rank else _assemble(parts, model)[1]
 
 
-def _mesh_steps(config: Config, model: ModelSpec, layout: Layout, world: World) -> list[Step]:
-    session = Session(config, model, layout, world)
+def _mesh_steps(
+    config: Config, model: ModelSpec, layout: Layout, world: World, data: Dataset
+) -> list[Step]:
+    session = Session(config, model, layout, world, data=data)
     steps = []
     context = session.engine.context
     loss = PLAIN_LOSSES[config.loss.kind]
@@ -117,74 +121,34 @@ def _sgd(lr: float, clip: float) -> OptimConfig:
     return OptimConfig("sgd", lr, [0.0, 0.0], weight_decay=0.0, clip=clip)
 
 
-def plain_model(
-    config: Config, model: ModelSpec, precision: str = "fp32", routing: plain.Routing | None = None
-) -> tuple[Oracle, WeightSource]:
-    """The oracle for this model, and its fresh weights."""
-    modules, fresh = backend_of(model).initialize(config, range(len(model.units)))
-    routing = routing or plain.Routing()
-    if model.library:
-        from trainer.backends.transformers.selfcheck.trial import oracle
-
-        return Oracle(oracle(model.library, DTYPES[precision], routing).scores), fresh
-    units: list[plain.PlainUnit] = [partial(plain.emulated_unit, model.hidden)] * len(model.units)
-    if model.architecture:
-        numbers = asdict(model.architecture)
-        scale = lora_scale(config.lora)
-        unit_of = partial(plain.TransformerUnit, seq_len=config.data.seq_len)
-        units = [unit_of(unit.name, numbers, scale, routing) for unit in model.units]
-    elif modules:
-        units = [partial(plain.users_unit, Seeded(m, str(n))) for n, m in modules.items()]
-    names = [[param.name for param in unit.params] for unit in model.units]
-    forward = plain.PlainModel(list(zip(units, names, strict=True)))
-    return Oracle(forward, has_own_loss=not model.backend.supports_losses), fresh
-
-
 class _PlainProcess:
     """In bf16 it has what every mixed-precision trainer has: fp32 masters and accumulators."""
 
-    def __init__(self, config: Config, model: ModelSpec, layout: Layout, world: World) -> None:
+    def __init__(
+        self, config: Config, model: ModelSpec, layout: Layout, world: World, data: Dataset
+    ) -> None:
         self._config = config
         self._model = model
         self._layout = layout
         self._device = world.device
         self._world = world
-        self._data = open_data(config, model.vocab)[0]
+        self._data = data
         self._routing = plain.Routing()
         self._oracle = cache(partial(plain_model, config, model, routing=self._routing))
         self._loss = PLAIN_LOSSES[config.loss.kind]
-        self._references: dict[int, list[Tensor]] = {}  # of each step's documents
 
     def _read(self, number: int) -> PlainStep:
         seed = self._config.train.seed
         return plain_step(self._data, self._layout, self._loss, number, seed, self._device)
 
-    @torch.no_grad()
-    def _compute_references(self, first_masters: dict[str, Tensor]) -> None:
-        """They are constants of the data, so steps in bf16 also take them from fp32."""
-        oracle = self._oracle("fp32")[0]
-        weights = self._weights(first_masters, "fp32", None)
-        for number in range(STEPS):
-            self._world.doing(f"computing the reference of step {number + 1} in one plain process")
-            batches = [replace(each.batch, dropout_seed=None) for each in self._read(number).inputs]
-            self._references[number] = [
-                oracle.scores(weights, b)[0].double().sum() for b in batches
-            ]
-
     def _initial(self) -> dict[str, Tensor]:
-        """A 4-bit weight is quantized whole by bitsandbytes itself, and written out again."""
-        fresh = self._oracle("fp32")[1]
-        source = backend_of(self._model).first_weights(self._config.model, fresh)
-        masters = {}
-        for name, spec in self._model.params.items():
-            values = source(spec, spec.shard()).to(getattr(torch, spec.dtype or "float32"))
-            if spec.quantized:
-                library = bitsandbytes().functional
-                flat = values.flatten().to(self._device)
-                packed = library.quantize_4bit(flat, blocksize=NF4_BLOCK, quant_type="nf4")
-                values = library.dequantize_4bit(*packed).cpu().reshape(spec.shape)
-            masters[name] = values
-        return masters
+        return first_masters(self._config, self._model, self._oracle("fp32")[1], self._device)
+
+    def check_reference(self) -> list[Check]:
+        if not (scorer := scorer_of(self._config, self._model)):
+            return []
+        steps = [self._read(number).inputs for number in range(STEPS)]
+        return list(reference_checks(scorer, steps, self._world))
 
     def prepare(self) -> OptimConfig:
         """Check a model's own loss, and return an optimizer that clips the first step by half."""
@@ -193,8 +157,6 @@ class _PlainProcess:
         if oracle.has_own_loss and isinstance(oracle.forward, plain.PlainModel):
             (batch,) = microbatches(self._data.read(0, 1), 1, self._device)
             check_loss_is_sum(oracle.forward.units(masters), batch)
-        if self._loss.needs_reference:
-            self._compute_references(masters)
         clip = self._step(0, masters, None, _sgd(1.0, math.inf), "fp32").grad_norm / 2
         self._oracle.cache_clear()  # the mesh needs the device that holds its token tables
         return _sgd(_STEP_LENGTH / clip, clip) if 0 < clip < math.inf else _sgd(1.0, 1.0)
@@ -236,7 +198,6 @@ class _PlainProcess:
         totals = {name: torch.zeros_like(masters[name]) for name in trained}
         step = self._read(number)
         routing.stride = step.stride
-        references = iter(self._references.get(number, ()))
         targets = [count for each in step.inputs for count in each.batch.supervised]
         routers = max(1, sum(map(bool, targets)) * model.sparse_layers)
         count = max(1, step.divisor)
@@ -251,9 +212,9 @@ class _PlainProcess:
             z_sum = torch.zeros(())
             for batch, columns, token_columns in group:
                 routing.begin(batch)
-                logprobs, own_z_sum = oracle.scores(weights, batch)
-                if self._loss.needs_reference:
-                    columns = {**columns, "reference": next(references)}
+                logprobs, own_z_sum = oracle.scores(
+                    weights, with_teacher_labels(batch, token_columns)
+                )
                 documents.append(PlainDocument(logprobs, columns, token_columns))
                 uneven = uneven + routing.loss() / routers
                 z_sum = z_sum + own_z_sum
@@ -292,11 +253,10 @@ class _PlainProcess:
     ) -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(nudge_seed or 0)
         weights = {}
-        for name, spec in self._model.params.items():
-            weight = masters[name].detach().to(getattr(torch, spec.dtype or "", DTYPES[precision]))
+        for name, weight in in_precision(masters, self._model, precision).items():
             if nudge_seed is not None and weight.is_floating_point():
                 weight = _nudged(weight, _NUDGED_SHARES[precision], generator)
-            weights[name] = weight.requires_grad_(spec.trainable)
+            weights[name] = weight.requires_grad_(self._model.params[name].trainable)
         return weights
 
 

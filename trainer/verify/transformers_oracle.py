@@ -129,6 +129,9 @@ class WholeModel:
                 logits = self._model(**inputs, use_cache=False).logits[0]
                 if self._is_classifier:
                     scores = nn.functional.pad(logits.float(), (0, 1))
+                elif hasattr(batch, "pick"):
+                    picked = batch.pick(slice(start, stop), logits[None].float().log_softmax(2))
+                    scores = nn.functional.pad(picked[0], (0, 1))
                 else:
                     at = torch.arange(len(labels), device=labels.device), labels.clamp(min=0)
                     chosen = logits.float().log_softmax(1)[at]
