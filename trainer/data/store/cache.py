@@ -26,7 +26,7 @@ from trainer.errors import InputError
 
 FORMAT = 1
 _LARGE_BYTES = 1 << 28
-_DTYPES = ("u1", "<u2", "<u4", "<i8", "?")
+_DTYPES = ("u1", "<u2", "<u4", "<i4", "<i8", "<f4", "?")
 _SETTLED_S = 2  # The coarsest file systems keep times to two seconds.
 
 
@@ -62,21 +62,25 @@ class Writer:
                 os.fsync(stream.fileno())
 
 
+def folder_of(key: str) -> Path:
+    return cache_dir() / "data" / key
+
+
 def existing(key: str) -> CacheEntry | None:
-    return _open(cache_dir() / "data" / key)
+    return _open(folder_of(key))
 
 
 def cached(key: str, build: Callable[[Writer], dict[str, Any]]) -> CacheEntry:
     """Return the entry named `key`. If it is missing or damaged, one caller builds it and the
     others wait."""
-    folder = cache_dir() / "data" / key
+    folder = folder_of(key)
     if entry := _open(folder):
         return entry
     with _lock(folder) as locked:
         if entry := _open(folder):
             return entry
         # Some file systems lock within a host only, so another host's folder may be in use.
-        stem = f"{key}.{socket.gethostname()}"
+        stem = f"{folder.name}.{socket.gethostname()}"
         for abandoned in folder.parent.glob(f"{glob.escape(stem)}.*.partial") if locked else ():
             shutil.rmtree(abandoned, ignore_errors=True)
         partial = folder.with_name(f"{stem}.{uuid.uuid4().hex[:8]}.partial")
