@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config import inherited, keys, rules, stored
 from trainer.config.batch import outdated_batch_keys
+from trainer.config.elastic import with_open_layout
 from trainer.config.keys import DEFAULTS, SPECS, Values, build, flatten, nest, show, unknown_key
 from trainer.config.overrides import Choices, merge, read
 from trainer.config.presets import Presets
@@ -225,7 +226,7 @@ def _chosen_for(key: str) -> list[str]:
 
 def _earlier_values(config: Config, command_line: Choices, presets: Presets) -> Values:
     """An earlier run's config, less its folder and the devices that it happened to find."""
-    values = keys.values_of(config)
+    values = keys.values_of(with_open_layout(config) if config.launcher.min_nodes else config)
     values |= {"run.dir": None, "run.name": None, "hardware.devices": None}
     values["checkpoint.new_data"] = False  # it allowed one change of the data, and not every one
     if config.hardware.kind == "auto":
