@@ -1,6 +1,7 @@
-"""Hosts made of network namespaces, joined by one switch and to nothing else."""
+"""Hosts made of network namespaces, joined to each other and to nothing else."""
 
 import contextlib
+import itertools
 import os
 import shlex
 import shutil
@@ -21,6 +22,7 @@ class Host:
     private: Path | None = None  # a folder that is empty on this host, and that no other sees
     ssh_folder: Path | None = None
     servers: list[subprocess.Popen] = field(default_factory=list)
+    cables: list[str] = field(default_factory=list)
 
     def command(self, *words):
         rename = f'hostname {self.name} && exec "$@"'
@@ -29,6 +31,10 @@ class Host:
 
     def ip(self, *words):
         subprocess.run(["ip", "-n", self.namespace, *words], check=True)
+
+    def set_links(self, state):
+        for cable in self.cables:
+            self.ip("link", "set", cable, state)
 
     def pids(self):
         listed = subprocess.check_output(["ip", "netns", "pids", self.namespace])
@@ -59,30 +65,35 @@ def two_hosts():
 
 @contextlib.contextmanager
 def linked_hosts(*names):
-    """Each host reaches the switch through its interface `cable`."""
-    switch, *hosts = [
+    """Each pair of hosts has a cable of its own. A host's interfaces are `cable`, `cable1`, ..."""
+    hosts = [
         Host(name, f"10.77.0.{number}", f"stagewise-{os.getpid()}-{name}")
-        for number, name in enumerate(("switch", *names))
+        for number, name in enumerate(names, 1)
     ]
     with contextlib.ExitStack() as stack:
-        for host in (switch, *hosts):
+        for host in hosts:
             subprocess.run(["ip", "netns", "add", host.namespace], check=True)
             stack.callback(subprocess.run, ["ip", "netns", "delete", host.namespace], check=True)
             stack.callback(host.kill)
-        switch.ip("link", "add", "ports", "up", "type", "bridge")
-        for host in hosts:
-            far_end = ("peer", "name", host.name, "netns", switch.namespace)
-            host.ip("link", "add", "cable", "type", "veth", *far_end)
-            switch.ip("link", "set", host.name, "master", "ports", "up")
-            host.ip("address", "add", f"{host.address}/24", "dev", "cable")
-            host.ip("link", "set", "cable", "up")
             host.ip("link", "set", "lo", "up")
+        for pair in itertools.combinations(hosts, 2):
+            _connect(*pair)
         yield hosts
+
+
+def _connect(near, far):
+    for host in (near, far):
+        host.cables.append(f"cable{len(host.cables) or ''}")
+    far_end = ("peer", "name", far.cables[-1], "netns", far.namespace)
+    near.ip("link", "add", near.cables[-1], "type", "veth", *far_end)
+    for host, peer in ((near, far), (far, near)):
+        host.ip("address", "add", host.address, "peer", peer.address, "dev", host.cables[-1])
+        host.ip("link", "set", host.cables[-1], "up")
 
 
 @contextlib.contextmanager
 def ssh_servers(hosts, folder):
-    """Yields the environment in which `ssh alpha` and `ssh beta` work."""
+    """Yields the environment in which `ssh NAME` reaches each host."""
     require("sshd")
     folder.mkdir()
     key = folder / "key"

@@ -48,7 +48,7 @@ def test_the_losses_and_the_export_are_an_undisturbed_runs(launch, tmp_path):
             job = launch(alpha.command(*command, "mesh.pp=1", "mesh.dp=3"), environment)
             reach(job, nodes=3, after=step)
             wait_for(lambda: any(folder.glob("checkpoints/.partial-step-*")))
-            beta.ip("link", "set", "cable", "down")
+            beta.set_links("down")
             assert "Going on without beta" in job.finish(0)
             wait_for(lambda: all(len(host.pids()) == 1 for host in hosts), 30)
 

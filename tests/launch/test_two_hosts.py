@@ -132,7 +132,7 @@ def test_rank_0_waits_at_the_masters_address_if_others_can_use_that(
 
 
 def test_a_cut_link_ends_both_hosts(hosts, running, tmp_path):
-    hosts[1].ip("link", "set", "cable", "down")
+    hosts[1].set_links("down")
     assert "Lost rank 1 on beta" in running.finish(1, limit_s=30)
     assert summary(tmp_path / "run")["status"] == "failed"
 
