@@ -30,7 +30,7 @@ def test_a_column_of_booleans_drops_the_rejected_rows(tmp_path, bad, good):
     [
         ("label", 0, 1, "may reject the answer or name a class"),
         ("Label", "no", "yes", "may reject the answer or name a class"),
-        ("reward", 0.0, 1.0, "no loss for rewards"),
+        ("reward", 0.0, 1.0, "only loss=grpo trains on rewards"),
     ],
 )
 def test_a_field_that_may_be_a_weight_is_refused_with_both_ways_out(

@@ -105,7 +105,7 @@ def test_prepare_shows_the_targets_and_counts_records_without_any(tmp_path, smal
         ({"attention_mask": [1, 0, 1]}, "a 0 between tokens"),
         ({"position_ids": [0, 1, 1]}, "count up by one"),
         ({"seq_lengths": [2, 2]}, "does not add up"),
-        ({"labels": [1, 2, 3], "advantages": [0, 1, -1]}, "no loss for rewards"),
+        ({"labels": [1, 2, 3], "advantages": [0, 1, -1]}, "only loss=grpo trains on rewards"),
         ({"labels": [1, 2, 3], "pixel_values": [[0.5]]}, "an image"),
         ({"input_ids": [1, -2, 3]}, "-2, which is no token"),
         ({"input_ids": [1, 2, 50]}, "the id 50, beyond the model's vocabulary of 50"),

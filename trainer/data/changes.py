@@ -19,6 +19,7 @@ from trainer.data.corpus import Corpus
 from trainer.data.limits import document_limit, with_turns
 from trainer.data.prepare import open_corpora
 from trainer.data.preview import names
+from trainer.data.records.demand import Demand, demand_of
 from trainer.data.records.ledger import counted
 from trainer.data.sources.paths import find_sources
 from trainer.data.sources.side_files import is_side_file
@@ -60,6 +61,9 @@ def data_changes(
     if stored.get("data.path") == now["data.path"]:
         return Changes(refusals, [])
 
+    demands = stored.get("demand", str(Demand())), str(demand_of(config))
+    if demands[0] != demands[1]:
+        refusals.append(f"the loss read {demands[0]}, and now reads {demands[1]}")
     keys = _key_changes(config, train, stored, stored_keys, stored_template)
     chosen = [
         change.line

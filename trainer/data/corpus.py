@@ -6,8 +6,9 @@ from itertools import accumulate, pairwise
 
 from trainer.config.schema import Config, DataConfig
 from trainer.data.kinds import KINDS, suffix
-from trainer.data.limits import limit_name, limit_of, way_to_keep, with_turns
-from trainer.data.packing import PackedChats, pack
+from trainer.data.limits import limit_name, limit_of, way_to_keep
+from trainer.data.packing import PackedChats, held_out_count, pack
+from trainer.data.records.demand import demand_of
 from trainer.data.sources import token_files
 from trainer.data.sources.paths import Source
 from trainer.data.store import cache, entries
@@ -57,7 +58,12 @@ def open_corpus(
     source: Source, config: Config, vocab: int | None, fraction: float, in_order: bool
 ) -> Corpus:
     data = config.data
-    if _holds_tokens(source, data.format):
+    has_tokens = _holds_tokens(source, data.format)
+    demand = demand_of(config)
+    if demand.needs_records and (has_tokens or not source.files):
+        what = "token files" if has_tokens else "plain text"
+        raise InputError(demand.refusal(f"{source.name} holds {what}"))
+    if has_tokens:
         return _of_token_files(source, data, vocab, fraction)
 
     tokenizer = _tokenizer(config, vocab)
@@ -70,24 +76,27 @@ def open_corpus(
         halves = _split(source, windows, fraction)
         return Corpus(source, entry.digest, *halves, tokenizer, entry, facts)
 
-    held = max(1, round(starts.length * fraction)) if fraction else 0
+    held = held_out_count(entry, fraction)
     if held == starts.length:
         raise _too_small(source, fraction)
     limit = limit_of(config)
+    if facts.unit or facts.columns:  # A preference or a score is about the whole answer.
+        limit = limit._replace(truncates=False, can_cut=False)
     rows = pack(entry, data.seq_len, limit, in_order, (held, starts.length) if held else None)
     held_out = pack(entry, data.seq_len, limit, True, (0, held)) if held else None
     for packed, purpose in ((rows, "train"), (held_out, "evaluate")):
         if packed is not None and not len(packed):
-            cause = _why_empty(config, packed)
+            cause = _why_empty(config, packed, facts.unit)
             raise InputError(f"{source.name} has no token to {purpose} on: {cause}")
     return Corpus(source, entry.digest, rows, held_out, tokenizer, entry, facts)
 
 
-def _why_empty(config: Config, packed: PackedChats) -> str:
+def _why_empty(config: Config, packed: PackedChats, unit: str | None) -> str:
     if not packed.facts.dropped:
         return "no answer follows another token. Check the files."
-    lack = "no answer starts" if packed.limit.truncates else "no chat ends"
-    return f"{lack} within {limit_name(config)}. {way_to_keep(config, packed.facts.needed)}"
+    lack = "no answer starts" if packed.limit.truncates else f"no {unit or 'chat'} ends"
+    way = way_to_keep(config, packed.facts.needed, packed.limit.can_cut)
+    return f"{lack} within {limit_name(config)}. {way}"
 
 
 def _of_token_files(source: Source, data: DataConfig, vocab: int | None, fraction: float) -> Corpus:
@@ -122,7 +131,7 @@ def opens_quickly(source: Source, config: Config) -> bool:
     return (
         sum(file.stat().st_size for file in source.files) <= _QUICK_BYTES
         or _holds_tokens(source, config.data.format)
-        or is_tokenized(source, with_turns(config), load_tokenizer(config))
+        or is_tokenized(source, config, load_tokenizer(config))
     )
 
 
@@ -133,7 +142,7 @@ def holds_chats(source: Source, config: Config) -> bool:
     tokenizer = load_tokenizer(config)
     if opens_quickly(source, config):
         return tokenized(source, config, tokenizer, None)[1].is_chat
-    return starts_with_chat(source, with_turns(config), tokenizer)
+    return starts_with_chat(source, config, tokenizer)
 
 
 def _holds_tokens(source: Source, form: str) -> bool:

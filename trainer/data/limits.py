@@ -18,6 +18,7 @@ class Limit(NamedTuple):
     positions: int | None
     truncates: bool  # otherwise a longer example is left out whole
     in_rows: bool
+    can_cut: bool = True  # whether a limit that the user gives would truncate
 
 
 def why_rows(config: Config) -> str | None:
@@ -59,18 +60,18 @@ def limit_name(config: Config) -> str:
     return f"the model's context of {limit.positions:,} tokens"
 
 
-def way_to_keep(config: Config, needed: int) -> str:
+def way_to_keep(config: Config, needed: int, can_cut: bool) -> str:
     """Say how to keep the chats that the limit cuts. The longest takes `needed` positions."""
     data = config.data
     context = _context(config)
     if context and needed > context:
-        if data.max_len is None and limit_of(config).positions == context:
+        if can_cut and data.max_len is None and limit_of(config).positions == context:
             return f"To train on their first tokens, use data.max_len={context}."
         if why_rows(config) and data.seq_len < context:
             return f"To keep more, use data.seq_len={context}, which is the model's context."
         if data.max_len and data.max_len < context:
             return f"To keep more, use data.max_len={context}, which is the model's context."
-        return "Split them, or use a model with a longer context."
+        return f"{'Split' if can_cut else 'Shorten'} them, or use a model with a longer context."
     if not (cause := why_rows(config)):
         return f"To keep them whole, use data.max_len={needed} or more."
     length = max(needed, data.seq_len)

@@ -8,7 +8,7 @@ from trainer.data import preview
 from trainer.data.corpus import Corpus
 from trainer.data.packing import PackedChats
 from trainer.data.prepare import open_corpora
-from trainer.data.records.ledger import LEFT_OUT, Issue
+from trainer.data.records.ledger import DROPPED
 from trainer.data.windows import Windows
 
 
@@ -23,7 +23,7 @@ class SourceOutcome:
     examples: int | None = None  # those that are kept, cut or not
     truncated: int = 0
     dropped: int = 0  # for their length
-    left_out: int = 0  # records that are empty, marked so, or beyond the chat template
+    left_out: int = 0  # records that are empty, marked so or beyond the template, and equal pairs
     notices: tuple[str, ...] = ()
 
 
@@ -41,7 +41,7 @@ def _of_source(corpus: Corpus, config: Config, held_out: bool) -> SourceOutcome:
     """Records are left out before `data.eval_fraction` splits a source, so they count here."""
     left_out = 0
     if facts := corpus.facts:
-        causes = facts.issues.keys() & {*LEFT_OUT, Issue.MARKED_RECORD}
+        causes = facts.issues.keys() & DROPPED
         left_out = facts.empty_records + sum(facts.issues[cause].records for cause in causes)
     notices = tuple(map(console.safe, preview.notices(corpus, config)))
     return replace(_of_rows(corpus, corpus.rows, held_out), left_out=left_out, notices=notices)

@@ -1,4 +1,4 @@
-"""Packs whole chats into sequences, by their distinct tokens."""
+"""Packs whole chats into sequences, by their distinct tokens. A pair or a group is one alone."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
@@ -90,6 +90,23 @@ class PackedChats:
         return bisect_right(range(len(self)), at, key=edges.__getitem__) - 1
 
 
+def prompt_keys(entry: cache.CacheEntry) -> NDArray[np.int64] | None:
+    """Return a digest of the prompt of each pair or group, or None for other examples."""
+    stored = entry.arrays.get("prompts")
+    return None if stored is None else stored.read(0, stored.length)
+
+
+def held_out_count(entry: cache.CacheEntry, fraction: float) -> int:
+    """Return how many examples `fraction` holds out. Those with one prompt stay together."""
+    count = entry.arrays["starts"].length
+    held = max(1, round(count * fraction)) if fraction else 0
+    if not held or (prompts := prompt_keys(entry)) is None:
+        return held
+    last = np.partition(prompts, held - 1)[held - 1]
+    ends = (int(np.sum(prompts <= last)), int(np.sum(prompts < last)))
+    return min((end for end in ends if 0 < end < count), key=lambda n: abs(n - held), default=count)
+
+
 def pack(
     chats: cache.CacheEntry,
     seq_len: int,
@@ -97,17 +114,24 @@ def pack(
     in_order: bool,
     share: tuple[int, int] | None = None,
 ) -> PackedChats:
-    """Pack all chats, or the range `share` of one fixed shuffle, so that shares never overlap."""
+    """Pack all chats, or the range `share` of one fixed shuffle, so that shares never overlap.
+
+    Pairs and groups are shuffled by their prompts' digests, so a prompt lies in only one share.
+    """
     count = chats.arrays["starts"].length
     low, high = share or (0, count)
 
     def build(writer: cache.Writer) -> dict[str, Any]:
         facts = PackingFacts()
         order: Iterable[int] = (shuffled(n, count, order_key()) for n in range(low, high))
-        if in_order:
+        if (prompts := prompt_keys(chats)) is not None:
+            order = map(int, np.sort(prompts.argsort(kind="stable")[low:high]))
+        elif in_order:
             order = sorted(order) if share else range(count)
         members = _members(chats, order, limit, facts)
-        sequences = _best_fit(members, seq_len + 1, 1 if in_order else _OPEN_SEQUENCES)
+        sequences: Iterator[list[_Member]] = ([member] for member in members)
+        if prompts is None:
+            sequences = _best_fit(members, seq_len + 1, 1 if in_order else _OPEN_SEQUENCES)
         edges = [0]
         writer.append("edges", edges, "<i8")
         while some := list(islice(sequences, 4096)):

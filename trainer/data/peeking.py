@@ -7,6 +7,7 @@ from trainer.config.schema import Config
 from trainer.data.corpus import holds_chats, opens_quickly
 from trainer.data.limits import why_rows
 from trainer.data.prepare import open_data, open_held_out
+from trainer.data.records.demand import needs_examples
 from trainer.data.sequences import Dataset
 from trainer.data.sources.paths import Source, held_out_sources, training_sources
 from trainer.data.sources.splits import is_on_disk
@@ -17,10 +18,12 @@ def has_examples(config: Config, trains: bool = True) -> bool:
     """Say whether the training data, or without `trains` any held-out set, has examples.
 
     Large data that is not prepared is judged by its first record. Data that is missing, wrong or
-    not yet downloaded counts as rows.
+    not yet downloaded counts as rows, if the loss takes those.
     """
     if why_rows(config):
         return False
+    if needs_examples(config):
+        return True
     with suppress(InputError, OSError):
         return any(holds_chats(source, config) for source in _sources(config, trains))
     return False

@@ -5,12 +5,17 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trainer import console
-from trainer.config.schema import Config, DataConfig
+from trainer.config.schema import Config
 from trainer.data import preview, provenance
 from trainer.data.corpus import Corpus, open_corpus
 from trainer.data.limits import why_rows
+from trainer.data.packing import prompt_keys
 from trainer.data.records.columns import check_roles
+from trainer.data.records.demand import Demand, demand_of, needs_examples
 from trainer.data.sampling import quotas, sample_size
 from trainer.data.sequences import Dataset
 from trainer.data.sources.paths import Source, held_out_sources, training_sources
@@ -29,9 +34,7 @@ def prepare(config: Config, vocab: int | None, show: bool = False, trains: bool 
         for corpus in corpora:
             if show:
                 lines = preview.summary(corpus, seq_len, float(corpus.source.weight / total))
-                console.say(
-                    "\n".join(lines + preview.marked_sample(corpus, config.data.document_mask))
-                )
+                console.say("\n".join(lines + preview.marked_sample(corpus, config)))
             for notice in preview.notices(corpus, config):
                 console.tell(notice)
     tokenizer = provenance.tokenizer_of([*train, *chain(*sets.values())])
@@ -42,13 +45,24 @@ def prepare(config: Config, vocab: int | None, show: bool = False, trains: bool 
         )
     key = "data.eval_split" if config.data.eval_split else "data.eval_path"
     for name, corpora in sets.items():
+        metric = f"eval/{name}/loss" if name else "eval/loss"
         if both := _files(c.source for c in train) & _files(c.source for c in corpora):
             more = f" and {len(both) - 1:,} more" if len(both) > 1 else ""
-            metric = f"eval/{name}/loss" if name else "eval/loss"
             console.tell(
                 f"{key}: {min(both)}{more} will be trained on too, so {metric} shows what the "
                 "model memorises."
             )
+        elif known := len(np.intersect1d(_prompts(train), _prompts(corpora))):
+            console.tell(
+                f"{key}: the training data has {known:,} of its prompts too, so {metric} partly "
+                "shows what the model memorises."
+            )
+
+
+def _prompts(corpora: list[Corpus]) -> NDArray[np.int64]:
+    """Return the digests of the prompts of all pairs and groups."""
+    found = (prompt_keys(corpus.entry) for corpus in corpora if corpus.entry)
+    return np.concatenate([np.zeros(0, np.int64), *(keys for keys in found if keys is not None)])
 
 
 def open_data(config: Config, vocab: int | None) -> tuple[Dataset, dict[str, Dataset]]:
@@ -85,7 +99,7 @@ def open_corpora(
     """Open the sources of training and of each held-out set."""
     data = config.data
     fraction = config.data.eval_fraction
-    _check(data, vocab)
+    _check(config, vocab)
     try:
         sources = training_sources(data) if trains or fraction else []
         held_out = held_out_sources(data)
@@ -134,8 +148,15 @@ def _held_out(
     return held_out
 
 
-def _check(data: DataConfig, vocab: int | None) -> None:
-    check_roles(data)
+def _check(config: Config, vocab: int | None) -> None:
+    data = config.data
+    demand = demand_of(config)
+    check_roles(data, demand)
+    if demand != Demand() and (cause := why_rows(config)):
+        raise InputError(
+            f"loss={config.loss.kind} reads whole examples, but with {cause} documents lie in "
+            "rows. Leave that out, or use loss=cross_entropy."
+        )
     if data.eval_fraction and data.eval_path is not None:
         raise InputError(
             f"data.eval_fraction={data.eval_fraction} and data.eval_path both give the held-out "
@@ -168,7 +189,8 @@ def _stream(
     data = config.data
     fingerprint = provenance.fingerprint(config, corpora, shuffle)
     seed = config.train.seed if shuffle else None
-    has_examples = any(corpus.is_chat for corpus in corpora) and not why_rows(config)
+    has_examples = needs_examples(config) or any(corpus.is_chat for corpus in corpora)
+    has_examples = has_examples and not why_rows(config)
     return Stream(
         parts, data.seq_len, data.document_mask, seed, fingerprint, has_examples=has_examples
     )

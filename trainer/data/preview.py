@@ -12,6 +12,7 @@ from trainer.data.corpus import Corpus
 from trainer.data.documents import Document, Example
 from trainer.data.limits import limit_name, way_to_keep
 from trainer.data.packing import PackedChats
+from trainer.data.records.demand import demand_of
 from trainer.data.records.ledger import counted, sentences
 from trainer.data.sampling import spread
 from trainer.data.sources.folders import split_in_name
@@ -47,14 +48,15 @@ def notices(corpus: Corpus, config: Config) -> list[str]:
 
 def _lost(corpus: Corpus, config: Config) -> str | None:
     """Say what the limit on a document's length takes away, and how to keep it."""
-    packed = [r.facts for r in (corpus.rows, corpus.held_out) if isinstance(r, PackedChats)]
+    halves = [rows for rows in (corpus.rows, corpus.held_out) if isinstance(rows, PackedChats)]
+    packed = [rows.facts for rows in halves]
     truncated = sum(facts.truncated for facts in packed)
     dropped = sum(facts.dropped for facts in packed)
     if not (truncated or dropped):
         return None
     limit = limit_name(config)
-    way = way_to_keep(config, max(facts.needed for facts in packed))
-    if config.data.max_len:
+    way = way_to_keep(config, max(facts.needed for facts in packed), halves[0].limit.can_cut)
+    if halves[0].limit.truncates:
         return (
             f"{limit} truncated {counted(truncated, _unit(corpus))}, and dropped {dropped:,} "
             f"whose answer starts later. {way}"
@@ -148,27 +150,41 @@ def _sharing(rows: PackedChats) -> str:
     )
 
 
-def marked_sample(corpus: Corpus, document_mask: bool) -> list[str]:
+def marked_sample(corpus: Corpus, config: Config) -> list[str]:
     """Show the start of the first sequence, with the trained tokens in ⟦brackets⟧. Of a source
     whose chats have several documents, show those of the first such chat."""
     rows = corpus.rows
+    if corpus.facts and (corpus.facts.unit or corpus.facts.columns):
+        return _marked_tree(corpus, rows.examples(0)[0], demand_of(config).is_scored)
     if isinstance(rows, PackedChats) and (tree := first_tree(rows.chats)):
-        return _marked_tree(corpus, tree)
+        return _marked_tree(corpus, tree, False)
     tokens, trained, starts = rows.row(0)
-    trained = trained & ~(starts & document_mask)
+    trained = trained & ~(starts & config.data.document_mask)
     trained[0] = False
     quoted = _marked(corpus, Document(tokens, trained))
     return ["  A sample, with the trained tokens in ⟦brackets⟧:", *quoted]
 
 
-def _marked_tree(corpus: Corpus, chat: Example) -> list[str]:
-    documents = chat.documents()
-    lines = [f"  A chat of {len(documents):,} documents, with the trained tokens in ⟦brackets⟧:"]
+def _marked_tree(corpus: Corpus, example: Example, is_scored: bool) -> list[str]:
+    documents = example.documents()
+    if is_scored:  # The last token only stands in for a label of the one before it.
+        documents = [Document(tokens[:-1], trained[1:]) for tokens, trained in documents]
+    unit = _unit(corpus)
+    member = "rollout" if unit == "group" else "document"
+    what = "pair" if unit == "pair" else f"{unit} of {counted(len(documents), member)}"
+    marked = "scored" if is_scored else "trained"
+    lines = [f"  A {what}, with the {marked} tokens in ⟦brackets⟧:"]
     for number, document in enumerate(documents[:_SHOWN_DOCUMENTS]):
         added = Example.of(documents[: number + 1]).size - Example.of(documents[:number]).size
         shared = len(document.tokens) - added
         sharing = f", of which an earlier one has the first {shared:,}" if shared else ""
-        lines.append(f"  Document {number + 1}: {len(document.tokens):,} tokens{sharing}")
+        name = (
+            ("Chosen", "Rejected")[number] if unit == "pair" else f"{member.title()} {number + 1}"
+        )
+        columns = [f"{column} {values[number]:.4g}" for column, values in example.columns.items()]
+        columns += [f"{column} for each trained token" for column in example.token_columns]
+        size = f"{len(document.tokens):,} tokens{sharing}"
+        lines.append(f"  {name}: {'; '.join([size, *columns])}".translate(_CONTROLS))
         lines += _marked(corpus, document)
     if len(documents) > _SHOWN_DOCUMENTS:
         lines.append(f"  and {len(documents) - _SHOWN_DOCUMENTS:,} more")
@@ -193,6 +209,8 @@ def _marked(corpus: Corpus, document: Document) -> list[str]:
 
 
 def _unit(corpus: Corpus) -> str:
+    if corpus.facts and corpus.facts.unit:
+        return corpus.facts.unit
     return "document" if corpus.facts and corpus.facts.is_pretokenized else "chat"
 
 
@@ -201,16 +219,19 @@ def _size(corpus: Corpus, rows: Windows | PackedChats, seq_len: int) -> str:
     if isinstance(rows, Windows):
         return f"{rows.end - rows.first:,} tokens in {sequences}"
     facts = rows.facts
-    size = f"{counted(facts.chats, _unit(corpus))} in {sequences}"
+    unit = _unit(corpus)
+    size = counted(facts.chats, unit)
+    size += ", each a sequence" if unit in ("pair", "group") else f" in {sequences}"
     if rows.limit.in_rows:
         size += f", {1 - facts.tokens / (len(rows) * (seq_len + 1)):.0%} padding"
     parts = [size, f"{facts.trained:,} of {facts.document_tokens:,} tokens are trained"]
     longest = f"the longest has {facts.longest:,} tokens"
     if facts.documents > facts.chats:
-        longest = f"{facts.documents:,} documents, of which {longest}"
+        members = {"pair": "answers", "group": "rollouts"}.get(unit, "documents")
+        longest = f"{facts.documents:,} {members}, of which {longest}"
     parts.append(longest)
     if shared := facts.document_tokens - facts.tokens:
         share = shared / facts.document_tokens
-        parts.append(f"{share:.0%} of the tokens are shared within a chat")
+        parts.append(f"{share:.0%} of the tokens are shared within a {unit}")
     parts.append(f"{facts.truncated:,} truncated, {facts.dropped:,} dropped for their length")
     return "; ".join(parts)

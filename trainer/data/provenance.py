@@ -10,6 +10,7 @@ from trainer.config.keys import affecting
 from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
 from trainer.data.packing import PackedChats
+from trainer.data.records.demand import Demand, demand_of
 from trainer.data.sources import token_files
 from trainer.data.store.cache import content_digest
 from trainer.data.store.entries import READER_VERSION, digest_of
@@ -43,6 +44,8 @@ def details(config: Config, corpora: list[Corpus]) -> dict[str, str]:
         "templates": digest_of(templates(config, corpora)),
         "sources": json.dumps(sources(corpora)),
     }
+    if (demand := demand_of(config)) != Demand():
+        facts["demand"] = str(demand)
     if chats := packed(corpora):  # an export's context must hold them
         facts["longest_document"] = str(max(rows.longest_document for rows in chats))
     tokenizer = tokenizer_of(corpora)

@@ -55,7 +55,7 @@ def encode_chats(
             for document in _documents(tokenizer, one, by_text[one.text])
         ]
         if chat.is_bare:
-            documents = [_framed(one, tokenizer.opening, eos_id) for one in documents]
+            documents = [framed(one, tokenizer.opening, eos_id) for one in documents]
         results.append(documents)
     return results
 
@@ -142,7 +142,7 @@ def _continuation(tokenizer: Tokenizer, text: str) -> _Tokenized:
     return _Tokenized(text, tokens.ids[own], starts, tokens.ends[own] - len(lead))
 
 
-def _framed(document: Document, opening: list[int], eos_id: int | None) -> Document:
+def framed(document: Document, opening: list[int], eos_id: int | None) -> Document:
     """Add the start and end tokens that the text lacks."""
     ids = document.tokens
     before = [] if ids[: len(opening)].tolist() == opening else opening

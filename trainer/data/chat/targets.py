@@ -49,6 +49,20 @@ def render_joined(form: ChatForm, chat: Chat) -> Outcome:
     return _rendered(form, chat, _joined)
 
 
+def render_whole(form: ChatForm, chat: Chat) -> Outcome:
+    """Return exactly what `apply_chat_template` writes, as one document with no targets."""
+    check_messages(chat.messages)
+
+    def render(variant: Chat) -> Outcome:
+        text = form.template.render(variant, variant.messages)
+        parts = omissions.context_parts(chat.messages) + omissions.preamble_parts(chat)
+        issues = omissions.missing(parts, text)
+        issues |= omissions.missing(omissions.target_parts(chat.messages[-1]), text)
+        return Outcome([TextDocument(text, [], [])], [*issues])
+
+    return _in_any_form(chat, render)
+
+
 def _rendered(
     form: ChatForm, chat: Chat, render: Callable[[ChatForm, Chat, list[int]], Outcome]
 ) -> Outcome:
@@ -58,17 +72,25 @@ def _rendered(
     if not turns:
         return Outcome([], [])
     wanted = sum(m["role"] == "assistant" and m.get("weight") != 0 for m in chat.messages)
+    documents, issues = _in_any_form(chat, lambda variant: render(form, variant, turns))
+    is_left_out = any(issue in LEFT_OUT for issue in issues)
+    empty_turns = 0 if is_left_out else wanted - len(turns)
+    return Outcome(documents, issues + [Issue.EMPTY_TURN] * empty_turns)
+
+
+def _in_any_form(chat: Chat, render: Callable[[Chat], Outcome]) -> Outcome:
+    """Render the chat with its tool calls in the first form that the template writes whole."""
     causes = []
     errors = []
     for variant in _variants(chat):
         try:
-            documents, issues = render(form, variant, turns)
+            documents, issues = render(variant)
         except BadRecord as error:
             errors.append(error)
             continue
         cause = next((issue for issue in LEFT_OUT if issue in issues), None)
         if cause is None:
-            return Outcome(documents, issues + [Issue.EMPTY_TURN] * (wanted - len(turns)))
+            return Outcome(documents, issues)
         causes.append(cause)
     if not causes:
         raise min(errors, key=lambda error: _Arguments.__name__ in str(error))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from itertools import islice
@@ -9,6 +10,14 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from trainer.config.schema import DataConfig
+from trainer.data.answers.advice import ways_out
+from trainer.data.answers.answer import Answers
+from trainer.data.answers.assembly import Assembly, further_fields, unit_of
+from trainer.data.answers.encoding import Drafts
+from trainer.data.answers.pairs import read_pair
+from trainer.data.answers.record import Record
+from trainer.data.answers.rendering import Renderer
+from trainer.data.answers.rollouts import read_rollouts
 from trainer.data.chat.form import ChatForm
 from trainer.data.chat.targets import Outcome, render_joined, render_turns
 from trainer.data.chat.text import RenderedChat, TextDocument
@@ -17,17 +26,24 @@ from trainer.data.kinds import KINDS, suffix
 from trainer.data.records import columns
 from trainer.data.records.columnar import columnar_records
 from trainer.data.records.decoding import BLOCK, text_blocks
+from trainer.data.records.demand import Demand
 from trainer.data.records.fields import (
     BadRecord,
     Chat,
+    Completion,
     MissingField,
-    Pair,
-    check_length,
+    brief,
+    check_text,
+    encodable,
     named_columns,
+    plain,
+    with_plain_names,
 )
 from trainer.data.records.files import Form, contents
 from trainer.data.records.layouts import OPTIONAL_ROLES, Content, is_read, read_record, with_chats
 from trainer.data.records.ledger import LEFT_OUT, Issue, Ledger, sentences
+from trainer.data.records.messages import filled_fields
+from trainer.data.records.numbers import Origin, Values, values_of
 from trainer.data.records.pretokenized import Tokens
 from trainer.data.records.tables import later_header
 from trainer.data.sources.paths import Source
@@ -52,18 +68,31 @@ class Kind(Enum):
     CHATS = "chats"
     IDS = "input_ids without labels or a mask"
     LABELLED_IDS = "input_ids with labels or a mask"
+    PAIRS = "preference pairs"
+    ROLLOUTS = "rollouts"
+    ROLLOUTS_OF_IDS = "rollouts of input_ids"
 
     @property
     def has_targets(self) -> bool:
-        return self in (Kind.CHATS, Kind.LABELLED_IDS)
+        return self not in (Kind.TEXT, Kind.IDS)
+
+    @property
+    def has_turns(self) -> bool:
+        return self in (Kind.CHATS, Kind.PAIRS, Kind.ROLLOUTS)
+
+    @property
+    def unit(self) -> str | None:
+        """What several answers to one prompt are called, if the source holds those."""
+        units = {Kind.PAIRS: "pair", Kind.ROLLOUTS: "group", Kind.ROLLOUTS_OF_IDS: "group"}
+        return units.get(self)
 
     @property
     def is_pretokenized(self) -> bool:
-        return self in (Kind.IDS, Kind.LABELLED_IDS)
+        return self in (Kind.IDS, Kind.LABELLED_IDS, Kind.ROLLOUTS_OF_IDS)
 
 
 class Piece(NamedTuple):
-    """A chat, a document, or a piece of a long document."""
+    """A chat, a pair, a group, a document, or a piece of a long document."""
 
     file: int  # in the source
     place: str  # in the file
@@ -73,6 +102,8 @@ class Piece(NamedTuple):
     tokens: Tokens | None = None  # in place of the text, for a pre-tokenized record
     is_of_text_file: bool = False  # Unlike a record, such a file may hold many documents.
     chat: RenderedChat | None = None  # in place of the text
+    answers: Drafts | None = None  # likewise
+    columns: tuple[Values, Origin] | None = None  # of a chat or of tokens
 
 
 class _NoContent(InputError):
@@ -83,10 +114,17 @@ class Reader:
     """Reads one source."""
 
     def __init__(
-        self, source: Source, data: DataConfig, tokenizer: Tokenizer, templates: dict[str, str]
+        self,
+        source: Source,
+        data: DataConfig,
+        tokenizer: Tokenizer,
+        templates: dict[str, str],
+        demand: Demand,
     ) -> None:
         self._source = source
-        self._data = data
+        # Of pairs and rollouts, data.format says only that their strings stay as they are.
+        self._data = replace(data, format="auto") if demand.needs_answers else data
+        self._demand = demand
         self._tokenizer = tokenizer
         self._templates = templates
         self._compiled: dict[str, ChatForm] = {}
@@ -96,6 +134,10 @@ class Reader:
         # Whether every text so far is a record that the chat template has rendered.
         self.is_rendered = bool(source.files and self._answer_header) and data.format != "text"
         self.ledger = Ledger()
+        self._has_template = bool(templates) and data.format != "text"
+        self._header = self._answer_header if self._has_template else ""
+        renderer = Renderer(self._form_of, self._header, demand.is_scored, data.turns == "joined")
+        self._assembly = Assembly(renderer, demand, self.ledger)
         self.kind: Kind | None = None
         self.records = 0  # read so far, with those that were dropped
         self.empty = 0  # records with no text, or no answer
@@ -106,6 +148,11 @@ class Reader:
 
     def __iter__(self) -> Iterator[Piece]:
         yield from self._pieces()
+        size = self.bytes_read
+        for example in self._assembly.finish(self._source.name):
+            self.bytes_read = round(size * self._assembly.progress)
+            yield _piece_of(example)
+        self._chats += self._assembly.examples
         issues = {issue: tally for issue, tally in self.ledger.issues.items() if issue in LEFT_OUT}
         left_out = sum(tally.records for tally in issues.values())
         if left_out > _MOST_LEFT_OUT * self._chats:
@@ -142,7 +189,9 @@ class Reader:
 
     def _file(self, number: int, file: Path, raw: BinaryIO) -> Iterator[Piece]:
         is_optional = file in self._source.optional
-        form, records = contents(file, raw, self._data, is_optional, self._source.options)
+        form, records = contents(
+            file, raw, self._data, is_optional, self._source.options, further_fields(self._demand)
+        )
         if form is Form.TEXT and KINDS.get(suffix(file)) == "table":
             self.notes.append(f"{file.name} has no column 'text', and is read as it stands.")
         most = self._data.max_records
@@ -150,6 +199,7 @@ class Reader:
             where = f"{file}, {place}" if place else file
             try:
                 if form is Form.TEXT:
+                    self._refuse_without_fields("the file is plain text")
                     self._expect(Kind.TEXT)
                     self.is_rendered = False
                     yield from self._document(number, None, _one_final_newline(record))
@@ -176,7 +226,22 @@ class Reader:
                 head = next(text_blocks(file, raw, self._data.encoding), "")
             if line := later_header(head, partial(is_read, data=self._data)):
                 return f"{file}, line {line}: the columns are named here. Remove the lines above."
-        return f"{file}, {place}: {columns.missing(record, self._data, what, hint)}"
+        ways = (
+            ways_out(record, self._data, self._demand.example) if self._has_answers(record) else []
+        )
+        return f"{file}, {place}: {columns.missing(record, self._data, what, hint, ways)}"
+
+    def _refuse_without_fields(self, what: str) -> None:
+        if self._demand.needs_records:
+            raise BadRecord(self._demand.refusal(what))
+
+    def _has_answers(self, record: dict[str, Any]) -> bool:
+        """Whether the record is to be read as a pair or as rollouts."""
+        demand = self._demand
+        if demand.example != "any":
+            return demand.needs_answers
+        is_open = self._data.field is None and self._data.format != "text"
+        return is_open and unit_of(filled_fields(record), demand.columns) is not None
 
     def _renamed(self, number: int, place: str, record: Any) -> Any:
         if not (self._data.fields and isinstance(record, dict)):
@@ -190,26 +255,65 @@ class Reader:
             self.misfit = self._missing(self._source.files[number], place, record, "")
         return columns.without(record, self._data.fields.keys() - named_columns(self._data).keys())
 
-    def _content(self, number: int, place: str, record: Any, form: Form) -> Content | None:
+    def _content(
+        self, number: int, place: str, record: Any, form: Form
+    ) -> Content | Answers | None:
         """Read a record, and name the columns that take part without being asked for."""
         data = self._data
         is_table = form is Form.TABLE
-        padded = form is Form.COLUMNAR
+        read = partial(self._read, form, record)
         record = self._renamed(number, place, record)
         record = with_chats(record, data) if is_table else record
         try:
-            content = read_record(record, data, padded, self.ledger)
+            content = read(record, self.ledger)
         except MissingField:
             raise
         except BadRecord as error:
-            raise columns.with_ways_out(error, record, data, padded) from None
+            raise columns.with_ways_out(error, record, data, read) from None
         if (data.fields or is_table) and not isinstance(content, str):
             quiet = self._announced if data.fields else self._announced | {"input", "output"}
+            quiet = quiet | {"reward", "output"} if isinstance(content, Answers) else quiet
             roles = [role for role in OPTIONAL_ROLES if role not in quiet]
-            for role, way in columns.unnamed(record, data, padded, roles):
+            for role, way in columns.unnamed(record, data, read, roles):
                 self._announced.add(role)
                 self.notes.insert(0, f"{self._source.files[number].name}, {place}: {way}")
         return content
+
+    def _read(
+        self, form: Form, original: Any, record: Any, ledger: Ledger
+    ) -> Content | Answers | None:
+        """`original` is the record before `data.fields`, where `loss.columns` finds its names."""
+        demand = self._demand
+        padded = form is Form.COLUMNAR
+        if demand.example == "documents":
+            return read_record(record, self._data, padded, ledger)
+        if not isinstance(record, dict):
+            self._refuse_without_fields(f"the record {brief(record)} has no fields")
+            return read_record(record, self._data, padded, ledger)
+        names = set(map(plain, demand.columns))
+        if not self._has_answers(record):
+            return read_record(columns.hiding(record, names), self._data, padded, ledger)
+        own = {name: value for name, value in original.items() if plain(name) in names}
+        answers = Record(
+            with_plain_names(own | record),
+            demand.columns,
+            self._data,
+            form,
+            self._origin(),
+            ledger,
+            self._has_template,
+            self._header,
+        )
+        unit = (
+            unit_of(answers.fields, demand.columns) if demand.example == "any" else demand.example
+        )
+        if unit == "pair":
+            return read_pair(answers)
+        return read_rollouts(answers, needs_rewards=demand.needs_answers)
+
+    def _origin(self) -> Origin:
+        number, place = self.ledger.place
+        return Origin(number, place, f"{self._source.files[number]}, {place}: ")
 
     def _expect(self, kind: Kind) -> None:
         if kind is Kind.TEXT and self._data.format == "chat":
@@ -225,16 +329,48 @@ class Reader:
     def _record(self, number: int, place: str, record: Any, form: Form) -> Iterator[Piece]:
         self.ledger.place = number, place
         content = self._content(number, place, record, form)
-        if isinstance(content, list):
+        if isinstance(content, Answers):
+            yield from self._answers(content)
+        elif self._demand.columns and content is not None:
+            yield from self._with_columns(number, place, content, with_plain_names(record))
+        elif isinstance(content, list):
             yield from self._pretokenized(number, place, content)
         elif isinstance(content, str):
             if content:  # An empty cell may stand among chats too.
                 self._expect(Kind.TEXT)
             if self.is_rendered and content.strip():
                 self.is_rendered = bool(content.partition(self._answer_header)[2].strip())
-            yield from self._document(number, place, [_encodable(content)])
+            yield from self._document(number, place, [encodable(content)])
         elif content is not None:
             yield from self._chat(number, place, content)
+
+    def _answers(self, content: Answers) -> Iterator[Piece]:
+        if content.answers or self.kind is None:
+            has_ids = any(isinstance(answer.content, Tokens) for answer in content.answers)
+            of_groups = Kind.ROLLOUTS_OF_IDS if has_ids else Kind.ROLLOUTS
+            self._expect(Kind.PAIRS if content.unit == "pair" else of_groups)
+        yield from map(_piece_of, self._assembly.add(content))
+
+    def _with_columns(
+        self, number: int, place: str, content: Content, fields: dict[str, Any]
+    ) -> Iterator[Piece]:
+        """Columns belong to a whole record, so even a text is one example, and is never cut."""
+        self.is_rendered = False
+        pieces: Iterable[Piece] = ()
+        if isinstance(content, list):
+            pieces = self._pretokenized(number, place, [one.with_mask() for one in content])
+        elif not isinstance(content, str):
+            pieces = self._chat(number, place, content)
+        elif content.strip():
+            self._expect(Kind.TEXT)
+            check_text(content)
+            text = RenderedChat([TextDocument(content, [(0, len(content))], [])], is_bare=True)
+            pieces = [Piece(number, place, "", False, False, chat=text)]
+        else:
+            self.empty += 1
+        for piece in pieces:
+            values = values_of(fields, self._demand.columns, piece.tokens)
+            yield piece._replace(columns=(values, self._origin()))
 
     def _pretokenized(self, number: int, place: str, documents: list[Tokens]) -> Iterator[Piece]:
         if documents:
@@ -244,33 +380,36 @@ class Reader:
         self.empty += not kept
         yield from (Piece(number, place, "", False, False, tokens=one) for one in kept)
 
-    def _chat(self, number: int, place: str, content: Chat | Pair) -> Iterator[Piece]:
+    def _chat(self, number: int, place: str, content: Chat | Completion) -> Iterator[Piece]:
         self._expect(Kind.CHATS)
         self._chats += 1
         documents, issues = self._render(content)
         for issue in issues:
             self.ledger.count(issue)
         for document in documents:
-            check_length(utf8_bytes=len(_encodable(document.text).encode()))
+            check_text(document.text)
         if documents:
-            is_bare = isinstance(content, Pair) and not self._templates
+            is_bare = isinstance(content, Completion) and not self._templates
             yield Piece(number, place, "", False, False, chat=RenderedChat(documents, is_bare))
         elif not any(issue in LEFT_OUT for issue in issues):
             self.empty += 1
 
-    def _render(self, chat: Chat | Pair) -> Outcome:
-        if isinstance(chat, Pair):
+    def _render(self, chat: Chat | Completion) -> Outcome:
+        if isinstance(chat, Completion):
             if not self._templates:
                 text = chat.prompt + chat.completion
                 document = TextDocument(text, [(len(chat.prompt), len(text))], [])
                 return Outcome([document] if chat.completion.strip() else [], [])
             turns = zip(("user", "assistant"), chat, strict=True)
             chat = Chat([{"role": role, "content": said} for role, said in turns])
+        render = render_joined if self._data.turns == "joined" else render_turns
+        return render(self._form_of(chat), chat)
+
+    def _form_of(self, chat: Chat) -> ChatForm:
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
         if name not in self._compiled:
             self._compiled[name] = self._compile(name)
-        render = render_joined if self._data.turns == "joined" else render_turns
-        return render(self._compiled[name], chat)
+        return self._compiled[name]
 
     def _compile(self, name: str) -> ChatForm:
         tokenizer = self._tokenizer
@@ -325,11 +464,6 @@ def _one_final_newline(blocks: Iterable[str]) -> Iterator[str]:
     yield "\n"
 
 
-def _encodable(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise BadRecord(
-            f"the text holds {text[error.start]!a}, which is half of a character. Remove it."
-        ) from None
-    return text
+def _piece_of(example: Drafts) -> Piece:
+    number, place, _ = example.drafts[0].answer.origin
+    return Piece(number, place, "", False, False, answers=example)

@@ -34,7 +34,7 @@ class Chat(NamedTuple):
     null_content: bool = False  # whether a turn with only tool calls has None for its content
 
 
-class Pair(NamedTuple):
+class Completion(NamedTuple):
     prompt: str
     completion: str
 
@@ -48,6 +48,21 @@ def check_length(messages: int = 0, utf8_bytes: int = 0) -> None:
             raise BadRecord(
                 f"the chat is longer than the limit of {limit:,} {unit}. Split it into several."
             )
+
+
+def encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord(
+            f"the text holds {text[error.start]!a}, which is half of a character. Remove it."
+        ) from None
+    return text
+
+
+def check_text(text: str) -> None:
+    """Refuse a chat's document that cannot be tokenized in one piece."""
+    check_length(utf8_bytes=len(encodable(text).encode()))
 
 
 def role_of(name: str) -> str | None:
@@ -66,7 +81,7 @@ def is_used(name: str, data: DataConfig) -> bool:
     return plain(name) in map(plain, (*usual, data.field or "", *named_columns(data).values()))
 
 
-def content_of(record: Any, data: DataConfig) -> str | Chat | Pair:
+def content_of(record: Any, data: DataConfig) -> str | Chat | Completion:
     if isinstance(record, str) and data.format != "chat":
         return record
     if not isinstance(record, dict):
@@ -84,7 +99,7 @@ def content_of(record: Any, data: DataConfig) -> str | Chat | Pair:
             if fields.get(name) is not None:
                 return _chat(fields, fields[name])
         if "prompt" in fields and "completion" in fields:
-            return _pair(fields)
+            return _completion(fields)
     if data.format != "chat" and "text" in fields:
         return _text("text", fields["text"])
     if data.format != "text" and any(name in fields for name in CHAT_FIELDS):
@@ -141,12 +156,12 @@ def _text(name: str, value: Any) -> str:
     return value or ""
 
 
-def _pair(fields: dict[str, Any]) -> Chat | Pair:
+def _completion(fields: dict[str, Any]) -> Chat | Completion:
     prompt = fields["prompt"]
     completion = fields["completion"]
     if not isinstance(prompt, list):
         if not fields.get("system") and not fields.get("tools"):
-            return Pair(_text("prompt", prompt), _text("completion", completion))
+            return Completion(_text("prompt", prompt), _text("completion", completion))
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(completion, list):
         completion = [{"role": "assistant", "content": completion}]

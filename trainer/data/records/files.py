@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from enum import Enum, auto
 from functools import partial
 from itertools import chain, groupby, islice
@@ -13,7 +13,7 @@ from trainer.config.schema import DataConfig
 from trainer.data.kinds import KINDS, suffix
 from trainer.data.records.columnar import columnar_records
 from trainer.data.records.decoding import text_blocks
-from trainer.data.records.fields import is_used, named_columns
+from trainer.data.records.fields import is_used, named_columns, plain
 from trainer.data.records.json_files import json_records, unwrapped
 from trainer.data.records.layouts import is_message, is_read
 from trainer.data.records.tables import column_names, lines_of, table_records
@@ -36,20 +36,34 @@ class Contents(NamedTuple):
 
 
 def contents(
-    file: Path, raw: BinaryIO, data: DataConfig, is_optional: bool, options: ReaderOptions
+    file: Path,
+    raw: BinaryIO,
+    data: DataConfig,
+    is_optional: bool,
+    options: ReaderOptions,
+    further_fields: Collection[str] = (),
 ) -> Contents:
-    """`is_optional` marks a table that a folder holds beside other data."""
-    form, records = _contents(file, raw, data, is_optional, options)
+    """`is_optional` marks a table that a folder holds beside other data. `further_fields` are
+    read beside those of texts and chats."""
+
+    def needed(column: str) -> bool:
+        return is_read(column, data) or plain(column) in further_fields
+
+    form, records = _contents(file, raw, data, is_optional, options, needed)
     if columns := options.columns:
         records = ((place, {c: row[c] for c in columns if c in row}) for place, row in records)
     return Contents(form, records)
 
 
 def _contents(
-    file: Path, raw: BinaryIO, data: DataConfig, is_optional: bool, options: ReaderOptions
+    file: Path,
+    raw: BinaryIO,
+    data: DataConfig,
+    is_optional: bool,
+    options: ReaderOptions,
+    needed: Callable[[str], bool],
 ) -> Contents:
     kind = KINDS.get(suffix(file))
-    needed = partial(is_read, data=data)
     if kind == "parquet" or suffix(file) == ".arrow":
         return Contents(Form.COLUMNAR, columnar_records(file, raw, kind == "parquet", needed))
     is_named = data.encoding != DataConfig.encoding

@@ -33,18 +33,18 @@ def is_wanted(fields: dict[str, Any], masks: tuple[str, ...] = MASK_FLAGS) -> bo
     if fields.keys().isdisjoint(_FLAGS):
         return None
     label = plain(str(fields.get("label")))
-    if label in _FALSE or _truth(fields.get("kto_tag")) is False:
+    if label in _FALSE or truth(fields.get("kto_tag")) is False:
         return False
     wanted = None
     for name in (*TRAIN_FLAGS, *masks):
         if fields.get(name, "") == "":  # as an empty cell is
             continue
-        if (truth := _truth(fields[name])) is None:
+        if (flag := truth(fields[name])) is None:
             raise BadRecord(
                 f"the field {name!r} holds {brief(fields[name])}, but a turn is either trained "
                 "on or not. Write 1 or 0, or true or false, or remove the field."
             )
-        if truth == (name in masks):
+        if flag == (name in masks):
             return False
         if name in TRAIN_FLAGS:
             wanted = True
@@ -61,10 +61,10 @@ def refuse_rewards(fields: dict[str, Any]) -> None:
     for name in REWARDS:
         if name in fields and _is_filled(fields[name]):
             raise UnclearWeight(
-                f"the field {name!r} holds {brief(fields[name])}, but Stagewise has no loss for "
-                "rewards, and would learn bad answers as much as good ones. Keep only the good "
-                "answers, and remove the field.",
-                name if _truth(fields[name]) is not None else None,
+                f"the field {name!r} holds {brief(fields[name])}, but only loss=grpo trains on "
+                "rewards, and only on those of a whole rollout. Otherwise bad answers are learned "
+                "as much as good ones, so keep only the good answers, and remove the field.",
+                name if truth(fields[name]) is not None else None,
             )
 
 
@@ -85,5 +85,5 @@ def _is_filled(value: Any) -> bool:
     return value not in (None, "", "[]", [], {})
 
 
-def _truth(value: Any) -> bool | None:
+def truth(value: Any) -> bool | None:
     return _TRUTH.get(plain(str(value)))

@@ -4,6 +4,7 @@ A field that changes the meaning of a chat is honoured or refused here.
 """
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -13,8 +14,8 @@ from trainer.data.records.fields import (
     CHAT_FIELDS,
     BadRecord,
     Chat,
+    Completion,
     Message,
-    Pair,
     brief,
     content_of,
     is_used,
@@ -29,13 +30,16 @@ from trainer.data.records.ledger import Issue, Ledger
 from trainer.data.records.messages import CALLERS, RESULTS, filled_fields, read_messages, unpadded
 from trainer.data.records.pretokenized import IDS, Tokens
 
-Content = str | Chat | Pair | list[Tokens]
+Content = str | Chat | Completion | list[Tokens]
 
-_ANSWERS = ("completion", "output", "response")
+ANSWERS = ("completion", "output", "response")
 _INPUTS = ("input", "context")
-_VARIABLES = ("chat_template_kwargs", "documents")
+VARIABLES = ("chat_template_kwargs", "documents")
 _GEMINI_CHAT = "contents"
-_COLUMNS = {"instruction", "question", "chosen", "rejected", "role", _GEMINI_CHAT, *_ANSWERS}
+COMPLETIONS = "completions"
+PAIR_FIELDS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
+_COLUMNS = {"instruction", "question", "role", _GEMINI_CHAT, COMPLETIONS, *ANSWERS}
+_COLUMNS.update(*PAIR_FIELDS)
 # The roles that a chat can do without, and the fields that fill each unless `data.fields` names it.
 OPTIONAL_ROLES = {
     "input": _INPUTS,
@@ -43,9 +47,20 @@ OPTIONAL_ROLES = {
     "tools": vendors.TOOL_FIELDS,
     "weight": (*flags.TRAIN_FLAGS, *flags.VERDICTS),
     "system": vendors.SYSTEM_FIELDS,
-    **{name: (name,) for name in ("history", *_VARIABLES)},
+    **{name: (name,) for name in ("history", *VARIABLES)},
     "reward": flags.REWARDS,
     "images": flags.MEDIA,
+}
+# The same for what a rollout has beside its prompt and its answer.
+ROLLOUT_ROLES = {
+    "rewards": ("reward", "rewards"),
+    "advantage": ("advantage", "advantages"),
+    "group": ("group", "group_id"),
+    "logprobs": ("logprobs",),
+    "finish_reason": (
+        *("finish_reason", "finish_reasons", "stop_reason", "stop_reasons"),
+        *("truncated", "is_truncated"),
+    ),
 }
 
 
@@ -53,7 +68,7 @@ def is_read(column: str, data: DataConfig) -> bool:
     name = plain(column)
     if is_used(column, data) or name in _COLUMNS:
         return True
-    if pretokenized.is_token_field(name) and _may_hold_ids(data):
+    if pretokenized.is_token_field(name) and may_hold_ids(data):
         return True
     # Columns of images are large, and plain text is read without them.
     is_text = data.format == "text" or "text" in named_columns(data)
@@ -67,7 +82,12 @@ def is_message(value: Any) -> bool:
     fields = with_plain_names(value)
     role = fields.get("role") or fields.get("from")
     known = isinstance(role, str) and (role_of(role) or plain(role) in CALLERS + RESULTS)
-    return bool(known) and not any(name in fields for name in (*CHAT_FIELDS, *_ANSWERS))
+    return bool(known) and not any(name in fields for name in (*CHAT_FIELDS, *ANSWERS))
+
+
+def pair_fields(names: Collection[str]) -> tuple[str, str] | None:
+    """Return the fields of a chosen and a rejected answer, if both are among these."""
+    return next((both for both in PAIR_FIELDS if both[0] in names and both[1] in names), None)
 
 
 def looks_like_a_chat(value: Any) -> bool:
@@ -101,23 +121,23 @@ def read_record(record: Any, data: DataConfig, padded: bool, ledger: Ledger) -> 
         pretokenized.refuse_empty_targets(with_plain_names(record), fields)
         # A list under `loss_mask` marks tokens, and a single value the record.
         own = {name: value for name, value in fields.items() if not pretokenized.is_list(value)}
-        return pretokenized.documents(fields) if _is_learned(own, fields, data, ledger) else None
+        return pretokenized.documents(fields) if is_learned(own, fields, data, ledger) else None
     fields |= _empty_halves(record, fields)
     if _GEMINI_CHAT in fields and _is_geminis(fields, data):
         fields["messages"] = fields[_GEMINI_CHAT]
     chats = _chat_fields(fields, data, ledger)
     if chats is None:
         if "text" in fields and not data.field:
-            if fields.keys() & pretokenized.TARGETS and _may_hold_ids(data):
+            if fields.keys() & pretokenized.TARGETS and may_hold_ids(data):
                 pretokenized.refuse_targets_without_ids(fields)
             return content_of(fields, data)
         no_chats = {name: None for name in record if plain(name) in CHAT_FIELDS}
         return content_of(record if data.field else record | no_chats, data)
-    if not _is_learned(fields, fields, data, ledger):
+    if not is_learned(fields, fields, data, ledger):
         return None
     for name, turns in chats.items():
         fields[name] = read_messages(turns, padded, ledger) if isinstance(turns, list) else turns
-    for name in (*vendors.TOOL_FIELDS, *_VARIABLES):
+    for name in (*vendors.TOOL_FIELDS, *VARIABLES):
         if padded and name in fields:
             fields[name] = unpadded(fields[name])
     fields["tools"] = vendors.tool_definitions(fields)
@@ -139,20 +159,20 @@ def read_record(record: Any, data: DataConfig, padded: bool, ledger: Ledger) -> 
 
 
 def _names_content(data: DataConfig) -> bool:
-    return bool(named_columns(data).keys() - OPTIONAL_ROLES.keys())
+    return bool(named_columns(data).keys() - OPTIONAL_ROLES.keys() - ROLLOUT_ROLES.keys())
 
 
-def _may_hold_ids(data: DataConfig) -> bool:
+def may_hold_ids(data: DataConfig) -> bool:
     """A user who names a format or a field with text has chosen that over the ids."""
     return data.format == "auto" and plain(data.field or IDS) == IDS and not _names_content(data)
 
 
 def _is_pretokenized(fields: dict[str, Any], data: DataConfig) -> bool:
-    if fields.get(IDS, "") == "" or not _may_hold_ids(data):
+    if fields.get(IDS, "") == "" or not may_hold_ids(data):
         return False
     # Bare ids say no more than a text beside them, and less than a chat.
     names = fields.keys()
-    has_pair = names & {"prompt", "instruction"} and names & _ANSWERS
+    has_pair = names & {"prompt", "instruction"} and names & ANSWERS
     is_spelled_out = has_pair or names & {"text", *CHAT_FIELDS}
     return bool(data.field) or pretokenized.has_targets(fields) or not is_spelled_out
 
@@ -163,7 +183,7 @@ def _is_geminis(fields: dict[str, Any], data: DataConfig) -> bool:
     return not has_other and looks_like_a_chat(fields[_GEMINI_CHAT])
 
 
-def _is_learned(
+def is_learned(
     own_flags: dict[str, Any], fields: dict[str, Any], data: DataConfig, ledger: Ledger
 ) -> bool:
     if flags.is_wanted(own_flags, masks=()) is False:
@@ -194,18 +214,16 @@ def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> di
         is_chat = isinstance(value, list) and data.format != "text"
         has_question = is_chat and len(value or ()) > 1
         asked = any(fields.get(question) for question in ("instruction", "prompt", "question"))
-        if asked and plain(name) in (*_ANSWERS, "answer", "chosen") and not has_question:
+        if asked and plain(name) in (*ANSWERS, "answer", "chosen") and not has_question:
             ledger.count(Issue.NO_QUESTION)
         return {name: value} if is_chat else None
     if data.format == "text":
         return None
-    answer = next((fields[name] for name in _ANSWERS if name in fields), None)
-    is_preference = "chosen" in fields and "rejected" in fields
+    answer = next((fields[name] for name in ANSWERS if name in fields), None)
     if name := next((name for name in CHAT_FIELDS if name in fields), ""):
         turns = parsed(fields[name], name)
         if isinstance(turns, list) and turns and _is_question(turns[-1]):
-            if is_preference:
-                raise _preference_pair()
+            _refuse_several_answers(fields)
             if answer and isinstance(answer, str):
                 turns = [*turns, {"role": "assistant", "content": answer}]
         return {name: turns}
@@ -218,8 +236,7 @@ def _chat_fields(fields: dict[str, Any], data: DataConfig, ledger: Ledger) -> di
                 '{"messages": […]}, or set data.field=text to train on plain text.'
             )
         return None
-    if is_preference:
-        raise _preference_pair()
+    _refuse_several_answers(fields)
     if "instruction" in fields:
         return {"messages": _alpaca(fields, answer)} if answer is not None else None
     return None
@@ -236,9 +253,9 @@ def _prompt(fields: dict[str, Any], data: DataConfig) -> Any:
     return prompt
 
 
-def _unread(fields: dict[str, Any], content: Chat | Pair) -> str | None:
+def _unread(fields: dict[str, Any], content: Chat | Completion) -> str | None:
     """Return a field that belongs to the question, and holds text that the chat does not."""
-    said = content if isinstance(content, Pair) else [m["content"] for m in content.messages]
+    said = content if isinstance(content, Completion) else [m["content"] for m in content.messages]
     for name in ("instruction", "history", *_INPUTS):
         text = next(leaves(fields.get(name)), "").strip()
         if text and all(text not in turn for turn in said):
@@ -259,12 +276,18 @@ def _is_question(turn: Any) -> bool:
     return role_of(str(fields.get("role") or fields.get("from"))) == "user"
 
 
-def _preference_pair() -> BadRecord:
-    return BadRecord(
-        "the record is a preference pair ('chosen' and 'rejected'), and Stagewise has no "
-        "preference loss. To train on the chosen answers, write each with its question as "
-        "'prompt' and 'completion', or as 'messages'."
-    )
+def _refuse_several_answers(fields: dict[str, Any]) -> None:
+    if pair_fields(fields):
+        raise BadRecord(
+            "the record is a preference pair, for loss=dpo, loss=simpo or loss=reward. To train "
+            "on the chosen answers alone, write each with its question as 'prompt' and "
+            "'completion', or as 'messages'."
+        )
+    if COMPLETIONS in fields:
+        raise BadRecord(
+            f"the record has {COMPLETIONS!r}, so it is a group of rollouts, for loss=grpo. To "
+            "train on them all alike, write each as a record with 'prompt' and 'completion'."
+        )
 
 
 def _alpaca(fields: dict[str, Any], answer: Any) -> list[Message]:

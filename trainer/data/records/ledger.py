@@ -74,10 +74,44 @@ class Issue(Enum):
         "To train on it, write it into the question. Beside a prompt, data.fields takes an input.",
     )
     ABSENT = "a column that data.fields names is absent from {}", "record", ""
+    HALF_PAIR = "left out {} with an empty answer", "pair", ""
+    EQUAL_ANSWERS = "left out {} whose two answers are equal", "pair", ""
+    TWO_PROMPTS = "the two answers of {} follow different prompts", "pair", ""
+    EMPTY_GROUP = "left out {} with no rollout", "group", ""
+    EMPTY_ROLLOUT = "left out {} with no token to train on", "rollout", "Their rewards still count."
+    EQUAL_REWARDS = "every advantage is 0 in {}, as when all rewards are equal", "group", ""
+    LONE_ROLLOUT = (
+        "the advantage is 0 in {} of only one rollout",
+        "group",
+        "A group's rollouts have the same 'group', or are neighbours with the same prompt.",
+    )
+    NAME_REUSED = (
+        "kept {} apart from an earlier one that has the same 'group' and another prompt",
+        "group",
+        "",
+    )
+    EARLIER_TURNS = (
+        "kept the assistant's turns before the last question of {} as context",
+        "rollout",
+        "If they were sampled too, give the messages before them as 'prompt'.",
+    )
+    UNREAD_PROMPT = (
+        "left out the 'prompt' or 'system' of {}, whose answers follow another",
+        "record",
+        "",
+    )
+    JOINED = (
+        "the chat template rewrites earlier turns, so the answers of {} are trained as it writes "
+        "the whole chat",
+        "prompt",
+        "To train on the sampled tokens of a rollout, write them as 'input_ids'.",
+    )
 
 
 # A chat with one of these would teach a wrong call, or an answer that comes from nowhere.
 LEFT_OUT = (Issue.CALLS, Issue.ARGUMENTS, Issue.RESULTS)
+# Each of these is a record or an example that is not trained on.
+DROPPED = (*LEFT_OUT, Issue.MARKED_RECORD, Issue.HALF_PAIR, Issue.EQUAL_ANSWERS, Issue.EMPTY_GROUP)
 
 
 class Tally(NamedTuple):
@@ -93,8 +127,8 @@ class Ledger:
     place: tuple[int, str] = (0, "")  # the file number and line of the record being read
     issues: dict[Issue, Tally] = field(default_factory=dict)
 
-    def count(self, issue: Issue) -> None:
-        tally = self.issues.get(issue) or Tally(0, *self.place)
+    def count(self, issue: Issue, place: tuple[int, str] | None = None) -> None:
+        tally = self.issues.get(issue) or Tally(0, *(place or self.place))
         self.issues[issue] = tally._replace(records=tally.records + 1)
 
 

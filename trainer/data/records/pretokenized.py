@@ -28,6 +28,12 @@ class Tokens:
 
     ids: NDArray[np.uint32]
     trained: NDArray[np.bool_] | None  # None if the record has no labels and no mask
+    margins: tuple[int, int] = (0, 0)  # how many of the record's ids lie before it, and after it
+
+    def with_mask(self) -> "Tokens":
+        """Return the document with all its tokens trained on, unless it has a mask."""
+        mask = np.ones(len(self.ids), bool) if self.trained is None else self.trained
+        return Tokens(self.ids, mask, self.margins)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Tokens):
@@ -77,7 +83,11 @@ def documents(fields: dict[str, Any]) -> list[Tokens]:
         raise BadRecord(f"the field {IDS!r} holds {wrong}, which is no token. Mend the record.")
     trained = _trained(fields, ids)
     return [
-        Tokens(ids[first:end].astype(np.uint32), None if trained is None else trained[first:end])
+        Tokens(
+            ids[first:end].astype(np.uint32),
+            None if trained is None else trained[first:end],
+            (first, len(ids) - end),
+        )
         for first, end in _extents(fields, len(ids))
     ]
 

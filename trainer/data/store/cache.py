@@ -48,7 +48,7 @@ class Writer:
 
     def append(self, name: str, values: ArrayLike, dtype: str) -> None:
         array = np.ascontiguousarray(values, dtype)
-        with _writing(), open(self._folder / f"{name}.bin", "ab") as stream:
+        with writing(), open(self._folder / f"{name}.bin", "ab") as stream:
             stream.write(array.data)
         self._arrays.setdefault(name, {"dtype": dtype, "length": 0})["length"] += len(array)
         self._digests.setdefault(name, hashlib.sha256()).update(array.data)
@@ -85,11 +85,11 @@ def cached(key: str, build: Callable[[Writer], dict[str, Any]]) -> CacheEntry:
             shutil.rmtree(abandoned, ignore_errors=True)
         partial = folder.with_name(f"{stem}.{uuid.uuid4().hex[:8]}.partial")
         try:
-            with _writing():
+            with writing():
                 partial.mkdir()
             writer = Writer(partial)
             facts = build(writer)
-            with _writing():
+            with writing():
                 writer.finish(facts)
                 if not _open(folder):
                     if folder.exists():
@@ -205,7 +205,7 @@ def _open(folder: Path) -> CacheEntry | None:
 
 @contextmanager
 def _lock(folder: Path) -> Iterator[bool]:
-    with _writing():
+    with writing():
         folder.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(f"{folder}.lock", os.O_RDWR | os.O_CREAT, 0o666)
     try:
@@ -219,7 +219,7 @@ def _lock(folder: Path) -> Iterator[bool]:
 
 
 @contextmanager
-def _writing() -> Iterator[None]:
+def writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:

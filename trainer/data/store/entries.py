@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from trainer.config.schema import DataConfig
@@ -33,6 +33,8 @@ class SourceFacts:
     documents_per_file: list[int]
     largest: LargestToken
     misfit: str  # the error to give if `data.fields` fits no other source either
+    unit: str | None = None  # pair or group, if each example is one, and so is a sequence
+    columns: list[str] = field(default_factory=list)  # those that are stored
 
 
 def write_facts(facts: SourceFacts) -> dict[str, Any]:
@@ -52,17 +54,22 @@ def digest_of(*facts: Any) -> str:
 
 
 def source_key(
-    content: str, kinds: list[str], tokenizer: str, data: DataConfig, templates: dict[str, str]
+    content: str,
+    kinds: list[str],
+    tokenizer: str,
+    data: DataConfig,
+    templates: dict[str, str],
+    demand: Any,
 ) -> str:
-    """Return the cache key of a tokenized source."""
+    """Return the cache key of a tokenized source. `demand` is what the loss adds to that."""
     settings = (data.format, data.field, data.fields or None, data.eos_id)
     # The variables stay unsorted, because a template may print a mapping in its order.
     variables = json.dumps(data.chat_template_kwargs) if data.chat_template_kwargs else None
     chats = (data.turns, variables)
     limits = (data.encoding, data.max_records)
     # The facts are stored under their names in the code, so other names need another entry.
-    names = ([field.name for field in fields(SourceFacts)], [issue.name for issue in Issue])
-    reading = (settings, chats, limits)
+    names = ([fact.name for fact in fields(SourceFacts)], [issue.name for issue in Issue])
+    reading = (settings, chats, limits, demand)
     return digest_of(READER_VERSION, names, content, kinds, tokenizer, templates, reading)
 
 

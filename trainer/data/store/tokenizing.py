@@ -12,17 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer import console
-from trainer.config.schema import Config, DataConfig
+from trainer.config.schema import Config
+from trainer.data.answers.encoding import Drafts, encode_answers, usable
 from trainer.data.chat.encoding import encode_chats
 from trainer.data.chat.turn_ends import end_of_turn_tokens, writes_end_token
 from trainer.data.documents import Document
 from trainer.data.kinds import KINDS, suffix
 from trainer.data.limits import with_turns
+from trainer.data.records.demand import Demand, demand_of
 from trainer.data.records.examples import Kind, Piece, Reader, sample
-from trainer.data.records.ledger import sentences
+from trainer.data.records.ledger import Ledger, sentences
+from trainer.data.records.numbers import check_counts
 from trainer.data.sources.cards import NO_OPTIONS
 from trainer.data.sources.paths import Source
 from trainer.data.store import cache, entries
+from trainer.data.store.columns import ColumnWriter
 from trainer.data.store.trees import TreeWriter
 from trainer.data.tokenizer import Encoded, Tokenizer, vocabulary_advice
 from trainer.data.tokenizer_files import chat_templates
@@ -33,27 +37,31 @@ _COST_OF_A_PIECE = 100  # in characters, so that a batch of tiny records is boun
 _PLAIN_PROGRESS_S = 30
 
 
-def _key(source: Source, data: DataConfig, tokenizer: Tokenizer) -> str:
+def _key(source: Source, config: Config, tokenizer: Tokenizer) -> str:
+    data = with_turns(config)
+    demand = demand_of(config)
     templates = chat_templates(data.chat_template, tokenizer.files)
     content = cache.content_digest(source.files) if source.files else entries.digest_of(sample())
     kinds = [KINDS.get(suffix(file), suffix(file)) for file in source.files]
     kinds += [f"optional {n}" for n, file in enumerate(source.files) if file in source.optional]
     if source.options != NO_OPTIONS:
         kinds.append(repr(source.options))
-    return entries.source_key(content, kinds, tokenizer.pipeline_digest, data, templates)
+    of_loss = demand, tokenizer.pad_id if demand.is_scored else None
+    return entries.source_key(content, kinds, tokenizer.pipeline_digest, data, templates, of_loss)
 
 
-def is_tokenized(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool:
+def is_tokenized(source: Source, config: Config, tokenizer: Tokenizer) -> bool:
     """Say whether the source is known to be in the cache, without reading its files."""
     if not cache.is_digested(source.files):
         return False
-    return cache.existing(_key(source, data, tokenizer)) is not None
+    return cache.existing(_key(source, config, tokenizer)) is not None
 
 
-def starts_with_chat(source: Source, data: DataConfig, tokenizer: Tokenizer) -> bool:
+def starts_with_chat(source: Source, config: Config, tokenizer: Tokenizer) -> bool:
     """Say whether the source's first record is a chat, or has labels. No other is read, so this
     cannot tell rendered chats from text."""
-    reader = Reader(source, data, tokenizer, chat_templates(data.chat_template, tokenizer.files))
+    templates = chat_templates(config.data.chat_template, tokenizer.files)
+    reader = Reader(source, with_turns(config), tokenizer, templates, demand_of(config))
     next(iter(reader), None)
     return bool(reader.kind and reader.kind.has_targets)
 
@@ -64,6 +72,7 @@ def tokenized(
     """Return the source's cache entry with its facts, and build it if needed."""
     data = with_turns(config)
     templates = chat_templates(data.chat_template, tokenizer.files)
+    demand = demand_of(config)
     stamps = cache.stamps(source.files)
 
     def check(largest: entries.LargestToken, is_pretokenized: bool) -> None:
@@ -83,14 +92,15 @@ def tokenized(
         )
 
     def build(writer: cache.Writer) -> dict[str, Any]:
-        reader = Reader(source, data, tokenizer, templates)
-        output = _Output(writer, tokenizer, templates, data.eos_id)
+        reader = Reader(source, data, tokenizer, templates, demand)
+        output = _Output(writer, tokenizer, templates, data.eos_id, demand, reader.ledger)
         with _progress(source) as advance:
-            for batch, encoded in _encoded(reader, tokenizer, output.eos_id):
+            for batch, encoded in _encoded(reader, tokenizer, output.eos_id, demand.is_scored):
                 output.write(batch, encoded)
-                check(output.largest, batch[0].tokens is not None)
+                check(output.largest, _has_ids(batch[0]))
                 advance(reader.bytes_read)
         output.trees.finish()
+        output.columns.finish()
         if cache.stamps(source.files) != stamps:
             raise InputError(
                 f"{source.name} changed while it was read. Start again once it is whole."
@@ -103,19 +113,21 @@ def tokenized(
         if is_rendered:
             output.mark_all_trained()
         facts = entries.SourceFacts(
-            is_chat=kind.has_targets or is_rendered,
+            is_chat=kind.has_targets or is_rendered or bool(demand.columns),
             is_pretokenized=kind.is_pretokenized,
-            has_chats=kind is Kind.CHATS or output.trains_end_of_turn,
+            has_chats=kind.has_turns or output.trains_end_of_turn,
             empty_records=reader.empty + output.untrained,
             notes=reader.notes[:10],
             issues=reader.ledger.issues,
             documents_per_file=[output.documents[file] for file in range(len(source.files))],
             largest=output.largest,
             misfit=reader.misfit or "",
+            unit=kind.unit,
+            columns=output.columns.names,
         )
         return entries.write_facts(facts)
 
-    entry = cache.cached(_key(source, data, tokenizer), build)
+    entry = cache.cached(_key(source, config, tokenizer), build)
     facts = entries.read_facts(entry.facts)
     check(facts.largest, facts.is_pretokenized)
     return entry, facts
@@ -143,8 +155,11 @@ class _Output:
         tokenizer: Tokenizer,
         templates: dict[str, str],
         given_eos_id: int | None,
+        demand: Demand,
+        ledger: Ledger,
     ) -> None:
         self._writer = writer
+        self._ledger = ledger
         self.eos_id = tokenizer.eos_id if given_eos_id is None else given_eos_id
         size = max(tokenizer.size, (self.eos_id or 0) + 1)
         self._dtype = "u1" if size <= 1 << 8 else "<u2" if size <= 1 << 16 else "<u4"
@@ -157,6 +172,8 @@ class _Output:
         )
         self._continues = False
         self.trees = TreeWriter(writer)
+        self.columns = ColumnWriter(writer, demand.stored_columns)
+        self._prompts: list[int] = []  # of the pairs or groups that are not written yet
         self.tokens = 0
         self.untrained = 0  # chats whose only target is their first token, which nothing predicts
         self.documents: Counter[int] = Counter()  # by the number of their file
@@ -181,9 +198,13 @@ class _Output:
                 masks.append(mask)
         tokens = np.concatenate(parts)
         # Given ids may lie beyond those of the tokenizer, which for a new model is `bytes`.
-        self._writer.append("tokens", tokens, "<u4" if batch[0].tokens else self._dtype)
+        self._writer.append("tokens", tokens, "<u4" if _has_ids(batch[0]) else self._dtype)
         self._writer.append("starts", starts, "<i8")
         self.trees.flush()
+        self.columns.flush()
+        if self._prompts:
+            self._writer.append("prompts", self._prompts, "<i8")
+            self._prompts = []
         targets = tokens
         if masks:
             trained = np.concatenate(masks)
@@ -200,12 +221,33 @@ class _Output:
 
     def _stored(self, piece: Piece, encoded: Any) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
         """Return a piece's tokens, and their mask unless all are trained on."""
+        if piece.answers:
+            return self._of_answers(piece.answers, encoded)
         if piece.tokens:
+            if piece.tokens.trained is not None:
+                self._add_columns(piece, [Document(piece.tokens.ids, piece.tokens.trained)])
             return piece.tokens.ids, piece.tokens.trained
         if piece.chat:
             self.untrained += not any(document.trained[1:].any() for document in encoded)
+            self._add_columns(piece, encoded)
             return self.trees.add(encoded)
         return self._framed(piece, encoded[0]), None
+
+    def _add_columns(self, piece: Piece, documents: list[Document]) -> None:
+        if piece.columns:
+            values, origin = piece.columns
+            check_counts(values, documents, origin, {})
+            self.columns.add([(values, len(documents))])
+
+    def _of_answers(self, example: Drafts, encoded: list[Document]) -> Document:
+        kept = usable(example, encoded, self._ledger)
+        if not kept:
+            return Document(np.zeros(0, np.uint32), np.zeros(0, bool))
+        documents = [document for document, _ in kept]
+        self.columns.add([(values, 1) for _, values in kept])
+        self._prompts.append(example.prompt_key)
+        self.trains_end_of_turn |= any(one.tokens[-1] in self._ends_of_turn for one in documents)
+        return self.trees.add(documents)
 
     def _framed(self, piece: Piece, ids: NDArray[Any]) -> NDArray[Any]:
         """Add the start and end tokens that a text lacks."""
@@ -225,7 +267,7 @@ class _Output:
             self._continues &= not piece.closes
             return []
         starts = [] if self._continues else [self.tokens]
-        self._continues = not (piece.closes or piece.chat or piece.tokens)
+        self._continues = not (piece.closes or piece.chat or piece.tokens or piece.answers)
         if piece.tokens:
             splits = self._splits_ids and piece.tokens.trained is None
         else:
@@ -236,7 +278,13 @@ class _Output:
         return starts
 
 
+def _has_ids(piece: Piece) -> bool:
+    return piece.answers.has_ids if piece.answers else piece.tokens is not None
+
+
 def _length(piece: Piece) -> int:
+    if piece.answers:
+        return piece.answers.size
     if piece.chat:
         return piece.chat.characters
     return len(piece.tokens.ids if piece.tokens else piece.text)
@@ -257,11 +305,13 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def _encoded(
-    reader: Reader, tokenizer: Tokenizer, eos_id: int | None
+    reader: Reader, tokenizer: Tokenizer, eos_id: int | None, is_scored: bool
 ) -> Iterator[tuple[list[Piece], Encoded | list[list[Document]]]]:
     """The tokenizer works on one batch while this thread stores the last and reads the next."""
 
     def encode(batch: list[Piece]) -> Encoded | list[list[Document]]:
+        if answers := [piece.answers for piece in batch if piece.answers]:
+            return encode_answers(answers, tokenizer, eos_id, is_scored)
         if chats := [piece.chat for piece in batch if piece.chat]:
             return encode_chats(chats, tokenizer, eos_id)
         return tokenizer.encode([piece.text for piece in batch], offsets=False)

@@ -7,12 +7,14 @@ document has its mask in `trained`. One of several has a record in `trees`, betw
 
 from array import array
 from bisect import bisect_right
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.documents import Document, Example
 from trainer.data.store import cache
+from trainer.data.store.columns import with_stored_columns
 
 
 class TreeWriter:
@@ -50,6 +52,10 @@ def has_trees(entry: cache.CacheEntry) -> bool:
 
 
 def read_example(entry: cache.CacheEntry, number: int) -> Example:
+    return with_stored_columns(_read_tree(entry, number), entry, number)
+
+
+def _read_tree(entry: cache.CacheEntry, number: int) -> Example:
     arrays = entry.arrays
     first, *following = arrays["starts"].read(number, number + 2).tolist()
     end = following[0] if following else arrays["tokens"].length
@@ -73,7 +79,10 @@ def first_tree(entry: cache.CacheEntry) -> Example | None:
 
 
 def truncated(example: Example, length: int) -> Example:
-    """Cut each document to `length` tokens, and leave out those with nothing left to train."""
+    """Cut each document to `length` tokens, and leave out those with nothing left to train.
+
+    Token columns stay right only if no trained token is cut.
+    """
     if max(example.lengths.tolist(), default=0) <= length:
         return example
     spans = example.spans[example.spans[:, 1] < length]
@@ -86,4 +95,11 @@ def truncated(example: Example, length: int) -> Example:
         if n:  # Sorted documents share as much as the least of the neighbours between them.
             shared[n] = min(length, example.shared[kept[n - 1] + 1 : index + 1].min())
         tails.append(example.tokens(index, int(shared[n]))[: lengths[n] - shared[n]])
-    return Example(example.numbers[kept], lengths, shared, np.concatenate(tails), spans)
+    return replace(
+        example,
+        numbers=example.numbers[kept],
+        lengths=lengths,
+        shared=shared,
+        tails=np.concatenate(tails),
+        spans=spans,
+    )
