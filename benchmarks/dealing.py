@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.turns import take_turns
 from tests.pool import Ranks
 from trainer.config.compose import compose
 from trainer.parallel.world import World
@@ -48,18 +49,13 @@ def race(world: World, overrides: list[str], steps: int) -> dict[str, float]:
     from trainer.training.dealing import Dealer
     from trainer.training.session import Session, shared_plan
 
-    sessions, seconds = {}, {False: 0.0, True: 0.0}
-    for balance in seconds:
+    sessions = {}
+    for balance in (False, True):
         config, model = preflight(compose([*overrides, f"schedule.balance={balance}"]), world.size)
         plan = shared_plan(config, model, world)
         sessions[balance] = Session(config, model, plan.layout, world)
-        sessions[balance].step(1, 1e-4)
-    for step in range(2, steps + 2):
-        for balance in (step % 2 == 0, step % 2 == 1):
-            world.barrier()
-            began = time.perf_counter()
-            sessions[balance].step(step, 1e-4)
-            seconds[balance] += max(world.all_gather(time.perf_counter() - began))
+    taken = take_turns(sessions, lambda key, step: sessions[key].step(step, 1e-4), steps, world)
+    seconds = {balance: sum(own.seconds) for balance, own in taken.items()}
 
     data, size = sessions[True].data, plan.layout.global_batch_size
     firsts, dealer = range(size, (steps + 1) * size, size), Dealer(config, model, data)

@@ -7,6 +7,7 @@ from statistics import median, quantiles
 from typing import Any
 from unittest.mock import patch
 
+from benchmarks.turns import take_turns
 from tests.pool import Ranks
 from tests.resident import status_bytes
 from trainer.config.compose import compose
@@ -29,13 +30,12 @@ def open_session(world: World, overrides: str) -> Any:
 def alternate(world: World, configs: list[str], rounds: int) -> list[list[RankStep]]:
     """Each config's steps, taken in turns after one of warm-up."""
     sessions = [open_session(world, overrides) for overrides in configs]
-    steps: list[list[RankStep]] = [[] for _ in configs]
-    for step in range(1, rounds + 2):
-        for session, own in list(zip(sessions, steps, strict=True))[:: 1 if step % 2 else -1]:
-            world.barrier()
-            session.engine.watch.laps()
-            own.append(session.step(step, 1e-4).timings.totals)
-    return [own[1:] for own in steps]
+
+    def work(session: Any, step: int) -> RankStep:
+        session.engine.watch.laps()
+        return session.step(step, 1e-4).timings.totals
+
+    return [own.results for own in take_turns(sessions, work, rounds, world).values()]
 
 
 def on_ranks(size: int, function: Callable[..., Any], *args: Any) -> list[Any]:
@@ -77,14 +77,12 @@ def recompute() -> None:
 def _cpu_time(world: World, configs: list[str]) -> list[tuple[list[float], int]]:
     """By the thread's own clock, so that four ranks on fewer cores do not blur it."""
     sessions = [open_session(world, overrides) for overrides in configs]
-    seconds: list[list[float]] = [[] for _ in configs]
-    for step in range(1, 9):
-        for session, own in zip(sessions, seconds, strict=True):
-            began = time.thread_time()
-            session.step(step, 1e-4)
-            own.append(time.thread_time() - began)
+    taken = take_turns(
+        sessions, lambda each, step: each.step(step, 1e-4), 7, clock=time.thread_time
+    )
+    seconds = [own.seconds for own in taken.values()]
     meters = [session.engine.memory for session in sessions]
-    return [(s[1:], m.peak_bytes - m.resident_bytes) for s, m in zip(seconds, meters, strict=True)]
+    return [(s, m.peak_bytes - m.resident_bytes) for s, m in zip(seconds, meters, strict=True)]
 
 
 def executor() -> None:

@@ -4,11 +4,11 @@ python -m benchmarks.experts speed|memory|learning|verify
 """
 
 import argparse
-import time
 from itertools import product
 from statistics import fmean, median
 
 from benchmarks.runs import train
+from benchmarks.turns import take_turns, time_ratios
 from tests import cases
 from tests.pool import Ranks
 from trainer.schedule.registry import NAMES
@@ -58,21 +58,19 @@ def speed() -> None:
                 own = path.removeprefix("experts.").removesuffix(".weight") + ".weight"
                 param.data.copy_(ours.own[own].data)
             layers[name] = lambda x, block=block, norm=norm: x + block(norm(x)[None])[0]
-        x, times = torch.randn(tokens, hidden, requires_grad=True), {name: [] for name in layers}
-        for number in range(_ROUNDS + 1):
-            for name in list(layers)[:: (-1) ** number]:
-                began = time.perf_counter()
-                layers[name](x).square().sum().backward()
-                times[name].append(time.perf_counter() - began)
-                context.step.collect()
+        x = torch.randn(tokens, hidden, requires_grad=True)
+
+        def work(name, _, layers=layers, x=x, context=context) -> None:
+            layers[name](x).square().sum().backward()
+            context.step.collect()
+
+        taken = take_turns(layers, work, _ROUNDS)
         torch.testing.assert_close(
             accumulator(ours.own["gate.weight"]), block.gate.weight.grad, rtol=1e-2, atol=1e-2
         )
         ratios = {
-            name: round(
-                median(a / b for a, b in zip(own[1:], times["stagewise"][1:], strict=True)), 2
-            )
-            for name, own in times.items()
+            name: round(median(time_ratios(own, taken["stagewise"])), 2)
+            for name, own in taken.items()
         }
         print(
             f"{tokens} tokens, {hidden} x {width}, {chosen} of {experts}: time over ours {ratios}"

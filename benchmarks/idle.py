@@ -14,6 +14,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.runs import emulated, train
+from benchmarks.turns import take_turns
 from tests.pool import Ranks
 from trainer.config.compose import compose
 from trainer.parallel.world import World
@@ -78,14 +79,8 @@ def race(world: World, jobs: list[list[str]]) -> list[tuple[Plan, list[float]]]:
         config, model = preflight(compose(job), world.size)
         plans.append(shared_plan(config, model, world))
         sessions.append(Session(config, model, plans[-1].layout, world))
-    seconds: list[list[float]] = [[] for _ in jobs]
-    for step in range(1, ROUNDS + 2):
-        for n in range(len(jobs))[:: (-1) ** step]:
-            world.barrier()
-            began = time.perf_counter()
-            sessions[n].step(step, 1e-4)
-            seconds[n].append(max(world.all_gather(time.perf_counter() - began)))
-    return [(plan, each[1:]) for plan, each in zip(plans, seconds, strict=True)]
+    taken = take_turns(sessions, lambda session, step: session.step(step, 1e-4), ROUNDS, world)
+    return [(plan, own.seconds) for plan, own in zip(plans, taken.values(), strict=True)]
 
 
 def under_a_budget(stages: int) -> bool:

@@ -16,6 +16,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.finetune import RECIPE, ROOT, WAYS
+from benchmarks.turns import Turns, take_turns, time_ratios
 from tests.pool import Ranks
 from tests.resident import status_bytes
 from trainer.config.compose import compose
@@ -80,21 +81,19 @@ def _published(kind: str, **sizes: Any) -> Iterator[list[str]]:
         ]
 
 
-def _race(world: World, overrides: list[str]) -> dict[str, list[tuple[float, float]]]:
+def _race(world: World, overrides: list[str]) -> dict[str, Turns]:
     from trainer.training.rate import learning_rate
 
     backends = "native", "transformers"
     sessions = {
         name: _session(world, [*overrides, f"model.backend={name}"])[0] for name in backends
     }
-    steps: dict[str, list[tuple[float, float]]] = {name: [] for name in backends}
-    for step in range(1, 13):
-        for name in backends[:: (-1) ** step]:
-            world.barrier()
-            began, config = time.perf_counter(), sessions[name].config
-            loss = sessions[name].step(step, learning_rate(config.optim, step, 12, 2)).loss
-            steps[name].append((loss, max(world.all_gather(time.perf_counter() - began))))
-    return steps
+
+    def loss(name: str, step: int) -> float:
+        session = sessions[name]
+        return session.step(step, learning_rate(session.config.optim, step, 12, 2)).loss
+
+    return take_turns(backends, loss, 11, world)
 
 
 def speed() -> None:
@@ -102,9 +101,9 @@ def speed() -> None:
     os.chdir(ROOT)
     ready(compose(overrides := [*RECIPE, *WAYS["full"]]))
     native, library = _on_ranks(2, _race, overrides)[0].values()
-    pairs = list(zip(native, library, strict=True))
-    ratios = sorted(ours[1] / theirs[1] for ours, theirs in pairs[1:])
-    print(f"The losses differ by at most {max(abs(a[0] - b[0]) for a, b in pairs):.1e}.")
+    pairs = zip(native.results, library.results, strict=True)
+    ratios = sorted(time_ratios(native, library))
+    print(f"The losses differ by at most {max(abs(a - b) for a, b in pairs):.1e}.")
     print(f"Speed over the native one: {median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f}).")
 
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from benchmarks.peers.chats import ChatShape, Words, write_chats, write_tokenizer
 from benchmarks.peers.workloads import WORKLOADS
+from benchmarks.turns import in_turn
 from tests.pool import Ranks
 from trainer.config.compose import compose
 from trainer.parallel.world import World
@@ -77,7 +78,7 @@ def race(world: World, contenders: list[str], rounds: int, cache: str) -> list[R
         pinned.append(preflight(compose([*overrides.split(), *plans[-1].pins]), world.size)[0])
     steps, predictions = [[] for _ in contenders], [[] for _ in contenders]
     for step in range(1, WARMUP_ROUNDS + rounds + 1):
-        for n in range(len(sessions))[:: 1 if step % 2 else -1]:
+        for n in in_turn(range(len(sessions)), step):
             if step > WARMUP_ROUNDS:
                 if world.rank == 0:
                     shutil.rmtree(Path(cache, "profiles"))

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.turns import take_turns, time_ratios
 from trainer.engine.startup import tune_process
 from trainer.nn import matmul
 
@@ -26,18 +27,14 @@ RULES = {
 
 def race(product, repeats: int) -> dict[str, float]:
     """Each back end's time over ours, as the median of rounds in which they take turns."""
-    seconds: dict[str, list[float]] = {name: [] for name in RULES}
-    for turn in range(ROUNDS):
-        for name in list(RULES)[:: (-1) ** turn]:
-            with patch.object(matmul, "uses_onednn", RULES[name]):
-                began = time.thread_time()
-                for _ in range(repeats):
-                    product()
-                seconds[name].append(time.thread_time() - began)
-    return {
-        name: median(theirs / ours for theirs, ours in zip(times, seconds["ours"], strict=True))
-        for name, times in seconds.items()
-    }
+
+    def work(name: str, _: int) -> None:
+        with patch.object(matmul, "uses_onednn", RULES[name]):
+            for _ in range(repeats):
+                product()
+
+    taken = take_turns(RULES, work, ROUNDS, clock=time.thread_time)
+    return {name: median(time_ratios(own, taken["ours"])) for name, own in taken.items()}
 
 
 def three_products(tokens: int, inputs: int, outputs: int) -> dict:

@@ -15,6 +15,7 @@ from benchmarks.peers.ours import Limit, Stagewise, with_cross_entropy
 from benchmarks.peers.search import SEARCHED, Search
 from benchmarks.peers.straggling import slowed
 from benchmarks.peers.with_deepspeed import WithDeepSpeed
+from benchmarks.turns import in_turn
 from trainer.config.schema import Config, LossConfig, MemoryConfig, PartitionConfig, ScheduleConfig
 from trainer.data.prepare import open_data
 from trainer.data.tree.step import lay_out
@@ -90,7 +91,7 @@ def speed(
     order, world = list(contenders), job.world
 
     def take_turns(number: int) -> None:
-        for name in order if number % 2 else reversed(order):
+        for name in in_turn(order, number):
             step_s, result = timed_step(world, contenders[name], number)
             results[name].append(result)
             times[name].append(step_s)

@@ -19,6 +19,7 @@ from benchmarks.peers.kit import Kit
 from benchmarks.peers.meters import first_step, say, timed_step
 from benchmarks.peers.with_deepspeed import WithDeepSpeed, default_bounds
 from benchmarks.peers.with_torch import WithTorch
+from benchmarks.turns import in_turn
 from trainer.config.cache import cache_dir
 from trainer.nn.batch import seed_of
 
@@ -62,7 +63,7 @@ def fastest(
     times: dict[AnySetup, list[float]] = {setup: [] for setup in heat}
     for number, margin in enumerate(_STAY_WITHIN, 2):
         if len(heat) > 1:
-            for setup in list(heat)[:: (-1) ** number]:
+            for setup in in_turn(heat, number):
                 times[setup].append(timed_step(job.world, heat[setup], number)[0])
             most_s = margin * min(median(times[setup]) for setup in heat)
             heat = {setup: heat[setup] for setup in heat if median(times[setup]) <= most_s}
