@@ -10,6 +10,8 @@ import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from tests.launch.jobs import wait_for
 from tests.needs import SSHD, require
 
@@ -39,6 +41,12 @@ class Host:
     def pids(self):
         listed = subprocess.check_output(["ip", "netns", "pids", self.namespace])
         return {int(pid) for pid in listed.split()}
+
+    def programs(self):
+        """What runs besides sshd, which keeps a process for a connection that was cut."""
+        pids = self.pids()
+        running = [p for p in psutil.process_iter(["name"]) if p.pid in pids]
+        return [p.info["name"] for p in running if not p.info["name"].startswith("sshd")]
 
     def boot(self):
         """Start the ssh server. `ip netns exec` gives it mounts of its own."""

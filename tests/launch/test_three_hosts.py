@@ -50,7 +50,7 @@ def test_the_losses_and_the_export_are_an_undisturbed_runs(launch, tmp_path):
             wait_for(lambda: any(folder.glob("checkpoints/.partial-step-*")))
             beta.set_links("down")
             assert "Going on without beta" in job.finish(0)
-            wait_for(lambda: all(len(host.pids()) == 1 for host in hosts), 30)
+            wait_for(lambda: not any(host.programs() for host in hosts), 30)
 
     rows = steps(folder)
     assert [row["step"] for row in rows] == list(range(1, STEPS + 1))
