@@ -9,7 +9,7 @@ from torch import Tensor
 from trainer.config.schema import Config
 from trainer.models.balancing import bias_rate, routing_biases
 from trainer.models.units import ModelSpec
-from trainer.nn.mixture import load_name
+from trainer.nn.routing import load_name
 
 
 class Balancer:

@@ -25,13 +25,14 @@ from trainer.engine.transport import Links
 from trainer.losses.loss import Targets
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch
-from trainer.nn.mixture import ROUTER_LOSS
+from trainer.nn.routing import ROUTER_LOSS, router_terms
 from trainer.nn.state import WeightSource
 from trainer.parallel import connecting
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
+from trainer.schedule.actions import Program
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Engine(StagedEngine):
         world.doing("connecting to its peers")
         world.connect([context.cp.group, context.ep.group], connecting.EXCHANGES)
         world.connect([tp_group, *store.groups()], connecting.SUMS)
-        if layout.batching:
+        if layout.batching or layout.slices:
             probe_for_trees(config, model, layout.batching, world.device)
         if weights and fresh:
             store.load(weights(fresh))
@@ -122,7 +123,7 @@ class Engine(StagedEngine):
         """
         watch = self.watch
         store = self.store
-        program = self.programs.training(len(batches))
+        program = self._training_program(batches)
         with self.memory.measuring(max(batch.tokens.numel() for batch in batches)):
             watch.switch("optimizer")
             store.clear_gradients()
@@ -154,12 +155,15 @@ class Engine(StagedEngine):
         router_loss = routing / terms if terms else None
         return StepResult(loss, norm, int(divisor), timings, metrics, router_loss)
 
+    def _training_program(self, batches: Sequence[Batch]) -> Program:
+        return self.programs.training(len(batches), [batch.parent for batch in batches])
+
     def _open(self, batches: Sequence[Batch]) -> int:
         """Synchronize the ranks and set the router loss's scale. Return its denominator."""
         if (weight := self._model.router_loss) is None:
             self.world.barrier()
             return 0
-        own_sequences = sum(bool(count) for batch in batches for count in batch.supervised)
+        own_sequences = sum(map(router_terms, batches))
         targets = map(Batch.host_targets, batches)
         divisor, sequences = self._totals(
             self._divisor_share(targets), own_sequences if self._is_counting_rank else 0
@@ -199,7 +203,7 @@ class Engine(StagedEngine):
         """
         self.store.clear_gradients()
         self._open(batches)
-        self._executor.run(self.programs.training(len(batches)), self._own(batches))
+        self._executor.run(self._training_program(batches), self._own(batches))
         self.store.reduce(None if is_per_replica else self.store.reduction())
         (squares,) = self._totals(self.store.squared_norm(reduced=not is_per_replica))
         self.watch.laps()

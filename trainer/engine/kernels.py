@@ -47,19 +47,21 @@ def attention_kernel(config: Config, model: ModelSpec, device: torch.device) -> 
 
 
 def probe_for_trees(
-    config: Config, model: ModelSpec, batching: Batching, device: torch.device
+    config: Config, model: ModelSpec, batching: Batching | None, device: torch.device
 ) -> None:
     """Check and build each attention kernel that a tree may ask for, so that no step waits for it.
 
     Where the heads are not known yet, a newer FlashAttention is checked at its first call.
+    Without a `batching`, the trees are slices of rows.
     """
     backend = backend_of(model)
     if device.type != "cuda" or config.train.precision != "bf16" or backend.attention_name():
         return
-    if batching.share_prefixes:
+    shares = batching is None or batching.share_prefixes or batching.slices
+    if shares:
         kernels.varlen_serves_chains(device)
     if heads := backend.attention_heads(config):
         has_window = bool(model.architecture and model.architecture.sliding_window)
-        for windowed, shared in product({False, has_window}, {False, batching.share_prefixes}):
+        for windowed, shared in product({False, has_window}, {False, shares}):
             variant = heads._replace(windowed=windowed, shared=shared)
             kernels.choice(device, torch.bfloat16, variant, packed=True)

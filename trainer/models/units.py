@@ -101,6 +101,20 @@ class ModelSpec:
         """Whether a prefix that documents have in common can be computed once."""
         return self.why_unshared is None
 
+    @property
+    def why_no_trunks(self) -> str | None:
+        """Why its microbatches cannot read each other's keys, as a clause about "it", or None.
+
+        Slices need that too.
+        """
+        if not self.backend.supports_trees:
+            return self.why_unshared
+        return self.library.why_no_trunks if self.library else None
+
+    @property
+    def can_lend(self) -> bool:
+        return self.why_no_trunks is None
+
     def boundary_bytes(self, batch: Microbatch) -> int:
         """The size of the hidden state that passes between two units."""
         sized = replace(batch, value_bytes=4) if self.fp32_hidden else batch

@@ -57,19 +57,25 @@ class Batch:
     documents: Documents | None = None  # None where each sequence is one document
     dropout_seed: tuple[int, int] | None = None  # seed and step; None turns dropout off
     global_indices: Sequence[int] = ()  # of its sequences; by default from 0 on
-    supervised: Sequence[int] = ()  # the number of targets in each sequence, or a tree's document
+    supervised: Sequence[int] = ()  # the number of targets in each row
     max_documents: int = 1  # of any replica in this microbatch, where that matters
     whole: "Batch | None" = None  # under cp, the microbatch of which this is a run of positions
     start: int = 0  # where that run starts
     host_rows: Targets | None = None  # a copy of the targets of rows
     tree: TokenTree | None = None  # on the host, and whole also under cp
     origins: Sequence[Origin] = ()  # of a tree's chains. Dropout's masks follow them
+    skipped_targets: int = 0  # of the step, which count in the divisor and are not computed
     _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
     def shares(self) -> bool:
         """Whether any chain attends to tokens before its own."""
         return self.tree is not None and bool(self.tree.depths[np.diff(self.tree.edges) > 0].any())
+
+    @property
+    def parent(self) -> int:
+        """The nearest trunk whose backward must wait for this microbatch's, or -1."""
+        return -1 if self.tree is None else self.tree.parent
 
     def derived(self, make: Callable[..., T], *args: Hashable) -> T:
         """`make(tree, device, *args)`, which is called once for all the units that ask for it."""
@@ -182,14 +188,12 @@ def tree_batch(
     columns = to_device(np.stack([tree.tokens, tree.labels, tree.positions])[:, None], device)
     edges = np.unique(np.append(tree.edges, len(tree))).astype(np.int32)
     chains = tree.origins.sequences, tree.origins.offsets + tree.depths, np.diff(tree.edges)
-    supervised = np.bincount(tree.spans[:, 0], np.diff(tree.spans[:, 1:])[:, 0], tree.documents)
     return Batch(
         tokens=columns[0],
         labels=columns[1],
         positions=columns[2],
         documents=Documents(np.diff(edges).tolist(), to_device(edges, device)),
         dropout_seed=dropout_seed,
-        supervised=supervised.astype(int).tolist(),
         tree=tree,
         origins=[Origin(*chain) for chain in np.column_stack(chains).tolist() if chain[2]],
     )

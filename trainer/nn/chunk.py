@@ -11,6 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from trainer.models.units import ModelSpec, Recompute
 from trainer.nn.attention.kernels import cudnn_if_whole
 from trainer.nn.batch import Batch
+from trainer.nn.lending import Loan
 from trainer.nn.step import Collected, StepContext
 
 Finished = Callable[[range], None]  # is told of units whose weight gradients have been added
@@ -41,6 +42,7 @@ class Stash(NamedTuple):
     segments: list[_Stashed]
     metrics: list[tuple[str, Tensor]]  # those that the forward recorded
     sums: list[tuple[str, Tensor]]
+    loans: list[Loan]
     finished: Finished | None
 
 
@@ -55,6 +57,7 @@ class Chunk:
     ) -> None:
         self._step = step
         self._modules = modules
+        self._awaiting_readers: list[Loan] = []  # of forwards that have no backward
         self._segments = [
             _Part(s, 0 < s.start < len(model.units) - 1 and recompute[s.start] == "full")
             for s in model.segments(units, recompute)
@@ -69,7 +72,7 @@ class Chunk:
         self, x: Tensor, batch: Batch, finished: Finished | None = None
     ) -> tuple[Tensor, Stash]:
         """With `finished`, each segment gets a graph of its own, so that it can be reported."""
-        stash = Stash([], [], [], finished)
+        stash = Stash([], [], [], [], finished)
         for units, recomputed in self._segments if finished else self._parts:
             x = x.detach().requires_grad_(x.is_floating_point())
             with torch.set_grad_enabled(torch.is_grad_enabled() and not recomputed):
@@ -78,11 +81,21 @@ class Chunk:
             stash.segments.append(_Stashed(units, x, *saved))
             stash.metrics.extend(found.metrics)
             stash.sums.extend(found.sums)
+            stash.loans.extend(found.loans)
             x = y
+        if batch.tree is not None and not torch.is_grad_enabled():
+            self._close_read(stash.loans, batch.tree.number)
         return x.detach(), stash
+
+    def _close_read(self, new: list[Loan], microbatch: int) -> None:
+        """Without a backward, a loan ends with its last reader's forward."""
+        loans = self._awaiting_readers + new
+        self._step.close(loan for loan in loans if loan.last_reader <= microbatch)
+        self._awaiting_readers = [loan for loan in loans if loan.last_reader > microbatch]
 
     def backward(self, stash: Stash, grad: Tensor | None, batch: Batch) -> Tensor | None:
         """Return the gradient of the chunk's input, and free the stash along the way."""
+        self._step.close(stash.loans)
         while stash.segments:
             units, x, roots, kept = stash.segments.pop()
             if roots is None:

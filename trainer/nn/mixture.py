@@ -1,4 +1,4 @@
-"""Takes tokens to their experts and back, and tallies what balancing them needs.
+"""Takes tokens to their experts and back.
 
 A *row* is one token on its way through one expert. No row is dropped, and none is added as padding.
 """
@@ -8,18 +8,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.data.tree.microbatch import TokenTree
 from trainer.nn import grouped
-from trainer.nn.batch import Batch, to_device
+from trainer.nn.batch import Batch
 from trainer.nn.grouped import Groups
 from trainer.nn.unit import RankContext
 from trainer.parallel.exchange import Splits
-
-ROUTER_LOSS = "router_loss"  # the name of its tally; the others are named after their units
 
 
 class _Order(NamedTuple):
@@ -113,97 +109,6 @@ def _route(
 def padding_of(context: RankContext, batch: Batch) -> Tensor:
     """Whether each of this rank's tokens only fills its sequence or its tree up."""
     return ~context.tp.own_tokens(batch.own((batch.whole or batch).unpadded))
-
-
-def load_name(bias: str) -> str:
-    """The name of the tally by which a routing bias moves."""
-    return f"load.{bias}"
-
-
-def add_load(context: RankContext, batch: Batch, bias: str, choices: Tensor, experts: int) -> None:
-    """Tally how many tokens choose each expert. A shared token counts in each of its documents."""
-    if batch.tree is None:
-        weights = (~padding_of(context, batch)).long()
-    else:
-        first, end = _own_ranges(context, batch)
-        weights = end - first
-    weights = weights[:, None].expand_as(choices).flatten()
-    load = weights.new_zeros(experts).scatter_add_(0, choices.flatten(), weights)
-    context.step.accumulate(load_name(bias), load)
-
-
-def add_router_loss(context: RankContext, batch: Batch, probs: Tensor, choices: Tensor) -> None:
-    """Add E times the sum over experts of their frequency and mean probability.
-
-    That is one term for each sequence, or for each document of a tree. Both tensors have a row for
-    each of this rank's tokens. The loss is linear in the probabilities, so the ranks that share a
-    microbatch need to share only their counts.
-    """
-    step = context.step
-    factors_of = _sequence_factors if batch.tree is None else _document_factors
-    factors = factors_of(context, batch, choices, probs.shape[1])
-    loss = ((probs if step.router_scale else probs.detach()) * factors).sum()
-    step.accumulate(ROUTER_LOSS, loss)
-    if step.router_scale:
-        step.add_loss(loss * step.router_scale)
-
-
-def _sequence_factors(context: RankContext, batch: Batch, choices: Tensor, experts: int) -> Tensor:
-    unpadded = (batch.whole or batch).unpadded
-    sequences = torch.arange(len(unpadded), device=choices.device)[:, None].expand_as(unpadded)
-    counted, sequence = (context.tp.own_tokens(batch.own(t)) for t in (unpadded, sequences))
-
-    def count() -> Tensor:
-        places = sequence[:, None] * experts + choices
-        ones = counted[:, None].expand_as(choices)
-        counts = choices.new_zeros(len(unpadded) * experts)
-        counts.scatter_add_(0, places.flatten(), ones.flatten().long())
-        _sum_over_microbatch(context, counts)
-        return counts.view(-1, experts) * experts / unpadded.sum(1, True).clamp(min=1).square()
-
-    return context.step.cache_for_recompute(count)[sequence] * counted[:, None]
-
-
-def _document_factors(context: RankContext, batch: Batch, choices: Tensor, experts: int) -> Tensor:
-    """A token's factors are the sum of its documents', which are neighbours.
-
-    So a choice is counted where its range of documents begins and taken back where that ends, and
-    a token's factors are the difference of two running sums. A rounding token's range is empty.
-    """
-    assert batch.tree is not None
-    places = batch.tree.documents + 1
-    first, end = _own_ranges(context, batch)
-
-    def running_sums() -> Tensor:
-        changes = choices.new_zeros(places * experts)
-        ones = torch.ones_like(choices).flatten()
-        for edge, change in (first, ones), (end, -ones):
-            changes.scatter_add_(0, (edge[:, None] * experts + choices).flatten(), change)
-        _sum_over_microbatch(context, changes)
-        counts = changes.view(places, experts).cumsum(0).double()
-        lengths = counts.sum(1, keepdim=True) / choices.shape[1]
-        factors = counts * experts / lengths.clamp(min=1).square()
-        # In fp32, the factors of short documents would swallow those of long ones.
-        return factors.cumsum(0) - factors
-
-    sums = context.step.cache_for_recompute(running_sums)
-    return sums[end].sub_(sums[first]).float()
-
-
-def _own_ranges(context: RankContext, batch: Batch) -> list[Tensor]:
-    """For each of this rank's tokens, its first document and the one after its last."""
-    return [context.tp.own_tokens(batch.own(edge)) for edge in batch.derived(_document_ranges)]
-
-
-def _document_ranges(tree: TokenTree, device: torch.device) -> Tensor:
-    return to_device(tree.document_ranges[:, None], device)
-
-
-def _sum_over_microbatch(context: RankContext, counts: Tensor) -> None:
-    for use, group in ("tp", context.tp.group), ("cp", context.cp.group):
-        if group is not None:
-            with context.step.watch.aside("tp" if use == "tp" else "cp"):
-                dist.all_reduce(counts, group=group)
 
 
 def _sum_by_token(rows: Tensor, order: _Order, tokens: int, weights: Tensor | None) -> Tensor:

@@ -1,15 +1,17 @@
 """What a running unit may do beside returning its hidden state."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from trainer.config.schema import LossConfig
+from trainer.data.tree.microbatch import TokenTree
 from trainer.losses.registry import loss_of
 from trainer.nn.batch import Batch
+from trainer.nn.lending import Borrow, Loan, TakeUp
 from trainer.parallel.stopwatch import Stopwatch
 
 Job = Callable[[], None]
@@ -21,6 +23,7 @@ class Collected(NamedTuple):
     metrics: list[tuple[str, Tensor]]
     sums: list[tuple[str, Tensor]]
     kept: list[Any]  # the results of `cache_for_recompute`
+    loans: list[Loan]
 
 
 class StepContext:
@@ -31,7 +34,8 @@ class StepContext:
         self.choices: list[tuple[str, Batch, Tensor]] | None = None  # `verify` gives it a list
         self._deferred: list[Job] | None = None
         self._replayed: deque[Any] = deque()
-        self._collected = Collected([], [], [], [])
+        self._loans: dict[tuple[TokenTree, Hashable], Loan] = {}
+        self._collected = Collected([], [], [], [], [])
 
     @property
     def defers(self) -> bool:
@@ -71,6 +75,38 @@ class StepContext:
         self._collected.kept.append(result := compute())
         return result
 
+    def lend(self, batch: Batch, name: Hashable, *tensors: Tensor) -> None:
+        """Keep tensors for the microbatch's descendants, if it has any, under a name that is
+        unique on the rank. Its backward takes up their gradients, which are summed in fp32."""
+        tree = batch.tree
+        if tree is None or not tree.lends:
+            return
+
+        def opened() -> Loan:
+            loan = Loan(tree, name, tensors)
+            self._loans[loan.key] = loan
+            self._collected.loans.append(loan)
+            return loan
+
+        loan = self.cache_for_recompute(opened)
+        if any(tensor.requires_grad for tensor in tensors):
+            self.add_loss(TakeUp.apply(loan, *tensors))
+
+    def borrow(self, batch: Batch, name: Hashable, *like: Tensor) -> list[tuple[Tensor, ...]]:
+        """Return what each of the tree's ancestors has lent under this name.
+
+        It needs a gradient if one of `like` does. So borrowing puts no frozen layer into the
+        backward, whose collectives other replicas would not run.
+        """
+        ancestors = batch.tree.ancestors if batch.tree is not None else ()
+        return [Borrow.apply(self._loans[each.tree, name], *like) for each in ancestors]
+
+    def close(self, loans: Iterable[Loan]) -> None:
+        """Free lent tensors that nothing will read again."""
+        for loan in loans:
+            self._loans.pop(loan.key, None)
+            loan.tensors = None
+
     def replay(self, kept: Sequence[Any]) -> None:
         self._replayed = deque(kept)
 
@@ -85,5 +121,5 @@ class StepContext:
     def collect(self) -> Collected:
         """What units have added and recorded since the last call."""
         collected = self._collected
-        self._collected = Collected([], [], [], [])
+        self._collected = Collected([], [], [], [], [])
         return collected

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ import torch
 
 from trainer.config.mesh import Coordinates
 from trainer.config.schema import Config
-from trainer.data.sequences import IGNORED, Dataset, Sequences
+from trainer.data.sequences import IGNORED, Dataset
 from trainer.data.tree.batching import Batching
+from trainer.data.tree.microbatch import TokenTree
+from trainer.data.tree.rows import row_slices, unpadded_lengths
 from trainer.data.tree.step import lay_out
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch, microbatches, tree_batch
@@ -110,25 +113,32 @@ def _row_share(layout: Layout, rows: Dealt, count: int) -> Share:
         sequences = sequences._replace(labels=labels)
     indices = rows.global_indices.tolist()
 
-    def batches(device: torch.device, dropout_seed: DropoutSeed) -> list[Batch]:
-        return microbatches(sequences, layout.micro_batch_size, device, dropout_seed, indices)
-
     load = ReplicaLoad(
         microbatches=len(indices) // layout.micro_batch_size,
-        document_tokens=_unpadded_tokens(sequences),
+        document_tokens=int(unpadded_lengths(sequences).sum()),
         computed_tokens=sequences.tokens.size,
         trained_tokens=int(np.count_nonzero(sequences.labels != IGNORED)),
         microbatch_costs=rows.microbatch_costs,
     )
+    if layout.slices:
+        costs = tuple(cost for cost in rows.microbatch_costs for _ in layout.slices)
+        trees = row_slices(sequences, layout.slices, indices)
+        return _tree_share(trees, replace(load, microbatches=len(trees), microbatch_costs=costs))
+
+    def batches(device: torch.device, dropout_seed: DropoutSeed) -> list[Batch]:
+        return microbatches(sequences, layout.micro_batch_size, device, dropout_seed, indices)
+
     return Share(batches, load)
 
 
-def _unpadded_tokens(sequences: Sequences) -> int:
-    """Count all but the zeros that fill a row up, and the rows that have no target."""
-    is_target = sequences.labels != IGNORED
-    is_used = is_target | (sequences.tokens != 0)
-    lengths = is_used.shape[1] - is_used[:, ::-1].argmax(axis=1)
-    return int(lengths[is_target.any(axis=1)].sum())
+def _tree_share(trees: list[TokenTree], load: ReplicaLoad) -> Share:
+    for tree in trees:  # these are cached, which takes this work off the thread that trains
+        _ = tree.labels, tree.positions
+
+    def batches(device: torch.device, dropout_seed: DropoutSeed) -> list[Batch]:
+        return [tree_batch(tree, device, dropout_seed) for tree in trees]
+
+    return Share(batches, replace(load, parents=tuple(tree.parent for tree in trees)))
 
 
 class TreeFeed(Feed):
@@ -139,14 +149,9 @@ class TreeFeed(Feed):
         replica = self._replica
         step = lay_out(self._data.read_examples(first, count), batching, layout.mesh.dp)
         trees = step.microbatches(replica)
-        for tree in trees:  # these are cached, which takes this work off the thread that trains
-            _ = tree.labels, tree.positions
-            if self._stage == layout.schedule.placement[-1]:  # only the head reads columns
+        if self._stage == layout.schedule.placement[-1]:  # only the head reads columns
+            for tree in trees:
                 _ = tree.targets.columns
-
-        def batches(device: torch.device, dropout_seed: DropoutSeed) -> list[Batch]:
-            return [tree_batch(tree, device, dropout_seed) for tree in trees]
-
         sizes = sizes_of(step)[:, replica].T
         costs = sizes @ [1, batching.pair_cost, batching.target_cost]
         load = ReplicaLoad(
@@ -157,7 +162,7 @@ class TreeFeed(Feed):
             microbatch_costs=tuple(costs.tolist()),
             microbatch_sizes=sizes.tolist(),
         )
-        return Share(batches, load)
+        return _tree_share(trees, load)
 
     def probe(self, layout: Layout) -> Probe:
         return Probe(max(1, layout.global_batch_size // _PROBED_SHARE), is_per_replica=False)
@@ -170,9 +175,11 @@ class TreeFeed(Feed):
         """Chats may be held out of a run on text. They get microbatches as long as its own."""
         return Batching(
             microbatches=1,
-            max_tokens=layout.micro_batch_size * self._config.data.seq_len,
+            max_tokens=max(layout.slices or [layout.micro_batch_size * self._config.data.seq_len]),
             length_multiple=_ROUNDING * layout.mesh.cp * layout.mesh.tp,
             share_prefixes=self._config.schedule.share_prefixes and self._model.can_share,
+            open_trunks=layout.schedule.lead.trunks,
+            slices=bool(layout.slices),
         )
 
 

@@ -21,7 +21,7 @@ from trainer.models.units import ModelSpec, Recompute
 from trainer.nn.batch import Batch, microbatches, tree_batch
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import attach_accumulator, lay_end_to_end
-from trainer.nn.unit import RankContext, unit_class
+from trainer.nn.unit import RankContext, Unit, unit_class
 from trainer.optimizers import ParamGroup, Update, optimizer_of
 from trainer.parallel.stopwatch import COLLECTIVES, Stopwatch
 from trainer.parallel.tensor import TensorParallel
@@ -93,6 +93,8 @@ def measure(
         if param.requires_grad and "accumulator" not in vars(param):
             attach_accumulator(param, torch.zeros_like(param, dtype=torch.float32))
     batches = {size: _batch(model, size, contents, device).part(mesh.cp, 0) for size in sizes}
+    for batch in batches.values():
+        _run_trunks(model, modules, context, batch, mesh.cp)
 
     state_bytes = 16 * sum(param.numel for param in model.params.values()) // (mesh.pp * mesh.tp)
     ballast = torch.zeros(0 if device.type == "cuda" else min(state_bytes, _CACHE_BYTES) // 4)
@@ -139,6 +141,25 @@ def _batch(model: ModelSpec, size: float, contents: Contents, device: torch.devi
     tokens = rng.integers(vocab, size=(rows, len(contents)))
     sequences = Sequences(tokens, tokens, np.tile(contents, (rows, 1)))
     return microbatches(sequences, rows, device, dropout_seed=(0, 0))[0]
+
+
+@torch.no_grad()
+def _run_trunks(
+    model: ModelSpec, modules: dict[int, Unit], context: RankContext, batch: Batch, cp: int
+) -> None:
+    """Have the microbatch's trunks lend what it borrows. That then stays for all rounds."""
+    if batch.tree is None:
+        return
+    needed = [each.tree for each in batch.tree.ancestors]
+    for trunk in needed:
+        needed += [each.tree for each in trunk.ancestors if each.tree not in needed]
+    modes: list[Recompute] = ["none"] * len(model.units)
+    chunks = [Chunk(model, modes, modules, range(n, n + 1), context.step) for n in modules]
+    for trunk in sorted(needed, key=lambda trunk: trunk.number):
+        own = tree_batch(trunk, context.device, batch.dropout_seed).part(cp, 0)
+        x = own.tokens
+        for chunk in chunks[:-1]:
+            x = chunk.forward(x, own)[0]
 
 
 def _round(

@@ -70,6 +70,7 @@ class _Wanted(NamedTuple):
     sequences: int
     global_batch_size: int
     batching: Batching | None
+    slices: tuple[int, ...]
 
 
 class _Prefetch(NamedTuple):
@@ -125,7 +126,7 @@ class Session:
         layout = self.layout
         size = layout.global_batch_size
         count = size if end is None else min(size, end - first)
-        wanted = _Wanted(first, count, size, layout.batching)
+        wanted = _Wanted(first, count, size, layout.batching, layout.slices)
         read = partial(_read, self._feed, layout, self.engine.programs)
         ahead = self._ahead
         share = ahead.share.result() if ahead and ahead.wanted == wanted else read(wanted)
@@ -173,5 +174,5 @@ class Session:
 def _read(feed: Feed, layout: Layout, programs: Programs, wanted: _Wanted) -> Share:
     """Read a share and build its program, so that a step which was read ahead waits for neither."""
     share = feed.training(layout, wanted.first, wanted.sequences)
-    programs.training(share.load.microbatches)
+    programs.training(share.load.microbatches, share.load.parents)
     return share

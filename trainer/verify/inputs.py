@@ -113,5 +113,10 @@ def _paths(batch: Batch, shape: torch.Size) -> Iterator[tuple[int, int, Tensor]]
         return
     origins = batch.tree.origins
     for n, path in enumerate(batch.tree.paths):
-        tokens = torch.cat([torch.arange(*run) for run in path])
-        yield int(origins.sequences[n]), int(origins.offsets[n]), tokens
+        if path:
+            tokens = torch.cat([torch.arange(*run) for run in path])
+            yield (
+                int(origins.sequences[n]),
+                int(origins.offsets[n] + batch.tree.borrowed[n]),
+                tokens,
+            )

@@ -11,6 +11,7 @@ from trainer.backends.native.rope import FusedRotate, Rotary
 from trainer.models.blocks.attention import AttentionBlock
 from trainer.models.units import UnitSpec
 from trainer.nn.attention.kernels import fused, unfused
+from trainer.nn.attention.keys import exchange_past
 from trainer.nn.batch import Batch
 from trainer.nn.linear import Rebuild
 from trainer.nn.norm import rms_norm
@@ -71,7 +72,8 @@ class Attention(ResidualUnit):
         return q, k, v
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> tuple[Tensor, Rebuild]:
-        inputs = q, k, v, batch, self.block.window
+        past = exchange_past(self.context.step, batch, self.name, k, v)
+        inputs = q, k, v, batch, self.block.window, past
         if self.block.stream.fused:
             runs = fused(*inputs)
             joined = partial(torch.cat, runs)  # the kernel has stashed the runs already

@@ -9,8 +9,9 @@ from trainer.models.blocks.experts import ExpertsBlock
 from trainer.nn.batch import Batch
 from trainer.nn.grouped import GroupedLinear, Groups
 from trainer.nn.linear import Linear, Projections, projections
-from trainer.nn.mixture import add_router_loss, mix, padding_of
+from trainer.nn.mixture import mix, padding_of
 from trainer.nn.residual import StreamUnit
+from trainer.nn.routing import add_router_loss
 
 
 class _Router(Linear):
@@ -38,7 +39,7 @@ class Experts(StreamUnit):
             lambda: probs.detach().topk(block.per_token).indices
         )
         context.step.record_routing(self.name, batch, choices)
-        add_router_loss(context, batch, probs, choices)
+        add_router_loss(context, self.name, batch, probs, choices)
         weights = probs.gather(1, choices)
         if block.normalize:
             weights = weights / weights.sum(1, keepdim=True)

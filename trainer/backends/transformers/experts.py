@@ -16,7 +16,8 @@ from trainer.models.blocks.residual import Adapters
 from trainer.nn.batch import Batch
 from trainer.nn.grouped import GroupedLinear, Groups
 from trainer.nn.linear import projections
-from trainer.nn.mixture import add_load, add_router_loss, mix, padding_of
+from trainer.nn.mixture import mix, padding_of
+from trainer.nn.routing import add_load, add_router_loss
 from trainer.nn.unit import RankContext
 
 _NAME = "stagewise"
@@ -156,6 +157,6 @@ class SparseLayer:
             add_load(context, batch, self._names[path], torch.cat(parts), experts)
         if self._logits:
             probs = torch.cat(self._logits).softmax(1, dtype=torch.float32)
-            add_router_loss(context, batch, probs, torch.cat(self._choices))
+            add_router_loss(context, self._name, batch, probs, torch.cat(self._choices))
         self._forget()
         return served

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainer.backends.transformers.experts import SparseLayer, call_experts
 from trainer.backends.transformers.mixing import attention
+from trainer.backends.transformers.mixing.running import RUNNING, Running
 from trainer.backends.transformers.mixtures import mixtures_in
 from trainer.backends.transformers.quantized import stashing_packed, with_values
 from trainer.backends.transformers.skeleton import layers_of, skeleton, stored_tensors, token_logits
@@ -92,6 +94,7 @@ class Split:
     def __init__(self, model: LibraryModel, context: RankContext) -> None:
         self.model = model
         self._device = context.device
+        self._step = context.step
         self.module = skeleton(json.loads(model.settings), model.attention, context.dtype)
         self.layers = layers_of(self.module)
         self.products = Products(context)
@@ -193,8 +196,14 @@ class Split:
             self.run(batch, note)
         return calls
 
-    def layer(self, index: int, hidden: Tensor, call: Call, sparse: SparseLayer | None) -> Tensor:
+    def layer(
+        self, index: int, hidden: Tensor, batch: Batch, call: Call, sparse: SparseLayer | None
+    ) -> Tensor:
         self.products.sparse = sparse
-        with stashing_packed() if self.products.quantized else nullcontext(), self.products:
-            result = self._forwards[index](hidden, *call.args, **call.kwargs)
+        token = RUNNING.set(Running(self._step, batch, ((index, n) for n in count())))
+        try:
+            with stashing_packed() if self.products.quantized else nullcontext(), self.products:
+                result = self._forwards[index](hidden, *call.args, **call.kwargs)
+        finally:
+            RUNNING.reset(token)
         return result if isinstance(result, Tensor) else result[0]

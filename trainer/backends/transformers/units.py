@@ -100,7 +100,7 @@ class LibraryUnit(Unit):
                 hidden = states[n].view(*part.tokens.shape, *model.state)
                 if self.sparse:
                     self.sparse.begin_call(batch, offset, part.tokens.numel())
-                y = split.layer(self.index, hidden, calls[n][self.index], self.sparse)
+                y = split.layer(self.index, hidden, part, calls[n][self.index], self.sparse)
             results.append(y.reshape(part.tokens.numel(), -1).to(self.hidden_dtype))
         if self.sparse:
             served = self.sparse.end_microbatch(batch, len(places))

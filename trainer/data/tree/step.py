@@ -1,7 +1,8 @@
 """A whole step's layout. It follows from the data and the plan, so the ranks need not talk."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from trainer.data.documents import Counts, Example
 from trainer.data.tree import order
 from trainer.data.tree.batching import Batching
 from trainer.data.tree.cutting import RunSizes, even_runs, fewest_runs
-from trainer.data.tree.microbatch import Origins, TokenTree
+from trainer.data.tree.microbatch import Ancestor, Origins, TokenTree
+from trainer.data.tree.trunks import Cuts, Pieces, cut_with_trunks
 
 
 def _prefix_pairs(nodes: Counts, window: int | None = None) -> Counts:
@@ -66,10 +68,13 @@ class StepTree:
         """What one microbatch of the whole step would compute."""
         return int((self.nodes - self.shared).sum())
 
-    def run_sizes(self, whole: np.ndarray, added: np.ndarray) -> RunSizes:
-        """Given each document's sizes, return those of the runs from one opener to another."""
+    def piece_sizes(self, whole: np.ndarray, added: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Given each document's sizes, return those of the pieces from one opener to the next."""
         joined = np.add.reduceat(added, self.openers)
-        return RunSizes(joined + (whole - added)[self.openers], joined)
+        return joined + (whole - added)[self.openers], joined
+
+    def run_sizes(self, whole: np.ndarray, added: np.ndarray) -> RunSizes:
+        return RunSizes(*self.piece_sizes(whole, added))
 
 
 def _origins(sequences: Counts, examples: Counts, numbers: Counts, lengths: Counts) -> Origins:
@@ -79,6 +84,52 @@ def _origins(sequences: Counts, examples: Counts, numbers: Counts, lengths: Coun
     totals = np.bincount(sequences, lengths).astype(np.int64)
     offsets = starts - (np.cumsum(totals) - totals)[sequences]
     return Origins(sequences, offsets, examples, numbers)
+
+
+def _cuts_apart(tree: StepTree, batching: Batching, replicas: int) -> Cuts:
+    """Without trunks, each microbatch computes its first document whole."""
+    depths = np.where(tree.shared >= batching.min_shared, tree.shared, 0)
+    limits = []
+    count = batching.microbatches
+    if batching.token_limit:
+        limits = [(tree.run_sizes(tree.nodes, tree.nodes - depths), float(batching.token_limit))]
+        count = batching.count_for(-(-(len(fewest_runs(limits)) - 1) // replicas))
+    whole = _cost(tree.nodes, batching) + batching.target_cost * tree.targets
+    costs = tree.run_sizes(whole, whole - _cost(depths, batching))
+    runs = even_runs(costs, count * replicas, limits)
+    edges = np.append(tree.openers, len(depths))[runs]
+    depths[edges[:-1]] = 0
+    shares = -(-np.arange(replicas + 1) * (len(edges) - 1) // replicas)
+    slots = np.minimum(shares[:-1, None] + np.arange(count + 1), shares[1:, None])
+    parents = np.full((replicas, count), -1)
+    return Cuts(depths, edges[slots], np.zeros_like(slots), parents, [[()] * count] * replicas)
+
+
+def _cuts_with_trunks(tree: StepTree, batching: Batching, replicas: int) -> Cuts:
+    openers = tree.openers
+    shared = tree.shared.copy()
+    last_cuts = tree.nodes[openers] - 1
+    if batching.whole_examples:  # no trunk may hold a token that the example trains
+        first_spans = np.searchsorted(tree.spans[:, 0], openers)
+        last_cuts = np.minimum(last_cuts, np.minimum.reduceat(tree.spans[:, 1], first_spans))
+        shared[openers] = np.minimum(shared[openers], last_cuts)
+    depths = np.where(shared >= batching.min_shared, shared, 0)
+    untrained = tree.nodes - tree.targets
+    whole = _cost(tree.nodes, batching) + batching.target_cost * tree.targets
+    before = _cost(depths, batching) + batching.target_cost * np.maximum(depths - untrained, 0)
+    inner = depths.copy()
+    inner[openers] = tree.nodes[openers]
+    pieces = Pieces(
+        shared=depths[openers],
+        forks=np.minimum.reduceat(inner, openers),
+        tokens=tree.piece_sizes(tree.nodes, tree.nodes - depths),
+        costs=tree.piece_sizes(whole, whole - before),
+        untrained=untrained[openers],
+        last_cuts=last_cuts * batching.slices,
+    )
+    cuts = cut_with_trunks(pieces, batching, replicas)
+    depths[openers] = cuts.depths
+    return cuts._replace(depths=depths, edges=np.append(openers, len(depths))[cuts.edges])
 
 
 class StepLayout:
@@ -91,81 +142,167 @@ class StepLayout:
     def __init__(self, tree: StepTree, batching: Batching, replicas: int) -> None:
         self.tree = tree
         self._multiple = batching.length_multiple
-        depths = np.where(tree.shared >= batching.min_shared, tree.shared, 0)
-        limits = []
-        self.count = batching.microbatches
-        if batching.max_tokens:
-            rounded_down = batching.max_tokens // self._multiple * self._multiple
-            limits = [(tree.run_sizes(tree.nodes, tree.nodes - depths), float(rounded_down))]
-            needed = -(-(len(fewest_runs(limits)) - 1) // replicas)
-            self.count = _round_up(max(self.count, needed), batching.count_multiple)
-        whole = _cost(tree.nodes, batching) + batching.target_cost * tree.targets
-        costs = tree.run_sizes(whole, whole - _cost(depths, batching))
-        runs = even_runs(costs, self.count * replicas, limits)
-        edges = np.append(tree.openers, len(depths))[runs]
-        depths[edges[:-1]] = 0
-        self._depths = depths
-        shares = -(-np.arange(replicas + 1) * (len(edges) - 1) // replicas)
-        slots = np.minimum(shares[:-1, None] + np.arange(self.count + 1), shares[1:, None])
-        self._edges = edges[slots]
+        has_trunks = batching.open_trunks and len(tree.nodes)
+        cuts = (_cuts_with_trunks if has_trunks else _cuts_apart)(tree, batching, replicas)
+        self.count = cuts.parents.shape[1]
+        self.parents = cuts.parents  # the nearest trunk that each microbatch waits for, or -1
+        self._depths = cuts.depths
+        self._edges = cuts.edges
+        self._reaches = cuts.reaches
+        # Where each cut lies in its document, and where that document's chain begins.
+        self._chain_starts = np.append(cuts.depths, 0)[cuts.edges]
+        self._cut_positions = self._chain_starts + cuts.into
 
     def _sums(self, values: Counts) -> Counts:
+        """Sum over the documents that end in each microbatch."""
         return np.diff(np.append(0, np.cumsum(values))[self._edges])
+
+    def _own(self, size: Callable[[Counts], Counts]) -> Counts:
+        """Sum over each microbatch's nodes, given the `size` of a document's first so many."""
+        cut_off = size(self._cut_positions) - size(self._chain_starts)
+        return self._sums(size(self.tree.nodes) - size(self._depths)) + np.diff(cut_off)
 
     @cached_property
     def tokens(self) -> Counts:
         """Those that go through the layers, with the rounding."""
-        nodes = self._sums(self.tree.nodes - self._depths)
+        nodes = self._own(lambda nodes: nodes)
         return -(-np.maximum(nodes, 1) // self._multiple) * self._multiple
 
     @cached_property
     def documents(self) -> Counts:
-        return np.diff(self._edges)
+        """A sliced document counts in each of its slices."""
+        return np.diff(self._edges) + self._is_sliced
+
+    @property
+    def _is_sliced(self) -> np.ndarray:
+        """Whether each microbatch ends inside a document."""
+        return (self._cut_positions > self._chain_starts)[:, 1:]
 
     @cached_property
     def document_tokens(self) -> Counts:
-        """A shared token counts in each of its documents. These are also the keys of all paths."""
+        """A shared token counts in each of its documents, and a document where it ends."""
         return self._sums(self.tree.nodes)
 
     @cached_property
+    def keys(self) -> Counts:
+        """The keys of all chains' paths, with the borrowed ones."""
+        return self.document_tokens + self._cut_positions[:, 1:] * self._is_sliced
+
+    @cached_property
     def trained_tokens(self) -> Counts:
-        """A shared target counts in each document that trains it, and the head computes it once."""
+        """The targets, counted as `document_tokens` are. The head computes a shared one once."""
         return self._sums(self.tree.targets)
+
+    @cached_property
+    def targets(self) -> Counts:
+        """The rows of the head, but for nodes that only a later document than their own trains."""
+        owners, firsts, ends = self.tree.spans.T
+        chains = self.tree.nodes - self._depths
+        chain_edges = np.append(0, np.cumsum(chains))
+        lengths = np.maximum(ends - np.maximum(firsts, self._depths[owners]), 0)
+        stops = chain_edges[owners] + np.maximum(ends - self._depths[owners], 0)
+        cuts = chain_edges[self._edges] + self._cut_positions - self._chain_starts
+        spans = np.searchsorted(stops, cuts, "right")
+        begun = np.maximum(cuts - np.append(stops - lengths, chain_edges[-1])[spans], 0)
+        return np.diff(np.append(0, np.cumsum(lengths))[spans] + begun)
 
     def pairs(self, window: int | None = None) -> Counts:
         """Count the pairs of a query and a key that it sees."""
-        whole = _prefix_pairs(self.tree.nodes, window)
-        return self._sums(whole - _prefix_pairs(self._depths, window))
+        return self._own(partial(_prefix_pairs, window=window))
+
+    @cached_property
+    def borrowed_tokens(self) -> Counts:
+        """The length of each microbatch's past."""
+        return np.array([[max(reach, default=0) for reach in own] for own in self._reaches])
+
+    @cached_property
+    def lent_tokens(self) -> Counts:
+        """What each trunk keeps for its descendants."""
+        lent = np.zeros_like(self.parents)
+        for replica, own in enumerate(lent):
+            for lenders in self._lenders(replica):
+                for number, nodes in lenders:
+                    own[number] = max(own[number], nodes)
+        return lent
+
+    def _lenders(self, replica: int) -> list[list[tuple[int, int]]]:
+        """For each microbatch, the trunks that hold its past, each with its number of nodes."""
+        found = []
+        trunks: list[int] = []
+        for number, reach in enumerate(self._reaches[replica]):
+            del trunks[len(reach) :]
+            held = zip(trunks, pairwise((0, *reach)), strict=True)
+            found.append([(trunk, stop - start) for trunk, (start, stop) in held if start < stop])
+            trunks.append(number)
+        return found
 
     def microbatches(self, replica: int) -> list[TokenTree]:
-        edges = self._edges[replica].tolist()
-        lengths = self.tokens[replica].tolist()
-        return [self._microbatch(edges[n], edges[n + 1], size) for n, size in enumerate(lengths)]
+        lenders = self._lenders(replica)
+        last_readers = {trunk: number for number, own in enumerate(lenders) for trunk, _ in own}
+        trees: list[TokenTree] = []
+        for number, own in enumerate(lenders):
+            ancestors = tuple(Ancestor(trees[trunk], nodes) for trunk, nodes in own)
+            trees.append(self._microbatch(replica, number, last_readers.get(number, -1), ancestors))
+        return trees
 
-    def _microbatch(self, first: int, end: int, length: int) -> TokenTree:
+    def _microbatch(
+        self, replica: int, number: int, last_reader: int, ancestors: tuple[Ancestor, ...]
+    ) -> TokenTree:
         tree = self.tree
-        origins = Origins(*(column[first:end] for column in tree.origins))
-        depths = self._depths[first:end]
-        edges = np.append(0, np.cumsum(tree.nodes[first:end] - depths))
-        tokens = np.zeros(length, np.int64)
-        next_tokens = np.zeros(length, np.int64)
-        chains = np.column_stack([origins.examples, tree.indices[first:end], depths, edges[:-1]])
-        for example, index, depth, start in chains.tolist():
+        first, end = self._edges[replica, number : number + 2].tolist()
+        depths, lengths = self._extents(replica, number, last_reader)
+        stop = first + len(depths)
+        origins = Origins(*(column[first:stop] for column in tree.origins))
+        edges = np.append(0, np.cumsum(lengths - depths))
+        tokens = np.zeros(self.tokens[replica, number], np.int64)
+        next_tokens = np.zeros_like(tokens)
+        columns = origins.examples, tree.indices[first:stop], depths, edges[:-1], edges[1:]
+        for example, index, depth, low, high in np.column_stack(columns)[lengths > depths].tolist():
             own = tree.examples[example].tokens(index, depth)
-            stop = start + len(own) - 1
-            tokens[start:stop] = own[:-1]
-            next_tokens[start:stop] = own[1:]
-        low, high = np.searchsorted(tree.spans[:, 0], [first, end])
+            tokens[low:high] = own[: high - low]
+            next_tokens[low:high] = own[1 : high - low + 1]
+        low, high = np.searchsorted(tree.spans[:, 0], [first, stop])
         spans = tree.spans[low:high] - [first, 0, 0]
-        return TokenTree(tokens, next_tokens, edges, depths, spans, origins, tree.examples)
+        spans[:, 1] = np.maximum(spans[:, 1], np.minimum.accumulate(depths)[spans[:, 0]])
+        spans[:, 2] = np.minimum(spans[:, 2], lengths[spans[:, 0]])
+        return TokenTree(
+            tokens,
+            next_tokens,
+            edges,
+            depths,
+            spans[spans[:, 1] < spans[:, 2]],
+            origins,
+            tree.examples,
+            number=number,
+            parent=int(self.parents[replica, number]),
+            last_reader=last_reader,
+            ancestors=ancestors,
+            first_document=first,
+            continued=stop - end,
+        )
+
+    def _extents(self, replica: int, number: int, last_reader: int) -> tuple[Counts, Counts]:
+        """Return the positions at which the microbatch's chains start and stop.
+
+        A trunk has further chains: that of a sliced document, and an empty one for each document
+        that only passes through it.
+        """
+        edges = self._edges[replica]
+        first, end = edges[number : number + 2]
+        start, cut = self._cut_positions[replica, number : number + 2]
+        depths = self._depths[first : end + self._is_sliced[replica, number]].copy()
+        depths[:1] = start
+        lengths = self.tree.nodes[first:end]
+        if last_reader < 0:
+            return depths, lengths
+        later = self._depths[end + 1 : edges[last_reader + 1] + 1]
+        passing = np.minimum.accumulate(np.append(cut, later))
+        lengths = np.append(lengths, passing[passing > depths.min()])
+        return np.append(depths, lengths[len(depths) :]), lengths
 
 
 def _cost(nodes: Counts, batching: Batching) -> np.ndarray:
     return nodes + batching.pair_cost * _prefix_pairs(nodes)
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 def lay_out(

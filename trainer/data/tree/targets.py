@@ -58,6 +58,8 @@ class TargetOrigins:
 
     def _by_example(self) -> Iterator[tuple[Example, Counts]]:
         """Yield each example that has targets here, with the indices of those."""
+        if not self.step_examples:  # a slice of a row has none
+            return
         order = np.argsort(self.examples, kind="stable")
         present, starts = np.unique(self.examples[order], return_index=True)
         for example, own in zip(present.tolist(), np.split(order, starts)[1:], strict=True):

@@ -39,6 +39,7 @@ class LibraryModel:
     first_fp32_layer: int | None = None  # from whose input on the hidden state is always in fp32
     packs_trees: bool = False  # whether a tree is one call; otherwise each of its documents is one
     why_unshared: str | None = "the self-check has not shown that it can"  # None where it shares
+    why_no_trunks: str | None = "the self-check has not shown that it can"  # None where it lends
 
     @property
     def fp32_hidden(self) -> bool:

@@ -1,7 +1,8 @@
 """Attention over a tree on a CPU, with no mask and no gathered keys.
 
 In depth-first order, the queries that see a token are the tokens from it up to its last descendant.
-So the visible pairs are a few rectangles, whose results are merged by their logsumexps.
+Those that see a token of the past are the first so many. So the visible pairs are a few rectangles,
+whose results are merged by their logsumexps.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,32 +22,39 @@ _LONGEST_DIAGONAL = 96
 
 class Block(NamedTuple):
     queries: slice
+    piece: int  # which of the past's pieces has the keys; after those comes the tree's own
     keys: slice
-
-    @property
-    def is_causal(self) -> bool:
-        return bool(self.queries.start == self.keys.start)
+    is_causal: bool = False
 
 
 def blocks_of(tree: TokenTree, device: torch.device) -> list[Block]:
     """Each visible pair is in one block. The rounding is in none."""
-    ends = subtree_ends(tree)[: tree.edges[-1]]
+    lengths = [each.nodes for each in tree.ancestors if each.nodes]
+    ends = subtree_ends(tree)[: tree.past + tree.edges[-1]]
+    *borrowed, own = np.split(ends, np.cumsum(lengths, dtype=int))
+    blocks = [block for run in _runs(own) for block in _halved(len(borrowed), *run)]
+    for piece, seen in enumerate(borrowed):
+        blocks += [Block(slice(0, end), piece, slice(*keys)) for *keys, end in _runs(seen) if end]
+    return blocks
+
+
+def _runs(ends: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    """Yield the start and stop of each run of keys whose queries have one end, and that end."""
     edges = np.flatnonzero(np.diff(ends, prepend=-1, append=-1)).tolist()
-    return [
-        block for start, stop in pairwise(edges) for block in _halved(start, stop, int(ends[start]))
-    ]
+    for start, stop in pairwise(edges):
+        yield start, stop, int(ends[start])
 
 
-def _halved(start: int, stop: int, end: int) -> Iterator[Block]:
-    """The blocks of a run of keys that the queries up to `end` see."""
+def _halved(piece: int, start: int, stop: int, end: int) -> Iterator[Block]:
+    """The blocks of a run of the tree's own keys that the queries up to `end` see."""
     if stop - start <= _LONGEST_DIAGONAL:
-        yield Block(slice(start, end), slice(start, stop))
+        yield Block(slice(start, end), piece, slice(start, stop), is_causal=True)
         return
     middle = (start + stop) // 2
-    yield from _halved(start, middle, stop)
-    yield from _halved(middle, stop, stop)
+    yield from _halved(piece, start, middle, stop)
+    yield from _halved(piece, middle, stop, stop)
     if stop < end:
-        yield Block(slice(stop, end), slice(start, stop))
+        yield Block(slice(stop, end), piece, slice(start, stop))
 
 
 def _by_head(*tensors: Tensor) -> list[Tensor]:
@@ -54,43 +62,54 @@ def _by_head(*tensors: Tensor) -> list[Tensor]:
 
 
 class BlockAttention(torch.autograd.Function):
-    """Its tensors are (tokens, heads, head_dim). It stashes what a flash kernel does."""
+    """Its tensors are (tokens, heads, head_dim): the queries, the pieces of the keys, and those of
+    the values. It stashes what a flash kernel does, and the pieces stay where they are."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: Sequence[Block]) -> Tensor:
+    def forward(ctx: Any, blocks: Sequence[Block], q: Tensor, *pieces: Tensor) -> Tensor:
         out = q.new_zeros(q.shape, dtype=torch.float32)
         logsumexp = out.new_full(q.shape[:2], -torch.inf)
-        queries, keys, values, outs, totals = _by_head(q, k, v, out, logsumexp)
-        for block in blocks:
-            rows, columns = block
+        queries, outs, totals = _by_head(q, out, logsumexp)
+        keys, values = _halves(_by_head(*pieces))
+        for rows, piece, columns, is_causal in blocks:
             part, own = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
                 queries[:, :, rows],
-                keys[:, :, columns],
-                values[:, :, columns],
+                keys[piece][:, :, columns],
+                values[piece][:, :, columns],
                 0.0,
-                block.is_causal,
+                is_causal,
             )
             total = totals[:, :, rows]
             torch.logaddexp(total, own, out=total)
             outs[:, :, rows].lerp_(part.float(), own.sub_(total).exp_().unsqueeze(3))
         out = out.to(q.dtype)
         ctx.blocks = blocks
-        ctx.save_for_backward(q, k, v, out, logsumexp)
+        ctx.save_for_backward(out, logsumexp, q, *pieces)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Given the merged results, the kernel's backward gives each block's exact share."""
-        q, k, v, out, logsumexp, grad = _by_head(*ctx.saved_tensors, grad.contiguous())
-        grads = [x.new_zeros(x.shape, dtype=torch.float32) for x in ctx.saved_tensors[:3]]
-        totals = _by_head(*grads)
+        saved = ctx.saved_tensors
+        grad, out, logsumexp, q, *pieces = _by_head(grad.contiguous(), *saved)
+        keys, values = _halves(pieces)
+        grads = [x.new_zeros(x.shape, dtype=torch.float32) for x in saved[2:]]
+        grad_q, *grad_pieces = _by_head(*grads)
+        grad_keys, grad_values = _halves(grad_pieces)
         for block in ctx.blocks:
             rows = (slice(None), slice(None), block.queries)
             columns = (slice(None), slice(None), block.keys)
-            inputs = grad[rows], q[rows], k[columns], v[columns], out[rows], logsumexp[rows]
+            k = keys[block.piece][columns]
+            v = values[block.piece][columns]
             parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-                *inputs, 0.0, block.is_causal
+                grad[rows], q[rows], k, v, out[rows], logsumexp[rows], 0.0, block.is_causal
             )
-            for total, part, own in zip(totals, parts, (rows, columns, columns), strict=True):
-                total[own].add_(part)
-        return *(each.to(q.dtype) for each in grads), None
+            grad_q[rows].add_(parts[0])
+            grad_keys[block.piece][columns].add_(parts[1])
+            grad_values[block.piece][columns].add_(parts[2])
+        return None, *(each.to(q.dtype) for each in grads)
+
+
+def _halves(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    middle = len(tensors) // 2
+    return tensors[:middle], tensors[middle:]

@@ -2,6 +2,7 @@
 
 Inputs are (sequences, seq_len, heads, head_dim), and results (tokens, heads x head_dim). A window
 counts the query itself. In a tree, a token attends to its path, and a window compares depths.
+A path may begin in the `past`, whose keys and values earlier microbatches lend.
 """
 
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from trainer import console
 from trainer.models.blocks.attention import FLASH_HEAD_SIZES
 from trainer.nn.attention import flash, paths
 from trainer.nn.attention.blocks import BlockAttention, blocks_of
+from trainer.nn.attention.keys import NO_PAST, Past
 from trainer.nn.attention.tiles import TiledAttention, gains_from_tiles
 from trainer.nn.batch import Batch
 
@@ -47,12 +49,14 @@ def cudnn_if_whole(batch: Batch) -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(before)
 
 
-def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = None) -> list[Tensor]:
+def fused(
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = None, past: Past = NO_PAST
+) -> list[Tensor]:
     """Attend without storing scores. The result comes in runs of tokens, for the caller to join."""
     sequences, seq_len = q.shape[:2]
     has_flash = q.is_cuda and _flash_takes(q.dtype, q.shape[-1])
     if batch.shares:
-        return _over_tree(q.squeeze(0), k.squeeze(0), v.squeeze(0), batch, window, has_flash)
+        return _over_tree(q.squeeze(0), k.squeeze(0), v.squeeze(0), batch, window, past, has_flash)
     if not has_flash:
         k, v = _ungrouped(q, k, v)
     window = min(window or seq_len, seq_len)
@@ -75,7 +79,7 @@ def fused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = No
 
 
 def _over_tree(
-    q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None, has_flash: bool
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None, past: Past, has_flash: bool
 ) -> list[Tensor]:
     assert batch.tree is not None
     if window and window >= batch.tree.lengths.max():
@@ -83,10 +87,11 @@ def _over_tree(
     if has_flash:
         newer = flash.choose(q.device, _heads(q, k, window)._replace(shared=True)).kernel
         if newer or varlen_serves_chains(q.device):
-            return paths.by_chains(newer or _varlen, q, k, v, batch, window)
+            return paths.by_chains(newer or _varlen, q, k, v, batch, window, past)
     if q.is_cpu and not window:
-        return [BlockAttention.apply(q, k, v, batch.derived(blocks_of)).flatten(1)]
-    return paths.under_masks(_attend, q, *_ungrouped(q, k, v), batch, window)
+        pieces = *past.keys, k, *past.values, v
+        return [BlockAttention.apply(batch.derived(blocks_of), q, *pieces).flatten(1)]
+    return paths.under_masks(_attend, q, k, v, batch, window, past)
 
 
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,8 +120,8 @@ def varlen_serves_chains(device: torch.device) -> bool:
         heads = USUAL_HEADS._replace(windowed=windowed, shared=True)
         if reason := flash.mismatch(_varlen, device, heads):
             console.say(
-                f"varlen_attn is not used for shared prefixes, because {reason}. Attention takes "
-                "a slower kernel with a mask. schedule.share_prefixes=false avoids that."
+                f"varlen_attn is not used for shared prefixes or slices, because {reason}. "
+                "Attention over those takes a slower kernel with a mask."
             )
             return False
     return True
@@ -180,8 +185,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tens
     return out.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
-def unfused(q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = None) -> Tensor:
+def unfused(
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = None, past: Past = NO_PAST
+) -> Tensor:
     """Attend with plain products, which stash the scores."""
+    if batch.shares and past.keys:
+        k = torch.cat([*past.keys, k[0]])[None]
+        v = torch.cat([*past.values, v[0]])[None]
     grouped = q.unflatten(2, (k.shape[2], -1)) * q.shape[-1] ** -0.5
     scores = torch.einsum("bqkgd,bskd->bkgqs", grouped, k)
     barred = torch.where(_visible(batch, window), 0, -torch.inf).to(q.dtype)

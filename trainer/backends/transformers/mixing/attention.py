@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from trainer.backends.transformers.mixing.running import RUNNING
 from trainer.models.blocks.library import Attended
 from trainer.nn.attention.kernels import fused
+from trainer.nn.attention.keys import exchange_past
 from trainer.nn.attention.paths import visible
 from trainer.nn.batch import Batch
 
@@ -44,6 +46,8 @@ def _dense_mask(own: Callable[..., Any], *args: Any, **options: Any) -> Any:
         return own(*args, **options)
     if options.get("use_vmap"):
         raise NotImplementedError("The model adds a rule of its own to the mask.")
+    if batch.tree and batch.tree.past:
+        raise NotImplementedError("The library's kernels get no borrowed keys.")
     seen = visible(batch, options.get("local_size"))
     options["mask_function"] = lambda sequence, head, query, key: seen[query, key]
     options["allow_is_causal_skip"] = False
@@ -81,6 +85,9 @@ def _attend(
         q = q * factor
     if value_size < size:
         v = F.pad(v, (0, size - value_size))
-    runs = fused(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), batch, window)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    running = RUNNING.get()
+    past = exchange_past(running.step, batch, next(running.names), k, v)
+    runs = fused(q, k, v, batch, window, past)
     joined = runs[0] if len(runs) == 1 else torch.cat(runs)
     return joined.view(*batch.tokens.shape, -1, size)[..., :value_size].contiguous(), None

@@ -54,6 +54,7 @@ class Verdict(NamedTuple):
     routing_biases: tuple[str, ...] = ()
     packs_trees: bool = False
     why_unshared: str | None = "no copy of it could be shrunk for the self-check"
+    why_no_trunks: str | None = why_unshared
 
     def applied_to(self, model: LibraryModel) -> LibraryModel:
         found = {k: v for k, v in self._asdict().items() if k != "unchecked"}
@@ -202,7 +203,7 @@ class _Trial:
         if self._draws and way.attention == "sdpa":  # it may draw other masks than eager does
             wanted = self._small.reference("sdpa", self._batch)
         model = way.applied_to(self._outline.model)
-        return self._small.split(model, self._batch, self._length, apart=True).difference(wanted)
+        return self._small.split(model, [self._batch], self._length, apart=True).difference(wanted)
 
     @torch.no_grad()
     def _name_side_channel(self) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from trainer.backends.transformers.mixing.attention import NAME
 from trainer.backends.transformers.probe import ProbeResult
 from trainer.backends.transformers.selfcheck.trial import SmallModel
 from trainer.backends.transformers.skeleton import Json, skeleton
@@ -28,18 +29,27 @@ _FOLLOWS_LENGTH = "its RoPE follows a document's length, so a prefix differs bet
 _MIXES = "it mixes tokens by more than attention and positions, as recurrent layers and ALiBi do"
 _DRAWS = "it draws random numbers for each document (model.dropout=0 turns dropout off)"
 _DIFFERS = "the self-check finds other results on a tree than on its documents"
+_CUT_DIFFERS = "the self-check finds other results once a tree is cut into microbatches"
+_OWN_KERNEL = "its attention runs in the library's own kernel, which takes no borrowed keys"
+_WHOLE = Batching(1, length_multiple=8, min_shared=1)
+_SLICED = replace(_WHOLE, max_tokens=LONGEST // 2, length_multiple=4, open_trunks=3, slices=True)
 
 
 class TreeVerdict(NamedTuple):
     packs_trees: bool
     why_unshared: str | None
+    why_no_trunks: str | None
+
+
+def _unshared(packs_trees: bool, why: str) -> TreeVerdict:
+    return TreeVerdict(packs_trees, why, why)
 
 
 def unpacked_verdict(draws: bool, has_growing_rope: bool) -> TreeVerdict:
     """For a model that is called for each document of a row too."""
     if draws:
-        return TreeVerdict(False, _DRAWS)
-    return TreeVerdict(False, _FOLLOWS_LENGTH if has_growing_rope else _MIXES)
+        return _unshared(False, _DRAWS)
+    return _unshared(False, _FOLLOWS_LENGTH if has_growing_rope else _MIXES)
 
 
 def tree_verdict(settings: Json, outline: ProbeResult) -> TreeVerdict:
@@ -51,21 +61,24 @@ def tree_verdict(settings: Json, outline: ProbeResult) -> TreeVerdict:
         small = SmallModel(whole, outline._replace(model=model))
         wanted = small.reference("eager", _as_row(documents))
     except Exception:  # the smaller limits do not go together
-        return TreeVerdict(False, "no copy of it could be shrunk for the self-check of trees")
+        return _unshared(False, "no copy of it could be shrunk for the self-check of trees")
 
-    def agrees(shares: bool) -> bool:
-        batching = Batching(1, length_multiple=8, share_prefixes=shares, min_shared=1)
-        (tree,) = lay_out([[Example.of(documents)]], batching, 1).microbatches(0)
+    def agrees(batching: Batching) -> bool:
+        trees = lay_out([[Example.of(documents)]], batching, 1).microbatches(0)
+        batches = [tree_batch(tree, _CPU, _SEED) for tree in trees]
         try:
-            found = small.split(model, tree_batch(tree, _CPU, _SEED), LONGEST, apart=False)
+            found = small.split(model, batches, LONGEST, apart=False)
         except Exception:
             return False
         return found.difference(wanted) is None
 
     # A tree that shares nothing is one more case of a tree that does.
-    if agrees(shares=True):
-        return TreeVerdict(True, None)
-    return TreeVerdict(agrees(shares=False), _FOLLOWS_LENGTH if follows_length(whole) else _DIFFERS)
+    if not agrees(_WHOLE):
+        why = _FOLLOWS_LENGTH if follows_length(whole) else _DIFFERS
+        return _unshared(agrees(replace(_WHOLE, share_prefixes=False)), why)
+    if agrees(_SLICED):
+        return TreeVerdict(True, None, None)
+    return TreeVerdict(True, None, _CUT_DIFFERS if model.attention == NAME else _OWN_KERNEL)
 
 
 def _documents(vocab: int) -> list[Document]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -82,26 +83,36 @@ class SmallModel:
             raise ValueError("the copy's gradients are not finite")
         return Result(loss.item(), dict(zip(trained, grads, strict=True)))
 
-    def split(self, model: LibraryModel, batch: Batch, seq_len: int, apart: bool) -> Result:
+    def split(
+        self, model: LibraryModel, batches: Sequence[Batch], seq_len: int, apart: bool
+    ) -> Result:
         """If `apart`, neighbouring units get different copies of the model, as on other ranks."""
         specs = unit_specs(self._whole, self._outline._replace(model=model))
         ranks = [lone_context(torch.float32, seq_len) for _ in range(4 if apart else 1)]
         for context in ranks:
             context.source = lambda param, shard: self.weights[param.name].detach()
-        x = batch.tokens
+        units = []
         for n, spec in enumerate(specs):
             context = ranks[{"embedding": 2, "head": 3}.get(spec.kind, n % 2) % len(ranks)]
-            unit = LibraryUnit(spec, context)
-            for param in unit.own.values():
+            units.append(LibraryUnit(spec, context))
+            for param in units[-1].own.values():
                 if param.requires_grad and "accumulator" not in vars(param):
                     attach_accumulator(param, torch.zeros_like(param))
-            x = unit(x, replace(batch) if apart else batch)
-        torch.autograd.backward(ranks[-1].step.collect().losses)
+        loss = 0.0
+        roots = []
+        for batch in batches:
+            x = batch.tokens
+            for unit in units:
+                x = unit(x, replace(batch) if apart else batch)
+            loss += x.item()
+            roots.append([term for context in ranks for term in context.step.collect().losses])
+        for own in reversed(roots):  # a trunk's backward follows its descendants'
+            torch.autograd.backward(own)
         gradients: dict[str, Tensor] = {}
         for name, param in (pair for context in ranks for pair in context.parameters.items()):
             if param.requires_grad:
                 gradients[name] = gradients.get(name, 0) + accumulator(param)
-        return Result(x.item(), gradients)
+        return Result(loss, gradients)
 
 
 def _random(tensor: Tensor) -> Tensor:
