@@ -15,40 +15,15 @@ from trainer.training.preflight import preflight
 from trainer.training.session import Session, shared_plan
 from trainer.verify.run import compare
 
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "initializer_range": 0.1,
-}
-MODELS = {
-    "llama": {},
-    "mistral": {"sliding_window": 5},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-}
 JOB = "partition=analytic data.seq_len=64 data.shuffle=false train.global_batch_size=4"
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
-    for kind, settings in MODELS.items():
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(root / kind)
-    return root
-
-
-def _job(models, folder, seed, kind, overrides):
+def job_on_trees(models, folder, seed, kind, overrides):
     path = write_records(folder, seed)
     return f"{JOB} data.path={path} model.pretrained={models / kind} {overrides}"
 
 
-def _planned(world, overrides):
+def planned(world, overrides):
     config, model = preflight(compose(overrides.split()), world.size)
     return config, model, shared_plan(config, model, world).layout, world
 
@@ -63,9 +38,9 @@ def _differing(world, overrides, plant=None):
         shared.extend(batch.shares for batch in session.batches(number, (number - 1) * size))
         return step(session, number, lr)
 
-    planned = _planned(world, overrides)  # or the self-check would see the fault, and not share
+    plan = planned(world, overrides)  # or the self-check would see the fault, and not share
     with patch.object(Session, "step", watched), plant or nullcontext():
-        found = compare(*planned)
+        found = compare(*plan)
     return {c.quantity for c in found if not c.matches}, any(world.all_gather(any(shared)))
 
 
@@ -88,7 +63,7 @@ LAYOUTS = [
 @pytest.mark.parametrize("seed", range(len(LAYOUTS)))
 def test_random_trees_match_their_documents_run_alone(pool, models, tmp_path, seed):
     ranks, kind, overrides = LAYOUTS[seed]
-    job = _job(models, tmp_path, seed, kind, overrides)
+    job = job_on_trees(models, tmp_path, seed, kind, overrides)
     assert pool(ranks).run(_differing, job)[0] == (set(), True)
 
 
@@ -96,17 +71,15 @@ def test_random_trees_match_their_documents_run_alone(pool, models, tmp_path, se
 def test_with_dropout_nothing_is_shared_and_the_masks_follow_the_documents(
     pool, models, tmp_path, backend
 ):
-    settings = transformers.GPT2Config(vocab_size=64, n_embd=32, n_layer=2, n_head=2, attn_pdrop=0)
-    transformers.GPT2LMHeadModel(settings).save_pretrained(tmp_path / "gpt2")
     overrides = f"mesh.pp=2 model.dropout=0.2 model.backend={backend}"
-    job = _job(tmp_path, tmp_path, 0, "gpt2", overrides)
+    job = job_on_trees(models, tmp_path, 0, "gpt2", overrides)
     assert pool(2).run(_differing, job)[0] == (set(), False)
 
 
-def _against_transformers(world, overrides):
+def against_transformers(world, overrides, cut=lambda layout: layout):
     """Return the largest relative error of the loss and of a gradient."""
-    config, model, *_ = planned = _planned(world, overrides)
-    session = Session(*planned)
+    config, model, layout, _ = planned(world, overrides)
+    session = Session(config, model, cut(layout), world)
     loss = session.step(1, 0.0).loss
     judge = transformers.AutoModelForCausalLM.from_pretrained(config.model.pretrained)
     examples = [example for some in session.data.read_examples(0, 4) for example in some]
@@ -128,8 +101,8 @@ def _against_transformers(world, overrides):
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_a_native_model_has_the_gradients_of_transformers(pool, models, tmp_path, kind):
-    job = _job(models, tmp_path, 20, kind, "mesh.pp=1 optim=sgd optim.clip=0")
-    assert pool(1).run(_against_transformers, job)[0] < 1e-5
+    job = job_on_trees(models, tmp_path, 20, kind, "mesh.pp=1 optim=sgd optim.clip=0")
+    assert pool(1).run(against_transformers, job)[0] < 1e-5
 
 
 def _with_planted_fault(world, overrides, fault):
@@ -154,5 +127,5 @@ def _with_planted_fault(world, overrides, fault):
 
 @pytest.mark.parametrize(("fault", "backend"), [("leak", "native"), ("once", "transformers")])
 def test_a_planted_fault_is_caught(pool, models, tmp_path, fault, backend):
-    job = _job(models, tmp_path, 0, "llama", f"mesh.pp=1 model.backend={backend} {FEW}")
+    job = job_on_trees(models, tmp_path, 0, "llama", f"mesh.pp=1 model.backend={backend} {FEW}")
     assert {"loss", "gradients"} <= pool(1).run(_with_planted_fault, job, fault)[0]

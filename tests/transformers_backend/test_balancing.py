@@ -28,7 +28,7 @@ from trainer.engine.moving import Parked
 from trainer.errors import InputError
 from trainer.export.command import export
 from trainer.models.balancing import bias_rate, routing_biases
-from trainer.nn import mixture
+from trainer.nn import routing
 from trainer.training.describe import describe
 from trainer.training.preflight import preflight
 from trainer.training.session import Session, shared_plan
@@ -148,7 +148,7 @@ def _differing(world, overrides, fault):
     def once(context, batch):
         return torch.zeros_like(batch.tokens[0]), torch.ones_like(batch.tokens[0])
 
-    with patch.object(mixture, "_own_ranges", once if fault else mixture._own_ranges):
+    with patch.object(routing, "_own_ranges", once if fault else routing._own_ranges):
         found = _checks(world, overrides)
     return {c.quantity for c in found}, {c.quantity for c in found if not c.matches}
 

@@ -64,7 +64,6 @@ class Batch:
     host_rows: Targets | None = None  # a copy of the targets of rows
     tree: TokenTree | None = None  # on the host, and whole also under cp
     origins: Sequence[Origin] = ()  # of a tree's chains. Dropout's masks follow them
-    skipped_targets: int = 0  # of the step, which count in the divisor and are not computed
     _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property

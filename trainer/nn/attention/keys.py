@@ -63,7 +63,7 @@ class Path(NamedTuple):
 
     def gather(self, x: Tensor) -> Tensor:
         if self.runs is None:
-            return x.narrow(0, self.start, self.length).detach()
+            return x.narrow(0, self.start, self.length)
         return x.index_select(0, self.indices(x.device))
 
     def add(self, total: Tensor, grad: Tensor) -> None:
@@ -91,7 +91,9 @@ class _Pool:
         if self._joined is None:
             self._joined = torch.cat(self._pieces) if self._pieces[1:] else self._pieces[0]
         gathered = path.gather(self._joined)
-        return gathered if self._copies == 1 else gathered.repeat_interleave(self._copies, 1)
+        if self._copies > 1:
+            gathered = gathered.repeat_interleave(self._copies, 1)
+        return gathered.detach()  # `_rebuilding` knows a tensor by its base, so it must be no view
 
     def add_gradient(self, path: Path, grad: Tensor) -> None:
         """The calls' gradients are summed in fp32."""
