@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tests.planning.plans import planned
-from trainer.schedule.actions import SENDS_IN_FLIGHT, Action, Program, Send, Transfer
+from trainer.schedule.actions import Action, Program, Send, Transfer
+from trainer.schedule.links import SlowLink, by_hop
 from trainer.schedule.registry import NAMES
 from trainer.schedule.timeline import Timeline
 
@@ -27,33 +28,43 @@ class Played(NamedTuple):
     spinning: float  # the share of the actions' time that has a spinning kernel beside it
 
 
-def play(programs: Sequence[Program], timeline: Timeline) -> Played:
-    """Each action and transfer takes as long as in the `timeline`, whatever spins beside it."""
+def play(programs: Sequence[Program], timeline: Timeline, slow: Sequence[SlowLink] = ()) -> Played:
+    """Each action and transfer takes as long as in the `timeline`, whatever spins beside it.
+
+    A `slow` link has a stream for each direction, which is free once the data has left.
+    """
+    hops = by_hop(slow)
     actions_s = {e.action: e.end_s - e.start_s for events in timeline.stages for e in events}
     transfers_s = {each.transfer: each.arrived_s - each.sent_s for each in timeline.transfers}
     inputs = {transfer.consumer: transfer for transfer in transfers_s}
     left = [deque(program) for program in programs]
     now_s = [0.0] * len(programs)
-    sends: list[list[Transfer]] = [[] for _ in programs]
+    sends: list[list[Send]] = [[] for _ in programs]
     working: list[list[Span]] = [[] for _ in programs]
     spinning: list[list[Span]] = [[] for _ in programs]
     posted: dict[Transfer, dict[int, float]] = defaultdict(dict)
     ended_s: dict[Transfer, float] = {}
-    free_s: dict[frozenset[int], float] = defaultdict(float)
+    free_s: dict[object, float] = defaultdict(float)
 
     def post(stage: int, transfer: Transfer) -> None:
         ends = posted[transfer]
         ends[stage] = now_s[stage]
         if len(ends) == 2:
-            link = frozenset(ends)
+            hop = transfer.source, transfer.target
+            link = hop if hop in hops else frozenset(ends)
             met_s = max(free_s[link], *ends.values())
             for end, posted_s in ends.items():
                 spinning[end].append((max(posted_s, free_s[link]), met_s))
-            ended_s[transfer] = free_s[link] = met_s + transfers_s[transfer]
+            if hop in hops:
+                free_s[link] = met_s + hops[hop].busy_s
+                ended_s[transfer] = free_s[link] + hops[hop].delay_s
+            else:
+                ended_s[transfer] = free_s[link] = met_s + transfers_s[transfer]
 
     def advance(stage: int) -> bool:
         step = left[stage][0]
-        awaited = sends[stage][-SENDS_IN_FLIGHT - 1 : -SENDS_IN_FLIGHT]
+        most = sends[stage][-1].in_flight if sends[stage] else 0
+        awaited = [send.transfer for send in sends[stage][-most - 1 : -most]]
         awaited += [inputs[step]] if step in inputs else []
         if not all(transfer in ended_s for transfer in awaited):
             return False
@@ -62,7 +73,7 @@ def play(programs: Sequence[Program], timeline: Timeline) -> Played:
             working[stage].append((now_s[stage], now_s[stage] + actions_s[step]))
             now_s[stage] += actions_s[step]
         else:
-            sends[stage] += [step.transfer] if isinstance(step, Send) else []
+            sends[stage] += [step] if isinstance(step, Send) else []
             post(stage, step.transfer)
         left[stage].popleft()
         return True

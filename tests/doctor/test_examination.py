@@ -197,10 +197,27 @@ def test_plans_with_the_preset_rest_on_what_was_measured(tmp_path, capsys):
     cluster = Cluster(on("benchmark", [3], RATES | {"bf16_tflops": 70.0}))
     preset.save(tmp_path / "hardware/mine.yaml", cluster.examine(), cluster.config)
     config = Request(("hardware=mine",), Presets(tmp_path)).compose()
-    measured = Rates(700e12, 300e12, 300e12, 3000e9, 350e9, 45e9, 2, 4e-6, 30e-6, 25e9)
-    assert vars(Rates.of(config)) == pytest.approx(vars(measured), rel=1e-3)
+    rates = vars(Rates.of(config)).copy()
+    network = rates.pop("network")
+    measured = [700e12, 300e12, 300e12, 3000e9, 4e-6, 30e-6, 0, 25e9]
+    assert list(rates.values()) == pytest.approx(measured, rel=1e-3)
+    assert (network.sizes, network.within_bytes_per_s, network.listed) == ((2,), 350e9, ())
+    assert network.usual == (45e9, 30e-6, False)
     fp32 = Request(("hardware=mine", "train.precision=fp32"), Presets(tmp_path)).compose()
     assert Rates.of(fp32).matmul_flops == pytest.approx(50e12, rel=1e-3)
     assert config.hardware.peak_tflops == 989  # so that MFU keeps its meaning
     assert main(["plan", "--json", f"--config-dir={tmp_path}", "hardware=mine"]) == 0
     assert json.loads(capsys.readouterr().out)["fits"]
+
+
+def test_the_preset_of_a_lab_has_its_hosts_its_ethernet_and_its_far_link(tmp_path):
+    def ethernet(step, rank, arguments, result):
+        if step == "link" and len(pair := {"aabc"[member] for member in arguments[0]}) == 2:
+            return (25_000.0, 0.011, True) if pair == {"b", "c"} else (90.0, 0.117, True)
+        return result
+
+    cluster = Cluster(ethernet, list("aabc"), ("hardware=h100", "mesh.pp=4", "mesh.dp=1"))
+    preset.save(tmp_path / "hardware/lab.yaml", cluster.examine(), cluster.config)
+    hardware = Request(("hardware=lab",), Presets(tmp_path)).compose().hardware
+    assert (hardware.devices_per_node, hardware.network_gbit_per_s) == ([2, 1, 1], 0.936)
+    assert (hardware.links, hardware.message_us) == ([[1, 2, 0.088, 25]], 90)

@@ -88,6 +88,7 @@ def test_the_stages_programs_match_at_any_number_of_microbatches(name):
 def test_a_slow_links_transfers_stay_hidden(name):
     network = "hardware.devices_per_node=2 hardware.inter_node_gb_per_s=2"
     plan = planned(f"{JOB} {LAYOUTS[0]} {network} schedule={name}")
-    early = play(plan.layout.programs, plan.timeline())
-    late = play(plan.layout.step_programs(on_nccl=True), plan.timeline())
+    planned_as = plan.timeline(), plan.layout.slow_links
+    early = play(plan.layout.programs, *planned_as)
+    late = play(plan.layout.step_programs(on_nccl=True), *planned_as)
     assert late.span_s < 1.01 * early.span_s

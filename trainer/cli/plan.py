@@ -19,7 +19,7 @@ def execute(request: Request, options: Namespace) -> int:
     config = request.compose()
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a user's own model may print
-            plan, model = plan_ahead(config, hosts.devices(config))
+            plan, model = plan_ahead(config, hosts.devices(config), hosts.hosts(config))
     except DoesNotFit as refusal:
         if options.json and refusal.plan:
             console.say_json(refusal.plan.to_json())

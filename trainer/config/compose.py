@@ -233,6 +233,8 @@ def _earlier_values(config: Config, command_line: Choices, presets: Presets) -> 
         values = {k: v for k, v in values.items() if not k.startswith("hardware.")} | {
             "hardware.stages": config.hardware.stages,
             "hardware.p2p_latency_ms": config.hardware.p2p_latency_ms,
+            "hardware.network_gbit_per_s": config.hardware.network_gbit_per_s,
+            "hardware.links": config.hardware.links,
             "hardware.price_per_hour": config.hardware.price_per_hour,
         }
     if config.hardware.device == "cuda" and _SPLITTING & set(command_line.values):

@@ -167,8 +167,9 @@ def _checked(key: str, value: Any, defaults: Values) -> Any:
             if str(choice) == str(value).lower():
                 return choice
         raise InputError(f"{key}={show(value)} is unknown. Use {key}={either(spec.choices)}.")
-    if isinstance(value, list) and list[float] in get_args(TYPES[key]):
-        wanted = list[float]
+    lists = [each for each in get_args(TYPES[key]) if get_origin(each) is list]
+    if isinstance(value, list) and lists:
+        wanted = lists[0]
     try:
         return _typed(key, wanted, value)
     except ValueError as rule:

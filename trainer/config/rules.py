@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from trainer.config.elastic import check_min_nodes
 from trainer.config.keys import DEFAULTS, MAX_RANKS, SPECS, Values, either, show
-from trainer.config.schema import Config, DataConfig, TrainConfig, WandbConfig
+from trainer.config.schema import Config, DataConfig, HardwareConfig, TrainConfig, WandbConfig
 from trainer.errors import InputError
 
 _KINDS = {key: spec.only.split() for key, spec in SPECS.items() if spec.only}
@@ -117,6 +117,7 @@ def check(config: Config) -> None:
     _check_ranks(config, "mesh.pp", "mesh.tp", "mesh.cp", "mesh.dp")
     _check_ranks(config, "launcher.nodes", "launcher.gpus_per_node")
     check_min_nodes(config)
+    _check_network(config.hardware)
     _check_wandb(config.wandb)
 
 
@@ -215,6 +216,21 @@ def _check_ranks(config: Config, *keys: str) -> None:
             f"{' × '.join(f'{key}={n}' for key, n in factors.items())} makes {ranks:,} ranks, and "
             f"the limit is {MAX_RANKS:,}. Lower one of them."
         )
+
+
+def _check_network(hardware: HardwareConfig) -> None:
+    sizes = hardware.devices_per_node
+    if isinstance(sizes, list) and not 0 < sum(sizes) <= MAX_RANKS:
+        raise InputError(
+            f"hardware.devices_per_node lists {sum(sizes):,} devices, and a job has 1 to "
+            f"{MAX_RANKS:,}. Give each node's number, as in 'hardware.devices_per_node=[2,1]'."
+        )
+    for link in hardware.links or ():
+        if len(link) != 4 or link[0] % 1 or link[1] % 1 or link[0] == link[1] or not link[2]:
+            raise InputError(
+                f"hardware.links has {show(link)}, which is not two different nodes, a rate above "
+                "0 in Gbit/s and a delay in ms. Write it as in 'hardware.links=[[0,1,0.9,20]]'."
+            )
 
 
 def _check_wandb(wandb: WandbConfig) -> None:

@@ -201,14 +201,17 @@ class HardwareConfig:
     peak_tflops: float | None = key(None, PLAN)  # dense bf16
     fp32_tflops: float | None = key(None, PLAN)
     memory_gb_per_s: float | None = key(None, PLAN)
-    devices_per_node: int | None = key(None, PLAN, most=MAX_RANKS)
+    devices_per_node: int | list[int] | None = key(None, PLAN, most=MAX_RANKS)  # or each node's
     intra_node_gb_per_s: float | None = key(None, PLAN)  # per device, in one direction
     inter_node_gb_per_s: float | None = key(None, PLAN)
+    network_gbit_per_s: float | None = key(None, PLAN)  # of a node, whose devices share it
+    links: list[list[float]] | None = key(None, PLAN, zero=True)  # two nodes, Gbit/s and ms each
     matmul_efficiency: float | None = key(None, PLAN, most=1)  # a share of the peak
     attention_efficiency: float | None = key(None, PLAN, most=1)
     bandwidth_efficiency: float | None = key(None, PLAN, most=1)
     kernel_us: float | None = key(None, PLAN, zero=True)
     message_us: float | None = key(None, PLAN, zero=True)
+    hop_us: float | None = key(None, PLAN, zero=True)  # what each step of a ring adds to that
     host_memory_gib: float | None = key(None, Affects.PLAN)  # of one node
     host_gb_per_s: float | None = key(None, Affects.PLAN)  # between one device and its host
     price_per_hour: float | None = key(None, NOTHING, zero=True)  # of one device

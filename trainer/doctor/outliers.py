@@ -90,6 +90,8 @@ def slow_links(links: Sequence[Connection], config: Config) -> Iterator[Slow]:
         usual = statistics.median_high(link.gb_per_s or 0 for link in peers)
         usual_us = statistics.median_low(link.latency_us or 0 for link in peers)
         expected = (planned.inter_node_gb_per_s if crossing else planned.intra_node_gb_per_s) or 0
+        if crossing and planned.network_gbit_per_s:
+            expected = planned.network_gbit_per_s / 8
         for link in peers:
             rate = link.gb_per_s or 0
             latency_us = link.latency_us or 0

@@ -98,6 +98,7 @@ class Engine(StagedEngine):
         hidden_dtype = torch.float32 if model.fp32_hidden else context.dtype
         links = Links(layout, world, partial(_hidden_shape, model, mesh), hidden_dtype)
         world.doing("connecting to its peers")
+        world.expect_delays(any(link.is_far for link in layout.slow_links))
         world.connect([context.cp.group, context.ep.group], connecting.EXCHANGES)
         world.connect([tp_group, *store.groups()], connecting.SUMS)
         if layout.batching or layout.slices:
@@ -161,7 +162,8 @@ class Engine(StagedEngine):
     def _open(self, batches: Sequence[Batch]) -> int:
         """Synchronize the ranks and set the router loss's scale. Return its denominator."""
         if (weight := self._model.router_loss) is None:
-            self.world.barrier()
+            if not self.world.is_far:  # there it would cost a round trip, and align no clocks
+                self.world.barrier()
             return 0
         own_sequences = sum(map(router_terms, batches))
         targets = map(Batch.host_targets, batches)
@@ -231,9 +233,7 @@ class Engine(StagedEngine):
 
     def _totals(self, *shares: Tensor | float) -> list[float]:
         self.world.doing("waiting for the other ranks to end the step")
-        totals = torch.tensor([float(share) for share in shares], dtype=torch.float64)
-        dist.all_reduce(totals, group=self.world.control)
-        return totals.tolist()
+        return self.world.totals([float(share) for share in shares])
 
 
 def _hidden_shape(model: ModelSpec, mesh: Mesh, batch: Batch) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from trainer.nn.chunk import Chunk, Finished, Stash
 from trainer.nn.step import Job
 from trainer.nn.unit import RankContext
 from trainer.planning.plan import Layout
-from trainer.schedule.actions import SENDS_IN_FLIGHT, Action, Program, Receive, Send, Transfer
+from trainer.schedule.actions import Action, Program, Receive, Send, Transfer
 
 
 class _Waiting(NamedTuple):
@@ -101,7 +101,7 @@ class Executor:
                 execution.sent[transfer] = watch.switch("wait")
                 execution.sent_bytes += self._ready[_slot(transfer.consumer)].nbytes
                 sends.append((transfer, self._send(transfer)))
-                if len(sends) > SENDS_IN_FLIGHT:
+                if len(sends) > order.in_flight:
                     self._finish(*sends.popleft())
             else:
                 if order in receives:

@@ -1,15 +1,18 @@
 """Transfers between neighbouring stages, in a way that NCCL also accepts."""
 
+import math
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from trainer.nn.batch import Batch
+from trainer.parallel.streams import Stream
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
+from trainer.schedule.links import SlowLink, by_hop
 
 
 class Transport(Protocol):
@@ -20,9 +23,18 @@ class Transport(Protocol):
     def receive(self, stage: int, batch: Batch) -> Callable[[], Tensor]: ...
 
 
+class _Channel(NamedTuple):
+    """One direction of a link, at one of its ends."""
+
+    peer: int
+    group: dist.ProcessGroup
+    stream: Stream | None  # for a far link on gloo
+
+
 class Links:
     """One two-rank group per pair of neighbours. No tags: transfers match by their order.
 
+    NCCL runs a group's transfers one after another, so a slow link has a group for each direction.
     `shape` gives that of a microbatch's hidden state, which both ends know from the data.
     """
 
@@ -38,30 +50,66 @@ class Links:
         self._device = world.device
         # gloo, which ranks that share a GPU use, sends host memory only.
         self._wire = world.device if world.on_nccl else torch.device("cpu")
-        self._peers: dict[int, tuple[int, dist.ProcessGroup]] = {}
+        self._outgoing: dict[int, _Channel] = {}  # by the stage at the other end
+        self._incoming: dict[int, _Channel] = {}
         mesh = layout.mesh
         placement = layout.schedule.placement
+        slow = by_hop(layout.slow_links)
         edges = zip(placement, placement[1:], strict=False)
         for low, high in sorted({(min(edge), max(edge)) for edge in edges if edge[0] != edge[1]}):
+            link = slow.get((low, high))
             for pair in zip(mesh.stage_ranks(low), mesh.stage_ranks(high), strict=True):
-                group = world.group(pair, link=True)
-                if world.rank in pair:
-                    stage, peer = (high, pair[1]) if world.rank == pair[0] else (low, pair[0])
-                    self._peers[stage] = peer, group
-        for peer, group in self._peers.values():  # NCCL connects on first use, and blocks to do so
-            greeting = torch.zeros(1, device=self._wire)
-            for talk in (dist.send, dist.recv) if world.rank < peer else (dist.recv, dist.send):
-                talk(greeting, peer, group)
+                upward = world.group(pair, link=True)
+                downward = world.group(pair[::-1], link=True) if link else upward
+                if world.rank == pair[0]:
+                    self._open(world, high, pair[1], link, upward, downward)
+                elif world.rank == pair[1]:
+                    self._open(world, low, pair[0], link, downward, upward)
+        for stage, outgoing in self._outgoing.items():
+            self._greet(world.rank, outgoing, self._incoming[stage])
+
+    def _open(
+        self,
+        world: World,
+        stage: int,
+        peer: int,
+        link: SlowLink | None,
+        outgoing: dist.ProcessGroup,
+        incoming: dist.ProcessGroup,
+    ) -> None:
+        sending = None
+        receiving = None
+        if link and link.receives_ahead and not world.on_nccl:
+            sending = world.stream(peer, outgoing, link.size_bytes)
+            receiving = world.stream(peer, incoming, link.size_bytes)
+            receiving.post(link.receives_ahead)
+        self._outgoing[stage] = _Channel(peer, outgoing, sending)
+        self._incoming[stage] = _Channel(peer, incoming, receiving)
+
+    def _greet(self, rank: int, outgoing: _Channel, incoming: _Channel) -> None:
+        """NCCL connects on first use, and blocks to do so."""
+        greeting = torch.zeros(1, device=self._wire)
+        turns = [(dist.send, outgoing.group), (dist.recv, incoming.group)]
+        for talk, group in turns if rank < outgoing.peer else reversed(turns):
+            talk(greeting, outgoing.peer, group)
 
     def send(self, tensor: Tensor, stage: int) -> Callable[[], object]:
+        peer, group, stream = self._outgoing[stage]
         tensor = tensor.to(self._wire).contiguous()
-        work = dist.isend(tensor, *self._peers[stage])
+        if stream:
+            return stream.send(tensor.detach())
+        work = dist.isend(tensor, peer, group)
         assert work is not None
         return lambda: (work.wait(), tensor)  # the tensor lives until it has been waited on
 
     def receive(self, stage: int, batch: Batch) -> Callable[[], Tensor]:
-        buffer = torch.empty(self._shape(batch), dtype=self._dtype, device=self._wire)
-        work = dist.irecv(buffer, *self._peers[stage])
+        peer, group, stream = self._incoming[stage]
+        shape = self._shape(batch)
+        if stream:
+            data = stream.receive(math.prod(shape) * self._dtype.itemsize)
+            return lambda: data().view(self._dtype).view(shape).detach().to(self._device)
+        buffer = torch.empty(shape, dtype=self._dtype, device=self._wire)
+        work = dist.irecv(buffer, peer, group)
         assert work is not None
 
         def arrive() -> Tensor:

@@ -54,6 +54,7 @@ def serve(config: Config, task: str, place: Place, restarts: int) -> Ending:
         with signals.raising():  # until `run_job` listens for them itself
             address = rendezvous.gather(config, place, peers, timeout_s)
             _check_hostfile(launchers)
+            config = rendezvous.on_arrived_hosts(config, place, peers)
             if DoctorTask.parse(task):  # it needs no data or weights, and checks the devices itself
                 config = preflight(config, place.size)[0]
             else:

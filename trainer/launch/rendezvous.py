@@ -25,6 +25,7 @@ from trainer.launch.place import Place
 from trainer.launch.rank import check_agreement
 from trainer.launch.supervisor import Peer, RankSlot
 from trainer.launch.wire import LOOPBACK, Channel, Message, readable
+from trainer.planning.hardware import Gpu, own_gpu, with_hosts
 
 _PACKAGES = ("torch", "deepspeed", "numpy")
 _RANK_0_ONLY = ("run.", "wandb.", "launcher.")
@@ -75,7 +76,8 @@ def join(config: Config, place: Place, timeout_s: float) -> Channel:
             time.sleep(0.1)
     view = _view(config, place)
     # Every release must be able to read these fields, to say that the versions differ.
-    channel.send("hello", seat=slot(place), host=socket.gethostname(), view=view, token=place.token)
+    hello = {"seat": slot(place), "host": socket.gethostname(), "view": view, "token": place.token}
+    channel.send("hello", **hello, gpu=own_gpu(config, place.local_rank))
     return channel
 
 
@@ -90,6 +92,7 @@ def gather(config: Config, place: Place, peers: list[Peer], timeout_s: float) ->
         rank = hello["seat"][0]
         address = _plain(connection.getpeername()[0])
         peers.append(Peer(channel, hello["host"], [RankSlot(*hello["seat"])], address))
+        peers[-1].gpu = Gpu(*hello["gpu"]) if hello.get("gpu") else None
         if rank in views or not 0 < rank < place.size:
             raise InputError(
                 f"{hello['host']} has started rank {rank}, which this job of {place.size} ranks "
@@ -103,6 +106,13 @@ def gather(config: Config, place: Place, peers: list[Peer], timeout_s: float) ->
         peer.address = own if _is_loopback(peer.address) else peer.address
     check_agreement([views[rank] for rank in range(place.size)])
     return own
+
+
+def on_arrived_hosts(config: Config, place: Place, peers: list[Peer]) -> Config:
+    """On rank 0, after `gather`: the config that is planned for the hosts and GPUs that came."""
+    names = [socket.gethostname(), *(peer.host for peer in peers)]
+    gpus = [own_gpu(config, place.local_rank), *(peer.gpu for peer in peers)]
+    return with_hosts(config, names, gpus)
 
 
 def _arrivals(

@@ -18,6 +18,7 @@ from trainer.launch.causes import Ending
 from trainer.launch.rank import set_up_timeout_s
 from trainer.launch.signals import Stop
 from trainer.launch.wire import BEAT_S, LOOPBACK, Channel, Message, readable
+from trainer.planning.hardware import Gpu
 from trainer.runs import rundir
 
 _TICK_S = 0.1
@@ -43,6 +44,7 @@ class Peer:
     slots: list[RankSlot]
     address: str = LOOPBACK
     extras: Message = field(default_factory=dict)  # what only this node's order holds
+    gpu: Gpu | None = None  # as its host reports it, where the config leaves that open
 
 
 class _Interrupted(Exception):

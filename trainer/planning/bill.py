@@ -107,8 +107,9 @@ def _checked(config: Config, plan: Plan) -> list[str]:
         return []
     if plan.costs != "analytic":
         where = "on this machine" if plan.costs == "profiled" else "in an earlier run"
-        links = " The links' rates come from the hardware file and were not measured for this plan."
-        return [f"The units were timed {where}.{links * (plan.layout.mesh.size > 1)}"]
+        links = " The links' rates come from the hardware file."
+        is_described = plan.layout.mesh.size > 1 and not (plan.network and plan.network.listed)
+        return [f"The units were timed {where}.{links * is_described}"]
     if hardware.device == "cpu" and hardware.kind in ("auto", "cpu"):
         return ["A CPU's rates are rough guesses. partition=profile times the units instead."]
     if hardware.stages:

@@ -2,9 +2,11 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +17,14 @@ from trainer.config.shipped import shipped_hardware
 from trainer.errors import InputError
 from trainer.models.backends import configured_backend
 from trainer.optimizers import optimizer_of
+from trainer.planning.network import Network
+from trainer.schedule.links import FAR_S
 
 GIB = 2**30
-_GPU_FILES = ("a100_80g", "a100_40g", "h100", "h200", "l40s", "rtx3090", "rtx4090")
+_GPU_FILES = (
+    *("a100_80g", "a100_40g", "h100", "h200", "b200", "gb200"),
+    *("l40s", "rtx3090", "rtx4090", "rtx5090", "rtx_pro_6000"),
+)
 _SHARED = ("devices_per_node", "intra_node_gb_per_s", "inter_node_gb_per_s", "host_memory_gib")
 _REQUIRED = ("memory_gib", "peak_tflops", "memory_gb_per_s")
 BF16_CAPABILITY = 8  # the first compute capability with bf16 arithmetic
@@ -37,6 +44,35 @@ _FRAGMENTED = 0.05  # the share of the card that the allocator may hold unused
 class Gpu(NamedTuple):
     name: str
     memory_gib: float
+
+
+# Each rank's GPU, once a job's hosts have turned out to have unlike ones.
+_unlike_gpus: list[Gpu] = []
+
+
+def own_gpu(config: Config, local_rank: int) -> Gpu | None:
+    """The GPU that a rank of this host will take, if the config leaves its kind open."""
+    hardware = config.hardware
+    is_open = hardware.kind == "auto" and hardware.device != "cpu" and not hardware.stages
+    gpus = visible_gpus() if is_open else ()
+    return gpus[local_rank % len(gpus)] if gpus else None
+
+
+def with_hosts(config: Config, hosts: Sequence[str], gpus: Sequence[Gpu | None] = ()) -> Config:
+    """Plan for the job's real hosts from now on. Both lists have an entry for each rank."""
+    sizes = [len(list(ranks)) for _, ranks in groupby(hosts)]
+    known = tuple(filter(None, gpus))
+    is_unlike = len(sizes) > 1 and len(known) == len(hosts) and not _are_alike(known)
+    _unlike_gpus[:] = known if is_unlike else ()
+    if len(sizes) < 2:
+        return config
+    each = sizes if len(set(sizes)) > 1 else sizes[0]
+    return replace(config, hardware=replace(config.hardware, devices_per_node=each))
+
+
+def _job_gpus() -> tuple[Gpu, ...]:
+    """The GPUs that the job's ranks take in turn."""
+    return tuple(_unlike_gpus) or visible_gpus()
 
 
 def visible_gpus() -> tuple[Gpu, ...]:
@@ -120,7 +156,7 @@ def resolve_hardware(config: Config) -> Config:
     """
     config = _with_stages(config)
     hardware = config.hardware
-    gpus = visible_gpus() if hardware.device != "cpu" else ()
+    gpus = _job_gpus() if hardware.device != "cpu" else ()
     named = hardware.kind not in ("auto", "cpu")
     device = hardware.device or (
         "cuda" if named or gpus or config.launcher.gpus_per_node else "cpu"
@@ -187,7 +223,7 @@ def with_rates(config: Config, mesh: Mesh | None = None, stage: int = 0) -> Hard
     """
     hardware = config.hardware
     base = _shipped("cpu" if hardware.device == "cpu" else _GPU_FILES[0])
-    gpus = visible_gpus() if (hardware.kind, hardware.device) == ("auto", "cuda") else ()
+    gpus = _job_gpus() if (hardware.kind, hardware.device) == ("auto", "cuda") else ()
     if hardware.stages:
         files = [_shipped(name) for name in hardware.stages]
         gpus = ()
@@ -204,10 +240,14 @@ def with_rates(config: Config, mesh: Mesh | None = None, stage: int = 0) -> Hard
     return replace(hardware, **{key: getattr(base, key) for key in unset})
 
 
+def network_of(config: Config) -> Network:
+    return Network.of(with_rates(config))
+
+
 def unlike_stages(config: Config, mesh: Mesh) -> list[Config]:
     """A config with each stage's own rates, or none where all the devices are alike."""
     hardware = config.hardware
-    mixed = (hardware.kind, hardware.device) == ("auto", "cuda") and not _are_alike(visible_gpus())
+    mixed = (hardware.kind, hardware.device) == ("auto", "cuda") and not _are_alike(_job_gpus())
     stages = range(mesh.pp if hardware.stages or mixed else 0)
     return [replace(config, hardware=with_rates(config, mesh, stage)) for stage in stages]
 
@@ -258,9 +298,24 @@ def require_gpus(ranks: int) -> None:
         )
 
 
-def communicators(mesh: Mesh, experts: bool = False, matrices: bool = False) -> int:
-    """The most groups that one rank of this mesh uses on its device."""
-    links = min(mesh.pp - 1, 2)
+def slow_neighbours(hardware: HardwareConfig, mesh: Mesh) -> int:
+    """The most links of one stage that a plan may find slow, and give a second group."""
+    if (hardware.p2p_latency_ms or 0.0) / 1e3 >= FAR_S:
+        return min(mesh.pp - 1, 2)
+    network = Network.of(hardware)
+    if network.is_all_fast or network.node(mesh.size - 1) == 0:
+        return 0
+
+    def crossings(stage: int) -> int:
+        others = {(stage - 1) % mesh.pp, (stage + 1) % mesh.pp} - {stage}
+        return sum(bool(network.path(mesh, stage, other).nodes) for other in others)
+
+    return max(map(crossings, range(mesh.pp)))
+
+
+def communicators(mesh: Mesh, experts: bool = False, matrices: bool = False, slow: int = 0) -> int:
+    """The most groups that one rank of this mesh uses on its device, with so many slow links."""
+    links = min(mesh.pp - 1, 2) + slow
     tied_weights = mesh.pp > 1
     shared_heads = mesh.tp > 2
     deepspeeds_own = 1
@@ -273,11 +328,12 @@ def communicators(mesh: Mesh, experts: bool = False, matrices: bool = False) -> 
 
 def all_to_all_gib(hardware: HardwareConfig, mesh: Mesh) -> float:
     """What NCCL holds on one GPU for the all-to-alls of cp and ep."""
-    assert hardware.devices_per_node and hardware.intra_node_gb_per_s
+    assert hardware.intra_node_gb_per_s
+    node = Network.of(hardware).largest
     has_nvlink = hardware.intra_node_gb_per_s >= _NVLINK_GB_PER_S
     channels = 0
     for size, stride in {(mesh.axes[axis], mesh.strides[axis]) for axis in ("cp", "ep")}:
-        in_node = min(size, max(1, hardware.devices_per_node // stride))
+        in_node = min(size, max(1, node // stride))
         nvlink_peers = in_node - 1 if has_nvlink else 0
         channels += _NVLINK_CHANNELS * nvlink_peers + _OTHER_CHANNELS * (size - 1 - nvlink_peers)
     return channels * _CHANNEL_GIB
@@ -288,15 +344,17 @@ def budget_bytes(config: Config, mesh: Mesh, stage: int = 0) -> float:
     if given := config.memory.budget_gib:
         return (given[stage] if isinstance(given, list) else given) * GIB
     hardware = with_rates(config, mesh, stage)
-    assert hardware.device and hardware.memory_gib and hardware.devices_per_node
+    assert hardware.device and hardware.memory_gib
+    node = Network.of(hardware).largest
     most_gib = hardware.memory_gib * _MOST_USED[hardware.device]
     if hardware.device == "cpu":
-        return most_gib * GIB / min(mesh.size, hardware.devices_per_node)
+        return most_gib * GIB / min(mesh.size, node)
     matrices = bool(optimizer_of(config.optim).matrix_rule)
-    groups = communicators(mesh, bool(config.mesh.ep or config.model.experts), matrices)
+    experts = bool(config.mesh.ep or config.model.experts)
+    groups = communicators(mesh, experts, matrices, slow_neighbours(hardware, mesh))
     nccl_gib = _COMMUNICATOR_GIB * groups + all_to_all_gib(hardware, mesh)
     if matrices:  # their group has few channels, and peers in other nodes share their buffers
-        near_peers = min(mesh.stage_size, hardware.devices_per_node) - 1
+        near_peers = min(mesh.stage_size, node) - 1
         nccl_gib += near_peers * _OTHER_CHANNELS * _CHANNEL_GIB
     left_gib = hardware.memory_gib * (1 - _FRAGMENTED) - _CONTEXT_GIB - nccl_gib
     return max(0.0, min(most_gib, left_gib)) * GIB

@@ -4,6 +4,7 @@ Users' scripts and old checkpoints rely on the stored names. Those of a stage, a
 alternative are their fields. A field that the first release did not write must have a default.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -12,11 +13,13 @@ from trainer.data.tree.batching import Batching
 from trainer.errors import InputError
 from trainer.models.units import Recompute
 from trainer.planning.costs.table import UnitCost
+from trainer.planning.network import Network
 from trainer.planning.steps.sizes import StepSizes
 from trainer.runs.files import FORMAT, Json, as_json, parse
 from trainer.schedule import registry, transfers
 from trainer.schedule.actions import NO_LEAD, Action, ActionKind, ChunkCost, Lead, Program, Schedule
 from trainer.schedule.checker import check, check_blocking
+from trainer.schedule.links import SlowLink, slow_links, transfer_times
 from trainer.schedule.posting import posted_late
 from trainer.schedule.simulator import simulate
 from trainer.schedule.timeline import Timeline
@@ -41,11 +44,15 @@ class Layout:
     compiled: bool = False
     # The planned times, by which receives are posted on NCCL. Without them, all chunks are alike.
     chunk_costs: tuple[ChunkCost, ...] = field(default=(), compare=False)
-    transfer_s: tuple[float, ...] = field(default=(), compare=False)
+    transfer_s: Sequence[float] = field(default=(), compare=False)
     global_batch_size: int = field(kw_only=True)
     batching: Batching | None = field(default=None, kw_only=True)  # None for rows
     # The lengths into which each row is cut, a microbatch each. It is empty for whole rows.
     slices: tuple[int, ...] = field(default=(), kw_only=True)
+
+    @property
+    def slow_links(self) -> tuple[SlowLink, ...]:
+        return slow_links(self.transfer_s)
 
     @property
     def mean_microbatch_size(self) -> float:
@@ -85,7 +92,7 @@ class Layout:
         """Posting receives later takes no more buffers, so the planned memory holds for both."""
         if not on_nccl:
             return self.programs
-        late = posted_late(self.programs, self._timeline(self.schedule))
+        late = posted_late(self.programs, self._timeline(self.schedule), self.slow_links)
         check(self.schedule, late)
         return late
 
@@ -93,7 +100,7 @@ class Layout:
         programs = transfers.forward_only(self.schedule)
         if not on_nccl:
             return programs
-        late = posted_late(programs, self._timeline(self.schedule.forwards()))
+        late = posted_late(programs, self._timeline(self.schedule.forwards()), self.slow_links)
         check_blocking(self.schedule.name, late)
         return late
 
@@ -153,7 +160,7 @@ class Plan:
     costs: str  # where the times come from: profiled, measured, analytic or emulated
     unit_costs: tuple[UnitCost, ...]  # without collectives, on the fastest kind of device
     chunk_costs: tuple[ChunkCost, ...]  # with them, and with recomputation
-    transfer_s: tuple[float, ...]  # per chunk boundary
+    transfer_s: Sequence[float]  # per chunk boundary
     fitted: bool  # whether the schedule's order was changed to suit the costs
     budget_gib: float  # the smallest of the stages'
     stages: tuple[StagePlan, ...]
@@ -167,6 +174,7 @@ class Plan:
     # For each stage, the slowness that its kind of device explains. It is all ones if left out.
     rated: tuple[float, ...] = ()
     steps: StepSizes | None = None  # None for rows
+    network: Network | None = None  # None on one node
 
     def __post_init__(self) -> None:
         if not self.rated:
@@ -237,6 +245,8 @@ class Plan:
                 "bill": list(self.bill),
                 "compiled": layout.compiled,
                 "rated": list(self.rated),
+                **as_json({"network": self.network} if self.network else {}),
+                **as_json({"slow_links": layout.slow_links} if layout.slow_links else {}),
                 **as_json({"lead": schedule.lead} if schedule.lead != NO_LEAD else {}),
                 **as_json({"batching": layout.batching, "steps": self.steps} if self.steps else {}),
             },
@@ -283,7 +293,8 @@ def _read_layout(stored: Json) -> Layout:
     if order := tuple(tuple(map(_action, line.split())) for line in detail["order"]):
         schedule = replace(schedule, actions=order)
     costs = parse(tuple[ChunkCost, ...], detail["chunk_costs_s"])
-    transfer_s = tuple(detail["transfer_s"])
+    slow = parse(tuple[SlowLink, ...], detail.get("slow_links", ()))
+    transfer_s = transfer_times(detail["transfer_s"], slow)
     return Layout(
         mesh,
         schedule,
@@ -313,4 +324,4 @@ def _read(stored: Json) -> Plan:
         "stages": [budget | stage for stage in stored["stages"]],
         "pins": stored["overrides"],
     }
-    return parse(Plan, stored | detail | derived)
+    return replace(parse(Plan, stored | detail | derived), transfer_s=layout.transfer_s)

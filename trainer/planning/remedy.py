@@ -15,7 +15,7 @@ from trainer.models.backends import configured_backend
 from trainer.models.units import ModelSpec
 from trainer.planning.costs.rates import value_bytes
 from trainer.planning.costs.workload import Workload
-from trainer.planning.hardware import with_rates
+from trainer.planning.hardware import network_of
 from trainer.planning.search.joint import estimate_s, fits, search
 from trainer.planning.search.meshes import (
     analytic_workloads,
@@ -181,7 +181,7 @@ def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Overrides
         yield loose | {"mesh.ep": most}
     total = config.train.global_batch_size or 1
     has_rows = not has_examples(config, model)
-    node = with_rates(config).devices_per_node or 1
+    node = network_of(config).common
     for devices in _device_counts(mesh.size, node):
         grown = devices > mesh.size
         hopeful = []

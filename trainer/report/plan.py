@@ -16,6 +16,7 @@ from trainer.planning.plan import Alternative, Plan
 from trainer.planning.search.explain import count, crossing, size
 from trainer.planning.steps.batching import Steps
 from trainer.report.drawing import draw
+from trainer.report.network import about_network
 from trainer.report.terminal import printable, table
 
 _SOURCES = {
@@ -54,7 +55,11 @@ def show_plan(
         Console(file=stream, width=width).print(draw(plan.timeline(), width), end="\n\n")
     if examples := list(_examples(plan, brief)):
         say(*(textwrap.fill(line, width) for line in examples))
-    lines = [*_prediction(plan, brief), *(f"Warning: {text}" for text in _warnings(plan, hosts))]
+    lines = [
+        *about_network(plan, hosts),
+        *_prediction(plan, brief),
+        *(f"Warning: {text}" for text in _warnings(plan, hosts)),
+    ]
     say(*(textwrap.fill(line, width, break_on_hyphens=False) for line in lines))
     if brief:
         return

@@ -99,9 +99,13 @@ class Transfer(NamedTuple):
     target: int
 
 
+SENDS_IN_FLIGHT = 3
+
+
 @dataclass(frozen=True, slots=True)
 class Send:
     transfer: Transfer
+    in_flight: int = SENDS_IN_FLIGHT  # the stage then waits until no more of its sends are open
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,9 +114,8 @@ class Receive:
 
 
 # A stage's actions with its transfers at the points where it issues them. A stage waits for a
-# receive just before it needs the data. At most SENDS_IN_FLIGHT of its sends are in flight.
+# receive just before it needs the data.
 Program = tuple[Action | Send | Receive, ...]
-SENDS_IN_FLIGHT = 3
 
 
 class ChunkCost(NamedTuple):

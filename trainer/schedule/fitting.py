@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from trainer.schedule.actions import NO_LEAD, Action, ActionKind, ChunkCost, Schedule
 from trainer.schedule.graph import Graph, delays_s
+from trainer.schedule.links import Ports, slow_links
 
 
 class _Policy(NamedTuple):
@@ -44,16 +45,21 @@ def fit(
         for cost in costs
         for time, first in zip(cost, costs[0], strict=True)
     )
-    if (equal and plain.lead == NO_LEAD) or not policies:
+    slow = slow_links(transfer_s)
+    if (equal and plain.lead == NO_LEAD and not slow) or not policies:
         return plain
     best = plain
     best_s = Graph(plain).span_s(costs, transfer_s) * (1 - _LEAST_GAIN)
     delays = delays_s(plain.placement, transfer_s)
     room = plain.most_stashed()
     for policy in policies:
-        play = _Play(plain, costs, delays, room, policy)
-        if (span_s := play.run()) < best_s:
-            best = replace(plain, actions=tuple(map(tuple, play.orders)))
+        play = _Play(plain, costs, delays, room, policy, Ports(slow))
+        span_s = play.run()
+        order = replace(plain, actions=tuple(map(tuple, play.orders)))
+        if slow:  # the play queues transfers by their producers' starts, which is not exact
+            span_s = Graph(order).span_s(costs, transfer_s)
+        if span_s < best_s:
+            best = order
             best_s = span_s
     return best
 
@@ -66,11 +72,13 @@ class _Play:
         delays: Sequence[float],
         room: Sequence[int],
         policy: _Policy,
+        ports: Ports,
     ) -> None:
         self.placement = plain.placement
         self.policy = policy
         self.costs = costs
         self.delays = delays
+        self.ports = ports
         stages = range(plain.stages)
         own = [plain.chunks_of(stage) for stage in stages]
         self.choices = [
@@ -131,7 +139,7 @@ class _Play:
         if kind == "F":
             self.room[stage] -= 1
             if chunk + 1 < len(self.placement):
-                self._deliver("F", chunk + 1, end + self.delays[chunk])
+                self._send("F", chunk, chunk + 1, end)
             elif n + 1 >= self.least_ahead:
                 is_last = n + 1 == self.microbatches
                 for _ in range(self.least_ahead if is_last else 1):
@@ -139,9 +147,14 @@ class _Play:
         elif kind == "I":
             self.owed[stage].append(Action("W", chunk, n))
             if chunk:
-                self._deliver("I", chunk - 1, end + self.delays[chunk - 1])
+                self._send("I", chunk, chunk - 1, end)
         else:
             self.room[stage] += 1
+
+    def _send(self, kind: ActionKind, source: int, target: int, sent_s: float) -> None:
+        if self.ports.links:
+            sent_s = self.ports.start_s((self.placement[source], self.placement[target]), sent_s)
+        self._deliver(kind, target, sent_s + self.delays[min(source, target)])
 
     def _deliver(self, kind: ActionKind, chunk: int, arrival_s: float) -> None:
         self.arrivals[kind][chunk].append(arrival_s)

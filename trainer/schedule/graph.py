@@ -1,8 +1,12 @@
 """The dependencies among a schedule's actions, sorted so that one pass can time them all."""
 
+import heapq
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 from trainer.schedule.actions import Action, ChunkCost, Schedule, ScheduleError, Transfer
+from trainer.schedule.links import Hop, Ports, slow_links
 
 _COLUMN = {"F": 0, "I": 1, "W": 2, "B": 3}
 _SHOWN_WAITS = 8
@@ -92,7 +96,9 @@ class Graph:
     def ends_s(
         self, costs: Sequence[ChunkCost], transfer_s: float | Sequence[float] = 0.0
     ) -> list[float]:
-        """When each action ends, by number. A transfer delays its consumer and occupies nobody."""
+        """When each action ends, by number. A transfer delays its consumer, and no stage."""
+        if slow_links(transfer_s):
+            return self.times_s(costs, transfer_s)[0]
         table = self._table(costs)
         delays = [*delays_s(self.schedule.placement, transfer_s), 0.0]
         ends = [0.0]
@@ -101,6 +107,62 @@ class Graph:
             arrival = ends[producer] + delays[boundary]
             ends.append((free if free > arrival else arrival) + table[column])
         return ends
+
+    def times_s(
+        self, costs: Sequence[ChunkCost], transfer_s: float | Sequence[float]
+    ) -> tuple[list[float], dict[int, float]]:
+        """When each action ends, and when its result arrives, both by the action's number.
+
+        Transfers on slow links queue for their ports, so those are taken in the order of time.
+        """
+        table = self._table(costs)
+        delays = delays_s(self.schedule.placement, transfer_s)
+        ports = Ports(slow_links(transfer_s))
+        onward = self._onward
+        ends = [0.0] * (len(self._nodes) + 1)
+        arrivals = {0: 0.0}
+        left = [deque(numbers) for numbers in self._by_stage]
+        awake = list(range(len(left)))
+        queued: list[tuple[float, int]] = []
+        while awake or queued:
+            if not awake:
+                sent, number = heapq.heappop(queued)
+                boundary, hop = onward[number]
+                arrivals[number] = ports.start_s(hop, sent) + delays[boundary]
+                awake.append(hop[1])
+            numbers = left[awake.pop()]
+            while numbers:
+                before, producer, _, column = self._nodes[numbers[0] - 1]
+                if producer not in arrivals:
+                    break
+                number = numbers.popleft()
+                end = ends[number] = max(ends[before], arrivals[producer]) + table[column]
+                if number not in onward:
+                    continue
+                boundary, hop = onward[number]
+                if hop in ports.links:
+                    heapq.heappush(queued, (end, number))
+                else:
+                    arrivals[number] = end + delays[boundary]
+                    awake.append(hop[1])
+        return ends, arrivals
+
+    @cached_property
+    def _by_stage(self) -> list[list[int]]:
+        numbers: list[list[int]] = [[] for _ in self.schedule.actions]
+        for number, action in enumerate(self.actions, start=1):
+            numbers[self.schedule.placement[action.chunk]].append(number)
+        return numbers
+
+    @cached_property
+    def _onward(self) -> dict[int, tuple[int, Hop]]:
+        """For each action whose result another chunk takes: the boundary, and the two stages."""
+        stages = [self.schedule.placement[action.chunk] for action in self.actions]
+        return {
+            producer: (boundary, (stages[producer - 1], target))
+            for target, (_, producer, boundary, _) in zip(stages, self._nodes, strict=True)
+            if producer
+        }
 
     def span_s(
         self, costs: Sequence[ChunkCost], transfer_s: float | Sequence[float] = 0.0

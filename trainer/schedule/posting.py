@@ -3,36 +3,43 @@
 There a transfer is a kernel at each end, and the one that starts first spins until the other does.
 Products that run beside it are slower: up to twice on Hopper, where they are sized for all of the
 GPU's multiprocessors. So a receive is moved towards its send. It never passes another transfer of
-its stage, which keeps the order on which the freedom from deadlock rests.
+its stage, which keeps the order on which the freedom from deadlock rests. A slow link's receives
+stay where they are: its kernels run for long anyway, and each delay would add to its queue.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from trainer.schedule.actions import Action, Program, Receive, Send, Transfer
+from trainer.schedule.links import Hop, SlowLink, by_hop
 from trainer.schedule.timeline import Event, Timeline, TransferEvent
 
 # The share of its speed that a product is taken to lose beside a spinning kernel, at the least.
 _SPINNING_COST = 0.1
 
 
-def posted_late(programs: Sequence[Program], planned: Timeline) -> tuple[Program, ...]:
+def posted_late(
+    programs: Sequence[Program], planned: Timeline, slow: Sequence[SlowLink] = ()
+) -> tuple[Program, ...]:
     """Return the same programs, with each receive behind the actions that it need not precede."""
     transfers = {each.transfer: each for each in planned.transfers}
     return tuple(
-        _late(program, {event.action: event for event in events}, transfers)
+        _late(program, {event.action: event for event in events}, transfers, by_hop(slow))
         for program, events in zip(programs, planned.stages, strict=True)
     )
 
 
 def _late(
-    program: Program, events: dict[Action, Event], transfers: dict[Transfer, TransferEvent]
+    program: Program,
+    events: dict[Action, Event],
+    transfers: dict[Transfer, TransferEvent],
+    slow: Container[Hop],
 ) -> Program:
     deadlines_s = _deadlines_s(program, events, transfers)
 
     def must_precede(receive: Receive, action: Action) -> bool:
         transfer = receive.transfer
-        if transfer.consumer == action:
+        if transfer.consumer == action or (transfer.source, transfer.target) in slow:
             return True
         return not _can_wait(transfers[transfer], deadlines_s[transfer], events[action])
 

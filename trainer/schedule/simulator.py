@@ -6,6 +6,7 @@ from statistics import fmean
 from trainer.schedule import registry
 from trainer.schedule.actions import ChunkCost, Schedule
 from trainer.schedule.graph import Graph, delays_s
+from trainer.schedule.links import slow_links
 from trainer.schedule.timeline import Event, Timeline, TransferEvent
 
 
@@ -17,7 +18,11 @@ def simulate(
     `costs` has one entry per chunk, and `transfer_s` one per boundary between chunks.
     """
     graph = Graph(schedule)
-    ends = graph.ends_s(costs, transfer_s)
+    if slow_links(transfer_s):
+        ends, arrivals = graph.times_s(costs, transfer_s)
+    else:
+        ends = graph.ends_s(costs, transfer_s)
+        arrivals = {}
     delays = delays_s(schedule.placement, transfer_s)
     stages: list[list[Event]] = [[] for _ in schedule.actions]
     durations = graph.durations_s(costs)
@@ -26,7 +31,7 @@ def simulate(
         # The maximum keeps rounding from making neighbours overlap.
         events.append(Event(action, max(end - duration, events[-1].end_s if events else 0.0), end))
     transfers = tuple(
-        TransferEvent(transfer, ends[number], ends[number] + delays[boundary])
+        TransferEvent(transfer, ends[number], arrivals.get(number, ends[number] + delays[boundary]))
         for number, boundary, transfer in graph.transfers()
     )
     return Timeline(tuple(map(tuple, stages)), transfers, schedule.parents)

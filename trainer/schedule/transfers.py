@@ -5,10 +5,20 @@ put into one order, that of their simulated send times, and each stage issues it
 order. The earliest transfer that is still open then always has both its stages at hand.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
-from trainer.schedule.actions import Action, ChunkCost, Program, Receive, Schedule, Send
+from trainer.schedule.actions import (
+    SENDS_IN_FLIGHT,
+    Action,
+    ChunkCost,
+    Program,
+    Receive,
+    Schedule,
+    Send,
+)
 from trainer.schedule.graph import Graph
+from trainer.schedule.links import slow_links
 
 _LEAST_S = 1e-9
 
@@ -23,7 +33,12 @@ def programs(
     costs = costs or [ChunkCost(1.0, 1.0, 1.0)] * len(schedule.placement)
     graph = Graph(schedule)
     positive = [ChunkCost(*(max(time, _LEAST_S) for time in cost)) for cost in costs]
-    ends = graph.ends_s(positive, transfer_s)
+    if slow_links(transfer_s):
+        ends, arrivals = graph.times_s(positive, transfer_s)
+        in_flight = _sends_in_flight(graph, ends, arrivals)
+    else:
+        ends = graph.ends_s(positive, transfer_s)
+        in_flight = [SENDS_IN_FLIGHT] * schedule.stages
     sends = {number: transfer for number, _, transfer in graph.transfers()}
     steps: list[list[Action | Send | Receive]] = [[] for _ in schedule.actions]
     # The sort is stable, so ties stay in the order of their dependencies.
@@ -31,13 +46,26 @@ def programs(
         action = graph.actions[number - 1]
         steps[schedule.placement[action.chunk]].append(action)
         if transfer := sends.get(number):
-            steps[transfer.source].append(Send(transfer))
+            steps[transfer.source].append(Send(transfer, in_flight[transfer.source]))
             target = steps[transfer.target]
             # Going ahead of one more action, if that sends nothing, keeps the order and leaves
             # slack for a sender that is early.
             slack = bool(target) and isinstance(target[-1], Action)
             target.insert(len(target) - slack, Receive(transfer))
     return tuple(map(tuple, steps))
+
+
+def _sends_in_flight(graph: Graph, ends: list[float], arrivals: dict[int, float]) -> list[int]:
+    """For each stage, the most sends that it issues before one has arrived, and one to spare."""
+    numbers: list[list[int]] = [[] for _ in graph.schedule.actions]
+    for number, _, transfer in graph.transfers():
+        numbers[transfer.source].append(number)
+    limits = []
+    for own in map(sorted, numbers):
+        sent_s = [ends[number] for number in own]
+        open_sends = (bisect_right(sent_s, arrivals[number]) - n for n, number in enumerate(own))
+        limits.append(max(SENDS_IN_FLIGHT, 1 + max(open_sends, default=0)))
+    return limits
 
 
 def forward_only(schedule: Schedule) -> tuple[Program, ...]:

@@ -62,7 +62,7 @@ def renumbered(program: Program, order: Sequence[int]) -> Program:
         else:
             producer, consumer, source, target = step.transfer
             ends = _renumbered(producer, order), _renumbered(consumer, order)
-            steps.append(type(step)(Transfer(*ends, source, target)))
+            steps.append(replace(step, transfer=Transfer(*ends, source, target)))
     return tuple(steps)
 
 

@@ -4,6 +4,7 @@ import math
 import os
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,6 +33,7 @@ from trainer.planning.hardware import (
     own_memory_gib,
     require_present,
     resolve_hardware,
+    with_hosts,
 )
 from trainer.planning.memory.hosts import check_offload
 from trainer.planning.plan import Plan
@@ -178,8 +180,11 @@ def launchable(config: Config, world_size: int | None, trains: bool = True) -> C
     return located
 
 
-def plan_ahead(asked: Config, world_size: int | None = None) -> tuple[Plan, ModelSpec]:
-    """Return the plan that training would make, with no rank started."""
+def plan_ahead(
+    asked: Config, world_size: int | None = None, hosts: Sequence[str] | None = None
+) -> tuple[Plan, ModelSpec]:
+    """Return the plan that training would make, with no rank started. `hosts` are the ranks'."""
+    asked = with_hosts(asked, hosts or ())
     config, model = preflight(asked, world_size)
     profiles = {}
     if planner.needs_profile(config):

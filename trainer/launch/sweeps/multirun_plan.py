@@ -42,7 +42,7 @@ def plan_sweep(request: Request, as_json: bool) -> int:
 def _plan(shared: Request, varied: list[str]) -> Record:
     try:
         config = shared.compose(varied)
-        plan, _ = plan_ahead(config, hosts.devices(config))
+        plan, _ = plan_ahead(config, hosts.devices(config), hosts.hosts(config))
     except InputError as error:
         return {"reason": str(error)}
     tokens = plan.layout.global_batch_size * config.data.seq_len

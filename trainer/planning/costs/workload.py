@@ -13,17 +13,20 @@ from trainer.models.units import ModelSpec, Recompute
 from trainer.planning.costs.analytic import analytic_profile, rescaled
 from trainer.planning.costs.collectives import Collectives, collectives
 from trainer.planning.costs.documents import pair_share
+from trainer.planning.costs.links import Traffic
 from trainer.planning.costs.rates import Rates, value_bytes
 from trainer.planning.costs.table import Profile, UnitCost
 from trainer.planning.hardware import GIB, budgets_bytes, resolve_hardware, unlike_stages
 from trainer.planning.memory.activations import StashTable
 from trainer.planning.memory.state import ModelState, ParamShare
+from trainer.planning.network import Network
 from trainer.planning.plan import Plan
 from trainer.planning.search.partition import Bounds, balanced
 from trainer.planning.steps.batching import Steps, sizes_of, steps_at, varying_sizes
 from trainer.planning.steps.sample import sample_of, with_batch_settled
 from trainer.planning.steps.uneven import mean_span_s
 from trainer.schedule.graph import Graph
+from trainer.schedule.links import slow_links
 
 INPUT_BYTES = 88  # for each token of a tree: its id, label, position, weight and indices
 TEACHER_BYTES = 8  # for each of a target's top k: its id and its log-probability
@@ -128,6 +131,7 @@ class Workload:
         self._span_keys: dict[tuple[int, ...], int] = {}
         self.span_key = cache(self._span_key)
         self.balanced = cache(self._balanced)
+        self.transfer_s = cache(self._transfer_s)
         self.estimates_s: dict[object, float] = {}  # kept here by lower_bounds.estimate_s
         self.mixed = 0  # how many choices of recomputation have been weighed against a budget
         self.stashes = StashTable(model, self.fullest, self._extra_s, self.span_key)
@@ -164,7 +168,7 @@ class Workload:
         layout = plan.layout
         mesh = layout.mesh
         config = replace(config, model=replace(config.model, compile=layout.compiled))
-        config = resolve_hardware(config)
+        config = resolve_hardware(plan.network.described_in(config) if plan.network else config)
         units = units or plan.unit_costs
         size = layout.mean_microbatch_size
         steps = None
@@ -231,7 +235,7 @@ class Workload:
         slow = np.array(self.slowness)[list(placement), None]
         times_s = slow * self.times(bounds, graph.schedule.split)
         slopes_s = slow[..., None] * self.slopes_s(bounds)
-        transfer_s = self.transfer_s(placement)
+        transfer_s = tuple(self.transfer_s(placement))  # uneven steps are simulated with no queues
         means = varying_sizes(self.steps.sizes.typical)[:, None, None]
         steps = [sizes_of(layout) / means for layout in self.steps.layouts]
         even_s = graph.span_s(times_s.tolist(), transfer_s)
@@ -311,7 +315,7 @@ class Workload:
         times = np.diff(self._ends[split][bounds], axis=-2)
         if self.config.hardware.device == "cpu" and not self.emulated and self.mesh.pp > 1:
             # With no engine to copy for them, the cores that compute also move the tensors.
-            times[..., :2] += self.rates.send(self.boundary_bytes, self.mesh, 0, 1)
+            times[..., :2] += self.rates.copy(self.boundary_bytes)
         return times
 
     @property
@@ -319,18 +323,27 @@ class Workload:
         """What all stages together have left for activations."""
         return sum(self.budgets) - sum(self.state.device_bytes(self.state.whole))
 
-    def transfer_s(self, placement: Sequence[int]) -> tuple[float, ...]:
-        """The delay at each chunk boundary."""
-        latency_s = (self.config.hardware.p2p_latency_ms or 0.0) / 1e3
+    @property
+    def network(self) -> Network | None:
+        """None where the mesh fits in one node."""
+        network = self.rates.network
+        return (
+            replace(network, devices=self.mesh.size) if network.node(self.mesh.size - 1) else None
+        )
 
-        def delay_s(source: int, target: int) -> float:
-            if source == target:
-                return 0.0
-            if self.emulated:
-                return latency_s
-            return latency_s + self.rates.send(self.boundary_bytes, self.mesh, source, target)
+    def _transfer_s(self, placement: tuple[int, ...]) -> Sequence[float]:
+        """The time at each chunk boundary. Emulated stages send nothing, and at no fixed cost."""
+        added_s = (self.config.hardware.p2p_latency_ms or 0.0) / 1e3
+        stage_s = float(self._ends[0][-1].sum()) / sum(1 / slow for slow in self.slowness)
+        sizes = 0 if self.emulated else self.boundary_bytes, self.buffer_bytes
+        fixed_s = self.rates.message_s * self.emulated
+        traffic = Traffic(self.rates.network, self.mesh, added_s, fixed_s, *sizes, stage_s)
+        return traffic.transfer_s(placement)
 
-        return tuple(map(delay_s, placement, placement[1:]))
+    def waiting_bytes(self, placement: tuple[int, ...], stage: int) -> float:
+        """The buffers that a CPU rank keeps posted for its far links. A GPU's are on its host."""
+        links = () if self.batch.cuda else slow_links(self.transfer_s(placement))
+        return sum(link.receives_ahead * link.size_bytes for link in links if stage in link.stages)
 
     def reduce_s(self, held: ParamShare, beside_s: float) -> float:
         return 0.0 if self.emulated else self.state.reduce_s(held, beside_s)
@@ -340,6 +353,14 @@ class Workload:
 
     def agree_s(self, bounds: Sequence[int], placement: Sequence[int]) -> float:
         """The time to sum tied gradients between stages, and the norm among all ranks."""
+        far_s = self.round_trips_s(placement)
         if self.emulated or self.mesh.size == 1:
-            return 0.0
-        return 2 * self.rates.message_s + self.state.tied_s(bounds, placement)
+            return far_s
+        return 2 * self.rates.message_s + self.state.tied_s(bounds, placement) + far_s
+
+    def round_trips_s(self, placement: Sequence[int]) -> float:
+        """Over a far link, a step waits for the norm's way out and the measurements' way back. The
+        router's loss needs another such trip."""
+        links = slow_links(self.transfer_s(tuple(placement)))
+        delay_s = max((link.delay_s for link in links if link.is_far), default=0.0)
+        return 2 * delay_s * (1 + (self.model.router_loss is not None))

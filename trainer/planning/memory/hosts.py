@@ -1,6 +1,5 @@
 """What a job keeps in its hosts' memory: an offloaded optimizer, and background saves' copies."""
 
-import math
 from dataclasses import replace
 
 from trainer.config.mesh import Mesh
@@ -8,7 +7,7 @@ from trainer.config.schema import Config
 from trainer.console import wording
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
-from trainer.planning.hardware import GIB, host_memory_gib, with_rates
+from trainer.planning.hardware import GIB, host_memory_gib, network_of, with_rates
 from trainer.planning.memory.state import ModelState
 from trainer.planning.plan import Plan
 from trainer.planning.search.explain import size
@@ -21,7 +20,7 @@ def check_offload(config: Config, model: ModelSpec, mesh: Mesh, room_gib: float 
     if config.memory.offload == "optimizer":
         state = ModelState(config, model, mesh)
         total_gib = state.full_copy_bytes(state.whole) * mesh.stage_size / GIB
-        hosts = math.ceil(mesh.size / (with_rates(config).devices_per_node or 1))
+        hosts = len(network_of(config).filled(mesh.size))
         _require_room(config, total_gib / hosts, room_gib)
 
 
@@ -43,7 +42,8 @@ def with_host_memory(config: Config, model: ModelSpec, plan: Plan) -> Plan:
     layout = plan.layout
     rates = with_rates(config)
     room_gib = host_memory_gib(config)
-    assert rates.devices_per_node and rates.host_gb_per_s
+    network = network_of(config)
+    assert rates.host_gb_per_s
     memory = replace(config.memory, zero=layout.zero)
     state = ModelState(replace(config, memory=memory), model, layout.mesh)
     copies_gib = []
@@ -54,14 +54,13 @@ def with_host_memory(config: Config, model: ModelSpec, plan: Plan) -> Plan:
     saves = config.checkpoint.enabled and config.checkpoint.background and any(copies_gib)
 
     def fullest_host_gib(saving: bool) -> float:
-        assert rates.devices_per_node
-        hosts = [0.0] * (layout.mesh.size // rates.devices_per_node + 1)
+        hosts = [0.0] * len(network.filled(layout.mesh.size))
         for rank in range(layout.mesh.size):
             place = layout.mesh.place(rank)
             # Without ZeRO, the first replica saves it all.
             copies = offloads + (saving and bool(layout.zero or place.dp == place.cp == 0))
             on_cpu = plan.stages[place.stage].memory_gib * (rates.device == "cpu")
-            hosts[rank // rates.devices_per_node] += copies * copies_gib[place.stage] + on_cpu
+            hosts[network.node(rank)] += copies * copies_gib[place.stage] + on_cpu
         return max(hosts)
 
     bill = list(plan.bill)

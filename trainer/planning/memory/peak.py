@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from trainer.planning.memory.activations import StashCost
-from trainer.schedule.actions import SENDS_IN_FLIGHT, Action, Receive, Send
+from trainer.schedule.actions import Action, Receive, Send
 
 _SIZES = 5  # of a StashCost: all its fields but the first and the last
 _AT_HAND = 2  # boundary tensors that the executor holds while an action runs: its input and output
@@ -57,7 +57,7 @@ class LiveActivations:
                     known[row + during] = buffers
                 row += after
             elif isinstance(step, Send):
-                sent += sent < SENDS_IN_FLIGHT
+                sent += sent < step.in_flight
             else:
                 received.add(step.transfer.consumer)
         for table in ("_table", "_frontier"):

@@ -179,7 +179,7 @@ class ModelState:
         accesses = self._optimizer.rule_for(matrices=True).accesses - self._optimizer.accesses
         further_s = 4 * accesses / self._rates.memory_bytes  # for each value of a matrix
         if self._offloaded and self._cuda:
-            neighbours = min(self._mesh.size, self._rates.devices_per_node)
+            neighbours = min(self._mesh.size, self._rates.network.largest)
             update_s = max((4 + size) / self._rates.host_bytes, neighbours / _HOST_VALUES_PER_S)
             # A first pass brings the gradients down and takes their directions up.
             further_s = max(8 / self._rates.host_bytes, neighbours / _HOST_VALUES_PER_S)

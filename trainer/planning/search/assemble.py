@@ -51,6 +51,7 @@ def assemble(candidate: Candidate) -> Plan:
         predicted=_prediction(candidate, layout, stages),
         pins=_pins(candidate, layout, cuts),
         rated=work.rated,
+        network=work.network,
         steps=replace(work.steps.sizes, stretch=trial.stretch) if work.steps else None,
     )
 

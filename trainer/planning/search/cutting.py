@@ -16,6 +16,7 @@ from trainer.planning.search.trial import Candidate, StageLoad, Trial
 from trainer.schedule import registry
 from trainer.schedule.actions import SENDS_IN_FLIGHT
 from trainer.schedule.fitting import fit
+from trainer.schedule.links import slow_links
 
 # Up to this many actions, an option is cheap enough to try in full even if it looks poor.
 FEW_ACTIONS = 2_000
@@ -27,6 +28,7 @@ _MOST_FITTED_ACTIONS = 10_000
 _CUT_EFFORT = 30
 _CUT_EFFORT_PER_CHUNK = 12
 _CUT_EFFORT_PER_ACTION = 0.15
+_QUEUES_EFFORT = 5  # times that, where transfers queue for slow links
 _FIT_EFFORT = 300
 _FIT_EFFORT_PER_ACTION = 40
 _MIXING_EFFORT = 2  # for each choice of recomputation that is weighed against the budget
@@ -170,7 +172,7 @@ class CutSearch:
 
     def _move_cuts(self, effort: Effort, slowest_s: float) -> None:
         chunks = len(self.trial.slots)
-        actions = self.trial.size
+        actions = self.trial.size * (_QUEUES_EFFORT if slow_links(self.trial.transfer_s) else 1)
         cost = _CUT_EFFORT + _CUT_EFFORT_PER_CHUNK * chunks + _CUT_EFFORT_PER_ACTION * actions
         listed = partition.every(len(self.work.units), chunks) is not None
         start = None

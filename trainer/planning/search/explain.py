@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 
 from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import GIB
+from trainer.planning.network import GBIT
 from trainer.planning.plan import Alternative, Plan
 from trainer.planning.search.joint import SearchResult
 from trainer.planning.search.lower_bounds import least_budget_bytes
 from trainer.planning.search.options import Option, batching_overrides, budget_override
 from trainer.planning.search.trial import Candidate
 from trainer.planning.steps.sample import AssumedSample
+from trainer.schedule.links import slow_links
 
 _RUNNERS_UP = 6
 _WORTH_NAMING = 0.005
 _LARGE_BUBBLE = 0.25
 _MUCH_SHARED = 1.1  # a step's tokens over its distinct ones
+_SLOW_LINKS = "slow links"
+_LINKS_NAMED = 3
 _FILLING = 4  # microbatches per stage, which keep even 1F1B's bubble under a fifth
 
 
@@ -50,25 +55,56 @@ def step_parts(candidate: Candidate) -> dict[str, float]:
     ep_s = share * 2 * sum(own.ep_s for own in work.collectives)
     offloaded = work.config.memory.offload == "optimizer"
     update_s = max(load.optimizer_s for load in loads)
+    queued_s = _waiting_for_links_s(candidate)
+    trips_s = work.round_trips_s(candidate.trial.schedule.placement)
     return {
         "arithmetic": busy_s - recompute_s - tp_s - cp_s - ep_s,
-        "the bubble": even_s - microbatches * candidate.slowest_s,
+        "the bubble": even_s - queued_s - microbatches * candidate.slowest_s,
+        _SLOW_LINKS: queued_s + trips_s,
         "uneven microbatches": span_s - even_s,
         "uneven stages": microbatches * candidate.slowest_s - busy_s,
         "recomputation": recompute_s,
         "tensor-parallel collectives": tp_s,
         "context-parallel exchanges": cp_s,
         "the experts' exchanges": ep_s,
-        "gradient reduction": candidate.step_s - span_s - update_s,
+        "gradient reduction": candidate.step_s - span_s - update_s - trips_s,
         "the offloaded optimizer" if offloaded else "the optimizer": update_s,
     }
+
+
+def _waiting_for_links_s(candidate: Candidate) -> float:
+    """What the span would lose if all transfers were free, where some link is slow."""
+    trial = candidate.trial
+    if not slow_links(trial.transfer_s):
+        return 0.0
+    return max(candidate.ends_s) / trial.stretch - trial.graph.span_s(candidate.costs)
+
+
+def _named(candidate: Candidate, cause: str) -> str:
+    """The cause, with the links that it lies in."""
+    work = candidate.trial.workload
+    if cause == "gradient reduction" and _sums_over_slow_network(work):
+        return f"{cause} over the network"
+    if cause != _SLOW_LINKS:
+        return cause
+    links = sorted(link.stages for link in slow_links(candidate.trial.transfer_s))
+    pairs = [f"{low} and {high}" for low, high in links]
+    if len(pairs) > _LINKS_NAMED:
+        return f"the {len(pairs)} slow links between stages"
+    return f"the slow link{'s' * (len(pairs) > 1)} between stages {', and '.join(pairs)}"
+
+
+def _sums_over_slow_network(work: Workload) -> bool:
+    network = work.rates.network
+    link = network.slowest_within(work.mesh.stage_size)
+    return bool(link and work.mesh.axes["replicas"] > 1 and not network.is_fast(link))
 
 
 def limit(candidate: Candidate) -> str:
     parts = step_parts(candidate)
     losses = sorted(list(parts.items())[1:], key=lambda part: -part[1])
     named = [
-        f"{seconds / candidate.step_s:.1%} to {cause}"
+        f"{seconds / candidate.step_s:.1%} to {_named(candidate, cause)}"
         for cause, seconds in losses
         if seconds > _WORTH_NAMING * candidate.step_s
     ]
@@ -156,10 +192,16 @@ def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ..
     """The best of each other schedule, and the winning schedule's next best."""
     schedule = winner.trial.schedule
     work = winner.trial.workload
-    chosen = Option(schedule.name, schedule.chunks, schedule.microbatches, work.size)
+    chosen = Option(schedule.name, schedule.chunks, schedule.microbatches, work.size, schedule.lead)
     rows: dict[str, Alternative] = {}
+
+    def is_new(option: Option) -> bool:
+        """No override sets the lead before slow links, so that alone makes no runner-up."""
+        led = option._replace(lead=replace(option.lead, links=chosen.lead.links))
+        return led != chosen and option.schedule not in rows
+
     for option, other in sorted(result.tried.items(), key=lambda item: item[1].merit):
-        if option != chosen and option.schedule not in rows:
+        if is_new(option):
             step_s = None if other.excess_bytes else other.step_s
             verdict = _shortfall(other) if other.excess_bytes else lost_by(other, winner)
             rows[option.schedule] = Alternative(
@@ -169,7 +211,7 @@ def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ..
                 verdict,
             )
     for option, lower_bound_s in sorted(result.lower_bounds_s.items(), key=lambda item: item[1]):
-        if option.schedule not in rows and winner.step_s:
+        if is_new(option) and winner.step_s:
             behind = lower_bound_s / winner.step_s - 1
             verdict = _not_simulated(result.workloads[option], option, behind)
             step_s = lower_bound_s if behind < math.inf else None
@@ -180,9 +222,29 @@ def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ..
 
 def warnings(work: Workload) -> tuple[str, ...]:
     mesh = work.mesh
-    node = work.rates.devices_per_node
-    crosses = mesh.size > node and node % mesh.tp and work.config.hardware.device == "cuda"
-    return (*([crossing(mesh.tp, node)] if crosses else []), *_about_examples(work))
+    network = work.rates.network
+    node = network.common
+    crosses = (
+        network.node(mesh.size - 1) and node % mesh.tp and work.config.hardware.device == "cuda"
+    )
+    return (
+        *([crossing(mesh.tp, node)] if crosses else []),
+        *_about_network(work),
+        *_about_examples(work),
+    )
+
+
+def _about_network(work: Workload) -> Iterator[str]:
+    """What a plan cannot change once the ranks have started: the mesh, and the hosts' order."""
+    if not ((network := work.network) and network.listed):
+        return
+    if _sums_over_slow_network(work) and (link := network.slowest_within(work.mesh.stage_size)):
+        yield (
+            "Gradients are summed over a slow network, which stages would use far less. Leave the "
+            f"mesh open, and add hardware.network_gbit_per_s={link.bytes_per_s / GBIT:.2g}."
+        )
+    elif order := network.better_order():
+        yield f"Listing the hosts in the order {', '.join(map(str, order))} would avoid a slow link."
 
 
 def _about_examples(work: Workload) -> Iterator[str]:

@@ -10,6 +10,7 @@ from trainer.config.batch import MAX_ACTIONS
 from trainer.planning.costs.workload import Workload
 from trainer.planning.search import lower_bounds
 from trainer.planning.search.cutting import FEW_ACTIONS, CutSearch, Effort, starts
+from trainer.planning.search.links import with_leads
 from trainer.planning.search.options import PLAINEST, Option, row_shapes, schedules
 from trainer.planning.search.trial import Candidate
 from trainer.planning.steps.batching import HOLDS_ALL
@@ -51,7 +52,12 @@ def _options(workloads: Sequence[Workload]) -> list[tuple[Workload, Option]]:
         for work in workloads
         for name, chunks in kinds
     ]
-    return [(work, option) for work, option in options if option.actions(mesh.pp) <= MAX_ACTIONS]
+    return [
+        (work, led)
+        for work, option in options
+        if option.actions(mesh.pp) <= MAX_ACTIONS
+        for led in with_leads(work, option)
+    ]
 
 
 def estimate_s(workloads: Sequence[Workload]) -> float:
@@ -66,7 +72,7 @@ def fits(work: Workload) -> bool:
     """Whether a first try at any schedule fits, which is quicker to tell than which is best."""
     if work.room_bytes < 0:
         return False
-    options = [option for _, option in _options([work])]
+    options = [option for _, option in _options([work]) if not option.lead.links]
     tries_all = len(work.units) <= _FEW_UNITS and options[0].actions(work.mesh.pp) <= FEW_ACTIONS
     return any(_first_try(work, option).fits for option in (options if tries_all else options[:1]))
 

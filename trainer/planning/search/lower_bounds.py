@@ -7,6 +7,7 @@ from statistics import fmean, harmonic_mean
 import numpy as np
 
 from trainer.planning.costs.workload import Workload
+from trainer.planning.search.links import leads_by_stage, occupied_s, span_over_links_s
 from trainer.planning.search.options import Option
 from trainer.schedule.actions import NO_LEAD
 
@@ -42,6 +43,12 @@ def _step_s(work: Workload, option: Option, share: float, extra_s: float) -> flo
     span_s = max(
         busy_s + share * ramp_s, forward + input_grad, option.microbatches * work.heaviest_s
     )
+    if share < 1:
+        span_s = max(span_s, occupied_s(work, option))
+    else:
+        passage_s = forward + backward - weight_grad * split
+        span_s = span_over_links_s(work, option, span_s, passage_s)
+    span_s += work.round_trips_s(option.shape(stages).placement)
     closing_s = (weight_grad if split else backward / option.chunks) / stages
     return span_s + share * work.reduce_s(held, closing_s) + work.optimizer_s(held)
 
@@ -88,6 +95,12 @@ def _needs(work: Workload, option: Option) -> list[np.ndarray]:
     stages = _held(option._replace(micro_batch_size=1, lead=NO_LEAD), work.mesh.pp)
     if trunks := option.lead.trunks:
         stages = [np.minimum(held + (trunks, 0), option.microbatches) for held in stages]
+    if option.lead.links:
+        leads = np.array_split(leads_by_stage(option, work.mesh.pp), len(stages))
+        stages = [
+            np.minimum(held + (own.mean(), 0), option.microbatches)
+            for held, own in zip(stages, leads, strict=True)
+        ]
     return [(held @ sizes.T).max(axis=0) for held in stages]
 
 

@@ -12,7 +12,7 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning.costs.workload import Workload
-from trainer.planning.hardware import GIB, require_gpus, visible_gpus, with_rates
+from trainer.planning.hardware import GIB, network_of, require_gpus, visible_gpus
 from trainer.planning.plan import Alternative
 from trainer.planning.search import explain
 from trainer.planning.search.joint import can_beat, estimate_s, search
@@ -157,13 +157,15 @@ def _devices(config: Config) -> int | None:
     """The number of devices that the mesh must fill, or None if its own keys decide."""
     hardware = config.hardware
     asked = config.mesh
+    if isinstance(hardware.devices_per_node, list) and not (asked.pp and asked.dp):
+        return hardware.devices or sum(hardware.devices_per_node)
     if hardware.devices or hardware.device == "cpu" or hardware.stages:
         return hardware.devices
     named = math.prod(given_axes(config).values())
     if hardware.kind == "auto" and config.launcher.kind == "local":
         require_gpus(named)
         return None if asked.pp and asked.dp else len(visible_gpus())
-    node = with_rates(config).devices_per_node or 1
+    node = network_of(config).largest
     return None if (asked.pp and asked.dp) or node % named else node
 
 
@@ -204,7 +206,7 @@ def _factors(config: Config, model: ModelSpec) -> Iterator[tuple[int, int, int, 
     if devices is None:
         yield asked.pp or (_CPU_STAGES if cpu else 1), asked.tp or 1, asked.dp or 1, cp
         return
-    node = with_rates(config).devices_per_node or 1
+    node = network_of(config).common
     weigh = not (asked.pp or cpu)
     weigh_tp = weigh and model.backend.supports_tp
     weigh_cp = weigh and model.backend.supports_cp and not asked.cp

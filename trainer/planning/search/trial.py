@@ -110,8 +110,14 @@ class Trial:
         self.transfer_s = workload.transfer_s(placement)
         self.chunks = [schedule.chunks_of(stage) for stage in range(schedule.stages)]
         self.slots = list(zip(placement, schedule.local_indices, strict=True))
-        sizes = workload.buffer_bytes, workload.input_bytes
-        self.live = [LiveActivations(chunks, *sizes) for chunks in self.chunks]
+        self.live = [
+            LiveActivations(
+                chunks,
+                workload.buffer_bytes,
+                workload.input_bytes + workload.waiting_bytes(placement, stage),
+            )
+            for stage, chunks in enumerate(self.chunks)
+        ]
         # For each stage and chunk, the kind of its last action after the stage's last transfer.
         self._closing = [
             {action.chunk: action.kind for action in schedule.after_last_transfer(stage)}
