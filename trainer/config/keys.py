@@ -168,7 +168,7 @@ def _checked(key: str, value: Any, defaults: Values) -> Any:
                 return choice
         raise InputError(f"{key}={show(value)} is unknown. Use {key}={either(spec.choices)}.")
     lists = [each for each in get_args(TYPES[key]) if get_origin(each) is list]
-    if isinstance(value, list) and lists:
+    if isinstance(value, list) and lists and get_origin(wanted) is not list:
         wanted = lists[0]
     try:
         return _typed(key, wanted, value)

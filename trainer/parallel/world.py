@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -114,8 +114,22 @@ class World:
         dist.all_reduce(box, dist.ReduceOp.MAX, self.control)
         return int(box)
 
+    def totals(self, shares: Sequence[float]) -> list[float]:
+        """The sum of each share over all ranks, with the same bits on each."""
+        if self._star:
+            return self.broadcast([sum(each) for each in zip(*self.gather(shares), strict=True)])
+        sums = torch.tensor(shares, dtype=torch.float64)
+        dist.all_reduce(sums, group=self.control)
+        return sums.tolist()
+
     def broadcast(self, value: T, source: int = 0) -> T:
         """The value of the rank `source`."""
+        if self._star and source == 0:
+            if self.rank:
+                return cast(T, self._star[0].hear())
+            for stream in self._star:
+                stream.tell(value)
+            return value
         box = [value]
         dist.broadcast_object_list(box, source, self.control)
         return box[0]

@@ -17,7 +17,7 @@ from trainer.planning.costs.analytic import analytic_profile
 from trainer.planning.costs.collectives import collectives
 from trainer.planning.costs.rates import Rates
 from trainer.planning.costs.workload import INPUT_BYTES, TEACHER_BYTES, microbatch
-from trainer.planning.hardware import budgets_bytes, with_rates
+from trainer.planning.hardware import budgets_bytes, network_of
 from trainer.planning.memory.state import ModelState
 from trainer.planning.plan import Layout
 from trainer.planning.search.options import PLAINEST, divisors
@@ -82,7 +82,7 @@ def forward_s(config: Config, model: ModelSpec, layout: Layout, typical: TreeSiz
 def _meshes(config: Config, model: ModelSpec) -> Iterator[Mesh]:
     """The job's mesh, whose groups it needs anyway, and then the others with the most replicas."""
     own = Mesh.of(config.mesh)
-    node = with_rates(config).devices_per_node or 1
+    node = network_of(config).common
     others = [
         (own.size // (dp * tp), tp, dp, 1)
         for dp in reversed(divisors(own.size))
