@@ -7,8 +7,9 @@ from pathlib import Path
 from tests.report.simulated import EMULATED, planned
 from trainer.planning.planner import make_plan
 from trainer.report.drawing import draw
-from trainer.schedule.actions import ChunkCost
+from trainer.schedule.actions import NO_LEAD, ChunkCost
 from trainer.schedule.checker import check
+from trainer.schedule.graph import Graph
 from trainer.schedule.registry import KINDS, ScheduleKind, build
 from trainer.schedule.simulator import simulate
 
@@ -32,4 +33,7 @@ def test_the_example_schedule_is_planned_and_hides_slow_transfers(monkeypatch):
     plan = make_plan(replace(config, schedule=replace(config.schedule, kind="eager")), model, {})
     check(plan.layout.schedule, plan.layout.programs)
     assert plan.layout.schedule.name == "eager"
-    assert plan.predicted.span_s < 0.95 * usual.predicted.span_s
+    plain = build("1f1b", usual.layout.mesh.pp, usual.layout.schedule.microbatches)
+    plain_s = Graph(plain).span_s(usual.chunk_costs, usual.transfer_s)
+    assert plan.layout.schedule.lead == NO_LEAD
+    assert plan.predicted.span_s < 0.95 * plain_s

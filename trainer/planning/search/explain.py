@@ -244,7 +244,8 @@ def _about_network(work: Workload) -> Iterator[str]:
             f"mesh open, and add hardware.network_gbit_per_s={link.bytes_per_s / GBIT:.2g}."
         )
     elif order := network.better_order():
-        yield f"Listing the hosts in the order {', '.join(map(str, order))} would avoid a slow link."
+        numbers = ", ".join(map(str, order))
+        yield f"Listing the hosts in the order {numbers} would avoid a slow link."
 
 
 def _about_examples(work: Workload) -> Iterator[str]:

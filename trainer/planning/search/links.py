@@ -15,7 +15,7 @@ _SHARES_WITH_CHUNKS = (0.5, 1.0)
 
 
 def with_leads(work: Workload, option: Option) -> list[Option]:
-    """Return the option itself, and then the same with longer and longer leads before slow links."""
+    """Return the option itself, and then the same with ever longer leads before slow links."""
     placement = option.shape(work.mesh.pp).placement
     hops = by_hop(slow_links(work.transfer_s(placement)))
     if not hops or option.schedule == HOLDS_ALL:
