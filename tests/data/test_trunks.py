@@ -1,6 +1,7 @@
 """Microbatches that borrow their past still hold every document, and keep the plan's bounds."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -91,11 +92,17 @@ def test_the_trunks_are_open_and_the_sizes_are_the_stated_ones():
                 assert seen == layout.pairs(5)[replica, n]
 
 
-def test_slices_keep_the_limit_where_the_open_trunks_can_hold_the_longest_document():
-    for seed in range(100):
-        batching = Batching(1, 8, length_multiple=4, min_shared=1, open_trunks=5, slices=True)
-        layout = lay_out(random_sequences(seed, 4, longest=48), batching, 1 + seed % 2)
-        assert layout.tokens.max() <= 8, seed
+def test_a_step_keeps_the_bounds_on_which_the_planned_memory_rests():
+    for seed in range(400):
+        sequences, batching, replicas, layout = _random_layout(seed)
+        if not batching.slices:
+            apart = lay_out(sequences, replace(batching, open_trunks=0), replicas)
+            assert layout.count <= apart.count, seed
+        if batching.max_tokens and not batching.whole_examples:
+            parts = batching.open_trunks + 1 if batching.slices else 1
+            most = max(batching.max_tokens, layout.tree.nodes.max() / parts)
+            assert layout.tokens.max() < most + batching.length_multiple, seed
+            assert layout.tokens.max() <= batching.max_tokens or most > batching.max_tokens
 
 
 def test_an_example_that_must_stay_whole_has_its_targets_in_one_microbatch():

@@ -132,6 +132,16 @@ def _cuts_with_trunks(tree: StepTree, batching: Batching, replicas: int) -> Cuts
     return cuts._replace(depths=depths, edges=np.append(openers, len(depths))[cuts.edges])
 
 
+def _cuts(tree: StepTree, batching: Batching, replicas: int) -> Cuts:
+    """Unless it slices, a step never has more microbatches for its trunks than without them."""
+    if not (batching.open_trunks and len(tree.nodes)):
+        return _cuts_apart(tree, batching, replicas)
+    cuts = _cuts_with_trunks(tree, batching, replicas)
+    if batching.slices or cuts.microbatches == batching.count_for(0):
+        return cuts
+    return min(cuts, _cuts_apart(tree, batching, replicas), key=lambda each: each.microbatches)
+
+
 class StepLayout:
     """The microbatches of all replicas. Arrays of their sizes are (replicas, `count`).
 
@@ -142,9 +152,8 @@ class StepLayout:
     def __init__(self, tree: StepTree, batching: Batching, replicas: int) -> None:
         self.tree = tree
         self._multiple = batching.length_multiple
-        has_trunks = batching.open_trunks and len(tree.nodes)
-        cuts = (_cuts_with_trunks if has_trunks else _cuts_apart)(tree, batching, replicas)
-        self.count = cuts.parents.shape[1]
+        cuts = _cuts(tree, batching, replicas)
+        self.count = cuts.microbatches
         self.parents = cuts.parents  # the nearest trunk that each microbatch waits for, or -1
         self._depths = cuts.depths
         self._edges = cuts.edges

@@ -42,6 +42,10 @@ class Cuts(NamedTuple):
     # For each microbatch and each of its open trunks: up to where its past is held so far.
     reaches: Sequence[Sequence[tuple[int, ...]]]
 
+    @property
+    def microbatches(self) -> int:
+        return self.parents.shape[1]
+
 
 class _Table:
     """The sizes of any run of pieces. `*_sums[n]` adds up the pieces before n."""
