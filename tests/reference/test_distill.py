@@ -68,7 +68,7 @@ def _stored_and_left(world, config):
     before = groups(), weights()
     with patch("trainer.console.say") as say:
         columns = jobs.stored_columns(world, config)
-    return columns, say.call_args_list, (groups(), weights()) == before
+    return columns, str(say.call_args_list), (groups(), weights()) == before
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_teachers_results_are_those_of_transformers(pool, models, teacher, opt
     job = f"{TINY} loss.teacher={folder} {jobs.chats()} train.micro_batch_tokens=96"
     config = jobs.settled(f"{job} {options}")
     examples, said, is_freed = pool(2).run(_stored_and_left, config)[0]
-    assert f"on {mesh}." in said[0].args[0] and is_freed
+    assert f"on {mesh}." in said and is_freed
     model = load(folder)
     for documents, columns in examples:
         whole = torch.cat([jobs.logprobs_in_transformers(model, each) for each in documents])
@@ -115,7 +115,7 @@ def test_a_teacher_that_cannot_be_used_is_refused(models):
         return str(raised.value)
 
     for name, size in (("teacher", 300), ("other", 290)):
-        shutil.copytree(models.wide, name)
+        shutil.copytree(models.llama, name)
         write_tokenizer(Path(name), size)
     assert "can take data.tokenizer=" in refusal("loss.teacher=teacher")
     assert jobs.settled(

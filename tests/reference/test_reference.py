@@ -75,8 +75,9 @@ def _stopped_at_call(stack, world, number):
 
 
 def test_a_run_that_is_killed_anywhere_goes_on_with_the_same_losses(run):
-    job = f"{JOB} train.steps=6"
-    assert "Computing the reference for 27 examples" in run(f"{job} run.dir=whole").said
+    jobs.pairs(count=32)
+    job = f"{JOB} train.steps=8"
+    assert "Computing the reference for 35 examples" in run(f"{job} run.dir=whole").said
     assert column("train/loss", "whole")[0] == pytest.approx(math.log(2), abs=1e-5)
     shutil.rmtree(jobs.references_folder())
 
