@@ -10,13 +10,19 @@ import pytest
 
 from tests.checkpoint.references import save_tiny
 from tests.data.samples import jsonl, write_tokenizer
-from tests.launch.jobs import steps
+from tests.launch.jobs import STAGEWISE, Job, steps
+from tests.launch.network import linked_hosts, ssh_servers
 from trainer.cli import main
 
 PAGE = (Path(__file__).parents[1] / "docs/walkthroughs.md").read_text()
 SECTIONS = {part.split("\n")[0]: part for part in PAGE.split("\n## ")[1:]}
 ON_A_CPU = "hardware=cpu partition=analytic wandb.mode=disabled data.seq_len=32"
 TINY = "model=tiny model.layers=2 model.hidden=32 model.vocab=400"
+
+
+def commands_of(title):
+    blocks = re.findall(r"```sh\n(.*?)```", SECTIONS[title], re.DOTALL)
+    return "".join(blocks).replace("\\\n", " ").splitlines()
 
 
 @pytest.fixture
@@ -26,9 +32,8 @@ def follow(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("COLUMNS", "100")  # the width of the page's samples
 
     def follow(title, *appended):
-        blocks = re.findall(r"```sh\n(.*?)```", SECTIONS[title], re.DOTALL)
-        commands, outputs = "".join(blocks).replace("\\\n", " ").splitlines(), []
-        for command, more in zip(commands, appended, strict=True):
+        outputs = []
+        for command, more in zip(commands_of(title), appended, strict=True):
             program, *words = shlex.split(f"{command} {more}")
             status, output = main(words), "".join(capfd.readouterr())
             assert (program, status) == ("stagewise", 0), f"{command}\n{output}"
@@ -39,7 +44,8 @@ def follow(tmp_path, monkeypatch, capfd):
 
 
 def test_each_section_has_a_test():
-    assert list(SECTIONS) == ["Budget a job", "Fine-tune on your own data", "Pre-train for weeks"]
+    for title in SECTIONS:
+        assert "test_" + re.sub(r"\W+", "_", title.lower()) in globals()
 
 
 def test_budget_a_job(follow):
@@ -81,6 +87,28 @@ def test_fine_tune_on_your_own_data(follow, tmp_path):
     # The new tickets have the answer that was trained on, which the held-out ones lack.
     result, _ = json.JSONDecoder().raw_decode(evaluated)
     assert result["eval/loss"] < held_out[best]
+
+
+@pytest.mark.root
+def test_two_home_machines(tmp_path):
+    write_tokenizer(save_tiny("llama", tmp_path / "tiny", vocab_size=400))
+    chats = [{"prompt": f"Where is order {n}?", "completion": "It left today."} for n in range(8)]
+    jsonl(tmp_path / "chats.jsonl", chats)
+    (tmp_path / "hosts").write_text("desk slots=1\nattic slots=1\n")
+    (tmp_path / "outputs").mkdir()
+    local = "model.pretrained=tiny partition=analytic wandb.mode=disabled data.seq_len=32"
+    appended = ["", local, f"{local} train.global_batch_size=2 train.steps=2", ""]
+    outputs = []
+    with linked_hosts("desk", "attic") as (desk, attic):
+        attic.private = tmp_path / "outputs"
+        with ssh_servers([desk, attic], tmp_path / "ssh") as ssh:
+            for command, more in zip(commands_of("Two home machines"), appended, strict=True):
+                _, *words = shlex.split(f"{command} {more}")
+                outputs.append(Job(desk.command(*STAGEWISE, *words), tmp_path, ssh).finish(0))
+    assert re.search(r"0 +desk .*\n +1 +1 +attic", outputs[1])
+    assert "not shared with attic" in outputs[2]
+    assert [row["pipeline/nodes"] for row in steps(tmp_path / "outputs/home")] == [2, 2]
+    assert (tmp_path / "my-adapter/adapter_model.safetensors").exists()
 
 
 def test_pre_train_for_weeks(follow, tmp_path):
