@@ -28,6 +28,7 @@ from trainer.schedule.actions import SENDS_IN_FLIGHT
 
 _USUAL_TOKENS = {"cuda": 4096, "cpu": 1024}  # in a microbatch; more would be no faster
 _FILLING = 8  # microbatches for each stage in a round, after which the pipeline drains
+_UNSTAGED_ROUND = 2  # microbatches. One stage has nothing to fill, and a stop waits for the round
 _BUFFERS = SENDS_IN_FLIGHT + 3  # hidden states: those being sent, two receives, and the input
 
 
@@ -140,7 +141,7 @@ def _plan(
         footprints[unit.cost_key].stash + footprints[unit.cost_key].workspace
         for unit in model.units
     ]
-    count = _FILLING * mesh.pp
+    count = _FILLING * mesh.pp if mesh.pp > 1 else _UNSTAGED_ROUND
     buffers = _BUFFERS * model.boundary_bytes(fullest) + INPUT_BYTES * count * tokens
     kept = TEACHER_BYTES * results * count * tokens
     state = ModelState(config, model, mesh)
