@@ -66,8 +66,8 @@ def test_a_librarys_function_is_not_called(command, target, args, told, run_with
 
 
 def test_a_users_own_function_is_found():
-    assert targets.resolve("our_builders.build")(3) == 3
-    assert targets.resolve("our_builders:narrow")() == 8
+    assert targets.resolve("our_builders.build", "model._target_")(3) == 3
+    assert targets.resolve("our_builders:narrow", "model._target_")() == 8
 
 
 def test_stored_code_is_announced_before_it_is_imported(run_with, capsys):

@@ -30,6 +30,8 @@ _SAMPLE_STEPS = 200
 _LORA_LR_FACTOR = 10
 # With model.config, these replace what the option `hf` suggests for fine-tuning.
 PRETRAINING = {"data.seq_len": 4096, "optim.lr": 3e-4, "optim.warmup_fraction": "auto"}
+# A few steps at fine-tuning's rate can undo a model that is trained on preferences or rewards.
+_LOSS_RATES = {"dpo": 1e-6, "simpo": 1e-6, "grpo": 1e-6, "reward": 1e-5}
 
 # Choosing an option of these groups discards all that was inherited for the group.
 _REPLACED_WHOLE = ("model", "mesh", "hardware")
@@ -40,7 +42,10 @@ _OF_AN_EVALUATION = (
 )
 _SPLITTING = {"mesh.pp", "mesh.tp", "mesh.cp"}
 # These decide other keys' defaults.
-_SUGGESTING = ("model.suggests", "model.kind", "model.config", "lora.rank", "optim.kind")
+_SUGGESTING = (
+    *("model.suggests", "model.kind", "model.config", "lora.rank", "loss.kind"),
+    *("optim.kind", "optim.min_lr", "optim.decay_steps", "checkpoint.init_from"),
+)
 # Without a global batch of its own, an evaluation fits every mesh.dp.
 _EVALUATION_BATCH = {"train.micro_batch_size": 1, "schedule.microbatches": 16}
 
@@ -142,7 +147,10 @@ def _layered(
     before = values if earlier else {}
     for settings in (experiment, command_line):
         values = _lay_over(values, settings, presets, has_examples)
-    if "data.max_len" not in experiment.values | command_line.values:
+    given = experiment.values | command_line.values
+    if before and rules.kind_of("loss", before) != rules.kind_of("loss", values):
+        values = _for_another_loss(values, before, given, presets)
+    if "data.max_len" not in given:
         values = _with_implied_limit(values, before)
     defaults = _with_suggestions({key: values[key] for key in _SUGGESTING if key in values})
     values = _interpolate(_with_suggestions(values))
@@ -155,6 +163,15 @@ def _layered(
     if lost := list(_redacted_keys(values)):
         raise InputError(f"{lost[0]} held a secret, which {earlier} did not keep. Give it again.")
     return config
+
+
+def _for_another_loss(values: Values, before: Values, given: Values, presets: Presets) -> Values:
+    """Drop the earlier run's values of the keys for which either loss has defaults of its own."""
+    outdated = (_loss_suggestions(before) | _loss_suggestions(values)).keys() - given.keys()
+    kept = {key: value for key, value in values.items() if key not in outdated}
+    if values.get("model.kind") == "hf":
+        kept.setdefault("model.suggests", presets.values({"model": "hf"})["model.suggests"])
+    return kept
 
 
 def _with_implied_limit(values: Values, before: Values) -> Values:
@@ -262,6 +279,7 @@ def _with_suggestions(values: Values) -> Values:
         suggested["optim.lr"] *= _LORA_LR_FACTOR
     elif values.get("model.config"):
         suggested |= PRETRAINING
+    suggested |= _loss_suggestions(values)
     if "optim.warmup_steps" in values:
         suggested.pop("optim.warmup_fraction", None)
     own_data = values.get("data.path") or values.get("data.dataset")
@@ -269,6 +287,22 @@ def _with_suggestions(values: Values) -> Values:
     if all(values.get(key) in (None, "auto") for key in rules.LENGTH_KEYS):
         values |= {"train.steps": steps, "train.epochs": None if steps else 1}
     return suggested | values
+
+
+def _loss_suggestions(values: Values) -> Values:
+    """Random weights keep their model's rate."""
+    if (kind := str(rules.kind_of("loss", values))) not in _LOSS_RATES:
+        return {}
+    suggested: Values = {}
+    is_imported = values.get("model.kind") == "hf"
+    if is_imported:  # a mask would add noise to a difference of scores, and rule out sharing
+        suggested["model.dropout"] = 0.0
+    if values.get("checkpoint.init_from") or (is_imported and not values.get("model.config")):
+        factor = _LORA_LR_FACTOR if values.get("lora.rank") else 1
+        suggested["optim.lr"] = float(f"{_LOSS_RATES[kind] * factor:g}")
+    if kind == "grpo" and not (values.get("optim.min_lr") or values.get("optim.decay_steps")):
+        suggested["optim.lr_decay"] = "constant"  # each round of rollouts extends the run
+    return suggested
 
 
 def _interpolate(values: Values) -> Values:

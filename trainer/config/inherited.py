@@ -16,8 +16,9 @@ def announce(config: Config, stored: Config, source: object) -> None:
     """
     now = values_of(config)
     then = values_of(stored)
-    if config.model._target_ and config.model._target_ == stored.model._target_:
-        targets.check_name(config.model._target_)
+    for key in targets.RETURNS:
+        if now[key] and now[key] == then[key]:
+            targets.check_name(now[key], key)
     if "{%" in str(now["data.chat_template"]) and not os.path.exists(now["data.chat_template"]):
         del now["data.chat_template"]  # it is the template itself, which runs in a sandbox
     lines = [

@@ -92,6 +92,16 @@ class Example:
             token_columns={**self.token_columns, **(token_columns or {})},
         )
 
+    def keeping(self, kept: NDArray[np.bool_]) -> "Example":
+        """Return the example with only some documents, given a flag for each by its number."""
+        numbered = zip(np.sort(self.numbers), self.documents(), strict=True)
+        chosen = {number: document for number, document in numbered if kept[number]}
+        rows = np.repeat(kept[: len(self.trained_counts)], self.trained_counts)
+        return Example.of(list(chosen.values())).with_columns(
+            {name: values[list(chosen)] for name, values in self.columns.items()},
+            {name: values[rows] for name, values in self.token_columns.items()},
+        )
+
     @cached_property
     def trained_counts(self) -> Counts:
         """The trained tokens of each document, by its number."""

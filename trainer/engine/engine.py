@@ -1,7 +1,7 @@
 """Takes training steps and evaluations on one rank."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,8 +23,10 @@ from trainer.engine.store import ParameterStore
 from trainer.engine.timings import RankTimings, summarize
 from trainer.engine.transport import Links
 from trainer.losses.loss import Targets
+from trainer.losses.sums import LOSS, LossSums, added
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch
+from trainer.nn.loss import METRICS
 from trainer.nn.routing import ROUTER_LOSS, router_terms
 from trainer.nn.state import WeightSource
 from trainer.parallel import connecting
@@ -138,23 +140,22 @@ class Engine(StagedEngine):
             watch.switch("optimizer")
             share = store.squared_norm()
             watch.switch("wait")
-            squares, routing, loss, divisor, *sums = self._totals(
-                share, execution.sums.get(ROUTER_LOSS, 0.0), *self._loss_shares(execution, batches)
+            sums, (squares, routing) = self._loss_sums(
+                execution, batches, share, execution.sums.get(ROUTER_LOSS, 0.0)
             )
-            count = max(divisor, 1)
-            loss = loss / count
+            count = max(sums.divisor, 1)
+            loss = sums.loss / count
             norm = math.sqrt(squares) / count
-            if divisor and math.isfinite(loss + norm):
+            if sums.divisor and math.isfinite(loss + norm):
                 self.world.doing("updating the weights")
                 watch.switch("optimizer")
                 store.step(lr, count * max(1, norm / self._clip if self._clip else 1))
                 self._balancer.step(execution.sums)
             laps = watch.laps()
         timings = summarize(laps, opening, execution, self.memory, self.layout, self.world)
-        names = self.context.step.loss.metric_names
-        metrics = {name: total / count for name, total in zip(names, sums, strict=True)}
+        metrics = {name: mean for name, mean in sums.means().items() if name != LOSS}
         router_loss = routing / terms if terms else None
-        return StepResult(loss, norm, int(divisor), timings, metrics, router_loss)
+        return StepResult(loss, norm, sums.divisor, timings, metrics, router_loss)
 
     def _training_program(self, batches: Sequence[Batch]) -> Program:
         return self.programs.training(len(batches), [batch.parent for batch in batches])
@@ -166,10 +167,8 @@ class Engine(StagedEngine):
                 self.world.barrier()
             return 0
         own_sequences = sum(map(router_terms, batches))
-        targets = map(Batch.host_targets, batches)
-        divisor, sequences = self._totals(
-            self._divisor_share(targets), own_sequences if self._is_counting_rank else 0
-        )
+        own_divisor = self._divisor_share(batches, Batch.host_targets)
+        divisor, sequences = self._totals(own_divisor, own_sequences * self._is_counting_rank)
         terms = max(1, int(sequences)) * self._model.sparse_layers
         # All gradients are later divided by the loss's divisor.
         self.context.step.router_scale = weight * divisor / terms
@@ -187,14 +186,14 @@ class Engine(StagedEngine):
             ]
         return [batch.part(mesh.cp, self.place.cp) for batch in batches]
 
-    def eval_batch(self, batches: Sequence[Batch]) -> tuple[float, int]:
-        """Return the summed loss of a global batch, and its divisor."""
+    def eval_batch(self, batches: Sequence[Batch]) -> LossSums:
+        """Return the summed loss and metrics of a global batch."""
         program = self.programs.forward_only(len(batches))
         with torch.no_grad():
             execution = self._executor.run(program, self._own(batches))
-        loss, divisor, *_ = self._totals(*self._loss_shares(execution, batches))
+        sums = self._loss_sums(execution, batches)[0]
         self.watch.laps()
-        return loss, int(divisor)
+        return sums
 
     def probe_squared_norm(self, batches: Sequence[Batch], is_per_replica: bool) -> float:
         """Return the squared norm of the summed gradient of all replicas' microbatches, or the mean
@@ -217,19 +216,33 @@ class Engine(StagedEngine):
         has_head = self.place.stage == self.layout.schedule.placement[-1]
         return has_head and not (self.place.cp or self.place.tp)
 
-    def _divisor_share(self, targets: Iterable[Targets]) -> Tensor | float:
+    def _divisor_share(
+        self, batches: Sequence[Batch], targets: Callable[[Batch], Targets]
+    ) -> Tensor | float:
         if not self._is_counting_rank:
             return 0.0
-        return sum(map(self.context.step.loss.divisor, targets))
+        divisor = self.context.step.loss.divisor
+        return sum(divisor(targets(batch)) + batch.skipped_targets for batch in batches)
 
-    def _loss_shares(self, execution: Execution, batches: Sequence[Batch]) -> list[Tensor | float]:
-        """This rank's shares of the loss's sum, its divisor and its metrics."""
-        names = self.context.step.loss.metric_names
-        if not execution.losses or self.place.tp:
-            return [0.0] * (2 + len(names))
-        total = torch.stack(execution.losses).double().sum()
-        metrics = [execution.sums.get(name, 0.0) for name in names]
-        return [total, self._divisor_share(map(Batch.targets, batches)), *metrics]
+    def _loss_sums(
+        self, execution: Execution, batches: Sequence[Batch], *others: Tensor | float
+    ) -> tuple[LossSums, list[float]]:
+        """Return the sums of all ranks, and the totals of other shares, which travel with them."""
+        loss = self.context.step.loss
+        names = loss.metric_names if self._model.backend.supports_losses else ()
+        own_loss: Tensor | float = 0.0
+        own = {}
+        if execution.losses and not self.place.tp:
+            own_loss = torch.stack(execution.losses).double().sum()
+            sums = execution.sums.items()
+            own = {key.removeprefix(METRICS): x for key, x in sums if key.startswith(METRICS)}
+        own_divisor = self._divisor_share(batches, Batch.targets)
+        shares = [own.get(name, 0.0) for name in names]
+        total, divisor, *totals = self._totals(own_loss, own_divisor, *shares, *others)
+        metrics = dict(zip(names, totals, strict=False))
+        if loss.has_open_metrics:
+            metrics = added(self.world.all_gather({name: float(x) for name, x in own.items()}))
+        return LossSums(total, int(divisor), metrics), totals[len(names) :]
 
     def _totals(self, *shares: Tensor | float) -> list[float]:
         self.world.doing("waiting for the other ranks to end the step")

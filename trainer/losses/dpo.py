@@ -7,6 +7,9 @@ from trainer.losses.pairs import PairLoss, mean_logprobs
 class Dpo(PairLoss):
     reference = "first_weights"
 
+    def chance_value(self, uniform_loss: float) -> float:
+        return super().chance_value(uniform_loss) + self.config.sft_weight * uniform_loss
+
     def rewards(self, logprobs: Tensor, targets: Targets) -> Tensor:
         gained = targets.document_sums(logprobs) - targets.document_column(REFERENCE)
         return self.config.beta * gained

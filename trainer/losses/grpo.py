@@ -3,14 +3,18 @@
 import math
 
 from trainer.losses.loss import ADVANTAGE, SAMPLER_LOGPROBS, Loss, Targets, Tensor
+from trainer.losses.sums import count_of
 
 CLIP_FRACTION = "clip_fraction"
+CROSS_ENTROPY = "cross_entropy"  # of the rollouts that are computed
 
 
 class Grpo(Loss):
     weight_depends_on = "token"
     example = "group"
-    metric_names = (CLIP_FRACTION,)
+    skipped_without = ADVANTAGE
+    metric_names = (CLIP_FRACTION, CROSS_ENTROPY, count_of(CROSS_ENTROPY))
+    judged_by = CROSS_ENTROPY  # the loss lies around 0, however good or broken the model is
 
     def sum(self, logprobs: Tensor, targets: Targets) -> Tensor:
         log_ratios = _log_ratios(logprobs, targets)
@@ -18,7 +22,11 @@ class Grpo(Loss):
 
     def metrics(self, logprobs: Tensor, targets: Targets) -> dict[str, Tensor]:
         log_ratios = _log_ratios(logprobs, targets)
-        return {CLIP_FRACTION: (self._clipped(log_ratios, targets) != log_ratios).sum()}
+        return {
+            CLIP_FRACTION: (self._clipped(log_ratios, targets) != log_ratios).sum(),
+            CROSS_ENTROPY: -logprobs.sum(),
+            count_of(CROSS_ENTROPY): targets.supervised.sum(),
+        }
 
     def _clipped(self, log_ratios: Tensor, targets: Targets) -> Tensor:
         """A ratio is bounded only on the side to which its advantage pushes it.

@@ -6,9 +6,13 @@ from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from trainer.config.schema import LossConfig
+from trainer.losses.sums import LOSS
 
 Tensor = Any  # torch's, which planning must not import
-Z_LOSS = "z_loss"  # the name of its metric
+
+# The metrics that a head works out, since they need the logits.
+Z_LOSS = "z_loss"
+ACCURACY = "accuracy"  # of the targets. A loss on pairs has its own under this name
 
 # The columns that Stagewise fills.
 ADVANTAGE = "advantage"  # of a rollout
@@ -26,6 +30,13 @@ def sums_by(groups: Tensor, values: Tensor, count: int) -> Tensor:
     return zeros.index_add(0, groups, values)
 
 
+class ColumnNames(NamedTuple):
+    """The columns that one example has."""
+
+    of_documents: tuple[str, ...]
+    of_tokens: tuple[str, ...]
+
+
 class Examples(NamedTuple):
     """A microbatch's documents: example by example, and each in the order given."""
 
@@ -33,6 +44,7 @@ class Examples(NamedTuple):
     lengths: list[int]  # the targets of each document
     order: Tensor  # sorts the targets by document, and then by position
     firsts: Tensor  # each document's first target
+    column_names: list[ColumnNames]
 
 
 class Targets(NamedTuple):
@@ -77,7 +89,13 @@ class Loss(ABC):
     record_columns: tuple[str, ...] = ()  # the records' own fields that become columns
     reference: Literal["first_weights", "teacher"] | None = None  # whose outputs become columns
     head: Literal["vocabulary", "score"] = "vocabulary"
+    skipped_without: str | None = None  # where this column is 0, a document is not computed
     metric_names: tuple[str, ...] = ()
+    has_open_metrics = False  # whether their names are known only once they are computed
+    counts_correct = False  # whether the head adds ACCURACY
+    # A run has diverged when this metric is so many times its value by chance and its first value.
+    judged_by = LOSS
+    explodes_at = 2.0
     # Of the squared logsumexp, which joins the gradient but not `sum`. It needs weights of 1.
     z_weight = 0.0
 
@@ -87,6 +105,13 @@ class Loss(ABC):
     @property
     def needs_whole_examples(self) -> bool:
         return self.weight_depends_on == "example"
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse a loss that cannot be computed, before any rank starts."""
+
+    def chance_value(self, uniform_loss: float) -> float:
+        """Return `judged_by` for a model that knows nothing, given its cross-entropy."""
+        return uniform_loss
 
     @abstractmethod
     def sum(self, logprobs: Tensor, targets: Targets) -> Tensor:
@@ -99,5 +124,11 @@ class Loss(ABC):
         return targets.supervised.sum()
 
     def metrics(self, logprobs: Tensor, targets: Targets) -> dict[str, Tensor]:
-        """Return a sum for each of `metric_names`. It is divided as the loss is."""
+        """Return a sum for each of `metric_names`. It is divided as the loss is, or by the sum
+        under its `count_of`."""
         return {}
+
+    def sum_with_metrics(
+        self, logprobs: Tensor, targets: Targets
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        return self.sum(logprobs, targets), self.metrics(logprobs.detach(), targets)

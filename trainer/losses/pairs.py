@@ -1,10 +1,10 @@
 """What the losses on pairs share: the Bradley-Terry model of a preference between two rewards."""
 
+import math
 from abc import abstractmethod
 
-from trainer.losses.loss import Loss, Targets, Tensor
+from trainer.losses.loss import ACCURACY, Loss, Targets, Tensor
 
-ACCURACY = "accuracy"
 CHOSEN_REWARD = "chosen_reward"
 REJECTED_REWARD = "rejected_reward"
 
@@ -15,7 +15,11 @@ class PairLoss(Loss):
     weight_depends_on = "example"
     example = "pair"
     metric_names = (ACCURACY, CHOSEN_REWARD, REJECTED_REWARD)
+    explodes_at = 10.0  # a few pairs that a sure model gets wrong take it far above chance
     margin = 0.0
+
+    def chance_value(self, uniform_loss: float) -> float:
+        return self.margin + math.log1p(math.exp(-self.margin))
 
     @abstractmethod
     def rewards(self, logprobs: Tensor, targets: Targets) -> Tensor:

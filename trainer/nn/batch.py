@@ -64,6 +64,7 @@ class Batch:
     host_rows: Targets | None = None  # a copy of the targets of rows
     tree: TokenTree | None = None  # on the host, and whole also under cp
     origins: Sequence[Origin] = ()  # of a tree's chains. Dropout's masks follow them
+    skipped_targets: int = 0  # of documents that count in the loss's mean, but are not computed
     _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
@@ -177,7 +178,7 @@ def tree_targets(tree: TokenTree, device: torch.device) -> Targets:
         supervised=torch.ones_like(documents, dtype=torch.bool),
         documents=documents,
         columns={name: to_device(values, device) for name, values in origins.columns.items()},
-        examples=Examples(sizes.tolist(), lengths.tolist(), *lookups),
+        examples=Examples(sizes.tolist(), lengths.tolist(), *lookups, origins.column_names),
     )
 
 

@@ -97,12 +97,14 @@ def rotate(
 
 
 @_kernel
-def softmax_totals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The logsumexp, and the label's logit or 0 if it is not among these."""
+def softmax_totals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The logsumexp, the largest logit but the label's, and that one or 0 if it is not here."""
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels
+    other = logits.float().masked_fill(is_label, -torch.inf).amax(1, True)
     rows = labels.clamp(0, logits.shape[1] - 1)
     largest = logits.float().amax(1, True)  # in this form the compiler reads the logits once
     logsumexp = largest + (logits.float() - largest).exp().sum(1, True).log()
-    return logsumexp, logits.gather(1, rows).float() * (rows == labels)
+    return logsumexp, other, logits.gather(1, rows).float() * (rows == labels)
 
 
 @_kernel

@@ -12,7 +12,7 @@ from trainer.nn import fused, matmul
 from trainer.nn.batch import Batch
 from trainer.nn.gradients import rows_of
 from trainer.nn.linear import Linear
-from trainer.nn.loss import ALL, Report, Scores, Weigh, head_loss
+from trainer.nn.loss import ALL, Report, Scores, Weigh, best_other, head_loss
 from trainer.nn.residual import StreamUnit
 
 _ALIGNED_ROWS = 8  # with any other number of logits, a GPU's products miss its tensor cores
@@ -61,19 +61,21 @@ class Head(StreamUnit):
             softmax = _fused_softmax
             product = matmul.forward_product
         logprobs = x.new_empty(labels.shape, dtype=torch.float32)
-        scores = Scores(logprobs, logprobs.new_empty(len(x), 1))
+        is_correct = x.new_empty(len(x), 1, dtype=torch.bool)
+        scores = Scores(logprobs, logprobs.new_empty(len(x), 1), is_correct)
         grad = torch.empty_like(x)
         size = min(largest_piece, self._piece(len(x)))
         for start in range(0, len(x), size):
             piece = slice(start, start + size)
             runs = [softmax(product(x[piece], t.matrix()), labels[piece] - at) for at, t in tables]
-            logsumexp = runs[0].logsumexp
+            logsumexp, other, label_logits = runs[0][:3]
             logprobs[piece] = runs[0].logprobs
             if tp.size > 1 or len(runs) > 1:
-                own = _merged(torch.stack([torch.cat(run[:2], 1) for run in runs]))
-                logsumexp, label_logits = _merged(tp.concatenate(torch.cat(own, 1)[None]))
+                own = _merged(torch.stack([torch.cat(run[:3], 1) for run in runs]))
+                logsumexp, other, label_logits = _merged(tp.concatenate(torch.cat(own, 1)[None]))
                 logprobs[piece] = label_logits - logsumexp
             scores.logsumexp[piece] = logsumexp
+            is_correct[piece] = label_logits[:, :1] > other
             if weigh:
                 weights, factor, shares = weigh(piece, Scores(logprobs[piece], logsumexp))
                 for n, (_, linear) in enumerate(tables):
@@ -100,15 +102,16 @@ class Head(StreamUnit):
             yield first, Linear(table)
 
 
-def _merged(runs: Tensor) -> tuple[Tensor, Tensor]:
-    """The logsumexp and the labels' logits of several runs together, given theirs side by side."""
-    return runs[..., :1].logsumexp(0), runs[..., 1:].sum(0)
+def _merged(runs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The first three fields of `_Softmax` for several runs together, given theirs side by side."""
+    return runs[..., :1].logsumexp(0), runs[..., 1:2].amax(0), runs[..., 2:].sum(0)
 
 
 class _Softmax(NamedTuple):
     """Over one run of the vocabulary. The tensors have a row for each token."""
 
     logsumexp: Tensor
+    other: Tensor  # the largest logit but that of the first label
     label_logits: Tensor  # 0 where the label lies in another run
     logprobs: Tensor  # of the labels, if this run is the whole vocabulary
     # For a weight of 1, given the logsumexp of all runs, and the rest of `Weights`.
@@ -119,6 +122,7 @@ def _eager_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
     """The probabilities are written over the logits."""
     dtype = logits.dtype
     rows = labels.clamp(0, logits.shape[1] - 1)
+    other = best_other(logits, labels).float()
     logits = logits.float()
     chosen = logits.gather(1, rows)
     here = (rows == labels).float()
@@ -131,7 +135,7 @@ def _eager_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
             probs.mul_(factor)
         return probs.scatter_add_(1, rows, -here if shares is None else -here * shares).to(dtype)
 
-    return _Softmax(logsumexp, chosen * here, logprobs, grad_logits)
+    return _Softmax(logsumexp, other, chosen * here, logprobs, grad_logits)
 
 
 def _cpu_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
@@ -141,7 +145,8 @@ def _cpu_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
     logits = logits.float()
     chosen = logits.gather(1, rows)
     here = (rows == labels).float()
-    largest = logits.amax(1, True)
+    other = best_other(logits, labels)
+    largest = other.maximum(chosen[:, :1])
     sums = logits.sub_(largest).exp_().sum(1, True)
     logsumexp = largest + sums.log()
 
@@ -150,13 +155,13 @@ def _cpu_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
         probs = logits.mul_(scale if factor is None else scale.mul_(factor))
         return probs.scatter_add_(1, rows, -here if shares is None else -here * shares).to(dtype)
 
-    return _Softmax(logsumexp, chosen * here, chosen - largest - sums.log(), grad_logits)
+    return _Softmax(logsumexp, other, chosen * here, chosen - largest - sums.log(), grad_logits)
 
 
 def _fused_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
     """The kernels take one label. Several are few beside the logits, and are taken eagerly."""
     first = labels[:, :1].contiguous()
-    logsumexp, label_logits = fused.softmax_totals(logits, first)
+    logsumexp, other, label_logits = fused.softmax_totals(logits, first)
     if labels.shape[1] > 1:
         rows = labels.clamp(0, logits.shape[1] - 1)
         here = rows == labels
@@ -172,7 +177,7 @@ def _fused_softmax(logits: Tensor, labels: Tensor) -> _Softmax:
         grad.scatter_add_(1, rows, -grad.gather(1, rows) * here)
         return grad.scatter_add_(1, rows, exact.where(here, 0).to(grad.dtype))
 
-    return _Softmax(logsumexp, label_logits, label_logits - logsumexp, grad_logits)
+    return _Softmax(logsumexp, other, label_logits, label_logits - logsumexp, grad_logits)
 
 
 class _KnownGradient(torch.autograd.Function):

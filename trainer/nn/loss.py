@@ -3,6 +3,7 @@
 A *row* is a token that the head computes. Of a tree, those are only the trained tokens.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -12,12 +13,13 @@ import torch
 from torch import Tensor
 
 from trainer.data.tree.microbatch import TokenTree
-from trainer.losses.loss import TEACHER_IDS, Z_LOSS, Loss, Targets, sums_by
+from trainer.losses.loss import ACCURACY, TEACHER_IDS, Z_LOSS, Loss, Targets, sums_by
 from trainer.nn.batch import Batch, to_device
 from trainer.nn.scoring import ROW_MULTIPLE
 from trainer.nn.unit import RankContext
 
 ALL = slice(None)
+METRICS = "loss/"  # how the names of the loss's metrics begin among a step's sums
 
 
 class Scores(NamedTuple):
@@ -25,6 +27,20 @@ class Scores(NamedTuple):
 
     logprobs: Tensor  # of the labels, in their shape
     logsumexp: Tensor  # (rows, 1)
+    is_correct: Tensor | None = None  # whether the first label is likelier than any other token
+
+
+def best_other(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return each row's largest logit but that of its first label, which may lie outside them.
+
+    Ties then count as wrong, whatever the order and the division of the vocabulary.
+    """
+    columns = labels[:, :1].clamp(0, logits.shape[1] - 1)
+    own = logits.gather(1, columns)
+    logits.scatter_(1, columns, own.masked_fill(columns == labels[:, :1], -math.inf))
+    best = logits.amax(1, True)
+    logits.scatter_(1, columns, own)
+    return best
 
 
 class Weights(NamedTuple):
@@ -161,9 +177,13 @@ def _apply_by_token(
 
     def report(run: slice, scores: Scores) -> None:
         piece = rows.piece(run)
-        sums.append(_reported_sum(context, scores.logprobs, piece))
+        total, metrics = _sum_with_metrics(loss, piece.per_target(scores.logprobs), piece.targets)
         if loss.z_weight:
-            context.step.accumulate(Z_LOSS, piece.per_target(scores.logsumexp).square().sum())
+            metrics[Z_LOSS] = piece.per_target(scores.logsumexp).square().sum()
+        if loss.counts_correct and scores.is_correct is not None:
+            metrics[ACCURACY] = (scores.is_correct[:, 0] * piece.counts).sum()
+        sums.append(total.float())
+        _accumulate(context, metrics)
 
     def weigh(run: slice, scores: Scores) -> Weights:
         factor = 1 + 2 * loss.z_weight * scores.logsumexp if loss.z_weight else None
@@ -198,10 +218,13 @@ def _apply_by_example(
     targets = whole.targets()
     target_tokens = None if whole.tree is None else whole.derived(_target_nodes)
     piece = _Piece(targets, targets.supervised, target_tokens)
-    total = own.new_zeros(()) if cp.rank else _reported_sum(context, logprobs, piece)
+    leaf = piece.per_target(logprobs).requires_grad_(learns)
+    summed, metrics = _sum_with_metrics(context.step.loss, leaf, targets)
+    total = own.new_zeros(()) if cp.rank else summed.detach().float()
+    _accumulate(context, {} if cp.rank else metrics)
     if not learns:
         return total, grad
-    weights = _weights(context.step.loss, logprobs, piece)
+    weights = piece.per_row(-torch.autograd.grad(summed, leaf)[0], len(logprobs))
     weights = rows.take(batch.own(weights.view(*whole.labels.shape, 1)))
     if needs_one_pass:
         return total, grad.mul_(weights)
@@ -212,14 +235,16 @@ def _ones(run: slice, scores: Scores) -> Weights:
     return Weights(torch.ones_like(scores.logprobs))
 
 
-def _reported_sum(context: RankContext, logprobs: Tensor, piece: _Piece) -> Tensor:
-    step = context.step
-    values = piece.per_target(logprobs)
-    if not len(values):
-        return values.new_zeros(())
-    for name, value in step.loss.metrics(values, piece.targets).items():
-        step.accumulate(name, value.float())
-    return step.loss.sum(values, piece.targets).float()
+def _sum_with_metrics(
+    loss: Loss, logprobs: Tensor, targets: Targets
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """A loss is never called without a target."""
+    return loss.sum_with_metrics(logprobs, targets) if len(logprobs) else (logprobs.sum(), {})
+
+
+def _accumulate(context: RankContext, metrics: dict[str, Tensor]) -> None:
+    for name, value in metrics.items():
+        context.step.accumulate(METRICS + name, value.float())
 
 
 def _weights(loss: Loss, logprobs: Tensor, piece: _Piece) -> Tensor:

@@ -12,6 +12,7 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.models.backends import configured_backend
+from trainer.losses.registry import loss_of
 from trainer.models.units import ModelSpec
 from trainer.planning.costs.rates import value_bytes
 from trainer.planning.costs.workload import Workload
@@ -98,7 +99,7 @@ def shorter_documents(config: Config, model: ModelSpec, mesh: Mesh) -> MemoryRem
         # Cut chats need no more than documents of that length, a microbatch each, in a step that
         # fills the pipeline.
         count = max(sample.global_batch_size, 4 * mesh.pp * mesh.dp)
-        assumed = AssumedSample(count, length, sample.shares)
+        assumed = AssumedSample(count, length, sample.shares, loss_of(config.loss))
         most = open_counts(config, model, mesh, assumed)[-1]
         steps = steps_at(config, model, mesh, assumed, most)
         if fits(work := Workload(config, model, mesh, count / mesh.dp / most, steps=steps)):

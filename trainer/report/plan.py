@@ -115,9 +115,10 @@ def _examples(plan: Plan, brief: bool) -> Iterator[str]:
     if brief:
         return
     limit = f"A microbatch holds at most {batching.max_tokens:,} tokens"
-    if steps.longest_document > batching.max_tokens:
+    if steps.indivisible > batching.max_tokens:
+        what = "example" if batching.whole_examples else "document"
         limit += (
-            f", but a longer document has one of its own, of up to {steps.longest_document:,}, "
+            f", but a longer {what} has one of its own, of up to {steps.indivisible:,}, "
             "and the memory is planned for that"
         )
     may_grow = Steps(batching, steps, plan.layout.mesh.dp).most_microbatches > batching.microbatches

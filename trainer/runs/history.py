@@ -33,7 +33,17 @@ _LARGEST_STEP = 2**62
 _LARGEST_VALUE = 1e100  # far above any fp32, and small enough to add up
 _STAGE_KEY = re.compile(r"stage/[0-9]{1,9}/[^/]+")
 _SET_LOSS = re.compile(r"eval/(.+)/loss")
-# The summary has the last value of these and of every eval/ metric, and the median of the rest.
+_COVERAGE = ("sequences", "total_sequences")
+_AT_START = "start_"
+# Every other name under train/ and eval/ is a metric of the run's loss.
+_STANDARD = (
+    *("loss", "router_loss", "grad_norm", "lr", "skipped_steps", *_COVERAGE),
+    *("tokens", "document_tokens", "computed_tokens", "trained_tokens", "tokens_per_s"),
+    *("global_batch_size", "critical_batch_size"),
+    *("step_s", "predicted_step_s", "checkpoint_s", "mfu"),
+)
+# The summary has the last value of these, of the loss's metrics and of every eval/ metric, and the
+# median of the rest.
 _LATEST = (
     "train/loss",
     "train/grad_norm",
@@ -146,7 +156,7 @@ def read_history(folder: Path, starts: list[int]) -> History:
     for name in held_out_sets(summary):  # a set may be gone since a resume
         own, overall = (curves[key].steps[-1:] for key in (f"eval/{name}/loss", "eval/loss"))
         if own and own < overall and summary[f"eval/{name}/loss"] is not None:
-            for metric in ("loss", "sequences", "total_sequences"):
+            for metric in ("loss", *_COVERAGE, *loss_metrics(summary, f"eval/{name}/")):
                 summary.pop(f"eval/{name}/{metric}", None)
     return History(dict(curves), summary, last_step, tuple(damaged))
 
@@ -159,6 +169,23 @@ def parts_of(stage: Container[str]) -> list[str]:
 def held_out_sets(metrics: Iterable[str]) -> list[str]:
     """Return the names of the held-out sets that have a loss among these metrics."""
     return [found[1] for name in metrics if (found := _SET_LOSS.fullmatch(name))]
+
+
+def is_loss_metric(name: str) -> bool:
+    """Whether a loss may have a metric of this name, which lacks train/ or eval/."""
+    return not (name in _STANDARD or name.startswith(_AT_START) or "/" in name)
+
+
+def loss_metrics(metrics: Iterable[str], prefix: str) -> list[str]:
+    """Return the names that the run's loss has given to metrics, as they follow `prefix`."""
+    names = (name.removeprefix(prefix) for name in metrics if name.startswith(prefix))
+    return list(filter(is_loss_metric, names))
+
+
+def at_start(metric: str) -> str:
+    """Return the name of a held-out metric that was measured before step 1."""
+    group, _, name = metric.rpartition("/")
+    return metric if name in _COVERAGE else f"{group}/{_AT_START}{name}"
 
 
 def _leave_out_loss(row: Row, latest: Row) -> None:
@@ -175,7 +202,7 @@ def _is_skipped(row: Row) -> bool:
 
 
 def _is_latest(name: str) -> bool:
-    return name in _LATEST or name.startswith("eval/")
+    return name in _LATEST or name.startswith("eval/") or bool(loss_metrics([name], "train/"))
 
 
 def _extend(curves: dict[str, Curve], row: Row, stages: bool) -> None:

@@ -1,6 +1,5 @@
 """Records a run in its folder and shows it on the terminal. Only rank 0 does this."""
 
-import re
 import time
 import traceback
 from collections import deque
@@ -30,7 +29,7 @@ from trainer.runs.files import (
     write_json,
     write_text,
 )
-from trainer.runs.history import METRICS
+from trainer.runs.history import METRICS, at_start
 from trainer.runs.run import read_state
 from trainer.runs.rundir import Anchor
 from trainer.runs.trace import to_trace
@@ -176,12 +175,12 @@ class Tracker:
     def log_evaluation(self, step: int, results: dict[str, float]) -> None:
         """Complete the row of `step`, which was logged first in case the evaluation failed.
 
-        Step 0 has no row, so its losses go into step 1's, each under the name `start_loss`.
+        Step 0 has no row, so its results go into step 1's, under names such as `eval/start_loss`.
         """
         metrics = {name: finite(value) for name, value in results.items()}
         self._progress.evaluated(step, metrics)
         if step == 0:
-            self._at_start = {re.sub("/loss$", "/start_loss", k): v for k, v in results.items()}
+            self._at_start = {at_start(name): value for name, value in results.items()}
         elif self.lacks_evaluation(step):
             with self._surviving_the_disk():
                 self._journal.amend(metrics)

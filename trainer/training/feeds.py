@@ -15,7 +15,9 @@ from trainer.data.sequences import IGNORED, Dataset
 from trainer.data.tree.batching import Batching
 from trainer.data.tree.microbatch import TokenTree
 from trainer.data.tree.rows import row_slices, unpadded_lengths
+from trainer.data.tree.skipping import without_skipped
 from trainer.data.tree.step import lay_out
+from trainer.losses.registry import loss_of
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch, microbatches, tree_batch
 from trainer.planning.plan import Layout, Plan
@@ -34,6 +36,15 @@ class Share(NamedTuple):
 
     batches: Callable[[torch.device, DropoutSeed], list[Batch]]
     load: ReplicaLoad
+
+    def counting(self, skipped_targets: int) -> "Share":
+        """Return the share, whose first microbatch adds so many targets to the loss's divisor."""
+
+        def batches(device: torch.device, dropout_seed: DropoutSeed) -> list[Batch]:
+            first, *others = self.batches(device, dropout_seed)
+            return [replace(first, skipped_targets=skipped_targets), *others]
+
+        return Share(batches, self.load)
 
 
 class Probe(NamedTuple):
@@ -147,7 +158,9 @@ class TreeFeed(Feed):
     def training(self, layout: Layout, first: int, count: int) -> Share:
         batching = layout.batching or self._within_rows(layout)
         replica = self._replica
-        step = lay_out(self._data.read_examples(first, count), batching, layout.mesh.dp)
+        column = loss_of(self._config.loss).skipped_without
+        examples, skipped = without_skipped(self._data.read_examples(first, count), column)
+        step = lay_out(examples, batching, layout.mesh.dp)
         trees = step.microbatches(replica)
         if self._stage == layout.schedule.placement[-1]:  # only the head reads columns
             for tree in trees:
@@ -162,7 +175,7 @@ class TreeFeed(Feed):
             microbatch_costs=tuple(costs.tolist()),
             microbatch_sizes=sizes.tolist(),
         )
-        return _tree_share(trees, load)
+        return _tree_share(trees, load).counting(0 if replica else skipped)
 
     def probe(self, layout: Layout) -> Probe:
         return Probe(max(1, layout.global_batch_size // _PROBED_SHARE), is_per_replica=False)

@@ -1,17 +1,23 @@
 """Works out from losses and gradient norms the last step at which a run's weights were sound."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from trainer.config.schema import LossConfig
+from trainer.losses.loss import Loss
+from trainer.losses.registry import loss_of
 
 MOST_SKIPPED_IN_A_ROW = 3
-_EXPLODED = 2  # a loss has exploded at this many times that of an untrained model
 _LARGE_VOCAB = 2**18  # stands in where a custom model does not give its own
-_UNIFORM_TOLERANCE = 1e-3
+_CHANCE_TOLERANCE = 1e-3
 
 
 @dataclass
 class Health:
-    """A step computes with the weights that the step before it left, so it is a test of those."""
+    """A step computes with the weights that the step before it left, so it is a test of those.
+
+    The losses that it is given are values of the metric that the run's loss is `judged_by`.
+    """
 
     vocab: int | None
     sound_step: int  # the last step whose weights a later step has used with a sound result
@@ -20,6 +26,7 @@ class Health:
     data_from_step: int = 1
     skipped_in_a_row: int = 0
     collapsed: bool = False  # the weights overflow a norm, so the model only guesses uniformly
+    loss: Loss = field(default_factory=lambda: loss_of(LossConfig()))
 
     @property
     def hopeless(self) -> bool:
@@ -36,7 +43,7 @@ class Health:
         if learns and (self.first_loss is None or begins_new_data):
             self.first_loss = max(loss, self.first_loss or 0.0, key=abs)
         if grad_norm == 0 and self.first_loss is not None:
-            self.collapsed |= math.isclose(loss, self._uniform_loss, rel_tol=_UNIFORM_TOLERANCE)
+            self.collapsed |= math.isclose(loss, self._by_chance, rel_tol=_CHANCE_TOLERANCE)
         elif learns:
             self.collapsed = False
         if self.hopeless or self.collapsed or self._has_exploded(loss):
@@ -58,10 +65,10 @@ class Health:
             self.sound_step = step
 
     @property
-    def _uniform_loss(self) -> float:
-        return math.log(self.vocab or _LARGE_VOCAB)
+    def _by_chance(self) -> float:
+        return self.loss.chance_value(math.log(self.vocab or _LARGE_VOCAB))
 
     def _has_exploded(self, loss: float) -> bool:
         first_loss = loss if self.first_loss is None else self.first_loss
-        untrained_loss = max(self._uniform_loss, abs(first_loss))
-        return not math.isfinite(loss) or loss > _EXPLODED * untrained_loss
+        untrained_loss = max(self._by_chance, abs(first_loss))
+        return not math.isfinite(loss) or loss > self.loss.explodes_at * untrained_loss

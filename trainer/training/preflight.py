@@ -98,6 +98,7 @@ def ready(config: Config, world_size: int | None = None, trains: bool = True) ->
     """Run preflight on the host of rank 0, and then put the data and the weights on its disk."""
     from trainer.data.peeking import has_examples
     from trainer.data.prepare import prepare
+    from trainer.training.evaluation.checks import check_measurable
     from trainer.training.reference.cost import prepare_teacher
     from trainer.training.token_tables import settled_lora
 
@@ -113,7 +114,9 @@ def ready(config: Config, world_size: int | None = None, trains: bool = True) ->
         )
     asked = _with_own_folder(config)
     config, model = _checked(asked, world_size, trains)
+    loss_of(config.loss).check()
     prepare(config, model.vocab, trains=trains)
+    check_measurable(config, model.vocab)
     check_resumed_data(config, model)
     if config.model.pretrained:
         fetch_weights(config.model)

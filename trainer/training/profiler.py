@@ -17,6 +17,7 @@ from trainer.data.sequences import Sequences
 from trainer.data.tree.microbatch import TokenTree
 from trainer.engine.devices import is_out_of_memory
 from trainer.errors import RunError
+from trainer.losses.loss import Loss, Targets
 from trainer.models.units import ModelSpec, Recompute
 from trainer.nn.batch import Batch, microbatches, tree_batch
 from trainer.nn.chunk import Chunk
@@ -35,6 +36,17 @@ _ENOUGH_S = 1.0
 
 # The positions of a typical row, or for examples a typical microbatch at each size.
 Contents = np.ndarray | dict[float, TokenTree]
+
+
+class _StandIn(Loss):
+    """Makes the head do the work of the run's loss, with no columns and no user's code."""
+
+    def __init__(self, loss: Loss) -> None:
+        super().__init__(loss.config)
+        self.weight_depends_on = loss.weight_depends_on
+
+    def sum(self, logprobs: torch.Tensor, targets: Targets) -> torch.Tensor:
+        return -logprobs.sum()
 
 
 def measure_those_that_fit(
@@ -76,6 +88,8 @@ def measure(
     compiled = bool(config.model.compile) and model.backend.supports_compile
     context = rank_context(config, model, chosen, tp, device, mesh=mesh, compiled=compiled)
     context.step.router_scale = model.router_loss or 0.0
+    if not context.step.loss.takes_rows:
+        context.step.loss = _StandIn(context.step.loss)
     variants = []
     modes: list[Recompute] = ["none", "selective"] if model.backend.supports_selective else ["none"]
     for mode in modes:

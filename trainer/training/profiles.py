@@ -23,6 +23,7 @@ from trainer.config.schema import Config
 from trainer.engine.devices import require_precision, usable_gpu
 from trainer.engine.kernels import attention_kernel, package_versions
 from trainer.engine.startup import tune_process
+from trainer.losses.registry import loss_of
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import seed_of
 from trainer.parallel.world import World
@@ -266,6 +267,7 @@ def _cache_path(config: Config, model: ModelSpec, task: _Task, device: Device, s
     key = seed_of(
         (__version__, torch.__version__, device.kind, device.busy, device.kernels),
         (size, config.data.seq_len, config.train.precision, config.optim.kind),
+        loss_of(config.loss).weight_depends_on,
         (mesh.tp, mesh.sequence_parallel, mesh.cp, mesh.ep, config.model.compile is True),
         list(model.blocks),  # their keys cover adapters and 4-bit weights
         _shape(task.contents, size),

@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 
+from trainer.losses.registry import loss_of
 from trainer.schedule.records import StepRecord
 from trainer.training.health import Health
 from trainer.training.run import TrainingRun, is_multiple
@@ -24,13 +25,17 @@ class Saver:
             at.extra.get("first_loss"),
             run.checkpoints.resumed_diverged,
             at.data_from_step,
+            loss=loss_of(run.config.loss),
         )
 
     def observe(self, record: StepRecord) -> None:
         """Act on what this step shows about earlier saves, and raise the failure of one."""
         checkpoints = self._run.checkpoints
         had_diverged = self.health.diverged
-        if self.health.observe(record.step, record.loss, record.grad_norm):
+        metrics = {"train/loss": record.loss, **record.metrics}
+        name = "loss" if record.skipped else self.health.loss.judged_by
+        judged = metrics.get(f"train/{name}")
+        if self.health.observe(record.step, judged, record.grad_norm):
             self._sound_batch = self._stepper.sequences
         self._record_verdict(had_diverged)
         # The last save kept one checkpoint too many, because its own was not yet known to be sound.

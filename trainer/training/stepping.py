@@ -86,11 +86,11 @@ class Stepper:
         )
 
     def loss_on(self, sequences: range) -> float | None:
-        """Return the present weights' loss on up to one batch of the training data."""
+        """Return the present weights' `judged_by` on up to one batch of the training data."""
         session = self._run.session
         batches = session.batches(self.position.step, sequences.start, sequences.stop)
-        loss, divisor = session.engine.eval_batch([replace(b, dropout_seed=None) for b in batches])
-        return loss / divisor if divisor else None
+        sums = session.engine.eval_batch([replace(b, dropout_seed=None) for b in batches])
+        return sums.means().get(session.engine.context.step.loss.judged_by)
 
     @cached_property
     def _dealing_gain(self) -> float:

@@ -1,41 +1,18 @@
 """Calls the user's function, which returns the model's units as plain modules."""
 
-import os
-import sys
-import sysconfig
-import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from trainer.config import targets
 from trainer.config.schema import ModelConfig
+from trainer.config.targets import describe_error, resolve
 from trainer.errors import InputError
 from trainer.nn.state import WeightSource
 
 _LARGE = 2**20  # values; smaller parameters of other ranks are simply built and dropped
-
-
-def describe_error(error: Exception) -> str:
-    """The error, with the innermost line of the user's own code that led to it."""
-    ours = (Path(__file__).parents[2], Path(torch.__file__).parent)
-    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib")]
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not (
-            frame.filename.startswith("<") or any(map(Path(frame.filename).is_relative_to, ours))
-        )
-    ]
-    # The model may itself be an installed package.
-    own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, libraries))]
-    frames = own or [f for f in frames if Path(f.filename).is_relative_to(libraries[1])]
-    place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__}{place}: {str(error).strip().rstrip('.')}."
 
 
 def needs_values(error: Exception) -> bool:
@@ -47,17 +24,7 @@ class _NeedsValues(InputError):
 
 
 def _call(model: ModelConfig) -> list[nn.Module]:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # last, so that a user's trainer.py shadows nothing
-    try:
-        function = targets.resolve(model._target_ or "")
-    except InputError:
-        raise
-    except Exception as error:  # importing runs the user's module
-        raise InputError(
-            f"model._target_={model._target_} cannot be imported. {describe_error(error)} Name a "
-            "function as module.function, with the module installed or in the working folder."
-        ) from None
+    function = resolve(model._target_ or "", "model._target_")
     try:
         units = list(function(**model.args))
     except Exception as error:

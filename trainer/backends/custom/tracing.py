@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.flop_counter import FlopCounterMode
 
-from trainer.backends.custom.building import describe_error, needs_values
+from trainer.backends.custom.building import needs_values
 from trainer.backends.custom.decay import MapWeights
 from trainer.backends.tracing import (
     GROUPED_MM,
@@ -18,6 +18,7 @@ from trainer.backends.tracing import (
     grouped_flops,
     tensors_in,
 )
+from trainer.config.targets import describe_error
 from trainer.errors import InputError
 from trainer.nn.batch import Batch
 

@@ -18,7 +18,7 @@ from trainer.models.blocks.score import SCORE
 from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch, seed_of
 from trainer.nn.linear import add_lora, lora_names
-from trainer.nn.loss import Report, Scores, Weigh, head_loss
+from trainer.nn.loss import Report, Scores, Weigh, best_other, head_loss
 from trainer.nn.score import score_gradient
 from trainer.nn.unit import RankContext, Unit
 
@@ -170,7 +170,8 @@ class LibraryUnit(Unit):
             return
         logprobs = torch.log_softmax(logits.detach(), 1, dtype=torch.float32)
         chosen = logprobs.gather(1, rows)
-        scores = Scores(chosen, logits.detach().gather(1, rows[:, :1]) - chosen[:, :1])
+        logsumexp = logits.detach().gather(1, rows[:, :1]) - chosen[:, :1]
+        scores = Scores(chosen, logsumexp, chosen[:, :1] > best_other(logprobs, rows))
         report(piece, scores)
         if weigh:
             weights, factor, shares = weigh(piece, scores)

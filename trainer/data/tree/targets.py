@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from trainer.data.documents import Columns, Counts, Example
+from trainer.losses.loss import ColumnNames
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,12 @@ class TargetOrigins:
                     columns[name] = np.full(shape, missing, values.dtype)
                 columns[name][own] = values
         return columns
+
+    @cached_property
+    def column_names(self) -> list[ColumnNames]:
+        """Those of each example that has targets here."""
+        examples = (example for example, _ in self._by_example())
+        return [ColumnNames(tuple(each.columns), tuple(each.token_columns)) for each in examples]
 
     @cached_property
     def documents(self) -> Counts:

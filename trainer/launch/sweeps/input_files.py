@@ -104,8 +104,8 @@ def _files(config: Config) -> Iterator[Path]:
         yield from _manifests(start)
     if config.partition.from_run:
         yield Path(config.partition.from_run, SUMMARY)
-    if model._target_:
-        yield from _modules_on_the_way_to(model._target_)
+    for target in filter(None, (model._target_, config.loss._target_)):
+        yield from _modules_on_the_way_to(target)
 
 
 def _modules_on_the_way_to(target: str) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.config.schema import Config
+from trainer.losses.registry import loss_of
 from trainer.models.blocks.block import Block, Microbatch, TreeSize
 from trainer.models.emulated import EmulatedBlock
 from trainer.models.units import ModelSpec
@@ -19,8 +20,10 @@ def analytic_profile(config: Config, model: ModelSpec, batch: Microbatch) -> Pro
     rates = Rates.of(config)
     values: float = _GRADIENT_ACCESSES + optimizer_of(config.optim).accesses
     values += 1.5 * (batch.value_bytes == 2)  # for rounding the master into the weight
+    trains_head = any(param.trainable for param in model.units[-1].params)
+    head_passes = 2 if trains_head and loss_of(config.loss).needs_whole_examples else 1
     units = {
-        key: with_routing(_cost(block, batch, rates), block, batch, config, rates)
+        key: with_routing(_cost(block, batch, rates, head_passes), block, batch, config, rates)
         for key, block in model.blocks.items()
     }
     return Profile(units, 4 * values / rates.memory_bytes)
@@ -58,7 +61,8 @@ def tree_flops(model: ModelSpec, seq_len: int, tree: TreeSize) -> float:
     return sum(by_key[unit.cost_key] for unit in model.units)
 
 
-def _cost(block: Block, batch: Microbatch, rates: Rates) -> UnitCost:
+def _cost(block: Block, batch: Microbatch, rates: Rates, head_passes: int) -> UnitCost:
+    """`head_passes` is how often the head computes its logits."""
     if isinstance(block, EmulatedBlock):
         return UnitCost(*block.seconds)
     seconds = dict.fromkeys("FIW", 0.0)
@@ -73,5 +77,5 @@ def _cost(block: Block, batch: Microbatch, rates: Rates) -> UnitCost:
         seconds[kernel.phase] += taken_s
         selective_s += taken_s * kernel.selective
     if block.kind == "head":  # it finishes its gradients in the forward
-        return UnitCost(sum(seconds.values()), 0.0, 0.0)
+        return UnitCost(head_passes * seconds["F"] + seconds["I"] + seconds["W"], 0.0, 0.0)
     return UnitCost(seconds["F"], seconds["I"], seconds["W"], selective_s)

@@ -252,8 +252,9 @@ def _about_examples(work: Workload) -> Iterator[str]:
     if not (work.steps and (sample := work.steps.sample)):
         return
     if isinstance(sample, AssumedSample):
+        what = "two documents" if sample.documents > sample.global_batch_size else "one document"
         yield (
-            "The data is not prepared, so this plan assumes that each sequence is one document of "
+            f"The data is not prepared, so this plan assumes that each sequence is {what} of "
             f"{sample.bounds.longest_document:,} tokens, and that nothing is shared. Run "
             "`stagewise prepare` with the same overrides, and plan again."
         )

@@ -55,7 +55,7 @@ class Steps:
     def fullest(self) -> TreeSize:
         """A microbatch that no other exceeds in any size."""
         longest = self.sizes.longest_document
-        tokens = _round_up(max(self._limit, longest), self.batching.length_multiple)
+        tokens = _round_up(max(self._limit, self.sizes.indivisible), self.batching.length_multiple)
         keys = min(tokens * longest, self.sizes.most_document_tokens)
         if not self.batching.share_prefixes:
             keys = tokens
@@ -70,7 +70,7 @@ class Steps:
         runs = 2 * sizes.most_document_tokens // self._limit + 1
         if sizes.most_tokens <= self._limit:
             runs = 1
-        elif (room := self._limit - sizes.longest_document) > 0:  # see `_limit_for_any_step`
+        elif (room := self._limit - sizes.indivisible) > 0:  # see `_limit_for_any_step`
             runs = min(runs, math.ceil(sizes.most_tokens / room))
         count = max(batching.microbatches, math.ceil(runs / self.replicas))
         return _round_up(count, batching.count_multiple)
@@ -112,7 +112,7 @@ class Steps:
         )
         if count:
             scaled = math.ceil(self._limit * sizes.typical.tokens / self.sizes.typical.tokens)
-            limit = max(scaled, min(self._limit, sizes.longest_document))
+            limit = max(scaled, min(self._limit, sizes.indivisible))
             batching = replace(batching, max_tokens=_round_up(limit, batching.length_multiple))
         return Steps(batching, sizes, mesh.dp)
 
@@ -172,9 +172,9 @@ def open_counts(config: Config, model: ModelSpec, mesh: Mesh, sample: Sample) ->
 
 def _most_count(mesh: Mesh, sample: Sample) -> int:
     """Beyond this number, microbatches would be empty, or would save no more memory."""
-    smallest = sample.document_tokens / sample.bounds.longest_document / mesh.dp
+    smallest = sample.document_tokens / sample.bounds.indivisible / mesh.dp
     useful = _round_up(max(_FILLING * mesh.pp, math.ceil(smallest)), mesh.pp)
-    return max(1, min(useful, int(sample.documents / mesh.dp), MAX_MICROBATCHES))
+    return max(1, min(useful, int(sample.pieces / mesh.dp), MAX_MICROBATCHES))
 
 
 def steps_at(config: Config, model: ModelSpec, mesh: Mesh, sample: Sample, count: int) -> Steps:
@@ -197,7 +197,7 @@ def _limit_for_any_step(sample: Sample, runs: int) -> int:
     that share at most, and its first document whole.
     """
     bounds = sample.bounds
-    shared_out = math.ceil(bounds.most_tokens / runs) + bounds.longest_document
+    shared_out = math.ceil(bounds.most_tokens / runs) + bounds.indivisible
     return max(1, min(shared_out, bounds.most_tokens))
 
 
@@ -205,7 +205,7 @@ def _limit_for_most_steps(
     config: Config, model: ModelSpec, mesh: Mesh, sample: Sample, count: int
 ) -> int:
     """The memory must hold the longest document anyway, so no limit below that is of use."""
-    longest = sample.bounds.longest_document
+    longest = sample.bounds.indivisible
     if count >= _most_count(mesh, sample):  # the last resort where memory is short
         return longest
     unlimited = _unlimited(config, model, sample, count)

@@ -12,7 +12,9 @@ from trainer.config.schema import Config
 from trainer.data.documents import Document, Example
 from trainer.data.sequences import Dataset
 from trainer.data.tree.batching import Batching
+from trainer.data.tree.skipping import Step, without_skipped
 from trainer.data.tree.step import StepLayout, StepTree
+from trainer.losses.loss import Loss
 from trainer.losses.registry import loss_of
 from trainer.models.units import ModelSpec
 
@@ -21,8 +23,6 @@ _MOST_STEPS = 8
 _ENOUGH_TOKENS = 2**21
 _ENOUGH_SEQUENCES = 1024
 
-Step = Sequence[Sequence[Example]]
-
 
 class DataBounds(NamedTuple):
     """What no step exceeds. A document's last token is only a label, and does not count."""
@@ -30,6 +30,12 @@ class DataBounds(NamedTuple):
     longest_document: int
     most_tokens: int  # that one microbatch of a whole step would compute
     most_document_tokens: int
+    largest_example: int = 0  # where the loss keeps each in one microbatch
+
+    @property
+    def indivisible(self) -> int:
+        """The most tokens that no cut between documents divides."""
+        return max(self.longest_document, self.largest_example)
 
 
 class Sample:
@@ -54,6 +60,11 @@ class Sample:
         return fmean(len(tree.nodes) for tree in self.trees)
 
     @cached_property
+    def pieces(self) -> float:
+        """The most microbatches that a step can fill."""
+        return fmean(len(tree.openers) for tree in self.trees)
+
+    @cached_property
     def document_tokens(self) -> float:
         return fmean(int(tree.nodes.sum()) for tree in self.trees)
 
@@ -74,14 +85,21 @@ class Sample:
 
 
 class AssumedSample(Sample):
-    """Stands in for data that is not at hand: each sequence is one document, trained throughout."""
+    """Stands in for data that is not at hand: each sequence is one document or one pair.
 
-    def __init__(self, sequences: int, tokens: int, shares: bool) -> None:
+    The documents have so many `tokens`, are trained throughout and share nothing.
+    """
+
+    def __init__(self, sequences: int, tokens: int, shares: bool, loss: Loss) -> None:
+        documents = 2 if loss.example == "pair" else 1
+        whole_examples = loss.needs_whole_examples
         document = Document(np.zeros(tokens + 1, np.int32), np.ones(tokens + 1, bool))
-        step = [[Example.of([document])]] * sequences
-        super().__init__([step], False, DataBounds(tokens, sequences * tokens, sequences * tokens))
+        step = [[Example.of([document] * documents)]] * sequences
+        total = sequences * documents * tokens
+        bounds = DataBounds(tokens, total, total, documents * tokens * whole_examples)
+        super().__init__([step], False, bounds, whole_examples)
         self.shares = shares
-        self.distinct_tokens = sequences * tokens
+        self.distinct_tokens = total
 
 
 class _Data:
@@ -91,26 +109,34 @@ class _Data:
         from trainer.data import peeking  # most plans need none of the data's imports
 
         self.has_examples = peeking.has_examples(config, trains)
-        self._whole_examples = loss_of(config.loss).needs_whole_examples
+        self._loss = loss_of(config.loss)
         self._sets: list[Dataset] = []
+        self._held_out: list[Dataset] = []
         self._longest = min(config.data.seq_len, config.data.max_len or config.data.seq_len)
         if self.has_examples:
             held_out = [s for s in peeking.peek_held_out(config, model.vocab) if s.has_examples]
             found = [peeking.peek_data(config, model.vocab)] if trains else held_out
             if sets := [each for each in found if each]:
                 self._sets = sets
+                self._held_out = held_out
                 self._longest = max(each.longest_document for each in (*sets, *held_out)) - 1
         self.sample = cache(self._sample)
 
     def _sample(self, size: int, shares: bool) -> Sample:
         if not self._sets:
-            return AssumedSample(size, self._longest, shares)
+            return AssumedSample(size, self._longest, shares, self._loss)
+        whole = self._loss.needs_whole_examples
+        examples = (each.most_tokens(1, shares) for each in (*self._sets, *self._held_out))
         bounds = DataBounds(
             self._longest,
             max(each.most_tokens(size, shares) for each in self._sets),
             max(each.most_tokens(size, False) for each in self._sets),
+            max(examples) if whole else 0,
         )
-        return Sample(_spread_steps(self._sets[0], size), shares, bounds, self._whole_examples)
+        steps = _spread_steps(self._sets[0], size)
+        computed = (without_skipped(step, self._loss.skipped_without)[0] for step in steps)
+        busy = [step for step in computed if any(each.size for some in step for each in some)]
+        return Sample(busy or steps, shares, bounds, whole)
 
 
 # The search asks hundreds of times, and each look at the data would list its files.
@@ -124,7 +150,8 @@ def forget_data() -> None:
 
 def _data(config: Config, model: ModelSpec) -> _Data | None:
     data = config.data
-    if not (model.backend.supports_trees and (data.path or data.dataset or data.eval_path)):
+    has_files = data.path or data.dataset or data.eval_path
+    if not (model.backend.supports_trees and (has_files or not loss_of(config.loss).takes_rows)):
         return None
     trains = any(param.trainable for param in model.params.values())
     if (key := repr((data, config.model, config.loss, config.train.seed, trains))) not in _seen:

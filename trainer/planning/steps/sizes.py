@@ -21,9 +21,15 @@ class StepSizes:
     longest_document: int
     most_tokens: int  # that one microbatch of a whole step would compute
     most_document_tokens: int
+    largest_example: int = 0  # where the loss keeps each in one microbatch
     # How many times as long a step takes as one of typical microbatches.
     stretch: float = 1.0
     parents: tuple[int, ...] = ()  # of one replica's microbatches in a sampled step
+
+    @property
+    def indivisible(self) -> int:
+        """The most tokens that no cut between documents divides."""
+        return max(self.longest_document, self.largest_example)
 
     def resized(self, growth: float, microbatches: int, replicas: int) -> "StepSizes":
         """Estimate steps of `growth` times the sequences, in so many microbatches."""

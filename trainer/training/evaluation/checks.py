@@ -1,4 +1,4 @@
-"""Checks that the loss which `stagewise eval` is about to measure means what it seems to."""
+"""Checks that a held-out loss which is about to be measured means what it seems to."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -6,9 +6,11 @@ from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
+from trainer import console
 from trainer.checkpoint.changes import stored_config
 from trainer.checkpoint.manifest import Manifest
 from trainer.config.schema import Config, DataConfig
+from trainer.data.prepare import open_held_out
 from trainer.data.preview import names
 from trainer.data.provenance import is_same_tokenizer
 from trainer.data.sequences import Dataset
@@ -16,6 +18,27 @@ from trainer.data.sources.paths import local_files, training_sources
 from trainer.data.sources.splits import is_on_hub
 from trainer.data.tokenizer import load_tokenizer
 from trainer.errors import InputError
+from trainer.losses.loss import SAMPLER_LOGPROBS
+from trainer.losses.registry import loss_of
+
+_LOOKED_AT = 128  # sequences of each set
+
+
+def check_measurable(config: Config, vocab: int | None) -> None:
+    """Without the sampler's log-probabilities, a rollout's ratio is 1 for any weights."""
+    if loss_of(config.loss).example != "group":
+        return
+    sets = [each.sample(_LOOKED_AT) for each in open_held_out(config, vocab).values()]
+    groups = (group for each in sets for (group,) in each.read_examples(0, each.epoch_length))
+    if not sets or any(SAMPLER_LOGPROBS in group.token_columns for group in groups):
+        return
+    cause = f"the held-out rollouts have no '{SAMPLER_LOGPROBS}', so eval/loss is a constant"
+    if config.checkpoint.keep_best:
+        raise InputError(
+            f"checkpoint.keep_best=true cannot choose a checkpoint: {cause}. Add the sampler's to "
+            "them, or use checkpoint.keep_best=false."
+        )
+    console.tell(f"Warning: {cause}. Judge the model by the rewards of new rollouts.")
 
 
 def check_held_out(config: Config, manifest: Manifest, sets: Mapping[str, Dataset]) -> list[str]:

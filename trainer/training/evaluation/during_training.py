@@ -11,7 +11,7 @@ class Evaluator:
         self._samples = held_out.samples(sets, run.config, run.plan.layout.global_batch_size)
         self._coverage = held_out.coverage(self._samples, sets)
         chooses_best = run.config.checkpoint.keep_best and run.world.rank == 0
-        self._digest = held_out.digest(self._samples) if chooses_best else ""
+        self._digest = held_out.digest(self._samples, run.config.loss) if chooses_best else ""
         if (every := run.config.train.eval_every) and not sets:
             run.say(
                 f"Warning: train.eval_every={every} does nothing, because no data is held out. "

@@ -3,12 +3,17 @@
 import hashlib
 from collections.abc import Mapping
 
-from trainer.config.schema import Config
+from trainer.config.schema import Config, LossConfig
 from trainer.data.sampling import sample_size
 from trainer.data.sequences import Dataset
 from trainer.engine.engine import Engine
+from trainer.losses.loss import REFERENCE, TEACHER_IDS, TEACHER_LOGPROBS
+from trainer.losses.registry import loss_of
+from trainer.losses.sums import LossSums
 from trainer.models.units import ModelSpec
 from trainer.training.feeds import Feed, feed_for
+
+_RECOMPUTED = {REFERENCE, TEACHER_IDS, TEACHER_LOGPROBS}  # another mesh may round them otherwise
 
 
 def samples(sets: Mapping[str, Dataset], config: Config, run_batch_size: int) -> dict[str, Dataset]:
@@ -17,27 +22,36 @@ def samples(sets: Mapping[str, Dataset], config: Config, run_batch_size: int) ->
     return {name: whole.sample(wanted) for name, whole in sets.items()}
 
 
-def digest(sets: Mapping[str, Dataset]) -> str:
-    """Identify the sequences of these sets, whatever the sets are called and where they lie."""
-    sequences = (each.read(n, 1) for each in sets.values() for n in range(each.epoch_length))
-    hashes = (hashlib.sha256(b"".join(map(bytes, one))).digest() for one in sequences)
-    return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()
+def digest(sets: Mapping[str, Dataset], loss: LossConfig) -> str:
+    """Identify what `eval/loss` measures, whatever the sets are called and where they lie."""
+    is_plain = loss_of(loss).takes_rows
+
+    def of_sequence(data: Dataset, number: int) -> bytes:
+        parts = list(data.read(number, 1))
+        for example in () if is_plain else data.read_examples(number, 1)[0]:
+            columns = {**example.columns, **example.token_columns}
+            parts += [columns[name] for name in sorted(columns.keys() - _RECOMPUTED)]
+        return hashlib.sha256(b"".join(map(bytes, parts))).digest()
+
+    hashes = (of_sequence(each, n) for each in sets.values() for n in range(each.epoch_length))
+    settings = b"" if is_plain else repr(loss).encode()
+    return hashlib.sha256(b"".join(sorted(hashes)) + settings).hexdigest()
 
 
 def losses(
     config: Config, model: ModelSpec, engine: Engine, sets: Mapping[str, Dataset]
 ) -> dict[str, float]:
-    """Return `eval/loss` over all tokens, and the loss of each named set, by their metrics' names.
+    """Return the loss and its metrics over all sets and for each named one, by their full names.
 
-    A loss over no tokens is left out.
+    A mean over nothing is left out.
     """
     sums = {}
     for name, sample in sets.items():
         feed = feed_for(config, model, sample, engine.layout, engine.world.rank)
         sums[name] = summed_loss(engine, feed, sample.epoch_length)
-    whole = sum(loss for loss, _ in sums.values()), sum(count for _, count in sums.values())
-    named = {f"eval/{name}/loss": each for name, each in sums.items() if name}
-    return {key: loss / n for key, (loss, n) in {"eval/loss": whole, **named}.items() if n}
+    parts = {"eval/": sum(sums.values(), LossSums())}
+    parts |= {f"eval/{name}/": each for name, each in sums.items() if name}
+    return {at + name: mean for at, each in parts.items() for name, mean in each.means().items()}
 
 
 def coverage(sampled: Mapping[str, Dataset], sets: Mapping[str, Dataset]) -> dict[str, int]:
@@ -50,14 +64,11 @@ def coverage(sampled: Mapping[str, Dataset], sets: Mapping[str, Dataset]) -> dic
     return counts
 
 
-def summed_loss(engine: Engine, feed: Feed, sequences: int) -> tuple[float, int]:
-    """Return the loss summed over the feed's first so many sequences, and its divisor."""
+def summed_loss(engine: Engine, feed: Feed, sequences: int) -> LossSums:
+    """Sum over the feed's first so many sequences."""
     size = engine.layout.global_batch_size
-    loss = 0.0
-    divisor = 0
+    sums = LossSums()
     for first in range(0, sequences, size):
         share = feed.evaluation(engine.layout, first, min(size, sequences - first))
-        more_loss, more = engine.eval_batch(share.batches(engine.world.device, None))
-        loss = loss + more_loss
-        divisor = divisor + more
-    return loss, divisor
+        sums += engine.eval_batch(share.batches(engine.world.device, None))
+    return sums

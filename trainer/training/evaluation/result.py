@@ -1,8 +1,9 @@
 """The result of `stagewise eval`, which the ranks and the command that waits for SLURM show."""
 
 from trainer import console
-from trainer.console.wording import coverage, loss
+from trainer.console.wording import coverage, figure, loss
 from trainer.runs.files import Json
+from trainer.runs.history import loss_metrics
 
 RESULT_FILE = "eval.json"  # among the evaluation's logs, and never in the run
 EVAL_TASKS = ("eval", "eval-json")
@@ -18,6 +19,7 @@ def show_result(result: Json, as_json: bool) -> None:
     width = max(map(len, metrics))
     console.say(f"The loss of {result['checkpoint']}{' (emulated)' * ('emulated' in result)}:")
     for name, value in metrics.items():
-        console.say(
-            f"  {name:<{width}}  {loss(value)}  {coverage(result, name.removesuffix('loss'))}"
-        )
+        prefix = name.removesuffix("loss")
+        others = (f"  {own} {figure(result[prefix + own])}" for own in loss_metrics(result, prefix))
+        line = f"  {name:<{width}}  {loss(value)}  {coverage(result, prefix)}"
+        console.say(line + "".join(others))
