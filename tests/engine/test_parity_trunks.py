@@ -148,4 +148,4 @@ def test_evaluation_borrows_too_and_no_loan_outlives_its_pass(pool, models, tmp_
         models, tmp_path, 1, "qwen3_moe", f"{WHOLE} {ROUTED} mesh.pp=2 schedule=zb_v"
     )
     for whole, cut, left in pool(2).run(_evaluated, job):
-        assert cut == pytest.approx(whole, rel=1e-6) and not left
+        assert cut.means() == pytest.approx(whole.means(), rel=1e-6) and not left

@@ -11,8 +11,8 @@ from trainer.config.keys import show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.models.backends import configured_backend
 from trainer.losses.registry import loss_of
+from trainer.models.backends import configured_backend
 from trainer.models.units import ModelSpec
 from trainer.planning.costs.rates import value_bytes
 from trainer.planning.costs.workload import Workload
