@@ -1,5 +1,6 @@
 """The parts that pairs and rollouts have in common: a prompt, and turns that follow it."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -34,6 +35,7 @@ from trainer.data.records.pretokenized import is_list
 PROMPTS = ("prompt", "question", "instruction", "input")
 _PARTS_OF_A_PROMPT = ("prompt", "instruction", "input", "context", "history")
 _PREAMBLE = (*vendors.SYSTEM_FIELDS, *vendors.TOOL_FIELDS)
+_REQUEST = re.compile(r'\s*\{\s*"(messages|tools)"\s*:')
 
 Said = str | list[Message]
 
@@ -55,7 +57,10 @@ class Record:
     def fields(self) -> dict[str, Any]:
         """The fields that are filled."""
         fields = filled_fields(self.given)
-        if isinstance(request := fields.get("input"), dict):  # OpenAI's pairs
+        request = fields.get("input")
+        if self.form is Form.TABLE and _REQUEST.match(request or ""):
+            request = parsed(request, "input")
+        if isinstance(request, dict):  # OpenAI's pairs
             del fields["input"]
             fields |= filled_fields(request)
         return fields

@@ -10,42 +10,32 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from trainer.config.schema import DataConfig
-from trainer.data.answers.advice import ways_out
 from trainer.data.answers.answer import Answers
-from trainer.data.answers.assembly import Assembly, further_fields, unit_of
+from trainer.data.answers.assembly import Assembly, further_fields
 from trainer.data.answers.encoding import Drafts
-from trainer.data.answers.pairs import read_pair
-from trainer.data.answers.record import Record
 from trainer.data.answers.rendering import Renderer
-from trainer.data.answers.rollouts import read_rollouts
 from trainer.data.chat.form import ChatForm
 from trainer.data.chat.targets import Outcome, render_joined, render_turns
 from trainer.data.chat.text import RenderedChat, TextDocument
 from trainer.data.chat.turn_ends import answer_header
 from trainer.data.kinds import KINDS, suffix
-from trainer.data.records import columns
-from trainer.data.records.columnar import columnar_records
-from trainer.data.records.decoding import BLOCK, text_blocks
+from trainer.data.records.decoding import BLOCK
 from trainer.data.records.demand import Demand
 from trainer.data.records.fields import (
     BadRecord,
     Chat,
     Completion,
     MissingField,
-    brief,
     check_text,
     encodable,
-    named_columns,
-    plain,
     with_plain_names,
 )
 from trainer.data.records.files import Form, contents
-from trainer.data.records.layouts import OPTIONAL_ROLES, Content, is_read, read_record, with_chats
-from trainer.data.records.ledger import LEFT_OUT, Issue, Ledger, sentences
-from trainer.data.records.messages import filled_fields
+from trainer.data.records.interpreter import Interpreter
+from trainer.data.records.layouts import Content
+from trainer.data.records.ledger import LEFT_OUT, Ledger, sentences
 from trainer.data.records.numbers import Origin, Values, values_of
 from trainer.data.records.pretokenized import Tokens
-from trainer.data.records.tables import later_header
 from trainer.data.sources.paths import Source
 from trainer.data.tokenizer import Bytes, Tokenizer
 from trainer.errors import InputError
@@ -129,22 +119,27 @@ class Reader:
         self._templates = templates
         self._compiled: dict[str, ChatForm] = {}
         self._chats = 0
-        self._announced: set[str] = set()  # roles that a column fills unasked
         self._answer_header = answer_header(tokenizer, templates)
         # Whether every text so far is a record that the chat template has rendered.
         self.is_rendered = bool(source.files and self._answer_header) and data.format != "text"
         self.ledger = Ledger()
-        self._has_template = bool(templates) and data.format != "text"
-        self._header = self._answer_header if self._has_template else ""
-        renderer = Renderer(self._form_of, self._header, demand.is_scored, data.turns == "joined")
+        self.notes: list[str] = []
+        has_template = bool(templates) and data.format != "text"
+        header = self._answer_header if has_template else ""
+        self._interpreter = Interpreter(
+            source, self._data, demand, self.ledger, self.notes, has_template, header
+        )
+        renderer = Renderer(self._form_of, header, demand.is_scored, data.turns == "joined")
         self._assembly = Assembly(renderer, demand, self.ledger)
         self.kind: Kind | None = None
         self.records = 0  # read so far, with those that were dropped
         self.empty = 0  # records with no text, or no answer
         self.bytes_read = 0
-        self.notes: list[str] = []
-        # Why the first record does not fit data.fields, if none does.
-        self.misfit: str | None = None
+
+    @property
+    def misfit(self) -> str | None:
+        """Why the first record does not fit `data.fields`, if none does."""
+        return self._interpreter.misfit
 
     def __iter__(self) -> Iterator[Piece]:
         yield from self._pieces()
@@ -199,14 +194,16 @@ class Reader:
             where = f"{file}, {place}" if place else file
             try:
                 if form is Form.TEXT:
-                    self._refuse_without_fields("the file is plain text")
+                    self._interpreter.refuse_without_fields("the file is plain text")
                     self._expect(Kind.TEXT)
                     self.is_rendered = False
                     yield from self._document(number, None, _one_final_newline(record))
                 else:
                     yield from self._record(number, place, record, form)
             except MissingField as error:
-                raise _NoContent(self._missing(file, place, record, str(error))) from None
+                raise _NoContent(
+                    self._interpreter.missing(file, place, record, str(error))
+                ) from None
             except BadRecord as error:
                 raise InputError(f"{where}: {error}") from None
             except RecursionError:
@@ -214,106 +211,6 @@ class Reader:
                     f"{where}: the record is nested too deeply. Mend or remove it."
                 ) from None
             self.records += 1
-
-    def _missing(self, file: Path, place: str, record: dict[str, Any], what: str) -> str:
-        if suffix(file) in (".parquet", ".arrow"):  # The proposal needs the other columns too.
-            with file.open("rb") as raw:
-                record = next(columnar_records(file, raw, suffix(file) == ".parquet", bool))[1]
-        hint = ""
-        if KINDS.get(suffix(file)) == "table":
-            hint = " The first row must name the columns."
-            with file.open("rb") as raw:
-                head = next(text_blocks(file, raw, self._data.encoding), "")
-            if line := later_header(head, partial(is_read, data=self._data)):
-                return f"{file}, line {line}: the columns are named here. Remove the lines above."
-        ways = (
-            ways_out(record, self._data, self._demand.example) if self._has_answers(record) else []
-        )
-        return f"{file}, {place}: {columns.missing(record, self._data, what, hint, ways)}"
-
-    def _refuse_without_fields(self, what: str) -> None:
-        if self._demand.needs_records:
-            raise BadRecord(self._demand.refusal(what))
-
-    def _has_answers(self, record: dict[str, Any]) -> bool:
-        """Whether the record is to be read as a pair or as rollouts."""
-        demand = self._demand
-        if demand.example != "any":
-            return demand.needs_answers
-        is_open = self._data.field is None and self._data.format != "text"
-        return is_open and unit_of(filled_fields(record), demand.columns) is not None
-
-    def _renamed(self, number: int, place: str, record: Any) -> Any:
-        if not (self._data.fields and isinstance(record, dict)):
-            return record
-        if columns.absent(record, self._data):
-            self.ledger.count(Issue.ABSENT)
-        if (fitted := columns.renamed(record, self._data)) is not None:
-            self.misfit = ""
-            record = fitted
-        elif self.misfit is None:
-            self.misfit = self._missing(self._source.files[number], place, record, "")
-        return columns.without(record, self._data.fields.keys() - named_columns(self._data).keys())
-
-    def _content(
-        self, number: int, place: str, record: Any, form: Form
-    ) -> Content | Answers | None:
-        """Read a record, and name the columns that take part without being asked for."""
-        data = self._data
-        is_table = form is Form.TABLE
-        read = partial(self._read, form, record)
-        record = self._renamed(number, place, record)
-        record = with_chats(record, data) if is_table else record
-        try:
-            content = read(record, self.ledger)
-        except MissingField:
-            raise
-        except BadRecord as error:
-            raise columns.with_ways_out(error, record, data, read) from None
-        if (data.fields or is_table) and not isinstance(content, str):
-            quiet = self._announced if data.fields else self._announced | {"input", "output"}
-            quiet = quiet | {"reward", "output"} if isinstance(content, Answers) else quiet
-            roles = [role for role in OPTIONAL_ROLES if role not in quiet]
-            for role, way in columns.unnamed(record, data, read, roles):
-                self._announced.add(role)
-                self.notes.insert(0, f"{self._source.files[number].name}, {place}: {way}")
-        return content
-
-    def _read(
-        self, form: Form, original: Any, record: Any, ledger: Ledger
-    ) -> Content | Answers | None:
-        """`original` is the record before `data.fields`, where `loss.columns` finds its names."""
-        demand = self._demand
-        padded = form is Form.COLUMNAR
-        if demand.example == "documents":
-            return read_record(record, self._data, padded, ledger)
-        if not isinstance(record, dict):
-            self._refuse_without_fields(f"the record {brief(record)} has no fields")
-            return read_record(record, self._data, padded, ledger)
-        names = set(map(plain, demand.columns))
-        if not self._has_answers(record):
-            return read_record(columns.hiding(record, names), self._data, padded, ledger)
-        own = {name: value for name, value in original.items() if plain(name) in names}
-        answers = Record(
-            with_plain_names(own | record),
-            demand.columns,
-            self._data,
-            form,
-            self._origin(),
-            ledger,
-            self._has_template,
-            self._header,
-        )
-        unit = (
-            unit_of(answers.fields, demand.columns) if demand.example == "any" else demand.example
-        )
-        if unit == "pair":
-            return read_pair(answers)
-        return read_rollouts(answers, needs_rewards=demand.needs_answers)
-
-    def _origin(self) -> Origin:
-        number, place = self.ledger.place
-        return Origin(number, place, f"{self._source.files[number]}, {place}: ")
 
     def _expect(self, kind: Kind) -> None:
         if kind is Kind.TEXT and self._data.format == "chat":
@@ -328,7 +225,7 @@ class Reader:
 
     def _record(self, number: int, place: str, record: Any, form: Form) -> Iterator[Piece]:
         self.ledger.place = number, place
-        content = self._content(number, place, record, form)
+        content = self._interpreter.content(number, place, record, form)
         if isinstance(content, Answers):
             yield from self._answers(content)
         elif self._demand.columns and content is not None:
@@ -370,7 +267,7 @@ class Reader:
             self.empty += 1
         for piece in pieces:
             values = values_of(fields, self._demand.columns, piece.tokens)
-            yield piece._replace(columns=(values, self._origin()))
+            yield piece._replace(columns=(values, self._interpreter.origin()))
 
     def _pretokenized(self, number: int, place: str, documents: list[Tokens]) -> Iterator[Piece]:
         if documents:

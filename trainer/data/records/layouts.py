@@ -277,11 +277,11 @@ def _is_question(turn: Any) -> bool:
 
 
 def _refuse_several_answers(fields: dict[str, Any]) -> None:
-    if pair_fields(fields):
+    if names := pair_fields(fields):
         raise BadRecord(
             "the record is a preference pair, for loss=dpo, loss=simpo or loss=reward. To train "
-            "on the chosen answers alone, write each with its question as 'prompt' and "
-            "'completion', or as 'messages'."
+            f"on the chosen answers alone, add 'data.fields={{completion:{names[0]}}}', or if they "
+            f"are whole chats, 'data.fields={{messages:{names[0]}}}'."
         )
     if COMPLETIONS in fields:
         raise BadRecord(
