@@ -1,3 +1,5 @@
+import json
+import random
 import shutil
 from dataclasses import replace
 
@@ -115,3 +117,38 @@ def test_gpt2_with_and_without_tokenizer_json(tmp_path):
         shutil.copy(hf_hub_download(name, part), tmp_path)
     expected = [*AutoTokenizer.from_pretrained(name)(TEXT).input_ids, 50256]
     assert all_tokens(file, tokenizer=name) == all_tokens(file, tokenizer=tmp_path) == expected
+
+
+@pytest.mark.parametrize("change", ["none", "NFC", "lowercase", "prefix", "strips", "lacks a byte"])
+def test_offsets_are_those_of_the_library(tmp_path, small, change):
+    definition = json.loads((small.folder / "tokenizer.json").read_text())
+    definition["normalizer"] = {"NFC": {"type": "NFC"}, "lowercase": {"type": "Lowercase"}}.get(
+        change
+    )
+    definition["pre_tokenizer"]["add_prefix_space"] = change == "prefix"
+    definition["added_tokens"][1]["rstrip"] = change == "strips"
+    if change == "lacks a byte":
+        definition["model"]["vocab"]["unused"] = definition["model"]["vocab"].pop("~")
+    definition |= {"truncation": None, "post_processor": None}
+    (tmp_path / "mine.json").write_text(json.dumps(definition))
+    pieces = [
+        "the ",
+        " ",
+        "\n",
+        "</s>",
+        "~",
+        "é",
+        "e\u0301",
+        "\u0958",
+        "İ",
+        "¡",
+        "漢",
+        "🙂",
+        "\xa0",
+    ]
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(8))) for _ in range(300)]
+    ours = load_tokenizer(config_for(None, tokenizer=tmp_path / "mine.json"))
+    found = [(ids.tolist(), [*map(tuple, at.tolist())]) for ids, at in ours.encode(texts, True)]
+    expected = Tokenizer.from_str(json.dumps(definition)).encode_batch(texts)
+    assert found == [(one.ids, one.offsets) for one in expected]

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from trainer.data.documents import Example
 from trainer.data.limits import Limit
-from trainer.data.order import order_key, shuffled
+from trainer.data.order import order_key, permutation
 from trainer.data.store import cache, entries
-from trainer.data.store.trees import has_trees, read_example, truncated
+from trainer.data.store.trees import Extent, has_trees, read_example, read_extent, truncated
 from trainer.data.stream import Row
 
 _OPEN_SEQUENCES = 256
@@ -123,12 +123,13 @@ def pack(
 
     def build(writer: cache.Writer) -> dict[str, Any]:
         facts = PackingFacts()
-        order: Iterable[int] = (shuffled(n, count, order_key()) for n in range(low, high))
-        if (prompts := prompt_keys(chats)) is not None:
-            order = map(int, np.sort(prompts.argsort(kind="stable")[low:high]))
-        elif in_order:
-            order = sorted(order) if share else range(count)
-        members = _members(chats, order, limit, facts)
+        prompts = prompt_keys(chats)
+        order: NDArray[Any] = (
+            permutation(count, order_key()) if prompts is None else prompts.argsort(kind="stable")
+        )[low:high]
+        if in_order or prompts is not None:
+            order.sort()
+        members = _members(chats, map(int, order), limit, facts)
         sequences: Iterator[list[_Member]] = ([member] for member in members)
         if prompts is None:
             sequences = _best_fit(members, seq_len + 1, 1 if in_order else _OPEN_SEQUENCES)
@@ -159,30 +160,30 @@ def _members(
 ) -> Iterator[_Member]:
     """Yield what is kept of each chat, and count it in `facts`."""
     for chat in order:
-        whole = read_example(chats, chat)
-        if not whole.size:  # nothing predicts a first token
+        extent = read_extent(chats, chat)
+        if not extent.trained:  # nothing predicts a first token
             continue
-        needed = max(whole.spans[:, 2].tolist()) - 1
-        facts.needed = max(facts.needed, needed)
-        facts.uncut = max(facts.uncut, *whole.lengths.tolist())
-        example = _within(whole, limit)
-        loses_targets = limit.positions is not None and needed > limit.positions
-        if not example.size or (loses_targets and not limit.truncates):
+        facts.needed = max(facts.needed, extent.needed)
+        facts.uncut = max(facts.uncut, *extent.lengths)
+        loses_targets = limit.positions is not None and extent.needed > limit.positions
+        if limit.positions is not None and max(extent.lengths) > limit.positions + 1:
+            extent = Extent.of(_within(read_example(chats, chat), limit))
+        if not extent.size or (loses_targets and not limit.truncates):
             facts.dropped += 1
             continue
-        lengths = example.lengths[example.numbers.argsort()].tolist()
+        lengths = extent.lengths
         facts.chats += 1
         facts.documents += len(lengths)
-        facts.tokens += sum(lengths) if limit.in_rows else example.size
+        facts.tokens += sum(lengths) if limit.in_rows else extent.size
         facts.document_tokens += sum(lengths)
-        facts.trained += sum(stop - start for _, start, stop in example.spans.tolist())
+        facts.trained += extent.trained
         facts.longest = max(facts.longest, *lengths)
         facts.truncated += loses_targets
         if limit.in_rows:
             # In turn order, so that even without a mask no answer is seen before it is trained.
             yield from (_Member(chat, n, length, length) for n, length in enumerate(lengths))
         else:
-            yield _Member(chat, 0, example.size, sum(lengths))
+            yield _Member(chat, 0, extent.size, sum(lengths))
 
 
 def _best_fit(members: Iterable[_Member], width: int, most_open: int) -> Iterator[list[_Member]]:

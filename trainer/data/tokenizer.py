@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from trainer.config.schema import Config, ModelConfig
 from trainer.data import tokenizer_files
 from trainer.data.auto_tokenizer import Pipeline, Unreadable, pipeline_of
+from trainer.data.chat.offsets import ByteLevelOffsets, is_byte_level
 from trainer.data.store import cache
 from trainer.data.store.entries import READER_VERSION, digest_of
 from trainer.data.tokenizer_files import FAST, settings
@@ -208,7 +209,8 @@ class HuggingFace:
 
     @cached_property
     def size(self) -> int:
-        return max(self.vocabulary.values()) + 1
+        key = digest_of("size", self._cache_key)
+        return int(cache.remembered(key, lambda: max(self.vocabulary.values()) + 1))
 
     @cached_property
     def adds_space(self) -> bool:
@@ -240,11 +242,23 @@ class HuggingFace:
 
     def encode(self, texts: Sequence[str], offsets: bool) -> Encoded:
         """Tokenizes at once, on all cores; the result is unpacked as it is read."""
-        encode = self._backend.encode_batch if offsets else self._backend.encode_batch_fast
-        return (
-            (np.array(one.ids, np.uint32), _table(one.offsets) if offsets else None)
-            for one in encode(texts, add_special_tokens=False)
-        )
+        if offsets and not self._byte_offsets:
+            return map(_with_offsets, self._backend.encode_batch(texts, add_special_tokens=False))
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        ids = (np.array(one.ids, np.uint32) for one in encodings)
+        return map(self._located, texts, ids) if offsets else ((own, None) for own in ids)
+
+    @cached_property
+    def _byte_offsets(self) -> ByteLevelOffsets | None:
+        if not is_byte_level(self._backend) or self.starts_with_space:
+            return None
+        return ByteLevelOffsets(self._backend, self.size, self.added_tokens)
+
+    def _located(self, text: str, ids: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        assert self._byte_offsets
+        if (offsets := self._byte_offsets.of(text, ids)) is not None:
+            return ids, offsets
+        return _with_offsets(self._backend.encode(text, add_special_tokens=False))
 
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
@@ -253,8 +267,9 @@ class HuggingFace:
 Tokenizer = Bytes | HuggingFace
 
 
-def _table(pairs: list[tuple[int, int]]) -> NDArray[np.int64]:
-    return np.fromiter(chain.from_iterable(pairs), np.int64).reshape(-1, 2)  # faster than np.array
+def _with_offsets(encoding: "tokenizers.Encoding") -> tuple[NDArray[Any], NDArray[Any]]:
+    edges = np.fromiter(chain.from_iterable(encoding.offsets), np.int64)  # faster than np.array
+    return np.array(encoding.ids, np.uint32), edges.reshape(-1, 2)
 
 
 def tokenizer_source(config: Config) -> str | None:

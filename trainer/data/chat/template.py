@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from trainer.data.chat.text import Span
@@ -31,13 +32,25 @@ TOOLS = [{"type": "function", "function": _FUNCTION}]
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 # Templates that print today's date would change the data from one day to the next.
 _TODAY = datetime(2024, 7, 26)
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Answers the commonest look-ups at once, with what Jinja's checks would let through."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 class ChatTemplate:
     """A compiled chat template. `variables` are those that it gets unless a chat has its own."""
 
     def __init__(self, source: str, variables: dict[str, Any]) -> None:
-        jinja = ImmutableSandboxedEnvironment(
+        jinja = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         jinja.filters.update(tojson=_to_json, generation=lambda text: f"{_TAG}{text}{_TAG}")

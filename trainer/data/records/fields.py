@@ -183,7 +183,15 @@ def _chat(fields: dict[str, Any], turns: Any) -> Chat:
     return Chat(messages, tools or None)
 
 
+def is_plain_message(turn: Any) -> bool:
+    """Whether a turn is only a usual role and a text, and so needs no rewriting. Most are."""
+    is_short = isinstance(turn, dict) and len(turn) == 2
+    return is_short and turn.get("role") in _KNOWN_ROLES and isinstance(turn.get("content"), str)
+
+
 def _message(turn: Any) -> Message:
+    if is_plain_message(turn):
+        return dict(turn)
     fields = with_plain_names(turn) if isinstance(turn, dict) else {}
     role = fields.get("role") or fields.get("from")
     if not isinstance(role, str) or not {"content", "value", "tool_calls"} & fields.keys():

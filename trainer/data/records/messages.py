@@ -14,6 +14,7 @@ from trainer.data.records.fields import (
     Message,
     brief,
     check_length,
+    is_plain_message,
     parsed,
     plain,
     role_of,
@@ -31,8 +32,8 @@ def read_messages(turns: list[Any], padded: bool, ledger: Ledger) -> list[Any]:
     messages = []
     tool_names: dict[str, Any] = {}
     for turn in turns:
-        if not isinstance(turn, dict):
-            messages.append(turn)  # for `fields` to refuse
+        if is_plain_message(turn) or not isinstance(turn, dict):
+            messages.append(turn)  # `fields` refuses what is no object.
             continue
         message = _with_content(turn)
         flags.refuse_rewards(message)

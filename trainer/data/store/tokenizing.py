@@ -291,15 +291,18 @@ def _length(piece: Piece) -> int:
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """The first batches are small, so that the tokenizer starts early."""
     batch = []
     size = 0
+    wanted = BATCH_CHARACTERS // 32
     for piece in pieces:
         batch.append(piece)
         size += _length(piece) + _COST_OF_A_PIECE
-        if size >= BATCH_CHARACTERS:
+        if size >= wanted:
             yield batch
             batch = []
             size = 0
+            wanted = min(2 * wanted, BATCH_CHARACTERS)
     if batch:
         yield batch
 

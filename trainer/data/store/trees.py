@@ -8,6 +8,7 @@ document has its mask in `trained`. One of several has a record in `trees`, betw
 from array import array
 from bisect import bisect_right
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,10 +56,41 @@ def read_example(entry: cache.CacheEntry, number: int) -> Example:
     return with_stored_columns(_read_tree(entry, number), entry, number)
 
 
+class Extent(NamedTuple):
+    """How large an example is."""
+
+    lengths: list[int]  # of its documents, as they were given
+    size: int  # its distinct tokens
+    trained: int
+    needed: int  # the positions up to its last trained token
+
+    @classmethod
+    def of(cls, example: Example) -> "Extent":
+        spans = example.spans.tolist()
+        return cls(
+            example.lengths[example.numbers.argsort()].tolist(),
+            example.size,
+            sum(stop - start for _, start, stop in spans),
+            max((stop - 1 for _, _, stop in spans), default=0),
+        )
+
+
+def read_extent(entry: cache.CacheEntry, number: int) -> Extent:
+    """Most chats are one document, whose mask says all."""
+    if has_trees(entry):
+        return Extent.of(_read_tree(entry, number))
+    mask = entry.arrays["trained"].read(*_token_range(entry, number)).tobytes()
+    return Extent([len(mask)], len(mask), mask.count(1, 1), mask.rfind(1))
+
+
+def _token_range(entry: cache.CacheEntry, number: int) -> tuple[int, int]:
+    first, *following = entry.arrays["starts"].read(number, number + 2).tolist()
+    return first, following[0] if following else entry.arrays["tokens"].length
+
+
 def _read_tree(entry: cache.CacheEntry, number: int) -> Example:
     arrays = entry.arrays
-    first, *following = arrays["starts"].read(number, number + 2).tolist()
-    end = following[0] if following else arrays["tokens"].length
+    first, end = _token_range(entry, number)
     tokens = arrays["tokens"].read(first, end).astype(np.int32)
     if has_trees(entry):
         low, high = arrays["tree_edges"].read(number, number + 2).tolist()
