@@ -16,7 +16,10 @@ from trainer.data.documents import Document, Example
 from trainer.data.tree.batching import Batching
 from trainer.data.tree.step import lay_out
 from trainer.nn.attention import blocks, flash, kernels, paths
+from trainer.nn.attention.keys import exchange_past
 from trainer.nn.batch import tree_batch
+from trainer.nn.step import StepContext
+from trainer.parallel.stopwatch import Stopwatch
 
 CPU = torch.device("cpu")
 SDPA = F.scaled_dot_product_attention
@@ -157,6 +160,42 @@ def test_random_trees_match_their_documents(monkeypatch, as_on_cuda, on_cuda, dt
         assert_right(fused, random_tree(seed, share=seed > 0), window, dtype)
 
 
+def step_gradient(seed, batching, window, dtype, device):
+    """The gradient of a table that has q, k and v for each position and kind of token."""
+    generator = torch.Generator().manual_seed(0)
+    table = torch.randn(48, 4, 12, 8, generator=generator).bfloat16().float().to(device)
+    table.requires_grad_()
+    step = StepContext(Stopwatch(CPU))
+    roots = []
+    for tree in lay_out(random_sequences(seed, 3), batching, 1).microbatches(0):
+        batch = tree_batch(tree, device)
+        q, k, v, grad = table[batch.positions, batch.tokens % 4].split([4, 2, 2, 4], 2)
+        q, k, v = (x.to(dtype) for x in (q, k, v))
+        out = fused(q, k, v, batch, window, exchange_past(step, batch, "layer", k, v))
+        loss = (out * grad[0].flatten(1)).sum(1) @ torch.tensor(tree.weights).float().to(device)
+        roots.append([loss, *step.collect().losses])
+    for own in reversed(roots):
+        torch.autograd.backward(own)
+    return table.grad
+
+
+def assert_right_across_microbatches(seed, window, dtype, device=CPU):
+    sliced = Batching(1, 12, length_multiple=4, min_shared=2, open_trunks=4, slices=True)
+    found = step_gradient(seed, sliced, window, dtype, device)
+    right = step_gradient(seed, Batching(1, share_prefixes=False), window, torch.float32, device)
+    assert (found - right).norm() <= (1e-5 if dtype == torch.float32 else 0.01) * right.norm()
+
+
+@pytest.mark.parametrize("window", [None, 7])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_kernels_of_cuda_read_borrowed_keys(monkeypatch, as_on_cuda, dtype, window):
+    monkeypatch.setitem(paths.MASKED_QUERIES, "cpu", 8)
+    calls = as_on_cuda()
+    for seed in range(3):
+        assert_right_across_microbatches(seed, window, dtype)
+    assert bool(calls["varlen"]) == (dtype == torch.bfloat16)
+
+
 @pytest.mark.parametrize("window", [None, 7])
 def test_plain_products_match_too(window):
     for seed in range(3):
@@ -214,3 +253,4 @@ def test_on_a_gpu(dtype, window):
     assert kernels.varlen_serves_chains(device)
     for tree in random_tree(1), bushy_tree(prompt=1500):
         assert_right(fused, tree, window, dtype, device)
+    assert_right_across_microbatches(0, window and 7, dtype, device)
