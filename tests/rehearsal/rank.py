@@ -38,6 +38,7 @@ from trainer.nn.attention import flash  # noqa: E402
 from trainer.nn.batch import microbatches, tree_batch  # noqa: E402
 from trainer.nn.chunk import Chunk  # noqa: E402
 from trainer.nn.gradients import lay_end_to_end  # noqa: E402
+from trainer.nn.scoring import Scoring  # noqa: E402
 from trainer.nn.unit import unit_class  # noqa: E402
 from trainer.parallel.stopwatch import Stopwatch  # noqa: E402
 from trainer.parallel.tensor import TensorParallel  # noqa: E402
@@ -112,8 +113,11 @@ def _busiest_experts(model, layout, batches, observer):
     return patch.object(grouped, "read_counts", read)
 
 
-def train(config, model, layout, rank, documents, plant):
-    """Set up, take a step and evaluate. `documents` is a list of trees, or the number in a row."""
+def train(config, model, layout, rank, documents, plant, scorer=None):
+    """Set up, take a step and evaluate. `documents` is a list of trees, or the number in a row.
+
+    With a `scorer`, run one round of its forward-only pass instead.
+    """
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.mesh.size)
     deepspeed.init_distributed("fake")
     world = World(stand_ins.DEVICE, dist.new_group())
@@ -137,7 +141,7 @@ def train(config, model, layout, rank, documents, plant):
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(observer)
         gc.disable()  # what a step frees must not wait for the collector
-        engine = Engine(config, model, layout, world)
+        engine = Engine(config, model, layout, world, trains=not scorer)
         observer.phase = "step"
         size = layout.micro_batch_size
         if layout.batching:
@@ -146,8 +150,11 @@ def train(config, model, layout, rank, documents, plant):
             batches = _batches(config, size * layout.schedule.microbatches, size, documents)
         stack.enter_context(_busiest_experts(model, layout, batches, observer))
         try:
-            engine.train_batch(batches, 1e-3)
-            if layout.schedule.microbatches <= 8:  # larger jobs would only take longer
+            if scorer:
+                engine.context.scoring = Scoring(scorer.top, engine.context.tp)
+            else:
+                engine.train_batch(batches, 1e-3)
+            if scorer or layout.schedule.microbatches <= 8:  # larger jobs would only take longer
                 engine.eval_batch(batches)
         except RuntimeError as error:
             if "device" not in str(error).lower():

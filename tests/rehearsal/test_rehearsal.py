@@ -1,20 +1,26 @@
 """Whole steps of the real engine on fake CUDA tensors. docs/gpus.md says what that can show."""
 
 import json
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
+from tests.data.samples import jsonl
 from tests.planning.plans import settled
 from tests.rehearsal import plants
 from tests.rehearsal.runner import Runner, build_shim
 from tests.transformers_backend.tiny import default_settings
 from trainer.data.prepare import open_data
 from trainer.data.tree.step import lay_out
+from trainer.losses.loss import REFERENCE, TEACHER_IDS, TEACHER_LOGPROBS
 from trainer.models.blocks.block import Microbatch
 from trainer.planning.hardware import GIB, communicators
 from trainer.planning.planner import make_plan
 from trainer.schedule.registry import NAMES
+from trainer.training.reference.cost import fitting_plan
+from trainer.training.reference.scorer import scorer_of
 
 pytestmark = pytest.mark.compiler
 
@@ -55,6 +61,17 @@ def rehearse(runner, overrides, stages=None, plant=None):
     return rehearse_plan(runner, config, model, make_plan(config, model, {}), stages, plant)
 
 
+def with_results(loss, example):
+    """Zeros stand in for what the loss's reference or teacher would have stored."""
+    if loss.kind == "dpo":
+        return replace(example, columns={REFERENCE: np.zeros(2, np.float32)})
+    if loss.kind == "distill":
+        ids = np.zeros((example.trained_counts.sum(), loss.top_k), np.int32)
+        columns = {TEACHER_IDS: ids, TEACHER_LOGPROBS: ids.astype(np.float32)}
+        return replace(example, token_columns=columns)
+    return example
+
+
 def rehearse_plan(runner, config, model, plan, stages=None, plant=None):
     """For the first, a middle and the last stage: the faults, and the plan over the peak."""
     mesh, documents = plan.layout.mesh, 4 if config.data.document_mask else 1
@@ -62,7 +79,8 @@ def rehearse_plan(runner, config, model, plan, stages=None, plant=None):
     for stage in stages or sorted({0, mesh.pp // 2, mesh.pp - 1}):
         rank = mesh.stage_ranks(stage)[-1] if stage else 0
         if batching := plan.layout.batching:
-            step = open_data(config, model.vocab)[0].read_examples(0, plan.layout.global_batch_size)
+            data = open_data(config, model.vocab)[0].annotated(partial(with_results, config.loss))
+            step = data.read_examples(0, plan.layout.global_batch_size)
             documents = lay_out(step, batching, mesh.dp).microbatches(mesh.place(rank).dp)
         found = runner.run("train", config, model, plan.layout, rank, documents, plant)
         faults, ratio = found.faults, plan.stages[stage].memory_gib * GIB / found.peak_bytes
@@ -138,6 +156,71 @@ def test_a_step_of_trees_stays_on_the_device_never_waits_and_fits(runner, trees,
     for faults, ratio in rehearse_plan(runner, config, model, plan):
         print(f"The plan is {ratio:.3f} times the peak.")
         assert not faults
+
+
+@pytest.fixture(scope="module")
+def post_training(tmp_path_factory, trees):
+    """Settles options that name {pairs}, {trees}, and the folders {native} and {transformers}."""
+    folder = tmp_path_factory.mktemp("post_training")
+    rng = np.random.default_rng(0)
+
+    def text(size):
+        return rng.integers(97, 123, size, np.uint8).tobytes().decode()
+
+    records = [{"prompt": text(700), "chosen": text(300), "rejected": text(200)} for _ in range(6)]
+    path = jsonl(folder / "pairs.jsonl", records)
+    for kind in ("qwen3", "gemma3_text"):
+        settings = default_settings(kind, num_hidden_layers=2, vocab_size=32000)
+        (folder / kind).mkdir()
+        (folder / kind / "config.json").write_text(json.dumps(settings))
+    sizes = "data.seq_len=2048 train.micro_batch_tokens=4096 train.global_batch_size=6 mesh.dp=1"
+    names = {
+        "pairs": f"data.path={path} data.tokenizer=bytes {sizes}",
+        "trees": trees,
+        "native": folder / "qwen3",
+        "transformers": folder / "gemma3_text",
+    }
+    return lambda options: settled(f"hardware=h100 partition=analytic {options.format(**names)}")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "model=llama3_8b model.layers=1 mesh.pp=2 mesh.tp=2 schedule=zb_h1 loss=reward {pairs}",
+        "model.pretrained={transformers} mesh.pp=1 lora.rank=8 loss=reward {pairs}",
+        "model=llama3_8b model.layers=1 mesh.pp=2 mesh.tp=2 loss.teacher={native} {trees}",
+        "model.pretrained={transformers} mesh.pp=1 loss.teacher={native} {trees}",
+    ],
+)
+def test_the_heads_of_reward_and_distill_stay_on_the_device_and_fit(runner, post_training, options):
+    config, model = post_training(options)
+    last = [config.mesh.pp - 1]
+    ((faults, ratio),) = rehearse_plan(runner, config, model, make_plan(config, model, {}), last)
+    print(f"The plan is {ratio:.3f} times the peak.")
+    assert not faults
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "model=llama3_8b model.layers=2 mesh.pp=2 loss=dpo {pairs}",
+        "model=llama3_8b model.layers=1 mesh.pp=1 mesh.tp=2 loss.teacher={native} {trees}",
+        "model=llama3_8b model.layers=1 mesh.pp=1 loss.teacher={transformers} {trees}",
+    ],
+)
+def test_a_forward_only_pass_stays_on_the_device_and_fits(runner, post_training, options):
+    config, model = post_training(options)
+    scorer = scorer_of(config, model)
+    data = open_data(config, model.vocab)[0]
+    plan = fitting_plan(scorer, data.longest_document)
+    step = data.read_examples(0, config.train.global_batch_size)
+    trees = lay_out(step, plan.layout.batching, 1).microbatches(0)
+    for stage, planned_bytes in enumerate(plan.peaks_bytes):
+        rank = plan.layout.mesh.stage_ranks(stage)[0]
+        job = scorer.config, scorer.model, plan.layout
+        found = runner.run("train", *job, rank, trees, None, scorer)
+        print(f"The plan is {planned_bytes / found.peak_bytes:.3f} times the peak.")
+        assert not found.faults and found.peak_bytes <= planned_bytes
 
 
 @pytest.mark.parametrize(
