@@ -15,6 +15,7 @@ HELD_OUT = "data.eval_path=held.txt"
 # The first job is the fastest, the second has the lowest loss, and the third holds out best.
 RESULTS = [(9, 3.0, 3.0), (8, 1.0, 2.0), (7, 2.0, 1.0)]
 BY_SPEED, BY_LOSS, BY_HELD_OUT = [0, 1, 2], [1, 2, 0], [2, 1, 0]
+BY_ACCURACY = BY_LOSS
 
 
 def jobs(folder, grid, shared=""):
@@ -27,6 +28,7 @@ def jobs(folder, grid, shared=""):
         last = {"train/tokens_per_s": speed}
         if config.data.eval_path or config.data.eval_fraction:
             last["eval/loss"] = held_out
+            last["eval/accuracy"] = 1 / loss
         cell = logged(folder / str(n), config.run.objective or "", [5, loss], last)
         (cell.folder / "resolved.yaml").write_text(stored.dump(config))
         plan = {"format": 1, "global_batch_size": config.train.global_batch_size}
@@ -44,6 +46,9 @@ def order(result):
     [
         ("optim.lr=0.1,0.2,0.3", "", BY_LOSS),
         ("optim=adamw,sgd,muon", HELD_OUT, BY_HELD_OUT),
+        ("loss.beta=0.1,0.2,0.3", f"loss=dpo {HELD_OUT}", BY_ACCURACY),
+        ("loss=dpo,simpo,reward", HELD_OUT, BY_ACCURACY),
+        ("loss.z_weight=0,0.1,0.2", HELD_OUT, BY_HELD_OUT),
         ("checkpoint.init_from=a,b,c", "", BY_LOSS),
         ("data.eval_fraction=0,0.1,0.2", "", BY_LOSS),  # one job has nothing held out
         ("optim.lr=0.1,0.2,0.3", "run.objective=train/tokens_per_s", BY_SPEED),

@@ -14,7 +14,7 @@ _KINDS = {key: spec.only.split() for key, spec in SPECS.items() if spec.only}
 LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
 HELD_OUT_KEYS = ("data.eval_path", "data.eval_split", "data.eval_fraction")
 _SET_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
-_METRIC = re.compile(rf"(train|eval|pipeline|stage/\d+)/\w+|eval/(?P<set>{_SET_NAME.pattern})/loss")
+_METRIC = re.compile(rf"(train|eval|pipeline|stage/\d+|eval/(?P<set>{_SET_NAME.pattern}))/\w+")
 _MAX_TAG = 64
 _PROJECT = re.compile(r"[^/\\#?%:]{1,128}")
 
@@ -80,6 +80,11 @@ def check(config: Config) -> None:
     if len(optim.betas) not in ((1, 2) if optim.kind == "sgd" else (2,)):
         raise InputError(
             f"optim.betas={show(optim.betas)} is not a pair. Use optim.betas=[0.9,0.95]."
+        )
+    if len(config.loss.clip) not in (1, 2):
+        raise InputError(
+            f"loss.clip={show(config.loss.clip)} is not a bound below 1 and one above it. Use "
+            "'loss.clip=[0.2,0.2]'."
         )
     if optim.min_lr > optim.lr:
         raise InputError(

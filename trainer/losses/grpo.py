@@ -2,11 +2,10 @@
 
 import math
 
-from trainer.losses.loss import ADVANTAGE, SAMPLER_LOGPROBS, Loss, Targets, Tensor
+from trainer.losses.loss import ADVANTAGE, CROSS_ENTROPY, SAMPLER_LOGPROBS, Loss, Targets, Tensor
 from trainer.losses.sums import count_of
 
 CLIP_FRACTION = "clip_fraction"
-CROSS_ENTROPY = "cross_entropy"  # of the rollouts that are computed
 
 
 class Grpo(Loss):

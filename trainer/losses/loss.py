@@ -10,9 +10,10 @@ from trainer.losses.sums import LOSS
 
 Tensor = Any  # torch's, which planning must not import
 
-# The metrics that a head works out, since they need the logits.
+# The metrics that more than one file names.
 Z_LOSS = "z_loss"
-ACCURACY = "accuracy"  # of the targets. A loss on pairs has its own under this name
+ACCURACY = "accuracy"  # of the targets, or of the pairs
+CROSS_ENTROPY = "cross_entropy"  # it shows a broken model where the loss may not
 
 # The columns that Stagewise fills.
 ADVANTAGE = "advantage"  # of a rollout

@@ -1,9 +1,8 @@
 """What the losses on pairs share: the Bradley-Terry model of a preference between two rewards."""
 
-import math
 from abc import abstractmethod
 
-from trainer.losses.loss import ACCURACY, Loss, Targets, Tensor
+from trainer.losses.loss import ACCURACY, CROSS_ENTROPY, Loss, Targets, Tensor
 
 CHOSEN_REWARD = "chosen_reward"
 REJECTED_REWARD = "rejected_reward"
@@ -14,12 +13,8 @@ class PairLoss(Loss):
 
     weight_depends_on = "example"
     example = "pair"
-    metric_names = (ACCURACY, CHOSEN_REWARD, REJECTED_REWARD)
-    explodes_at = 10.0  # a few pairs that a sure model gets wrong take it far above chance
+    metric_names: tuple[str, ...] = (ACCURACY, CHOSEN_REWARD, REJECTED_REWARD)
     margin = 0.0
-
-    def chance_value(self, uniform_loss: float) -> float:
-        return self.margin + math.log1p(math.exp(-self.margin))
 
     @abstractmethod
     def rewards(self, logprobs: Tensor, targets: Targets) -> Tensor:
@@ -37,6 +32,22 @@ class PairLoss(Loss):
             CHOSEN_REWARD: chosen.sum(),
             REJECTED_REWARD: rejected.sum(),
         }
+
+
+class PolicyPairLoss(PairLoss):
+    """Its rewards come from the answers' log-probabilities."""
+
+    metric_names = (*PairLoss.metric_names, CROSS_ENTROPY)
+    judged_by = CROSS_ENTROPY  # a model that has lost both answers may still rank them right
+
+    def metrics(self, logprobs: Tensor, targets: Targets) -> dict[str, Tensor]:
+        chosen = chosen_cross_entropy(logprobs, targets)
+        return super().metrics(logprobs, targets) | {CROSS_ENTROPY: chosen}
+
+
+def chosen_cross_entropy(logprobs: Tensor, targets: Targets) -> Tensor:
+    """Sum each chosen answer's mean over the pairs."""
+    return -mean_logprobs(logprobs, targets)[::2].sum()
 
 
 def mean_logprobs(logprobs: Tensor, targets: Targets) -> Tensor:

@@ -2,10 +2,10 @@
 
 from trainer.config.schema import LossConfig
 from trainer.losses.loss import Targets, Tensor
-from trainer.losses.pairs import PairLoss, mean_logprobs
+from trainer.losses.pairs import PolicyPairLoss, mean_logprobs
 
 
-class Simpo(PairLoss):
+class Simpo(PolicyPairLoss):
     def __init__(self, config: LossConfig) -> None:
         super().__init__(config)
         self.margin = config.margin

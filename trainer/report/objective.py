@@ -1,6 +1,6 @@
 """What ranks jobs that have no `run.objective`, and whether their losses compare."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from trainer.config.keys import Values
@@ -8,6 +8,7 @@ from trainer.config.keys import Values
 SPEED = "train/tokens_per_s"
 TRAINING_LOSS = "train/loss"
 HELD_OUT_LOSS = "eval/loss"
+HELD_OUT_ACCURACY = "eval/accuracy"
 
 # These decide where and how fast a job runs and what it records, but not what it learns.
 _LAYOUT_SECTIONS = ("mesh", "schedule", "partition", "memory", "hardware", "launcher", "deepspeed")
@@ -21,11 +22,14 @@ _STARTING_WEIGHTS = ("checkpoint.init_from", "checkpoint.resume")
 _TRAINING_SOURCES = {"data.path", "data.dataset", "data.subset", "data.split"}
 
 
-def default_objective(varied: Iterable[str], emulated: bool, held_out: bool) -> str:
-    """`varied` are the keys or groups in which the jobs differ. Emulated jobs learn nothing."""
+def default_objective(varied: Collection[str], emulated: bool, measured: Collection[str]) -> str:
+    """`varied` are the keys or groups in which the jobs differ, and `measured` the metrics that
+    they all have. Emulated jobs learn nothing."""
     if emulated or all(map(_is_layout, varied)):
         return SPEED
-    return HELD_OUT_LOSS if held_out else TRAINING_LOSS
+    if HELD_OUT_ACCURACY in measured and any(map(_defines_loss, varied)):
+        return HELD_OUT_ACCURACY
+    return HELD_OUT_LOSS if HELD_OUT_LOSS in measured else TRAINING_LOSS
 
 
 def differing(jobs: Sequence[Mapping[str, Any]]) -> set[str]:
@@ -52,6 +56,12 @@ def loss_caveats(metric: str, configs: Sequence[Values]) -> list[str]:
             "other tokens, and the lowest need not be the best model's. Compare them on one "
             "data.eval_path with the same tokenizer, template and lengths."
         )
+    if unlike := sorted(filter(_defines_loss, keys)):
+        notes.append(
+            f"Warning: the jobs differ in {', '.join(unlike)}, so each {metric} is another "
+            "function, and the lowest need not be the best model's. Hold data out, and compare a "
+            f"metric that they share, such as with run.objective={HELD_OUT_ACCURACY}."
+        )
     models = sorted(keys & {"model.pretrained", "model.config"})
     if models and not all(config["data.tokenizer"] for config in configs):
         notes.append(
@@ -59,6 +69,11 @@ def loss_caveats(metric: str, configs: Sequence[Values]) -> list[str]:
             "compares only between models with the same tokenizer."
         )
     return notes
+
+
+def _defines_loss(key: str) -> bool:
+    """The z-loss is no part of the loss that is reported."""
+    return key.partition(".")[0] == "loss" and key != "loss.z_weight"
 
 
 def _is_layout(key: str) -> bool:

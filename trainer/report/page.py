@@ -10,7 +10,7 @@ from trainer.models.balancing import DEAD_SHARE
 from trainer.report.exchanges import exchange_shares, idle_causes
 from trainer.report.subject import has_fused_head, subject
 from trainer.runs.files import CONFIG, TRACE, Json, read_json
-from trainer.runs.history import Curve, History, held_out_sets, parts_of
+from trainer.runs.history import Curve, History, at_start, held_out_sets, loss_metrics, parts_of
 from trainer.runs.run import Run
 from trainer.runs.trace import from_trace
 from trainer.schedule.timeline import Timeline
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     import jinja2
 
 _KINDS = "FBIW"  # as timeline.js numbers them
-_LOSS_CHARTS = ("Loss", "Loss of each held-out set")
 _TICKS = 200_000  # per timeline: finer than any zoom that still shows two actions
 
 
@@ -107,17 +106,23 @@ def _charts(run: Run) -> list[Json]:
     def line(label: str, name: str, most: int = 500) -> Json:
         return {"label": label, "points": points(curves.get(name), most)}
 
-    def held_out(label: str, prefix: str) -> Json:
-        """The loss before training, where it was measured, is drawn at step 0."""
-        start = [[0, value] for _, value in points(curves.get(f"{prefix}start_loss"))[:1]]
-        return {"label": label, "points": start + points(curves.get(f"{prefix}loss"))}
+    def held_out(label: str, name: str) -> Json:
+        """The value before training, where it was measured, is drawn at step 0."""
+        start = [[0, value] for _, value in points(curves.get(at_start(name)))[:1]]
+        return {"label": label, "points": start + points(curves.get(name))}
+
+    def both(name: str) -> list[Json]:
+        return [line("training", f"train/{name}"), held_out("held out", f"eval/{name}")]
 
     most = min(500, 6000 // max(1, len(run.stages)))
     stages = [line(f"stage {n}", f"stage/{n}/utilization", most) for n in range(len(run.stages))]
     sizes = curves.get("train/global_batch_size", Curve()).values
-    charts = {
-        "Loss": [line("training", "train/loss"), held_out("held out", "eval/")],
-        "Loss of each held-out set": [held_out(n, f"eval/{n}/") for n in held_out_sets(curves)],
+    learned = {
+        "Loss": both("loss"),
+        "Loss of each held-out set": [held_out(n, f"eval/{n}/loss") for n in held_out_sets(curves)],
+        **{own.replace("_", " ").capitalize(): both(own) for own in loss_metrics(curves, "train/")},
+    }
+    others = {
         "Router's loss": [line("load balancing", "train/router_loss")],
         "Learning rate": [line("learning rate", "train/lr")],
         "Global batch size": [line("sequences", "train/global_batch_size")] * (len(set(sizes)) > 1),
@@ -129,11 +134,12 @@ def _charts(run: Run) -> list[Json]:
         {
             "title": title,
             "lines": drawn,
-            "is_loss": title in _LOSS_CHARTS,
-            "share": title == "Utilization",
+            "is_loss": charts is learned,
+            "share": lines is stages,
             "resumes": run.summary["starts"][1:],
             "recuts": [recut["step"] for recut in run.summary.get("recuts", ())],
         }
+        for charts in (learned, others)
         for title, lines in charts.items()
         if (drawn := [line for line in lines if line["points"]])
     ]

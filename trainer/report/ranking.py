@@ -13,6 +13,7 @@ from trainer.config.keys import Values, values_of
 from trainer.config.overrides import key_of
 from trainer.errors import InputError
 from trainer.report.objective import (
+    HELD_OUT_ACCURACY,
     HELD_OUT_LOSS,
     SPEED,
     TRAINING_LOSS,
@@ -27,7 +28,8 @@ from trainer.runs.run import Run, read_run
 
 UNLISTED = ("losses", "asked", "config", "results")  # a job's fields that no output lists
 _SHOWN = (SPEED, "train/step_s", "pipeline/idle_fraction", "pipeline/imbalance", "train/loss")
-_HIGHEST_FIRST = re.compile(r".*(_per_s|/mfu|utilization(_max)?)")
+_RESULTS = (HELD_OUT_LOSS, HELD_OUT_ACCURACY, TRAINING_LOSS)  # a job's default objectives
+_HIGHEST_FIRST = re.compile(r".*(_per_s|/mfu|accuracy|utilization(_max)?)")
 _DIVERGENCE = ("The run has diverged", "The loss or gradient was not finite")  # how causes begin
 _UNTRAINED_LOSS = math.log(2**18)  # of a model with a very large vocabulary
 _HEADROOM = 0.25  # the share by which a chart may pass the highest loss of the sound jobs
@@ -75,7 +77,7 @@ def ranked_by(jobs: Sequence[Json]) -> str:
 
 
 def highest_first(metric: str) -> bool:
-    """More is better for rates. Less is better for losses, times, memory and all the rest."""
+    """More is better for rates and accuracies, and less for losses, times and all the rest."""
     return bool(_HIGHEST_FIRST.fullmatch(metric))
 
 
@@ -121,8 +123,8 @@ def _take_default_objective(cells: Sequence[Cell], jobs: Sequence[Json]) -> None
     if all(job["asked"] == SPEED for job in sound):
         return
     emulated = any(job["emulated"] for job in sound)
-    held_out = all(HELD_OUT_LOSS in job["results"] for job in sound)
-    metric = default_objective(_varied(cells, jobs), emulated, held_out)
+    measured = [name for name in _RESULTS if all(name in job["results"] for job in sound)]
+    metric = default_objective(_varied(cells, jobs), emulated, measured)
     if metric != SPEED:
         for job in jobs:
             job.update(objective=metric, objective_value=job["results"].get(metric))
@@ -171,7 +173,7 @@ def _job(cell: Cell) -> Json:
         "losses": {name: line for name in drawn if (line := points(curves.get(name), _POINTS))},
         "asked": objective,
         "config": config,
-        "results": {name: summary[name] for name in losses if name in summary},
+        "results": {name: summary[name] for name in _RESULTS if name in summary},
     }
 
 

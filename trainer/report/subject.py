@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.config import stored
 from trainer.config.rules import named_sets
-from trainer.config.schema import Config, DataConfig
+from trainer.config.schema import Config, DataConfig, LossConfig
 from trainer.errors import InputError
 from trainer.models.backends import configured_backend
 from trainer.planning.search.explain import count
@@ -24,6 +24,7 @@ def subject(run: Run) -> dict[str, str]:
         label = f"Data from step {first:,}" if first > 1 else "Data"
         texts = {
             "Model": _model(config, run),
+            "Loss": "" if config.loss == LossConfig() else _loss(config.loss),
             label: _training_data(config.data),
             "Held out": _held_out(config.data),
         }
@@ -50,6 +51,11 @@ def _model(config: Config, run: Run) -> str:
     if config.lora.rank:
         parts.append(f"LoRA of rank {config.lora.rank}")
     return ", ".join(parts)
+
+
+def _loss(loss: LossConfig) -> str:
+    named = loss.teacher or loss._target_
+    return f"{loss.kind}, {named}" if named else loss.kind
 
 
 def _training_data(data: DataConfig) -> str:

@@ -72,6 +72,10 @@ def _learned(summary: Json) -> str:
         text += f" ({', '.join(each)})"
     if skipped := summary.get("train/skipped_steps"):
         text += f", {skipped:,} step{'s' * (skipped > 1)} skipped"
+    if "train/accuracy" in summary:
+        text += f". Accuracy {wording.figure(summary['train/accuracy'])}"
+        if "eval/accuracy" in summary:
+            text += f", held out {wording.figure(summary['eval/accuracy'])}"
     if "trained_tokens" in summary:
         text += f". Trained tokens: {wording.whole(summary['trained_tokens'])}"
     return f"{text}."

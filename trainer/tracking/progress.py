@@ -8,7 +8,7 @@ from statistics import median
 from trainer import console
 from trainer.config.length import sequences_left
 from trainer.config.schema import Config
-from trainer.console.wording import bar, duration, loss
+from trainer.console.wording import bar, duration, figure, loss
 from trainer.runs.history import NEW_PLAN, Row, held_out_sets
 
 _REDRAW_S = 0.1
@@ -44,7 +44,10 @@ class Progress:
 
     def evaluated(self, step: int, losses: dict[str, float | None]) -> None:
         sets = [f"  {name} {loss(losses[f'eval/{name}/loss'])}" for name in held_out_sets(losses)]
-        console.say(f"step {step}  eval loss {loss(losses['eval/loss'])}{''.join(sets)}")
+        text = f"step {step}  eval loss {loss(losses['eval/loss'])}{''.join(sets)}"
+        if "eval/accuracy" in losses:
+            text += f"  accuracy {figure(losses['eval/accuracy'])}"
+        console.say(text)
 
     def close(self) -> None:
         if self._live and self._recent:

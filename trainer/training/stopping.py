@@ -63,7 +63,8 @@ def finish_save(run: TrainingRun) -> None:
 
 def divergence(run: TrainingRun, health: Health, step: int) -> Diverged:
     """Every rank calls this."""
-    symptom = f"The run has diverged: by step {step} its loss has exploded or is not finite."
+    what = health.loss.judged_by.replace("_", "-")
+    symptom = f"The run has diverged: by step {step} its {what} has exploded or is not finite."
     if health.collapsed:
         symptom = (
             f"The run has diverged: by step {step} its weights overflow, and have no gradient."

@@ -25,7 +25,7 @@ from trainer.launch.cluster import hosts, slurm
 from trainer.launch.job import ended_diverged, resuming
 from trainer.launch.start import start
 from trainer.launch.sweeps.input_files import InputFiles
-from trainer.report.objective import HELD_OUT_LOSS, SPEED, default_objective
+from trainer.report.objective import HELD_OUT_ACCURACY, SPEED, default_objective
 from trainer.report.ranking import Cell, has_diverged
 from trainer.report.sweep import write_sweep
 from trainer.runs.files import CONFIG
@@ -204,19 +204,22 @@ def _started(config: Config) -> Record:
 
 
 def _result(config: Config, swept: set[str]) -> Record:
-    """A sweeper minimizes by default, so speed goes to it as seconds per token."""
+    """A sweeper minimizes by default, so it gets seconds per token and the share of errors."""
     run = read_run(Path(str(config.run.dir)))
     record = _started(config)
     if run.summary["status"] != "completed" or has_diverged(run):
         return record
-    default = default_objective(swept, run.summary["emulated"], HELD_OUT_LOSS in run.summary)
+    default = default_objective(swept, run.summary["emulated"], run.summary)
     name = config.run.objective or default
     value = run.summary.get(name)
     if not isinstance(value, int | float) or not math.isfinite(value):
         console.tell(f"The sweep's objective, {name}, is not in this job's summary.json.")
         return record
-    is_default_speed = name == SPEED and not config.run.objective
-    return record | {"objective": 1 / value if is_default_speed else value}
+    if name == SPEED and not config.run.objective:
+        value = 1 / value
+    elif name == HELD_OUT_ACCURACY and not config.run.objective:
+        value = 1 - value
+    return record | {"objective": value}
 
 
 def _cell(record: Record) -> Cell:

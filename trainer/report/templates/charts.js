@@ -17,8 +17,8 @@ function showChart(canvas, { lines, resumes, recuts = [], share }) {
     [first, last] = [Math.min(first, step), Math.max(last, step)];
     [low, high] = [Math.min(low, ...values), Math.max(high, ...values)];
   }
-  const margin = 0.05 * (high - low || high || 1);
-  [low, high] = share ? [0, 1] : [Math.max(0, low - margin), high + margin];
+  const margin = 0.05 * (high - low || Math.abs(high) || 1);
+  [low, high] = share ? [0, 1] : [Math.max(low < 0 ? -Infinity : 0, low - margin), high + margin];
   const x = (step) => left + ((canvas.clientWidth - left - 24) * (step - first)) / (last - first || 1);
   const y = (value) => bottom - ((bottom - top) * (value - low)) / (high - low);
 
