@@ -86,7 +86,11 @@ def test_the_tokenizer_and_chat_template_come_along(pool, tmp_path, capsys):
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     export(tmp_path / "run", tmp_path / "later")
     assert "no longer holds the one that the run used" in capsys.readouterr().out
-    assert sorted(os.listdir(tmp_path / "later")) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir(tmp_path / "later")) == [
+        "README.md",
+        "config.json",
+        "model.safetensors",
+    ]
 
 
 def test_nothing_is_overwritten(run, tmp_path):

@@ -95,7 +95,8 @@ def test_lora(pool, tmp_path, capsys, kind, base, options, has_own_base, obstacl
     settings = json.loads((out / "adapter_config.json").read_text())
     assert settings["base_model_name_or_path"] == str(out / "base" if has_own_base else source)
     assert f"peft>={settings['peft_version']}" in said
-    assert said[said.index("To load") :] in (out / "README.md").read_text()
+    published = said[said.index("To load") :].replace(str(out), "path/to/this/model")
+    assert published.replace(str(source), "path/to/the/base") in (out / "README.md").read_text()
     advice = said.partition("For a server, export with --merge")[2]
     assert obstacle in advice if obstacle else not advice
 

@@ -6,15 +6,17 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants
+from safetensors.numpy import save
 
 from trainer.config.compose import compose
 from trainer.config.schema import ModelConfig
 from trainer.data.tokenizer_files import chat_templates, find_files
 from trainer.errors import InputError
+from trainer.hub.adapter import adapter_keys
 from trainer.hub.files import GENERATION, WEIGHTS, fetch_weights, optional_file, pinned
-from trainer.training.preflight import preflight
 
 NAME, COMMIT = "harbour/pilot", "c" * 40
 NAMED = "additional_chat_templates"
@@ -45,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         status = hub.failures.get(name, 404 if text is None else 200)
         if status == "hang up":
             return
-        body = text.encode() if status == 200 else b""
+        body = b"" if status != 200 else text if isinstance(text, bytes) else text.encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -132,13 +134,18 @@ def test_a_404_means_absent(hub, as_a_mirror_does):
 
 
 @pytest.mark.parametrize("with_its_base", [True, False])
-def test_an_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(hub, with_its_base):
-    hub.files["adapter_config.json"] = '{"base_model_name_or_path": "harbour/base"}'
+def test_an_adapter_on_the_hub_is_pinned_and_names_its_base(hub, with_its_base):
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["q_proj"]}
+    settings |= {"base_model_name_or_path": "harbour/base", "revision": "v1"}
+    hub.files["adapter_config.json"] = json.dumps(settings)
+    hub.files["adapter_model.safetensors"] = save({"q_proj.lora_A.weight": np.ones((2, 4))})
     if not with_its_base:
         del hub.files["config.json"]
-    with pytest.raises(InputError, match=f'(?s)PEFT adapter.*"harbour/base".*m, "{NAME}"'):
-        preflight(compose([f"model.pretrained={NAME}"]))
-    assert not any(WEIGHTS in path for path in hub.requests)
+    config = compose([f"model.pretrained={NAME}"], adapter_keys=adapter_keys)
+    assert (config.model.pretrained, config.model.revision) == ("harbour/base", "v1")
+    assert config.model.adapter == f"{NAME}@{COMMIT}"
+    assert config.lora.targets == ["q_proj"]
+    assert not any(f"/{WEIGHTS}" in path for path in hub.requests)
 
 
 def test_offline_on_purpose_uses_the_cache_and_remembers_nothing(hub, monkeypatch):

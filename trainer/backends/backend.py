@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from functools import cache, partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trainer.config.schema import Config, LoraConfig, ModelConfig
+from trainer.hub.adapter import PublishedAdapter
 from trainer.hub.classifier import is_published
+from trainer.models.blocks.residual import is_adapter
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
 
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from trainer.backends.writer import StoredModel, Writer
+    from trainer.hub.peft import Adapter, AdapterWeights
     from trainer.nn.attention.flash import Heads
     from trainer.nn.state import WeightSource
 
@@ -70,15 +74,29 @@ class Backend(ABC):
         return random_weights(self.model, seed)
 
     def first_weights(self, source: ModelConfig, fresh: "WeightSource") -> "WeightSource":
-        """An imported model brings its own weights. What it lacks, such as adapters, is `fresh`."""
+        """An imported model and its adapter bring their own weights. The rest are `fresh`."""
         if not source.pretrained:
             return fresh
         published = self.pretrained(source)
+        has_adapter = source.adapter and any(map(is_adapter, self.model.params))
+        # A run that resumes asks for none of its weights, and so does not need the adapter's files.
+        adapter = cache(partial(self._adapter_weights, str(source.adapter)))
 
         def first(param: ParamSpec, shard: Shard) -> "Tensor":
+            if has_adapter and adapter().holds(param):
+                return adapter()(param, shard)
             return (published if is_published(param.name, source) else fresh)(param, shard)
 
         return first
+
+    def _adapter_weights(self, name: str) -> "AdapterWeights":
+        from trainer.hub.peft import AdapterWeights
+
+        return AdapterWeights(PublishedAdapter(name), self.adapter())
+
+    def adapter(self) -> "Adapter":
+        """Return what LoRA trains, by its names on the hub. Only a backend with LoRA has one."""
+        raise NotImplementedError
 
     def pretrained(self, source: ModelConfig) -> Pretrained:
         """Open the weights of `model.pretrained`. Only a backend that imports models has them."""

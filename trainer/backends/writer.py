@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.config.schema import Config
-from trainer.hub.peft import Adapter
 from trainer.models.architecture import Architecture
 from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource
@@ -34,10 +33,6 @@ class Writer(ABC):
     @abstractmethod
     def write_model(self, folder: Path, source: dict[str, Any], weights: WeightSource) -> None:
         """Write a whole model, with the settings and the types of `source`."""
-
-    @abstractmethod
-    def adapter(self) -> Adapter:
-        """Return what LoRA has trained."""
 
     @abstractmethod
     def unrounded_modules(self, rounded: set[str]) -> tuple[str, ...] | None:

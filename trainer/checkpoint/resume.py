@@ -112,12 +112,14 @@ def pin_revision(config: Config) -> Config:
     earlier_dataset = None
     tables_open = config.lora.rank and config.lora.also_train is None
     is_open = config.data.dataset or tables_open or (source_name(model) and not model.revision)
-    is_open = is_open or config.data.max_len is None
+    is_open = is_open or config.data.max_len is None or config.lora.rank
     if is_open and config.run.dir and (origin := find_origin(config)):
         model = with_kept_config(model, origin.folders[0])
         earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
         if model.revision is None and source_name(earlier.model) == source_name(model):
             model = replace(model, revision=earlier.model.revision)
+        if earlier.model.adapter and not origin.weights_only:
+            model = replace(model, adapter=_resumed_adapter(model.adapter, earlier.model.adapter))
         # That the tables stayed frozen says nothing about other data.
         has_other_data = origin.weights_only or config.checkpoint.new_data
         if tables_open and (earlier.lora.also_train or not has_other_data):
@@ -131,6 +133,11 @@ def pin_revision(config: Config) -> Config:
 
         config = replace(config, data=splits.pinned(config.data, earlier_dataset))
     return replace(config, model=pinned(model)) if source_name(model) else config
+
+
+def _resumed_adapter(given: str | None, earlier: str) -> str:
+    """A run keeps the adapter that it started from, and its commit. Only a folder may move."""
+    return given if given and Path(given).is_absolute() else earlier
 
 
 def check_resume(config: Config, model: ModelSpec) -> None:

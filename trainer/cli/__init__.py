@@ -55,10 +55,13 @@ def _dispatch(words: list[str]) -> int:
     from trainer.config import inspection
     from trainer.config.presets import PRIMARY, Presets
     from trainer.config.request import Request
+    from trainer.hub.adapter import adapter_keys
 
     presets = Presets(options.config_dir, options.config_name or PRIMARY)
     overrides = tuple(options.overrides)
-    request = Request(overrides, presets, options.earlier, options.multirun, _has_examples)
+    request = Request(
+        overrides, presets, options.earlier, options.multirun, _has_examples, adapter_keys
+    )
     if options.help:
         print(f"{arguments.config_parser().format_help()}\n{inspection.reference(presets)}")
     elif options.cfg:

@@ -26,6 +26,8 @@ from trainer.config.schema import OUTPUTS, CheckpointConfig, Config, DataConfig,
 from trainer.console.redaction import REDACTED
 from trainer.errors import InputError
 
+AdapterKeys = Callable[[Values], Values]
+
 _SAMPLE_STEPS = 200
 _LORA_LR_FACTOR = 10
 # With model.config, these replace what the option `hf` suggests for fine-tuning.
@@ -40,6 +42,7 @@ _OF_AN_EVALUATION = (
     *("model.", "lora.", "data.", "loss.", "optim.", "train.seed", "train.precision"),
     *("train.eval_batches", "train.hang_timeout_s"),
 )
+_STARTS = ("model.pretrained", "model.adapter")
 _SPLITTING = {"mesh.pp", "mesh.tp", "mesh.cp"}
 # These decide other keys' defaults.
 _SUGGESTING = (
@@ -55,18 +58,21 @@ def compose(
     presets: Presets | None = None,
     earlier: Path | None = None,
     has_examples: Callable[[Config], bool] | None = None,
+    adapter_keys: AdapterKeys | None = None,
 ) -> Config:
-    """`earlier` is the run folder of --from. `has_examples` looks at a config's data."""
+    """`earlier` is the run folder of --from. `has_examples` looks at a config's data, and
+    `adapter_keys` gives the keys that follow from an adapter which the values name."""
     presets = presets or Presets()
     command_line = read(list(overrides))
+    lookups = has_examples, adapter_keys
     if not earlier:
-        return _compose(presets.values({}), command_line, presets, None, has_examples)
+        return _compose(presets.values({}), command_line, presets, None, *lookups)
     before = stored.load(earlier / "resolved.yaml" if earlier.is_dir() else earlier)
     values = _earlier_values(before, command_line, presets)
-    config = _compose(values, deepcopy(command_line), presets, earlier, has_examples)
+    config = _compose(values, deepcopy(command_line), presets, earlier, *lookups)
     if _has_checkpoints(config.run):  # what that run keeps is not for another run to lower
         values |= dict.fromkeys(keys.RETENTION_KEYS)
-        config = _compose(values, command_line, presets, earlier, has_examples)
+        config = _compose(values, command_line, presets, earlier, *lookups)
     inherited.announce(config, before, earlier)
     return config
 
@@ -124,10 +130,11 @@ def _compose(
     presets: Presets,
     earlier: Path | None,
     has_examples: Callable[[Config], bool] | None = None,
+    adapter_keys: AdapterKeys | None = None,
 ) -> Config:
     """`values` are the defaults, or else those that were stored in `earlier`."""
     experiment = presets.experiment(command_line.options.pop("experiment", "none"))
-    layered = partial(_layered, values, experiment, command_line, presets, earlier)
+    layered = partial(_layered, values, experiment, command_line, presets, earlier, adapter_keys)
     config = layered(has_examples=False)
     inherited_batch = (values | experiment.values).get("train.global_batch_size")
     has_given_way = inherited_batch and not config.train.global_batch_size
@@ -142,6 +149,7 @@ def _layered(
     command_line: Choices,
     presets: Presets,
     earlier: Path | None,
+    adapter_keys: AdapterKeys | None,
     has_examples: bool,
 ) -> Config:
     before = values if earlier else {}
@@ -152,6 +160,8 @@ def _layered(
         values = _for_another_loss(values, before, given, presets)
     if "data.max_len" not in given:
         values = _with_implied_limit(values, before)
+    if adapter_keys and any(values.get(key) not in (None, before.get(key)) for key in _STARTS):
+        values = _with_adapter(values, given, adapter_keys)
     defaults = _with_suggestions({key: values[key] for key in _SUGGESTING if key in values})
     values = _interpolate(_with_suggestions(values))
     config = build(values, defaults)
@@ -172,6 +182,12 @@ def _for_another_loss(values: Values, before: Values, given: Values, presets: Pr
     if values.get("model.kind") == "hf":
         kept.setdefault("model.suggests", presets.values({"model": "hf"})["model.suggests"])
     return kept
+
+
+def _with_adapter(values: Values, given: Values, adapter_keys: AdapterKeys) -> Values:
+    """An adapter's settings replace inherited ones. Those that are `given` are checked later."""
+    taken = stored.map_text(adapter_keys(_interpolate(_with_suggestions(values))), _literal)
+    return values | {k: v for k, v in taken.items() if not (k.startswith("lora.") and k in given)}
 
 
 def _with_implied_limit(values: Values, before: Values) -> Values:

@@ -13,7 +13,7 @@ from hydra._internal.hydra import Hydra
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from trainer.config.compose import compose
+from trainer.config.compose import AdapterKeys, compose
 from trainer.config.overrides import GROUPS, is_for_hydra, is_sweep, key_of, normalize
 from trainer.config.presets import Presets, choosing
 from trainer.config.schema import Config
@@ -26,9 +26,11 @@ class Request:
     earlier: Path | None = None
     multirun: bool = False
     has_examples: Callable[[Config], bool] | None = None  # this package cannot look at the data
+    adapter_keys: AdapterKeys | None = None  # nor at a model's files
 
     def compose(self, more: Sequence[str] = ()) -> Config:
-        return compose([*self.overrides, *more], self.presets, self.earlier, self.has_examples)
+        overrides = [*self.overrides, *more]
+        return compose(overrides, self.presets, self.earlier, self.has_examples, self.adapter_keys)
 
     def typed(self) -> str:
         return shlex.join(self.overrides)

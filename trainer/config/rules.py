@@ -101,6 +101,11 @@ def check(config: Config) -> None:
             f"lora.rank={config.lora.rank} does not apply to model={config.model.kind}: LoRA "
             "adapts the built-in and Hugging Face families. Use lora.rank=0."
         )
+    if config.model.adapter and config.model.config:
+        raise InputError(
+            f"model.adapter={config.model.adapter} needs the weights that it was trained on, and "
+            "model.config draws random ones. Use model.pretrained in place of model.config."
+        )
     if config.lora.also_train and not config.lora.rank:
         raise InputError(
             f"lora.also_train={show(config.lora.also_train)} applies only to LoRA, and with "

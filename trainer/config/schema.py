@@ -56,6 +56,9 @@ class ModelConfig:
     )
     config: str | None = key(None, MODEL, only="hf", chosen_for="model.pretrained", action="reads")
     revision: str | None = key(None, MODEL, only="hf", chosen_for="model.pretrained model.config")
+    adapter: str | None = key(
+        None, RESULT, only="hf", chosen_for="model.pretrained model.config", action="reads"
+    )
     backend: str = key(
         "auto",
         MODEL,
@@ -282,6 +285,7 @@ class LoraConfig:
     targets: list[str] | None = key(None, MODEL)  # default: every projection in the layers
     also_train: list[str] | None = key(None, MODEL)  # default: the tables that the data needs
     quantize: str = key("none", MODEL | COSTS, choices=("none", "nf4"))
+    dropout: float = key(0.0, PLAN, zero=True, below_one=True)
 
 
 @dataclass(frozen=True)

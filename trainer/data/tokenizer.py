@@ -23,6 +23,7 @@ from trainer.data.store import cache
 from trainer.data.store.entries import READER_VERSION, digest_of
 from trainer.data.tokenizer_files import FAST, settings
 from trainer.errors import InputError
+from trainer.hub.adapter import tokenizer_owner
 from trainer.hub.files import files_source, source_key, text_settings
 
 if TYPE_CHECKING:
@@ -274,7 +275,7 @@ def _with_offsets(encoding: "tokenizers.Encoding") -> tuple[NDArray[Any], NDArra
 
 def tokenizer_source(config: Config) -> str | None:
     """The hub name or path that the tokenizer is looked for in; None for bytes."""
-    source = config.data.tokenizer or files_source(config.model)
+    source = config.data.tokenizer or files_source(tokenizer_owner(config.model))
     return None if source == "bytes" else source
 
 
@@ -285,7 +286,8 @@ def load_tokenizer(config: Config, all_files: bool = False) -> Tokenizer:
     if source is None:
         return Bytes()
     key = "data.tokenizer" if given else source_key(config.model)
-    revision = config.model.revision if source == files_source(config.model) else None
+    owner = tokenizer_owner(config.model)
+    revision = owner.revision if source == files_source(owner) else None
     if files := tokenizer_files.find_files(key, source, revision, all_files):
         return HuggingFace(source, files)
     if given:

@@ -15,10 +15,12 @@ from trainer.checkpoint.tensors import read_shard
 from trainer.config.keys import build, flatten
 from trainer.config.schema import Config
 from trainer.errors import InputError, RunError
+from trainer.export.card import write_card
 from trainer.export.draft import drafting
 from trainer.export.model import ModelExport, open_sound
 from trainer.export.tokenizer import ExportedTokenizer
 from trainer.hub.names import HubTensor
+from trainer.hub.usage import Usage
 from trainer.hub.writing import lazy_tensor, write_shards
 from trainer.models.parameters import ParamSpec
 
@@ -37,11 +39,13 @@ def export(source: Path, out: Path, merge: bool = False, best: bool = False) -> 
         console.say(reason)
     try:
         with holds, drafting(out) as draft:
-            what, advice = _write(stored, draft, out, merge)
+            config = _stored_config(stored)
+            what, usage = _write(stored, config, draft, out, merge)
+            write_card(draft, stored, config, usage)
     except OSError as error:
         raise RunError(f"Exporting to {out} failed, and left nothing there: {error}.") from None
     console.say(f"Exported {stored.folder} to {out}, as {what}.")
-    for paragraph in advice:
+    for paragraph in usage.paragraphs() if usage else ():
         console.say(f"\n{paragraph}")
 
 
@@ -52,17 +56,22 @@ def _best(source: Path, read: Callable[[Path], Checkpoint]) -> tuple[Checkpoint,
     return stored, [*map(str, damaged), f"{chosen}{losses[stored.folder]:.4f}."]
 
 
-def _write(stored: Checkpoint, draft: Path, out: Path, merge: bool) -> tuple[str, list[str]]:
-    """Fill the draft, which will become `out`. Return what it holds, and how it is used."""
+def _stored_config(stored: Checkpoint) -> Config:
+    config = build(flatten(stored.manifest.config))
+    return replace(config, model=with_kept_config(config.model, stored.folder))
+
+
+def _write(
+    stored: Checkpoint, config: Config, draft: Path, out: Path, merge: bool
+) -> tuple[str, Usage | None]:
+    """Fill the draft, which will become `out`. Return what it holds, and how that is loaded."""
     manifest = stored.manifest
-    config = build(flatten(manifest.config))
-    config = replace(config, model=with_kept_config(config.model, stored.folder))
     config = _with_trained_length(config, manifest)
     tokenizer = ExportedTokenizer(manifest, config)
     tokenizer.write(draft)
     if not (manifest.architecture or manifest.source):
         _write_plain(stored, draft)
-        return "plain safetensors", []
+        return "plain safetensors", None
     model = ModelExport(stored, config, tokenizer, out)
     if not (manifest.base and config.lora.rank):
         return model.write_whole(draft)

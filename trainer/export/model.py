@@ -24,11 +24,12 @@ from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.export.tokenizer import ExportedTokenizer
+from trainer.hub.adapter import is_beside_its_base
 from trainer.hub.classifier import pad_token_of, with_pad_token
 from trainer.hub.exported_config import as_trained, generation_settings, in_fp32, is_quantized
 from trainer.hub.files import GENERATION
 from trainer.hub.peft import write_adapter
-from trainer.hub.usage import Usage, serving_advice
+from trainer.hub.usage import Usage, serving_obstacles
 from trainer.hub.writing import write_settings
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.blocks.score import is_score
@@ -47,7 +48,7 @@ def open_sound(path: Path) -> Checkpoint:
 
 
 class ModelExport:
-    """Each way of writing returns what the folder holds, and paragraphs on how it is used."""
+    """Each way of writing returns what the folder holds, and how that is loaded."""
 
     def __init__(
         self, stored: Checkpoint, config: Config, tokenizer: ExportedTokenizer, out: Path
@@ -67,7 +68,7 @@ class ModelExport:
             has_tokenizer=tokenizer.has_files,
         )
 
-    def write_whole(self, draft: Path) -> tuple[str, list[str]]:
+    def write_whole(self, draft: Path) -> tuple[str, Usage]:
         stored = self._stored
         own = partial(read_shard, stored)
         base = _checked_base(stored, self._model) if stored.manifest.base else None
@@ -78,14 +79,14 @@ class ModelExport:
         self._write_model(draft, weights, stored.holds)
         if base:  # what it has copied from the source must be what training used
             _read_frozen(self._model, base)
-        return "a Hugging Face model", [self._usage.text()]
+        return "a Hugging Face model", self._usage
 
-    def write_merged(self, draft: Path) -> tuple[str, list[str]]:
+    def write_merged(self, draft: Path) -> tuple[str, Usage]:
         weights = frozen.merged_weights(self._stored, self._model, self._trained_base())
         self._write_model(draft, weights)
-        return "a Hugging Face model with the adapters merged", [self._usage.text()]
+        return "a Hugging Face model with the adapters merged", self._usage
 
-    def write_adapter(self, draft: Path) -> tuple[str, list[str]]:
+    def write_adapter(self, draft: Path) -> tuple[str, Usage]:
         base = self._stored.manifest.base
         assert base
         reason = self._why_own_base(base)
@@ -93,10 +94,10 @@ class ModelExport:
         if (generation := generation_settings(self._trained)) != generation_settings(self._source):
             write_settings(draft / GENERATION, generation)
         own = partial(read_shard, self._stored)
-        settings = write_adapter(draft, self._writer.adapter(), own, self._config.lora, usage)
-        advice = [*filter(None, [usage.text(), serving_advice(settings, usage, bool(reason))])]
-        (draft / "README.md").write_text("\n\n".join(["# LoRA adapter", *advice]) + "\n", "utf-8")
-        return f"a PEFT adapter for {usage.base}", advice
+        adapter = backend_of(self._model).adapter()
+        settings = write_adapter(draft, adapter, own, self._config.lora, usage)
+        usage = replace(usage, obstacles=serving_obstacles(settings, usage))
+        return f"a PEFT adapter for {usage.base}", usage
 
     def _write_model(
         self, folder: Path, weights: WeightSource, has: Callable[[ParamSpec], bool] = bool
@@ -122,6 +123,8 @@ class ModelExport:
         """peft and transformers take all settings from the base, which is not ours to edit."""
         if base.checkpoints or not base.pretrained:
             return "it is no Hugging Face model yet"
+        if is_beside_its_base(self._config.model):
+            return f"{base.pretrained} also holds the first adapter, which transformers would apply"
         if self._rounded and not self._is_rounded_alike():
             return f"bitsandbytes would not round {base.pretrained} to 4 bits as the run did"
         if is_quantized(self._source["config"]):
@@ -159,7 +162,7 @@ class ModelExport:
 
         self._write_model(draft / _BASE, weights)
         self._tokenizer.write(draft / _BASE)
-        return replace(self._usage, base=str(place))
+        return replace(self._usage, base=str(place), has_own_base=True)
 
     def _with_published_base(self, base: Base) -> Usage:
         weights = _checked_base(self._stored, self._model)

@@ -119,14 +119,22 @@ def without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
 
 def refuse_adapter(model: ModelConfig) -> None:
     """`from_pretrained` applies an adapter that it finds, also beside a whole model's files."""
-    if model.config or not (adapter := optional_file(model, ADAPTER)):
-        return
+    if not model.config and optional_file(model, ADAPTER):
+        raise InputError(
+            f"model.pretrained={model.pretrained} holds a PEFT adapter ({ADAPTER}), and a whole "
+            f"model is needed here. {merge_advice(model)}"
+        )
+
+
+def merge_advice(model: ModelConfig) -> str:
+    """Say how to make a whole model of the adapter that `model.pretrained` names."""
     folder = local_folder(model)
     source = json.dumps(str(folder or model.pretrained))
     source += f", revision={json.dumps(model.revision)}" if model.revision else ""
     # The library takes the base from beside the adapter only in a folder.
     is_beside = folder and (folder / "config.json").is_file()
-    settings = read_json(adapter)
+    adapter = optional_file(model, ADAPTER)
+    settings = read_json(adapter) if adapter else {}
     base = str(folder if is_beside else settings.get("base_model_name_or_path"))
     # A subfolder that does not exist keeps the library from applying the adapter already.
     bare = f'{json.dumps(base)}, adapter_kwargs={{"subfolder": "none"}}'
@@ -143,9 +151,8 @@ def refuse_adapter(model: ModelConfig) -> None:
         steps.append(f't.AutoTokenizer.from_pretrained({source}).save_pretrained("merged")')
     else:
         keys += f" data.tokenizer={base}"
-    raise InputError(
-        f"model.pretrained={model.pretrained} holds a PEFT adapter ({ADAPTER}), and only whole "
-        f"models are imported. Merge it with this command, and then use {keys}:\n"
+    return (
+        f"To start from a whole model, merge it with this command, and then use {keys}:\n"
         f"  python -c {shlex.quote('; '.join(steps))}"
     )
 
@@ -173,6 +180,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object.")
     return content
+
+
+def broken_file(path: Path, error: Exception) -> InputError:
+    return InputError(
+        f"{path} is not a whole safetensors file ({error}). Download or copy it again; a clone "
+        "made without Git LFS holds only pointers."
+    )
 
 
 def weight_files(model: ModelConfig) -> list[Path]:

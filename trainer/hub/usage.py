@@ -24,8 +24,15 @@ class Usage:
     revision: str | None = None
     unrounded: tuple[str, ...] | None = None  # the modules that it leaves as they are
     pad_id: int | None = None  # for a classifier whose base does not state it
+    has_own_base: bool = False  # whether the export holds the adapter's base
+    obstacles: tuple[str, ...] = ()  # why a server that takes adapters would not give this model
 
-    def text(self) -> str:
+    def paragraphs(self) -> list[str]:
+        obstacles = [*self.obstacles, *[f"it needs the base in {self.base}"] * self.has_own_base]
+        advice = "For a server, export with --merge in place of this adapter"
+        return [self._text(), *[f"{advice}: {'; '.join(obstacles)}."] * bool(obstacles)]
+
+    def _text(self) -> str:
         needs = [f"peft>={PEFT_VERSION}"] if self.base else []
         needs += ["bitsandbytes"] if self.unrounded is not None else []
         installed = f", with {' and '.join(needs)} installed" if needs else ""
@@ -69,8 +76,8 @@ class Usage:
         return lines
 
 
-def serving_advice(adapter: dict[str, Any], usage: Usage, has_own_base: bool) -> str | None:
-    """Say why a server that takes adapters would not give this model, if it would not."""
+def serving_obstacles(adapter: dict[str, Any], usage: Usage) -> tuple[str, ...]:
+    """`adapter` has the settings that were written for it."""
     reasons = []
     if adapter.get("target_parameters"):
         reasons.append("it adapts experts, which vLLM refuses by default")
@@ -80,11 +87,7 @@ def serving_advice(adapter: dict[str, Any], usage: Usage, has_own_base: bool) ->
         reasons.append("it holds whole token tables, which vLLM refuses")
     if usage.unrounded is not None:
         reasons.append("its base must be rounded to 4 bits")
-    if has_own_base:
-        reasons.append(f"it needs the base in {usage.base}")
-    if not reasons:
-        return None
-    return f"For a server, export with --merge in place of this adapter: {'; '.join(reasons)}."
+    return tuple(reasons)
 
 
 def _literal(value: str | tuple[str, ...]) -> str:

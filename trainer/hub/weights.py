@@ -8,25 +8,33 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from trainer.config.schema import ModelConfig
-from trainer.errors import InputError
-from trainer.hub.files import GENERATION, optional_file, read_json, read_settings, weight_files
+from trainer.hub.files import (
+    GENERATION,
+    broken_file,
+    optional_file,
+    read_json,
+    read_settings,
+    weight_files,
+)
 from trainer.hub.tensor_files import LazyTensor
 
 
 def published_tensors(source: ModelConfig) -> dict[str, LazyTensor]:
     """A model's tensors by their names. Only the files' headers are read."""
+    files = map(tensors_in, weight_files(source))
+    return {name: tensor for tensors in files for name, tensor in tensors.items()}
+
+
+def tensors_in(path: Path) -> dict[str, LazyTensor]:
     tensors = {}
-    for path in weight_files(source):
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.offset_keys():
-                    header, read = file.get_slice(name), partial(_mapped, path, name)
-                    tensors[name] = LazyTensor(header.get_dtype(), (*header.get_shape(),), read)
-        except (SafetensorError, OSError) as error:
-            raise InputError(
-                f"{path} is not a whole safetensors file ({error}). Download or copy it "
-                "again; a clone made without Git LFS holds only pointers."
-            ) from None
+    try:
+        with safe_open(path, "pt") as file:
+            for name in file.offset_keys():
+                header = file.get_slice(name)
+                read = partial(_mapped, path, name)
+                tensors[name] = LazyTensor(header.get_dtype(), (*header.get_shape(),), read)
+    except (SafetensorError, OSError) as error:
+        raise broken_file(path, error) from None
     return tensors
 
 

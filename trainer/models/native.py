@@ -36,7 +36,7 @@ def _adapted(
     for n, layer in enumerate(layers):
         for block in layer:
             (stacks if isinstance(block, ExpertsBlock) else maps).extend(paths(n, block).values())
-    ranks = Targets(name, maps, stacks, family.mixture_names[1:]).ranks(lora.targets, lora.rank)
+    ranks = Targets(name, maps, stacks, family.mixture_names[1:]).adapted(lora)
 
     @cache  # equal layers share their blocks, and so what those have worked out
     def with_adapters(block: ResidualBlock, adapters: Adapters) -> ResidualBlock:
@@ -49,7 +49,8 @@ def _adapted(
             (ours, family.hub_name(ours) if uses[path] > 1 else ours) for ours, path in own.items()
         )
         doubled = tuple(ours for ours, path in own.items() if ranks[path] > lora.rank)
-        return with_adapters(block, Adapters(lora.rank, lora_scale(lora), targets, doubled))
+        adapters = Adapters(lora.rank, lora_scale(lora), targets, doubled, lora.dropout)
+        return with_adapters(block, adapters)
 
     return [[adapted(n, block) for block in layer] for n, layer in enumerate(layers)]
 

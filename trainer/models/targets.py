@@ -5,10 +5,13 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from trainer.config.keys import show
+from trainer.config.schema import LoraConfig
 from trainer.errors import InputError
 from trainer.models.family import Family
 
 _JOINED = "gate_up_proj"
+_ALL = ["all-linear"]
+_EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")  # after `experts.`, these suit any model
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,18 @@ class Targets:
     # What peft calls an expert's gate, up and down projections, for the models where it does.
     expert_names: Sequence[str] = ()
     excluded: Collection[str] = ()  # those of the maps and stacks that Stagewise cannot adapt
+
+    def adapted(self, lora: LoraConfig) -> dict[str, int]:
+        """The `ranks` for these settings. As in peft, experts' adapters have no dropout."""
+        ranks = self.ranks(None if lora.targets == _ALL else lora.targets, lora.rank)
+        if lora.dropout and ranks.keys() & set(self.stacks):
+            others = dict.fromkeys(short_name(path) for path in ranks if path in self.maps)
+            instead = f", or leave the experts out with lora.targets={show(list(others))}"
+            raise InputError(
+                f"lora.dropout={lora.dropout:g} does not apply to the adapters of experts, which "
+                f"{self.model_type} has here. Use lora.dropout=0{instead * bool(others)}."
+            )
+        return ranks
 
     def ranks(self, names: list[str] | None, rank: int) -> dict[str, int]:
         """The rank of each path that gets an adapter.
@@ -52,17 +67,19 @@ class Targets:
 
     def _translated(self, names: list[str]) -> dict[str, set[str]]:
         """The stacks that peft finds under the names of one expert's maps, with those names."""
-        stack_names = dict(zip(self.expert_names, (_JOINED, _JOINED, "down_proj"), strict=False))
         parts = defaultdict(set)
         for name in names:
             parent, dot, last = name.rpartition(".")
+            is_spelled_out = f".{parent}".endswith(".experts") and last in _EXPERT_NAMES
+            known = _EXPERT_NAMES if is_spelled_out else self.expert_names
+            stack_names = dict(zip(known, (_JOINED, _JOINED, "down_proj"), strict=False))
             if last in stack_names:
                 for stack in _ending(self.stacks, [parent + dot + stack_names[last]]):
                     parts[stack].add(last)
         return parts
 
     def _half_named(self, names: list[str], given: str) -> InputError:
-        gate, up, _ = self.expert_names
+        gate, up, _ = _EXPERT_NAMES if given in _EXPERT_NAMES else self.expert_names
         missing = up if given == gate else gate
         others = sorted({short_name(path) for path in _ending(self.maps, [given])})
         instead = f", or leave the experts out with {show(others)} in place of {given}"

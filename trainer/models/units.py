@@ -10,10 +10,12 @@ from trainer.models.architecture import Architecture
 from trainer.models.backends import BACKENDS, BackendSpec
 from trainer.models.blocks.block import Block, Microbatch, UnitKind
 from trainer.models.blocks.library import LibraryModel
+from trainer.models.blocks.residual import ResidualBlock
 from trainer.models.blocks.score import is_score
 from trainer.models.parameters import ParamSpec
 
 Recompute = Literal["none", "selective", "full"]
+_LORA_DROPOUT = "its adapters draw a mask for each document (lora.dropout=0 turns that off)"
 _DROPOUT = "its dropout draws a mask for each document (model.dropout=0 turns that off)"
 
 
@@ -87,11 +89,20 @@ class ModelSpec:
         """Whether its layers may be called for each document, and not once for a microbatch."""
         return bool(self.library and not (self.library.packs and self.library.packs_trees))
 
+    @cached_property
+    def has_lora_dropout(self) -> bool:
+        if self.library:
+            return bool(self.library.lora_dropout)
+        blocks = (unit.block for unit in self.units)
+        return any(isinstance(block, ResidualBlock) and block.adapters.dropout for block in blocks)
+
     @property
     def why_unshared(self) -> str | None:
         """Why its documents cannot share a prefix, as a clause about "it", or None if they can."""
         if not self.backend.supports_trees:
             return "it takes only rows of data.seq_len tokens"
+        if self.has_lora_dropout:
+            return _LORA_DROPOUT
         if self.library:
             return self.library.why_unshared
         return _DROPOUT if self.architecture and self.architecture.dropout else None

@@ -117,17 +117,42 @@ class LoraProjections(Projections):
                 _, second = lora_names(name, maps[name].transposed)
                 seconds = self._seconds.setdefault(first, {})
                 seconds[name] = Projections(context, [linear(params[second])]).single
-        firsts = [linear(params[first]) for first in self._seconds]
-        super().__init__(context, [*maps.values(), *firsts], column)
+        firsts = {first: linear(params[first]) for first in self._seconds}
+        super().__init__(context, [*maps.values(), *firsts.values()], column)
+        self._kept_share = 1 - adapters.dropout
+        self._bases = Projections(context, list(maps.values()), column)
+        self._firsts = {name: Projections(context, [firsts[name]], column) for name in firsts}
 
     def __call__(self, x: Tensor, rebuild: Rebuild = None) -> Sequence[Tensor]:
         results = super().__call__(x, rebuild)
-        outputs = dict(zip(self._names, results, strict=False))
-        for narrow, seconds in zip(results[len(outputs) :], self._seconds.values(), strict=True):
+        count = len(self._names)
+        return self._adapted(results[:count], results[count:], self._scale)
+
+    def with_dropout(
+        self, x: Tensor, rebuild: Rebuild, keep_mask: Callable[[str], Tensor]
+    ) -> Sequence[Tensor]:
+        """Each first matrix gets its own input, by the mask for its name. Only masks are added to
+        the stash: the backward drops the input again."""
+        undropped = rebuild or x.detach
+        narrows = []
+        for name, first in self._firsts.items():
+            mask = keep_mask(name)
+            narrows += first(x * mask, partial(_dropped, undropped, mask))
+        return self._adapted(self._bases(x), narrows, self._scale / self._kept_share)
+
+    def _adapted(
+        self, results: Sequence[Tensor], narrows: Sequence[Tensor], scale: float
+    ) -> list[Tensor]:
+        outputs = dict(zip(self._names, results, strict=True))
+        for narrow, seconds in zip(narrows, self._seconds.values(), strict=True):
             bases = [outputs[name] for name in seconds]
-            adapted = add_lora(bases, narrow, self._scale, seconds.values())
+            adapted = add_lora(bases, narrow, scale, seconds.values())
             outputs.update(zip(seconds, adapted, strict=True))
         return list(outputs.values())
+
+
+def _dropped(undropped: Callable[[], Tensor], mask: Tensor) -> Tensor:
+    return undropped() * mask
 
 
 def projections(

@@ -10,7 +10,7 @@ from trainer.models.blocks.residual import ResidualBlock
 from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch
 from trainer.nn.gradients import joined
-from trainer.nn.linear import Linear, Projections, Rebuild, projections
+from trainer.nn.linear import Linear, LoraProjections, Projections, Rebuild, projections
 from trainer.nn.norm import FusedRmsNorm, rms_norm
 from trainer.nn.unit import RankContext, Unit
 
@@ -52,6 +52,7 @@ class ResidualUnit(StreamUnit):
         self.columns = self._projections(columns, True)
         self.row = self._projections([row], False)
         self.rebuilds_inputs = selective and self.block.stream.fused
+        self._specs = dict(zip(self.own, spec.params, strict=True))
         self._row_bias = f"{row}.bias"  # it is added once, after the sum over tp
 
     def _projections(self, names: list[str], column: bool) -> Projections:
@@ -84,12 +85,33 @@ class ResidualUnit(StreamUnit):
         """The row projection's input, and a function that rebuilds it if it is not to be kept."""
         raise NotImplementedError
 
+    def _project(
+        self, maps: Projections, x: Tensor, rebuild: Rebuild, batch: Batch
+    ) -> Sequence[Tensor]:
+        drops = self.block.adapters.dropout and batch.dropout_seed is not None
+        if drops and isinstance(maps, LoraProjections):
+            return maps.with_dropout(x, rebuild, partial(self._adapter_mask, batch))
+        return maps(x, rebuild)
+
+    def _adapter_mask(self, batch: Batch, first: str) -> Tensor:
+        """This rank's part of the mask for a first matrix's input."""
+        context = self.context
+        spec = self._specs[first]
+        rate = self.block.adapters.dropout
+        whole = batch.stream_mask(context.seq_len, spec.shape[1], rate, spec.name)
+        mask = batch.own(whole)
+        if spec.split_dim is None:
+            mask = context.tp.own_tokens(mask)
+        else:
+            mask = mask[context.held_shard(spec).index(spec.shape)]
+        return mask.clone() if mask.numel() < whole.numel() else mask  # a view stashes the whole
+
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         rebuild = partial(self.norm, x) if self.rebuilds_inputs else None
         normed, x = self.branch(x)
-        wide = self._fewest_columns(normed, rebuild)
+        wide = self._project(self._fewest_columns, normed, rebuild, batch)
         del normed
-        y = self.context.tp.leave(self.row(*self.inner(wide, batch))[0])
+        y = self.context.tp.leave(self._project(self.row, *self.inner(wide, batch), batch)[0])
         if self._row_bias in self.own:
             y = y + self.own[self._row_bias]
         return x + self.dropout(y, batch)

@@ -9,12 +9,14 @@ from trainer.checkpoint.architecture import read_architecture
 from trainer.checkpoint.changes import stored_config
 from trainer.checkpoint.folder import first_sound
 from trainer.checkpoint.manifest import Manifest
-from trainer.checkpoint.resume import find_origin
+from trainer.checkpoint.resume import find_origin, stored_lora
 from trainer.config.compose import PRETRAINING
 from trainer.config.schema import Config
 from trainer.errors import InputError
+from trainer.hub.adapter import PublishedAdapter, is_beside_its_base
 from trainer.hub.config import context_length
 from trainer.hub.files import refuse_adapter, source_name
+from trainer.losses.registry import loss_of
 from trainer.models.units import ModelSpec
 from trainer.training.describe import describe
 
@@ -29,8 +31,11 @@ def settle_model(config: Config) -> tuple[Config, ModelSpec]:
     origin = find_origin(config) if config.run.dir else None
     manifest = first_sound(origin.folders)[0].manifest if origin else None
     if not manifest:  # a checkpoint says itself what its weights are
-        refuse_adapter(config.model)
+        if not is_beside_its_base(config.model):
+            refuse_adapter(config.model)
         _refuse_random_base(config)
+    if config.model.adapter:
+        _check_adapter(config, manifest)
     config = _within_context(config)
     config = replace(config, model=replace(config.model, backend=_backend(config, manifest)))
     config, model = described_as_stored(config, manifest, describe)
@@ -39,6 +44,20 @@ def settle_model(config: Config) -> tuple[Config, ModelSpec]:
     if origin and manifest and not origin.weights_only:
         model = replace(model, router_loss=_stored_router_weight(manifest, model))
     return replace(config, model=replace(config.model, router_loss=model.router_loss)), model
+
+
+def _check_adapter(config: Config, manifest: Manifest | None) -> None:
+    """A checkpoint's weights take the place of the adapter that an earlier run started from."""
+    name = str(config.model.adapter)
+    if not manifest:
+        PublishedAdapter(name).check_fit(config.lora, loss_of(config.loss).head == "score")
+    elif config.lora.rank and not stored_lora(manifest).rank:
+        raise InputError(
+            f"The adapter {name} needs the base that it was trained on, and this run starts from "
+            "a checkpoint of a whole model. Leave checkpoint.init_from out and use a new run.dir, "
+            "or give that checkpoint a new adapter with model.adapter=null "
+            f"model.pretrained={config.model.pretrained}."
+        )
 
 
 def _refuse_random_base(config: Config) -> None:

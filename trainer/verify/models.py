@@ -28,12 +28,17 @@ def plain_model(
     if model.library:
         from trainer.backends.transformers.selfcheck.trial import oracle
 
-        return Oracle(oracle(model.library, DTYPES[precision], routing).scores), fresh
+        whole = oracle(model.library, DTYPES[precision], routing)
+        if rate := model.library.lora_dropout:
+            whole.drop_adapters_inputs(model.params, rate, config.data.seq_len)
+        return Oracle(whole.scores), fresh
     units: list[plain.PlainUnit] = [partial(plain.emulated_unit, model.hidden)] * len(model.units)
     if model.architecture:
         numbers = asdict(model.architecture)
         scale = lora_scale(config.lora)
-        unit_of = partial(plain.TransformerUnit, seq_len=config.data.seq_len)
+        unit_of = partial(
+            plain.TransformerUnit, seq_len=config.data.seq_len, lora_dropout=config.lora.dropout
+        )
         units = [unit_of(unit.name, numbers, scale, routing) for unit in model.units]
     elif modules:
         units = [partial(plain.users_unit, Seeded(m, str(n))) for n, m in modules.items()]

@@ -154,6 +154,12 @@ def emulated_unit(hidden: int, x: Tensor, weights: dict[str, Tensor], batch: Any
     return (x.float().mean(-1) - batch.labels % 256 / 256) ** 2 * (batch.labels != _NO_LABEL)
 
 
+def dropped(x: Tensor, batch: Any, seq_len: int, rate: float, name: str) -> Tensor:
+    if not rate or batch.dropout_seed is None:
+        return x
+    return x * batch.stream_mask(seq_len, x.shape[2], rate, name) / (1 - rate)
+
+
 class TransformerUnit:
     def __init__(
         self,
@@ -162,7 +168,9 @@ class TransformerUnit:
         lora_scale: float,
         routing: Routing,
         seq_len: int,
+        lora_dropout: float = 0.0,
     ) -> None:
+        self.lora_dropout = lora_dropout
         self.seq_len = seq_len
         self.routing = routing
         self.name = name
@@ -184,8 +192,8 @@ class TransformerUnit:
             return self.scores(normed, own.get("weight", own.get("embedding.weight")), batch)
         if "gate.weight" in own:
             return x + self.dropout(self.mixture(own, normed, batch), batch)
-        y = self.attend(own, normed, batch) if "q_proj.weight" in own else self.mlp(own, normed)
-        return x + self.dropout(y, batch)
+        inner = self.attend if "q_proj.weight" in own else self.mlp
+        return x + self.dropout(inner(own, normed, batch), batch)
 
     def scores(self, x: Tensor, table: Any, batch: Any) -> Tensor:
         def of(piece: slice) -> Tensor:
@@ -200,9 +208,7 @@ class TransformerUnit:
         return torch.cat(_in_pieces(of, x.shape[1]), 1)
 
     def dropout(self, x: Tensor, batch: Any) -> Tensor:
-        if not (rate := self.architecture["dropout"]) or batch.dropout_seed is None:
-            return x
-        return x * batch.stream_mask(self.seq_len, x.shape[2], rate, self.name) / (1 - rate)
+        return dropped(x, batch, self.seq_len, self.architecture["dropout"], self.name)
 
     def norm(self, own: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
         weight = own[f"{name}.weight"]
@@ -211,15 +217,16 @@ class TransformerUnit:
             return F.layer_norm(x, weight.shape, weight, own[f"{name}.bias"], eps)
         return F.rms_norm(x, weight.shape, weight, eps)
 
-    def linear(self, own: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
+    def linear(self, own: dict[str, Tensor], batch: Any, name: str, x: Tensor) -> Tensor:
         y = F.linear(x, own[f"{name}.weight"], own.get(f"{name}.bias"))
         if f"{name}.lora_b" not in own:
             return y
-        first = own[f"{name}.lora_a" if f"{name}.lora_a" in own else "c_attn.lora_a"]
-        return y + F.linear(F.linear(x, first), own[f"{name}.lora_b"]) * self.lora_scale
+        first = f"{name}.lora_a" if f"{name}.lora_a" in own else "c_attn.lora_a"
+        x = dropped(x, batch, self.seq_len, self.lora_dropout, f"{self.name}.{first}")
+        return y + F.linear(F.linear(x, own[first]), own[f"{name}.lora_b"]) * self.lora_scale
 
-    def mlp(self, own: dict[str, Tensor], x: Tensor) -> Tensor:
-        linear = partial(self.linear, own)
+    def mlp(self, own: dict[str, Tensor], x: Tensor, batch: Any) -> Tensor:
+        linear = partial(self.linear, own, batch)
         if "gate_proj.weight" in own:
             return linear("down_proj", F.silu(linear("gate_proj", x)) * linear("up_proj", x))
         return linear("down_proj", F.gelu(linear("up_proj", x), approximate="tanh"))
@@ -240,15 +247,17 @@ class TransformerUnit:
         for expert in range(probs.shape[1]):
             one = {name: stack[expert] for name, stack in stacks.items()}
             token, slot = (chosen == expert).nonzero(as_tuple=True)
-            gate, up = self.linear(one, "gate_up_proj", rows[token]).chunk(2, 1)
-            result = self.linear(one, "down_proj", F.silu(gate) * up)
+            gate, up = self.linear(one, batch, "gate_up_proj", rows[token]).chunk(2, 1)
+            result = self.linear(one, batch, "down_proj", F.silu(gate) * up)
             y = y.index_add(0, token, result * weights[token, slot, None])
         return y.to(x.dtype).view_as(x)
 
     def attend(self, own: dict[str, Tensor], x: Tensor, batch: Any) -> Tensor:
         heads = (-1, self.architecture["head_dim"])
         index = torch.arange(x.shape[1], device=x.device)
-        q, k, v = (self.linear(own, f"{name}_proj", x).unflatten(-1, heads) for name in "qkv")
+        q, k, v = (
+            self.linear(own, batch, f"{name}_proj", x).unflatten(-1, heads) for name in "qkv"
+        )
         if "q_norm.weight" in own:
             q = self.norm(own, "q_norm", q)
             k = self.norm(own, "k_norm", k)
@@ -264,7 +273,7 @@ class TransformerUnit:
             return F.scaled_dot_product_attention(q[:, :, queries], k, v, mask, enable_gqa=True)
 
         y = torch.cat(_in_pieces(of, x.shape[1]), 2)
-        return self.linear(own, "o_proj", y.transpose(1, 2).flatten(2))
+        return self.linear(own, batch, "o_proj", y.transpose(1, 2).flatten(2))
 
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         scaling = self.architecture["rope_scaling"] or {"amplitude": 1.0}

@@ -4,7 +4,7 @@ It imports nothing from Stagewise. The weights stay on the host, and the batch's
 of one layer at a time.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import count, pairwise
 from typing import Any
@@ -61,6 +61,7 @@ class WholeModel:
         self._outside = set(model.modules()) - set(layers.modules())
         self._weights: Mapping[str, Tensor] = {}
         self._place: tuple[Any, int, int]
+        self._running_place: tuple[Any, int, int]
         self._rows = self._running_rows = torch.arange(0)  # the tokens' places in the global batch
         self.routing: Any = None
         self.recomputes = True
@@ -78,6 +79,27 @@ class WholeModel:
                 vars(chooser)["forward"] = partial(self._route, name, chooser.forward)
                 if with_loss:
                     self._watch_router(name, mixture)
+
+    def drop_adapters_inputs(self, names: Iterable[str], rate: float, seq_len: int) -> None:
+        """Apply dropout to the input of each adapter whose matrices are among `names`."""
+        for owner in (name.removesuffix(".lora_a") for name in names if name.endswith(".lora_a")):
+            hook = partial(self._with_dropout, owner, rate, seq_len)
+            self._model.get_submodule(owner).register_forward_hook(hook)
+
+    def _with_dropout(
+        self, owner: str, rate: float, seq_len: int, module: nn.Module, args: Any, y: Tensor
+    ) -> Tensor:
+        """The module's weight includes the adapter, so only what dropout changes is added."""
+        batch, sequence, start = self._running_place
+        if batch.dropout_seed is None:
+            return y
+        x = args[0].float()
+        start -= batch.origins[0].offset if batch.origins else 0
+        mask = batch.stream_mask(seq_len, x.shape[-1], rate, owner)[sequence]
+        mask = mask[start : start + x.shape[:-1].numel()].view_as(x)
+        update = self._update(owner).to(x.device)
+        change = x * mask / (1 - rate) - x
+        return y + (change @ (update.T if isinstance(module, nn.Linear) else update)).to(y.dtype)
 
     def _route(self, name: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
         def choose(scores: Tensor, k: int) -> Tensor | None:
@@ -144,6 +166,7 @@ class WholeModel:
         rows = self._rows
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            self._running_place = place
             self._running_rows = rows
             self._rankings = count()
             self._install(set(layer.modules()), place[0].tokens.device)
@@ -177,8 +200,11 @@ class WholeModel:
         owner = name.removesuffix(".weight")
         if f"{owner}.lora_a" not in self._weights:
             return weight
+        return (weight + self._update(owner)).to(weight.dtype)
+
+    def _update(self, owner: str) -> Tensor:
         a, b = (self._weights[f"{owner}.lora_{letter}"].float() for letter in "ab")
-        return (weight + b @ a * self._lora_scale).to(weight.dtype)
+        return b @ a * self._lora_scale
 
 
 def _positions_without_padding(tokens: Tensor, labels: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from trainer.config.schema import Config, LoraConfig, ModelConfig
 from trainer.hub.config import dropout_notice, length_notice, pretrained_architecture
 from trainer.hub.exported_config import drawn_source, states_bf16
 from trainer.hub.files import source_name
-from trainer.hub.names import hub_tensors, model_family
+from trainer.hub.names import adapter_tensors, hub_tensors, model_family, token_tables
 from trainer.losses.registry import loss_of
 from trainer.models.family import configured_architecture
 from trainer.models.native import native_spec
@@ -18,6 +18,7 @@ from trainer.models.units import ModelSpec
 
 if TYPE_CHECKING:
     from trainer.backends.writer import StoredModel, Writer
+    from trainer.hub.peft import Adapter
     from trainer.nn.attention.flash import Heads
 
 
@@ -75,6 +76,17 @@ class NativeBackend(Backend):
         from trainer.backends.native.weights import PretrainedWeights
 
         return PretrainedWeights(source, self.model)
+
+    def adapter(self) -> "Adapter":
+        from trainer.hub.peft import Adapter
+
+        return Adapter(
+            matrices=adapter_tensors(self.model),
+            tables=token_tables(self.model),
+            transposed=model_family(self.model).transposed,
+            # PEFT would take a short name, such as down_proj, for the experts' projection too.
+            has_short_names=not self.model.experts,
+        )
 
     def drawn_record(self, source: ModelConfig) -> dict[str, Any]:
         from trainer.hub.weights import published_settings

@@ -9,13 +9,10 @@ from trainer.hub.classifier import AUTO_CLASS, classifier_source
 from trainer.hub.exported_config import builtin_source, with_length
 from trainer.hub.names import (
     HEAD,
-    adapter_tensors,
     hub_tensors,
     model_family,
     stacks_experts,
-    token_tables,
 )
-from trainer.hub.peft import Adapter
 from trainer.hub.usage import CAUSAL_LM
 from trainer.hub.writing import lazy_tensor, write_model_files
 from trainer.models.blocks.score import SCORE, is_score
@@ -57,15 +54,6 @@ class NativeWriter(Writer):
         spelled |= {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
         entries = {name: lazy_tensor(spelled[name], weights, dtypes[name]) for name in dtypes}
         write_model_files(folder, source, entries)
-
-    def adapter(self) -> Adapter:
-        return Adapter(
-            matrices=adapter_tensors(self.model),
-            tables=token_tables(self.model),
-            transposed=model_family(self.model).transposed,
-            # PEFT would take a short name, such as down_proj, for the experts' projection too.
-            has_short_names=not self.model.experts,
-        )
 
     def unrounded_modules(self, rounded: set[str]) -> tuple[str, ...] | None:
         """bitsandbytes rounds no experts, and takes GPT-2's q, k and v as one tensor."""

@@ -9,7 +9,7 @@ import torch
 
 from trainer.backends.backend import Backend
 from trainer.backends.transformers.describe import library_spec, published_router_weight
-from trainer.backends.transformers.export import LibraryWriter
+from trainer.backends.transformers.export import LibraryWriter, library_adapter
 from trainer.backends.transformers.initial import InitialWeights, saved_tensors
 from trainer.backends.transformers.skeleton import Json, skeleton
 from trainer.backends.transformers.structure import quantized_names
@@ -17,6 +17,7 @@ from trainer.backends.transformers.weights import LibraryWeights, record_of
 from trainer.config.schema import Config, LoraConfig, ModelConfig
 from trainer.hub.exported_config import drawn_source, states_bf16
 from trainer.hub.files import read_settings
+from trainer.hub.peft import Adapter
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.units import ModelSpec
 from trainer.nn.state import WeightSource
@@ -47,6 +48,9 @@ class TransformersBackend(Backend):
 
     def pretrained(self, source: ModelConfig) -> LibraryWeights:
         return LibraryWeights(source, self.model)
+
+    def adapter(self) -> Adapter:
+        return library_adapter(skeleton(json.loads(self._library.settings), "eager"), self.model)
 
     def random_weights(self, seed: int) -> WeightSource:
         plain = super().random_weights(seed)

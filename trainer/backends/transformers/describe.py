@@ -146,6 +146,7 @@ def _spec(config: Config, given: Json) -> ModelSpec:
     asked = seq_len, document_limit(config), unfused
     verdict = Verdict(*_cached(lambda: self_check(checked, *asked), text, *asked))
     model = replace(verdict.applied_to(found.model), lora_scale=lora_scale(lora))
+    model = replace(model, lora_dropout=lora.dropout if lora.rank else 0.0)
     model = with_needed_loss(model, source)
     units = _with_costs(unit_specs(whole, found._replace(model=model), lora), config)
     if _has_experts(units):

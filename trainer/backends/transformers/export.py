@@ -113,29 +113,34 @@ class LibraryWriter(Writer):
         for name, content in source["files"].items():
             write_settings(folder / Path(name).name, content)
 
-    def adapter(self) -> Adapter:
-        module = self._conversions.module
-        params = self.model.params
-        stacks = {
-            path: module.get_submodule(path.rpartition(".")[0]).is_transposed
-            for path, _ in module.named_parameters()
-            if f"{path}.lora_a" in params
-        }
-        paths = (name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a"))
-        maps = {
-            path: not isinstance(module.get_submodule(path), nn.Linear)
-            for path in paths
-            if path not in stacks
-        }
-        matrices = {}
-        for path, transposed in (maps | stacks).items():
-            first, second = (params[name] for name in lora_names(path, transposed))
-            matrices[path] = HubTensor((first,), transposed), HubTensor((second,), transposed)
-        head = module.score if self.model.has_score_head else module.get_output_embeddings()
-        ends = module.get_input_embeddings(), head
-        table_paths = (f"{path}.weight" for path, each in module.named_modules() if each in ends)
-        tables = {path: params[self._conversions.names[path]] for path in table_paths}
-        return Adapter(matrices, tables, any(maps.values()), library=module.__module__)
+
+def library_adapter(module: Any, model: ModelSpec) -> Adapter:
+    """What LoRA trains in a model whose skeleton is `module`."""
+    params = model.params
+    names = {param: path for path, param in module.named_parameters()}
+    stacks = {
+        path: module.get_submodule(path.rpartition(".")[0]).is_transposed
+        for path in names.values()
+        if f"{path}.lora_a" in params
+    }
+    paths = (name.removesuffix(".lora_a") for name in params if name.endswith(".lora_a"))
+    maps = {
+        path: not isinstance(module.get_submodule(path), nn.Linear)
+        for path in paths
+        if path not in stacks
+    }
+    matrices = {}
+    for path, transposed in (maps | stacks).items():
+        first, second = (params[name] for name in lora_names(path, transposed))
+        matrices[path] = HubTensor((first,), transposed), HubTensor((second,), transposed)
+    head = module.score if model.has_score_head else module.get_output_embeddings()
+    ends = module.get_input_embeddings(), head
+    tables = {
+        f"{path}.weight": params[names[each.weight]]
+        for path, each in module.named_modules()
+        if each in ends
+    }
+    return Adapter(matrices, tables, any(maps.values()), library=module.__module__)
 
 
 def _as_classifier(source: dict[str, Any]) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def unit_specs(model: Any, outline: ProbeResult, lora: LoraConfig | None = None)
     own_mixtures = _own_mixtures(model, outline.model)
     ranks = {}
     if lora.rank:
-        ranks = _targets(model, outline, own_mixtures).ranks(lora.targets, lora.rank)
+        ranks = _targets(model, outline, own_mixtures).adapted(lora)
     for index, mixtures in enumerate(own_mixtures):
         layer = layers[index]
         start = f"{prefix}.{index}"

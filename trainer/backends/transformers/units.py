@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.backends.transformers.dropout import AdapterDropout
 from trainer.backends.transformers.experts import SparseLayer
 from trainer.backends.transformers.split import Split
 from trainer.errors import InputError
@@ -63,6 +64,7 @@ class LibraryUnit(Unit):
         adapters = (p.name for p in spec.params if is_adapter(p.name) and not p.is_expert)
         self._adapted = {name.rpartition(".")[0] for name in adapters}
         self._bypassed: set[str] = set()
+        self._dropout: AdapterDropout | None = None  # while a forward with dropout runs
         for name in self._adapted:
             module = self.split.module.get_submodule(name)
             transposed = not isinstance(module, nn.Linear)
@@ -74,8 +76,12 @@ class LibraryUnit(Unit):
     ) -> Tensor:
         self._bypassed.discard(name)
         first, second = matrices if isinstance(module, nn.Linear) else (m.T for m in matrices)
-        narrow = F.linear(args[0].to(first.dtype), first)
+        x = args[0].to(first.dtype)
         scale = self.block.model.lora_scale
+        if self._dropout:
+            x = x * self._dropout.keep_mask(name, x)
+            scale /= 1 - self._dropout.rate
+        narrow = F.linear(x, first)
         return add_lora([y], narrow, scale, [lambda x: F.linear(x, second)])[0]
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -91,7 +97,11 @@ class LibraryUnit(Unit):
             calls = split.calls(batch, [part for _, part in places])
             states = x.split([part.tokens.numel() for _, part in places]) if places[1:] else [x]
         self._bypassed = set(self._adapted)
+        if model.lora_dropout and batch.dropout_seed is not None:
+            self._dropout = AdapterDropout(batch, self.context.seq_len, model.lora_dropout)
         for n, (offset, part) in enumerate(places):
+            if self._dropout:
+                self._dropout.tokens = range(offset, offset + part.tokens.numel())
             if not is_one_call:
                 seed_document(batch, *_origin(batch, n, offset), self.name)
             if self.index is None:
@@ -102,6 +112,7 @@ class LibraryUnit(Unit):
                     self.sparse.begin_call(batch, offset, part.tokens.numel())
                 y = split.layer(self.index, hidden, part, calls[n][self.index], self.sparse)
             results.append(y.reshape(part.tokens.numel(), -1).to(self.hidden_dtype))
+        self._dropout = None
         if self.sparse:
             served = self.sparse.end_microbatch(batch, len(places))
             results += [rows.reshape(0, x.shape[1]) for rows in served]

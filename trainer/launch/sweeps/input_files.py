@@ -96,7 +96,7 @@ def _files(config: Config) -> Iterator[Path]:
     data = config.data
     model = config.model
     yield from sources.local_files(data, missing_ok=True)
-    models = model.pretrained, model.config, config.loss.teacher
+    models = model.pretrained, model.adapter, model.config, config.loss.teacher
     for name in filter(None, (data.tokenizer, data.chat_template, *models)):
         path = Path(os.path.expanduser(name))
         yield from sorted(path.glob("[!.]*")) if os.path.isdir(path) else [path]

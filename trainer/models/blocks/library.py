@@ -32,6 +32,7 @@ class LibraryModel:
     vocab: int = 0  # the number of logits
     tables: tuple[str, ...] = ()  # the names of the embedding's table and of the head's
     lora_scale: float = 0.0
+    lora_dropout: float = 0.0
     own_experts: bool = False  # whether Stagewise computes its experts, which ep can then divide
     router_loss: bool = False  # whether the router's loss is computed
     router_output: str | None = None  # "logits" or "probabilities", if its routers record those

@@ -69,6 +69,7 @@ class Adapters(NamedTuple):
     # that PEFT takes for one matrix share theirs.
     targets: tuple[tuple[str, str], ...] = ()
     doubled: tuple[str, ...] = ()  # joined projections that have the rank once for each half
+    dropout: float = 0.0  # of each first matrix's input
 
     def rank_of(self, name: str) -> int:
         return self.rank * (2 if name in self.doubled else 1)
@@ -134,6 +135,20 @@ class ResidualBlock(Block):
         # The fused norm's backward reads the residual's gradient, which saves a pass of its own.
         added = 1 if batch.compiled and self.stream.norm == "rms" else 3
         yield from elementwise(size, 3 + 0.5 * dropped, added + 2.5 * dropped)
+        for values in self._dropped_inputs(batch):
+            yield from elementwise(values * batch.value_bytes, 3, 8)
+
+    def _dropped_inputs(self, batch: Microbatch) -> list[int]:
+        """For each first matrix under `lora.dropout`, the values of its input on one rank."""
+        firsts = dict(self.adapters.targets) if self.adapters.dropout else {}
+        sizes = {
+            firsts[each.name]: each.inputs * batch.local_tokens
+            if each.column
+            else each.inputs * batch.tokens // batch.tp
+            for each in self.projections
+            if each.name in firsts
+        }
+        return list(sizes.values())
 
     def against_cp(self, cp: int, tp: int) -> str | None:
         return None
@@ -156,6 +171,14 @@ class ResidualBlock(Block):
         pending = (normed + wide) * self.trains(column=True) + 2 * narrow
         pending += (inner + feature * hidden) * self.trains(column=False)
         workspace = 2 * feature * hidden + wide + dequantized_bytes(self.params, batch)
+        if dropped := self._dropped_inputs(batch):
+            stash += sum(dropped)  # the masks
+            pending += sum(dropped) * batch.value_bytes
+            # A mask is drawn for all ranks' tokens and features, and a tree's for a row at a time.
+            drawn = (batch.tokens * batch.cp + 2 * batch.seq_len) * max(
+                each.inputs for each in self.projections
+            )
+            workspace += drawn + 2 * max(dropped) * batch.value_bytes
         return Footprint(stash + normed * (not rebuilt), pending, workspace + normed * rebuilt)
 
 

@@ -13,9 +13,11 @@ from trainer.config.schema import Config
 from trainer.data.store import cache
 from trainer.data.store.entries import digest_of
 from trainer.errors import InputError
+from trainer.hub.adapter import PublishedAdapter
 from trainer.hub.files import weight_files
 from trainer.losses.registry import loss_of
 from trainer.models.blocks.residual import is_adapter
+from trainer.models.native import lora_scale
 from trainer.models.units import ModelSpec
 from trainer.runs.files import parse
 from trainer.training.reference.scorer import Scorer, fetch_teacher, scorer_of
@@ -94,6 +96,8 @@ def find_again(
             "loss.teacher another folder."
         )
     cause = f"model.pretrained={config.model.pretrained} no longer has them. Put them back"
+    if adapter := config.model.adapter:
+        cause = f"the adapter {adapter} or its base no longer has them. Put them back"
     if identity.checkpoint:
         cause = (
             f"{identity.checkpoint} no longer has them. Put it back, or resume with "
@@ -125,6 +129,9 @@ def _digest(scorer: Scorer, start: Manifest | None, doing: Doing) -> str:
         facts += [start.files, sums]
         held = start.pieces.keys() | sums.keys()
         left = [p for p in left if p.name not in held or start.shapes[p.name] != [*p.shape]]
+    if source.adapter and not start:
+        facts += cache.checksums([PublishedAdapter(source.adapter).weights_file])
+        facts.append(lora_scale(scorer.config.lora))
     if left and source.pretrained:
         if scorer.teacher:
             fetch_teacher(scorer)

@@ -89,6 +89,7 @@ def _first_weights(config: Config, model: ModelSpec) -> Scorer:
     if model.can_share:
         return Scorer(own, model)
     own = replace(own, model=replace(own.model, dropout=0.0))  # the pass applies none anyway
+    own = replace(own, lora=replace(own.lora, dropout=0.0))
     return Scorer(own, describe(own))
 
 
