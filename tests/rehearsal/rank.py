@@ -132,6 +132,7 @@ def train(config, model, layout, rank, documents, plant, scorer=None):
     with ExitStack() as stack:
         stack.enter_context(patch.object(Executor, "run", watched_run))
         stack.enter_context(patch.object(torch.nn.Module, "to", _stay_put))
+        stack.enter_context(patch.object(World, "all_gather", lambda world, value: [value]))
         stack.enter_context(as_one_kernel(observer, deque(maxlen=0)))
         stack.enter_context(_passing_probes())
         if config.lora.quantize != "none":

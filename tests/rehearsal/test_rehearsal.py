@@ -160,7 +160,7 @@ def test_a_step_of_trees_stays_on_the_device_never_waits_and_fits(runner, trees,
 
 @pytest.fixture(scope="module")
 def post_training(tmp_path_factory, trees):
-    """Settles options that name {pairs}, {trees}, and the folders {native} and {transformers}."""
+    """Settles options that name {pairs}, {rollouts}, {trees}, {native} and {transformers}."""
     folder = tmp_path_factory.mktemp("post_training")
     rng = np.random.default_rng(0)
 
@@ -169,6 +169,13 @@ def post_training(tmp_path_factory, trees):
 
     records = [{"prompt": text(700), "chosen": text(300), "rejected": text(200)} for _ in range(6)]
     path = jsonl(folder / "pairs.jsonl", records)
+    sampled = {"logprobs": [-5.0] * 200, "finish_reason": "length", "trust": 1}
+    rollouts = [
+        {"prompt": each["prompt"], "completion": text(200), "reward": reward, **sampled}
+        for each in records
+        for reward in range(4)
+    ]
+    rollouts_path = jsonl(folder / "rollouts.jsonl", rollouts)
     for kind in ("qwen3", "gemma3_text"):
         settings = default_settings(kind, num_hidden_layers=2, vocab_size=32000)
         (folder / kind).mkdir()
@@ -176,6 +183,7 @@ def post_training(tmp_path_factory, trees):
     sizes = "data.seq_len=2048 train.micro_batch_tokens=4096 train.global_batch_size=6 mesh.dp=1"
     names = {
         "pairs": f"data.path={path} data.tokenizer=bytes {sizes}",
+        "rollouts": f"data.path={rollouts_path} data.tokenizer=bytes {sizes}",
         "trees": trees,
         "native": folder / "qwen3",
         "transformers": folder / "gemma3_text",
@@ -190,9 +198,14 @@ def post_training(tmp_path_factory, trees):
         "model.pretrained={transformers} mesh.pp=1 lora.rank=8 loss=reward {pairs}",
         "model=llama3_8b model.layers=1 mesh.pp=2 mesh.tp=2 loss.teacher={native} {trees}",
         "model.pretrained={transformers} mesh.pp=1 loss.teacher={native} {trees}",
+        "model=llama3_8b model.layers=1 mesh.pp=2 mesh.cp=2 loss=dpo loss.sft_weight=1 {pairs}",
+        "model.pretrained={transformers} mesh.pp=1 lora.rank=8 loss=simpo {pairs}",
+        "model=llama3_8b model.layers=1 mesh.pp=1 mesh.tp=2 lora.rank=8 loss=grpo {rollouts}",
+        "model=llama3_8b model.layers=1 mesh.pp=1 loss._target_=tests.losses.own.weighted "
+        "loss.columns=[trust] {rollouts}",
     ],
 )
-def test_the_heads_of_reward_and_distill_stay_on_the_device_and_fit(runner, post_training, options):
+def test_the_head_of_each_loss_stays_on_the_device_and_fits(runner, post_training, options):
     config, model = post_training(options)
     last = [config.mesh.pp - 1]
     ((faults, ratio),) = rehearse_plan(runner, config, model, make_plan(config, model, {}), last)
