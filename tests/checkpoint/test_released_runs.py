@@ -65,6 +65,7 @@ def test_it_keeps_its_limit_and_its_place_in_chats_that_are_now_read_by_turn(nam
     for config in (compose(quick, earlier=Path(name)), compose(given)):
         config, model = preflight(config)
         assert config.data.max_len == 80
+        assert config.schedule.open_trunks == 0
         notices, is_new = check_same_data(config, model, offered(Path(name))[0])
         assert "goes on at its place" in notices[0] and not is_new
         assert "data.turns=joined" in notices[1]

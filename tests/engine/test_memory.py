@@ -10,6 +10,7 @@ from tests.pool import Ranks
 from tests.resident import status_bytes
 
 SHAPE = "model.layers=4 model.hidden=64 data.seq_len=128 model.kv_heads=4 data.document_mask=false"
+SLICED = "train.micro_batch_size=1 train.micro_batch_tokens=48 schedule.open_trunks=3"
 
 
 def _bytes(world, overrides):
@@ -30,6 +31,7 @@ def _bytes(world, overrides):
         "optimizer": sum(values.nbytes for values in moments),
         "activations": peak - engine.memory.resident_bytes,
         "peak": peak,
+        "planned activations": plan.stages[engine.place.stage].activations_gib * 2**30,
         "planned": plan.stages[engine.place.stage].memory_gib * 2**30,
     }
 
@@ -46,6 +48,9 @@ def _bytes(world, overrides):
         (2, "mesh.pp=2 model.attention=unfused"),
         (2, "mesh.pp=2 model.family=qwen3 train.precision=bf16"),
         (2, "mesh.pp=2 lora.rank=4"),
+        (2, f"mesh.pp=2 schedule=zb_v {SLICED}"),
+        (2, f"mesh.pp=2 memory=recompute {SLICED}"),
+        (2, f"mesh.pp=2 schedule=interleaved model.attention=unfused {SLICED}"),
         (4, "mesh.pp=2 mesh.tp=2 mesh.sequence_parallel=false"),
         (8, "mesh.pp=2 mesh.tp=2 mesh.dp=2 schedule=zb_h1"),
         (8, "mesh.pp=2 mesh.tp=2 mesh.dp=2 train.precision=bf16"),
@@ -83,6 +88,14 @@ def test_memory_is_flat_in_the_microbatch_count_under_1f1b(pool):
         pool(2).run(_bytes, f"{SHAPE} mesh.pp=2 schedule.microbatches={n}") for n in (8, 40)
     )
     assert [rank["peak"] for rank in many] == pytest.approx([r["peak"] for r in few], rel=0.01)
+
+
+def test_slices_halve_the_first_stages_activations_as_planned(pool):
+    job = f"{SHAPE} data.seq_len=512 mesh.pp=4 schedule.microbatches=8 train.micro_batch_size=1"
+    slices = "train.micro_batch_tokens=128 schedule.open_trunks=7"
+    whole, sliced = (pool(4).run(_bytes, f"{job} {more}")[0] for more in ("", slices))
+    assert sliced["activations"] < whole["activations"] / 2
+    assert 1 <= sliced["planned activations"] / sliced["activations"] < 1.1
 
 
 def _example(world, memory):

@@ -15,7 +15,6 @@ from trainer.cli import main
 from trainer.config import stored
 from trainer.data.prepare import open_data
 from trainer.data.tree.step import lay_out
-from trainer.errors import InputError
 from trainer.planning import planner
 from trainer.planning.costs.measured import Measured
 from trainer.planning.costs.workload import Workload
@@ -57,6 +56,10 @@ def shown(overrides):
         ("schedule.microbatches=3 mesh.dp=2", 3, None),
         ("train.micro_batch_size=2 schedule.share_prefixes=false", 4, None),
         ("train.micro_batch_tokens=200 mesh.tp=2 mesh.cp=2", None, 200),
+        ("train.micro_batch_tokens=200 schedule.open_trunks=0", None, 200),
+        ("train.micro_batch_tokens=64 mesh.dp=2 schedule.share_prefixes=false", None, 64),
+        ("train.micro_batch_tokens=32 schedule.open_trunks=1 mesh.dp=3", None, None),
+        ("schedule.microbatches=5 schedule.open_trunks=2", 5, None),
     ],
 )
 def test_no_step_exceeds_what_was_asked_or_planned(chats, overrides, count, limit):
@@ -71,7 +74,9 @@ def test_no_step_exceeds_what_was_asked_or_planned(chats, overrides, count, limi
         assert step.tokens.max() <= bounds.fullest.tokens
         assert step.tokens.sum(axis=1).max() <= bounds.most_replica_tokens
         assert not (step.tokens % (mesh.tp * mesh.cp)).any()
-        assert not limit or (step.tokens[step.documents > 1] <= limit).all()
+        is_bounded = (step.documents > 1) | plan.layout.batching.slices
+        assert not limit or (step.tokens[is_bounded] <= limit).all()
+        assert step.borrowed_tokens.max() <= bounds.fullest.past
     for name in ("document_tokens", "trained_tokens", "tokens"):
         mean = fmean(getattr(step, name).sum() for step in steps)
         planned_mean = getattr(plan.steps, name if name != "tokens" else "computed_tokens")
@@ -79,9 +84,10 @@ def test_no_step_exceeds_what_was_asked_or_planned(chats, overrides, count, limi
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zb_h1", "zb_v", "v_half"])
-def test_the_memory_holds_a_step_of_any_number_of_microbatches(chats, schedule):
+@pytest.mark.parametrize("trunks", [0, 4])
+def test_the_memory_holds_a_step_of_any_number_of_microbatches(chats, schedule, trunks):
     asked = "mesh.pp=3 schedule.microbatches=2 train.micro_batch_tokens=384 memory=none"
-    config, model = settled(f"{chats} {asked} schedule={schedule}")
+    config, model = settled(f"{chats} {asked} schedule={schedule} schedule.open_trunks={trunks}")
     plan = planner.make_plan(config, model, {})
     work = Workload.of_plan(config, model, plan)
     assert work.steps.most_microbatches > 16
@@ -96,7 +102,14 @@ def test_the_memory_holds_a_step_of_any_number_of_microbatches(chats, schedule):
 
 
 @pytest.mark.parametrize(
-    "overrides", ["", "train.micro_batch_size=2", "train.micro_batch_tokens=300"]
+    "overrides",
+    [
+        "",
+        "train.micro_batch_size=2",
+        "train.micro_batch_tokens=300",
+        "train.micro_batch_tokens=100",
+        "schedule.microbatches=4 schedule.open_trunks=1",
+    ],
 )
 def test_the_pins_and_the_stored_form_give_the_plan_again(chats, overrides):
     job = f"{chats} schedule=zb_h1 {overrides}"
@@ -117,8 +130,34 @@ def test_microbatches_leave_an_inherited_global_batch_of_chats_alone(chats, tmp_
     assert global_batch(f"{SMALL} train.global_batch_size=7", "schedule.microbatches=3") == 3
 
 
+def test_trunks_let_many_microbatches_share_and_fixed_ones_are_not_sliced(chats):
+    job = f"{chats} {PLAIN} model.hidden=256 train.global_batch_size=16 schedule.microbatches=8"
+    lending = planned(job)
+    apart = planned(f"{job} schedule.open_trunks=0")
+    assert lending.layout.schedule.lead.trunks == lending.layout.batching.open_trunks > 0
+    assert not lending.layout.batching.slices
+    distinct = lending.steps.distinct_tokens
+    assert lending.steps.computed_tokens < 1.1 * distinct < 0.85 * apart.steps.computed_tokens
+    assert lending.predicted.step_s < 0.85 * apart.predicted.step_s
+    assert lending.timeline().trunks
+
+
+def test_short_chats_that_share_nothing_get_no_trunks(tmp_path):
+    data = write_chats(tmp_path, count=400, prompt=0, most_turns=1)
+    assert not planned(f"{SMALL} {data} train.global_batch_size=32").layout.batching.open_trunks
+
+
+def test_one_long_chat_a_step_is_sliced(tmp_path):
+    data = write_chats(tmp_path, count=4, prompt=2000, most_turns=1)
+    job = f"{SMALL} {PLAIN} {data} model.hidden=256 train.global_batch_size=1"
+    sliced = planned(job)
+    assert sliced.layout.batching.slices and sliced.layout.schedule.microbatches >= 4
+    whole = planned(f"{job} schedule.microbatches=4")
+    assert sliced.predicted.step_s < 0.75 * whole.predicted.step_s
+
+
 def test_sharing_asks_for_few_microbatches_and_memory_for_many(chats):
-    job = f"{chats} {PLAIN} train.global_batch_size=16"
+    job = f"{chats} {PLAIN} train.global_batch_size=16 schedule.open_trunks=0"
     shared = planned(job)
     unshared = planned(f"{job} schedule.share_prefixes=false")
     assert shared.layout.schedule.microbatches < unshared.layout.schedule.microbatches
@@ -203,6 +242,9 @@ def test_the_plan_says_what_is_shared_and_what_cannot_be(chats):
     document, computed, trained = (int(count.replace(",", "")) for count in counts.groups())
     assert document > computed > trained > 0
     assert f"Sharing prefixes saves {1 - computed / document:.0%}"[:-2] in text
+    assert re.search(r"reads the keys of up to \d earlier ones?, and may end inside a doc", text)
+    assert "a longer document" not in text
+    text = shown(f"{chats} {PLAIN} train.micro_batch_tokens=256 schedule.open_trunks=0")
     assert "a longer document has one of its own" in text
     text = shown(f"{chats} {PLAIN} model.dropout=0.1")
     assert re.search(r"cannot share prefixes, because its dropout .* data\.turns=joined", text)
@@ -231,5 +273,4 @@ def test_a_limit_on_tokens_bounds_a_microbatch_of_rows():
     job = f"{SMALL} {PLAIN} mesh=single"
     assert planned(job).layout.micro_batch_size > 2
     assert planned(f"{job} train.micro_batch_tokens=700").layout.micro_batch_size == 2
-    with pytest.raises(InputError, match="Use train.micro_batch_tokens=256 or more"):
-        planned(f"{job} train.micro_batch_tokens=255")
+    assert len(planned(f"{job} train.micro_batch_tokens=255").layout.slices) == 2

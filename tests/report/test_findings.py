@@ -124,6 +124,16 @@ def test_too_few_microbatches():
     assert the_finding(Cluster(noise=0), FEW, "bubble").cost == pytest.approx(3 / 7, abs=1e-3)
 
 
+@pytest.mark.parametrize("given", ["train.micro_batch_size=1", "schedule.open_trunks=1"])
+def test_the_bubble_is_offered_slices_before_a_larger_batch(given):
+    job = "model=llama3_8b model.layers=16 hardware=h100 mesh.pp=4 mesh.dp=1 data.seq_len=8192"
+    overrides = f"{job} train.global_batch_size=1 schedule=1f1b memory=none {given}".split()
+    finding = the_finding(Cluster(noise=0), overrides, "bubble")
+    before, after = (planned([*overrides, *more])[2] for more in ((), finding.overrides))
+    assert len(after.layout.slices) > max(1, len(before.layout.slices))
+    assert after.layout.global_batch_size == 1
+
+
 def test_past_the_critical_batch_size_the_bubble_gets_another_schedule():
     finding = the_finding(Cluster(critical_batch_size=20.0), FEW, "bubble")
     assert "batch to 32 sequences, past the critical batch size of 20" in finding.message

@@ -45,7 +45,9 @@ def job(overrides=""):
 
 
 def test_drift_favours_no_microbatch_size(rounds):
-    found = profiler.measure(*job(), [1, 2], np.arange(16), torch.device("cpu"))
+    found = profiler.measure(
+        *job(), [1, 2], dict.fromkeys([1, 2], np.arange(16)), torch.device("cpu")
+    )
     small, large = (next(iter(found[size].units.values())).forward_s for size in (1, 2))
     assert large / small == pytest.approx(2, rel=0.02)
 
@@ -272,7 +274,9 @@ def test_ranks_that_share_a_gpu_are_planned_for_their_share(monkeypatch, cards, 
 def test_one_rank_times_its_part_of_any_mesh_and_of_4_bit_weights(overrides, monkeypatch):
     monkeypatch.setattr(profiler, "_MOST_ROUNDS", 2)
     config, model = job(overrides)
-    (found,) = profiler.measure(config, model, [1], np.arange(16), torch.device("cpu")).values()
+    (found,) = profiler.measure(
+        config, model, [1], {1: np.arange(16)}, torch.device("cpu")
+    ).values()
     layers = [found.units[unit.cost_key] for unit in model.units[1:-1]]
     assert all(min(astuple(cost)) > 0 for cost in layers)
 

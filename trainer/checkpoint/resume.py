@@ -106,13 +106,15 @@ def how_to_resume(config: Config) -> str | None:
 def pin_revision(config: Config) -> Config:
     """Fix a hub's model and data set to one commit each: the checkpoint's, if there is one.
 
-    The checkpoint also gives the token tables that LoRA trains, and the limit on a chat's length.
+    The checkpoint also gives the token tables that LoRA trains and the limit on a chat's length,
+    and a run that could have no trunks goes on without them.
     """
     model = config.model
     earlier_dataset = None
     tables_open = config.lora.rank and config.lora.also_train is None
     is_open = config.data.dataset or tables_open or (source_name(model) and not model.revision)
     is_open = is_open or config.data.max_len is None or config.lora.rank
+    is_open = is_open or config.schedule.open_trunks is None
     if is_open and config.run.dir and (origin := find_origin(config)):
         model = with_kept_config(model, origin.folders[0])
         earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
@@ -127,6 +129,9 @@ def pin_revision(config: Config) -> Config:
         goes_on = not origin.weights_only and earlier.data.seq_len == config.data.seq_len
         if goes_on and config.data.max_len is None:
             config = replace(config, data=replace(config.data, max_len=earlier.data.max_len))
+        is_alike = goes_on and earlier.train.micro_batch_tokens == config.train.micro_batch_tokens
+        if is_alike and (earlier.schedule.open_trunks, config.schedule.open_trunks) == (0, None):
+            config = replace(config, schedule=replace(config.schedule, open_trunks=0))
         earlier_dataset = None if origin.weights_only else earlier.data.dataset
     if config.data.dataset:
         from trainer.data.sources import splits

@@ -10,6 +10,7 @@ from typing import Any
 from trainer.config.fields import Affects, key
 
 MAX_MICROBATCHES = 65_536
+MAX_OPEN_TRUNKS = 1023
 MAX_RANKS = 2**20
 OUTPUTS = Path("outputs")  # holds the folder of a run without run.dir
 
@@ -97,6 +98,9 @@ class ScheduleConfig:
     chunks: int | None = key(None, PLAN, most=1024, chosen_for="schedule.kind")
     balance: bool = key(True, RESULT)
     share_prefixes: bool = key(True, PLAN)
+    open_trunks: int | None = key(
+        None, PLAN, zero=True, most=MAX_OPEN_TRUNKS, chosen_for="train.micro_batch_tokens"
+    )
 
 
 @dataclass(frozen=True)

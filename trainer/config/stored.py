@@ -75,6 +75,7 @@ def with_new_keys(values: Values) -> Values:
     preset = shipped_hardware(str(values.get("hardware.kind")))
     added = {f"hardware.{name}": value for name, value in preset.items()}
     added["data.max_len"] = values.get("data.seq_len")  # up to 0.2.0 that was a chat's limit
+    added["schedule.open_trunks"] = 0  # nor was anything sliced
     return added | values
 
 

@@ -32,6 +32,11 @@ def _best(*remedies: Remedy | None) -> Remedy | None:
     return max(useful, key=lambda remedy: remedy.gain, default=None)
 
 
+def _is_sliced(plan: Plan) -> bool:
+    layout = plan.layout
+    return bool(layout.slices or (layout.batching and layout.batching.slices))
+
+
 def _fullness(plan: Plan) -> float:
     return max(stage.memory_gib / stage.budget_gib for stage in plan.stages)
 
@@ -69,10 +74,12 @@ class Adviser:
 
     def on_documents(self, dealing_gain: float) -> Advice:
         if self.plan.steps:
+            if self.evidence.model.can_lend and not _is_sliced(self.plan):
+                keys = "schedule.microbatches, train.micro_batch_size or schedule.open_trunks"
+                return Advice(None, f"Slices can even them out, unless {keys} is given.")
             return Advice(
                 None,
-                "A document stays in one microbatch, so a larger train.global_batch_size or a "
-                "shorter data.max_len would even them out.",
+                "A larger train.global_batch_size or a shorter data.max_len would even them out.",
             )
         if remedy := _best(Remedy(self.plan, ("schedule.balance=true",), dealing_gain)):
             return Advice(remedy)
@@ -85,11 +92,10 @@ class Adviser:
         attempt = self.remedies.attempt
         # Idle time stays the same as microbatches are added. This many make it a sixth of the span.
         times = 2 ** max(1, math.ceil(math.log2(5 * ideal_idle / (1 - ideal_idle))))
-        parts = max(n for n in self.remedies.splits if n <= times)
-        smaller = Change(schedule="auto", split=parts)
-        same_batch = _best(
-            attempt(Change(schedule="auto")), attempt(smaller) if parts > 1 else None
-        )
+        whole = [n for n in self.remedies.splits if n <= times]
+        sliced = [n for n in self.remedies.slicing_splits if n <= 2 * times]
+        parts = {1, whole[-1], *sliced[-2:]}
+        same_batch = _best(*(attempt(Change(schedule="auto", split=n)) for n in sorted(parts)))
         batch = layout.global_batch_size * times
         if critical and batch > critical:
             return Advice(
@@ -99,6 +105,11 @@ class Adviser:
             )
         larger = _best(attempt(Change(growth=times)))
         if larger and not (same_batch and same_batch.gain >= 0.75 * larger.gain):
+            if same_batch and _is_sliced(same_batch.plan):
+                more = f"{larger.gain:.0%} per sequence"
+                return Advice(
+                    same_batch, f"A batch of {batch} sequences would instead save {more}."
+                )
             note = f"More microbatches make the batch {batch} sequences; the gain is per sequence."
             return Advice(larger, note)
         return Advice(
@@ -132,11 +143,8 @@ class Adviser:
             Change(schedule="1f1b"),
         ]
         splits = self.remedies.splits[1:]
-        changes += [
-            Change(split=k, memory=mode)
-            for k in splits[:1] + splits[-1:]
-            for mode in (None, "recompute")
-        ]
+        splits = splits[:1] + splits[-1:] + self.remedies.slicing_splits[:2][-1:]
+        changes += [Change(split=k, memory=mode) for k in splits for mode in (None, "recompute")]
         roomy = [
             remedy
             for remedy in map(self.remedies.attempt, changes)

@@ -227,5 +227,7 @@ class Evidence:
     def measured(self) -> Measured:
         healthy_s = self._healthy_s / self._presumed[self.placement, None]
         slowness = tuple((self.rated * self.slowness * self._presumed).tolist())
-        size = self.plan.layout.micro_batch_size
-        return Measured(attribute(self.model, self.plan, healthy_s), slowness, size, self.mesh.tp)
+        layout = self.plan.layout
+        units = attribute(self.model, self.plan, healthy_s)
+        lends = bool(layout.schedule.lead.trunks)
+        return Measured(units, slowness, layout.mean_microbatch_size, self.mesh.tp, lends)

@@ -9,9 +9,13 @@ from trainer.diagnosis.evidence import Evidence
 from trainer.errors import InputError
 from trainer.planning.costs.table import UnitCost
 from trainer.planning.costs.workload import Workload
-from trainer.planning.plan import Plan
+from trainer.planning.plan import Layout, Plan
 from trainer.planning.planner import replan, with_batch
-from trainer.planning.search.options import batch_overrides, divisors
+from trainer.planning.search.options import batch_overrides, divisors, row_overrides
+from trainer.planning.steps.batching import least_slice
+from trainer.planning.steps.slices import slice_lengths
+
+_SLICES = (2, 4, 8, 16)
 
 
 class Change(NamedTuple):
@@ -57,10 +61,22 @@ class Remedies:
 
     @property
     def splits(self) -> list[int]:
-        """The numbers of parts that a microbatch can be split into, from 1 up."""
-        if steps := self._plan.steps:  # a document stays whole
+        """The numbers of parts that a microbatch can be split into, from 1 up, with no document
+        sliced that was whole."""
+        if steps := self._plan.steps:
             return [2**n for n in range(max(1, int(steps.typical.documents)).bit_length())]
         return divisors(self._plan.layout.micro_batch_size)
+
+    @property
+    def slicing_splits(self) -> list[int]:
+        """The further numbers that slices allow."""
+        config = self._config
+        steps = self._plan.steps
+        if not self._evidence.model.can_lend:
+            return []
+        tokens = self._plan.layout.mean_microbatch_size * config.data.seq_len
+        most = (steps.typical.tokens if steps else tokens) / least_slice(config)
+        return [parts for n in _SLICES if (parts := n * self.splits[-1]) <= most]
 
     @cached_property
     def _baseline(self) -> Plan | None:
@@ -70,19 +86,21 @@ class Remedies:
         config = self._config
         layout = self._plan.layout
         model = self._evidence.model
-        schedule = replace(
-            config.schedule,
-            kind=change.schedule or layout.schedule.name,
-            microbatches=layout.schedule.microbatches * change.split * change.growth,
-            chunks=None if change.schedule else layout.schedule.chunks,
-        )
         like = self._plan
         units = self._evidence.measured.units
         size = None
+        count = layout.schedule.microbatches * change.split * change.growth
         if not layout.batching:  # the planner carries the times of examples to a new size itself
-            size = layout.micro_batch_size // change.split
-            like = replace(like, layout=replace(layout, micro_batch_size=size))
-            units = self._units(size)
+            like = replace(like, layout=self._split_rows(change.split))
+            units = self._units(like)
+            size = like.layout.micro_batch_size
+            count //= max(1, len(like.layout.slices))
+        schedule = replace(
+            config.schedule,
+            kind=change.schedule or layout.schedule.name,
+            microbatches=count,
+            chunks=None if change.schedule else layout.schedule.chunks,
+        )
         partition = PartitionConfig("manual", list(self._plan.cuts))
         recut = change.recut or change.schedule or (self.searched and change.resizes)
         # During a ramp, the changed layout must also fit the full batch that comes after it.
@@ -109,15 +127,23 @@ class Remedies:
         except InputError:
             return None
 
-    def _units(self, size: int) -> tuple[UnitCost, ...]:
+    def _split_rows(self, parts: int) -> Layout:
+        """Return the run's layout with its microbatches of rows in so many parts."""
+        layout = self._plan.layout
+        size = layout.mean_microbatch_size / parts
+        if size >= 1 or parts == 1:
+            return replace(layout, micro_batch_size=layout.micro_batch_size // parts)
+        slices = slice_lengths(self._config, self._evidence.model, layout.mesh, round(1 / size))
+        return replace(layout, micro_batch_size=1, slices=slices)
+
+    def _units(self, like: Plan) -> tuple[UnitCost, ...]:
         """The measured times, carried to another microbatch size by the hardware's rates."""
         measured = self._evidence.measured
-        model = self._evidence.model
-        mesh = self._evidence.mesh
-        if size == measured.micro_batch_size:
+        if like.layout.mean_microbatch_size == measured.micro_batch_size:
             return measured.units
         new, old = (
-            Workload(self._config, model, mesh, n).units for n in (size, measured.micro_batch_size)
+            Workload.of_data(self._config, self._evidence.model, like.layout.mesh, size).units
+            for size in (like.layout.mean_microbatch_size, measured.micro_batch_size)
         )
         return tuple(
             UnitCost(*(time * a / b if b else time for time, a, b in zip(*times, strict=True)))
@@ -134,7 +160,7 @@ class Remedies:
         kept: list[str] = []
         if change.latency_ms:
             changed.append(f"hardware.p2p_latency_ms={change.latency_ms:g}")
-        if change.resizes or not config.train.micro_batch_size:
+        if change.resizes or layout.schedule.lead.trunks or not config.train.micro_batch_size:
             (changed if change.resizes else kept).extend(self._batch_overrides(change, plan))
         name = layout.schedule.name
         chunks = layout.schedule.chunks
@@ -160,10 +186,10 @@ class Remedies:
         total *= change.growth
         if layout.batching:
             full = with_batch(config, self._evidence.model, plan, total)
-            return batch_overrides(config, full.layout)
+            return batch_overrides(config, self._evidence.model, full.layout)
         size = layout.micro_batch_size
         return (
             f"schedule.microbatches={total // (size * layout.mesh.dp)}",
-            f"train.micro_batch_size={size}",
+            *row_overrides(size, layout.slices),
             f"train.global_batch_size={total}",
         )

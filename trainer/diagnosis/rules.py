@@ -14,11 +14,11 @@ from trainer.console.wording import memory, seconds
 from trainer.diagnosis.advice import CLEARLY_SLOW, NEAR_LIMIT, UNEVEN, Advice, Adviser
 from trainer.diagnosis.evidence import Evidence, steady_excess
 from trainer.diagnosis.overrun import against_plan, most_grown
-from trainer.diagnosis.sample import link
+from trainer.diagnosis.sample import Sample, link
 from trainer.diagnosis.uneven import imbalance
 from trainer.planning.costs.documents import uneven_span_s
 from trainer.planning.hardware import GIB, with_rates
-from trainer.planning.steps.uneven import mean_span_s
+from trainer.planning.steps.uneven import by_pass, mean_span_s
 
 # Shares of the step, below which a run counts as healthy.
 _LEAST_COST = 0.03
@@ -170,28 +170,27 @@ class Rules:
         evidence = self.evidence
         if not evidence.samples[-1].microbatch_costs.size:
             return 0.0
-        steps = [sample.microbatch_costs for sample in evidence.samples[-_SIMULATED_STEPS:]]
+        steps = evidence.samples[-_SIMULATED_STEPS:]
         stretch = self._examples_stretch(steps) if self.plan.steps else self._rows_stretch(steps)
         measured_s = float(np.median(evidence.replica_spans_s.max(axis=1)))
         return max(0.0, 1 - 1 / stretch) * measured_s / evidence.step_s
 
-    def _rows_stretch(self, steps: Sequence[np.ndarray]) -> float:
+    def _rows_stretch(self, steps: Sequence[Sample]) -> float:
         span_s = partial(uneven_span_s, self.evidence.graph, self.plan)
         spans_s = []
-        for costs in steps:
+        for costs in (step.microbatch_costs for step in steps):
             suspects = {costs.sum(axis=1).argmax(), costs.max(axis=1).argmax()}
             spans_s.append(max(span_s(costs[replica].tolist()) for replica in suspects))
         return fmean(spans_s) / span_s([1.0] * self.plan.layout.schedule.microbatches)
 
-    def _examples_stretch(self, steps: Sequence[np.ndarray]) -> float:
+    def _examples_stretch(self, steps: Sequence[Sample]) -> float:
         """All three passes follow a microbatch's size. The median forgives a very long document."""
         times_s = np.array(self.plan.chunk_costs)
         span_s = partial(
             mean_span_s, self.evidence.graph, times_s, times_s[..., None], self.plan.transfer_s
         )
-        return median(
-            span_s([costs[None]]) / span_s([np.ones_like(costs)[None]]) for costs in steps
-        )
+        costs = (by_pass(step.microbatch_costs[None], step.parents) for step in steps)
+        return median(span_s([own]) / span_s([np.ones_like(own)]) for own in costs)
 
     def _uneven_microbatches(self) -> Iterator[Symptom]:
         least = _LEAST_UNEVEN_EXAMPLES if self.plan.steps else _LEAST_WAIT
@@ -264,6 +263,8 @@ class Rules:
             count = f"schedule.microbatches={schedule.microbatches}"
             if self.plan.steps:
                 count = f"A typical step's number of microbatches, {schedule.microbatches},"
+            elif self.plan.layout.slices:
+                count = f"A step's number of slices, {schedule.microbatches},"
             cause = f"{count} is too few to keep {self.mesh.pp} stages busy under {schedule.name}."
             advise = partial(self.adviser.on_bubble, self.ideal_idle, self.critical_batch_size)
             yield Symptom("bubble", cause, cost, advise)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
 from operator import attrgetter
 from statistics import fmean, median
 from typing import NamedTuple
@@ -35,6 +36,7 @@ class Sample(NamedTuple):
     delays_s: dict[StagePair, float]
     microbatch_costs: np.ndarray  # by replica and microbatch, over their mean; may be empty
     expert_imbalance: np.ndarray  # by stage
+    parents: Sequence[Sequence[int]] = ()  # by replica and microbatch; may be empty
 
     @property
     def step_s(self) -> float:
@@ -61,7 +63,8 @@ class Sample(NamedTuple):
         # A small transfer may be all latency, so only a large one is scaled.
         growth = max(1.0, load.growth[0])
         delays_s = {pair: delay / growth for pair, delay in _delays_s(record.timeline).items()}
-        return cls(work_s, times, delays_s, costs, experts)
+        parents = [each.parents for each in record.loads if each.parents]
+        return cls(work_s, times, delays_s, costs, experts, parents)
 
 
 def _scale_to_plan(times: np.ndarray, layout: Layout, load: StepLoad) -> None:

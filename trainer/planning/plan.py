@@ -57,8 +57,8 @@ class Layout:
     @property
     def mean_microbatch_size(self) -> float:
         """The sequences in a microbatch of a typical step."""
-        if not (self.batching or self.slices):
-            return self.micro_batch_size
+        if not self.batching:
+            return 1 / len(self.slices) if self.slices else self.micro_batch_size
         return self.global_batch_size / (self.mesh.dp * self.schedule.microbatches)
 
     @property

@@ -20,7 +20,7 @@ from trainer.planning.bill import with_bill
 from trainer.planning.costs.measured import from_run
 from trainer.planning.costs.rates import value_bytes
 from trainer.planning.costs.table import Profile, UnitCost
-from trainer.planning.costs.workload import Workload, sampled_steps
+from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import host_memory_gib, is_present, resolve_hardware
 from trainer.planning.memory.hosts import check_offload
 from trainer.planning.plan import Alternative, Plan
@@ -35,7 +35,7 @@ from trainer.planning.remedy import (
 )
 from trainer.planning.search import explain
 from trainer.planning.search.assemble import assemble
-from trainer.planning.search.joint import estimate_s, fits, search
+from trainer.planning.search.joint import LEAST_LENDING_GAIN, by_lending, estimate_s, fits, search
 from trainer.planning.search.meshes import (
     analytic_workloads,
     check_layout,
@@ -49,6 +49,7 @@ from trainer.planning.steps.sample import sample_of
 from trainer.planning.steps.sample import with_batch_settled as with_batch_settled
 
 _PROFILED_SIZES = 4
+_CLOSE = 1.2  # estimates within this factor do not tell whether trunks pay
 _AFTER_RUNNING_OUT = 0.8  # of the memory that was predicted for the stage
 
 # `plan` asks for the ranking twice: to choose the mesh, and to show the others.
@@ -146,29 +147,50 @@ def needs_profile(config: Config) -> bool:
 def micro_batch_sizes(config: Config, model: ModelSpec) -> list[float]:
     """Return the few microbatch sizes that are worth profiling."""
     workloads = analytic_workloads(resolve_hardware(config), model, Mesh.of(config.mesh))
-    fitting = [workloads[0], *takewhile(fits, workloads[1:])]
-    hopeful = sorted(fitting, key=lambda work: estimate_s([work]))[:_PROFILED_SIZES]
-    return sorted(work.size for work in hopeful)
+    fitting = [list(takewhile(fits, group)) for group in by_lending(workloads)]
+    groups = [group for group in fitting if group] or [by_lending(workloads)[-1][:1]]
+    if len(groups) == 2:
+        ratio = estimate_s(groups[1]) / estimate_s(groups[0])
+        # Estimates leave out how uneven the microbatches of examples are, which slices mend.
+        if ratio * LEAST_LENDING_GAIN > (_CLOSE if workloads[0].steps else 1):
+            del groups[1]
+        elif ratio * _CLOSE < 1:
+            del groups[0]
+    hopeful = (sorted(group, key=lambda work: estimate_s([work])) for group in groups)
+    return sorted({work.size for group in hopeful for work in group[:_PROFILED_SIZES]})
 
 
 def _workloads(config: Config, model: ModelSpec, profiles: dict[float, Profile]) -> list[Workload]:
     mesh = Mesh.of(config.mesh)
-    sizes = batch_shapes(config, model, mesh)
+    sizes = [
+        (n, lends) for lends in (False, True) for n in batch_shapes(config, model, mesh, lends)
+    ]
     if config.partition.from_run:
-        run = from_run(config, model)
-        size = min(sizes, key=lambda size: abs(math.log(size / run.micro_batch_size)))
-        steps = sampled_steps(config, model, mesh, size)
-        scale = size / run.micro_batch_size if model.backend.computes else 1.0
-        if steps:  # the limit on tokens may give a typical step more microbatches than were asked
-            scale *= steps.batching.microbatches / steps.sizes.microbatches
-        units = [UnitCost(*(scale * time for time in astuple(unit))) for unit in run.units]
-        return [
-            Workload(config, model, mesh, size, units=units, slowness=run.slowness, steps=steps)
-        ]
+        return [_as_measured(config, model, mesh, sizes)]
     profiled = [
-        Workload.of_data(config, model, mesh, n, profiles[n]) for n in sizes if n in profiles
+        Workload.of_data(config, model, mesh, size, profiles[size], lends)
+        for size, lends in sizes
+        if size in profiles
     ]
     return profiled or analytic_workloads(config, model, mesh)
+
+
+def _as_measured(
+    config: Config, model: ModelSpec, mesh: Mesh, sizes: list[tuple[float, bool]]
+) -> Workload:
+    """The workload that is most like that of `partition.from_run`, with its times."""
+    run = from_run(config, model)
+
+    def distance(open_size: tuple[float, bool]) -> tuple[bool, float]:
+        return open_size[1] != run.lends, abs(math.log(open_size[0] / run.micro_batch_size))
+
+    size, lends = min(sizes, key=distance)
+    like = Workload.of_data(config, model, mesh, size, lends=lends)
+    scale = size / run.micro_batch_size if model.backend.computes else 1.0
+    if steps := like.steps:  # the limit may give a typical step more microbatches than were asked
+        scale *= steps.batching.microbatches / steps.sizes.microbatches
+    units = [UnitCost(*(scale * time for time in astuple(unit))) for unit in run.units]
+    return Workload(config, model, mesh, size, None, units, run.slowness, steps, like.slices)
 
 
 @collection_paused()

@@ -52,10 +52,12 @@ def _candidate(plan: Plan, trial: Trial) -> Candidate:
     for stage, chunks, live in zip(plan.stages, trial.chunks, trial.live, strict=True):
         units = [layout.units(chunk) for chunk in chunks]
         stashes = tuple(work.stashes.chosen(own, layout.recompute) for own in units)
-        held = work.state.held([(own.start, own.stop) for own in units])
+        spans = [(own.start, own.stop) for own in units]
+        held = work.state.held(spans)
         state = work.state.device_bytes(held)
         costs = tuple(ChunkCost(*(scale * s for s in plan.chunk_costs[chunk])) for chunk in chunks)
-        peak = sum(state) + max(live.peak(stashes), work.state.update_bytes(held))
+        activations = live.peak(stashes) + work.lent_gradient_bytes(spans)
+        peak = sum(state) + max(activations, work.state.update_bytes(held))
         work_s = scale * stage.work_s
         loads.append(
             StageLoad(stashes, costs, work_s, state, peak, stage.reduce_s, stage.optimizer_s)

@@ -133,10 +133,12 @@ def _loosenings(config: Config, model: ModelSpec, mesh: Mesh) -> list[Overrides]
         found.append({"memory.zero": 1})
     if config.memory.kind != "auto":
         found.append({"memory.kind": "auto"})
-    if has_examples(config, model):
-        found += [_open_batching(config)] if schedule.microbatches else []
-    elif (train.micro_batch_size or 1) > 1:
+    has_rows = not has_examples(config, model)
+    if has_rows and (train.micro_batch_size or 1) > 1:
         found.append(_smallest_microbatches(config, mesh.dp))
+    is_given = schedule.microbatches or train.micro_batch_tokens or schedule.open_trunks is not None
+    if is_given if model.can_lend else schedule.microbatches and not has_rows:
+        found.append(_open_batching(config))
     if config.partition.kind in ("uniform", "manual"):
         found.append(
             {"partition.kind": "profile"} | _unset("partition.cuts", config.partition.cuts)
@@ -151,12 +153,13 @@ def _unset(key: str, value: object) -> Overrides:
 
 
 def _open_batching(config: Config) -> Overrides:
-    """A fixed number of microbatches must have room for the largest step."""
+    """A fixed number of microbatches must have room for the largest step, and is not sliced."""
     train = config.train
     return (
         {"schedule.microbatches": None}
         | _unset("train.micro_batch_size", train.micro_batch_size)
         | _unset("train.micro_batch_tokens", train.micro_batch_tokens)
+        | _unset("schedule.open_trunks", config.schedule.open_trunks)
         | {"train.global_batch_size": train.global_batch_size}
     )
 
@@ -196,7 +199,7 @@ def _changes(config: Config, model: ModelSpec, mesh: Mesh) -> Iterator[Overrides
                 change["mesh.sequence_parallel"] = not (
                     has_rows and config.data.seq_len % (tp * cp)
                 )
-            if dp != mesh.dp and has_rows and config.train.micro_batch_size:
+            if dp != mesh.dp and has_rows and config.train.micro_batch_size and not model.can_lend:
                 change |= {"train.global_batch_size": total} | _smallest_microbatches(config, dp)
             with suppress(InputError):
                 # The estimate is quick, and spares the search the meshes that are far too small.

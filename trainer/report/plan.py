@@ -87,6 +87,9 @@ def _heading(plan: Plan, model: ModelSpec) -> Iterator[str]:
     )
     chunks = f" with {schedule.chunks} chunks per stage" * (schedule.chunks > 1)
     each = f"about {plan.steps.typical.tokens:,} tokens" if plan.steps else layout.micro_batch_size
+    if slices := layout.slices:
+        lengths = " to ".join(dict.fromkeys(f"{n:,}" for n in (slices[0], slices[-1])))
+        each = f"{lengths} tokens ({len(slices)} slices a sequence)"
     yield (
         f"{schedule.name}{chunks}, {schedule.microbatches} microbatch"
         f"{'es' * (schedule.microbatches > 1)} of {each}, "
@@ -112,16 +115,19 @@ def _examples(plan: Plan, brief: bool) -> Iterator[str]:
         )
     elif possible > _WORTH_SAYING and not batching.share_prefixes:
         yield f"No prefix is shared, although {wording.percent(possible)} of the tokens repeat one."
+    if trunks := batching.open_trunks:
+        sliced = ", and may end inside a document" * batching.slices
+        earlier = f"{trunks} earlier one{'s' * (trunks > 1)}"
+        yield f"A microbatch reads the keys of up to {earlier}{sliced}."
     if brief:
         return
     limit = f"A microbatch holds at most {batching.max_tokens:,} tokens"
-    if steps.indivisible > batching.max_tokens:
+    bounds = Steps(batching, steps, plan.layout.mesh.dp)
+    if (longest := bounds.indivisible) > batching.max_tokens:
         what = "example" if batching.whole_examples else "document"
-        limit += (
-            f", but a longer {what} has one of its own, of up to {steps.indivisible:,}, "
-            "and the memory is planned for that"
-        )
-    may_grow = Steps(batching, steps, plan.layout.mesh.dp).most_microbatches > batching.microbatches
+        what += " has slices" if longest < steps.indivisible else " has one of its own,"
+        limit += f", but a longer {what} of up to {longest:,}, and the memory is planned for that"
+    may_grow = bounds.most_microbatches > batching.microbatches
     yield f"{limit}.{' A step that does not fit gets more microbatches.' * may_grow}"
 
 

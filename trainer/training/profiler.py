@@ -34,8 +34,8 @@ _FEWEST_ROUNDS = 2
 _MOST_ROUNDS = 24
 _ENOUGH_S = 1.0
 
-# The positions of a typical row, or for examples a typical microbatch at each size.
-Contents = np.ndarray | dict[float, TokenTree]
+# For each size: the positions of a typical row, or a typical microbatch of examples or of a slice.
+Contents = dict[float, np.ndarray | TokenTree]
 
 
 class _StandIn(Loss):
@@ -147,13 +147,14 @@ def _batch(model: ModelSpec, size: float, contents: Contents, device: torch.devi
     """The tokens are random, so that a mixture's routing is even."""
     rng = np.random.default_rng(0)
     vocab = model.vocab or 2
-    if isinstance(contents, dict):
-        tokens = rng.integers(vocab, size=len(contents[size]))
-        tree = replace(contents[size], tokens=tokens, next_tokens=tokens)
+    own = contents[size]
+    if isinstance(own, TokenTree):
+        tokens = rng.integers(vocab, size=len(own))
+        tree = replace(own, tokens=tokens, next_tokens=tokens)
         return tree_batch(tree, device, dropout_seed=(0, 0))
     rows = round(size)
-    tokens = rng.integers(vocab, size=(rows, len(contents)))
-    sequences = Sequences(tokens, tokens, np.tile(contents, (rows, 1)))
+    tokens = rng.integers(vocab, size=(rows, len(own)))
+    sequences = Sequences(tokens, tokens, np.tile(own, (rows, 1)))
     return microbatches(sequences, rows, device, dropout_seed=(0, 0))[0]
 
 

@@ -20,6 +20,9 @@ from trainer.checkpoint.collective_io import on_all, on_first
 from trainer.config.cache import cache_dir
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
+from trainer.data.sequences import Sequences
+from trainer.data.tree.microbatch import TokenTree
+from trainer.data.tree.rows import row_slices
 from trainer.engine.devices import require_precision, usable_gpu
 from trainer.engine.kernels import attention_kernel, package_versions
 from trainer.engine.startup import tune_process
@@ -29,7 +32,7 @@ from trainer.nn.batch import seed_of
 from trainer.parallel.world import World
 from trainer.planning.costs.documents import first_rows, visible_pairs
 from trainer.planning.costs.table import Profile, UnitCost
-from trainer.planning.costs.workload import sampled_steps
+from trainer.planning.costs.workload import profiled_steps, row_slices_at
 from trainer.planning.hardware import GIB, budget_bytes, resolve_hardware
 from trainer.planning.planner import micro_batch_sizes
 from trainer.runs.files import write_text
@@ -140,9 +143,20 @@ def _with_kernels(device: Device, config: Config, model: ModelSpec, place: torch
 def _task(config: Config, model: ModelSpec) -> _Task:
     keys = [unit.cost_key for unit in model.units]
     sizes = micro_batch_sizes(config, model)
-    at = partial(sampled_steps, resolve_hardware(config), model, Mesh.of(config.mesh))
-    trees = {size: steps.profiled_tree() for size in sizes if (steps := at(size))}
-    return _Task(sizes, trees or typical_positions(config, model), keys)
+    config = resolve_hardware(config)
+    return _Task(sizes, {size: _contents(config, model, size) for size in sizes}, keys)
+
+
+def _contents(config: Config, model: ModelSpec, size: float) -> np.ndarray | TokenTree:
+    mesh = Mesh.of(config.mesh)
+    if steps := profiled_steps(config, model, mesh, size):
+        return steps.profiled_tree()
+    positions = typical_positions(config, model)
+    if slices := row_slices_at(config, model, mesh, size):
+        tokens = np.ones_like(positions)[None]
+        row = Sequences(tokens, tokens, positions[None])
+        return row_slices(row, slices.lengths, [0])[slices.profiled]
+    return positions
 
 
 def typical_positions(config: Config, model: ModelSpec) -> np.ndarray:
@@ -277,9 +291,8 @@ def _cache_path(config: Config, model: ModelSpec, task: _Task, device: Device, s
 
 def _shape(contents: profiler.Contents, size: float) -> list[object]:
     """All of a profiled microbatch that its times depend on."""
-    if not isinstance(contents, dict):
-        return list(np.flatnonzero(contents == 0).tolist())
-    tree = contents[size]
+    if isinstance(tree := contents[size], np.ndarray):
+        return list(np.flatnonzero(tree == 0).tolist())
     return [len(tree), tree.edges.tolist(), tree.depths.tolist(), tree.spans.tolist()]
 
 

@@ -84,8 +84,10 @@ class AttentionBlock(ResidualBlock):
         """
         head = batch.tokens * self.head_dim * batch.value_bytes
         heads = self.heads // batch.tp
-        is_one_call = batch.tree and not self.stream.fused
-        scores = heads * batch.tokens * (batch.tokens * batch.cp if is_one_call else batch.seq_len)
+        seen = batch.seq_len
+        if batch.tree and not self.stream.fused:  # one call, for all its tokens and their past
+            seen = batch.tokens * batch.cp + round(batch.tree.past)
+        scores = heads * batch.tokens * seen
         return head * heads, head * max(batch.cp, self.kv_heads // batch.tp), scores
 
     def flops(self, seq_len: int) -> float:
@@ -122,6 +124,9 @@ class AttentionBlock(ResidualBlock):
         yield from elementwise(stored, 2 + dropout, 3 + dropout, selective=True)
         yield from elementwise(queries, 2, 6)  # heads are laid out for the products, and back
 
+    def lent_bytes(self, batch: Microbatch) -> float:
+        return 2 * self._sizes(batch)[1]
+
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         queries, keys, scores = self._sizes(batch)
         wide = queries + 2 * keys
@@ -136,7 +141,8 @@ class AttentionBlock(ResidualBlock):
         if fused:
             workspace += path_workspace(batch, queries, keys, self.head_dim, self.window)
         elif batch.tree:
-            workspace += _UNFUSED_MASK_BYTES * batch.tree.tokens**2
+            workspace += _UNFUSED_MASK_BYTES * batch.tree.tokens**2 * (1 + batch.past_share)
+            stash += 2 * keys * batch.past_share  # they are joined with its own
         if not fused:  # dropout would also keep the scores' mask and their dropped copy
             size = batch.value_bytes
             stored = scores * (2 * size + 1 if self.score_dropout else size)

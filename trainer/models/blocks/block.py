@@ -21,6 +21,7 @@ class TreeSize(NamedTuple):
     documents: float
     document_tokens: float  # which are the keys of all their paths
     longest: int  # of the documents
+    past: float = 0.0  # the tokens of earlier microbatches that it reads
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class Microbatch:
     def targets(self) -> int:
         """The tokens whose logits that group computes."""
         return math.ceil(self.tree.targets / self.cp) if self.tree else self.tokens
+
+    @property
+    def past_share(self) -> float:
+        """How many earlier tokens it reads for each of its own. It is 0 without trunks."""
+        return self.tree.past / self.tree.tokens if self.tree else 0.0
 
     def holding(self, tree: TreeSize) -> "Microbatch":
         """Return the microbatch of a tree, on the same ranks."""
@@ -137,6 +143,10 @@ class Block:
 
     def replayed_bytes(self, batch: Microbatch) -> float:
         """What the block keeps beside its input when it is recomputed."""
+        return 0.0
+
+    def lent_bytes(self, batch: Microbatch) -> float:
+        """What a trunk keeps for its descendants, such as keys and values."""
         return 0.0
 
     @property

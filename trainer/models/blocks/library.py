@@ -159,6 +159,9 @@ class LibraryBlock(Block):
         orders = 3 + 2 * routing_room(batch.ep) * (batch.ep > 1)
         return 8 * orders * batch.tokens * sum(each.per_token for each in self.routed)
 
+    def lent_bytes(self, batch: Microbatch) -> float:
+        return sum(2 * each.sizes(batch)[1] for each in self.attended)
+
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         stash, pending, workspace = (size * batch.sequences for size in self.held)
         if tree := batch.tree:  # a call may be longer than a row

@@ -38,19 +38,22 @@ def path_workspace(
     if not (tree := batch.tree):
         return 0.0
     joined = queries  # the results of several calls
-    if (gathered := min(GATHERED_KEYS_PER_TOKEN, _keys_per_token(tree, window))) == 1:
+    past = batch.past_share
+    if (gathered := min(GATHERED_KEYS_PER_TOKEN + past, _keys_per_token(tree, window))) == 1:
         return joined
+    to_fp32 = 4 / batch.value_bytes
+    borrowed = 2 * (1 + to_fp32) * past * keys  # joined with its own, and their gradients in fp32
     if batch.cuda and batch.value_bytes == 2 and head_dim in FLASH_HEAD_SIZES:
         # The kernel's backward gives a key's gradient for each query head, and then sums them.
         expanded = 2 * gathered * queries * (keys < queries)
         summing = 5 * keys + _INDEX_BYTES * gathered * tree.tokens
-        return joined + 4 * gathered * keys + max(2 * keys + expanded, summing)
-    to_fp32 = 4 / batch.value_bytes
-    mask = (
-        _MASK_BYTES
-        * tree.tokens
-        * min(tree.tokens, MASKED_QUERIES["cuda" if batch.cuda else "cpu"])
-    )
+        is_one_path = tree.documents <= 1 and not window  # which is gathered without a copy
+        held = 4 * gathered * keys + borrowed * (not is_one_path)
+        return joined + held + max(2 * keys + expanded, summing)
+    masked = min(tree.tokens, MASKED_QUERIES["cuda" if batch.cuda else "cpu"])
+    mask = _MASK_BYTES * (tree.tokens + tree.past) * masked
     if batch.cuda:
-        return joined + mask + 6 * to_fp32 * queries
-    return joined + mask * bool(window) + (1 + to_fp32) * (queries + 2 * keys)
+        return joined + mask + 6 * to_fp32 * queries * (1 + past) + borrowed
+    if not window and batch.value_bytes == 4:  # the past is read in place, and nothing is cast
+        borrowed /= 2
+    return joined + mask * bool(window) + (1 + to_fp32) * (queries + 2 * keys) + borrowed

@@ -26,8 +26,9 @@ _SHAPE_KEYS = ("family", "heads", "kv_heads", "head_dim", "mlp", "attention", "s
 class Measured:
     units: tuple[UnitCost, ...]  # on a healthy device, without recomputation or tp collectives
     slowness: tuple[float, ...]  # of each stage's slowest device; empty where it is not known
-    micro_batch_size: float  # for examples, the mean
+    micro_batch_size: float  # for examples and slices, the mean
     tp: int
+    lends: bool = False  # whether the run had trunks
 
     def to_json(self, config: Config, model: ModelSpec, layout: Layout) -> Json:
         return {
@@ -36,6 +37,7 @@ class Measured:
             "micro_batch_size": layout.mean_microbatch_size
             if layout.batching
             else self.micro_batch_size,
+            **({"lends": True} if self.lends else {}),
             "slowness": list(self.slowness),
             "units_s": [[float(f"{time:.6g}") for time in u.to_json()] for u in self.units],
         }
@@ -95,7 +97,7 @@ def from_run(config: Config, model: ModelSpec) -> Measured:
         same_mesh = ours.pp in (None, mesh["pp"]) and ours.dp in (None, mesh["dp"])
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{key}: its measured times are damaged. Name another run.") from None
-    return Measured(units, slowness if same_mesh else (), size, mesh["tp"])
+    return Measured(units, slowness if same_mesh else (), size, mesh["tp"], "lends" in record)
 
 
 def _positive(value: float) -> float:

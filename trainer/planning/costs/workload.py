@@ -1,14 +1,15 @@
 """One model on one mesh at one microbatch size: what any run of its units costs and holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import accumulate
 
 import numpy as np
 
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
-from trainer.models.blocks.block import Microbatch
+from trainer.models.blocks.block import Microbatch, TreeSize
 from trainer.models.units import ModelSpec, Recompute
 from trainer.planning.costs.analytic import analytic_profile, rescaled
 from trainer.planning.costs.collectives import Collectives, collectives
@@ -18,15 +19,17 @@ from trainer.planning.costs.rates import Rates, value_bytes
 from trainer.planning.costs.table import Profile, UnitCost
 from trainer.planning.hardware import GIB, budgets_bytes, resolve_hardware, unlike_stages
 from trainer.planning.memory.activations import StashTable
-from trainer.planning.memory.state import ModelState, ParamShare
+from trainer.planning.memory.state import ModelState, ParamShare, Span
 from trainer.planning.network import Network
 from trainer.planning.plan import Plan
 from trainer.planning.search.partition import Bounds, balanced
-from trainer.planning.steps.batching import Steps, sizes_of, steps_at, varying_sizes
-from trainer.planning.steps.sample import sample_of, with_batch_settled
-from trainer.planning.steps.uneven import mean_span_s
+from trainer.planning.steps.batching import Steps, open_counts, sizes_of, steps_at, varying_sizes
+from trainer.planning.steps.sample import Sample, sample_of, with_batch_settled
+from trainer.planning.steps.slices import Slices, slice_lengths
+from trainer.planning.steps.uneven import by_pass, mean_span_s
 from trainer.schedule.graph import Graph
 from trainer.schedule.links import slow_links
+from trainer.schedule.trunks import slice_parents
 
 INPUT_BYTES = 88  # for each token of a tree: its id, label, position, weight and indices
 TEACHER_BYTES = 8  # for each of a target's top k: its id and its log-probability
@@ -68,12 +71,33 @@ def _rated_profile(config: Config, model: ModelSpec, mesh: Mesh, batch: Microbat
     return replace(profiles[slowness.index(1.0)], slowness=slowness)
 
 
-def sampled_steps(config: Config, model: ModelSpec, mesh: Mesh, size: float) -> Steps | None:
+def _count_at(sample: Sample, mesh: Mesh, size: float) -> int:
+    return round(sample.global_batch_size / mesh.dp / size)
+
+
+def sampled_steps(
+    config: Config, model: ModelSpec, mesh: Mesh, size: float, lends: bool = False
+) -> Steps | None:
     """The data's steps in microbatches of so many sequences on average, or None for rows."""
     if not (sample := sample_of(config, model, mesh.dp)):
         return None
-    count = round(sample.global_batch_size / mesh.dp / size)
-    return steps_at(with_batch_settled(config, model, mesh.dp), model, mesh, sample, count)
+    config = with_batch_settled(config, model, mesh.dp)
+    return steps_at(config, model, mesh, sample, _count_at(sample, mesh, size), lends)
+
+
+def profiled_steps(config: Config, model: ModelSpec, mesh: Mesh, size: float) -> Steps | None:
+    """One profile serves the steps with trunks and those without. The first are timed."""
+    if not (sample := sample_of(config, model, mesh.dp)):
+        return None
+    lending = open_counts(with_batch_settled(config, model, mesh.dp), model, mesh, sample, True)
+    return sampled_steps(config, model, mesh, size, _count_at(sample, mesh, size) in lending)
+
+
+def row_slices_at(config: Config, model: ModelSpec, mesh: Mesh, size: float) -> Slices | None:
+    """The slices of which each is `size` rows on average, or None for whole rows."""
+    if size >= 1:
+        return None
+    return Slices(slice_lengths(config, model, mesh, round(1 / size)), pair_share(config, model))
 
 
 class Workload:
@@ -83,7 +107,8 @@ class Workload:
     `rated`, the part that the kinds of device explain.
 
     `size` is the number of sequences in a microbatch. With `steps`, which are those of examples, it
-    is a mean. Times are then those of the typical microbatch, and bytes those of the fullest.
+    is a mean, and so it is with the `slices` of rows. Times are then those of the typical
+    microbatch, and bytes those of the fullest.
     """
 
     def __init__(
@@ -96,22 +121,27 @@ class Workload:
         units: Sequence[UnitCost] | None = None,
         slowness: Sequence[float] = (),
         steps: Steps | None = None,
+        slices: Slices | None = None,
     ) -> None:
         self.config = config
         self.model = model
         self.mesh = mesh
         self.size = size
         self.steps = steps
+        self.slices = slices
         self.batch = self.fullest = microbatch(config, model, mesh, size)
         if steps:
             self.batch = self.batch.holding(steps.sizes.typical)
             self.fullest = self.batch.holding(steps.fullest)
+        elif slices:
+            self.batch = self.batch.holding(slices.typical)
+            self.fullest = self.batch.holding(slices.fullest)
         self.emulated = not model.backend.computes
         self.source = "measured" if units else "profiled" if profile else "analytic"
         profile = profile or _rated_profile(config, model, mesh, self.batch)
         self.units = tuple(units or (profile.units[unit.cost_key] for unit in model.units))
-        if steps and self.source == "profiled":
-            profiled = self.batch.holding(steps.profiled_size())
+        if self.batch.tree and self.source == "profiled":
+            profiled = self.batch.holding(self._profiled_size())
             self.units = rescaled(self.units, config, model, profiled, self.batch)
         self.update_s = profile.optimizer_s_per_param
         self.rated = profile.slowness or (1.0,) * mesh.pp
@@ -136,6 +166,13 @@ class Workload:
         self.mixed = 0  # how many choices of recomputation have been weighed against a budget
         self.stashes = StashTable(model, self.fullest, self._extra_s, self.span_key)
 
+    def _profiled_size(self) -> TreeSize:
+        if self.slices:
+            return self.slices.size(self.slices.profiled)
+        steps = profiled_steps(self.config, self.model, self.mesh, self.size)
+        assert steps
+        return steps.profiled_size()
+
     @classmethod
     def of_data(
         cls,
@@ -144,10 +181,15 @@ class Workload:
         mesh: Mesh,
         size: float,
         profile: Profile | None = None,
+        lends: bool = False,
     ) -> "Workload":
-        """The workload of the config's data, whether that is rows or examples."""
-        steps = sampled_steps(config, model, mesh, size)
-        return cls(config, model, mesh, size, profile, steps=steps)
+        """The workload of the config's data, whether that is rows or examples.
+
+        If it `lends`, examples have trunks. Rows are sliced where `size` is below 1.
+        """
+        steps = sampled_steps(config, model, mesh, size, lends)
+        slices = None if steps else row_slices_at(config, model, mesh, size)
+        return cls(config, model, mesh, size, profile, steps=steps, slices=slices)
 
     @classmethod
     def of_plan(
@@ -175,15 +217,35 @@ class Workload:
         if plan.steps and layout.batching:
             steps = Steps(layout.batching, plan.steps, mesh.dp)
             if growth != 1 or count:
-                steps = steps.resized(growth, count, mesh)
+                steps = steps.resized(growth, count, mesh, model.can_lend)
                 row = microbatch(config, model, mesh, 1)
                 sizes = (row.holding(plan.steps.typical), row.holding(steps.sizes.typical))
                 units = rescaled(units, config, model, *sizes)
             size = growth * layout.global_batch_size / (mesh.dp * steps.batching.microbatches)
-        work = cls(config, model, mesh, size, None, units, slowness or plan.rated, steps)
+        slices = Slices(layout.slices, pair_share(config, model)) if layout.slices else None
+        work = cls(config, model, mesh, size, None, units, slowness or plan.rated, steps, slices)
         work.rated = plan.rated
         work.budgets = tuple(GIB * stage.budget_gib for stage in plan.stages)
         return work
+
+    @property
+    def open_trunks(self) -> int:
+        """The most trunks that a microbatch may read, for which the schedule needs a lead."""
+        if self.steps:
+            return self.steps.batching.open_trunks
+        return len(self.slices) - 1 if self.slices else 0
+
+    def lent_gradient_bytes(self, spans: Iterable[Span]) -> float:
+        """What descendants have added up for these units' trunks, in fp32. Backwards run in
+        post-order, so only the trunks of one path have such gradients at a time."""
+        return sum(self._lent_gradient_ends[b] - self._lent_gradient_ends[a] for a, b in spans)
+
+    @cached_property
+    def _lent_gradient_ends(self) -> list[float]:
+        batch = self.fullest
+        factor = batch.past_share * 4 / batch.value_bytes
+        sizes = {key: factor * block.lent_bytes(batch) for key, block in self.model.blocks.items()}
+        return list(accumulate((sizes[unit.cost_key] for unit in self.model.units), initial=0.0))
 
     def global_batch_size(self, microbatches: int) -> int:
         """That of a step of so many microbatches, which for examples is always the same."""
@@ -199,8 +261,8 @@ class Workload:
     def other_counts(self, schedule: str) -> set[int]:
         """The numbers of microbatches that must fit too: a ramp's, and those of larger steps."""
         if not self.steps:
-            each = round(self.size * self.mesh.dp)
-            return {size // each for _, size in self.config.train.batch_ramp}
+            each = self.size * self.mesh.dp
+            return {round(size / each) for _, size in self.config.train.batch_ramp}
         return set().union(*(own.telling_counts(schedule, self.mesh.pp) for own in self._phases))
 
     @cached_property
@@ -228,7 +290,7 @@ class Workload:
 
     def stretch(self, graph: Graph) -> float:
         """How many times as long the sampled steps take as one of typical microbatches."""
-        if not (self.steps and self.steps.sample):
+        if not (self.slices or (self.steps and self.steps.sample)):
             return self.steps.sizes.stretch if self.steps else 1.0
         placement = graph.schedule.placement
         bounds = np.array(self.balanced(placement))
@@ -236,10 +298,24 @@ class Workload:
         times_s = slow * self.times(bounds, graph.schedule.split)
         slopes_s = slow[..., None] * self.slopes_s(bounds)
         transfer_s = tuple(self.transfer_s(placement))  # uneven steps are simulated with no queues
-        means = varying_sizes(self.steps.sizes.typical)[:, None, None]
-        steps = [sizes_of(layout) / means for layout in self.steps.layouts]
+        steps = self._sampled_sizes
+        if self.slices:
+            steps = [np.tile(steps[0], graph.schedule.microbatches // len(self.slices))]
         even_s = graph.span_s(times_s.tolist(), transfer_s)
         return mean_span_s(graph, times_s, slopes_s, transfer_s, steps) / even_s
+
+    @cached_property
+    def _sampled_sizes(self) -> list[np.ndarray]:
+        """Those of the sampled steps, or of one row's slices, over the typical ones."""
+        assert self.batch.tree
+        means = varying_sizes(self.batch.tree)[:, None, None]
+        if slices := self.slices:
+            parents = slice_parents(len(slices), len(slices))
+            return [by_pass(slices.sizes[:, None] / means, [parents])]
+        assert self.steps
+        return [
+            by_pass(sizes_of(each) / means, each.parents.tolist()) for each in self.steps.layouts
+        ]
 
     def slopes_s(self, bounds: Sequence[int] | np.ndarray) -> np.ndarray:
         """What twice the tokens, pairs or targets add to each chunk, as (chunks, F I W, sizes)."""
@@ -321,7 +397,8 @@ class Workload:
     @property
     def room_bytes(self) -> float:
         """What all stages together have left for activations."""
-        return sum(self.budgets) - sum(self.state.device_bytes(self.state.whole))
+        state = sum(self.state.device_bytes(self.state.whole))
+        return sum(self.budgets) - state - self.lent_gradient_bytes([(0, len(self.units))])
 
     @property
     def network(self) -> Network | None:

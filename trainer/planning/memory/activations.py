@@ -123,16 +123,19 @@ class StashTable:
     def _measure_segment(self, segment: range, mode: Recompute) -> StashCost:
         unit = self._model.units[segment.start]
         boundary = self._model.boundary_bytes(self._batch)
+        blocks = [self._model.units[u].block for u in segment]
+        tree = self._batch.tree
+        lent = sum(block.lent_bytes(self._batch) for block in blocks) if tree and tree.past else 0
         if mode == "full":
             plain = _joined([self.segment(range(u, u + 1), "none") for u in segment])
-            blocks = (self._model.units[u].block for u in segment)
             return plain._replace(
                 extra_s=sum(self._extra_s(u, mode) for u in segment),
-                kept=boundary + sum(block.replayed_bytes(self._batch) for block in blocks),
+                kept=boundary + lent + sum(block.replayed_bytes(self._batch) for block in blocks),
                 nested_modes=(mode,) * len(segment),
             )
         size = unit.block.footprint(self._batch, selective=mode == "selective")
-        kept = size.stash
+        # One document lends what it has stashed. A path through several is a copy.
+        kept = size.stash + (lent if tree and tree.documents > 1 else 0)
         peak = kept + size.workspace
         backward = kept + boundary if unit.kind == "head" else peak  # the head works in F
         # In I, what the unit's last projection leaves for W is there while the rest still runs.

@@ -1,5 +1,6 @@
 """A stage's peak of activations: the most that its list of actions holds at once."""
 
+import math
 from collections.abc import Iterable, Sequence
 from copy import copy
 from functools import cached_property
@@ -12,6 +13,7 @@ from trainer.schedule.actions import Action, Receive, Send
 _SIZES = 5  # of a StashCost: all its fields but the first and the last
 _AT_HAND = 2  # boundary tensors that the executor holds while an action runs: its input and output
 _MOST_PARTIAL = 48
+_WHOLE = 256  # the count of the longest slice. A shorter one counts for its share of that
 
 
 class LiveActivations:
@@ -21,20 +23,32 @@ class LiveActivations:
     into one integer, which is several times quicker than a tuple.
     """
 
-    def __init__(self, chunks: Sequence[int], boundary_bytes: int, input_bytes: float = 0) -> None:
-        """`input_bytes` are held throughout the step."""
+    def __init__(
+        self,
+        chunks: Sequence[int],
+        boundary_bytes: int,
+        input_bytes: float = 0,
+        slices: Sequence[int] = (),
+    ) -> None:
+        """`input_bytes` are held throughout the step. Where rows have `slices` of these lengths,
+        the sizes are those of the first, which is the longest."""
         self._columns = _SIZES * len(chunks)
         self._boundary_bytes = boundary_bytes
         self._input_bytes = input_bytes
         self._buffers: dict[int, int] = {}
-        # By kind and chunk: what is added to the row while the action runs, and after it.
-        self._effects: dict[str, dict[int, tuple[int, int]]] = {kind: {} for kind in "FBIW"}
+        shares = [math.ceil(_WHOLE * length / slices[0]) for length in slices] or [_WHOLE]
+        self._slices = len(shares)
+        # By kind, chunk and place in the row's turn: what is added while the action runs, and
+        # after it. Every slice needs the workspace of the longest.
+        self._effects: dict[str, dict[int, list[tuple[int, int]]]] = {kind: {} for kind in "FBIW"}
+        last_first = shares[::-1]
         for n, chunk in enumerate(chunks):
             kept, pending, f, b, i = (1 << 32 * (_SIZES * n + size) for size in range(_SIZES))
-            self._effects["F"][chunk] = f, kept
-            self._effects["B"][chunk] = b - kept, -kept
-            self._effects["I"][chunk] = i - kept, pending - kept
-            self._effects["W"][chunk] = 0, -pending
+            forward, backward, split = (_WHOLE * (peak - kept) for peak in (f, b, i))
+            self._effects["F"][chunk] = [(forward + own * kept, own * kept) for own in shares]
+            self._effects["B"][chunk] = [(backward, -own * kept) for own in last_first]
+            self._effects["I"][chunk] = [(split, own * (pending - kept)) for own in last_first]
+            self._effects["W"][chunk] = [(0, -own * pending) for own in last_first]
 
     def copy(self) -> "LiveActivations":
         clone = copy(self)
@@ -45,12 +59,13 @@ class LiveActivations:
         """Add the moments of a program, or of a bare list of actions, which has no buffers."""
         known = self._buffers
         effects = self._effects
+        slices = self._slices
         row = 0
         sent = 0
         received: set[Action] = set()
         for step in program:
             if isinstance(step, Action):
-                during, after = effects[step[0]][step[1]]
+                during, after = effects[step[0]][step[1]][step[2] % slices]
                 if received:  # once it is consumed, a buffer counts among the action's own bytes
                     received.discard(step)
                 if known.get(row + during, -1) < (buffers := len(received) + sent):
@@ -66,7 +81,7 @@ class LiveActivations:
     @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray]:
         packed = b"".join(row.to_bytes(4 * self._columns, "little") for row in self._buffers)
-        counts = np.frombuffer(packed, "<u4").reshape(-1, self._columns).astype(float)
+        counts = np.frombuffer(packed, "<u4").reshape(-1, self._columns) / _WHOLE
         buffers = np.array(list(self._buffers.values()), float) + _AT_HAND
         return counts, buffers * self._boundary_bytes + self._input_bytes
 

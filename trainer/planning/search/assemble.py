@@ -35,6 +35,7 @@ def assemble(candidate: Candidate) -> Plan:
         trial.transfer_s,
         global_batch_size=total,
         batching=work.steps.batching if work.steps else None,
+        slices=work.slices.lengths if work.slices else (),
     )
     cuts = tuple(map(work.model.cut, candidate.bounds[1:-1]))
     stages = _stages(candidate, layout)
@@ -95,9 +96,9 @@ def _prediction(candidate: Candidate, layout: Layout, stages: tuple[StagePlan, .
     tokens_per_s = tokens / step_s if step_s else 0.0
     passes = 2 if config.lora.rank else 3  # frozen weights need no gradient
     flops = sum(unit.block.flops(config.data.seq_len) for unit in model.units)
-    if typical := candidate.trial.workload.batch.tree:
+    if steps := candidate.trial.workload.steps:
         runs = layout.schedule.microbatches * layout.mesh.dp
-        flops = runs * tree_flops(model, config.data.seq_len, typical) / max(1, tokens)
+        flops = runs * tree_flops(model, config.data.seq_len, steps.sizes.typical) / max(1, tokens)
     tflops = passes * flops * tokens_per_s / devices / 1e12
     peak = config.hardware.peak_tflops
     if config.hardware.stages:
@@ -118,7 +119,7 @@ def _pins(candidate: Candidate, layout: Layout, cuts: tuple[float, ...]) -> tupl
     memory = candidate.trial.workload.config.memory
     pins = list(mesh_overrides(mesh, candidate.trial.workload.model))
     pins += [f"schedule={schedule.name}", f"schedule.chunks={schedule.chunks}"]
-    pins += batch_overrides(candidate.trial.workload.config, layout)
+    pins += batch_overrides(candidate.trial.workload.config, candidate.trial.workload.model, layout)
     if cuts:
         pins += ["partition=manual", f"partition.cuts={show(list(cuts))}"]
     if set(layout.recompute) == {"none"}:

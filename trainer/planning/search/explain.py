@@ -11,12 +11,15 @@ from trainer.planning.network import GBIT
 from trainer.planning.plan import Alternative, Plan
 from trainer.planning.search.joint import SearchResult
 from trainer.planning.search.lower_bounds import least_budget_bytes
-from trainer.planning.search.options import Option, batching_overrides, budget_override
+from trainer.planning.search.options import (
+    Option,
+    batching_overrides,
+    budget_override,
+)
 from trainer.planning.search.trial import Candidate
 from trainer.planning.steps.sample import AssumedSample
 from trainer.schedule.links import slow_links
 
-_RUNNERS_UP = 6
 _WORTH_NAMING = 0.005
 _LARGE_BUBBLE = 0.25
 _MUCH_SHARED = 1.1  # a step's tokens over its distinct ones
@@ -123,7 +126,20 @@ def _larger_batch(candidate: Candidate) -> str:
     return (
         f" train.global_batch_size={total} leaves each pipeline {now} "
         f"microbatch{'es' * (now > 1)}; {filling} would fill it with {enough}."
-    ) * (now < enough)
+    ) * (now < enough) + _why_unsliced(work)
+
+
+def _why_unsliced(work: Workload) -> str:
+    config = work.config
+    if work.slices or (work.steps and work.steps.batching.slices) or work.emulated:
+        return ""
+    if why := work.model.why_no_trunks:
+        return f" This model's sequences cannot be sliced, because {why}."
+    if config.schedule.open_trunks == 0:
+        return " Nothing is sliced, because schedule.open_trunks=0."
+    if config.schedule.microbatches or config.train.micro_batch_tokens:
+        return " Nothing is sliced, because the microbatches are given."
+    return ""
 
 
 def lost_by(loser: Candidate, winner: Candidate, work_ratio: float = 1.0) -> str:
@@ -176,8 +192,10 @@ def _not_simulated(work: Workload, option: Option, behind: float) -> str:
 def option_overrides(option: Option, work: Workload) -> tuple[str, ...]:
     batch: tuple[str, ...] = (f"train.micro_batch_size={option.micro_batch_size}",)
     total = []
+    if work.slices:
+        batch = (f"schedule.open_trunks={work.open_trunks}",)
     if work.steps:
-        batch = batching_overrides(work.steps.batching)
+        batch = batching_overrides(work.steps.batching, work.model)
         # Without this key, schedule.microbatches would set the global batch.
         total = [f"train.global_batch_size={work.global_batch_size(option.microbatches)}"]
     return (
@@ -189,22 +207,26 @@ def option_overrides(option: Option, work: Workload) -> tuple[str, ...]:
 
 
 def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ...]:
-    """The best of each other schedule, and the winning schedule's next best."""
+    """The best of each other schedule, the winning schedule's next best, and the best that does
+    the opposite about trunks and slices."""
     schedule = winner.trial.schedule
     work = winner.trial.workload
     chosen = Option(schedule.name, schedule.chunks, schedule.microbatches, work.size, schedule.lead)
     rows: dict[str, Alternative] = {}
 
+    def row_of(option: Option) -> str:
+        return option.schedule if bool(option.lead.trunks) == bool(chosen.lead.trunks) else ""
+
     def is_new(option: Option) -> bool:
         """No override sets the lead before slow links, so that alone makes no runner-up."""
         led = option._replace(lead=replace(option.lead, links=chosen.lead.links))
-        return led != chosen and option.schedule not in rows
+        return led != chosen and row_of(option) not in rows
 
     for option, other in sorted(result.tried.items(), key=lambda item: item[1].merit):
         if is_new(option):
             step_s = None if other.excess_bytes else other.step_s
             verdict = _shortfall(other) if other.excess_bytes else lost_by(other, winner)
-            rows[option.schedule] = Alternative(
+            rows[row_of(option)] = Alternative(
                 option_overrides(option, other.trial.workload),
                 step_s,
                 other.peak_bytes / GIB,
@@ -216,8 +238,8 @@ def runners_up(result: SearchResult, winner: Candidate) -> tuple[Alternative, ..
             verdict = _not_simulated(result.workloads[option], option, behind)
             step_s = lower_bound_s if behind < math.inf else None
             overrides = option_overrides(option, result.workloads[option])
-            rows[option.schedule] = Alternative(overrides, step_s, None, verdict)
-    return tuple(rows.values())[:_RUNNERS_UP]
+            rows[row_of(option)] = Alternative(overrides, step_s, None, verdict)
+    return tuple(rows.values())
 
 
 def warnings(work: Workload) -> tuple[str, ...]:
@@ -268,6 +290,8 @@ def _about_examples(work: Workload) -> Iterator[str]:
             f"This model cannot share prefixes, because {why}. So a step computes {ratio:.1f} "
             f"times its distinct tokens.{joined * sample.has_split_chats}"
         )
+    elif (why := work.model.why_no_trunks) and sample.shares and ratio > _MUCH_SHARED:
+        yield f"This model shares prefixes only inside each microbatch, because {why}."
 
 
 def crossing(tp: int, node: int) -> str:

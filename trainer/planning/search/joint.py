@@ -11,11 +11,13 @@ from trainer.planning.costs.workload import Workload
 from trainer.planning.search import lower_bounds
 from trainer.planning.search.cutting import FEW_ACTIONS, CutSearch, Effort, starts
 from trainer.planning.search.links import with_leads
-from trainer.planning.search.options import PLAINEST, Option, row_shapes, schedules
+from trainer.planning.search.options import PLAINEST, Option, row_shapes, schedules, slice_shapes
 from trainer.planning.search.trial import Candidate
 from trainer.planning.steps.batching import HOLDS_ALL
+from trainer.schedule.actions import Lead
 
 NEAR_TIE = 1.005
+LEAST_LENDING_GAIN = 1.02
 _FIRST_EFFORT = 6_000
 _SECOND_EFFORT = 200_000
 _TOTAL_EFFORT = 400_000
@@ -37,20 +39,14 @@ class SearchResult:
 
 def _options(workloads: Sequence[Workload]) -> list[tuple[Workload, Option]]:
     """List the open options, starting with the one that needs least memory."""
-    config = workloads[0].config
-    model = workloads[0].model
     mesh = workloads[0].mesh
-    kinds = schedules(config, model, mesh)
-    if not workloads[0].steps:
-        counts = row_shapes(config, model, mesh)
-    else:
-        counts = {work.size: work.steps.sizes.microbatches for work in workloads if work.steps}
-        # It is never the fastest, and would have to hold the whole of the largest step.
-        kinds = [kind for kind in kinds if kind[0] != HOLDS_ALL] or kinds
+    kinds = schedules(workloads[0].config, workloads[0].model, mesh)
+    # Holding all is never the fastest for trees, and takes room for the whole of the largest step.
+    alternating = [kind for kind in kinds if kind[0] != HOLDS_ALL] or kinds
     options = [
-        (work, Option(name, chunks, counts[work.size], work.size))
-        for work in workloads
-        for name, chunks in kinds
+        (work, Option(name, chunks, count, work.size, Lead(work.open_trunks)))
+        for work, count in zip(workloads, map(_microbatches, workloads), strict=True)
+        for name, chunks in (alternating if work.batch.tree else kinds)
     ]
     return [
         (work, led)
@@ -60,8 +56,32 @@ def _options(workloads: Sequence[Workload]) -> list[tuple[Workload, Option]]:
     ]
 
 
+def _microbatches(work: Workload) -> int:
+    if work.steps:
+        return work.steps.sizes.microbatches
+    if work.slices:
+        return slice_shapes(work.config, work.model, work.mesh, [len(work.slices)])[work.size]
+    return row_shapes(work.config, work.model, work.mesh)[work.size]
+
+
+def by_lending(workloads: Sequence[Workload]) -> list[list[Workload]]:
+    """Return those without trunks and those with them, leaving out a kind that has none."""
+    apart = [work for work in workloads if not work.open_trunks]
+    lending = [work for work in workloads if work.open_trunks]
+    return [group for group in (apart, lending) if group]
+
+
 def estimate_s(workloads: Sequence[Workload]) -> float:
     return min(lower_bounds.estimate_s(work, option) for work, option in _options(workloads))
+
+
+def is_short_of_memory(work: Workload) -> bool:
+    """Whether even the plainest option seems to need recomputation."""
+    return lower_bounds.recompute_s(*_options([work])[0]) > 0
+
+
+def least_budget_bytes(work: Workload) -> float:
+    return min(lower_bounds.least_budget_bytes(*pair) for pair in _options([work]))
 
 
 def can_beat(workloads: Sequence[Workload], step_s: float) -> bool:
@@ -88,18 +108,43 @@ def _first_try(work: Workload, option: Option) -> CutSearch:
 
 def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
     """The best of the options at each workload's microbatch size, given smallest size first.
-    A `rough` search is enough to compare meshes."""
+
+    A `rough` search is enough to compare meshes. Trunks and slices round sums differently, so they
+    are searched second, and must win clearly.
+    """
+    plain, *lending = by_lending(workloads)
+    searches, lower_bounds_s = _search(plain, rough, math.inf)
+    winner = _choose(searches)
+    if lending:
+        to_beat_s = math.inf if winner.excess_bytes else winner.step_s / LEAST_LENDING_GAIN
+        others, other_bounds_s = _search(lending[0], rough, to_beat_s)
+        if others and (rival := _choose(others)).merit < (winner.excess_bytes, to_beat_s):
+            winner = rival
+        searches |= others
+        lower_bounds_s |= other_bounds_s
+    tried = {option: cuts.best for option, cuts in searches.items()}
+    untried = {option: least_s for option, least_s in lower_bounds_s.items() if option not in tried}
+    by_option = {option: work for work, option in _options(workloads)}
+    return SearchResult(winner, tried, untried, by_option)
+
+
+def _search(
+    workloads: Sequence[Workload], rough: bool, to_beat_s: float
+) -> tuple[dict[Option, CutSearch], dict[Option, float]]:
+    """Return the searches of the hopeful options, and the lower bounds of all."""
     stages = workloads[0].mesh.pp
     options = _options(workloads)
     searches: dict[Option, CutSearch] = {}
     lower_bounds_s: dict[Option, float] = {}
-    best_s = math.inf
+    best_s = to_beat_s
     allowance = _ROUGH_ALLOWANCE if rough else _ALLOWANCE
     for work, option in sorted(options, key=lambda pair: lower_bounds.estimate_s(*pair)):
         is_cheap = not rough and option.actions(stages) <= FEW_ACTIONS
         if len(work.units) > _FEW_UNITS and lower_bounds.estimate_s(work, option) == math.inf:
             is_cheap = False
-        first = all(other.schedule != option.schedule for other in lower_bounds_s)
+        # Each schedule gets one try, for the sake of the runners-up.
+        is_new = all(other.schedule != option.schedule for other in lower_bounds_s)
+        first = is_new and to_beat_s == math.inf
         lower_bounds_s[option] = _lower_bound_s(work, option, is_cheap, best_s)
         if is_cheap:
             hopeful = lower_bounds_s[option] < best_s * NEAR_TIE or first
@@ -120,11 +165,7 @@ def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
         best_s = cuts.step_s
     if not rough and (best_s < math.inf or len(workloads[0].units) <= _FEW_UNITS):
         _look_closer(searches, lower_bounds_s, best_s)
-    tried = {option: cuts.best for option, cuts in searches.items()}
-    untried = {option: least_s for option, least_s in lower_bounds_s.items() if option not in tried}
-    return SearchResult(
-        _choose(searches), tried, untried, {option: work for work, option in options}
-    )
+    return searches, lower_bounds_s
 
 
 def _lower_bound_s(work: Workload, option: Option, is_cheap: bool, best_s: float) -> float:

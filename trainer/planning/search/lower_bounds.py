@@ -83,7 +83,7 @@ def recompute_s(work: Workload, option: Option) -> float:
 
 def least_budget_bytes(work: Workload, option: Option) -> float:
     """About the smallest mean budget under which the option fits, with the best cuts for memory."""
-    total = sum(work.state.device_bytes(work.state.whole))
+    total = sum(work.budgets) - work.room_bytes
     if work.model.backend.has_uniform_layers:
         total += harmonic_mean([max(float(needs.min()), 1) for needs in _needs(work, option)])
     return total / work.mesh.pp
@@ -92,6 +92,8 @@ def least_budget_bytes(work: Workload, option: Option) -> float:
 def _needs(work: Workload, option: Option) -> list[np.ndarray]:
     """For each stage and each way to recompute, the bytes it would stash if it held all layers."""
     sizes = np.array([(s.kept, s.pending) for s in work.stashes.all_layers(work.modes)])
+    if work.slices:  # the table has the longest
+        sizes *= fmean(work.slices.lengths) / work.slices.lengths[0]
     stages = _held(option._replace(micro_batch_size=1, lead=NO_LEAD), work.mesh.pp)
     if trunks := option.lead.trunks:
         stages = [np.minimum(held + (trunks, 0), option.microbatches) for held in stages]

@@ -15,7 +15,13 @@ from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import GIB, network_of, require_gpus, visible_gpus
 from trainer.planning.plan import Alternative
 from trainer.planning.search import explain
-from trainer.planning.search.joint import can_beat, estimate_s, search
+from trainer.planning.search.joint import (
+    can_beat,
+    estimate_s,
+    is_short_of_memory,
+    least_budget_bytes,
+    search,
+)
 from trainer.planning.search.options import (
     batch_shapes,
     divisors,
@@ -30,33 +36,70 @@ _CPU_STAGES = 2
 _RANKED = 6
 _SPARE_SEARCHES = 4  # beyond the meshes that are ranked, in case their estimates mislead
 _MOST_SIZES = 8
+_MOST_LENDING_SIZES = 4
 _WORSE_COUNTS = 4  # of microbatches of examples, after which no higher one is weighed
 _LEAST_CP_TOKENS = 4096  # of a sequence on each rank, where the search may divide it
 _MOST_EXPERT_SPLITS = 2  # that are searched with one pp, tp, cp and dp
 
 
 def smallest_workload(config: Config, model: ModelSpec, mesh: Mesh) -> Workload:
-    """The workload that needs least memory."""
-    return Workload.of_data(config, model, mesh, min(batch_shapes(config, model, mesh)))
+    """The workload that needs least memory. It has trunks only if it seems to need them."""
+    found = []
+    for lends in (False, True):
+        if sizes := batch_shapes(config, model, mesh, lends):
+            found.append(Workload.of_data(config, model, mesh, min(sizes), lends=lends))
+            if estimate_s(found[-1:]) < math.inf:
+                return found[-1]
+    return min(found, key=least_budget_bytes)
 
 
 def analytic_workloads(config: Config, model: ModelSpec, mesh: Mesh) -> list[Workload]:
-    """Return a workload for each open microbatch size, except those that plainly cannot win."""
-    smallest, *sizes = batch_shapes(config, model, mesh)
+    """Return a workload for each open microbatch size, except those that plainly cannot win.
+
+    Those with trunks or slices follow the others, and each kind has its smallest size first.
+    """
+    plain = _without_trunks(config, model, mesh)
+    if plain and plain[0].room_bytes <= 0:
+        return plain
+    return plain + _with_trunks(config, model, mesh)
+
+
+def _without_trunks(config: Config, model: ModelSpec, mesh: Mesh) -> list[Workload]:
+    if not (shapes := batch_shapes(config, model, mesh)):
+        return []
+    smallest, *sizes = shapes
     first = Workload.of_data(config, model, mesh, smallest)
     others: list[Workload] = []
     for size in reversed(sizes if first.room_bytes > 0 else []):
         others.insert(0, Workload.of_data(config, model, mesh, size))
-        if first.steps and _is_past_best(others):  # laying steps out is slow, most of all finely
+        # Laying steps out is slow, most of all finely.
+        if first.steps and _is_past_best(others, _WORSE_COUNTS):
             break
-    hopeful = sorted(others, key=lambda work: estimate_s([work]))[: _MOST_SIZES - 1]
-    return [first, *(work for work in others if work in hopeful)]
+    return [first, *_hopeful(others, _MOST_SIZES - 1)]
 
 
-def _is_past_best(workloads: list[Workload]) -> bool:
+def _with_trunks(config: Config, model: ModelSpec, mesh: Mesh) -> list[Workload]:
+    """The smallest size is weighed only where memory is short."""
+    sizes = list(batch_shapes(config, model, mesh, True))
+    found: list[Workload] = []
+    while sizes and not (found and _is_past_best(found, 2 if found[0].steps else 1)):
+        found.insert(0, Workload.of_data(config, model, mesh, sizes.pop(), lends=True))
+    hopeful = _hopeful(found, _MOST_LENDING_SIZES)
+    if not (hopeful and all(map(is_short_of_memory, hopeful))):
+        return hopeful
+    smallest = Workload.of_data(config, model, mesh, sizes[0], lends=True) if sizes else found[0]
+    return [smallest, *(work for work in hopeful if work is not smallest)]
+
+
+def _hopeful(workloads: list[Workload], count: int) -> list[Workload]:
+    best = sorted(workloads, key=lambda work: estimate_s([work]))[:count]
+    return [work for work in workloads if work in best]
+
+
+def _is_past_best(workloads: list[Workload], count: int) -> bool:
     """Whether the first few, which have the most microbatches, are all slower than a later one."""
     times_s = [estimate_s([work]) for work in workloads]
-    return min(times_s[:_WORSE_COUNTS]) > min(times_s[_WORSE_COUNTS:], default=math.inf)
+    return min(times_s[:count]) > min(times_s[count:], default=math.inf)
 
 
 def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
@@ -71,7 +114,8 @@ def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
         _check_tokens(config.data.seq_len, mesh, model)
     _check_experts(model, mesh)
     _check_stage_lists(config, mesh)
-    batch_shapes(config, model, mesh)
+    for lends in (False, True):
+        batch_shapes(config, model, mesh, lends)
     fixed_bounds(config, model, range(schedules(config, model, mesh)[0][1] * mesh.pp))
 
 

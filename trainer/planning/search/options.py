@@ -6,7 +6,7 @@ from itertools import pairwise
 from math import ceil, gcd, isqrt
 from typing import NamedTuple
 
-from trainer.config.batch import resolve_batch, within_action_limit
+from trainer.config.batch import MAX_ACTIONS, resolve_batch, within_action_limit
 from trainer.config.keys import MAX_MICROBATCHES, show
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config, TrainConfig
@@ -17,6 +17,7 @@ from trainer.planning.plan import Layout
 from trainer.planning.search.partition import Bounds, uniform
 from trainer.planning.steps.batching import open_counts
 from trainer.planning.steps.sample import sample_of
+from trainer.planning.steps.slices import open_slice_counts
 from trainer.schedule import registry
 from trainer.schedule.actions import NO_LEAD, Lead, Schedule
 
@@ -67,21 +68,32 @@ def budget_override(budgets_gib: Sequence[float], digits: int) -> str:
     return "memory.budget_gib=" + (each[0] if len(set(each)) == 1 else f"[{','.join(each)}]")
 
 
-def batching_overrides(batching: Batching) -> tuple[str, ...]:
+def batching_overrides(batching: Batching, model: ModelSpec) -> tuple[str, ...]:
+    """A given limit allows slices. Trunks without them have the limit that their count implies."""
+    limit = "auto" if batching.open_trunks and not batching.slices else batching.max_tokens
     return (
         f"schedule.microbatches={batching.microbatches}",
-        f"train.micro_batch_tokens={batching.max_tokens}",
+        f"train.micro_batch_tokens={limit}",
+        *[f"schedule.open_trunks={batching.open_trunks}"] * model.can_lend,
     )
 
 
-def batch_overrides(config: Config, layout: Layout) -> tuple[str, ...]:
+def row_overrides(size: int, slices: Sequence[int]) -> tuple[str, ...]:
+    """The overrides that give microbatches of so many rows, or of these slices of one."""
+    whole = f"train.micro_batch_size={size}"
+    if not slices:
+        return (whole,)
+    return whole, f"train.micro_batch_tokens={slices[0]}", f"schedule.open_trunks={len(slices) - 1}"
+
+
+def batch_overrides(config: Config, model: ModelSpec, layout: Layout) -> tuple[str, ...]:
     """The overrides that give the layout's global batch and microbatches."""
     if not layout.batching:
-        count = layout.schedule.microbatches
-        return f"schedule.microbatches={count}", f"train.micro_batch_size={layout.micro_batch_size}"
+        count = f"schedule.microbatches={layout.whole_microbatches}"
+        return count, *row_overrides(layout.micro_batch_size, layout.slices)
     unset = ["train.micro_batch_size=null"] if config.train.micro_batch_size else []
     total = f"train.global_batch_size={layout.global_batch_size}"
-    return (*batching_overrides(layout.batching), total, *unset)
+    return (*batching_overrides(layout.batching, model), total, *unset)
 
 
 def divisors(number: int) -> list[int]:
@@ -89,20 +101,56 @@ def divisors(number: int) -> list[int]:
     return sorted({*low, *(number // n for n in low)})
 
 
-def batch_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[float, int]:
-    """The number of microbatches at each of the open sizes, the smallest first."""
-    if not (sample := sample_of(config, model, mesh.dp)):
-        return row_shapes(config, model, mesh)
-    counts = open_counts(resolve_batch(config, mesh.dp, True), model, mesh, sample)
-    shapes = {sample.global_batch_size / mesh.dp / count: count for count in reversed(counts)}
-    return _within_action_limit(config, model, mesh, shapes)
-
-
-def _within_action_limit(
-    config: Config, model: ModelSpec, mesh: Mesh, counts: dict[float, int]
+def batch_shapes(
+    config: Config, model: ModelSpec, mesh: Mesh, lends: bool = False
 ) -> dict[float, int]:
-    plainest = Option(*schedules(config, model, mesh)[0], 1, 1)
-    return within_action_limit(counts, mesh.pp, plainest.actions(mesh.pp))
+    """The number of microbatches at each of the open sizes, the smallest first.
+
+    With `lends`, these are the sizes for trunks and slices. One of the two kinds may have none.
+    """
+    sample = sample_of(config, model, mesh.dp)
+    settled = resolve_batch(config, mesh.dp, sample is not None)
+    if sample:
+        counts = open_counts(settled, model, mesh, sample, lends)
+        shapes = {sample.global_batch_size / mesh.dp / count: count for count in reversed(counts)}
+        return _within_limits(config, model, mesh, shapes, lends)
+    slices = open_slice_counts(settled, model, mesh)
+    if lends:
+        return slice_shapes(config, model, mesh, [n for n in slices if n > 1], slices[0] == 1)
+    return row_shapes(config, model, mesh) if slices[0] == 1 else {}
+
+
+def _within_limits(
+    config: Config,
+    model: ModelSpec,
+    mesh: Mesh,
+    counts: dict[float, int],
+    is_optional: bool = False,
+) -> dict[float, int]:
+    """Keep the counts whose schedules can be built. Unless `is_optional`, refuse to keep none."""
+    each = Option(*schedules(config, model, mesh)[0], 1, 1).actions(mesh.pp)
+    if not counts or (is_optional and min(counts.values()) * each > MAX_ACTIONS):
+        return {}
+    return within_action_limit(counts, mesh.pp, each)
+
+
+def slice_shapes(
+    config: Config, model: ModelSpec, mesh: Mesh, slices: Sequence[int], is_optional: bool = False
+) -> dict[float, int]:
+    """The same for rows that are each cut into one of these numbers of slices."""
+    train = resolve_batch(config, mesh.dp).train
+    assert train.global_batch_size
+    _check_ramp(train, mesh.dp)
+    rows = max([train.global_batch_size, *(size for _, size in train.batch_ramp)]) // mesh.dp
+    most = {1 / n: rows * n for n in reversed(slices) if rows * n <= MAX_MICROBATCHES}
+    if not (most or is_optional):
+        raise InputError(
+            f"{slices[0]} slices for each of {rows} rows make {rows * slices[0]:,} microbatches in "
+            f"a step, and the limit is {MAX_MICROBATCHES:,}. Raise train.micro_batch_tokens or "
+            "mesh.dp."
+        )
+    allowed = _within_limits(config, model, mesh, most, is_optional)
+    return {size: round(train.global_batch_size // mesh.dp / size) for size in allowed}
 
 
 def row_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[float, int]:
@@ -123,7 +171,7 @@ def row_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[float, int]
             f"{sizes[-1]}, which makes {largest // sizes[-1]} in a step, and the limit is "
             f"{MAX_MICROBATCHES}. Use sizes that are closer together and share a larger factor."
         )
-    allowed = _within_action_limit(config, model, mesh, most)
+    allowed = _within_limits(config, model, mesh, most)
     sizes = [size for size in sizes if size in allowed]
     # An emulated microbatch takes the same time at any size, so its size cannot be weighed.
     sizes = sizes if model.backend.computes else sizes[:1]
@@ -131,15 +179,15 @@ def row_shapes(config: Config, model: ModelSpec, mesh: Mesh) -> dict[float, int]
 
 
 def _within_token_limit(config: Config, sizes: list[int]) -> list[int]:
-    """A row is never divided between microbatches."""
+    """Only a microbatch of one row can be sliced."""
     limit = config.train.micro_batch_tokens
     seq_len = config.data.seq_len
     if kept := [size for size in sizes if not limit or size * seq_len <= limit]:
         return kept
-    rows = f"{sizes[0]} rows" if sizes[0] > 1 else "one row"
     raise InputError(
-        f"train.micro_batch_tokens={limit} is less than the smallest microbatch, which is {rows} "
-        f"of data.seq_len={seq_len}. Use train.micro_batch_tokens={sizes[0] * seq_len} or more."
+        f"train.micro_batch_tokens={limit} is less than the smallest microbatch, which is "
+        f"{sizes[0]} rows of data.seq_len={seq_len}. Use train.micro_batch_tokens="
+        f"{sizes[0] * seq_len} or more, or train.micro_batch_size=1 without schedule.microbatches."
     )
 
 

@@ -115,6 +115,7 @@ class Trial:
                 chunks,
                 workload.buffer_bytes,
                 workload.input_bytes + workload.waiting_bytes(placement, stage),
+                workload.slices.lengths if workload.slices else (),
             )
             for stage, chunks in enumerate(self.chunks)
         ]
@@ -178,7 +179,8 @@ class Trial:
         live = self.live[stage]
         held = work.state.held(spans)
         state = work.state.device_bytes(held)
-        room = work.budgets[stage] - sum(state)
+        owed = work.lent_gradient_bytes(spans)
+        room = work.budgets[stage] - sum(state) - owed
 
         def all_in(mode: Recompute) -> tuple[StashCost, ...]:
             return tuple(work.stashes.choices(*span, (mode,))[0] for span in spans)
@@ -207,7 +209,7 @@ class Trial:
             costs,
             sum(map(sum, costs)),
             state,
-            sum(state) + max(peak, work.state.update_bytes(held)),
+            sum(state) + max(peak + owed, work.state.update_bytes(held)),
             work.reduce_s(held, closing_s),
             work.optimizer_s(held, work.rated[stage]),
         )

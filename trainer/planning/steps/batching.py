@@ -1,12 +1,13 @@
 """Chooses how steps of examples are cut into microbatches, and bounds the worst step.
 
 Every batching has a number of microbatches and a limit on their tokens. The limit bounds the
-memory, and a step that does not fit in that number gets more.
+memory, and a step that does not fit in that number gets more. A batching that *lends* also bounds
+the open trunks, and may slice documents.
 """
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from statistics import fmean, median_low
 
 import numpy as np
@@ -14,14 +15,16 @@ from numpy.typing import NDArray
 
 from trainer.config.keys import MAX_MICROBATCHES
 from trainer.config.mesh import Mesh
-from trainer.config.schema import Config
+from trainer.config.schema import MAX_OPEN_TRUNKS, Config
 from trainer.data.tree.batching import Batching
 from trainer.data.tree.microbatch import TokenTree
-from trainer.data.tree.step import StepLayout
-from trainer.models.blocks.block import Microbatch, TreeSize
+from trainer.data.tree.step import StepLayout, StepTree
+from trainer.errors import InputError
+from trainer.models.blocks.block import TreeSize
 from trainer.models.units import ModelSpec
 from trainer.planning.steps.sample import Sample
 from trainer.planning.steps.sizes import StepSizes
+from trainer.planning.steps.token_costs import token_costs
 
 HOLDS_ALL = "gpipe"  # the schedule whose memory grows with every microbatch
 
@@ -30,7 +33,10 @@ _LEAST_LENGTHS = 16  # that the rounding leaves below the limit
 _HEADROOM = 1.125  # over the fullest sampled microbatch, so that few steps need more of them
 _FEW_COUNTS = (2, 3, 4)  # which are weighed even if the stages do not divide them
 _FILLING = 8  # microbatches for each stage, beyond which only memory asks for more
-_PAIR_SLOWNESS = 1.5  # attention's time for a FLOP, over that of a product
+_LEAST_SLICES = {"cuda": 512, "cpu": 128}  # tokens, below which only a given limit slices
+_MEMORY_SLICES = 4  # of the longest document, beyond which finer ones save little memory
+_SPARE_TRUNKS = (0, 1, 2, 4)  # beside those that the slices of the longest document need
+_NEGLIGIBLE = 0.02  # of a step's tokens
 
 
 @dataclass(frozen=True)
@@ -52,14 +58,20 @@ class Steps:
         return self.batching.max_tokens
 
     @property
+    def indivisible(self) -> int:
+        """The most tokens that must be in one microbatch, whatever the limit."""
+        return _indivisible(self.sizes.indivisible, self.batching)
+
+    @property
     def fullest(self) -> TreeSize:
         """A microbatch that no other exceeds in any size."""
         longest = self.sizes.longest_document
-        tokens = _round_up(max(self._limit, self.sizes.indivisible), self.batching.length_multiple)
+        tokens = _round_up(max(self._limit, self.indivisible), self.batching.length_multiple)
+        past = longest if self.batching.open_trunks else 0
         keys = min(tokens * longest, self.sizes.most_document_tokens)
         if not self.batching.share_prefixes:
-            keys = tokens
-        return TreeSize(tokens, tokens * longest, tokens, tokens, max(tokens, keys), longest)
+            keys = tokens + past
+        return TreeSize(tokens, tokens * longest, tokens, tokens, max(tokens, keys), longest, past)
 
     @property
     def most_microbatches(self) -> int:
@@ -70,6 +82,8 @@ class Steps:
         runs = 2 * sizes.most_document_tokens // self._limit + 1
         if sizes.most_tokens <= self._limit:
             runs = 1
+        elif batching.slices:  # a cut may come early to spare a trunk, and replicas divide no piece
+            runs = 2 * runs + (batching.open_trunks + 1) * self.replicas
         elif (room := self._limit - sizes.indivisible) > 0:  # see `_limit_for_any_step`
             runs = min(runs, math.ceil(sizes.most_tokens / room))
         count = max(batching.microbatches, math.ceil(runs / self.replicas))
@@ -92,16 +106,23 @@ class Steps:
         most = self.most_microbatches
         if schedule == HOLDS_ALL:
             return {min(most, MAX_MICROBATCHES)}
-        counts = {least, max(least + 1, 4 * stages)}
-        if self.batching.count_multiple == 1:
+        trunks = self.batching.open_trunks
+        counts = {least, max(least + 1, 4 * stages + trunks)}
+        if trunks:  # the order is built for so many more
+            first = (max(least, trunks + 1) + trunks) // stages + 1
+            counts |= {(first + n) * stages - 1 - trunks for n in range(3)}
+        elif self.batching.count_multiple == 1:
             counts.add(max(2, least // stages + 1) * stages - 1)
         return {min(most, _round_up(count, self.batching.count_multiple)) for count in counts}
 
-    def resized(self, growth: float, count: int | None, mesh: Mesh) -> "Steps":
+    def resized(
+        self, growth: float, count: int | None, mesh: Mesh, may_slice: bool = False
+    ) -> "Steps":
         """Estimate steps of `growth` times the sequences, without the data.
 
         Given a `count`, the limit follows the microbatches' size. Otherwise it stays, and so does
-        the memory, and their number follows the step.
+        the memory, and their number follows the step. If it `may_slice`, documents are sliced where
+        there are fewer of them than microbatches.
         """
         batching = self.batching
         least = count or math.ceil(round(batching.microbatches * growth, 6))
@@ -113,6 +134,11 @@ class Steps:
         if count:
             scaled = math.ceil(self._limit * sizes.typical.tokens / self.sizes.typical.tokens)
             limit = max(scaled, min(self._limit, sizes.indivisible))
+            if batching.open_trunks or (may_slice and sizes.typical.documents < 1):
+                limit = scaled
+                trunks = min(math.ceil(sizes.longest_document / limit), MAX_OPEN_TRUNKS)
+                trunks = max(trunks, batching.open_trunks)
+                batching = replace(batching, open_trunks=trunks, slices=True, lockstep=mesh.ep > 1)
             batching = replace(batching, max_tokens=_round_up(limit, batching.length_multiple))
         return Steps(batching, sizes, mesh.dp)
 
@@ -137,14 +163,15 @@ class Steps:
         layout, replica, number = self._most_typical
         tokens, pairs, targets = sizes_of(layout)[:, replica, number].tolist()
         documents = int(layout.documents[replica, number])
-        keys = int(layout.document_tokens[replica, number])
-        return TreeSize(int(tokens), pairs, targets, documents, keys, self.sizes.typical.longest)
+        keys = int(layout.keys[replica, number])
+        past = int(layout.borrowed_tokens[replica, number])
+        longest = self.sizes.typical.longest
+        return TreeSize(int(tokens), pairs, targets, documents, keys, longest, past)
 
 
 def sizes_of(layout: StepLayout) -> NDArray[np.float64]:
     """Each microbatch's tokens, pairs and targets, as (3, replicas, microbatches)."""
-    targets = np.minimum(layout.trained_tokens, layout.tokens)  # a shared one is computed once
-    return np.array([layout.tokens, layout.pairs(), targets], float)
+    return np.array([layout.tokens, layout.pairs(), layout.targets], float)
 
 
 def varying_sizes(size: TreeSize) -> NDArray[np.float64]:
@@ -152,19 +179,46 @@ def varying_sizes(size: TreeSize) -> NDArray[np.float64]:
     return np.maximum([size.tokens, size.pairs, size.targets], 1.0)
 
 
-def open_counts(config: Config, model: ModelSpec, mesh: Mesh, sample: Sample) -> list[int]:
+def least_slice(config: Config) -> int:
+    return _LEAST_SLICES[config.hardware.device or "cpu"]
+
+
+def require_lending(model: ModelSpec, asked: str) -> None:
+    if why := model.why_no_trunks:
+        raise InputError(
+            f"{asked} needs microbatches that read each other's keys. This model's cannot, because "
+            f"{why}. Leave it out."
+        )
+
+
+def open_counts(
+    config: Config, model: ModelSpec, mesh: Mesh, sample: Sample, lends: bool = False
+) -> list[int]:
     """Return the numbers of microbatches that are worth weighing, the fewest first.
 
     Few large microbatches share more, and many small ones fill the pipeline and take less memory.
     `config` must have its batch resolved.
     """
+    trunks = config.schedule.open_trunks
+    limit = config.train.micro_batch_tokens
+    if trunks:
+        require_lending(model, f"schedule.open_trunks={trunks}")
+    may_lend = model.can_lend and trunks != 0
+    must_lend = may_lend and bool(trunks or (limit and limit < sample.bounds.longest_document))
+    if (lends and not may_lend) or (must_lend and not lends):
+        return []
+    counts = _counts(config, model, mesh, sample, lends)
+    return [n for n in counts if must_lend or not lends or _may_gain(config, mesh, sample, n)]
+
+
+def _counts(config: Config, model: ModelSpec, mesh: Mesh, sample: Sample, lends: bool) -> list[int]:
     if config.schedule.microbatches:
         return [config.schedule.microbatches]
     fewest = 1
     if limit := config.train.micro_batch_tokens:
-        layouts = sample.layouts(_limited(config, model, mesh, sample, 1, limit), mesh.dp)
-        fewest = median_low(layout.count for layout in layouts)
-    most = _most_count(mesh, sample)
+        rule = _limited(config, mesh, _unlimited(config, model, mesh, sample, 1, lends), limit)
+        fewest = median_low(layout.count for layout in sample.layouts(rule, mesh.dp))
+    most = _most_lending_count(config, mesh, sample) if lends else _most_count(mesh, sample)
     factors = [base << n for n in range(most.bit_length()) for base in (2, 3)]
     counts = {most, *_FEW_COUNTS, *(mesh.pp * factor for factor in (1, *factors))}
     return [min(fewest, MAX_MICROBATCHES), *sorted(n for n in counts if fewest < n <= most)]
@@ -177,16 +231,59 @@ def _most_count(mesh: Mesh, sample: Sample) -> int:
     return max(1, min(useful, int(sample.pieces / mesh.dp), MAX_MICROBATCHES))
 
 
-def steps_at(config: Config, model: ModelSpec, mesh: Mesh, sample: Sample, count: int) -> Steps:
+def _most_lending_count(config: Config, mesh: Mesh, sample: Sample) -> int:
+    """The same with trunks, where slices fill more microbatches than there are documents."""
+    tokens = _step_tokens(sample) / mesh.dp
+    filling = _FILLING * mesh.pp
+    smallest = _MEMORY_SLICES * tokens / sample.bounds.indivisible
+    useful = _round_up(max(filling, math.ceil(smallest)), mesh.pp)
+    sliced = min(useful, int(tokens / least_slice(config)), MAX_MICROBATCHES)
+    return max(sliced, min(filling, _most_count(mesh, sample)))
+
+
+def _step_tokens(sample: Sample) -> float:
+    """What a step computes if its microbatches repeat nothing of each other."""
+    return sample.distinct_tokens if sample.shares else sample.document_tokens
+
+
+def _may_gain(config: Config, mesh: Mesh, sample: Sample, count: int) -> bool:
+    """Whether cuts between documents would repeat much, or would leave microbatches uneven."""
+    tokens = _step_tokens(sample) / mesh.dp
+    count = max(count, math.ceil(tokens / (config.train.micro_batch_tokens or math.inf)))
+    repeats = (count - 1) * sample.prefix_tokens > _NEGLIGIBLE * tokens
+    is_coarse = count > 1 and _MEMORY_SLICES * sample.bounds.longest_document > tokens / count
+    return repeats or (is_coarse and mesh.pp > 1 and _may_slice(config))
+
+
+def _is_fixed(config: Config) -> bool:
+    """Whether every step must fit in the same number of microbatches."""
+    holds_all = config.schedule.kind == HOLDS_ALL and not config.train.micro_batch_tokens
+    return bool(config.schedule.microbatches or holds_all)
+
+
+def _may_slice(config: Config) -> bool:
+    return bool(config.train.micro_batch_tokens) or not _is_fixed(config)
+
+
+def _indivisible(whole: int, batching: Batching) -> int:
+    """What the open trunks leave of a piece of so many tokens. No example's targets are divided."""
+    if batching.slices and not batching.whole_examples:
+        return math.ceil(whole / (batching.open_trunks + 1))
+    return whole
+
+
+def steps_at(
+    config: Config, model: ModelSpec, mesh: Mesh, sample: Sample, count: int, lends: bool = False
+) -> Steps:
     """Lay the sample out in so many microbatches. `config` must have its batch resolved."""
     asked = config.train.micro_batch_tokens
+    unlimited = _unlimited(config, model, mesh, sample, count, lends)
     limit = _limit_for_any_step(sample, count * mesh.dp)
-    is_fixed = config.schedule.microbatches or (config.schedule.kind == HOLDS_ALL and not asked)
-    if not is_fixed:
-        limit = min(limit, _limit_for_most_steps(config, model, mesh, sample, count))
+    if not _is_fixed(config):
+        limit = min(limit, _limit_for_most_steps(mesh, sample, unlimited))
     while remainder := limit % length_multiple(config, mesh, limit):
         limit += length_multiple(config, mesh, limit) - remainder
-    batching = _limited(config, model, mesh, sample, count, min(limit, asked or limit))
+    batching = _limited(config, mesh, unlimited, min(limit, asked or limit))
     return Steps(batching, _sizes(sample, batching, mesh.dp), mesh.dp, sample)
 
 
@@ -201,28 +298,25 @@ def _limit_for_any_step(sample: Sample, runs: int) -> int:
     return max(1, min(shared_out, bounds.most_tokens))
 
 
-def _limit_for_most_steps(
-    config: Config, model: ModelSpec, mesh: Mesh, sample: Sample, count: int
-) -> int:
-    """The memory must hold the longest document anyway, so no limit below that is of use."""
-    longest = sample.bounds.indivisible
-    if count >= _most_count(mesh, sample):  # the last resort where memory is short
-        return longest
-    unlimited = _unlimited(config, model, sample, count)
-    fullest = max(int(layout.tokens.max()) for layout in sample.layouts(unlimited, mesh.dp))
-    return max(longest, math.ceil(_HEADROOM * fullest))
+def _limit_for_most_steps(mesh: Mesh, sample: Sample, unlimited: Batching) -> int:
+    """The memory must hold what is indivisible anyway, so no limit below that is of use."""
+    least = _indivisible(sample.bounds.indivisible, unlimited)
+    is_last_resort = unlimited.microbatches >= _most_count(mesh, sample)  # where memory is short
+    if is_last_resort and not unlimited.slices:
+        return least
+    layouts = sample.layouts(unlimited, mesh.dp)
+    if unlimited.slices:  # a larger step loses nothing by having more microbatches
+        return max(least, math.ceil(_HEADROOM * fmean(each.tokens.max() for each in layouts)))
+    return max(least, math.ceil(_HEADROOM * max(int(each.tokens.max()) for each in layouts)))
 
 
-def _limited(
-    config: Config, model: ModelSpec, mesh: Mesh, sample: Sample, count: int, limit: int
-) -> Batching:
-    """It depends on nothing but the count and the limit, so that those two pin it."""
+def _limited(config: Config, mesh: Mesh, unlimited: Batching, limit: int) -> Batching:
+    """It depends on nothing but the count, the open trunks and the limit, so those pin it."""
     multiple = length_multiple(config, mesh, limit)
-    limit = max(multiple, limit // multiple * multiple)
     return replace(
-        _unlimited(config, model, sample, count),
-        max_tokens=limit,
-        count_multiple=_count_multiple(count, mesh),
+        unlimited,
+        max_tokens=max(multiple, limit // multiple * multiple),
+        count_multiple=_count_multiple(unlimited.microbatches, mesh),
         length_multiple=multiple,
     )
 
@@ -232,35 +326,65 @@ def _count_multiple(count: int, mesh: Mesh) -> int:
     return 1 if count % mesh.pp else mesh.pp
 
 
-def length_multiple(config: Config, mesh: Mesh, limit: int) -> int:
+def length_unit(mesh: Mesh) -> int:
     """The ranks of a stage must be able to divide every length."""
+    return mesh.cp * (mesh.tp if mesh.sequence_parallel else 1)
+
+
+def length_multiple(config: Config, mesh: Mesh, limit: int) -> int:
     coarsest = 1 << max(0, (limit // _LEAST_LENGTHS).bit_length() - 1)
     rounding = min(_LENGTH_MULTIPLES[config.hardware.device or "cpu"], coarsest)
-    return math.lcm(rounding, mesh.cp * (mesh.tp if mesh.sequence_parallel else 1))
+    return math.lcm(rounding, length_unit(mesh))
 
 
-def _unlimited(config: Config, model: ModelSpec, sample: Sample, count: int) -> Batching:
-    """The costs of a pair and of a target come from FLOPs and not from times, since the cuts
-    between microbatches decide how sums are rounded."""
-    row = Microbatch(1, config.data.seq_len, 4)
-    pairs = math.comb(row.seq_len + 1, 2)
-    flops = {"token": 0.0, "pair": 0.0, "target": 0.0}
-    for key, block in model.blocks.items():
-        units = sum(unit.cost_key == key for unit in model.units)
-        for kernel in block.kernels(row):
-            total = units * kernel.calls * kernel.flops
-            if kernel.flash:
-                flops["pair"] += _PAIR_SLOWNESS * total / pairs
-            else:
-                flops["target" if block.kind == "head" else "token"] += total / row.tokens
-    costs = {name: float(f"{each / (flops['token'] or 1):.3g}") for name, each in flops.items()}
-    return Batching(
+def _unlimited(
+    config: Config, model: ModelSpec, mesh: Mesh, sample: Sample, count: int, lends: bool
+) -> Batching:
+    costs = token_costs(model, config.data.seq_len)
+    rule = Batching(
         count,
         share_prefixes=sample.shares,
-        pair_cost=costs["pair"],
-        target_cost=costs["target"],
+        pair_cost=costs.pair,
+        target_cost=costs.target,
         whole_examples=sample.whole_examples,
     )
+    if not lends:
+        return rule
+    rule = replace(rule, slices=_may_slice(config), lockstep=mesh.ep > 1)
+    trunks = config.schedule.open_trunks or _enough_trunks(config, mesh, sample, rule)
+    return replace(rule, open_trunks=trunks)
+
+
+def _enough_trunks(config: Config, mesh: Mesh, sample: Sample, rule: Batching) -> int:
+    """Return the fewest that hold the longest document's slices, and leave little to repeat.
+
+    Each one adds a microbatch to every stage's stash.
+    """
+    asked = config.train.micro_batch_tokens
+    least = 0
+    if rule.slices:
+        share = _HEADROOM * _step_tokens(sample) / (rule.microbatches * mesh.dp)
+        size = max(share, least_slice(config))
+        if asked:
+            size = min(size, _limited(config, mesh, rule, asked).max_tokens or asked)
+        least = math.ceil(sample.bounds.longest_document / size) - 1
+    options = sorted({min(max(1, least + more), MAX_OPEN_TRUNKS) for more in _SPARE_TRUNKS})
+    negligible = _NEGLIGIBLE * _step_tokens(sample)
+
+    def repeated(trunks: int) -> int:
+        trial = replace(rule, max_tokens=asked, open_trunks=trunks)
+        return _repeated_tokens(sample.trees[0], trial, mesh.dp)
+
+    return next(
+        trunks
+        for trunks in options
+        if repeated(trunks) <= negligible or repeated(trunks) <= repeated(options[-1]) + negligible
+    )
+
+
+@lru_cache(maxsize=256)
+def _repeated_tokens(tree: StepTree, batching: Batching, replicas: int) -> int:
+    return int(StepLayout(tree, batching, replicas).tokens.sum()) - tree.distinct_tokens
 
 
 def _sizes(sample: Sample, batching: Batching, replicas: int) -> StepSizes:
@@ -273,9 +397,11 @@ def _sizes(sample: Sample, batching: Batching, replicas: int) -> StepSizes:
         pairs=float(pairs / runs),
         targets=float(targets / runs),
         documents=sample.documents / runs,
-        document_tokens=sample.document_tokens / runs,
+        document_tokens=fmean(int(layout.keys.sum()) for layout in layouts) / runs,
         longest=max(int(tree.nodes.max(initial=1)) for tree in sample.trees),
+        past=fmean(int(layout.borrowed_tokens.sum()) for layout in layouts) / runs,
     )
+    usual = min(layouts, key=lambda layout: abs(layout.count - count))
     return StepSizes(
         microbatches=count,
         typical=typical,
@@ -283,7 +409,8 @@ def _sizes(sample: Sample, batching: Batching, replicas: int) -> StepSizes:
         distinct_tokens=sample.distinct_tokens,
         computed_tokens=float(tokens),
         trained_tokens=fmean(int(layout.trained_tokens.sum()) for layout in layouts),
-        prefix_tokens=sample.prefix_tokens,
+        prefix_tokens=0.0 if batching.open_trunks else sample.prefix_tokens,
+        parents=tuple(usual.parents[0].tolist()) if batching.open_trunks else (),
         **sample.bounds._asdict(),
     )
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from trainer.schedule import registry
 from trainer.schedule.actions import Lead
 from trainer.schedule.graph import Graph, delays_s
+from trainer.schedule.trunks import backward_order
 
 
 def uneven_span_s(
@@ -41,6 +42,17 @@ def uneven_span_s(
     return reduce(later, free)
 
 
+def by_pass(sizes: NDArray[np.float64], parents: Sequence[Sequence[int]]) -> NDArray[np.float64]:
+    """Return a step's sizes as its F, I and W meet them, since backwards run in post-order.
+
+    `sizes` are (sizes, replicas, microbatches). `parents` has each replica's, or is empty.
+    """
+    backwards = sizes.copy()
+    for replica, own in enumerate(parents):
+        backwards[:, replica] = sizes[:, replica, backward_order(own, len(own))]
+    return np.stack([sizes, backwards, backwards])
+
+
 def mean_span_s(
     graph: Graph,
     times_s: NDArray[np.float64],
@@ -52,19 +64,22 @@ def mean_span_s(
 
     `times_s` has each chunk's F, I and W for the typical microbatch, and `slopes_s` what twice its
     tokens, pairs or targets would add to them. A step has those three sizes over the typical ones,
-    as (3, replicas, microbatches).
+    as `by_pass` gives them.
     """
     schedule = graph.schedule
     spans_s = []
-    for count, group in groupby(sorted(steps, key=np.shape), key=lambda step: step.shape[2]):
+    for count, group in groupby(sorted(steps, key=np.shape), key=lambda step: step.shape[-1]):
         own = graph
         if count != schedule.microbatches:
             own = _plain_graph(
                 schedule.name, schedule.stages, count, schedule.chunks, schedule.lead
             )
-        added_s = np.einsum("cpk,skrm->cmpsr", slopes_s, np.array(list(group)) - 1)
+        added_s = np.einsum("cpk,spkrm->cmpsr", slopes_s, np.array(list(group)) - 1)
         uneven_s = np.maximum(0.0, times_s[:, None, :, None, None] + added_s)
-        spans_s += uneven_span_s(own, uneven_s, transfer_s, np.maximum).max(axis=1).tolist()
+        if uneven_s.shape[-2:] == (1, 1):  # one pipeline is ten times quicker without arrays
+            spans_s.append(uneven_span_s(own, uneven_s[..., 0, 0].tolist(), transfer_s))
+        else:
+            spans_s += uneven_span_s(own, uneven_s, transfer_s, np.maximum).max(axis=1).tolist()
     return float(np.mean(spans_s))
 
 
