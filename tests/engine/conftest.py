@@ -16,6 +16,10 @@ MODELS = {
     "llama": {},
     "mistral": {"sliding_window": 5},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]}
+    | dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8)
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 
 

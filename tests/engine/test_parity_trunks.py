@@ -65,6 +65,12 @@ LAYOUTS = [
     (4, "qwen3_moe", f"{ROUTED} mesh.pp=1 mesh.tp=2 mesh.dp=2 mesh.ep=2 memory=recompute"),
     (4, "qwen3_moe", f"{ROUTED} mesh.pp=2 mesh.cp=2 schedule=v_half train.precision=bf16"),
     (2, "mistral", "mesh.pp=1 mesh.dp=2 model.attention=unfused memory=selective lora.rank=2"),
+    (2, "qwen3_5_text", "mesh.pp=2 schedule=1f1b"),
+    (2, "qwen3_5_text", "mesh.pp=2 schedule=zb_v memory=recompute lora.rank=2"),
+    (2, "qwen3_5_text", "mesh.pp=2 schedule=interleaved schedule.chunks=2 train.precision=bf16"),
+    (2, "gpt_oss", "mesh.pp=2 schedule=zb_h1"),
+    (4, "gpt_oss", f"{ROUTED} mesh.pp=2 mesh.dp=2 mesh.ep=2 schedule=gpipe memory=recompute"),
+    (2, "gpt_oss", "mesh.pp=2 schedule=v_half"),
 ]
 
 
@@ -73,6 +79,15 @@ def test_random_trees_in_microbatches_shorter_than_their_prompts(pool, models, t
     ranks, kind, overrides = LAYOUTS[seed]
     job = trees.job_on_trees(models, tmp_path, 30 + seed, kind, f"{WHOLE} {overrides}")
     wrong, trunks = pool(ranks).run(differing, job)[0]
+    assert not wrong and trunks >= 3
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gpt_oss"])
+def test_recurrences_and_sinks_on_a_gpu(pool, models, tmp_path, kind):
+    """Where flash-linear-attention is installed, this runs it."""
+    job = trees.job_on_trees(models, tmp_path, 40, kind, f"{WHOLE} mesh.pp=1 train.precision=bf16")
+    wrong, trunks = pool(1, "cuda").run(differing, job)[0]
     assert not wrong and trunks >= 3
 
 
@@ -90,6 +105,7 @@ ROW_LAYOUTS = [
     (4, "qwen3_moe", f"{ROUTED} mesh.pp=2 mesh.dp=2 mesh.ep=2 schedule=1f1b memory=recompute"),
     (4, "mistral", "mesh.pp=1 mesh.tp=2 mesh.cp=2 lora.rank=2"),
     (2, "gpt2", "mesh.pp=2 schedule=interleaved schedule.chunks=2 model.dropout=0.2"),
+    (2, "qwen3_5_text", "mesh.pp=2 schedule=zb_h1"),
 ]
 
 

@@ -5,9 +5,11 @@ take the operation apart and so use more memory.
 """
 
 import itertools
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.attention.varlen
@@ -32,6 +34,17 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx, grad):
         x, weight, _ = ctx.saved_tensors
         return torch.empty_like(x), torch.empty_like(weight) if weight.requires_grad else None
+
+
+class _Silu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.empty_like(grad)
 
 
 class _Attention(torch.autograd.Function):
@@ -63,14 +76,70 @@ def _sdpa(q, k, v, attn_mask=None, is_causal=False, enable_gqa=False):
     return _Attention.apply(*(x.transpose(1, 2) for x in (q, k, v)), attn_mask).transpose(1, 2)
 
 
-def _varlen(q, k, v, query_edges, key_edges, longest_query, longest_key, *, window_size):
+def _varlen(
+    q, k, v, query_edges, key_edges, longest_query, longest_key, *, window_size, return_aux=None
+):
     """It has the arguments of torch 2.11, the oldest that Stagewise allows."""
     _on_device(query_edges, key_edges)
     assert q.dtype == torch.bfloat16 and query_edges.dtype == torch.int32
-    return _Attention.apply(q, k, v, None)
+    out = _Attention.apply(q, k, v, None)
+    return (out, q.new_empty(q.shape[1], len(q), dtype=torch.float32)) if return_aux else out
 
 
 _SCORE_STORING_SDPA = F.scaled_dot_product_attention
+
+
+class _DeltaRule(torch.autograd.Function):
+    """The tensors of `chunk_gated_delta_rule` in flash-linear-attention 0.6.2."""
+
+    @staticmethod
+    def forward(ctx, q, k, v, g, beta, first, count, chunks):
+        _on_device(q, k, v, g, beta)
+        inputs = [x.contiguous() for x in (q, k, v, g, beta)]
+        q, k, g = (torch.empty_like(x) for x in (inputs[0], inputs[1], inputs[3]))
+        inverses = v.new_empty(*v.shape[:3], 64)
+        ctx.save_for_backward(q, k, inputs[2], g, inputs[4], inverses, first)
+        ctx.states = chunks, v.shape[2], k.shape[3], v.shape[3]
+        _scratch = [v.new_empty(shape) for shape in (v.shape, v.shape, v.shape, ctx.states)]
+        return v.new_empty(v.shape), g.new_empty(count, *ctx.states[1:])
+
+    @staticmethod
+    def backward(ctx, grad, grad_last):
+        *inputs, _, first = ctx.saved_tensors
+        # It works the states out again, and has the gradients of q and k for each head of v.
+        _scratch = [grad.new_empty(shape) for shape in [grad.shape] * 8 + [ctx.states] * 2]
+        grads = (None if x is None else torch.empty_like(x) for x in (*inputs, first))
+        return *grads, None, None
+
+
+def chunk_gated_delta_rule(
+    q, k, v, g, beta, initial_state=None, cu_seqlens=None, chunk_indices=None, **others
+):
+    if cu_seqlens is None:
+        sizes = len(q), len(q) * -(-q.shape[1] // 64)
+    else:
+        _on_device(cu_seqlens, chunk_indices)
+        sizes = len(cu_seqlens) - 1, len(chunk_indices)
+    return _DeltaRule.apply(q, k, v, g, beta, initial_state, *sizes)
+
+
+@contextmanager
+def with_fla():
+    """Its probe runs in the first step, in which Triton's tuning makes the host wait anyway."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    from tests.transformers_backend import gpu_packages
+    from trainer.backends.transformers.mixing import fla
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        gpu_packages.install(
+            monkeypatch,
+            modeling_qwen3_5,
+            torch_chunk_gated_delta_rule=chunk_gated_delta_rule,
+            causal_conv1d_fn=None,
+        )
+        monkeypatch.setattr(fla, "mismatch", lambda *args: None)
+        yield
 
 
 class _Event:
@@ -106,6 +175,8 @@ def install():
     torch.nn.attention.varlen.varlen_attn = _varlen
     F.rms_norm = lambda x, shape, weight, eps: _RmsNorm.apply(x, weight)
     F.scaled_dot_product_attention = _sdpa
+    silu = F.silu
+    F.silu = lambda x, **options: _Silu.apply(x) if x.requires_grad else silu(x, **options)
     F.embedding_bag = _embedding_bag
     dist.ProcessGroupNCCL = SimpleNamespace(
         Options=lambda: SimpleNamespace(config=SimpleNamespace())

@@ -9,7 +9,7 @@ import pytest
 
 from tests.data.samples import jsonl
 from tests.planning.plans import settled
-from tests.rehearsal import plants
+from tests.rehearsal import plants, stand_ins
 from tests.rehearsal.runner import Runner, build_shim
 from tests.transformers_backend.tiny import default_settings
 from trainer.data.prepare import open_data
@@ -34,6 +34,7 @@ BY_SCHEDULE = {
     "zb_v": "memory=recompute mesh.tp=16 model.tie_embeddings=true",
     "v_half": "memory=none mesh.cp=2 mesh.tp=8 memory.offload=optimizer",
 }
+TREE_LENGTHS = "data.seq_len=1024 data.max_len=2048"
 BALANCED = "mesh.dp=2 model.router_bias_rate=0.001"
 OTHERS = [
     "schedule=zb_v memory=none mesh.tp=4 mesh.sequence_parallel=false model.family=qwen3",
@@ -129,7 +130,7 @@ def trees(tmp_path_factory):
         tokens = prompt + rng.integers(1, 1000, rng.integers(60, 80)).tolist()
         records.append({"input_ids": tokens, "labels": [-100, *tokens[1:]]})
     path.write_text("\n".join(map(json.dumps, records)))
-    sizes = "data.seq_len=1024 data.max_len=2048 train.micro_batch_tokens=2048"
+    sizes = f"{TREE_LENGTHS} train.micro_batch_tokens=2048"
     return f"data.path={path} data.tokenizer=bytes {sizes} train.global_batch_size=24 mesh.dp=1"
 
 
@@ -234,6 +235,38 @@ def test_a_forward_only_pass_stays_on_the_device_and_fits(runner, post_training,
         found = runner.run("train", *job, rank, trees, None, scorer)
         print(f"The plan is {planned_bytes / found.peak_bytes:.3f} times the peak.")
         assert not found.faults and found.peak_bytes <= planned_bytes
+
+
+MIXING = {
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "hidden_size": 2048},
+    "gpt_oss": {"layer_types": ["sliding_attention", "full_attention"], "num_local_experts": 4},
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "packages"),
+    [
+        ("qwen3_5_text", "trees", None),
+        ("qwen3_5_text", "trees", stand_ins.with_fla),
+        ("qwen3_5_text", "rows", stand_ins.with_fla),
+        ("gpt_oss", "trees", None),
+        ("gpt_oss", "rows", None),
+    ],
+)
+def test_recurrences_and_sinks_never_wait_and_fit(runner, trees, tmp_path, kind, data, packages):
+    settings = default_settings(kind, num_hidden_layers=2, vocab_size=1024, **MIXING[kind])
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    job = trees if data == "trees" else f"{TREE_LENGTHS} mesh.dp=1 train.global_batch_size=1"
+    config, model = settled(
+        f"hardware=h100 model.pretrained={tmp_path} mesh.pp=1 {job} partition=analytic lora.rank=8"
+    )
+    model = model.with_kernels() if packages else model
+    assert model.can_share and model.can_lend
+    ((faults, ratio),) = rehearse_plan(
+        runner, config, model, make_plan(config, model, {}), plant=packages
+    )
+    print(f"The plan is {ratio:.3f} times the peak.")
+    assert not faults and ratio < 1.25
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ def test_lora_on_transposed_experts_equals_peft(train, published, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("qwen3_next", "model.router_loss=0.5 memory=recompute"),  # a call for each document
+        ("qwen3_next", "model.router_loss=0.5 memory=recompute"),
+        ("jamba", "model.router_loss=0.5 memory=recompute"),  # a call for each document
         ("gpt_oss", "train.precision=bf16 lora.rank=3 lora.quantize=nf4"),
         ("deepseek_v3", "train.precision=bf16"),
     ],

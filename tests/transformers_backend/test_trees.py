@@ -36,7 +36,7 @@ def with_settings(folder, copy, **changes):
     ("kind", "why"),
     [
         ("gemma3_text", None),  # windows in Stagewise's kernel
-        ("gpt_oss", None),  # sinks and windows in the library's eager attention, and experts
+        ("gemma2", None),  # soft caps and windows in the library's eager attention
         ("mamba", "recurrent layers"),
         ("gpt2", "dropout"),
     ],
@@ -100,6 +100,6 @@ def test_stored_scores_are_planned_by_the_square_of_a_trees_length(published):
         batch = Microbatch(1, tiny.SEQ_LEN, 4).holding(size)
         return model.units[1].block.footprint(batch, selective=False).stash
 
-    fused, eager = (described(published(kind))[0] for kind in ("gemma3_text", "gpt_oss"))
+    fused, eager = (described(published(kind))[0] for kind in ("gpt_oss", "gemma2"))
     assert stash(fused, 8000) == pytest.approx(2 * stash(fused, 4000))
     assert stash(eager, 8000) > 3 * stash(eager, 4000)

@@ -26,8 +26,12 @@ SMALL |= dict.fromkeys(["num_attention_heads", "num_heads", "n_head", "num_key_v
 SMALL |= dict.fromkeys(["head_dim", "v_head_dim", "qk_rope_head_dim", "qk_nope_head_dim"], 16)
 SMALL |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "qk_head_dim": 32}
 SMALL |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "intermediate_size": 64}
-# The library's defaults for these are no working model.
+# The library's defaults for these are no working model, or lack a kind of layer.
 MENDED = {
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
+    "lfm2": {"full_attn_idxs": [1]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "deepseek_v2": {"num_experts_per_tok": 6},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
@@ -55,14 +59,14 @@ def small_settings(kind, **changes):
     return small(default_settings(kind)) | changes
 
 
-def save_tiny(settings, folder, dtype=torch.float32):
+def save_tiny(settings, folder, dtype=torch.float32, most_values=1e8):
     """Save the first shrunken copy that runs. Norms, biases and gates are random too."""
     failure = ValueError("No shrunken copy is small enough.")
     for small in shrunken(skeleton(settings, "eager"), 2**31, SEQ_LEN):
         small = _with_small_towers(_with_positions(small))
         try:
             outline = skeleton(small, "eager")
-            if size_of(outline) > 2e8 or size_of(layers_of(outline)) > 1e8:
+            if size_of(outline) > 1e8 + most_values or size_of(layers_of(outline)) > most_values:
                 continue
             torch.manual_seed(1)
             model = model_class(small)._from_config(outline.config, dtype=torch.float32)
@@ -128,7 +132,9 @@ def have_same_statistics(ours, theirs):
     error = 6 * theirs.std() / theirs.numel() ** 0.5
     is_alike = abs(ours.mean() - theirs.mean()) <= error * 2**0.5
     is_alike &= abs(ours.std() - theirs.std()) <= error
-    return is_alike and abs((ours == 0).sum() - (theirs == 0).sum()) <= 2  # a padding token's row
+    by_chance = 2 + theirs.numel() // 2**21  # about one draw in 2**24 is exactly 0
+    zeros = abs((ours == 0).sum() - (theirs == 0).sum())  # such as a padding token's row
+    return is_alike and zeros <= by_chance
 
 
 def summed_loss(model, sequences, place=None):

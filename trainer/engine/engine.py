@@ -15,7 +15,7 @@ from trainer.config.schema import Config
 from trainer.engine.balancing import Balancer
 from trainer.engine.devices import require_precision
 from trainer.engine.executor import Execution, Executor
-from trainer.engine.kernels import probe_for_trees
+from trainer.engine.kernels import probe_for_sinks, probe_for_trees
 from trainer.engine.memory import MemoryMeter, distinct_bytes
 from trainer.engine.overrides import StagedEngine, StagedModule
 from trainer.engine.programs import Programs
@@ -103,6 +103,7 @@ class Engine(StagedEngine):
         world.expect_delays(any(link.is_far for link in layout.slow_links))
         world.connect([context.cp.group, context.ep.group], connecting.EXCHANGES)
         world.connect([tp_group, *store.groups()], connecting.SUMS)
+        probe_for_sinks(config, model, world.device)
         if layout.batching or layout.slices:
             probe_for_trees(config, model, layout.batching, world.device)
         if weights and fresh:

@@ -9,6 +9,7 @@ import torch
 from trainer.backends.backend import backend_of
 from trainer.config.schema import Config
 from trainer.data.tree.batching import Batching
+from trainer.models.blocks.library import LibraryBlock
 from trainer.models.units import ModelSpec
 from trainer.nn.attention import flash, kernels
 from trainer.nn.unit import DTYPES
@@ -44,6 +45,14 @@ def attention_kernel(config: Config, model: ModelSpec, device: torch.device) -> 
     heads = backend.attention_heads(config) or kernels.USUAL_HEADS
     dtype = DTYPES[config.train.precision]
     return kernels.choice(device, dtype, heads, config.data.document_mask)
+
+
+def probe_for_sinks(config: Config, model: ModelSpec, device: torch.device) -> None:
+    """Check the kernel that attention with sinks needs, so that no step waits for it."""
+    blocks = (block for block in model.blocks.values() if isinstance(block, LibraryBlock))
+    has_sinks = any(each.has_sinks for block in blocks for each in block.attended)
+    if has_sinks and device.type == "cuda" and config.train.precision == "bf16":
+        kernels.varlen_serves_sinks(device)
 
 
 def probe_for_trees(

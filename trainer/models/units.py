@@ -9,7 +9,8 @@ from typing import Literal
 from trainer.models.architecture import Architecture
 from trainer.models.backends import BACKENDS, BackendSpec
 from trainer.models.blocks.block import Block, Microbatch, UnitKind
-from trainer.models.blocks.library import LibraryModel
+from trainer.models.blocks.library import LibraryBlock, LibraryModel
+from trainer.models.blocks.recurrence import DISTRIBUTIONS
 from trainer.models.blocks.residual import ResidualBlock
 from trainer.models.blocks.score import is_score
 from trainer.models.parameters import ParamSpec
@@ -160,6 +161,23 @@ class ModelSpec:
         if self.has_score_head:
             return (self.params[first],)
         return self.params[first], self.params.get(last, self.params[first])
+
+    @property
+    def missing_kernels(self) -> tuple[str, ...]:
+        """The packages that would speed its recurrences up on a GPU, and are not installed."""
+        blocks = (block for block in self.blocks.values() if isinstance(block, LibraryBlock))
+        missing = {r.package for block in blocks for r in block.recurrences if not r.is_installed}
+        return tuple(DISTRIBUTIONS[package] for package in sorted(missing))
+
+    def with_kernels(self) -> "ModelSpec":
+        """The same model, priced as if those were installed."""
+        units = (
+            replace(unit, block=unit.block.with_kernels(DISTRIBUTIONS))
+            if isinstance(unit.block, LibraryBlock)
+            else unit
+            for unit in self.units
+        )
+        return replace(self, units=tuple(units))
 
     def frozen(self) -> "ModelSpec":
         """The same model with no parameter to train."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple, replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ from trainer.backends.transformers.skeleton import (
     skeleton,
 )
 from trainer.backends.transformers.structure import unit_specs
-from trainer.backends.transformers.tracing import trace
+from trainer.backends.transformers.tracing import Trace, trace
 from trainer.config.cache import cache_dir
 from trainer.config.length import stated_length
 from trainer.config.schema import Config, ModelConfig
@@ -46,6 +47,7 @@ from trainer.hub.files import read_settings, shown_source, text_settings
 from trainer.losses.registry import loss_of
 from trainer.models.blocks.block import Footprint
 from trainer.models.blocks.library import Attended, LibraryBlock, LibraryModel, Routed, Work
+from trainer.models.blocks.recurrence import DISTRIBUTIONS, Recurrence
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import lora_scale
 from trainer.models.settings import DEFAULT_ROUTER_WEIGHT, ROUTER_SWITCH, ROUTER_WEIGHT
@@ -54,7 +56,7 @@ from trainer.nn.batch import seed_of
 from trainer.planning.costs.rates import value_bytes
 from trainer.runs.files import write_text
 
-_CACHE_FORMAT = 10
+_CACHE_FORMAT = 13
 _MOST = {"layers": 10_000, "experts": 100_000}
 
 
@@ -175,18 +177,22 @@ def _has_experts(units: tuple[UnitSpec, ...]) -> bool:
 def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
     """Trace one unit of each kind. What gets no gradient is frozen, and gets no adapter."""
     inputs = (_dtype(config), config.data.seq_len, config.data.document_mask)
+    installed = [package for package in DISTRIBUTIONS if find_spec(package)]
     traces = {}
 
     def traced(unit: UnitSpec) -> list[Any]:
-        work, *others = trace(unit, *inputs)
-        return [list(map(astuple, work)), *others]
+        found = trace(unit, *inputs)
+        around = trace(unit, *inputs, hollow=True) if found.recurrences else Trace((), found.held)
+        works = ([astuple(work) for work in each.work] for each in (found, around))
+        return [*works, around.held, *found[1:]]
 
     def costed(unit: UnitSpec) -> UnitSpec:
         assert isinstance(unit.block, LibraryBlock)
         plain = _unquantized(unit)
         if (key := plain.cost_key) not in traces:
             traces[key] = _cached(lambda: traced(plain), key, *inputs)
-        work, held, unreached, routed, scores, attended = traces[key]
+        work, work_around, held_around, held, unreached, routed, scores, *mixing = traces[key]
+        attended, mixed, recurrences = mixing
         pairs = [
             [
                 replace(p, trainable=p.trainable and local.name not in unreached)
@@ -199,8 +205,12 @@ def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
         costs["scores"] = Footprint(*scores)
         costs["attended"] = tuple(Attended(*each) for each in attended)
         costs["routed"] = tuple(Routed(*each) for each in routed)
+        costs["mixed"] = tuple(mixed)
+        costs["recurrences"] = tuple(Recurrence(*each) for each in recurrences)
+        costs["work_around"] = tuple(Work(*each) for each in work_around)
+        costs["held_around"] = Footprint(*held_around)
         block = replace(unit.block, own_params=tuple(p for p, _ in pairs), **costs)  # type: ignore[arg-type]
-        return UnitSpec(unit.name, block, tuple(p for _, p in pairs))
+        return UnitSpec(unit.name, block.with_kernels(installed), tuple(p for _, p in pairs))
 
     return tuple(map(costed, units))
 

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainer.backends.transformers.experts import SparseLayer, call_experts
 from trainer.backends.transformers.mixing import attention
+from trainer.backends.transformers.mixing.mixers import mixers_in, replaced
 from trainer.backends.transformers.mixing.running import RUNNING, Running
 from trainer.backends.transformers.mixtures import mixtures_in
 from trainer.backends.transformers.quantized import stashing_packed, with_values
@@ -99,6 +100,8 @@ class Split:
         self.layers = layers_of(self.module)
         self.products = Products(context)
         self.mixtures = mixtures_in(self.module, self.layers, model.router_output)
+        self.mixers = mixers_in(self.layers)
+        self.latest: Running | None = None  # the layer that has run last
         self._hides_padding = follows_length(self.module) and not model.packs
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         self.stand_ins = []  # kept, so that their ids stay theirs
@@ -200,9 +203,11 @@ class Split:
         self, index: int, hidden: Tensor, batch: Batch, call: Call, sparse: SparseLayer | None
     ) -> Tensor:
         self.products.sparse = sparse
-        token = RUNNING.set(Running(self._step, batch, ((index, n) for n in count())))
+        self.latest = Running(self._step, batch, ((index, n) for n in count()), [], [])
+        token = RUNNING.set(self.latest)
+        quantized = stashing_packed() if self.products.quantized else nullcontext()
         try:
-            with stashing_packed() if self.products.quantized else nullcontext(), self.products:
+            with quantized, replaced(self.mixers, self.latest), self.products:
                 result = self._forwards[index](hidden, *call.args, **call.kwargs)
         finally:
             RUNNING.reset(token)

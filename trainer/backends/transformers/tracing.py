@@ -18,12 +18,14 @@ from torch.utils.flop_counter import flop_registry
 from trainer.backends.tracing import GROUPED_MM, Operation, Tracer, grouped_flops
 from trainer.backends.transformers.experts import SparseLayer
 from trainer.backends.transformers.mixing import attention
+from trainer.backends.transformers.mixing.mixers import WITHOUT_RECURRENCES, mixers_in
 from trainer.backends.transformers.mixtures import Mixture
 from trainer.backends.transformers.split import Split
 from trainer.backends.transformers.units import LibraryUnit, head_piece
 from trainer.data.sequences import Sequences
 from trainer.models.blocks.block import Footprint
 from trainer.models.blocks.library import Attended, LibraryBlock, Routed, Work
+from trainer.models.blocks.recurrence import Recurrence
 from trainer.models.units import UnitSpec
 from trainer.nn.attention.kernels import forget_masks
 from trainer.nn.batch import microbatches
@@ -46,13 +48,22 @@ class Trace(NamedTuple):
     routed: tuple[Routed, ...] = ()
     scores: Footprint = Footprint(0, 0, 0)  # the part of `held` that has a value for each pair
     attended: tuple[Attended, ...] = ()
+    mixed: tuple[str, ...] = ()
+    recurrences: tuple[Recurrence, ...] = ()
 
 
-def trace(spec: UnitSpec, dtype: torch.dtype, seq_len: int, packed: bool) -> Trace:
-    """Each unit gets a new copy of the model, so that no trace depends on which came before it."""
+def trace(
+    spec: UnitSpec, dtype: torch.dtype, seq_len: int, packed: bool, hollow: bool = False
+) -> Trace:
+    """Each unit gets a new copy of the model, so that no trace depends on which came before it.
+
+    If `hollow`, its recurrences are left out.
+    """
     assert isinstance(spec.block, LibraryBlock)
     context = lone_context(dtype, seq_len)
     split = context.shared(Split, spec.block.model, context)  # its buffers keep their values
+    if hollow:
+        split.mixers = mixers_in(split.layers, WITHOUT_RECURRENCES)
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     forget_masks()
     attended: list[Attended] = []
@@ -62,14 +73,20 @@ def trace(spec: UnitSpec, dtype: torch.dtype, seq_len: int, packed: bool) -> Tra
             unit = LibraryUnit(spec, context)
             for param in (param for param in unit.own.values() if param.requires_grad):
                 attach_accumulator(param, torch.empty_like(param))
-            return _whole_sequence(unit, packed)._replace(attended=tuple(dict.fromkeys(attended)))
+            found = _whole_sequence(unit, packed)._replace(attended=tuple(dict.fromkeys(attended)))
     except Exception:  # shapes depend on values, as where tokens are picked for each expert
         text = split.module.config.get_text_config(decoder=True)
         per_token = getattr(text, "num_experts_per_tok", None) or spec.block.expert_count
-        return _estimate(spec, dtype.itemsize, seq_len, per_token)
+        return _estimate(spec, dtype.itemsize, seq_len, per_token)._replace(mixed=_mixed(split))
     finally:
         attention.TRACED.reset(token)
         forget_masks()
+    recurrences = tuple(split.latest.recurrences) if split.latest else ()
+    return found._replace(mixed=_mixed(split), recurrences=recurrences)
+
+
+def _mixed(split: Split) -> tuple[str, ...]:
+    return tuple(split.latest.mixed) if split.latest else ()
 
 
 def _whole_sequence(unit: LibraryUnit, packed: bool) -> Trace:

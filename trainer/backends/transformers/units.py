@@ -111,6 +111,7 @@ class LibraryUnit(Unit):
                 if self.sparse:
                     self.sparse.begin_call(batch, offset, part.tokens.numel())
                 y = split.layer(self.index, hidden, part, calls[n][self.index], self.sparse)
+                self._refuse_bypassed_mixers(part)
             results.append(y.reshape(part.tokens.numel(), -1).to(self.hidden_dtype))
         self._dropout = None
         if self.sparse:
@@ -122,6 +123,16 @@ class LibraryUnit(Unit):
                 "so its adapter would have no effect. Choose lora.targets without it."
             )
         return results[0] if len(results) == 1 else torch.cat(results)
+
+    def _refuse_bypassed_mixers(self, batch: Batch) -> None:
+        """The self-check runs on a CPU, and cannot see a kernel that only a GPU is given."""
+        assert self.split.latest
+        if batch.documents and (missed := set(self.block.mixed) - set(self.split.latest.mixed)):
+            raise InputError(
+                f"On this device, transformers gives the {min(missed)} of {self.name} to a kernel "
+                "that Stagewise does not know, which would run across documents. Uninstall that "
+                "kernel's package, or install an earlier transformers."
+            )
 
     def _loss(self, x: Tensor, batch: Batch) -> Tensor:
         if scoring := self.context.scoring:

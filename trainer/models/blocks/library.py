@@ -1,8 +1,8 @@
 """A part of a model that `transformers` computes, with the costs that a trace of it has shown."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from trainer.models.blocks.block import (
@@ -17,6 +17,7 @@ from trainer.models.blocks.block import (
 )
 from trainer.models.blocks.experts import routing_room, weight_gradient_bytes
 from trainer.models.blocks.paths import path_kernels, path_workspace
+from trainer.models.blocks.recurrence import Recurrence
 from trainer.models.parameters import ParamSpec
 
 
@@ -65,6 +66,7 @@ class Attended(NamedTuple):
     kv_heads: int
     head_dim: int
     window: int | None
+    has_sinks: bool = False
 
     def sizes(self, batch: Microbatch) -> tuple[int, int]:
         """The bytes of a microbatch's queries, and of its keys."""
@@ -86,6 +88,10 @@ class Work:
     score_bytes: float = 0.0  # and that of `activation_bytes`
 
 
+def _between(start: float, end: float, share: float) -> float:
+    return start + (end - start) * share
+
+
 @dataclass(frozen=True)
 class LibraryBlock(Block):
     module = "trainer.backends.transformers.units.LibraryUnit"
@@ -99,6 +105,10 @@ class LibraryBlock(Block):
     routed: tuple[Routed, ...] = ()  # `work` and `held` include it, as if routing were even
     scores: Footprint = Footprint(0, 0, 0)  # the part of `held` that has a value for each pair
     attended: tuple[Attended, ...] = ()
+    mixed: tuple[str, ...] = ()  # whether it has a "convolution" and a "recurrence"
+    recurrences: tuple[Recurrence, ...] = ()
+    work_around: tuple[Work, ...] = ()  # the parts of `work` and `held` outside the recurrences
+    held_around: Footprint = Footprint(0, 0, 0)
 
     def parameters(self) -> Iterator[ParamSpec]:
         yield from self.own_params
@@ -118,7 +128,7 @@ class LibraryBlock(Block):
             if self.kind == "head":
                 sequences = max(1, batch.targets) / batch.seq_len
                 rounds = max(sequences, 0.5)  # a sequence's head has at least two pieces
-        for work in (work for work in self.work if work.calls):
+        for work in (work for work in self._work(batch) if work.calls):
             calls = math.ceil(work.calls * rounds)
             activations = work.activation_bytes + work.score_bytes * (pairs - 1)
             moved = activations * sequences + work.weight_bytes * rounds
@@ -127,6 +137,8 @@ class LibraryBlock(Block):
             yield Kernel(work.phase, 0, work.attention_flops * sequences * pairs, flash=True)
         for each in self.attended:
             yield from path_kernels(batch, *each.sizes(batch), each.window)
+        for recurrence in self.recurrences:
+            yield from recurrence.kernels(batch)
         yield from dequantizing(self.params, batch)
         for param in (p for p in self.params if p.is_expert and len(p.shape) == 3):
             # The trace gave all rows to one expert, so the weights of the others are added here.
@@ -140,6 +152,43 @@ class LibraryBlock(Block):
                 )
         for exchange in self.exchanges(batch):  # the rows are sorted by expert, or back by rank
             yield from (Kernel(phase, 2 * exchange.size_bytes) for phase in "FI")
+
+    def _plain_share(self, batch: Microbatch, padded: float) -> float:
+        """How often the traced recurrences count, with this share of their most padding."""
+        first = self.recurrences[0]
+        return 0.0 if first.has_kernel(batch) else 1 + padded * first.padding(batch)
+
+    def _work(self, batch: Microbatch) -> Iterator[Work]:
+        """In its PyTorch form a recurrence loops over a row's chunks, and a tree is one row."""
+        if not self.work_around:
+            yield from self.work
+            return
+        share = self._plain_share(batch, 0.5)
+        loops = share * (batch.sequences if batch.tree else 1)
+        for around, whole in zip(self.work_around, self.work, strict=True):
+            yield replace(
+                around,
+                calls=round(_between(around.calls, whole.calls, loops)),
+                flops=_between(around.flops, whole.flops, share),
+                activation_bytes=_between(around.activation_bytes, whole.activation_bytes, share),
+            )
+
+    def _held(self, batch: Microbatch) -> Footprint:
+        if not self.work_around:
+            return Footprint(*(size * batch.sequences for size in self.held))
+        share = self._plain_share(batch, 1.0)
+        pairs = zip(self.held_around, self.held, strict=True)
+        stash, pending, workspace = (_between(*pair, share) * batch.sequences for pair in pairs)
+        for own in (each.footprint(batch) for each in self.recurrences):
+            stash += own.stash
+            # A kernel's backward runs once the rest of the layer has freed its workspace.
+            workspace = workspace + own.workspace if share else max(workspace, own.workspace)
+        return Footprint(stash, pending, workspace)
+
+    def with_kernels(self, packages: Container[str]) -> "LibraryBlock":
+        """The same block, where these are the modules of kernels that are installed."""
+        marked = (each._replace(is_installed=each.package in packages) for each in self.recurrences)
+        return replace(self, recurrences=tuple(marked))
 
     @property
     def _masks_whole_trees(self) -> bool:
@@ -163,7 +212,7 @@ class LibraryBlock(Block):
         return sum(2 * each.sizes(batch)[1] for each in self.attended)
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
-        stash, pending, workspace = (size * batch.sequences for size in self.held)
+        stash, pending, workspace = self._held(batch)
         if tree := batch.tree:  # a call may be longer than a row
             longest = tree.tokens if self.model.packs_trees else tree.longest
             more = max(0, longest / batch.seq_len - 1) * batch.sequences

@@ -63,10 +63,13 @@ def _by_head(*tensors: Tensor) -> list[Tensor]:
 
 class BlockAttention(torch.autograd.Function):
     """Its tensors are (tokens, heads, head_dim): the queries, the pieces of the keys, and those of
-    the values. It stashes what a flash kernel does, and the pieces stay where they are."""
+    the values. It stashes what a flash kernel does, and the pieces stay where they are. It returns
+    the result, and its logsumexp."""
 
     @staticmethod
-    def forward(ctx: Any, blocks: Sequence[Block], q: Tensor, *pieces: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, blocks: Sequence[Block], q: Tensor, *pieces: Tensor
+    ) -> tuple[Tensor, Tensor]:
         out = q.new_zeros(q.shape, dtype=torch.float32)
         logsumexp = out.new_full(q.shape[:2], -torch.inf)
         queries, outs, totals = _by_head(q, out, logsumexp)
@@ -85,10 +88,11 @@ class BlockAttention(torch.autograd.Function):
         out = out.to(q.dtype)
         ctx.blocks = blocks
         ctx.save_for_backward(out, logsumexp, q, *pieces)
-        return out
+        ctx.mark_non_differentiable(logsumexp)
+        return out, logsumexp
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         """Given the merged results, the kernel's backward gives each block's exact share."""
         saved = ctx.saved_tensors
         grad, out, logsumexp, q, *pieces = _by_head(grad.contiguous(), *saved)

@@ -7,7 +7,8 @@ process, where they would also serve other code's attention, and raise on its dr
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from inspect import signature
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer import console
+from trainer.nn.attention.sinks import with_sinks
 from trainer.nn.batch import to_device
 
 
@@ -33,8 +35,18 @@ class Spans(NamedTuple):
         return cls(query_edges, key_edges, max(queries), max(keys))
 
 
-# Takes q, k and v as (tokens, heads, head_dim), their spans, and the window or None.
-Kernel = Callable[[Tensor, Tensor, Tensor, Spans, int | None], Tensor]
+class Kernel(Protocol):
+    """Takes q, k and v as (tokens, heads, head_dim), and a sink for each head of q, if any."""
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spans: Spans,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor: ...
 
 
 class _Version(NamedTuple):
@@ -50,6 +62,8 @@ _NEWEST_FIRST = (
 _PROBE_KEYS = (300, 212)  # each document has several tiles, and ends inside one
 _PROBE_CHAINS = (70, 150)  # the queries, where those documents share their other tokens
 _PROBE_WINDOW = 100
+_PROBE_SINK = 8.0  # it takes most of the weight
+_ASKING_FOR_LOGSUMEXP = "return_lse", "return_attn_probs"  # in version 4, and in version 3
 _TOLERANCE = 0.03  # of a result's norm; bf16's rounding gives a tenth of it
 
 
@@ -61,6 +75,7 @@ class Heads(NamedTuple):
     size: int
     windowed: bool
     shared: bool = False  # whether chains have more keys than queries
+    has_sinks: bool = False
 
 
 class Choice(NamedTuple):
@@ -88,6 +103,7 @@ def choose(device: torch.device, heads: Heads) -> Choice:
         if reason is None:
             return Choice(version.name, kernel, tuple(passed_over))
         case = " under a sliding window" * heads.windowed + " with shared prefixes" * heads.shared
+        case += " with sinks" * heads.has_sinks
         passed_over.append(
             f"{version.name} is not used for heads of size {heads.size}{case}, because {reason}."
         )
@@ -107,13 +123,19 @@ def _call(
     v: Tensor,
     spans: Spans,
     window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     # The versions differ in how they spell "no window", and in whether they return the log-sums.
     sides = {"window_size": (window - 1, 0)} if window else {}
     edges = {"cu_seqlens_q": spans.query_edges, "cu_seqlens_k": spans.key_edges}
     lengths = {"max_seqlen_q": spans.most_queries, "max_seqlen_k": spans.most_keys}
-    result = function(q, k, v, causal=True, **edges, **lengths, **sides)
-    return result if isinstance(result, Tensor) else result[0]
+    attend = partial(function, q, k, v, causal=True, **edges, **lengths, **sides)
+    if sinks is None:
+        result = attend()
+        return result if isinstance(result, Tensor) else result[0]
+    known = signature(function).parameters
+    out, logsumexp, *_ = attend(**{name: True for name in _ASKING_FOR_LOGSUMEXP if name in known})
+    return with_sinks(out, logsumexp.T, sinks)
 
 
 @torch.enable_grad()
@@ -131,11 +153,17 @@ def mismatch(kernel: Kernel, device: torch.device, heads: Heads) -> str | None:
     grad_out = random(queries, heads.queries)
     spans = Spans.of(queries, _PROBE_KEYS, device)
     window = _PROBE_WINDOW if heads.windowed else None
-    found, wanted = (
-        (out, *torch.autograd.grad(out, (q, k, v), grad_out))
-        for out in (kernel(q, k, v, spans, window), _in_fp32(q, k, v, queries[0], window))
-    )
+    sinks = torch.full((heads.queries,), _PROBE_SINK, device=device) if heads.has_sinks else None
+    outs = kernel(q, k, v, spans, window, sinks), _in_fp32(q, k, v, queries[0], window, sinks)
+    found, wanted = ((out, *torch.autograd.grad(out, (q, k, v), grad_out)) for out in outs)
     names = "output", "gradient of the queries", "gradient of the keys", "gradient of the values"
+    return differing(names, found, wanted)
+
+
+def differing(
+    names: Sequence[str], found: Sequence[Tensor], wanted: Sequence[Tensor]
+) -> str | None:
+    """Say which of a kernel's results is further off than bf16 explains."""
     for name, ours, right in zip(names, found, wanted, strict=True):
         error = ((ours - right).float().norm() / right.float().norm()).item()
         if not error < _TOLERANCE:
@@ -143,7 +171,9 @@ def mismatch(kernel: Kernel, device: torch.device, heads: Heads) -> str | None:
     return None
 
 
-def _in_fp32(q: Tensor, k: Tensor, v: Tensor, first_queries: int, window: int | None) -> Tensor:
+def _in_fp32(
+    q: Tensor, k: Tensor, v: Tensor, first_queries: int, window: int | None, sinks: Tensor | None
+) -> Tensor:
     index = torch.arange(len(k), device=q.device)
     border = _PROBE_KEYS[0]
     second_queries = len(q) - first_queries
@@ -154,4 +184,7 @@ def _in_fp32(q: Tensor, k: Tensor, v: Tensor, first_queries: int, window: int | 
     copies = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
     queries, keys, values = (x.transpose(0, 1)[None] for x in copies)
     out = F.scaled_dot_product_attention(queries, keys, values, visible)
+    if sinks is not None:
+        scores = (queries @ keys.mT * q.shape[2] ** -0.5).where(visible, -torch.inf)
+        out = out * (scores.logsumexp(3, keepdim=True) - sinks[:, None, None]).sigmoid()
     return out[0].transpose(0, 1).to(q.dtype)

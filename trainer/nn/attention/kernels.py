@@ -2,25 +2,27 @@
 
 Inputs are (sequences, seq_len, heads, head_dim), and results (tokens, heads x head_dim). A window
 counts the query itself. In a tree, a token attends to its path, and a window compares depths.
-A path may begin in the `past`, whose keys and values earlier microbatches lend.
+A path may begin in the `past`, whose keys and values earlier microbatches lend. `sinks` has one
+more score for each head's softmax.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from inspect import signature
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from trainer import console
 from trainer.models.blocks.attention import FLASH_HEAD_SIZES
 from trainer.nn.attention import flash, paths
 from trainer.nn.attention.blocks import BlockAttention, blocks_of
 from trainer.nn.attention.keys import NO_PAST, Past
+from trainer.nn.attention.sinks import attend_with_sinks, with_sinks
 from trainer.nn.attention.tiles import TiledAttention, gains_from_tiles
 from trainer.nn.batch import Batch
 
@@ -50,18 +52,26 @@ def cudnn_if_whole(batch: Batch) -> Iterator[None]:
 
 
 def fused(
-    q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None = None, past: Past = NO_PAST
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: Batch,
+    window: int | None = None,
+    past: Past = NO_PAST,
+    sinks: Tensor | None = None,
 ) -> list[Tensor]:
     """Attend without storing scores. The result comes in runs of tokens, for the caller to join."""
     sequences, seq_len = q.shape[:2]
     has_flash = q.is_cuda and _flash_takes(q.dtype, q.shape[-1])
+    has_flash = has_flash and (sinks is None or varlen_serves_sinks(q.device))
     if batch.shares:
-        return _over_tree(q.squeeze(0), k.squeeze(0), v.squeeze(0), batch, window, past, has_flash)
+        q, k, v = (x.squeeze(0) for x in (q, k, v))
+        return _over_tree(q, k, v, batch, window, past, sinks, has_flash)
     if not has_flash:
         k, v = _ungrouped(q, k, v)
     window = min(window or seq_len, seq_len)
-    if batch.documents is None and window == seq_len:
-        return [_attend(q, k, v)]
+    if batch.documents is None and window == seq_len and (sinks is None or not has_flash):
+        return [_attend(q, k, v, sinks=sinks)]
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     lengths = batch.documents.lengths if batch.documents else [seq_len] * sequences
     if has_flash:
@@ -72,26 +82,35 @@ def fused(
         longest = max(lengths)
         window = window if window < longest else None
         spans = flash.Spans(edges, edges, longest, longest)
-        kernel = flash.choose(q.device, _heads(q, k, window)).kernel or _varlen
-        return [kernel(q, k, v, spans, window).flatten(1)]
+        kernel = flash.choose(q.device, _heads(q, k, window, sinks)).kernel or _varlen
+        return [kernel(q, k, v, spans, window, sinks).flatten(1)]
     documents = zip(*(x.unsqueeze(0).split(lengths, 1) for x in (q, k, v)), strict=True)
-    return [run for q, k, v in documents for run in _windowed(q, k, v, window)]
+    return [run for q, k, v in documents for run in _windowed(q, k, v, window, sinks)]
 
 
 def _over_tree(
-    q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int | None, past: Past, has_flash: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: Batch,
+    window: int | None,
+    past: Past,
+    sinks: Tensor | None,
+    has_flash: bool,
 ) -> list[Tensor]:
     assert batch.tree is not None
     if window and window >= batch.tree.lengths.max():
         window = None
     if has_flash:
-        newer = flash.choose(q.device, _heads(q, k, window)._replace(shared=True)).kernel
+        newer = flash.choose(q.device, _heads(q, k, window, sinks)._replace(shared=True)).kernel
         if newer or varlen_serves_chains(q.device):
-            return paths.by_chains(newer or _varlen, q, k, v, batch, window, past)
+            kernel = partial(newer or _varlen, sinks=sinks)
+            return paths.by_chains(kernel, q, k, v, batch, window, past)
     if q.is_cpu and not window:
         pieces = *past.keys, k, *past.values, v
-        return [BlockAttention.apply(batch.derived(blocks_of), q, *pieces).flatten(1)]
-    return paths.under_masks(_attend, q, k, v, batch, window, past)
+        out, logsumexp = BlockAttention.apply(batch.derived(blocks_of), q, *pieces)
+        return [(out if sinks is None else with_sinks(out, logsumexp, sinks)).flatten(1)]
+    return paths.under_masks(partial(_attend, sinks=sinks), q, k, v, batch, window, past)
 
 
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,15 +121,38 @@ def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return k.repeat_interleave(copies, -2), v.repeat_interleave(copies, -2)
 
 
-def _heads(q: Tensor, k: Tensor, window: int | None) -> flash.Heads:
-    return flash.Heads(q.shape[1], k.shape[1], q.shape[2], windowed=window is not None)
+def _heads(q: Tensor, k: Tensor, window: int | None, sinks: Tensor | None) -> flash.Heads:
+    sizes = q.shape[1], k.shape[1], q.shape[2]
+    return flash.Heads(*sizes, windowed=window is not None, has_sinks=sinks is not None)
 
 
-def _varlen(q: Tensor, k: Tensor, v: Tensor, spans: flash.Spans, window: int | None) -> Tensor:
+def _varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: flash.Spans,
+    window: int | None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     sides = window - 1 if window else -1, 0
-    out = varlen_attn(q, k, v, *spans, window_size=sides, **_GROUPING)
-    assert isinstance(out, Tensor)
-    return out
+    attend = partial(varlen_attn, q, k, v, *spans, window_size=sides, **_GROUPING)
+    if sinks is not None:
+        out, logsumexp = attend(return_aux=AuxRequest(lse=True))
+        return with_sinks(out, logsumexp.T, sinks)
+    result = attend()
+    assert isinstance(result, Tensor)
+    return result
+
+
+@cache
+def varlen_serves_sinks(device: torch.device) -> bool:
+    """Probe that `varlen_attn` stashes the very result that it returns, as `with_sinks` needs."""
+    if reason := flash.mismatch(_varlen, device, USUAL_HEADS._replace(has_sinks=True)):
+        console.say(
+            f"varlen_attn is not used for attention with sinks, because {reason}. "
+            "That attention takes a slower kernel."
+        )
+    return reason is None
 
 
 @cache
@@ -146,17 +188,18 @@ def _flash_takes(dtype: torch.dtype, head_dim: int) -> bool:
     return dtype == torch.bfloat16 and head_dim in FLASH_HEAD_SIZES
 
 
-def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]:
+def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None) -> list[Tensor]:
     """One document. After its first window, each run of queries gets only the keys near it."""
+    attend = partial(_attend, sinks=sinks)
     if q.shape[1] <= window:
-        return [_attend(q, k, v)]
-    runs = [_attend(*(x[:, :window] for x in (q, k, v)))]
+        return [attend(q, k, v)]
+    runs = [attend(*(x[:, :window] for x in (q, k, v)))]
     band = _band(window, q.device, q.dtype)
     for start in range(window, q.shape[1], len(band)):
         count = min(len(band), q.shape[1] - start)
         keys, values = (x[:, start - window : start + count] for x in (k, v))
         runs.append(
-            _attend(q[:, start : start + count], keys, values, band[:count, : window + count])
+            attend(q[:, start : start + count], keys, values, band[:count, : window + count])
         )
     return runs
 
@@ -173,9 +216,13 @@ def _band(window: int, device: torch.device, dtype: torch.dtype) -> Tensor:
 forget_masks = _band.cache_clear
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, sinks: Tensor | None = None
+) -> Tensor:
     grouped = q.shape[2] != k.shape[2]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    if sinks is not None:
+        return attend_with_sinks(q, k, v, mask, sinks).flatten(2).flatten(0, 1)
     if mask is None and gains_from_tiles(q):
         out = TiledAttention.apply(q, k, v)
     else:

@@ -93,7 +93,7 @@ class _Pool:
         gathered = path.gather(self._joined)
         if self._copies > 1:
             gathered = gathered.repeat_interleave(self._copies, 1)
-        return gathered.detach()  # `_rebuilding` knows a tensor by its base, so it must be no view
+        return gathered.detach()  # `rebuilding` knows a tensor by its base, so it must be no view
 
     def add_gradient(self, path: Path, grad: Tensor) -> None:
         """The calls' gradients are summed in fp32."""
@@ -159,7 +159,7 @@ class Keys:
             (_Gather.apply(handle, pool, path), partial(pool.gather, path))
             for handle, pool in zip(self._handles, self._pools, strict=True)
         ]
-        with _rebuilding(*rebuilt, *others):
+        with rebuilding(*rebuilt, *others):
             yield [tensor for tensor, _ in rebuilt]
         self._left -= 1
         if not self._left:
@@ -168,7 +168,7 @@ class Keys:
 
 
 @contextmanager
-def _rebuilding(*pairs: Rebuilt) -> Iterator[None]:
+def rebuilding(*pairs: Rebuilt) -> Iterator[None]:
     """A kernel that would stash one of these tensors, or a view of it, stashes its function."""
     makers = {id(tensor): make for tensor, make in pairs}  # the hooks must not keep the tensors
 

@@ -68,9 +68,13 @@ def _attend(
     attention_mask: _Visible,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """The inputs are (sequences, heads, seq_len, head_dim), and the result has heads third."""
+    """The inputs are (sequences, heads, seq_len, head_dim), and the result has heads third.
+
+    `s_aux` is the library's name for the sinks.
+    """
     batch, window = attention_mask
     for name, value in options.items():
         used = isinstance(value, Tensor) or (isinstance(value, float) and value)
@@ -80,7 +84,7 @@ def _attend(
         raise NotImplementedError("The mask has a limit that is not the layer's sliding window.")
     size = q.shape[-1]
     value_size = v.shape[-1]
-    TRACED.get([]).append(Attended(q.shape[1], k.shape[1], size, window))
+    TRACED.get([]).append(Attended(q.shape[1], k.shape[1], size, window, s_aux is not None))
     if scaling is not None and abs((factor := scaling * size**0.5) - 1) > 1e-9:
         q = q * factor
     if value_size < size:
@@ -88,6 +92,6 @@ def _attend(
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     running = RUNNING.get()
     past = exchange_past(running.step, batch, next(running.names), k, v)
-    runs = fused(q, k, v, batch, window, past)
+    runs = fused(q, k, v, batch, window, past, s_aux)
     joined = runs[0] if len(runs) == 1 else torch.cat(runs)
     return joined.view(*batch.tokens.shape, -1, size)[..., :value_size].contiguous(), None

@@ -110,8 +110,10 @@ class _Trial:
 
     def verdict(self, unfused: bool) -> Verdict:
         whole = self._whole
+        # Many models take any kernel without saying so.
+        may_take_ours = whole._supports_attention_backend or whole._supports_sdpa
         kernels = {
-            attention.NAME: whole._supports_attention_backend and not unfused,
+            attention.NAME: may_take_ours and not unfused,
             "sdpa": whole._supports_sdpa and not unfused,
             "eager": True,
         }

@@ -26,7 +26,7 @@ LONGEST = 16  # positions in a document of the probe. Its microbatch has more.
 _CPU = torch.device("cpu")
 _SEED = 0, 0
 _FOLLOWS_LENGTH = "its RoPE follows a document's length, so a prefix differs between documents"
-_MIXES = "it mixes tokens by more than attention and positions, as recurrent layers and ALiBi do"
+_MIXES = "it mixes tokens in a way of its own, as ALiBi and some recurrent layers do"
 _DRAWS = "it draws random numbers for each document (model.dropout=0 turns dropout off)"
 _DIFFERS = "the self-check finds other results on a tree than on its documents"
 _CUT_DIFFERS = "the self-check finds other results once a tree is cut into microbatches"
