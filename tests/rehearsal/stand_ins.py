@@ -151,6 +151,9 @@ class _Event:
     def record(self):
         self.time = next(self.clock)
 
+    def query(self):
+        return True
+
     def synchronize(self):
         torch.cuda.synchronize()
 

@@ -7,13 +7,16 @@ import pytest
 import torch
 from transformers.models.llama import modeling_llama as llama
 
-from benchmarks.architectures import on_a_tree
+from benchmarks.architectures import INSIDE, on_a_tree, on_two_stages
+from tests.data.trees import random_sequences
 from tests.transformers_backend import tiny
 from trainer.backends.transformers.selfcheck.check import self_check
 from trainer.backends.transformers.skeleton import skeleton
 from trainer.backends.transformers.weights import LibraryWeights
 from trainer.config.compose import compose
+from trainer.data.tree.step import lay_out
 from trainer.models.blocks.block import Microbatch, TreeSize
+from trainer.nn.batch import tree_batch
 from trainer.training.describe import describe
 
 
@@ -103,3 +106,23 @@ def test_stored_scores_are_planned_by_the_square_of_a_trees_length(published):
     fused, eager = (described(published(kind))[0] for kind in ("gpt_oss", "gemma2"))
     assert stash(fused, 8000) == pytest.approx(2 * stash(fused, 4000))
     assert stash(eager, 8000) > 3 * stash(eager, 4000)
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "gemma2"])
+def test_no_part_of_the_model_asks_the_device_for_a_value(published, monkeypatch, kind):
+    """The library leaves its questions out on fake tensors, so the rehearsal cannot see them."""
+    model, weights = described(published(kind))
+    (tree,) = lay_out(random_sequences(1, 3, model.vocab, longest=9), INSIDE, 1).microbatches(0)
+    batch = tree_batch(tree, torch.device("cpu"), (0, 1))
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: pytest.fail("The host would wait."))
+    on_two_stages(model, weights, batch)
+
+
+@pytest.mark.parametrize(("overrides", "piece"), [((), 1024), (("lora.rank=2",), 256)])
+def test_a_trained_table_of_many_tokens_gets_larger_pieces(tmp_path, overrides, piece):
+    sizes = {"vocab_size": 2**18, "hidden_size": 2048, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(tiny.small_settings("llama", **sizes)))
+    run = [f"model.pretrained={tmp_path}", "model.backend=transformers", "data.seq_len=4096"]
+    head = describe(compose([*run, *overrides])).units[-1].block
+    logits = head.held.workspace / sizes["vocab_size"] / piece
+    assert 8 <= logits < 16  # bytes

@@ -24,6 +24,7 @@ Use = Literal[
     "other",
 ]
 COLLECTIVES = ("tp", "cp", "ep")
+_EVENTS_AT_ONCE = 256
 
 
 class Lap(NamedTuple):
@@ -34,7 +35,7 @@ class Lap(NamedTuple):
 
 
 class Stopwatch:
-    """Every moment has one use. On CUDA the marks are events, which are read after the step."""
+    """Every moment has one use. On CUDA the marks are events, and only `laps` waits for one."""
 
     def __init__(
         self, device: torch.device, clock: Callable[[], float] = time.perf_counter
@@ -42,6 +43,7 @@ class Stopwatch:
         self._clock = clock
         self._cuda = device.type == "cuda"
         self._marks: list[tuple[Use, Action | None, Any]] = []
+        self._times: list[float] = []  # of the events that have been read
 
     def switch(self, use: Use, action: Action | None = None) -> int:
         """Start a lap, and return its index among those that `laps` gives next."""
@@ -49,9 +51,23 @@ class Stopwatch:
             event = torch.cuda.Event(enable_timing=True)
             event.record()
             self._marks.append((use, action, event))
+            if len(self._marks) % _EVENTS_AT_ONCE == 0:
+                self._read_passed()
         else:
             self._marks.append((use, action, self._clock()))
         return len(self._marks) - 1
+
+    def _read_passed(self) -> None:
+        """A step may have 50,000 events. After it, the device would idle while they are read."""
+        for end in range(len(self._times) + _EVENTS_AT_ONCE, len(self._marks), _EVENTS_AT_ONCE):
+            if not self._marks[end][2].query():
+                break
+            self._read(end)
+
+    def _read(self, end: int) -> None:
+        first = self._marks[0][2]
+        unread = self._marks[len(self._times) : end]
+        self._times += [first.elapsed_time(event) / 1e3 for _, _, event in unread]
 
     @contextmanager
     def aside(self, use: Use) -> Iterator[None]:
@@ -65,11 +81,12 @@ class Stopwatch:
         """All laps since the last call, in seconds from the first. A new one starts at once."""
         self.switch("other")
         marks = self._marks
-        self._marks = self._marks[-1:]
-        first = marks[0][2]
         if self._cuda:
             marks[-1][2].synchronize()
-            times = [first.elapsed_time(mark[2]) / 1e3 for mark in marks]
+            self._read(len(marks))
+            times = self._times
         else:
-            times = [mark[2] - first for mark in marks]
+            times = [mark[2] - marks[0][2] for mark in marks]
+        self._marks = marks[-1:]
+        self._times = []
         return [Lap(*marks[n][:2], times[n], times[n + 1]) for n in range(len(marks) - 1)]

@@ -56,7 +56,7 @@ from trainer.nn.batch import seed_of
 from trainer.planning.costs.rates import value_bytes
 from trainer.runs.files import write_text
 
-_CACHE_FORMAT = 13
+_CACHE_FORMAT = 14
 _MOST = {"layers": 10_000, "experts": 100_000}
 
 

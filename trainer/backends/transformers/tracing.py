@@ -21,7 +21,7 @@ from trainer.backends.transformers.mixing import attention
 from trainer.backends.transformers.mixing.mixers import WITHOUT_RECURRENCES, mixers_in
 from trainer.backends.transformers.mixtures import Mixture
 from trainer.backends.transformers.split import Split
-from trainer.backends.transformers.units import LibraryUnit, head_piece
+from trainer.backends.transformers.units import LibraryUnit
 from trainer.data.sequences import Sequences
 from trainer.models.blocks.block import Footprint
 from trainer.models.blocks.library import Attended, LibraryBlock, Routed, Work
@@ -94,8 +94,8 @@ def _whole_sequence(unit: LibraryUnit, packed: bool) -> Trace:
     seq_len = unit.context.seq_len
     at = partial(_trace, unit, packed)
     if unit.block.kind == "head":
-        one = at(piece := head_piece(seq_len, unit.block.model.vocab))
-        whole = _scaled(one, seq_len / piece)
+        one = at(unit.piece)
+        whole = _scaled(one, seq_len / unit.piece)
         return whole._replace(held=whole.held._replace(workspace=one.held.workspace))
     if seq_len <= 2 * _SHORT or unit.block.kind == "embedding":
         return at(seq_len)

@@ -24,11 +24,7 @@ from trainer.nn.score import score_gradient
 from trainer.nn.unit import RankContext, Unit
 
 _LOGITS_AT_ONCE = 2**26
-
-
-def head_piece(seq_len: int, vocab: int) -> int:
-    """How many tokens' logits exist at once: a sequence has two pieces or more."""
-    return math.ceil(seq_len / max(2, math.ceil(seq_len * vocab / _LOGITS_AT_ONCE)))
+_TRAINED_PIECE = 1024  # tokens
 
 
 def seed_document(batch: Batch, sequence: int, start: int, unit: str) -> None:
@@ -136,17 +132,30 @@ class LibraryUnit(Unit):
 
     def _loss(self, x: Tensor, batch: Batch) -> Tensor:
         if scoring := self.context.scoring:
-            return scoring.add(batch, x, self._piece, lambda rows: [(0, self._logits(rows, None))])
-        has_trained_params = any(param.requires_grad for param in self.own.values())
+            return scoring.add(batch, x, self.piece, lambda rows: [(0, self._logits(rows, None))])
         head_pass = partial(self._head_pass, batch.dropout_seed)
-        loss, grad = head_loss(self.context, batch, x.detach(), head_pass, has_trained_params)
+        loss, grad = head_loss(self.context, batch, x.detach(), head_pass, self._is_trained)
         if torch.is_grad_enabled():
             self.context.step.add_loss((x * grad).sum())  # a term whose gradient is `grad`
         return loss
 
     @property
-    def _piece(self) -> int:
-        return head_piece(self.context.seq_len, self.block.model.vocab)
+    def _is_trained(self) -> bool:
+        return any(param.requires_grad for param in self.own.values())
+
+    @property
+    def piece(self) -> int:
+        """How many tokens' logits exist at once: a sequence has two pieces or more.
+
+        Each piece reads and writes a trained table's whole accumulator. So its logits, at 8 bytes
+        each, may take as much memory as that does.
+        """
+        seq_len = self.context.seq_len
+        model = self.block.model
+        pieces = math.ceil(seq_len * model.vocab / _LOGITS_AT_ONCE)
+        if self._is_trained:
+            pieces = min(pieces, math.ceil(seq_len / min(_TRAINED_PIECE, model.state[-1] / 2)))
+        return math.ceil(seq_len / max(2, pieces))
 
     def _logits(self, hidden: Tensor, dropout_seed: tuple[int, int] | None) -> Tensor:
         # The stubs replace all that the model makes of these tokens.
@@ -163,7 +172,7 @@ class LibraryUnit(Unit):
         weigh: Weigh | None,
     ) -> Tensor:
         """Each piece's backward follows its forward at once, so its logits can be freed."""
-        size = self._piece
+        size = self.piece
         grad = torch.empty_like(x)
         for start in range(0, len(x), size):
             piece = slice(start, start + size)

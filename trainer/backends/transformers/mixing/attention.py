@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask, sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers.masking_utils import eager_mask, find_packed_sequence_indices, sdpa_mask
 
 from trainer.backends.transformers.mixing.running import RUNNING
 from trainer.models.blocks.library import Attended
@@ -37,6 +37,17 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, _mask)
     for name, own in (("sdpa", sdpa_mask), ("eager", eager_mask)):
         AttentionMaskInterface.register(name, partial(_dense_mask, own))
+    vars(masking_utils)["find_packed_sequence_indices"] = _document_numbers
+
+
+def _document_numbers(position_ids: Tensor) -> Tensor | None:
+    """The library would ask the device whether a row has several documents. The batch knows."""
+    batch = CURRENT.get(None)
+    if batch is None:
+        return find_packed_sequence_indices(position_ids)
+    if batch.documents is None:
+        return None
+    return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(1)
 
 
 def _dense_mask(own: Callable[..., Any], *args: Any, **options: Any) -> Any:
