@@ -254,19 +254,21 @@ MIXING = {
     ],
 )
 def test_recurrences_and_sinks_never_wait_and_fit(runner, trees, tmp_path, kind, data, packages):
+    """A plan for trees has room for the worst one, so only that for rows must be close."""
     settings = default_settings(kind, num_hidden_layers=2, vocab_size=1024, **MIXING[kind])
     (tmp_path / "config.json").write_text(json.dumps(settings))
-    job = trees if data == "trees" else f"{TREE_LENGTHS} mesh.dp=1 train.global_batch_size=1"
-    config, model = settled(
-        f"hardware=h100 model.pretrained={tmp_path} mesh.pp=1 {job} partition=analytic lora.rank=8"
-    )
+    jobs = {
+        "trees": f"{trees} schedule.open_trunks=1",
+        "rows": f"{TREE_LENGTHS} mesh.dp=1 train.global_batch_size=1",
+    }
+    job = f"model.pretrained={tmp_path} mesh.pp=1 lora.rank=8 {jobs[data]}"
+    config, model = settled(f"hardware=h100 partition=analytic {job}")
     model = model.with_kernels() if packages else model
     assert model.can_share and model.can_lend
-    ((faults, ratio),) = rehearse_plan(
-        runner, config, model, make_plan(config, model, {}), plant=packages
-    )
+    plan = make_plan(config, model, {})
+    ((faults, ratio),) = rehearse_plan(runner, config, model, plan, plant=packages)
     print(f"The plan is {ratio:.3f} times the peak.")
-    assert not faults and ratio < 1.25
+    assert not faults and (data == "trees" or ratio < 1.1)
 
 
 @pytest.mark.parametrize(

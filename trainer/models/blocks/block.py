@@ -22,6 +22,7 @@ class TreeSize(NamedTuple):
     document_tokens: float  # which are the keys of all their paths
     longest: int  # of the documents
     past: float = 0.0  # the tokens of earlier microbatches that it reads
+    chain_tokens: float = 64.0  # a mean length of its chains, which it is unlikely to fall below
 
 
 @dataclass(frozen=True)

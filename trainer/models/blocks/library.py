@@ -209,7 +209,8 @@ class LibraryBlock(Block):
         return 8 * orders * batch.tokens * sum(each.per_token for each in self.routed)
 
     def lent_bytes(self, batch: Microbatch) -> float:
-        return sum(2 * each.sizes(batch)[1] for each in self.attended)
+        states = sum(each.lent_bytes(batch) for each in self.recurrences)
+        return states + sum(2 * each.sizes(batch)[1] for each in self.attended)
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         stash, pending, workspace = self._held(batch)

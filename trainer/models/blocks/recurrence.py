@@ -19,6 +19,17 @@ _BACKWARD_TENSORS = 9  # of the output's size, at once
 _PLAIN_CALLS = {"F": 70, "I": 140}  # of the PyTorch form, outside its loop over chunks
 
 
+def _levels(documents: float) -> int:
+    """As if every fork had two branches."""
+    return 1 + math.ceil(math.log2(max(1, documents)))
+
+
+def _branches(batch: Microbatch) -> float:
+    """Room for a state at every token would be far too much."""
+    tree = batch.tree
+    return min(tree.documents, 1 + tree.tokens / tree.chain_tokens) if tree else 0
+
+
 class Recurrence(NamedTuple):
     """Its sizes are those of one token, over all heads."""
 
@@ -40,7 +51,7 @@ class Recurrence(NamedTuple):
 
     def kernels(self, batch: Microbatch) -> list[Kernel]:
         """All of a kernel's work, or the calls that a tree adds to the PyTorch form."""
-        levels = 1 + math.ceil(math.log2(max(1, batch.tree.documents))) if batch.tree else 1
+        levels = _levels(batch.tree.documents if batch.tree else 1)
         if not self.has_kernel(batch):
             more = (Kernel(phase, 0, calls=n * (levels - 1)) for phase, n in _PLAIN_CALLS.items())
             return [kernel for kernel in more if kernel.calls]
@@ -52,10 +63,14 @@ class Recurrence(NamedTuple):
         forward = Kernel("F", moved / calls, flops / calls, calls)
         return [forward, forward._replace(phase="I", calls=_BACKWARD * calls)]
 
+    def lent_bytes(self, batch: Microbatch) -> float:
+        """A state for each fork on the lent path."""
+        return 4 * self.state_values * _levels(_branches(batch))
+
     def footprint(self, batch: Microbatch) -> Footprint:
         """A state is stashed where a document branches off, and a call gets one for each."""
         state_bytes = 4 * self.state_values
-        stash = min(batch.tree.documents, 1 + batch.tokens / 128) * state_bytes if batch.tree else 0
+        stash = _branches(batch) * state_bytes
         workspace = 4 * stash  # the first and the last states, and their gradients
         if self.has_kernel(batch):
             tokens = batch.tokens * (1 + self.padding(batch))

@@ -71,7 +71,9 @@ class Steps:
         keys = min(tokens * longest, self.sizes.most_document_tokens)
         if not self.batching.share_prefixes:
             keys = tokens + past
-        return TreeSize(tokens, tokens * longest, tokens, tokens, max(tokens, keys), longest, past)
+        size = TreeSize(tokens, tokens * longest, tokens, tokens, max(tokens, keys), longest, past)
+        typical = self.sizes.typical
+        return size._replace(chain_tokens=typical.tokens / max(1, 2 * typical.documents))
 
     @property
     def most_microbatches(self) -> int:
