@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from trainer import console
 from trainer.cli import arguments
@@ -55,12 +55,11 @@ def _dispatch(words: list[str]) -> int:
     from trainer.config import inspection
     from trainer.config.presets import PRIMARY, Presets
     from trainer.config.request import Request
-    from trainer.hub.adapter import adapter_keys
 
     presets = Presets(options.config_dir, options.config_name or PRIMARY)
     overrides = tuple(options.overrides)
     request = Request(
-        overrides, presets, options.earlier, options.multirun, _has_examples, adapter_keys
+        overrides, presets, options.earlier, options.multirun, _has_examples, _adapter_keys
     )
     if options.help:
         print(f"{arguments.config_parser().format_help()}\n{inspection.reference(presets)}")
@@ -75,6 +74,12 @@ def _dispatch(words: list[str]) -> int:
             _check_sweep(options.command, request.typed())
         return import_module(module).execute(request, options)
     return 0
+
+
+def _adapter_keys(values: dict[str, Any]) -> dict[str, Any]:
+    from trainer.hub.adapter import adapter_keys  # only an imported model needs it
+
+    return adapter_keys(values)
 
 
 def _has_examples(config: "Config") -> bool:

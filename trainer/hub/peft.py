@@ -148,7 +148,7 @@ class AdapterWeights:
         tensors = tensors_in(published.weights_file)
         self._tensors = {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
         wanted = dict(_named_matrices(adapter))
-        for path, table in adapter.tables.items():
+        for path, table in adapter.trained_tables.items():
             if path in self._tensors:
                 wanted[path] = HubTensor((table,))
         self._check(wanted)
@@ -157,7 +157,8 @@ class AdapterWeights:
 
     def _check(self, wanted: dict[str, HubTensor]) -> None:
         if unused := [name for name in self._tensors if name not in wanted]:
-            raise self._published.refusal(f"holds {unused[0]}, beyond this run's lora.targets")
+            beyond = "beyond this run's lora.targets and lora.also_train"
+            raise self._published.refusal(f"holds {unused[0]}, {beyond}")
         for name, tensor in wanted.items():
             shape = _file_shape(name, tensor.shape)
             found = self._tensors.get(name)
