@@ -35,6 +35,7 @@ BY_SCHEDULE = {
     "v_half": "memory=none mesh.cp=2 mesh.tp=8 memory.offload=optimizer",
 }
 TREE_LENGTHS = "data.seq_len=1024 data.max_len=2048"
+DROPPING = "lora.rank=16 lora.dropout=0.1"
 BALANCED = "mesh.dp=2 model.router_bias_rate=0.001"
 OTHERS = [
     "schedule=zb_v memory=none mesh.tp=4 mesh.sequence_parallel=false model.family=qwen3",
@@ -46,6 +47,9 @@ OTHERS = [
     "schedule=zb_h1 model=qwen3_30b_a3b model.layers=3 mesh.tp=2 mesh.dp=4 mesh.ep=4 memory=none",
     "schedule=1f1b model=mixtral_8x7b model.layers=3 mesh.ep=1 memory=selective lora.rank=16 "
     "lora.quantize=nf4",
+    f"schedule=zb_h1 memory=none mesh.tp=2 {DROPPING}",
+    # The keys of an imported adapter for one layer, which leaves the first stage nothing to train.
+    "schedule=1f1b memory=none lora.rank=8 lora.targets=[model.layers.2.mlp.up_proj]",
     "schedule=1f1b model=mixtral_8x7b model.layers=3 mesh.cp=2 mesh.ep=2 memory=recompute",
 ]
 
@@ -105,7 +109,7 @@ def test_a_step_stays_on_the_device_never_waits_and_fits_its_plan(runner, option
         ("qwen3_moe", "schedule=zb_h1 memory=recompute mesh.dp=2"),
         # Its routers are in fp32, and have routing biases.
         ("ernie4_5_moe", f"schedule=1f1b memory=none memory.offload=optimizer {BALANCED}"),
-        ("bloom", "schedule=1f1b memory=none lora.rank=16 data.document_mask=false"),
+        ("bloom", f"schedule=1f1b memory=none {DROPPING} data.document_mask=false"),
     ],
 )
 def test_a_model_of_transformers_stays_on_the_device_and_fits(runner, tmp_path, kind, options):
