@@ -112,6 +112,7 @@ def contest(shape: Shape, records: int, tokenizer: str, rounds: int) -> str:
             file.write_text("".join(json.dumps(shape.record(rng)) + "\n" for _ in range(count)))
 
         def work(name: str, number: int) -> None:
+            os.unsetenv("TOKENIZERS_PARALLELISM")  # `map` in processes leaves it switched off.
             CONTENDERS[name](files[number - 1], f"{folder}/{name}", saved, shape.loss)
 
         taken = take_turns(CONTENDERS, work, rounds)
