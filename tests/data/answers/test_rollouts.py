@@ -7,7 +7,7 @@ import pytest
 from tests.data.answers.conftest import assistant, user
 from tests.data.answers.test_pairs import FERRY, PAIR
 from trainer.data.outcome import outcomes
-from trainer.data.prepare import prepare
+from trainer.data.prepare import open_data, prepare
 from trainer.errors import InputError
 
 ANSWERS = ["yes", "no", "maybe"]
@@ -146,3 +146,11 @@ def test_a_column_may_have_a_value_for_each_trained_token(job):
     assert example.token_columns["scale"].tolist() == [0.5, 2]
     with pytest.raises(InputError, match="line 2: .* 1 value for 2 trained tokens"):
         job.examples([record, record | {"scale": [1]}], "custom", "loss.columns=[scale]")
+
+
+def test_a_resume_sees_that_only_the_rewards_have_changed(job):
+    first, second = (
+        open_data(job.config([GROUP | {"rewards": rewards}], "grpo"), None)[0].fingerprint
+        for rewards in ([1, 0, 0], [0, 1, 0])
+    )
+    assert first["data.path"] != second["data.path"]

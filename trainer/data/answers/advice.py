@@ -20,7 +20,8 @@ _FITS = {
 }
 _NEEDS = {
     "pair": "A pair has 'chosen' and 'rejected', with a 'prompt' or each with its own copy of it.",
-    "group": "A rollout has a 'prompt', a 'completion' and a 'reward'.",
+    "group": "A rollout has a 'reward', and a 'prompt' with a 'completion' or 'input_ids' with a "
+    "'completion_mask'. Sample them with an inference server first.",
 }
 _LIKELY = {
     "rejected": re.compile("reject|(non|not|dis|un)_?prefer|los(er|ing)|bad|worse|negative"),
@@ -29,7 +30,7 @@ _LIKELY = {
     "completion": re.compile(f"{columns.LIKELY_ANSWERS.pattern}|generation|rollout|sample"),
     "prompt": columns.LIKELY_QUESTIONS,
 }
-_ABOUT_AN_ANSWER = re.compile("score|rating|reward|model|(_|^)id$")
+_ABOUT_AN_ANSWER = re.compile("score|rating|reward|model|(_|^)(ids?|mask)$")
 
 
 def ways_out(record: dict[str, Any], data: DataConfig, wanted: str) -> list[str]:
