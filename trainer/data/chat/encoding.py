@@ -1,5 +1,6 @@
 """Tokenizes rendered chats, so that each turn follows exactly the tokens of its prompt."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -84,20 +85,18 @@ def _joined(
 def _mask(tokens: _Tokenized, spans: list[Span]) -> NDArray[np.bool_]:
     """Return which tokens overlap a span."""
     mask = np.zeros(len(tokens.ids), bool)
-    firsts = tokens.ends.searchsorted([start for start, _ in spans], "right")
-    stops = tokens.starts.searchsorted([end for _, end in spans])
-    for first, stop in zip(firsts.tolist(), stops.tolist(), strict=True):
-        mask[first:stop] = True
+    for start, end in spans:
+        mask[bisect_right(tokens.ends.data, start) : bisect_left(tokens.starts.data, end)] = True
     return mask
 
 
 def _documents(tokenizer: Tokenizer, document: TextDocument, tokens: _Tokenized) -> list[Document]:
     """Return the document, and one more for each turn whose prompt has other tokens alone."""
     mask = _mask(tokens, document.trained)
-    firsts = tokens.ends.searchsorted([start for start, _ in document.turns], "right")
     apart = []
     characters = 0
-    for (start, end), first in zip(document.turns, firsts.tolist(), strict=True):
+    for start, end in document.turns:
+        first = bisect_right(tokens.ends.data, start)
         if not 0 < first < len(tokens.ids):
             continue
         is_clean = tokens.starts[first] >= start

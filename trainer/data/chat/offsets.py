@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # How such a vocabulary spells the bytes 0x80 to 0xBF, which continue a character in UTF-8.
 _CONTINUATION = re.compile("[\xa1-\xac\xae-\xbf\u0122-\u0143]")
-_UNKNOWN = -1
+_UNKNOWN = 1 << 32  # more characters than any text has
 
 
 def is_byte_level(backend: "tokenizers.Tokenizer") -> bool:
@@ -37,15 +37,17 @@ class ByteLevelOffsets:
 
     def of(self, text: str, ids: NDArray[Any]) -> NDArray[np.int64] | None:
         """Return None unless the tokens spell the text. A vocabulary may lack some bytes."""
-        counts = self._characters[ids]
-        if counts.min(initial=0) == _UNKNOWN:
+        if not len(ids) or not unicodedata.is_normalized("NFC", text):
+            return None
+        counts = self._characters.take(ids)
+        ends = counts.cumsum()
+        if ends[-1] >= _UNKNOWN:
             self._measure(ids[counts == _UNKNOWN].tolist())
-            counts = self._characters[ids]
-        offsets = np.empty((len(ids), 2), np.int64)
-        offsets[:, 1] = ends = counts.cumsum()
-        offsets[:, 0] = ends - counts - self._continues[ids]
-        is_whole = len(ids) and ends[-1] == len(text)
-        return offsets if is_whole and unicodedata.is_normalized("NFC", text) else None
+            return self.of(text, ids)
+        starts = ends - counts
+        if not text.isascii():
+            starts -= self._continues.take(ids)
+        return np.array((starts, ends)).T if ends[-1] == len(text) else None
 
     def _measure(self, ids: list[int]) -> None:
         for token in set(ids):

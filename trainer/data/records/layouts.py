@@ -17,7 +17,9 @@ from trainer.data.records.fields import (
     Completion,
     Message,
     brief,
+    check_length,
     content_of,
+    is_plain_message,
     is_used,
     leaves,
     named_columns,
@@ -116,6 +118,9 @@ def read_record(record: Any, data: DataConfig, padded: bool, ledger: Ledger) -> 
         record = {"messages": record}
     if not isinstance(record, dict):
         return content_of(record, data)
+    if _is_plain_chat(record, data):
+        check_length(messages=len(record["messages"]))
+        return Chat([*map(dict, record["messages"])])
     fields = filled_fields(record)
     if _is_pretokenized(fields, data):
         pretokenized.refuse_empty_targets(with_plain_names(record), fields)
@@ -156,6 +161,15 @@ def read_record(record: Any, data: DataConfig, padded: bool, ledger: Ledger) -> 
             "Remove one of the two."
         )
     return content._replace(variables=_variables(fields))
+
+
+def _is_plain_chat(record: dict[str, Any], data: DataConfig) -> bool:
+    """Whether the record has only plain messages to be read, as most chats do."""
+    turns = record.get("messages")
+    if not isinstance(turns, list) or data.fields or data.field or data.format == "text":
+        return False
+    has_more = any(is_read(name, data) for name in record if name != "messages")
+    return not has_more and all(map(is_plain_message, turns))
 
 
 def _names_content(data: DataConfig) -> bool:

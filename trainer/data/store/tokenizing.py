@@ -33,7 +33,7 @@ from trainer.data.tokenizer_files import chat_templates
 from trainer.errors import InputError
 
 BATCH_CHARACTERS = 1 << 21
-_COST_OF_A_PIECE = 100  # in characters, so that a batch of tiny records is bounded too
+_COST_OF_A_PIECE = 2000  # in characters, so that a batch has at most about 1,000 records
 _PLAIN_PROGRESS_S = 30
 
 
