@@ -49,10 +49,8 @@ class Slices:
     @cached_property
     def typical(self) -> TreeSize:
         sizes = map(self.size, range(len(self)))
-        tokens, pairs, targets, documents, keys, longest, past = map(
-            fmean, zip(*sizes, strict=True)
-        )
-        return TreeSize(round(tokens), pairs, targets, documents, keys, round(longest), past)
+        mean = TreeSize._make(map(fmean, zip(*sizes, strict=True)))
+        return mean._replace(tokens=round(mean.tokens), longest=sum(self.lengths))
 
     @property
     def fullest(self) -> TreeSize:
