@@ -74,13 +74,14 @@ def _stored_and_left(world, config):
 @pytest.mark.parametrize(
     ("teacher", "options", "mesh"),
     [
-        ("wide", "mesh.tp=2 loss.top_k=160", "pp1 x tp2 x dp1"),
-        ("gemma", "mesh.tp=2", "pp1 x tp1 x dp2"),
+        ("wide", "mesh.tp=2 loss.top_k=160 train.micro_batch_tokens=16", "pp1 x tp2 x dp1"),
+        ("gemma", "mesh.tp=2 train.micro_batch_tokens=96", "pp1 x tp1 x dp2"),
     ],
 )
 def test_a_teachers_results_are_those_of_transformers(pool, models, teacher, options, mesh):
+    """Every chat is longer than 16 tokens, so the first teacher reads it in slices."""
     folder = getattr(models, teacher)
-    job = f"{TINY} loss.teacher={folder} {jobs.chats()} train.micro_batch_tokens=96"
+    job = f"{TINY} loss.teacher={folder} {jobs.chats()}"
     config = jobs.settled(f"{job} {options}")
     examples, said, is_freed = pool(2).run(_stored_and_left, config)[0]
     assert f"on {mesh}." in said and is_freed

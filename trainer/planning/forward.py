@@ -61,10 +61,16 @@ def plan_forward(config: Config, model: ModelSpec, longest: int, results: int) -
     """
     limit = max(_USUAL_TOKENS[config.hardware.device or "cpu"], 2 * longest)
     limit = min(limit, config.train.micro_batch_tokens or limit)
+    shares = config.schedule.share_prefixes and model.can_share
+    may_lend = model.can_lend and config.schedule.open_trunks != 0
+    # A trunk keeps the keys of all its stage's layers, so this is the first thing to give up.
+    choices = [(limit, True)] if may_lend and (shares or limit < longest) else []
+    choices += [(tokens, False) for tokens in dict.fromkeys((limit, min(limit, longest)))]
     tried = []
     for mesh in _meshes(config, model):
-        for tokens in dict.fromkeys((limit, min(limit, longest))):
-            tried.append(_plan(config, model.frozen(), mesh, tokens, longest, results))
+        for tokens, lends in choices:
+            batching = _batching(config, mesh, tokens, longest, shares, lends)
+            tried.append(_plan(config, model.frozen(), mesh, batching, longest, results))
             if not tried[-1].excess_bytes:
                 return tried[-1]
     return min(tried, key=lambda plan: plan.excess_bytes)
@@ -123,33 +129,53 @@ def _unit_times_s(config: Config, model: ModelSpec, mesh: Mesh, batch: Microbatc
     return [times_s[unit.cost_key] for unit in model.units]
 
 
-def _plan(
-    config: Config, model: ModelSpec, mesh: Mesh, limit: int, longest: int, results: int
-) -> ForwardPlan:
+def _batching(
+    config: Config, mesh: Mesh, limit: int, longest: int, shares: bool, lends: bool
+) -> Batching:
+    """The open trunks can hold the longest document."""
     multiple = length_multiple(config, mesh, limit)
     limit = math.ceil(limit / multiple) * multiple
-    tokens = math.ceil(max(limit, longest) / multiple) * multiple
-    shares = config.schedule.share_prefixes and model.can_share
-    keys = tokens * longest if shares else tokens
+    return Batching(
+        mesh.pp,
+        limit,
+        length_multiple=multiple,
+        share_prefixes=shares,
+        open_trunks=math.ceil(longest / limit) if lends else 0,
+        slices=lends and limit < longest,
+    )
+
+
+def _plan(
+    config: Config, model: ModelSpec, mesh: Mesh, batching: Batching, longest: int, results: int
+) -> ForwardPlan:
+    limit = batching.max_tokens
+    assert limit
+    multiple = batching.length_multiple
+    tokens = limit if batching.slices else math.ceil(max(limit, longest) / multiple) * multiple
+    past = longest if batching.open_trunks else 0
+    keys = tokens * longest if batching.share_prefixes else tokens + past
     row = microbatch(config, model, mesh, 1)
     # The head's logits are taken eagerly, which needs more room.
     fullest = replace(row, compiled=False).holding(
-        TreeSize(tokens, tokens * longest, tokens, tokens, keys, longest)
+        TreeSize(tokens, tokens * longest, tokens, tokens, keys, longest, past)
     )
     footprints = {key: block.footprint(fullest, False) for key, block in model.blocks.items()}
     at_work = [
         footprints[unit.cost_key].stash + footprints[unit.cost_key].workspace
         for unit in model.units
     ]
+    loans = (batching.open_trunks + 1) * min(1, longest / tokens) if past else 0
+    lent = [loans * unit.block.lent_bytes(fullest) for unit in model.units]
     count = _FILLING * mesh.pp if mesh.pp > 1 else _UNSTAGED_ROUND
     buffers = _BUFFERS * model.boundary_bytes(fullest) + INPUT_BYTES * count * tokens
-    kept = TEACHER_BYTES * results * count * tokens
+    kept = TEACHER_BYTES * results * max(count * tokens, longest)
     state = ModelState(config, model, mesh)
     budgets = _budgets_bytes(config, mesh)
 
     def peak_bytes(start: int, stop: int) -> float:
         weights = state.held([(start, stop)]).weight_bytes
-        return weights + max(at_work[start:stop]) + buffers + kept * (stop == len(model.units))
+        activations = max(at_work[start:stop]) + sum(lent[start:stop])
+        return weights + activations + buffers + kept * (stop == len(model.units))
 
     def share_of_budget(stage: int, start: int, stop: int) -> float:
         return peak_bytes(start, stop) / max(1.0, budgets[stage])
@@ -169,7 +195,7 @@ def _plan(
         zero=0,
         compiled=row.compiled,
         global_batch_size=count * mesh.dp,
-        batching=Batching(mesh.pp, limit, length_multiple=multiple, share_prefixes=shares),
+        batching=batching,
     )
     peaks = tuple(peak_bytes(*span) for span in pairwise(bounds))
     return ForwardPlan(layout, count * mesh.dp * limit, peaks, budgets)
