@@ -113,7 +113,7 @@ def resume(runner: Runner, _earlier: Results) -> dict:
 
 
 def trees(runner: Runner, _earlier: Results) -> dict:
-    """Answers to one prompt: the same losses with it shared and without, and what sharing gains."""
+    """Answers to one prompt: the same losses with it shared, sliced or neither, and the gains."""
     model = REDUCED if runner.reduced else BILLION._replace(layers=4, global_batch_size=32)
     draw = random.Random(0)
     steps = model.steps // 2
@@ -126,19 +126,30 @@ def trees(runner: Runner, _earlier: Results) -> dict:
     records = ({"input_ids": prompt + a, "labels": [-100] * len(prompt) + a} for a in answers)
     (runner.scratch / "answers.jsonl").write_text("\n".join(map(json.dumps, records)))
     job = (*_sizes(model), f"train.steps={steps}", "data.path=answers.jsonl", "partition=analytic")
-    runner.stagewise("shared", *job)
-    runner.stagewise("unshared", *job, "schedule.share_prefixes=false")
-    ours, plain = (_losses(runner.scratch / name) for name in ("shared", "unshared"))
-    pairs = zip(ours, plain, strict=True)
-    if not all(math.isclose(a, b, rel_tol=_GPU_REPEAT_TOLERANCE) for a, b in pairs):
-        raise Failed(f"The losses were {ours} with shared prefixes, and {plain} without.")
-    shared, unshared = (_summary(runner.scratch / name) for name in ("shared", "unshared"))
-    return {
-        "token_ratio": unshared["train/computed_tokens"] / shared["train/computed_tokens"],
-        "speed_ratio": shared["train/tokens_per_s"] / unshared["train/tokens_per_s"],
-        "peak_memory_gib": shared["stage/0/peak_memory_gib"],
-        "planned_memory_gib": shared["stage/0/predicted_memory_gib"],
+    variants = {
+        "unshared": "schedule.share_prefixes=false",
+        "shared": "schedule.share_prefixes=true",
+        "sliced": f"train.micro_batch_tokens={model.seq_len // 2}",  # less than the prompt
     }
+    for name, override in variants.items():
+        runner.stagewise(name, *job, override)
+    plain = _losses(runner.scratch / "unshared")
+    unshared = _summary(runner.scratch / "unshared")
+
+    def figures(name: str) -> dict:
+        ours = _losses(runner.scratch / name)
+        pairs = zip(ours, plain, strict=True)
+        if not all(math.isclose(a, b, rel_tol=_GPU_REPEAT_TOLERANCE) for a, b in pairs):
+            raise Failed(f"The losses were {ours} with a {name} prompt, and otherwise {plain}.")
+        summary = _summary(runner.scratch / name)
+        return {
+            "token_ratio": unshared["train/computed_tokens"] / summary["train/computed_tokens"],
+            "speed_ratio": summary["train/tokens_per_s"] / unshared["train/tokens_per_s"],
+            "peak_memory_gib": summary["stage/0/peak_memory_gib"],
+            "planned_memory_gib": summary["stage/0/predicted_memory_gib"],
+        }
+
+    return figures("shared") | {f"sliced_{key}": value for key, value in figures("sliced").items()}
 
 
 def billion(runner: Runner, _earlier: Results) -> dict:
@@ -186,7 +197,7 @@ PARTS = (
     Part("pipeline", 4, pipeline),
     Part("resume", 7, resume),
     Part("billion", 9, billion),
-    Part("trees", 8, trees),
+    Part("trees", 11, trees),
     Part("attention", 2, attention),
     Part("transformers_loop", 5, transformers_loop),
 )

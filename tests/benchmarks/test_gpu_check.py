@@ -37,7 +37,7 @@ def test_every_part_passes_on_the_cpu_without_the_optional_packages(tmp_path):
     assert [*parts] == [part.name for part in PARTS]
     assert parts["cuda_tests"]["tests_passed"] + parts["cuda_tests"]["tests_skipped"] > 10
     assert parts["resume"]["same_bits"]
-    assert parts["trees"]["token_ratio"] > 1.5
+    assert min(parts["trees"]["token_ratio"], parts["trees"]["sliced_token_ratio"]) > 1.5
     assert parts["transformers_loop"]["stagewise_tokens_per_s_ratio"] > 0
 
 

@@ -104,6 +104,10 @@ def _as_on_cuda(world, overrides):
         ("train.precision=fp32 mesh.pp=2 model.family=qwen3", "sdpa rms_norm index_put"),
         ("train.precision=fp32 mesh.tp=2 model.family=gpt2 model.kv_heads=4", "sdpa index_put"),
         (f"{FUSED} mesh.pp=2 model.family=qwen2 model.vocab=259 schedule=zb_v", "sdpa index_put"),
+        (
+            f"{FUSED} mesh.pp=2 schedule=zb_h1 train.micro_batch_size=1 train.micro_batch_tokens=8",
+            "sdpa index_put",
+        ),
         (f"{FUSED} mesh.tp=2 model.vocab=277 memory=selective", "sdpa index_put"),
         (f"{FUSED} mesh.cp=2 model.family=qwen3 lora.rank=2", "sdpa rms_norm reduce_scatter"),
         (

@@ -110,6 +110,16 @@ def test_on_gpus(pool, schedule, precision):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", PRECISIONS)
+def test_on_gpus_in_slices(pool, precision):
+    assert_matches(
+        pool(2, "cuda"),
+        f"mesh.pp=2 hardware.devices=2 train.precision={precision} model.hidden=128 "
+        "model.kv_heads=2 data.seq_len=512 train.micro_batch_size=1 train.micro_batch_tokens=128",
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("mesh", ["mesh.tp=2 mesh.dp=1", "mesh.tp=1 mesh.dp=2"])
 def test_on_gpus_within_a_stage(pool, mesh, precision):
     assert_matches(

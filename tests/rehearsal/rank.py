@@ -30,6 +30,7 @@ import deepspeed  # noqa: E402
 
 from trainer.backends.build import rank_context  # noqa: E402
 from trainer.data.sequences import Sequences  # noqa: E402
+from trainer.data.tree.rows import row_slices  # noqa: E402
 from trainer.engine.engine import Engine  # noqa: E402
 from trainer.engine.executor import Executor  # noqa: E402
 from trainer.models.blocks.experts import routing_room  # noqa: E402
@@ -46,11 +47,18 @@ from trainer.parallel.world import World  # noqa: E402
 from trainer.verify.run import plain_model  # noqa: E402
 
 
-def _batches(config, count, size, documents):
+def _batches(config, count, size, documents, slices=()):
     seq_len = config.data.seq_len
     tokens = np.zeros((count, seq_len), np.int64)
     positions = np.tile(np.arange(seq_len) % -(-seq_len // documents), (count, 1))
-    return microbatches(Sequences(tokens, tokens, positions), size, stand_ins.DEVICE, (0, 1))
+    rows = Sequences(tokens, tokens, positions)
+    if slices:
+        return _tree_batches(row_slices(rows, slices, range(count)))
+    return microbatches(rows, size, stand_ins.DEVICE, (0, 1))
+
+
+def _tree_batches(trees):
+    return [tree_batch(tree, stand_ins.DEVICE, (0, 1)) for tree in trees]
 
 
 def _stay_put(module, device):
@@ -146,9 +154,10 @@ def train(config, model, layout, rank, documents, plant, scorer=None):
         observer.phase = "step"
         size = layout.micro_batch_size
         if layout.batching:
-            batches = [tree_batch(tree, stand_ins.DEVICE, (0, 1)) for tree in documents]
+            batches = _tree_batches(documents)
         else:
-            batches = _batches(config, size * layout.schedule.microbatches, size, documents)
+            rows = size * layout.whole_microbatches
+            batches = _batches(config, rows, size, documents, layout.slices)
         stack.enter_context(_busiest_experts(model, layout, batches, observer))
         try:
             if scorer:

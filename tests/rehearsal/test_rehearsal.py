@@ -275,6 +275,37 @@ def test_recurrences_and_sinks_never_wait_and_fit(runner, trees, tmp_path, kind,
     assert not faults and (data == "trees" or ratio < 1.1)
 
 
+SLICED_ROWS = "data.seq_len=4096 train.micro_batch_tokens=1024 train.global_batch_size=1 mesh.dp=1"
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        ("trees", f"{NARROW} model.layers=2 mesh.pp=2 mesh.tp=2 schedule=zb_h1 memory=none"),
+        ("trees", "model=mixtral_8x7b model.layers=1 model.sliding_window=1200 memory=recompute"),
+        ("rows", f"{NARROW} model.layers=2 mesh.pp=2 schedule=zb_v data.document_mask=false"),
+        ("rows", f"{NARROW} model.layers=1 train.precision=fp32 model.dropout=0.1"),
+        ("rows", "model=mixtral_8x7b model.layers=1 mesh.cp=2 mesh.ep=2 memory=recompute"),
+        ("rows", "model.pretrained={} model.backend=transformers"),
+    ],
+)
+def test_trunks_and_slices_stay_on_the_device_never_wait_and_fit(
+    runner, trees, tmp_path, data, options
+):
+    settings = default_settings("qwen3", num_hidden_layers=2, vocab_size=32000)
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    shorter_than_the_prompt = f"{trees} train.micro_batch_tokens=1024"
+    job = shorter_than_the_prompt if data == "trees" else SLICED_ROWS
+    config, model = settled(
+        f"hardware=h100 partition=analytic mesh.pp=1 {options.format(tmp_path)} {job}"
+    )
+    plan = make_plan(config, model, {})
+    assert plan.layout.schedule.lead.trunks
+    for faults, ratio in rehearse_plan(runner, config, model, plan):
+        print(f"The plan is {ratio:.3f} times the peak.")
+        assert not faults
+
+
 @pytest.mark.parametrize(
     "options",
     [
