@@ -307,9 +307,12 @@ def _limit_for_most_steps(mesh: Mesh, sample: Sample, unlimited: Batching) -> in
     if is_last_resort and not unlimited.slices:
         return least
     layouts = sample.layouts(unlimited, mesh.dp)
+    fullest = [int(each.tokens.max()) for each in layouts]
+    if unlimited.whole_examples:  # a further cut lies between examples, which share little
+        return max(least, math.ceil(fmean(fullest)))
     if unlimited.slices:  # a larger step loses nothing by having more microbatches
-        return max(least, math.ceil(_HEADROOM * fmean(each.tokens.max() for each in layouts)))
-    return max(least, math.ceil(_HEADROOM * max(int(each.tokens.max()) for each in layouts)))
+        return max(least, math.ceil(_HEADROOM * fmean(fullest)))
+    return max(least, math.ceil(_HEADROOM * max(fullest)))
 
 
 def _limited(config: Config, mesh: Mesh, unlimited: Batching, limit: int) -> Batching:
