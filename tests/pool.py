@@ -25,12 +25,15 @@ def start_forkserver(preloaded="tests.preloaded"):
     forkserver.ensure_running()
 
 
-def _serve(rank, size, port, device, pipe):
+def _serve(rank, size, port, device, hosts, pipe):
     from trainer.engine.startup import join
 
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    if hosts:
+        hosts[rank].enter()
+        os.environ.update(MASTER_ADDR=hosts[0].address, GLOO_SOCKET_IFNAME="cable")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     world = join(device, DEADLINE_S)
     modules = len(sys.modules)
@@ -54,7 +57,10 @@ def _serve(rank, size, port, device, pipe):
 
 
 class Ranks:
-    def __init__(self, size, device="cpu"):
+    """With `hosts` from `tests.launch.network`, each rank runs on its own."""
+
+    def __init__(self, size, device="cpu", hosts=()):
+        self.hosts = hosts
         self.size, self.device, self.processes, self.pipes = size, device, [], []
 
     def _start(self):
@@ -64,7 +70,7 @@ class Ranks:
         port = free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            args = rank, self.size, port, self.device, theirs
+            args = rank, self.size, port, self.device, self.hosts, theirs
             self.processes.append(context.Process(target=_serve, args=args, daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)

@@ -22,6 +22,7 @@ from trainer.launch.signals import Stop
 from trainer.launch.supervisor import Peer, RankSlot, Supervisor
 from trainer.launch.wire import Channel
 from trainer.nn.attention import kernels as attention
+from trainer.parallel.link_timing import LinkEnd
 from trainer.parallel.world import World
 
 CPU = torch.device("cpu")
@@ -37,7 +38,7 @@ def _measure(world, spoiled):
 
     group = dist.new_group([0, 1])
     with patch.object(dist, real.__name__, spoil):
-        link = transfers.Link(1 - world.rank, group, CPU).measure()
+        link = LinkEnd(1 - world.rank, group, CPU).measure()
         return link, transfers.measure_group(group, CPU), transfers.measure_exchange(group, CPU)
 
 

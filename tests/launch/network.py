@@ -1,11 +1,13 @@
 """Hosts made of network namespaces, joined to each other and to nothing else."""
 
 import contextlib
+import ctypes
 import itertools
 import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +16,9 @@ import psutil
 
 from tests.launch.jobs import wait_for
 from tests.needs import SSHD, require
+
+_NEW_NETWORK = 0x40000000  # CLONE_NEWNET
+_NEW_NAME = 0x04000000  # CLONE_NEWUTS
 
 
 @dataclass
@@ -30,6 +35,21 @@ class Host:
         rename = f'hostname {self.name} && exec "$@"'
         enter = ["ip", "netns", "exec", self.namespace, "unshare", "--uts", "sh", "-c", rename]
         return [*enter, "sh", *map(str, words)]
+
+    def enter(self):
+        """Move the calling thread to this host."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        with open(f"/run/netns/{self.namespace}") as namespace:
+            if libc.setns(namespace.fileno(), _NEW_NETWORK) or libc.unshare(_NEW_NAME):
+                raise OSError(ctypes.get_errno(), f"{self.namespace} cannot be entered")
+        socket.sethostname(self.name)
+
+    def throttle(self, bytes_per_s, burst_bytes=16384):
+        """Limit what this host sends. Its queue is long enough to lose nothing."""
+        limits = "rate", f"{bytes_per_s:.0f}bps", "burst", str(burst_bytes), "limit", "64mb"
+        for cable in self.cables:
+            change = "qdisc", "replace", "dev", cable, "root", "tbf", *limits
+            subprocess.run(["tc", "-n", self.namespace, *change], check=True)
 
     def ip(self, *words):
         subprocess.run(["ip", "-n", self.namespace, *words], check=True)
@@ -74,6 +94,14 @@ def two_hosts():
 @contextlib.contextmanager
 def linked_hosts(*names):
     """Each pair of hosts has a cable of its own. A host's interfaces are `cable`, `cable1`, ..."""
+    with bare_hosts(*names) as hosts:
+        for pair in itertools.combinations(hosts, 2):
+            _connect(*pair)
+        yield hosts
+
+
+@contextlib.contextmanager
+def bare_hosts(*names):
     hosts = [
         Host(name, f"10.77.0.{number}", f"stagewise-{os.getpid()}-{name}")
         for number, name in enumerate(names, 1)
@@ -84,8 +112,6 @@ def linked_hosts(*names):
             stack.callback(subprocess.run, ["ip", "netns", "delete", host.namespace], check=True)
             stack.callback(host.kill)
             host.ip("link", "set", "lo", "up")
-        for pair in itertools.combinations(hosts, 2):
-            _connect(*pair)
         yield hosts
 
 

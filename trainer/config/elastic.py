@@ -49,5 +49,7 @@ def with_open_layout(config: Config) -> Config:
         memory=replace(
             config.memory, budget_gib=min(budget) if isinstance(budget, list) else budget
         ),
-        hardware=replace(hardware, devices=None, stages=None, devices_per_node=per_node),
+        hardware=replace(
+            hardware, devices=None, stages=None, devices_per_node=per_node, links=None
+        ),
     )

@@ -12,6 +12,7 @@ from trainer.config.schema import Config
 from trainer.doctor import devices, reach, transfers
 from trainer.engine import startup
 from trainer.engine.devices import require_precision, usable_gpu
+from trainer.parallel.link_timing import LinkEnd, Reading
 from trainer.parallel.listening import listener
 from trainer.parallel.world import World
 
@@ -65,7 +66,7 @@ class Probe:
                 world.group(ranks, link=True)
         return str(dist.get_backend())
 
-    def link(self, ranks: list[int]) -> transfers.Reading:
+    def link(self, ranks: list[int]) -> Reading:
         return self._end_of(ranks, between_stages=False).measure()
 
     def transfer(self, ranks: list[int]) -> tuple[float, float, bool, float]:
@@ -74,11 +75,11 @@ class Probe:
         reading = end.measure()
         return *reading, end.product_slowdown(devices.product_timer(self._config, self._device))
 
-    def _end_of(self, ranks: list[int], between_stages: bool) -> transfers.Link:
+    def _end_of(self, ranks: list[int], between_stages: bool) -> LinkEnd:
         (peer,) = set(ranks) - {self._world.rank}
-        return transfers.Link(peer, self._world.group(ranks, link=between_stages), self._wire)
+        return LinkEnd(peer, self._world.group(ranks, link=between_stages), self._wire)
 
-    def group(self, ranks: list[int]) -> transfers.Reading:
+    def group(self, ranks: list[int]) -> Reading:
         return transfers.measure_group(self._world.group(ranks), self._wire)
 
     def exchange(self, ranks: list[int]) -> tuple[float, float, bool, float]:

@@ -8,14 +8,13 @@ from dataclasses import replace
 from trainer.config.length import RunLength, run_length, steps_by_size
 from trainer.config.schema import Config
 from trainer.config.shipped import shipped_hardware
-from trainer.console import wording
 from trainer.models.units import ModelSpec
 from trainer.planning.costs.rates import value_bytes
 from trainer.planning.hardware import resolve_hardware, with_rates
 from trainer.planning.memory.hosts import with_host_memory
 from trainer.planning.plan import Plan
 from trainer.planning.ramp import with_batch
-from trainer.planning.search.explain import count
+from trainer.planning.search.explain import count, duration
 
 _ASSUMED_STEPS = 1000
 _MIXTURES = (
@@ -66,7 +65,7 @@ def _with_length(config: Config, model: ModelSpec, plan: Plan, resumed: RunLengt
 
     steps = f"{length.steps:,} step{'s' * (length.steps != 1)}"
     bill = [
-        f"The run of {steps} and {count(length.tokens)} tokens takes {_duration(total_s)} "
+        f"The run of {steps} and {count(length.tokens)} tokens takes {duration(total_s)} "
         f"and {_amount(hours)} device-hours, without start-up, evaluations and saves."
     ]
     if sizes := [f"{batch:,} through step {last:,}" for last, batch in train.batch_ramp]:
@@ -86,13 +85,6 @@ def _with_length(config: Config, model: ModelSpec, plan: Plan, resumed: RunLengt
     if not known:
         predicted = replace(predicted, device_hours=None, days=None, cost=None)
     return replace(plan, predicted=predicted, bill=tuple(bill))
-
-
-def _duration(total_s: float) -> str:
-    for unit, unit_s in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
-        if total_s >= unit_s:
-            return f"{total_s / unit_s:,.1f} {unit}"
-    return wording.seconds(total_s)
 
 
 def _amount(value: float) -> str:

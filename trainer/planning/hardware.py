@@ -32,6 +32,8 @@ _MOST_USED = {"cuda": 0.9, "cpu": 0.8}
 # What a GPU holds beside a rank's tensors.
 _CONTEXT_GIB = 1.5  # CUDA's context, the loaded kernels, and the workspaces of cuBLAS and cuDNN
 _COMMUNICATOR_GIB = 0.5  # NCCL's buffers for one group of ranks
+# A slow link's second group takes over one direction's buffers, and adds only those of its ring.
+_SECOND_GROUP_GIB = 0.1
 # An all-to-all has buffers for each peer, on each of its channels. NCCL takes 32 channels over
 # NVLink, which makes the 3.3 GB that it was seen to take on 8 H100s, and up to 4 over other links.
 _CHANNEL_GIB = 14 / 1024
@@ -313,9 +315,9 @@ def slow_neighbours(hardware: HardwareConfig, mesh: Mesh) -> int:
     return max(map(crossings, range(mesh.pp)))
 
 
-def communicators(mesh: Mesh, experts: bool = False, matrices: bool = False, slow: int = 0) -> int:
-    """The most groups that one rank of this mesh uses on its device, with so many slow links."""
-    links = min(mesh.pp - 1, 2) + slow
+def communicators(mesh: Mesh, experts: bool = False, matrices: bool = False) -> int:
+    """The most groups that one rank of this mesh uses on its device, if no link is slow."""
+    links = min(mesh.pp - 1, 2)
     tied_weights = mesh.pp > 1
     shared_heads = mesh.tp > 2
     deepspeeds_own = 1
@@ -351,8 +353,8 @@ def budget_bytes(config: Config, mesh: Mesh, stage: int = 0) -> float:
         return most_gib * GIB / min(mesh.size, node)
     matrices = bool(optimizer_of(config.optim).matrix_rule)
     experts = bool(config.mesh.ep or config.model.experts)
-    groups = communicators(mesh, experts, matrices, slow_neighbours(hardware, mesh))
-    nccl_gib = _COMMUNICATOR_GIB * groups + all_to_all_gib(hardware, mesh)
+    nccl_gib = _COMMUNICATOR_GIB * communicators(mesh, experts, matrices)
+    nccl_gib += _SECOND_GROUP_GIB * slow_neighbours(hardware, mesh) + all_to_all_gib(hardware, mesh)
     if matrices:  # their group has few channels, and peers in other nodes share their buffers
         near_peers = min(mesh.stage_size, node) - 1
         nccl_gib += near_peers * _OTHER_CHANNELS * _CHANNEL_GIB

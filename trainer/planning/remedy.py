@@ -219,9 +219,12 @@ def _finer_splits(
         tps += [tp for tp in _TP if tp > mesh.tp and node % tp == 0]
     if model.backend.supports_cp and config.hardware.device == "cuda":
         cps += [cp for cp in context_splits(config, model, devices) if cp > mesh.cp]
-    for cp, dp, tp in product(cps, reversed(divisors(mesh.dp)), tps):
+    dps = divisors(mesh.dp)[::-1]
+    # A mixture's replicas divide its experts, so more of them can need less memory.
+    dps += [dp for dp in divisors(math.gcd(model.experts or 1, node)) if dp > mesh.dp]
+    for cp, dp, tp in product(cps, dps, tps):
         pp, left = divmod(devices, tp * cp * dp)
-        if not left and (devices > mesh.size or dp < mesh.dp or cp > mesh.cp):
+        if not left and (devices > mesh.size or dp != mesh.dp or cp > mesh.cp):
             yield pp, tp, dp, cp
 
 

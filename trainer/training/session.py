@@ -28,6 +28,7 @@ from trainer.planning.planner import make_plan, needs_profile, suits_data
 from trainer.schedule.records import ReplicaLoad
 from trainer.training import compiling
 from trainer.training.feeds import Feed, Probe, Share, feed_for
+from trainer.training.links import with_measured_links
 from trainer.training.profiles import shared_profiles, with_shared_budgets
 
 
@@ -58,6 +59,7 @@ def shared_plan(
         return earlier
     config = with_shared_budgets(config, world)
     profiles = profiles and on_first(world, partial(needs_profile, config))
+    config = with_measured_links(config, model, world) if profiles else config
     measured = shared_profiles(config, model, world) if profiles else {}
     world.doing("waiting for rank 0 to plan" if world.rank else "planning")
     return on_first(world, partial(make_plan, config, model, measured))

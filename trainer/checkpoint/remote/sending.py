@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from trainer.hub.tensor_files import write_blocks
 from trainer.parallel.world import World
+from trainer.planning.memory.hosts import SENT_BLOCK_BYTES
 
-BLOCK_BYTES = 16 << 20
+BLOCK_BYTES = SENT_BLOCK_BYTES
 
 
 def send_file(world: World, blocks: Iterable[memoryview]) -> None:

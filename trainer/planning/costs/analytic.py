@@ -1,5 +1,6 @@
 """Unit times from the hardware's rates: every kernel pays for its arithmetic and its traffic."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from trainer.config.schema import Config
@@ -27,6 +28,25 @@ def analytic_profile(config: Config, model: ModelSpec, batch: Microbatch) -> Pro
         for key, block in model.blocks.items()
     }
     return Profile(units, 4 * values / rates.memory_bytes)
+
+
+def shares_by_cause(config: Config, model: ModelSpec, batch: Microbatch) -> dict[str, float]:
+    """What the units' time on a microbatch is spent on. The shares add up to 1."""
+    rates = Rates.of(config)
+    profile = analytic_profile(config, model, batch)
+    seconds: dict[str, float] = defaultdict(float)
+    for key, count in Counter(unit.cost_key for unit in model.units).items():
+        block = model.blocks[key]
+        kernels = [kernel for kernel in block.kernels(batch) if not kernel.flash]
+        launches_s = rates.kernel_s * sum(kernel.calls for kernel in kernels)
+        traffic_s = sum(each.calls * each.moved_bytes for each in kernels) / rates.memory_bytes
+        kernels_s = _cost(block, batch, rates, head_passes=1).whole_s
+        routing_s = profile.units[key].whole_s - kernels_s if block.expert_count else 0.0
+        seconds["arithmetic"] += count * (kernels_s - launches_s - traffic_s)
+        seconds["starting many small kernels"] += count * launches_s
+        seconds["memory traffic"] += count * traffic_s
+        seconds["the experts' small products and the host's waits"] += count * routing_s
+    return {cause: own_s / sum(seconds.values()) for cause, own_s in seconds.items()}
 
 
 def rescaled(

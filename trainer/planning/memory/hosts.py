@@ -1,5 +1,7 @@
 """What a job keeps in its hosts' memory: an offloaded optimizer, and background saves' copies."""
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from trainer.config.mesh import Mesh
@@ -9,10 +11,14 @@ from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.planning.hardware import GIB, host_memory_gib, network_of, with_rates
 from trainer.planning.memory.state import ModelState
+from trainer.planning.network import Network
 from trainer.planning.plan import Plan
-from trainer.planning.search.explain import size
+from trainer.planning.search.explain import duration, size
 
 _NO_ROOM = "A host has no room for background saves"
+SENT_BLOCK_BYTES = 16 << 20  # of a checkpoint that travels to the first host
+# Rank 0 asks for a block, and hears its size. On gloo each message also waits for its receiver.
+_DELAYS_A_BLOCK = 4
 
 
 def check_offload(config: Config, model: ModelSpec, mesh: Mesh, room_gib: float | None) -> None:
@@ -53,12 +59,16 @@ def with_host_memory(config: Config, model: ModelSpec, plan: Plan) -> Plan:
     offloads = config.memory.offload == "optimizer"
     saves = config.checkpoint.enabled and config.checkpoint.background and any(copies_gib)
 
+    def saves_its_copy(rank: int) -> bool:
+        """Without ZeRO, the first replica saves it all."""
+        place = layout.mesh.place(rank)
+        return bool(layout.zero or place.dp == place.cp == 0)
+
     def fullest_host_gib(saving: bool) -> float:
         hosts = [0.0] * len(network.filled(layout.mesh.size))
         for rank in range(layout.mesh.size):
             place = layout.mesh.place(rank)
-            # Without ZeRO, the first replica saves it all.
-            copies = offloads + (saving and bool(layout.zero or place.dp == place.cp == 0))
+            copies = offloads + (saving and saves_its_copy(rank))
             on_cpu = plan.stages[place.stage].memory_gib * (rates.device == "cpu")
             hosts[network.node(rank)] += copies * copies_gib[place.stage] + on_cpu
         return max(hosts)
@@ -85,8 +95,31 @@ def with_host_memory(config: Config, model: ModelSpec, plan: Plan) -> Plan:
             f"A save stops training for about {wording.seconds(stall_s)}, to copy up to "
             f"{size(max(copies_gib))} a rank to its host's memory."
         )
+    if config.checkpoint.enabled and plan.network and config.launcher.kind != "slurm":
+        parts_gib = [
+            copies_gib[layout.mesh.place(rank).stage] * saves_its_copy(rank)
+            for rank in range(layout.mesh.size)
+        ]
+        bill.extend(_about_sending(plan.network, parts_gib))
     stages = (
         replace(stage, host_memory_gib=(offloads + saves) * own)
         for stage, own in zip(plan.stages, copies_gib, strict=True)
     )
     return replace(plan, stages=tuple(stages), bill=tuple(bill), warnings=tuple(warnings))
+
+
+def _about_sending(network: Network, parts_gib: Sequence[float]) -> Iterator[str]:
+    """`parts_gib` is what each rank saves. Those of other hosts reach rank 0 one after another."""
+    sent_gib = 0.0
+    total_s = 0.0
+    for rank, part_gib in enumerate(parts_gib):
+        if node := network.node(rank):
+            link = network.link(0, node)
+            blocks = math.ceil(part_gib * GIB / SENT_BLOCK_BYTES)
+            sent_gib += part_gib
+            total_s += part_gib * GIB / link.bytes_per_s + blocks * _DELAYS_A_BLOCK * link.delay_s
+    if sent_gib:
+        yield (
+            f"If the hosts do not share run.dir, a save sends {size(sent_gib)} to the first one, "
+            f"which takes at least {duration(total_s)}."
+        )

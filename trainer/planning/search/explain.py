@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
 
+from trainer.console import wording
+from trainer.planning.costs.analytic import shares_by_cause
 from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import GIB
 from trainer.planning.network import GBIT
@@ -22,6 +24,7 @@ from trainer.schedule.links import slow_links
 
 _WORTH_NAMING = 0.005
 _LARGE_BUBBLE = 0.25
+_LITTLE_ARITHMETIC = 0.5
 _MUCH_SHARED = 1.1  # a step's tokens over its distinct ones
 _SLOW_LINKS = "slow links"
 _LINKS_NAMED = 3
@@ -40,6 +43,13 @@ def count(number: int) -> str:
         if number >= 0.9995 * scale:
             return f"{number / scale:.3g}{unit}"
     return str(number)
+
+
+def duration(total_s: float) -> str:
+    for unit, unit_s in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if total_s >= unit_s:
+            return f"{total_s / unit_s:,.1f} {unit}"
+    return wording.seconds(total_s)
 
 
 def step_parts(candidate: Candidate) -> dict[str, float]:
@@ -111,10 +121,27 @@ def limit(candidate: Candidate) -> str:
         for cause, seconds in losses
         if seconds > _WORTH_NAMING * candidate.step_s
     ]
+    within = _within_units(candidate.trial.workload)
     if not named:
-        return "Only arithmetic limits the step."
+        return within.strip() or "Only arithmetic limits the step."
     starved = parts["the bubble"] > _LARGE_BUBBLE * candidate.step_s
-    return f"The step loses {', '.join(named)}.{_larger_batch(candidate) if starved else ''}"
+    advice = _larger_batch(candidate) if starved else ""
+    return f"The step loses {', '.join(named)}.{advice}{within}"
+
+
+def _within_units(work: Workload) -> str:
+    """Where a GPU's time goes, if most of it is not arithmetic. No layout changes that."""
+    if work.emulated or not work.batch.cuda:
+        return ""
+    shares = shares_by_cause(work.config, work.model, work.batch)
+    if (arithmetic := shares.pop("arithmetic")) >= _LITTLE_ARITHMETIC:
+        return ""
+    others = sorted(shares.items(), key=lambda item: -item[1])
+    named = [f"{share:.0%} to {cause}" for cause, share in others if share >= 0.01]
+    return (
+        f" By the hardware's rates, only {arithmetic:.0%} of the layers' own time is arithmetic: "
+        f"they lose {', '.join(named)}."
+    )
 
 
 def _larger_batch(candidate: Candidate) -> str:
