@@ -2,15 +2,17 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from benchmarks.peers.chats import AnswersShape, ChatShape
+from benchmarks.peers.links import cables
 from benchmarks.peers.workloads import ANSWERS, SLOWDOWNS, WORKLOADS, configure
 from tests.pool import Ranks
 from trainer.config.mesh import Mesh
@@ -26,6 +28,7 @@ CONTENDERS = {  # of the workloads that have others than PEERS
     "pairs": ("trl", "stagewise_unshared"),
     "rollouts": ("stagewise_unshared",),
     "long": ("deepspeed_best", "torch_best", "stagewise_unsliced"),
+    "slow_link": ("deepspeed_best", "torch_best", "fsdp2"),
 }
 TABLES = {
     "speed": "Step time over Stagewise's",
@@ -63,6 +66,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--lengths", type=int, nargs=2, metavar=("prompt", "answer"), help="for pairs and rollouts")
     add("--group", type=int, help="the rollouts for one prompt (default: 8)")
     add("--packs", type=int, default=8, help="the peers' microbatches of chats (default: 8)")
+    add("--link", choices=cables.KINDS, default="busy", help="for slow_link (default: busy)")
+    add("--serial", action="store_true", help="for slow_link: a group's transfers go one by one")
     options = parser.parse_intermixed_args(argv)
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
@@ -121,6 +126,34 @@ def compare(world: Any, config: Config, options: argparse.Namespace) -> dict[str
     return report
 
 
+def _on_ranks(config: Config, options: argparse.Namespace) -> dict[str, Any]:
+    with closing(Ranks(Mesh.of(config.mesh).size, config.hardware.device)) as ranks:
+        return ranks.run(compare, config, options, deadline_s=_DEADLINE_S)[0]
+
+
+def _on_two_hosts(config: Config, options: argparse.Namespace) -> dict[str, Any]:
+    """FSDP2 is left out unless it is asked for, or the link is the one that is sized by it."""
+    from benchmarks.peers.links import race
+
+    usual = [name for name in CONTENDERS["slow_link"] if name != race.FSDP]
+    options.peer = options.peer or usual + [race.FSDP] * (options.link == "10gbe")
+    with (
+        cables.joined_hosts(options.link) as (hosts, slow_down),
+        closing(Ranks(2, hosts=hosts)) as ranks,
+    ):
+        pace = ranks.run(race.prepare, config, options, hosts[0].address)[0]
+        slow_down(shape := cables.shape_of(options.link, pace))
+        found = ranks.run(race.compare, config, options, deadline_s=_DEADLINE_S)[0]
+    transport = "a serial transport" if options.serial else "gloo"
+    return {
+        "workload": " ".join([options.workload, *options.overrides]),
+        "hardware": f"2 cpu ranks on {transport}, over a link of the kind {options.link}",
+        "precision": config.train.precision,
+        "emulated": False,
+        "link": shape._asdict() | {"stage_s": pace.stage_s},
+    } | found
+
+
 def disagreements(report: dict[str, Any]) -> list[str]:
     return [
         f"{name} ({title}) differs from Stagewise by {row['difference'][key]:.1e} in {key}."
@@ -144,6 +177,8 @@ def as_text(report: dict[str, Any]) -> str:
         if rows := [_cells(name, row) for name, row in report.get(key, {}).items()]:
             body = [[row.get(column, "") for column in rows[0]] for row in rows]
             parts.append(f"{title}\n{table(list(rows[0]), body, left=('contender', 'setup'))}")
+    if plan := report.get("plan"):
+        parts.append(f"The plan is {plan['over_measured']:.2f} times the step. {plan['limit']}")
     return "\n\n".join(parts)
 
 
@@ -180,11 +215,11 @@ def main(argv: list[str]) -> int:
         if {*(options.peer or ())} - {*offered}:
             print(f"The contenders of --workload {options.workload} are {', '.join(offered)}.")
             return 2
-        ranks = Ranks(Mesh.of(config.mesh).size, config.hardware.device)
-        try:
-            report = ranks.run(compare, config, options, deadline_s=_DEADLINE_S)[0]
-        finally:
-            ranks.close()
+        has_hosts = options.workload == "slow_link"
+        if has_hosts and (os.geteuid() or Mesh.of(config.mesh).size != 2):
+            print("--workload slow_link makes two hosts of one rank. Run it as root, on two ranks.")
+            return 2
+        report = (_on_two_hosts if has_hosts else _on_ranks)(config, options)
     print(json.dumps(report, indent=2) if options.json else as_text(report))
     for line in (wrong := disagreements(report)):
         print(line, file=sys.stderr)

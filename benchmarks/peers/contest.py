@@ -1,7 +1,7 @@
 """The comparisons, as every rank runs them."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -78,13 +78,23 @@ def _contenders(
 
 
 def speed(
-    job: Job, names: list[str], our_layers: bool, rounds: int, search_again: bool, slowdown: float
+    job: Job,
+    names: list[str],
+    our_layers: bool,
+    rounds: int,
+    search_again: bool,
+    slowdown: float,
+    further: Mapping[str, tuple[Contender, str]] | None = None,
 ) -> dict[str, dict[str, Any]]:
     """A row for Stagewise, and one for each of `names` that fits the memory budget.
 
     With a `slowdown`, the last rank turns so many times slower once the contenders have warmed up.
+    `further` contenders are built already, and come with a description of their setups.
     """
     contenders, setups = _contenders(job, names, our_layers, search_again, rounds + 1)
+    for name, (contender, setup) in (further or {}).items():
+        contenders[name] = contender
+        setups[name] = setup
     ours = {name: each for name, each in contenders.items() if isinstance(each, Stagewise)}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     results: dict[str, list[Any]] = {name: [] for name in contenders}

@@ -16,6 +16,7 @@ from benchmarks.peers.meters import clock, say
 from trainer.engine.memory import distinct_bytes
 from trainer.nn.batch import Batch
 from trainer.nn.gradients import attach_accumulator
+from trainer.planning.costs.workload import Workload
 from trainer.schedule.actions import ChunkCost, Schedule
 from trainer.schedule.graph import Graph
 
@@ -119,6 +120,10 @@ class Estimator:
         self.job, self.units, self.schedule, self.graph = job, units, schedule, Graph(schedule)
         self.splits = any(action.kind == "W" for order in schedule.actions for action in order)
         self._late_first_chunk = self.splits and not our_layers  # the generic split leaves it to W
+        self._transfer_s: float | Sequence[float] = _OVERHEAD_S
+        if job.plan.layout.slow_links:
+            work = Workload.of_plan(job.config, job.model, job.plan)
+            self._transfer_s = work.transfer_s(schedule.placement)
         self._sizes = [sum(param.numel for param in unit.params) for unit in job.model.units]
         self._stashes: dict[int, int] = {}  # per chunk, when its stage holds most
         for order in schedule.actions:
@@ -146,7 +151,7 @@ class Estimator:
             costs.append(ChunkCost(f + _OVERHEAD_S, i + _OVERHEAD_S, w))
         setup = Setup(self.schedule.name, bounds, tuple(sorted(recomputed)))
         excess = max(0, max(peaks, default=0) - budget)
-        return Estimate(excess, self.graph.span_s(costs, _OVERHEAD_S), setup, tuple(peaks))
+        return Estimate(excess, self.graph.span_s(costs, self._transfer_s), setup, tuple(peaks))
 
     def _fit(self, bounds: Bounds, stage: int, budget: float, recomputed: set[int]) -> float:
         per_param = 16 if self.job.config.train.precision == "fp32" else 18

@@ -111,6 +111,8 @@ class Search:
         if peer == "deepspeed_default":
             bounds = default_bounds(job.model, layout.mesh.pp)
             return [(estimators[0], estimators[0].estimate(bounds))]
+        if layout.slow_links:
+            return _over_slow_links(estimators)
         families: dict[tuple[bool, bool], list[Entry]] = defaultdict(list)
         for each in estimators:
             fitting = [(each, found) for found in each.explore() if not found.excess_bytes]
@@ -156,6 +158,16 @@ class Search:
         if not fitting:
             say(self.job.world, f"  {peer}: {guess.setup.describe(self.job.model)} does not fit")
         return dict(sorted(fitting.items(), key=lambda pair: len(pair[0].recomputed))[:1])
+
+
+def _over_slow_links(estimators: list[Estimator]) -> list[Entry]:
+    """Each schedule with one chunk a stage, and the best with several, which cross links often."""
+    best = []
+    for each in estimators:
+        if fitting := [(each, found) for found in each.explore() if not found.excess_bytes]:
+            best.append(min(fitting, key=_promise))
+    several = sorted((entry for entry in best if entry[0].schedule.chunks > 1), key=_promise)
+    return [entry for entry in best if entry[0].schedule.chunks == 1] + several[:1]
 
 
 def _promise(entry: Entry) -> float:

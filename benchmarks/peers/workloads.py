@@ -54,6 +54,7 @@ WORKLOADS = {
     "rollouts": f"{_AGENT} {_EXAMPLES} loss=grpo train.global_batch_size=4",
     "long": f"{_AGENT} data.seq_len=2048 train.global_batch_size=1",
     "straggler": f"{_LLAMA} partition.rebalance=true",
+    "slow_link": f"{_LLAMA} hardware=cpu hardware.devices_per_node=1",
     "deep": "model.vocab=512 model.hidden=128 model.heads=4 model.mlp=352 model.layers=48 "
     "data.seq_len=128",
     "smollm2": "model.vocab=49152 model.hidden=576 model.heads=9 model.kv_heads=3 model.mlp=1536 "
