@@ -77,3 +77,16 @@ def test_the_peers_take_the_long_sequence_whole_however_it_is_sliced(capfd):
     rows = json.loads(capfd.readouterr().out)["our_layers"]
     for name in command.CONTENDERS["long"]:
         assert rows[name]["difference"]["grad_norm"] < 1e-4
+
+
+@pytest.mark.root
+def test_over_a_far_link_a_pipeline_and_fsdp2_train_alike_on_the_serial_transport(capfd):
+    options = "--json --rounds 1 --workload slow_link --link far --serial"
+    peers = "--peer torch_best --peer fsdp2"
+    assert command.main([*options.split(), *peers.split(), *TINY.split()]) == 0
+    report = json.loads(capfd.readouterr().out)
+    ((*_, delay_s),) = report["plan"]["links"]
+    assert delay_s >= 0.9 * report["link"]["delay_s"]
+    assert "slow link" in command.as_text(report)
+    for name in ("torch_best", "fsdp2"):
+        assert report["our_layers"][name]["difference"]["grad_norm"] < 1e-4

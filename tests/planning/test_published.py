@@ -186,6 +186,30 @@ def test_published_h100_steps(measured_s, layout, packed):
     assert 0.97 <= plan.predicted.step_s / measured_s <= 1.2
 
 
+# Megatron-LM on eight B200s with no overlap (MooreThreads/SimuMax, commit 4dcaae5): tp, pp, dp,
+# microbatches and the measured seconds per step.
+B200 = [
+    (1, 2, 4, 4, 0.843),
+    (2, 1, 4, 4, 0.7255),
+    (4, 1, 2, 4, 0.4098),
+    (1, 2, 4, 32, 5.4365),
+    (2, 1, 4, 32, 5.3765),
+    (8, 1, 1, 32, 2.0737),
+]
+
+
+@pytest.mark.parametrize(("tp", "pp", "dp", "microbatches", "measured_s"), B200)
+def test_published_b200_steps(tp, pp, dp, microbatches, measured_s):
+    plan = planned(
+        "model=llama3_70b model.layers=12 hardware=b200 data.seq_len=4096 data.document_mask=false "
+        "schedule=1f1b partition=uniform memory=none memory.zero=1 mesh.tp_overlap=false",
+        mesh={"pp": pp, "tp": tp, "dp": dp},
+        train={"global_batch_size": microbatches * dp, "micro_batch_size": 1},
+    )
+    assert plan.predicted.step_s == pytest.approx(measured_s, rel=0.07)  # as the bill says
+    assert "within 7%" in " ".join(plan.bill)
+
+
 def test_only_an_undivided_backward_hides_tp_collectives():
     def costs(schedule, overlap):
         job = f"{H100} model=llama3_8b mesh.pp=2 mesh.tp=4 mesh.dp=1 partition=uniform"

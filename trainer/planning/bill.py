@@ -21,6 +21,11 @@ _MIXTURES = (
     "The experts' times assume even routing, and may be low: with ep inside a node, they give 0.8 "
     "to 0.9 of two steps that were published for Megatron-LM."
 )
+_UNKNOWN_GPU = "This GPU has no hardware file, so the rates are an A100's and may be far off."
+_PUBLISHED = {
+    "a100_80g": "(GPT, 22B to 1T, tp=8, dp=1) within 6%",
+    "b200": "(12 layers of Llama 3 70B, on one node) within 7%",
+}
 _RATES = ("_tflops", "_node_gb_per_s", "memory_gb_per_s", "_efficiency", "_us")  # their keys' ends
 
 
@@ -106,15 +111,16 @@ def _checked(config: Config, plan: Plan) -> list[str]:
         return ["A CPU's rates are rough guesses. partition=profile times the units instead."]
     if hardware.stages:
         return ["The rates of hardware.stages have not been checked against measured steps."]
-    a100 = shipped_hardware("a100_80g")
-    if all(getattr(rates, key) == value for key, value in a100.items() if key.endswith(_RATES)):
-        if not hardware.peak_tflops:
-            return ["This GPU has no hardware file, so the rates are an A100's and may be far off."]
-        if value_bytes(config) == 2:
-            return [
-                "The rates of a100_80g predict six published Megatron-LM steps (GPT, 22B to 1T, "
-                "tp=8, dp=1) within 6%. Stagewise itself has not been timed on that hardware."
-            ]
+    for name, steps in _PUBLISHED.items():
+        shipped = shipped_hardware(name).items()
+        if all(getattr(rates, key) == value for key, value in shipped if key.endswith(_RATES)):
+            if not hardware.peak_tflops:
+                return [_UNKNOWN_GPU]
+            if value_bytes(config) == 2:
+                return [
+                    f"The rates of {name} predict six published Megatron-LM steps {steps}. "
+                    "Stagewise itself has not been timed on that hardware."
+                ]
     return [
         f"The rates of hardware={hardware.kind} in {config.train.precision} have not been checked "
         "against measured training steps."
