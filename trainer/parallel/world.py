@@ -4,6 +4,7 @@ import socket
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any, TypeVar, cast
 
 import torch
@@ -139,8 +140,8 @@ class World:
         if self._star and self.rank:
             self._star[0].tell(value)
             return []
-        if self._star:
-            return [value, *(stream.hear() for stream in self._star)]
+        if self._star:  # its own is a copy too, which later steps do not change
+            return [deepcopy(value), *(stream.hear() for stream in self._star)]
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
         dist.gather_object(value, values, 0, self.control)
         return values or []
