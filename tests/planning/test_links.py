@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.planning.plans import composed, planned, settled
+from tests.transformers_backend.tiny import default_settings
 from trainer.cli import main
 from trainer.errors import InputError
 from trainer.planning import hardware
@@ -138,6 +139,14 @@ def test_a_mixture_is_offered_replicas_that_divide_its_experts():
     assert planned(f"{job} data.seq_len=512 {' '.join(remedy.overrides)}").fits
     assert not remedy.adds_devices
     assert "mesh.ep=2" in remedy.overrides
+
+
+def test_a_missing_kernel_is_named_with_its_gain(tmp_path):
+    settings = default_settings("qwen3_5_text", num_hidden_layers=4, vocab_size=8192)
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    plan = planned(f"model.pretrained={tmp_path} hardware=h100 mesh=single data.seq_len=2048")
+    (gain,) = re.findall(r"flash-linear-attention.* about ([\d.]+) times", " ".join(plan.warnings))
+    assert float(gain) > 2
 
 
 def test_where_most_of_the_layers_time_is_not_arithmetic_the_plan_says_what_it_is():

@@ -16,7 +16,7 @@ from trainer.data.prepare import open_data
 from trainer.data.tree.step import lay_out
 from trainer.losses.loss import REFERENCE, TEACHER_IDS, TEACHER_LOGPROBS
 from trainer.models.blocks.block import Microbatch
-from trainer.planning.hardware import GIB, communicators
+from trainer.planning.hardware import GIB, communicators, slow_neighbours, with_rates
 from trainer.planning.planner import make_plan
 from trainer.schedule.registry import NAMES
 from trainer.training.reference.cost import fitting_plan
@@ -81,6 +81,7 @@ def rehearse_plan(runner, config, model, plan, stages=None, plant=None):
     """For the first, a middle and the last stage: the faults, and the plan over the peak."""
     mesh, documents = plan.layout.mesh, 4 if config.data.document_mask else 1
     reserved = communicators(mesh, bool(model.experts), config.optim.kind == "muon")
+    reserved += slow_neighbours(with_rates(config), mesh)
     for stage in stages or sorted({0, mesh.pp // 2, mesh.pp - 1}):
         rank = mesh.stage_ranks(stage)[-1] if stage else 0
         if batching := plan.layout.batching:
@@ -100,6 +101,17 @@ def test_a_step_stays_on_the_device_never_waits_and_fits_its_plan(runner, option
     stages = [0, 2] if options in OTHERS else [0, 1, 2]
     found = rehearse(runner, f"{SHORT} {options}", stages)
     assert [faults for faults, _ in found] == [[] for _ in stages]
+
+
+def test_steps_over_slow_links_stay_on_the_device_and_fit_with_their_lead(runner):
+    links = "hardware.devices_per_node=1 hardware.links=[[0,1,10,2],[1,2,10,0]]"
+    job = f"hardware=h100 partition=analytic {SHORT} schedule=zb_h1 schedule.microbatches=8"
+    config, model = settled(f"{job} {links}")
+    plan = make_plan(config, model, {})
+    assert [link.is_far for link in plan.layout.slow_links] == [True, False]
+    assert sum(plan.layout.schedule.lead.links)
+    found = rehearse_plan(runner, config, model, plan, [0, 1], plants.without_star)
+    assert [faults for faults, _ in found] == [[], []]
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 import json
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
 from tests.report.simulated import EMULATED, Cluster, planned, slow_layers
 from trainer.console import wording
 from trainer.diagnosis import remedies as findings_remedies
+from trainer.diagnosis.findings import Diagnosis
 
 LLAMA = [
     "hardware=h100",
@@ -158,6 +159,34 @@ def test_a_slow_link(boundary):
     ends = [f"stage {stage} (host node{stage})" for stage in (boundary, boundary + 1)]
     assert f"between {ends[0]} and {ends[1]} takes 40.0 ms" in finding.message
     assert finding.overrides
+
+
+def test_between_hosts_only_the_slow_link_is_given_a_lead():
+    cluster = Cluster(slow_links={(0, 1, 2): 0.1}, noise=0.01)
+    job = [*EMULATED, "mesh.dp=1", "hardware.devices_per_node=1"]
+    finding = the_finding(cluster, job, "slow_link")
+    assert finding.overrides[0].startswith("hardware.links=[[1,2,")
+    layout = planned([*job, *finding.overrides])[2].layout
+    assert [link.stages for link in layout.slow_links] == [(1, 2)]
+    assert sum(layout.schedule.lead.links)
+
+
+def test_a_busy_link_is_told_from_a_far_one_and_is_no_finding_once_it_is_planned():
+    job = shlex.split(
+        "model=llama3_8b model.layers=8 hardware=rtx4090 hardware.devices_per_node=1 mesh.pp=2 "
+        "mesh.dp=1 lora.rank=8 data.seq_len=2048 schedule=1f1b train.micro_batch_size=1"
+    )
+    config, model, plan = planned([*job, "hardware.network_gbit_per_s=400"])
+    known = [*job, "hardware.links=[[0,1,1.2,0]]"]
+    real = replace(plan, transfer_s=planned(known)[2].transfer_s)
+    cluster = Cluster(noise=0.01)
+    diagnosis = Diagnosis(config, model, plan)
+    for step in range(1, 7):
+        diagnosis.observe(cluster.record(model, real, step))
+    (finding,) = diagnosis.findings()
+    ((_, _, gbit_per_s, _),) = json.loads(finding.overrides[0].removeprefix("hardware.links="))
+    assert gbit_per_s == pytest.approx(1.2, rel=0.05)
+    assert "slow_link" not in [each.kind for each in cluster.findings(known)]
 
 
 def test_a_slow_link_in_a_replica_whose_transfers_are_not_timed():

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainer.config.schema import Config
 from trainer.diagnosis.evidence import Evidence, steady_excess
+from trainer.diagnosis.links import described_links
 from trainer.diagnosis.remedies import Change, Remedies, Remedy
 from trainer.diagnosis.sample import StagePair, link
 from trainer.planning.plan import Plan
@@ -43,6 +44,7 @@ def _fullness(plan: Plan) -> float:
 
 class Adviser:
     def __init__(self, config: Config, evidence: Evidence) -> None:
+        self.config = config
         self.evidence = evidence
         self.plan = evidence.plan
         self.remedies = Remedies(config, evidence)
@@ -118,20 +120,30 @@ class Adviser:
 
     def on_slow_link(self, slow: dict[StagePair, float]) -> Advice:
         note = "Check the network between the two."
+        if links := described_links(self.config, self.evidence, slow):
+            remedy = self.remedies.attempt(Change(schedule="auto", links=links))
+            if not remedy:
+                return Advice(None, note)
+            return self._over_links(remedy, remedy.plan.predicted.span_s, note)
         latency_ms = float(f"{max(slow.values()) * 1e3:.2g}")
         remedy = self.remedies.attempt(Change(schedule="auto", latency_ms=latency_ms))
         if not remedy:
             return Advice(None, note)
-        # The planner takes one latency for all links, so both layouts are timed here, link by link.
+        # That is one latency for all links, so the new layout is timed here, link by link.
+        schedule = remedy.plan.layout.schedule
+        new_s = Graph(schedule).span_s(remedy.plan.chunk_costs, self._delays_s(remedy.plan))
+        return self._over_links(remedy, new_s, note)
+
+    def _delays_s(self, plan: Plan) -> list[float]:
+        """The measured delay at each of a plan's chunk boundaries."""
         delays = self.evidence.delays_s
-        usual = median_low(self.evidence.delays_s.values())
-        old, new = (
-            [delays.get(link(*pair), usual) for pair in pairwise(plan.layout.schedule.placement)]
-            for plan in (self.plan, remedy.plan)
-        )
+        usual = median_low(delays.values())
+        return [delays.get(link(*pair), usual) for pair in pairwise(plan.layout.schedule.placement)]
+
+    def _over_links(self, remedy: Remedy, new_s: float, note: str) -> Advice:
+        """`new_s` is the remedy's span on the links as they are."""
         slowness = self.evidence.rated * self.evidence.slowness
-        old_s = self.evidence.span_s(self.evidence.chunks_s(slowness), old)
-        new_s = Graph(remedy.plan.layout.schedule).span_s(remedy.plan.chunk_costs, new)
+        old_s = self.evidence.span_s(self.evidence.chunks_s(slowness), self._delays_s(self.plan))
         return Advice(_best(remedy._replace(gain=(old_s - new_s) / self.evidence.step_s)), note)
 
     def on_memory(self, share: float) -> Advice:

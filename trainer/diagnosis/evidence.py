@@ -1,7 +1,9 @@
 """What the recent steps measured, as medians that a noisy step or two cannot move."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
+from statistics import median
 
 import numpy as np
 
@@ -206,6 +208,11 @@ class Evidence:
             pair: float(np.quantile([s.delays_s.get(pair, 0.0) for s in self.samples], 0.25))
             for pair in pairs
         }
+
+    def busy_s(self, pair: StagePair) -> float:
+        """The most that a link's delay can owe to its rate."""
+        gaps_s = [sample.gaps_s.get(pair, math.inf) for sample in self.samples]
+        return min(self.delays_s[pair], median(gaps_s))
 
     @cached_property
     def _presumed(self) -> np.ndarray:

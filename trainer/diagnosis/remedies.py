@@ -4,6 +4,7 @@ from dataclasses import astuple, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from trainer.config.keys import show
 from trainer.config.schema import Config, PartitionConfig
 from trainer.diagnosis.evidence import Evidence
 from trainer.errors import InputError
@@ -27,6 +28,7 @@ class Change(NamedTuple):
     growth: int = 1  # so many times the sequences in a step, and so many times the microbatches
     memory: str | None = None
     latency_ms: float | None = None
+    links: tuple[tuple[float, ...], ...] = ()  # all of hardware.links
 
     @property
     def resizes(self) -> bool:
@@ -122,6 +124,9 @@ class Remedies:
         if change.latency_ms:
             hardware = replace(config.hardware, p2p_latency_ms=change.latency_ms)
             config = replace(config, hardware=hardware)
+        if change.links:
+            hardware = replace(config.hardware, links=list(map(list, change.links)))
+            config = replace(config, hardware=hardware)
         try:
             return replan(config, model, like, units, self._evidence.measured.slowness)
         except InputError:
@@ -160,6 +165,8 @@ class Remedies:
         kept: list[str] = []
         if change.latency_ms:
             changed.append(f"hardware.p2p_latency_ms={change.latency_ms:g}")
+        if change.links:
+            changed.append(f"hardware.links={show(list(map(list, change.links)))}")
         if change.resizes or layout.schedule.lead.trunks or not config.train.micro_batch_size:
             (changed if change.resizes else kept).extend(self._batch_overrides(change, plan))
         name = layout.schedule.name

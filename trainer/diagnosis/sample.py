@@ -1,10 +1,12 @@
 """One step as the findings see it: scaled to the size that the plan's times are for."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from statistics import fmean, median
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from trainer.diagnosis.loads import StepLoad
 from trainer.diagnosis.uneven import expert_imbalance
 from trainer.planning.plan import Layout
 from trainer.schedule.records import StepRecord
-from trainer.schedule.timeline import Timeline
+from trainer.schedule.timeline import Timeline, TransferEvent
 
 StagePair = tuple[int, int]  # two stages, the lower first
 
@@ -37,6 +39,7 @@ class Sample(NamedTuple):
     microbatch_costs: np.ndarray  # by replica and microbatch, over their mean; may be empty
     expert_imbalance: np.ndarray  # by stage
     parents: Sequence[Sequence[int]] = ()  # by replica and microbatch; may be empty
+    gaps_s: Mapping[StagePair, float] = MappingProxyType({})  # see `_gaps_s`
 
     @property
     def step_s(self) -> float:
@@ -64,7 +67,8 @@ class Sample(NamedTuple):
         growth = max(1.0, load.growth[0])
         delays_s = {pair: delay / growth for pair, delay in _delays_s(record.timeline).items()}
         parents = [each.parents for each in record.loads if each.parents]
-        return cls(work_s, times, delays_s, costs, experts, parents)
+        gaps_s = {pair: gap / growth for pair, gap in _gaps_s(record.timeline).items()}
+        return cls(work_s, times, delays_s, costs, experts, parents, gaps_s)
 
 
 def _scale_to_plan(times: np.ndarray, layout: Layout, load: StepLoad) -> None:
@@ -109,18 +113,40 @@ def _evenest_pace(mesh: Mesh, busy_s: np.ndarray, stage_loads: np.ndarray) -> np
     return paces[np.log(paces).std(axis=2).argmin(axis=0), np.arange(mesh.pp)]
 
 
-def _delays_s(timeline: Timeline) -> dict[StagePair, float]:
-    """Measure each link's delay on the transfers that a stage had to wait for. Averaging the two
-    directions cancels the offset between the two hosts' clocks."""
+def _awaited(timeline: Timeline) -> Iterator[TransferEvent]:
+    """The transfers that a stage had to wait for, and whose arrival is therefore known."""
     stride = 1 + len(timeline.transfers) // _MOST_TRANSFERS
-    seen: dict[tuple[int, int], list[float]] = defaultdict(list)
     # An odd stride keeps both directions, which often alternate.
-    for (_, _, source, target), sent_s, arrived_s in timeline.transfers[:: stride | 1]:
-        events = timeline.stages[target]
-        ended = bisect_right(events, arrived_s, key=lambda event: event.end_s)
-        if not ended or events[ended - 1].end_s < max(sent_s, (sent_s + arrived_s) / 2):
-            seen[source, target].append(arrived_s - sent_s)
+    for each in timeline.transfers[:: stride | 1]:
+        events = timeline.stages[each.transfer.target]
+        ended = bisect_right(events, each.arrived_s, key=lambda event: event.end_s)
+        halfway_s = max(each.sent_s, (each.sent_s + each.arrived_s) / 2)
+        if not ended or events[ended - 1].end_s < halfway_s:
+            yield each
+
+
+def _delays_s(timeline: Timeline) -> dict[StagePair, float]:
+    """Averaging a link's two directions cancels the offset between the two hosts' clocks."""
+    seen: dict[tuple[int, int], list[float]] = defaultdict(list)
+    for (_, _, source, target), sent_s, arrived_s in _awaited(timeline):
+        seen[source, target].append(arrived_s - sent_s)
     directions: dict[StagePair, list[float]] = defaultdict(list)
     for pair, delays in seen.items():
         directions[link(*pair)].append(median(delays))
     return {pair: max(0.0, fmean(delays)) for pair, delays in directions.items()}
+
+
+def _gaps_s(timeline: Timeline) -> dict[StagePair, float]:
+    """The least time from a known arrival to the next. No transfer occupies its link for longer."""
+    arrivals_s: dict[tuple[int, int], list[float]] = defaultdict(list)
+    for (_, _, source, target), _, arrived_s in timeline.transfers:
+        arrivals_s[source, target].append(arrived_s)
+    for times_s in arrivals_s.values():
+        times_s.sort()
+    gaps_s: dict[StagePair, float] = {}
+    for (_, _, source, target), _, arrived_s in _awaited(timeline):
+        times_s = arrivals_s[source, target]
+        if (following := bisect_right(times_s, arrived_s)) < len(times_s):
+            pair = link(source, target)
+            gaps_s[pair] = min(gaps_s.get(pair, math.inf), times_s[following] - arrived_s)
+    return gaps_s

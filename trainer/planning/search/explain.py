@@ -6,7 +6,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from trainer.console import wording
-from trainer.planning.costs.analytic import shares_by_cause
+from trainer.models.units import ModelSpec
+from trainer.planning.costs.analytic import analytic_profile, shares_by_cause
 from trainer.planning.costs.workload import Workload
 from trainer.planning.hardware import GIB
 from trainer.planning.network import GBIT
@@ -279,6 +280,7 @@ def warnings(work: Workload) -> tuple[str, ...]:
     return (
         *([crossing(mesh.tp, node)] if crosses else []),
         *_about_network(work),
+        *_about_kernels(work),
         *_about_examples(work),
     )
 
@@ -295,6 +297,21 @@ def _about_network(work: Workload) -> Iterator[str]:
     elif order := network.better_order():
         numbers = ", ".join(map(str, order))
         yield f"Listing the hosts in the order {numbers} would avoid a slow link."
+
+
+def _about_kernels(work: Workload) -> Iterator[str]:
+    if not (work.batch.cuda and (missing := work.model.missing_kernels)):
+        return
+
+    def units_s(model: ModelSpec) -> float:
+        costs = analytic_profile(work.config, model, work.batch).units
+        return sum(costs[unit.cost_key].whole_s for unit in model.units)
+
+    gain = units_s(work.model) / units_s(work.model.with_kernels())
+    yield (
+        f"This model's recurrent layers run as many small kernels. `pip install "
+        f"{' '.join(missing)}` would make all its layers together about {gain:.1f} times as fast."
+    )
 
 
 def _about_examples(work: Workload) -> Iterator[str]:
