@@ -28,7 +28,7 @@ class _Channel(NamedTuple):
 
     peer: int
     group: dist.ProcessGroup
-    stream: Stream | None  # for a far link on gloo
+    stream: Stream | None  # for a slow link on gloo
 
 
 class Links:

@@ -29,8 +29,11 @@ class SlowLink:
 
     @property
     def receives_ahead(self) -> int:
-        """How many of gloo's receives are posted before the program asks for them."""
-        return self.lead + 2 if self.is_far else 0
+        """How many of gloo's receives are posted before the program asks for them.
+
+        A sender waits for that news, which is as slow as the link and queues behind its data.
+        """
+        return self.lead + 2
 
 
 @dataclass(frozen=True)

@@ -418,7 +418,7 @@ class Workload:
         return traffic.transfer_s(placement)
 
     def waiting_bytes(self, placement: tuple[int, ...], stage: int) -> float:
-        """The buffers that a CPU rank keeps posted for its far links. A GPU's are on its host."""
+        """The buffers that a CPU rank keeps posted for its slow links. A GPU's are on its host."""
         links = () if self.batch.cuda else slow_links(self.transfer_s(placement))
         return sum(link.receives_ahead * link.size_bytes for link in links if stage in link.stages)
 
