@@ -2,12 +2,14 @@
 
 import csv
 import json
+import math
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 
+from tests.checkpoint.chats import save_base
 from tests.checkpoint.references import save_tiny
 from tests.data.samples import jsonl, write_tokenizer
 from tests.launch.jobs import STAGEWISE, Job, steps
@@ -87,6 +89,22 @@ def test_fine_tune_on_your_own_data(follow, tmp_path):
     # The new tickets have the answer that was trained on, which the held-out ones lack.
     result, _ = json.JSONDecoder().raw_decode(evaluated)
     assert result["eval/loss"] < held_out[best]
+
+
+def test_from_fine_tuning_to_preferences(follow, tmp_path):
+    (tmp_path / "examples").symlink_to(Path(__file__).parents[1] / "examples")
+    save_base("llama", tmp_path / "tiny")
+    local = f"model.pretrained=tiny {ON_A_CPU} data.seq_len=128"
+    training = f"{local} mesh=single optim.lr=3e-3"
+    _, sample, _, _ = follow(
+        "From fine-tuning to preferences", f"{training} train.steps=3", local, training, ""
+    )
+    assert "chosen" in sample.lower() and "⟦" in sample
+
+    rows = steps(tmp_path / "outputs/preferred")
+    assert rows[0]["train/loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert rows[-1]["eval/loss"] < 0.5 and rows[-1]["eval/accuracy"] == 1
+    assert (tmp_path / "ferry-model/model.safetensors").exists()
 
 
 @pytest.mark.root
