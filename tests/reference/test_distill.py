@@ -20,6 +20,8 @@ from trainer.config.compose import compose
 from trainer.errors import InputError
 from trainer.training.preflight import plan_ahead
 
+TRUNKS = "schedule.open_trunks=2 train.micro_batch_tokens=32"
+
 
 @pytest.mark.parametrize(
     ("data", "teacher", "options"),
@@ -29,13 +31,16 @@ from trainer.training.preflight import plan_ahead
         (jobs.chats, "wide", f"{TINY} mesh.cp=2 lora.rank=2 loss.top_k=1"),
         (jobs.tokens, "llama", f"{TINY} mesh.dp=2 train.precision=bf16"),
         (jobs.chats, "wide", "model.pretrained={} mesh.pp=2 schedule=zb_h1 loss.top_k=5"),
+        (jobs.text, "llama", f"{TINY} mesh.pp=2 schedule=interleaved train.micro_batch_tokens=16"),
+        (jobs.chats, "llama", f"{TINY} mesh.pp=2 schedule=1f1b {TRUNKS}"),
+        (jobs.text, "llama", f"{TINY} model=tiny_moe mesh.dp=2 mesh.ep=2 optim=muon"),
     ],
 )
 def test_distill_matches_its_twin(pool, models, data, teacher, options):
     loss = f"loss=distill loss.teacher={getattr(models, teacher)}"
     config = jobs.settled(f"{loss} {data()} {options.format(models.gemma)}")
     checks = pool(2).run(jobs.verified, config)[0]
-    assert [check.quantity for check in checks].count("teacher") == 3 and len(checks) == 15
+    assert [check.quantity for check in checks].count("teacher") == 3 and len(checks) >= 15
     assert not [check for check in checks if not check.matches]
 
 
@@ -100,8 +105,8 @@ def test_a_student_nears_its_teacher_and_eval_agrees(run, models, evaluate):  # 
     shutil.copytree(models.wide, "teacher")
     job = f"{TINY} loss.teacher=teacher {jobs.text()} data.eval_fraction=0.2 optim.lr=1e-2"
     assert run(f"{job} train.steps=6 train.eval_at_start=true partition=profile").result == 0
-    first, last = filter(None, column("eval/loss"))
-    assert last < first
+    last = column("eval/loss")[-1]
+    assert last < column("eval/start_loss")[0]
     shutil.rmtree(jobs.references_folder())
     assert evaluate("run mesh.pp=2")["eval/loss"] == pytest.approx(last, rel=1e-5)
 

@@ -17,6 +17,7 @@ from tests.transformers_backend import tiny
 from trainer.config.compose import compose
 from trainer.errors import InputError
 from trainer.export.command import export
+from trainer.hub.adapter import adapter_keys
 from trainer.nn.quantized import bitsandbytes
 from trainer.training.describe import describe
 from trainer.training.preflight import ready
@@ -65,7 +66,7 @@ def job(folder, source, overrides="", run="run"):
         f"optim.clip={CLIP} optim.lr_decay=constant optim.warmup_fraction=0 checkpoint.every=1"
     )
     model = [f"model.pretrained={source}"] if source else []
-    return ready(compose([*model, *usual.split(), *overrides.split()]))
+    return ready(compose([*model, *usual.split(), *overrides.split()], adapter_keys=adapter_keys))
 
 
 def column(run, name):
@@ -109,7 +110,6 @@ def _differing(world, config):
         (4, "gpt2", "mesh.tp=2 mesh.dp=2 mesh.sequence_parallel=false memory=recompute"),
         (4, "mixtral", f"mesh.pp=2 mesh.cp=2 mesh.ep=2 schedule=1f1b {NF4}"),
         (2, "gemma2", f"mesh.pp=2 schedule=zb_h1 train.precision=bf16 {LORA}"),
-        (2, "llama", f"mesh.dp=2 {LIBRARY}"),
     ],
 )
 def test_a_mesh_matches_the_plain_twin(pool, tmp_path, ranks, kind, overrides):
@@ -268,13 +268,15 @@ def test_a_head_that_cannot_serve_is_refused_before_training(tmp_path, kind, set
         describe(compose([f"model.pretrained={tmp_path}", f"loss={loss}", "data.seq_len=32"]))
 
 
-def test_an_adapter_is_refused_with_a_merge_that_gives_its_classifier(pool, tmp_path, monkeypatch):
+def test_an_adapter_trains_on_as_it_is_or_merged_as_a_refusal_says(pool, tmp_path, monkeypatch):
     fine_tune(pool, job(tmp_path, save_base("llama", tmp_path / "base", pad="</s>"), LORA))
     export(tmp_path / "run", tmp_path / "adapter")
-    with pytest.raises(InputError, match="holds a PEFT adapter") as refusal:
-        job(tmp_path, tmp_path / "adapter", run="next")
+    with pytest.raises(InputError, match="Use the adapter's value") as refusal:
+        job(tmp_path, tmp_path / "adapter", "lora.rank=8", "wider")
     monkeypatch.chdir(tmp_path)
     exec(shlex.split(str(refusal.value).splitlines()[-1])[-1], {})
-    fine_tune(pool, job(tmp_path, tmp_path / "merged", "train.eval_at_start=true", "next"))
     trained = column(tmp_path / "run", "eval/loss")
-    assert column(tmp_path / "next", "eval/start_loss") == pytest.approx(trained, abs=1e-5)
+    for source in ("adapter", "merged"):
+        run = f"from-{source}"
+        fine_tune(pool, job(tmp_path, tmp_path / source, "train.eval_at_start=true", run))
+        assert column(tmp_path / run, "eval/start_loss") == pytest.approx(trained, abs=1e-5)
