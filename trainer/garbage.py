@@ -22,6 +22,17 @@ def collection_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def collection_skipped() -> Iterator[None]:
+    """For a short command. What it has made then counts as old, and so is not scanned at once."""
+    with collection_paused():
+        try:
+            yield
+        finally:
+            gc.freeze()
+            gc.unfreeze()
+
+
 def collect_garbage(step: int) -> None:
     """A step's own garbage goes at once, since it may hold tensors and is quick to find."""
     gc.collect(0 if step % _FULL_EVERY else 2)

@@ -1,6 +1,7 @@
 """The self-check, with faults planted in a model that has none. It knows no model by name."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -159,6 +160,7 @@ def test_a_model_is_described_alike_whatever_part_of_it_is_cached(published, tmp
     assert len(entries) > len(whole.blocks)
     for entry in sorted(entries, key=lambda path: path.stat().st_mtime_ns)[1:]:  # the traces
         entry.unlink()
+        shutil.rmtree(tmp_path / "cache" / "descriptions")
         assert describe(config) == whole
 
 

@@ -21,7 +21,7 @@ from benchmarks.architectures import (
 )
 from tests.transformers_backend import gpu_packages, tiny
 from tests.transformers_backend.test_trees import described
-from trainer.backends.transformers import describe
+from trainer.backends.transformers import cache
 from trainer.backends.transformers.mixing import chains, convolution, levels, recurrence
 from trainer.backends.transformers.selfcheck.check import self_check
 from trainer.backends.transformers.skeleton import skeleton
@@ -147,9 +147,9 @@ def test_a_kernel_is_priced_where_it_is_installed_and_a_gpu_runs_it(
         calls = sum(kernel.calls for kernel in block.kernels(batch))
         return calls, block.footprint(batch, selective=False).stash
 
-    monkeypatch.setattr(describe, "find_spec", lambda name: None)
+    monkeypatch.setattr(cache, "find_spec", lambda name: None)
     plain = hybrid(kind)[1]
-    monkeypatch.setattr(describe, "find_spec", lambda name: name)
+    monkeypatch.setattr(cache, "find_spec", lambda name: name)
     installed = hybrid(kind)[1]
     assert plain.missing_kernels == (package,) and not installed.missing_kernels
     assert installed == plain.with_kernels()

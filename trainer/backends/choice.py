@@ -2,20 +2,23 @@
 
 from contextlib import suppress
 
-from trainer.backends.backend import Backend, backend_class
+from trainer.backends.backend import backend_class
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.hub.config import dropout_notice, pretrained_architecture
 from trainer.hub.files import source_name
 from trainer.models.backends import configured_backend
 from trainer.models.settings import NotNative
+from trainer.models.units import ModelSpec
 
 
-def backend_for(config: Config) -> type[Backend]:
+def described_by_backend(config: Config) -> ModelSpec:
     if source_name(config.model) and chosen_backend(config) == "transformers":
         _refuse_native_keys(config)
-        return backend_class("transformers")
-    return backend_class(configured_backend(config.model).name)
+        from trainer.backends.transformers.cache import cached_spec  # without the backend's imports
+
+        return cached_spec(config)
+    return backend_class(configured_backend(config.model).name).describe(config)
 
 
 def _refuse_native_keys(config: Config) -> None:

@@ -1,5 +1,6 @@
 """The `stagewise` program. Each command has a module, and only that one is imported."""
 
+import gc
 import io
 import os
 import signal
@@ -24,7 +25,9 @@ def run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be plain ASCII
     console.guard_streams()
-    sys.exit(main(sys.argv[1:]))
+    status = main(sys.argv[1:])
+    gc.freeze()  # or the exit would scan all that the imports have made
+    sys.exit(status)
 
 
 def main(words: Sequence[str]) -> int:

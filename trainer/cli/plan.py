@@ -6,6 +6,7 @@ from argparse import Namespace
 
 from trainer import console
 from trainer.config.request import Request
+from trainer.garbage import collection_skipped
 from trainer.launch.cluster import hosts
 from trainer.planning.planner import DoesNotFit
 from trainer.training.preflight import plan_ahead
@@ -16,6 +17,11 @@ def execute(request: Request, options: Namespace) -> int:
         from trainer.launch.sweeps.multirun_plan import plan_sweep
 
         return plan_sweep(request, options.json)
+    return _plan_one(request, options)
+
+
+@collection_skipped()
+def _plan_one(request: Request, options: Namespace) -> int:
     config = request.compose()
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a user's own model may print

@@ -69,8 +69,9 @@ def _ranking(config: Config, model: ModelSpec) -> list[tuple[Mesh, Alternative]]
     meshes = possible_meshes(config, model)
     if len(meshes) == 1 or config.hardware.device == "cpu":
         return []
-    # The meshes and the value size stand for the keys that preflight fills in between two calls.
-    settled = dict.fromkeys(("hardware.devices", "train.precision"))
+    # The meshes, the model and the value size stand for the keys that preflight fills in.
+    of_model = "model.backend", "model.revision", "model.router_loss"
+    settled = dict.fromkeys(("hardware.devices", "train.precision", *of_model))
     inputs = affecting(config, Affects.PLAN) | settled
     sample = sample_of(config, model, meshes[0].dp)
     key = repr((meshes, model, value_bytes(config), inputs)), sample

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from trainer.backends.choice import backend_for
+from trainer.backends.choice import described_by_backend
 from trainer.config.schema import Config, LossConfig
 from trainer.errors import InputError
 from trainer.hub.classifier import check_published_head
@@ -13,11 +13,11 @@ from trainer.models.units import ModelSpec
 
 
 def describe(config: Config) -> ModelSpec:
-    """It reads no weights, and imports no torch for a native family."""
+    """It reads no weights, and imports no torch for a native family or a cached model."""
     model = config.model
     if source_name(model):
         check_published_head(model, loss_of(config.loss).head == "score")
-    spec = backend_for(config).describe(config)
+    spec = described_by_backend(config)
     if model.config:
         spec = replace(spec, from_config=True)
     if model.compile and not spec.backend.supports_compile:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from trainer.backends.backend import Backend
-from trainer.backends.transformers.describe import library_spec, published_router_weight
+from trainer.backends.transformers.cache import cached_spec
+from trainer.backends.transformers.describe import published_router_weight
 from trainer.backends.transformers.export import LibraryWriter, library_adapter
 from trainer.backends.transformers.initial import InitialWeights, saved_tensors
 from trainer.backends.transformers.skeleton import Json, skeleton
@@ -27,7 +28,7 @@ _FREE_SETTINGS = re.compile("dropout|pdrop|_token_id|use_cache|dtype|_name_or_pa
 
 class TransformersBackend(Backend):
     writer = staticmethod(LibraryWriter)
-    describe = staticmethod(library_spec)
+    describe = staticmethod(cached_spec)
     published_router_weight = staticmethod(published_router_weight)
 
     def __init__(self, model: ModelSpec) -> None:

@@ -3,16 +3,15 @@
 import json
 import math
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import astuple, replace
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 import transformers
 
-from trainer import __version__
+from trainer.backends.transformers.cache import cached, installed_kernels
 from trainer.backends.transformers.classifier import classifier_of, language_model_settings
 from trainer.backends.transformers.dequantize import check_quantization
 from trainer.backends.transformers.probe import outline
@@ -37,26 +36,21 @@ from trainer.backends.transformers.skeleton import (
 )
 from trainer.backends.transformers.structure import unit_specs
 from trainer.backends.transformers.tracing import Trace, trace
-from trainer.config.cache import cache_dir
 from trainer.config.length import stated_length
 from trainer.config.schema import Config, ModelConfig
 from trainer.data.limits import document_limit
 from trainer.errors import InputError
-from trainer.garbage import collection_paused
 from trainer.hub.files import read_settings, shown_source, text_settings
 from trainer.losses.registry import loss_of
 from trainer.models.blocks.block import Footprint
 from trainer.models.blocks.library import Attended, LibraryBlock, LibraryModel, Routed, Work
-from trainer.models.blocks.recurrence import DISTRIBUTIONS, Recurrence
+from trainer.models.blocks.recurrence import Recurrence
 from trainer.models.blocks.residual import is_adapter
 from trainer.models.native import lora_scale
 from trainer.models.settings import DEFAULT_ROUTER_WEIGHT, ROUTER_SWITCH, ROUTER_WEIGHT
 from trainer.models.units import ModelSpec, UnitSpec
-from trainer.nn.batch import seed_of
 from trainer.planning.costs.rates import value_bytes
-from trainer.runs.files import write_text
 
-_CACHE_FORMAT = 14
 _MOST = {"layers": 10_000, "experts": 100_000}
 
 
@@ -73,7 +67,8 @@ def library_spec(config: Config) -> ModelSpec:
     try:
         _refuse_remote_code(given)
         _check_limits(given)
-        return _spec(config, given)
+        with _one_thread():
+            return _spec(config, given)
     except InputError:
         raise
     except Exception as error:
@@ -84,6 +79,17 @@ def library_spec(config: Config) -> ModelSpec:
             f"{shown}, of model_type={json.dumps(given.get('model_type'))}, cannot be trained. "
             f"{cause}. Use another model, or write this one as model=custom."
         ) from None
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The self-check's tensors are tiny. On a busy host, threads would only wait."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _refuse_remote_code(settings: Json) -> None:
@@ -146,7 +152,7 @@ def _spec(config: Config, given: Json) -> ModelSpec:
     if loss_of(config.loss).head == "score":
         whole, found = classifier_of(whole, found, shown_source(source))
     asked = seq_len, document_limit(config), unfused
-    verdict = Verdict(*_cached(lambda: self_check(checked, *asked), text, *asked))
+    verdict = Verdict(*cached("models", lambda: self_check(checked, *asked), text, *asked))
     model = replace(verdict.applied_to(found.model), lora_scale=lora_scale(lora))
     model = replace(model, lora_dropout=lora.dropout if lora.rank else 0.0)
     model = with_needed_loss(model, source)
@@ -173,11 +179,10 @@ def _has_experts(units: tuple[UnitSpec, ...]) -> bool:
     return any(re.search("expert|moe", param.name) for unit in units for param in unit.params)
 
 
-@collection_paused()
 def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
     """Trace one unit of each kind. What gets no gradient is frozen, and gets no adapter."""
     inputs = (_dtype(config), config.data.seq_len, config.data.document_mask)
-    installed = [package for package in DISTRIBUTIONS if find_spec(package)]
+    installed = installed_kernels()
     traces = {}
 
     def traced(unit: UnitSpec) -> list[Any]:
@@ -190,7 +195,7 @@ def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
         assert isinstance(unit.block, LibraryBlock)
         plain = _unquantized(unit)
         if (key := plain.cost_key) not in traces:
-            traces[key] = _cached(lambda: traced(plain), key, *inputs)
+            traces[key] = cached("models", lambda: traced(plain), key, *inputs)
         work, work_around, held_around, held, unreached, routed, scores, *mixing = traces[key]
         attended, mixed, recurrences = mixing
         pairs = [
@@ -223,18 +228,6 @@ def _unquantized(unit: UnitSpec) -> UnitSpec:
         for params in (unit.block.params, unit.params)
     )
     return UnitSpec(unit.name, replace(unit.block, own_params=local), own)
-
-
-def _cached(compute: Callable[[], Any], *inputs: object) -> Any:
-    key = seed_of(_CACHE_FORMAT, __version__, torch.__version__, transformers.__version__, *inputs)
-    path = cache_dir() / "models" / f"{key:014x}.json"
-    with suppress(OSError, ValueError):
-        return json.loads(path.read_text())
-    text = json.dumps(compute())
-    with suppress(OSError):  # a cache that cannot be written only costs time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, text)
-    return json.loads(text)
 
 
 def _length_notices(whole: Any, source: ModelConfig, asking: str, seq_len: int) -> list[str]:

@@ -99,10 +99,10 @@ def _whole_sequence(unit: LibraryUnit, packed: bool) -> Trace:
         return whole._replace(held=whole.held._replace(workspace=one.held.workspace))
     if seq_len <= 2 * _SHORT or unit.block.kind == "embedding":
         return at(seq_len)
-    short = at(_SHORT)
-    long = at(2 * _SHORT)
-    loops = long.work[0].calls >= short.work[0].calls + _LOOP_CALLS
-    return _scaled(long, seq_len / (2 * _SHORT)) if loops else at(seq_len)
+    short, long = (at(n, backward=False).work[0].calls for n in (_SHORT, 2 * _SHORT))
+    if long < short + _LOOP_CALLS:
+        return at(seq_len)
+    return _scaled(at(2 * _SHORT), seq_len / (2 * _SHORT))
 
 
 def _scaled(found: Trace, factor: float) -> Trace:
@@ -140,7 +140,7 @@ def _estimate(spec: UnitSpec, value_bytes: int, seq_len: int, per_token: int) ->
     return Trace(tuple(work), Footprint(2 * ends, ends, ends), (), routed)
 
 
-def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
+def _trace(unit: LibraryUnit, packed: bool, length: int, backward: bool = True) -> Trace:
     context = unit.context
     block = unit.block
     positions = np.arange(length)[None] % max(1, length - packed)  # the costliest sequence
@@ -162,7 +162,7 @@ def _trace(unit: LibraryUnit, packed: bool, length: int) -> Trace:
         stash = meter.held
         stashed_scores = meter.scores
         meter.phase = "I"
-        if roots:
+        if roots and backward:
             torch.autograd.backward(roots, [torch.empty(shape, dtype=unit.hidden_dtype)])
     pending = 0 if block.kind == "head" else sum(meter.pending.values())
     unreached = (n for n, p in trained.items() if _key(accumulator(p)) not in meter.written)

@@ -79,7 +79,8 @@ class CutSearch:
         if self._min_max is None or self._min_max.excess_bytes:
             return [_best(tried)]
         even = self._fitted.get(self._min_max.bounds, self._min_max)
-        found = [even, _best([c for c in tried if self.is_min_max(c)])]
+        # A fitted order may recompute more, and so leave none whose slowest stage is the fastest.
+        found = [even, _best([c for c in tried if self.is_min_max(c)] or [even])]
         return [*found, _best(tried)] if self._free else found
 
     @property

@@ -110,22 +110,27 @@ def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
     """The best of the options at each workload's microbatch size, given smallest size first.
 
     A `rough` search is enough to compare meshes. Trunks and slices round sums differently, so they
-    are searched second, and must win clearly.
+    must win clearly. The kind that seems slower is searched second, and only where it could win.
     """
-    plain, *lending = by_lending(workloads)
-    searches, lower_bounds_s = _search(plain, rough, math.inf)
+    first, *others = sorted(by_lending(workloads), key=lambda g: estimate_s(g) * _handicap(g[0]))
+    searches, lower_bounds_s = _search(first, rough, math.inf)
     winner = _choose(searches)
-    if lending:
-        to_beat_s = math.inf if winner.excess_bytes else winner.step_s / LEAST_LENDING_GAIN
-        others, other_bounds_s = _search(lending[0], rough, to_beat_s)
-        if others and (rival := _choose(others)).merit < (winner.excess_bytes, to_beat_s):
+    for second in others:
+        to_beat_s = winner.step_s * _handicap(first[0]) / _handicap(second[0])
+        to_beat_s = math.inf if winner.excess_bytes else to_beat_s
+        rivals, rivals_bounds_s = _search(second, rough, to_beat_s)
+        if rivals and (rival := _choose(rivals)).merit < (winner.excess_bytes, to_beat_s):
             winner = rival
-        searches |= others
-        lower_bounds_s |= other_bounds_s
+        searches |= rivals
+        lower_bounds_s |= rivals_bounds_s
     tried = {option: cuts.best for option, cuts in searches.items()}
     untried = {option: least_s for option, least_s in lower_bounds_s.items() if option not in tried}
     by_option = {option: work for work, option in _options(workloads)}
     return SearchResult(winner, tried, untried, by_option)
+
+
+def _handicap(work: Workload) -> float:
+    return LEAST_LENDING_GAIN if work.open_trunks else 1.0
 
 
 def _search(
@@ -164,7 +169,8 @@ def _search(
         cuts = searches[option] = _first_try(work, option)
         best_s = cuts.step_s
     if not rough and (best_s < math.inf or len(workloads[0].units) <= _FEW_UNITS):
-        _look_closer(searches, lower_bounds_s, best_s)
+        effort = _TOTAL_EFFORT if to_beat_s == math.inf else _SECOND_EFFORT
+        _look_closer(searches, lower_bounds_s, best_s, effort)
     return searches, lower_bounds_s
 
 
@@ -180,9 +186,11 @@ def _lower_bound_s(work: Workload, option: Option, is_cheap: bool, best_s: float
 
 
 def _look_closer(
-    searches: dict[Option, CutSearch], lower_bounds_s: dict[Option, float], best_s: float
+    searches: dict[Option, CutSearch],
+    lower_bounds_s: dict[Option, float],
+    best_s: float,
+    left: float,
 ) -> None:
-    left: float = _TOTAL_EFFORT
     for option, cuts in sorted(searches.items(), key=lambda item: item[1].best.merit):
         if best_s * _WORTH_MORE_EFFORT < cuts.step_s < math.inf:
             continue
