@@ -75,13 +75,11 @@ def estimate_s(workloads: Sequence[Workload]) -> float:
     return min(lower_bounds.estimate_s(work, option) for work, option in _options(workloads))
 
 
-def is_short_of_memory(work: Workload) -> bool:
-    """Whether even the plainest option seems to need recomputation."""
-    return lower_bounds.recompute_s(*_options([work])[0]) > 0
-
-
 def least_budget_bytes(work: Workload) -> float:
-    return min(lower_bounds.least_budget_bytes(*pair) for pair in _options([work]))
+    """About the mean budget that some option needs, with room for one layer's backward."""
+    layer = work.stashes.choices(1, 1 + work.model.units_per_layer, ("none",))[0]
+    stashes = min(lower_bounds.least_budget_bytes(*pair) for pair in _options([work]))
+    return stashes + layer.backward_peak
 
 
 def can_beat(workloads: Sequence[Workload], step_s: float) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, product
+from statistics import fmean
 
 from trainer.config.keys import either, show
 from trainer.config.mesh import Mesh
@@ -18,7 +19,6 @@ from trainer.planning.search import explain
 from trainer.planning.search.joint import (
     can_beat,
     estimate_s,
-    is_short_of_memory,
     least_budget_bytes,
     search,
 )
@@ -36,7 +36,7 @@ _CPU_STAGES = 2
 _RANKED = 6
 _SPARE_SEARCHES = 4  # beyond the meshes that are ranked, in case their estimates mislead
 _MOST_SIZES = 8
-_MOST_LENDING_SIZES = 4
+_MOST_LENDING_SIZES = 5
 _WORSE_COUNTS = 4  # of microbatches of examples, after which no higher one is weighed
 _LEAST_CP_TOKENS = 4096  # of a sequence on each rank, where the search may divide it
 _MOST_EXPERT_SPLITS = 2  # that are searched with one pp, tp, cp and dp
@@ -48,7 +48,7 @@ def smallest_workload(config: Config, model: ModelSpec, mesh: Mesh) -> Workload:
     for lends in (False, True):
         if sizes := batch_shapes(config, model, mesh, lends):
             found.append(Workload.of_data(config, model, mesh, min(sizes), lends=lends))
-            if estimate_s(found[-1:]) < math.inf:
+            if least_budget_bytes(found[-1]) < fmean(found[-1].budgets):
                 return found[-1]
     return min(found, key=least_budget_bytes)
 
@@ -79,16 +79,14 @@ def _without_trunks(config: Config, model: ModelSpec, mesh: Mesh) -> list[Worklo
 
 
 def _with_trunks(config: Config, model: ModelSpec, mesh: Mesh) -> list[Workload]:
-    """The smallest size is weighed only where memory is short."""
-    sizes = list(batch_shapes(config, model, mesh, True))
-    found: list[Workload] = []
-    while sizes and not (found and _is_past_best(found, 2 if found[0].steps else 1)):
-        found.insert(0, Workload.of_data(config, model, mesh, sizes.pop(), lends=True))
-    hopeful = _hopeful(found, _MOST_LENDING_SIZES)
-    if not (hopeful and all(map(is_short_of_memory, hopeful))):
-        return hopeful
-    smallest = Workload.of_data(config, model, mesh, sizes[0], lends=True) if sizes else found[0]
-    return [smallest, *(work for work in hopeful if work is not smallest)]
+    if not (shapes := batch_shapes(config, model, mesh, True)):
+        return []
+    smallest, *sizes = shapes
+    first = Workload.of_data(config, model, mesh, smallest, lends=True)
+    others: list[Workload] = []
+    while sizes and not _is_past_best(others, 2 if first.steps else 1):
+        others.insert(0, Workload.of_data(config, model, mesh, sizes.pop(), lends=True))
+    return [first, *_hopeful(others, _MOST_LENDING_SIZES - 1)]
 
 
 def _hopeful(workloads: list[Workload], count: int) -> list[Workload]:
@@ -99,7 +97,7 @@ def _hopeful(workloads: list[Workload], count: int) -> list[Workload]:
 def _is_past_best(workloads: list[Workload], count: int) -> bool:
     """Whether the first few, which have the most microbatches, are all slower than a later one."""
     times_s = [estimate_s([work]) for work in workloads]
-    return min(times_s[:count]) > min(times_s[count:], default=math.inf)
+    return min(times_s[:count], default=0) > min(times_s[count:], default=math.inf)
 
 
 def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
