@@ -110,11 +110,11 @@ def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
     A `rough` search is enough to compare meshes. Trunks and slices round sums differently, so they
     must win clearly. The kind that seems slower is searched second, and only where it could win.
     """
-    first, *others = sorted(by_lending(workloads), key=lambda g: estimate_s(g) * _handicap(g[0]))
+    first, *others = sorted(by_lending(workloads), key=lambda g: estimate_s(g) * handicap(g[0]))
     searches, lower_bounds_s = _search(first, rough, math.inf)
     winner = _choose(searches)
     for second in others:
-        to_beat_s = winner.step_s * _handicap(first[0]) / _handicap(second[0])
+        to_beat_s = winner.step_s * handicap(first[0]) / handicap(second[0])
         to_beat_s = math.inf if winner.excess_bytes else to_beat_s
         rivals, rivals_bounds_s = _search(second, rough, to_beat_s)
         if rivals and (rival := _choose(rivals)).merit < (winner.excess_bytes, to_beat_s):
@@ -127,7 +127,8 @@ def search(workloads: Sequence[Workload], rough: bool = False) -> SearchResult:
     return SearchResult(winner, tried, untried, by_option)
 
 
-def _handicap(work: Workload) -> float:
+def handicap(work: Workload) -> float:
+    """The factor on its step wherever it is compared with another workload's."""
     return LEAST_LENDING_GAIN if work.open_trunks else 1.0
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from trainer.planning.costs.workload import Workload
 from trainer.planning.search.links import leads_by_stage, occupied_s, span_over_links_s
 from trainer.planning.search.options import Option
+from trainer.planning.steps.sample import with_batch_settled
 from trainer.schedule.actions import NO_LEAD
 
 _MODEL_STAGES = 8
@@ -51,6 +52,20 @@ def _step_s(work: Workload, option: Option, share: float, extra_s: float) -> flo
     span_s += work.round_trips_s(option.shape(stages).placement)
     closing_s = (weight_grad if split else backward / option.chunks) / stages
     return span_s + share * work.reduce_s(held, closing_s) + work.optimizer_s(held)
+
+
+def arithmetic_s(work: Workload) -> float:
+    """What no trunks or slices can save: the step with no bubble, and with nothing done twice."""
+    work_s = work.times(np.array([0, len(work.units)]), False).sum()
+    if steps := work.steps:
+        sizes = steps.sizes
+        needed = sizes.distinct_tokens if steps.batching.share_prefixes else sizes.document_tokens
+        count = sizes.microbatches * needed / max(1, sizes.computed_tokens)
+    else:
+        config = with_batch_settled(work.config, work.model, work.mesh.dp)
+        count = (config.train.global_batch_size or 1) / work.mesh.dp / work.size
+    busy_s = count * max(work_s / sum(1 / slow for slow in work.slowness), work.heaviest_s)
+    return busy_s + work.optimizer_s(work.state.whole.over(work.mesh.pp))
 
 
 def recompute_s(work: Workload, option: Option) -> float:

@@ -19,9 +19,11 @@ from trainer.planning.search import explain
 from trainer.planning.search.joint import (
     can_beat,
     estimate_s,
+    handicap,
     least_budget_bytes,
     search,
 )
+from trainer.planning.search.lower_bounds import arithmetic_s
 from trainer.planning.search.options import (
     batch_shapes,
     divisors,
@@ -36,7 +38,9 @@ _CPU_STAGES = 2
 _RANKED = 6
 _SPARE_SEARCHES = 4  # beyond the meshes that are ranked, in case their estimates mislead
 _MOST_SIZES = 8
-_MOST_LENDING_SIZES = 5
+_MOST_LENDING_SIZES = 4
+_MOST_LENDING_MESHES = 3  # for examples, whose trunks are slow to lay out
+_ROOMY = 0.9  # of the budget
 _WORSE_COUNTS = 4  # of microbatches of examples, after which no higher one is weighed
 _LEAST_CP_TOKENS = 4096  # of a sequence on each rank, where the search may divide it
 _MOST_EXPERT_SPLITS = 2  # that are searched with one pp, tp, cp and dp
@@ -79,14 +83,18 @@ def _without_trunks(config: Config, model: ModelSpec, mesh: Mesh) -> list[Worklo
 
 
 def _with_trunks(config: Config, model: ModelSpec, mesh: Mesh) -> list[Workload]:
+    """The smallest size is weighed only where memory may be short."""
     if not (shapes := batch_shapes(config, model, mesh, True)):
         return []
-    smallest, *sizes = shapes
-    first = Workload.of_data(config, model, mesh, smallest, lends=True)
-    others: list[Workload] = []
-    while sizes and not _is_past_best(others, 2 if first.steps else 1):
-        others.insert(0, Workload.of_data(config, model, mesh, sizes.pop(), lends=True))
-    return [first, *_hopeful(others, _MOST_LENDING_SIZES - 1)]
+    sizes = list(shapes)
+    found: list[Workload] = []
+    while sizes and not (found and _is_past_best(found, 2 if found[0].steps else 1)):
+        found.insert(0, Workload.of_data(config, model, mesh, sizes.pop(), lends=True))
+    hopeful = _hopeful(found, _MOST_LENDING_SIZES)
+    if least_budget_bytes(hopeful[0]) < _ROOMY * fmean(hopeful[0].budgets):
+        return hopeful
+    smallest = Workload.of_data(config, model, mesh, sizes[0], lends=True) if sizes else found[0]
+    return [smallest, *(work for work in hopeful if work is not smallest)]
 
 
 def _hopeful(workloads: list[Workload], count: int) -> list[Workload]:
@@ -97,7 +105,7 @@ def _hopeful(workloads: list[Workload], count: int) -> list[Workload]:
 def _is_past_best(workloads: list[Workload], count: int) -> bool:
     """Whether the first few, which have the most microbatches, are all slower than a later one."""
     times_s = [estimate_s([work]) for work in workloads]
-    return min(times_s[:count], default=0) > min(times_s[count:], default=math.inf)
+    return min(times_s[:count]) > min(times_s[count:], default=math.inf)
 
 
 def check_layout(config: Config, model: ModelSpec, mesh: Mesh) -> None:
@@ -287,16 +295,36 @@ def _promising(config: Config, model: ModelSpec, meshes: list[Mesh]) -> list[Mes
     return kept
 
 
+def _workloads_by_mesh(
+    config: Config, model: ModelSpec, batches: dict[Mesh, int]
+) -> dict[Mesh, list[Workload]]:
+    """Trunks and slices are weighed on the meshes that they could make the fastest."""
+    found = {mesh: _without_trunks(config, model, mesh) for mesh in batches}
+    plain = {mesh: own for mesh, own in found.items() if own}
+    whole_s = {mesh: estimate_s(own) / batches[mesh] for mesh, own in plain.items()}
+    best_s = min(whole_s.values(), default=math.inf)
+    least_s = {mesh: min(map(arithmetic_s, own)) / batches[mesh] for mesh, own in plain.items()}
+    hopeful = [mesh for mesh in plain if least_s[mesh] < best_s and plain[mesh][0].room_bytes > 0]
+    if best_s < math.inf and has_examples(config, model):
+        hopeful = [mesh for mesh in hopeful if batch_shapes(config, model, mesh, True)]
+        # With trunks, a step should lie between these two. Recomputing all adds at most a half.
+        hopeful.sort(key=lambda mesh: least_s[mesh] + min(whole_s[mesh], 1.5 * least_s[mesh]))
+        del hopeful[_MOST_LENDING_MESHES:]
+    for mesh in (*hopeful, *(mesh for mesh in batches if mesh not in plain)):
+        found[mesh] += _with_trunks(config, model, mesh)
+    return found
+
+
 def rank_meshes(
     config: Config, model: ModelSpec, meshes: list[Mesh], count: int = _RANKED
 ) -> list[tuple[Mesh, Alternative]]:
     """Return the best few meshes that fit, ranked by their analytic time per sequence."""
     meshes = _promising(config, model, meshes)
-    workloads = {mesh: analytic_workloads(config, model, mesh) for mesh in meshes}
     batches = {
         mesh: with_batch_settled(config, model, mesh.dp).train.global_batch_size or 1
         for mesh in meshes
     }
+    workloads = _workloads_by_mesh(config, model, batches)
     best: dict[Mesh, Candidate] = {}
     for mesh in sorted(meshes, key=lambda mesh: estimate_s(workloads[mesh]) / batches[mesh]):
         if len(best) == count + _SPARE_SEARCHES:
@@ -307,7 +335,11 @@ def rank_meshes(
             continue
         if not (found := search(workloads[mesh], rough=True).winner).excess_bytes:
             best[mesh] = found
-    ranked = sorted(best, key=lambda mesh: best[mesh].step_s / batches[mesh])[:count]
+
+    def merit(mesh: Mesh) -> float:
+        return best[mesh].step_s * handicap(best[mesh].trial.workload) / batches[mesh]
+
+    ranked = sorted(best, key=merit)[:count]
     rows = []
     for mesh in ranked:
         found = best[mesh]

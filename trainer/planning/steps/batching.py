@@ -7,7 +7,7 @@ the open trunks, and may slice documents.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from statistics import fmean, median_low
 
 import numpy as np
@@ -18,7 +18,7 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import MAX_OPEN_TRUNKS, Config
 from trainer.data.tree.batching import Batching
 from trainer.data.tree.microbatch import TokenTree
-from trainer.data.tree.step import StepLayout, StepTree
+from trainer.data.tree.step import StepLayout
 from trainer.errors import InputError
 from trainer.models.blocks.block import TreeSize
 from trainer.models.units import ModelSpec
@@ -378,18 +378,14 @@ def _enough_trunks(config: Config, mesh: Mesh, sample: Sample, rule: Batching) -
 
     def repeated(trunks: int) -> int:
         trial = replace(rule, max_tokens=asked, open_trunks=trunks)
-        return _repeated_tokens(sample.trees[0], trial, mesh.dp)
+        tree = sample.trees[0]
+        return int(sample.layout(tree, trial, mesh.dp).tokens.sum()) - tree.distinct_tokens
 
     return next(
         trunks
         for trunks in options
         if repeated(trunks) <= negligible or repeated(trunks) <= repeated(options[-1]) + negligible
     )
-
-
-@lru_cache(maxsize=256)
-def _repeated_tokens(tree: StepTree, batching: Batching, replicas: int) -> int:
-    return int(StepLayout(tree, batching, replicas).tokens.sum()) - tree.distinct_tokens
 
 
 def _sizes(sample: Sample, batching: Batching, replicas: int) -> StepSizes:

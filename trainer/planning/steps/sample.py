@@ -50,10 +50,10 @@ class Sample:
         self.bounds = bounds
         self.global_batch_size = len(steps[0])
         self.trees = [StepTree(step, shares, whole_examples) for step in steps]
-        self.layouts = cache(self._layouts)
+        self.layout = cache(StepLayout)
 
-    def _layouts(self, batching: Batching, replicas: int) -> list[StepLayout]:
-        return [StepLayout(tree, batching, replicas) for tree in self.trees]
+    def layouts(self, batching: Batching, replicas: int) -> list[StepLayout]:
+        return [self.layout(tree, batching, replicas) for tree in self.trees]
 
     @cached_property
     def documents(self) -> float:
