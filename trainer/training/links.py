@@ -1,4 +1,4 @@
-"""Times the links between a job's hosts before it is planned, so that nothing has to be set."""
+"""Finds out about a job's hosts and their links before it is planned, so nothing has to be set."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,6 +12,7 @@ from trainer.models.units import ModelSpec
 from trainer.parallel.link_timing import LinkEnd, Reading
 from trainer.parallel.world import World
 from trainer.planning.costs.rates import value_bytes
+from trainer.planning.hardware import own_gpu, with_hosts
 from trainer.planning.network import FAST_BYTES_PER_S, Link, link_entry
 from trainer.schedule.links import FAR_S
 
@@ -20,6 +21,15 @@ _LEAST_BYTES = 2**20
 _MOST_BYTES = 2**24
 
 HostPair = tuple[int, int]  # the lower number first
+
+
+def on_real_gpus(config: Config, world: World) -> Config:
+    """Tell this process's planner of the other hosts' GPUs, as the launcher's was told."""
+    if world.device.type != "cuda":
+        return config
+    own = world.host, own_gpu(config, world.device.index or 0)
+    hosts, gpus = zip(*world.all_gather(own), strict=True)
+    return with_hosts(config, hosts, gpus)
 
 
 def with_measured_links(config: Config, model: ModelSpec, world: World) -> Config:

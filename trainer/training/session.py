@@ -28,7 +28,7 @@ from trainer.planning.planner import make_plan, needs_profile, suits_data
 from trainer.schedule.records import ReplicaLoad
 from trainer.training import compiling
 from trainer.training.feeds import Feed, Probe, Share, feed_for
-from trainer.training.links import with_measured_links
+from trainer.training.links import on_real_gpus, with_measured_links
 from trainer.training.profiles import shared_profiles, with_shared_budgets
 
 
@@ -44,6 +44,7 @@ def shared_plan(
     A `stored` plan is used again, unless it does not suit the data, or its kernels were
     compiled and no longer can be. Without `profiles`, times come from the hardware's rates.
     """
+    config = on_real_gpus(config, world)
 
     def read() -> Plan | None:
         if stored is None:
