@@ -23,7 +23,7 @@ def clock(device: torch.device) -> float:
 def timed_step(world: World, contender: Contender, number: int) -> tuple[float, Result | None]:
     """The slowest rank's time. The limit, which has no result, gets the ranks' mean."""
     if world.is_far:
-        return _timed_over_far_link(world, contender, number)
+        return timed_over_far_link(world, contender, number)
     world.barrier()
     began = clock(world.device)
     result = contender.step(number)
@@ -31,7 +31,7 @@ def timed_step(world: World, contender: Contender, number: int) -> tuple[float, 
     return max(times) if result else sum(times) / len(times), result
 
 
-def _timed_over_far_link(
+def timed_over_far_link(
     world: World, contender: Contender, number: int
 ) -> tuple[float, Result | None]:
     """Rank 0's time. The others begin and end a delay later, as they do from step to step."""

@@ -1,15 +1,20 @@
 """The kinds of link, each of which is sized by the pace of the stages that it joins."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import NamedTuple
+from unittest.mock import patch
 
+from benchmarks.peers.links.relay import delay_in
 from tests.launch.network import Host, bare_hosts, two_hosts
 
 KINDS = ("busy", "far", "10gbe", "fast")
+_DELAY_FILE = "STAGEWISE_RELAY_DELAY"  # ranks of the pool get the variables with this prefix
 _FAR_STAGES = 1.5  # the delay, in stage times
 # FSDP2 moves each value three times in a step. For two RTX 4090s on 10 GbE with 4,096 tokens each,
 # that takes ten times as long as the arithmetic, whatever the model's size.
@@ -82,14 +87,19 @@ def _relayed_hosts() -> Iterator[tuple[list[Host], Callable[[Shape], None]]]:
             for name, value in _FAR_TCP.items():
                 setting = host.command("tee", f"/proc/sys/net/ipv4/{name}")
                 subprocess.run(setting, input=value.encode(), capture_output=True, check=True)
-        script = Path(__file__).with_name("relay.py")
-        command = middle.command(sys.executable, script, *(host.name for host in hosts))
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(command, text=True, **pipes) as relay:
+        with NamedTemporaryFile() as file, patch.dict(os.environ, {_DELAY_FILE: file.name}):
+            file.truncate(8)
+            script = Path(__file__).with_name("relay.py")
+            relay = middle.command(sys.executable, script, file.name, "alpha", "beta")
+            middle.servers.append(subprocess.Popen(relay))
+            yield hosts, lambda shape: set_delay(shape.delay_s)
 
-            def delay(shape: Shape) -> None:
-                print(shape.delay_s, file=relay.stdin, flush=True)
-                relay.stdout.readline()
 
-            delay(Shape())
-            yield hosts, delay
+def set_delay(delay_s: float) -> float:
+    """Give the relay a new delay, if there is one, and return its last. Ranks may call this too."""
+    if _DELAY_FILE not in os.environ:
+        return 0.0
+    shared = delay_in(os.environ[_DELAY_FILE])
+    last_s = shared[0]
+    shared[0] = delay_s
+    return last_s

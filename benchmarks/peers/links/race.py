@@ -1,15 +1,16 @@
 """What the ranks run: first on the fast link, to size the slow one, and then on that."""
 
 from argparse import Namespace
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from statistics import fmean, median
 from typing import Any
+from unittest.mock import patch
 
-from benchmarks.peers import contest
+from benchmarks.peers import contest, meters
 from benchmarks.peers.job import Contender, Job
-from benchmarks.peers.links.cables import Pace
+from benchmarks.peers.links.cables import Pace, set_delay
 from benchmarks.peers.links.serial import SerialTransport
 from benchmarks.peers.links.with_fsdp import SETTINGS, Settings, WithFsdp
 from benchmarks.peers.meters import first_step
@@ -43,8 +44,9 @@ def prepare(world: World, config: Config, options: Namespace, address: str) -> P
 
 def compare(world: World, config: Config, options: Namespace) -> dict[str, Any]:
     """The peers get Stagewise's layers, except FSDP2, and the memory of its fullest rank."""
-    with _transports[0].in_use() if _transports else nullcontext():
+    with _transports[0].in_use() if _transports else nullcontext(), ExitStack() as stack:
         job = contest.open_job(config, world)
+        stack.enter_context(_delay_only_in_timed_steps(world))
         peak = max(first_step(job, partial(Stagewise, job))[1])
         memory = replace(config.memory, budget_gib=peak / _GIB)
         job = replace(job, config=replace(config, memory=memory))
@@ -62,6 +64,23 @@ def compare(world: World, config: Config, options: Namespace) -> dict[str, Any]:
             "limit": plan.limit,
         },
     }
+
+
+def _delay_only_in_timed_steps(world: World) -> AbstractContextManager[object]:
+    """Building a contender takes hundreds of round trips, and is not what is compared."""
+    delay_s = set_delay(0.0) if world.rank == 0 else 0.0
+    timed = meters.timed_over_far_link
+
+    def delayed(*args: Any) -> Any:
+        if world.rank:
+            return timed(*args)
+        set_delay(delay_s)
+        try:
+            return timed(*args)
+        finally:
+            set_delay(0.0)
+
+    return patch.object(meters, "timed_over_far_link", delayed)
 
 
 def _best_fsdp(job: Job, budget_bytes: int) -> tuple[Contender, str]:

@@ -1,8 +1,9 @@
 """Delays the frames between two cables, for kernels that have no netem.
 
-Each line on standard input is a new delay in seconds. The relay ends when that input does.
+Its arguments are the file that holds the delay, and the two cables. It runs until it is killed.
 """
 
+import mmap
 import queue
 import socket
 import sys
@@ -18,9 +19,15 @@ _BUFFER_BYTES = 2**26
 _LARGEST_FRAME = 2**17
 
 
+def delay_in(path: str) -> memoryview:
+    """One number of seconds, which all processes that open this file share."""
+    with open(path, "r+b") as file:
+        return memoryview(mmap.mmap(file.fileno(), 8)).cast("d")
+
+
 class Relay:
-    def __init__(self, cables: list[str]) -> None:
-        self.delay_s = 0.0
+    def __init__(self, path: str, *cables: str) -> None:
+        self._delay_s = delay_in(path)
         ends = [_open(cable) for cable in cables]
         for source, target in (ends, ends[::-1]):
             frames: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
@@ -30,7 +37,7 @@ class Relay:
     def _take(self, source: socket.socket, frames: queue.SimpleQueue[tuple[float, bytes]]) -> None:
         while True:
             frame = source.recv(_LARGEST_FRAME)
-            frames.put((time.monotonic() + self.delay_s, frame))
+            frames.put((time.monotonic() + self._delay_s[0], frame))
 
     def _give(self, target: socket.socket, frames: queue.SimpleQueue[tuple[float, bytes]]) -> None:
         while True:
@@ -49,7 +56,5 @@ def _open(cable: str) -> socket.socket:
 
 
 if __name__ == "__main__":
-    relay = Relay(sys.argv[1:])
-    for line in sys.stdin:
-        relay.delay_s = float(line)
-        print(flush=True)
+    Relay(*sys.argv[1:])
+    threading.Event().wait()
