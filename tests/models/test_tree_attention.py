@@ -152,7 +152,7 @@ def assert_right(attend, tree, window, dtype=torch.float32, device=CPU):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("on_cuda", [False, True])
 def test_random_trees_match_their_documents(monkeypatch, as_on_cuda, on_cuda, dtype, window):
-    monkeypatch.setattr(blocks, "_LONGEST_DIAGONAL", 5)
+    monkeypatch.setattr(blocks, "_TILE", 2)
     monkeypatch.setitem(paths.MASKED_QUERIES, "cpu", 24)
     if on_cuda:
         as_on_cuda()

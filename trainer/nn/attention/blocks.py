@@ -16,8 +16,9 @@ from torch import Tensor
 from trainer.data.tree.microbatch import TokenTree
 from trainer.nn.attention.paths import subtree_ends
 
-# The kernel also computes the pairs above the diagonal, so a longer run of keys is halved.
-_LONGEST_DIAGONAL = 96
+_TILE = 64  # the kernel is fastest on multiples of so many keys
+# It also computes the pairs above the diagonal, so a run of more tiles than this is halved.
+_DIAGONAL_TILES = 3
 
 
 class Block(NamedTuple):
@@ -47,10 +48,10 @@ def _runs(ends: np.ndarray) -> Iterator[tuple[int, int, int]]:
 
 def _halved(piece: int, start: int, stop: int, end: int) -> Iterator[Block]:
     """The blocks of a run of the tree's own keys that the queries up to `end` see."""
-    if stop - start <= _LONGEST_DIAGONAL:
+    if stop - start <= _DIAGONAL_TILES * _TILE:
         yield Block(slice(start, end), piece, slice(start, stop), is_causal=True)
         return
-    middle = (start + stop) // 2
+    middle = start + round((stop - start) / 2 / _TILE) * _TILE
     yield from _halved(piece, start, middle, stop)
     yield from _halved(piece, middle, stop, stop)
     if stop < end:
