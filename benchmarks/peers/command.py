@@ -171,8 +171,8 @@ def as_text(report: dict[str, Any]) -> str:
     if ratios := report.get("token_ratio"):
         parts[0] += (
             "\nThe documents have {computed:.2f} times the tokens that Stagewise computes, and "
-            "{distinct:.2f} times the distinct ones.".format(**ratios)
-        )
+            "{distinct:.2f} times the distinct ones, with {flops:.2f} times their FLOPs."
+        ).format(**ratios)
     for key, title in TABLES.items():
         if rows := [_cells(name, row) for name, row in report.get(key, {}).items()]:
             body = [[row.get(column, "") for column in rows[0]] for row in rows]

@@ -18,9 +18,13 @@ from benchmarks.peers.with_deepspeed import WithDeepSpeed
 from benchmarks.turns import in_turn
 from trainer.config.schema import Config, LossConfig, MemoryConfig, PartitionConfig, ScheduleConfig
 from trainer.data.prepare import open_data
+from trainer.data.tree.batching import Batching
+from trainer.data.tree.skipping import Step
 from trainer.data.tree.step import lay_out
+from trainer.models.blocks.block import Microbatch, TreeSize
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
+from trainer.planning.steps.batching import sizes_of
 from trainer.training.describe import describe
 from trainer.training.reference.job import data_with_reference
 from trainer.training.session import shared_plan
@@ -136,17 +140,32 @@ def speed(
 
 
 def token_ratios(job: Job, steps: int) -> dict[str, float]:
-    """The documents' tokens over those that Stagewise computes, and over the distinct ones."""
+    """The documents' tokens over those that Stagewise computes, and over the distinct ones; and
+    their FLOPs over those of the distinct ones."""
     layout = job.plan.layout
     size = layout.global_batch_size
     data = open_data(job.config, job.model.vocab)[0]
-    read = (data.read_examples(n * size, size) for n in range(steps))
+    read = [data.read_examples(n * size, size) for n in range(steps)]
     laid_out = [lay_out(each, layout.batching, layout.mesh.dp) for each in read]
     total = sum(int(step.document_tokens.sum()) for step in laid_out)
     return {
         "computed": total / sum(int(step.tokens.sum()) for step in laid_out),
         "distinct": total / sum(step.tree.distinct_tokens for step in laid_out),
+        "flops": _flops(job, read, shares=False) / _flops(job, read, shares=True),
     }
+
+
+def _flops(job: Job, steps: list[Step], shares: bool) -> float:
+    """Each step counts as one microbatch."""
+    total = 0.0
+    for sequences in steps:
+        step = lay_out(sequences, Batching(1, share_prefixes=shares, min_shared=1), 1)
+        tokens, pairs, targets = sizes_of(step).ravel().tolist()
+        size = TreeSize(int(tokens), pairs, targets, 1, tokens, int(step.tree.nodes.max()))
+        batch = Microbatch(1, job.config.data.seq_len, 4).holding(size)
+        kernels = (kernel for unit in job.model.units for kernel in unit.block.kernels(batch))
+        total += sum(kernel.calls * kernel.flops for kernel in kernels)
+    return total
 
 
 def _our_setup(layout: Layout) -> Setup:
