@@ -44,6 +44,7 @@ from trainer.nn.unit import unit_class  # noqa: E402
 from trainer.parallel.stopwatch import Stopwatch  # noqa: E402
 from trainer.parallel.tensor import TensorParallel  # noqa: E402
 from trainer.parallel.world import World  # noqa: E402
+from trainer.training.generation.decoder import Decoder  # noqa: E402
 from trainer.verify.run import plain_model  # noqa: E402
 
 
@@ -121,10 +122,11 @@ def _busiest_experts(model, layout, batches, observer):
     return patch.object(grouped, "read_counts", read)
 
 
-def train(config, model, layout, rank, documents, plant, scorer=None):
+def train(config, model, layout, rank, documents, plant, scorer=None, requests=None):
     """Set up, take a step and evaluate. `documents` is a list of trees, or the number in a row.
 
-    With a `scorer`, run one round of its forward-only pass instead.
+    With a `scorer`, run one round of its forward-only pass instead. With `requests`, sample
+    answers to those.
     """
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.mesh.size)
     deepspeed.init_distributed("fake")
@@ -152,6 +154,10 @@ def train(config, model, layout, rank, documents, plant, scorer=None):
         gc.disable()  # what a step frees must not wait for the collector
         engine = Engine(config, model, layout, world, trains=not scorer)
         observer.phase = "step"
+        if requests:
+            stack.enter_context(patch.object(World, "largest", lambda world, value: value))
+            Decoder(config, model, engine, requests, [], temperature=1.0).answers()
+            return Rehearsed(list(observer.faults), observer.peak, len(observer.groups))
         size = layout.micro_batch_size
         if layout.batching:
             batches = _tree_batches(documents)

@@ -19,6 +19,7 @@ from trainer.models.blocks.block import Microbatch
 from trainer.planning.hardware import GIB, communicators, slow_neighbours, with_rates
 from trainer.planning.planner import make_plan
 from trainer.schedule.registry import NAMES
+from trainer.training.generation.decoder import Request
 from trainer.training.reference.cost import fitting_plan
 from trainer.training.reference.scorer import scorer_of
 
@@ -382,3 +383,26 @@ def test_the_fused_layer_moves_no_more_than_the_plan_charges(runner):
         assert between <= sum(k.moved_bytes * k.calls for k in kernels if not k.flops)
         layer += between
     assert layer <= 3400 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "packages"),
+    [
+        ("mistral", "mesh.tp=2 mesh.cp=2 lora.rank=8", None),
+        ("qwen3_5_text", "", stand_ins.with_fla),
+        ("gpt_oss", "", None),
+    ],
+)
+def test_generation_stays_on_the_device_and_waits_only_for_its_tokens(
+    runner, tmp_path, kind, options, packages
+):
+    settings = default_settings(kind, num_hidden_layers=2, vocab_size=32001, **MIXING.get(kind, {}))
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    job = f"model.pretrained={tmp_path} mesh.pp=2 mesh.dp=1 data.seq_len=512 schedule=1f1b"
+    config, model = settled(f"hardware=h100 partition=analytic {job} {options}")
+    plan = make_plan(config, model, {})
+    requests = [Request([1] * length, 2) for length in (3, 40, 300)]
+    for stage, planned in enumerate(plan.stages):
+        rank = plan.layout.mesh.stage_ranks(stage)[0]
+        found = runner.run("train", config, model, plan.layout, rank, 1, packages, None, requests)
+        assert not found.faults and found.peak_bytes <= planned.memory_gib * GIB

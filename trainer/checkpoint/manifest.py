@@ -104,6 +104,12 @@ class Manifest:
     chat_templates: dict[str, str] | None = None  # by name
     chats: bool | None = None  # whether the training data held chats
 
+    @property
+    def templates(self) -> dict[str, str]:
+        """Each chat template's text, by name. A value that looks like a path is not one."""
+        single = {"default": self.chat_template} if self.chat_template else {}
+        return self.chat_templates or single
+
 
 @dataclass(frozen=True)
 class Checkpoint:

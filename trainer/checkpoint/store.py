@@ -53,7 +53,7 @@ class Checkpoints:
         self._config_json = to_dict(config)
         self._data = data_provenance
         self._chats = chats
-        self._source: dict[str, Any] | None = None
+        self.source: dict[str, Any] | None = None
         self.resumed: Position | None = None
         self.earlier: Manifest | None = None  # of the checkpoint that is resumed
         self.stored_plan: dict[str, Any] | None = None
@@ -71,13 +71,13 @@ class Checkpoints:
         self._saved = [*(p for p in model.params.values() if p.trainable), *self._biases]
         self._loader = CheckpointLoader(config, model, world, start, resumes, self._holds)
         self.weights = self._loader.weights
-        if config.model.pretrained and not self._source:
-            self._source = on_first(world, backend_of(model).pretrained(config.model).record)
-        if config.model.config and not self._source:
-            self._source = on_first(world, partial(backend_of(model).drawn_record, config.model))
+        if config.model.pretrained and not self.source:
+            self.source = on_first(world, backend_of(model).pretrained(config.model).record)
+        if config.model.config and not self.source:
+            self.source = on_first(world, partial(backend_of(model).drawn_record, config.model))
         if config.model.config and self._writer:
             on_first(world, partial(keep_config, config, resumes))
-        self._templates = on_first(world, partial(_chat_templates, config))
+        self.templates = on_first(world, partial(_chat_templates, config))
 
     def load(self, state: State) -> None:
         """Restore the state if the run resumes. After this, it needs no other run's folder."""
@@ -116,7 +116,7 @@ class Checkpoints:
                 news += f"\nVersion {manifest.version} wrote it, so the run is planned anew."
             self.resumed = position
             self.earlier = manifest
-            self._source = manifest.source
+            self.source = manifest.source
             is_diverged = partial(folder.is_diverged, stored.folder)
             self.resumed_diverged = on_first(self._world, is_diverged)
             same = resume.plan_inputs(manifest.config) == resume.plan_inputs(self._config_json)
@@ -208,11 +208,11 @@ class Checkpoints:
             architecture=resume.architecture_json(self._model),
             shapes={name: list(param.shape) for name, param in params.items()},
             base=replace(base, sums=sums) if len(pieces) < len(params) else None,
-            source=self._source,
-            chat_template=self._templates.get("default"),
+            source=self.source,
+            chat_template=self.templates.get("default"),
             values=[],
             files={},
             pieces=pieces,
-            chat_templates=self._templates,
+            chat_templates=self.templates,
             chats=self._chats,
         )

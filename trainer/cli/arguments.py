@@ -8,7 +8,7 @@ from typing import NoReturn
 from trainer import __version__
 from trainer.errors import InputError
 
-COMMANDS = ("plan", "verify", "doctor", "prepare", "eval", "report", "export")
+COMMANDS = ("plan", "verify", "doctor", "prepare", "eval", "generate", "report", "export")
 _USAGE = """\
 stagewise [-m] [--from RUN] [key=value ...]   train
        stagewise plan [--json] [-m] [key=value ...]  show cuts, schedule, idle time and memory
@@ -17,6 +17,8 @@ stagewise [-m] [--from RUN] [key=value ...]   train
                                                      check and measure the devices and links
        stagewise prepare [key=value ...]             tokenize and cache the data
        stagewise eval [--json] RUN [key=value ...]   measure a checkpoint's loss on held-out data
+       stagewise generate [--json] [--prompt TEXT] RUN [key=value ...]
+                                                     answer prompts with a checkpoint
        stagewise report [--json] DIR ...             explain a run, or compare several or a sweep
        stagewise export [--merge] [--best] RUN OUT   write a Hugging Face model folder"""
 
@@ -42,7 +44,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if command == "train":
         _refuse_mistyped_command(words)
     if options.json and command not in ("plan", "verify", "doctor"):
-        parser.error("--json goes with plan, verify, doctor, eval and report")
+        parser.error("--json goes with plan, verify, doctor, eval, generate and report")
     if options.save and command != "doctor":
         parser.error("--save goes with doctor")
     return options
@@ -95,7 +97,20 @@ def config_parser() -> argparse.ArgumentParser:
 
 
 def _eval_parser() -> argparse.ArgumentParser:
-    parser = _Parser("stagewise eval", description="Measure a checkpoint's loss on held-out data.")
+    return _checkpoint_parser("eval", "Measure a checkpoint's loss on held-out data.")
+
+
+def _generate_parser() -> argparse.ArgumentParser:
+    parser = _checkpoint_parser("generate", "Answer prompts, by default held-out ones.")
+    add = parser.add_argument
+    add("--prompt", action="append", default=[], metavar="TEXT", help="may be given several times")
+    add("--max-tokens", type=int, metavar="N", help="the most tokens of an answer")
+    add("--temperature", type=float, default=0.0, metavar="T", help="sample; 0 is greedy")
+    return parser
+
+
+def _checkpoint_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = _Parser(f"stagewise {command}", description=description)
     add = parser.add_argument
     add("source", type=_path, metavar="RUN_OR_CHECKPOINT")
     add("overrides", nargs="*", default=[], metavar="key=value", help="a mesh, or other data")
@@ -125,4 +140,9 @@ def _path(text: str) -> Path:
 
 
 # The other commands share `config_parser`, and are handed the request that it describes.
-OWN_PARSERS = {"eval": _eval_parser, "report": _report_parser, "export": _export_parser}
+OWN_PARSERS = {
+    "eval": _eval_parser,
+    "generate": _generate_parser,
+    "report": _report_parser,
+    "export": _export_parser,
+}

@@ -9,7 +9,7 @@ from pathlib import Path
 from trainer.config.schema import Config
 from trainer.launch import place
 from trainer.launch.cluster import hosts
-from trainer.training.evaluation.result import EVAL_TASKS
+from trainer.training.evaluation.result import takes_steps
 
 
 def start(config: Config, task: str) -> int:
@@ -20,7 +20,7 @@ def start(config: Config, task: str) -> int:
         return outside.run(config, task)
     from trainer.training.preflight import launchable
 
-    config = launchable(config, hosts.devices(config), trains=task not in EVAL_TASKS)
+    config = launchable(config, hosts.devices(config), trains=takes_steps(task))
 
     from trainer.launch.start import start as start_ranks
 

@@ -22,7 +22,14 @@ from trainer.config.elastic import with_open_layout
 from trainer.config.keys import DEFAULTS, SPECS, Values, build, flatten, nest, show, unknown_key
 from trainer.config.overrides import Choices, merge, read
 from trainer.config.presets import Presets
-from trainer.config.schema import OUTPUTS, CheckpointConfig, Config, DataConfig, RunConfig
+from trainer.config.schema import (
+    OUTPUTS,
+    CheckpointConfig,
+    Config,
+    DataConfig,
+    LossConfig,
+    RunConfig,
+)
 from trainer.console.redaction import REDACTED
 from trainer.errors import InputError
 
@@ -86,11 +93,39 @@ def compose_evaluation(
     overrides: Sequence[str], presets: Presets, trained: Config, checkpoint: Path
 ) -> Config:
     """The config that evaluates `checkpoint`, or a run's last, which was trained with `trained`."""
+    return _of_checkpoint("eval", overrides, presets, trained, checkpoint)
+
+
+def compose_generation(
+    overrides: Sequence[str], presets: Presets, trained: Config, checkpoint: Path, has_prompts: bool
+) -> Config:
+    """The same, to generate. The run's loss matters only where it says how prompts are read."""
+    if reason := rules.why_no_generation(trained):
+        raise InputError(f"{checkpoint} cannot generate: {reason}. Use stagewise eval.")
+    if has_prompts or trained.loss.kind == "distill":
+        trained = replace(trained, loss=LossConfig())
+    if has_prompts:
+        of_records = (*rules.HELD_OUT_KEYS, "data.columns")
+        unread = {key.removeprefix("data."): DEFAULTS[key] for key in of_records}
+        trained = replace(trained, data=replace(trained.data, **unread))
+    config = _of_checkpoint("generate", overrides, presets, trained, checkpoint, not has_prompts)
+    samples = config.train.samples or (0 if has_prompts else trained.train.samples)
+    return replace(config, train=replace(config.train, samples=samples))
+
+
+def _of_checkpoint(
+    command: str,
+    overrides: Sequence[str],
+    presets: Presets,
+    trained: Config,
+    checkpoint: Path,
+    reads_held_out: bool = True,
+) -> Config:
     command_line = read(list(overrides))
     for key in command_line.values:
         if key.startswith("checkpoint."):
             raise InputError(
-                f"{key} does not apply to stagewise eval, which saves nothing and reads the "
+                f"{key} does not apply to stagewise {command}, which saves nothing and reads the "
                 "checkpoint that its first argument names. Leave it out."
             )
     taken = {k: v for k, v in keys.values_of(trained).items() if k.startswith(_OF_AN_EVALUATION)}
@@ -101,9 +136,12 @@ def compose_evaluation(
     values = {k: v for k, v in presets.values({}).items() if not k.startswith(_OF_AN_EVALUATION)}
     config = _compose(values | stored.map_text(taken, _literal), command_line, presets, checkpoint)
     _refuse_unread_data(config.data, command_line)
-    if not rules.holds_out(config.data):
+    if reads_held_out and not rules.holds_out(config.data):
+        lack = f"to evaluate {checkpoint} on. Add"
+        if command == "generate":
+            lack = "to take prompts from. Give --prompt TEXT, or add"
         raise InputError(
-            f"There is no held-out data to evaluate {checkpoint} on. Add data.eval_path=FILE"
+            f"There is no held-out data {lack} data.eval_path=FILE"
             f"{', or data.eval_split=SPLIT' if config.data.dataset else ''}."
         )
     read_data = trained.data if config.data.eval_fraction else replace(trained.data, path=None)

@@ -180,12 +180,25 @@ def _check_data(config: Config) -> None:
                 f"data.eval_path names a set {name}. The name becomes part of a metric's name, so "
                 "use text of up to 64 letters, digits, _, - and ., as in {web:web.jsonl}."
             )
-    for key in ("train.eval_at_start", "checkpoint.keep_best"):
-        if attrgetter(key)(config) and not holds_out(data):
+    for key in ("train.eval_at_start", "train.samples", "checkpoint.keep_best"):
+        if (given := attrgetter(key)(config)) and not holds_out(data):
             raise InputError(
-                f"{key}=true needs held-out data. Add data.eval_fraction=0.01, or give "
+                f"{key}={show(given)} needs held-out data. Add data.eval_fraction=0.01, or give "
                 f"{'data.eval_split=SPLIT' if data.dataset else 'data.eval_path=FILE'}."
             )
+    if config.train.samples and (reason := why_no_generation(config)):
+        raise InputError(
+            f"train.samples={config.train.samples} needs a model that generates, but {reason}. "
+            "Leave it out."
+        )
+
+
+def why_no_generation(config: Config) -> str | None:
+    if config.loss.kind == "reward":
+        return "a model of loss=reward gives scores, and no tokens"
+    if config.model.kind in ("custom", "emulated"):
+        return f"model={config.model.kind} gives a loss, and no logits"
+    return None
 
 
 def _check_ramp(train: TrainConfig) -> None:

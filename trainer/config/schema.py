@@ -257,6 +257,7 @@ class TrainConfig:
     eval_every: int = key(0, RESULT, zero=True)  # 0: only after the last step
     eval_batches: int | None = key(None, RESULT)  # default: 128 sequences; all in `eval`
     eval_at_start: bool = key(False, RESULT)
+    samples: int = key(0, RESULT, zero=True, most=1024)  # answered at each evaluation
     noise_scale_every: int = key(0, PLAN, zero=True)  # 0 is off
     hang_timeout_s: float = key(600.0, NOTHING)
 

@@ -63,7 +63,7 @@ def limit_name(config: Config) -> str:
 def way_to_keep(config: Config, needed: int, can_cut: bool) -> str:
     """Say how to keep the chats that the limit cuts. The longest takes `needed` positions."""
     data = config.data
-    context = _context(config)
+    context = model_context(config)
     if context and needed > context:
         if can_cut and data.max_len is None and limit_of(config).positions == context:
             return f"To train on their first tokens, use data.max_len={context}."
@@ -84,10 +84,10 @@ def way_to_keep(config: Config, needed: int, can_cut: bool) -> str:
 
 def document_limit(config: Config) -> int | None:
     """Return `data.max_len`, or else the model's context. None means that there is no limit."""
-    return config.data.max_len or _context(config)
+    return config.data.max_len or model_context(config)
 
 
-def _context(config: Config) -> int | None:
+def model_context(config: Config) -> int | None:
     """A model that Stagewise builds has no context but its learned positions, if it has those."""
     model = config.model
     if not source_name(model):

@@ -196,6 +196,11 @@ class Engine(StagedEngine):
         self.watch.laps()
         return sums
 
+    def forwards(self, program: Program, batches: Sequence[Batch]) -> list[Tensor]:
+        """Run a program that has no backward, and return what the head gave on this rank."""
+        with torch.no_grad():
+            return self._executor.run(program, self._own(batches)).losses
+
     def probe_squared_norm(self, batches: Sequence[Batch], is_per_replica: bool) -> float:
         """Return the squared norm of the summed gradient of all replicas' microbatches, or the mean
         of the replicas' own squared norms.

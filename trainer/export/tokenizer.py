@@ -5,10 +5,10 @@ from pathlib import Path
 from trainer import console
 from trainer.checkpoint.manifest import Manifest
 from trainer.config.schema import Config
-from trainer.data.chat.turn_ends import stop_tokens
+from trainer.data.chat.turn_ends import may_end_turns, stop_tokens, trained_stop_tokens
 from trainer.data.provenance import is_same_tokenizer
 from trainer.data.tokenizer import load_tokenizer, save_tokenizer, tokenizer_source
-from trainer.data.tokenizer_files import DEFAULT, chat_templates
+from trainer.data.tokenizer_files import chat_templates
 from trainer.errors import InputError
 from trainer.models.blocks.score import is_score
 
@@ -31,19 +31,16 @@ class ExportedTokenizer:
             tokenizer = load_tokenizer(config, all_files=True)
             if not is_same_tokenizer(manifest.data, tokenizer):
                 raise InputError(f"{source} no longer holds the one that the run used.")
-            if not self.stop_tokens and tokenizer.eos_id is not None:
-                self.stop_tokens.append(tokenizer.eos_id)
-            templates = _stored_templates(manifest) or chat_templates(None, tokenizer.files)
+            templates = manifest.templates or chat_templates(None, tokenizer.files)
         except InputError as error:
             console.say(f"Warning: the export has no tokenizer. {error}{_NO_PAD * self._pads}")
             return
         self._templates = templates
         self.has_files = bool(tokenizer.files)
         self.pad_id = tokenizer.pad_id
-        # Token files may hold chats too, which only a template that the user named can tell.
-        if tokenizer.files and (manifest.chats is not False or config.data.chat_template):
+        self.stop_tokens = trained_stop_tokens(config.data, tokenizer, templates, manifest.chats)
+        if may_end_turns(config.data, tokenizer, manifest.chats):
             turn_ends = stop_tokens(tokenizer, templates, config.data.chat_template_kwargs)
-            self.stop_tokens = list(dict.fromkeys([*self.stop_tokens, *turn_ends]))
             if templates and not (turn_ends or self._pads):
                 console.say(
                     "Warning: the chat template ends the assistant's turn with no special token, "
@@ -53,9 +50,3 @@ class ExportedTokenizer:
     def write(self, folder: Path) -> None:
         if self._templates is not None:
             save_tokenizer(self._config, folder, self._templates, self._pads)
-
-
-def _stored_templates(manifest: Manifest) -> dict[str, str]:
-    """A manifest holds each template's text, so a value that looks like a path is not one."""
-    single = {DEFAULT: manifest.chat_template} if manifest.chat_template else {}
-    return manifest.chat_templates or single

@@ -88,6 +88,17 @@ def generation_settings(source: dict[str, Any]) -> dict[str, Any]:
     return {"eos_token_id": settings.get("eos_token_id")}
 
 
+def exported_stop_tokens(source: dict[str, Any] | None, taught: list[int], vocab: int) -> list[int]:
+    """The tokens at which `generate` stops on an export. A built-in model has no `source`."""
+    exported = as_trained(source or {"config": {}, "generation_config": None}, taught, vocab)
+    return _stop_tokens(generation_settings(exported))
+
+
+def _stop_tokens(settings: dict[str, Any]) -> list[int]:
+    given = settings.get("eos_token_id")
+    return [] if given is None else given if isinstance(given, list) else [given]
+
+
 def is_quantized(settings: dict[str, Any]) -> bool:
     return bool(quantization_of(settings))
 
@@ -110,8 +121,7 @@ def with_length(
 
 def with_stop_tokens(settings: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
     """A config.json or generation_config.json whose `eos_token_id` also holds these tokens."""
-    given = settings.get("eos_token_id")
-    old = [] if given is None else given if isinstance(given, list) else [given]
+    old = _stop_tokens(settings)
     every = old + [token for token in tokens if token not in old]
     if every == old:
         return settings

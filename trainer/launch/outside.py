@@ -26,7 +26,7 @@ from trainer.launch.node import Node
 from trainer.launch.place import Place, detect
 from trainer.launch.rank import arrival_timeout_s
 from trainer.launch.supervisor import Peer
-from trainer.training.evaluation.result import EVAL_TASKS
+from trainer.training.evaluation.result import takes_steps
 from trainer.training.preflight import preflight, ready
 
 _POLL_S = 0.5
@@ -58,7 +58,7 @@ def serve(config: Config, task: str, place: Place, restarts: int) -> Ending:
             if DoctorTask.parse(task):  # it needs no data or weights, and checks the devices itself
                 config = preflight(config, place.size)[0]
             else:
-                config = ready(config, place.size, trains=task not in EVAL_TASKS)
+                config = ready(config, place.size, trains=takes_steps(task))
             ending = run_job(config, task, [rendezvous.slot(place)], restarts, peers, address)
     except StagewiseError as error:
         ending = Ending(error.exit_status, console.safe(str(error)))

@@ -16,6 +16,7 @@ from trainer.errors import InputError, StagewiseError
 from trainer.garbage import collection_paused
 from trainer.launch.wire import Channel, Message
 from trainer.training.evaluation.result import EVAL_TASKS
+from trainer.training.generation.task import GenerateTask
 
 if TYPE_CHECKING:
     from trainer.parallel.world import World
@@ -125,6 +126,10 @@ class Rank:
             from trainer.training.evaluation.command import evaluate_checkpoint
 
             return evaluate_checkpoint(self._config, world, self._task == "eval-json", agree)
+        if generation := GenerateTask.parse(self._task):
+            from trainer.training.generation.command import generate_from_checkpoint
+
+            return generate_from_checkpoint(self._config, world, generation, agree)
         from trainer.verify.run import verify
 
         return verify(self._config, world, self._task == "verify-json", agree)

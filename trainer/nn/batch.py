@@ -15,6 +15,7 @@ from trainer.data.tree.microbatch import TokenTree
 from trainer.losses.loss import Examples, Targets
 
 T = TypeVar("T")
+Kept = dict[Hashable, tuple[Tensor, ...]]
 
 
 def seed_of(*key: object) -> int:
@@ -65,6 +66,7 @@ class Batch:
     tree: TokenTree | None = None  # on the host, and whole also under cp
     origins: Sequence[Origin] = ()  # of a tree's chains. Dropout's masks follow them
     skipped_targets: int = 0  # of documents that count in the loss's mean, but are not computed
+    kept: Kept | None = None  # by this rank's units, from turn to turn of a tree that is decoding
     _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property

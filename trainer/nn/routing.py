@@ -68,6 +68,8 @@ def add_router_loss(
     Both tensors have a row for each of this rank's tokens. The loss is linear in the probabilities,
     so the ranks that share a microbatch need to share only their counts.
     """
+    if batch.kept is not None:  # generation has no loss
+        return
     step = context.step
     probs = probs if step.router_scale else probs.detach()
     if batch.tree is None:

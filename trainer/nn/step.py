@@ -81,6 +81,9 @@ class StepContext:
         tree = batch.tree
         if tree is None or not tree.lends:
             return
+        if batch.kept is not None:
+            batch.kept[name] = tensors
+            return
 
         def opened() -> Loan:
             loan = Loan(tree, name, tensors)
@@ -97,7 +100,10 @@ class StepContext:
 
         It needs a gradient if one of `like` does. So borrowing puts no frozen layer into the
         backward, whose collectives other replicas would not run.
+        In generation, the only ancestor is the turn before.
         """
+        if batch.kept is not None:
+            return [batch.kept[name]] if batch.shares else []
         ancestors = batch.tree.ancestors if batch.tree is not None else ()
         return [Borrow.apply(self._loans[each.tree, name], *like) for each in ancestors]
 

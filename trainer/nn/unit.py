@@ -11,6 +11,7 @@ from torch import nn
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import UnitSpec
 from trainer.nn.quantized import assign, quantized_parameter
+from trainer.nn.sampling import Sampler
 from trainer.nn.scoring import Scoring
 from trainer.nn.state import WeightSource
 from trainer.nn.step import StepContext
@@ -37,7 +38,7 @@ class RankContext:
     users_units: dict[str, nn.Module] = field(default_factory=dict)
     compiled: bool = False
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)  # by global name
-    scoring: Scoring | None = None  # set where the head keeps its results, and takes no loss
+    scoring: Scoring | Sampler | None = None  # what the head does in place of a loss
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def held_shard(self, spec: ParamSpec) -> Shard:

@@ -16,6 +16,7 @@ _RECORD_SECTIONS = ("run", "wandb", "checkpoint")
 _LAYOUT_KEYS = (
     *("train.micro_batch_size", "train.micro_batch_tokens", "train.hang_timeout_s"),
     *("train.eval_every", "train.eval_batches", "train.eval_at_start", "train.noise_scale_every"),
+    "train.samples",
     *("model.attention", "model.backend", "model.compile"),
 )
 _STARTING_WEIGHTS = ("checkpoint.init_from", "checkpoint.resume")

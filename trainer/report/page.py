@@ -12,6 +12,7 @@ from trainer.report.subject import has_fused_head, subject
 from trainer.runs.files import CONFIG, TRACE, Json, read_json
 from trainer.runs.history import Curve, History, at_start, held_out_sets, loss_metrics, parts_of
 from trainer.runs.run import Run
+from trainer.runs.samples import read_samples, sampled_steps
 from trainer.runs.trace import from_trace
 from trainer.schedule.timeline import Timeline
 
@@ -41,6 +42,7 @@ def run_page(run: Run, only: str | None = None) -> str:
         has_fused_head=has_fused_head(run),
         timelines=_timelines(run) if only != "stages" else [],
         charts=[] if only else _charts(run),
+        samples={} if only else _samples(run),
         dead_share=DEAD_SHARE,
         dead_note=_dead_note(run.summary),
         config=stored.read_text("utf-8", "replace") if stored.exists() else None,
@@ -90,6 +92,15 @@ def _first_points(history: History) -> dict[str, tuple[int, float]]:
     """Return each metric's first step and value."""
     curves = history.curves.items()
     return {name: (curve.steps[0], curve.values[0]) for name, curve in curves if curve.steps}
+
+
+def _samples(run: Run) -> dict[int, list[Json]]:
+    """The latest answers by their step, after the first ones if those had the same prompts."""
+    steps = sampled_steps(run.folder)
+    read = {step: read_samples(run.folder, step) for step in steps[:1] + steps[-1:]}
+    found = {step: samples for step, samples in read.items() if samples}
+    prompts = {step: [sample["prompt"] for sample in each] for step, each in found.items()}
+    return {step: each for step, each in found.items() if prompts[step] == prompts[max(found)]}
 
 
 def _dead_note(summary: Json) -> str:

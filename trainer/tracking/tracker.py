@@ -32,6 +32,7 @@ from trainer.runs.files import (
 from trainer.runs.history import METRICS, at_start
 from trainer.runs.run import read_state
 from trainer.runs.rundir import Anchor
+from trainer.runs.samples import forget_samples, write_samples
 from trainer.runs.trace import to_trace
 from trainer.schedule.records import StepRecord
 from trainer.tracking.ending import mark_ended
@@ -83,6 +84,7 @@ class Tracker:
         write_json(folder / RUNNING, self._state)
         for stale in (SUMMARY, REPORT) if first_step > 1 else (SUMMARY, REPORT, TRACE):
             (folder / stale).unlink(missing_ok=True)
+        forget_samples(folder, first_step)
         self._journal = Journal(folder, first_step)
         if (logged := self._journal.last_row.get("step", first_step)) < first_step - 1:
             console.say(
@@ -184,6 +186,10 @@ class Tracker:
         elif self.lacks_evaluation(step):
             with self._surviving_the_disk():
                 self._journal.amend(metrics)
+
+    def log_samples(self, step: int, samples: list[Json]) -> None:
+        with self._surviving_the_disk():
+            write_samples(self.folder, step, samples)
 
     def close(self, status: str, cause: str | None = None) -> None:
         try:

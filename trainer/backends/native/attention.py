@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from trainer.backends.native.rope import FusedRotate, Rotary
 from trainer.models.blocks.attention import AttentionBlock
 from trainer.models.units import UnitSpec
+from trainer.nn.attention.decoding import over_kept_keys
 from trainer.nn.attention.kernels import fused, unfused
 from trainer.nn.attention.keys import exchange_past
 from trainer.nn.batch import Batch
@@ -72,6 +73,8 @@ class Attention(ResidualUnit):
         return q, k, v
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> tuple[Tensor, Rebuild]:
+        if batch.kept is not None:
+            return over_kept_keys(self.name, q, k, v, batch, self.block.window), None
         past = exchange_past(self.context.step, batch, self.name, k, v)
         inputs = q, k, v, batch, self.block.window, past
         if self.block.stream.fused:

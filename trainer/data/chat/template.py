@@ -28,6 +28,12 @@ BLANK_QUESTION = {"role": "user", "content": HOLE}
 BLANK_ANSWER = {"role": "assistant", "content": HOLE}
 _FUNCTION = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": _FUNCTION}]
+TEMPLATE_FOR_BYTES = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}"
+    "{% for call in message['tool_calls'] or [] %}{% set function = call.function or call %}"
+    "{{ ' ' if message.content or not loop.first }}{{ function.name }}({{ function.arguments }})"
+    "{% endfor %}{{ '\\n' }}{% endfor %}"
+)
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 # Templates that print today's date would change the data from one day to the next.

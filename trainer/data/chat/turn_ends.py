@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from trainer.config.schema import DataConfig
 from trainer.data.chat.endings import Endings
 from trainer.data.chat.form import ChatForm
 from trainer.data.chat.template import BLANK_ANSWER, BLANK_QUESTION, HOLE, ChatTemplate
@@ -25,6 +26,22 @@ def stop_tokens(
     """Return the tokens with which a model that is trained on chats ends its turns."""
     endings = _endings(tokenizer, templates, variables)
     return _ids(tokenizer, [stop for one in endings for stop in one.stops])
+
+
+def may_end_turns(data: DataConfig, tokenizer: Tokenizer, chats: bool | None) -> bool:
+    """Token files may hold chats too, which only a template that the user named can tell."""
+    return bool(tokenizer.files and (chats is not False or data.chat_template))
+
+
+def trained_stop_tokens(
+    data: DataConfig, tokenizer: Tokenizer, templates: dict[str, str], chats: bool | None
+) -> list[int]:
+    """Return the tokens with which a run's data ends its documents and its turns."""
+    end = tokenizer.eos_id if data.eos_id is None else data.eos_id
+    stops = [] if end is None else [end]
+    if may_end_turns(data, tokenizer, chats):
+        stops += stop_tokens(tokenizer, templates, data.chat_template_kwargs)
+    return list(dict.fromkeys(stops))
 
 
 def answer_header(tokenizer: Tokenizer, templates: dict[str, str]) -> str:

@@ -16,6 +16,7 @@ from trainer.data.answers.encoding import Drafts
 from trainer.data.answers.rendering import Renderer
 from trainer.data.chat.form import ChatForm
 from trainer.data.chat.targets import Outcome, render_joined, render_turns
+from trainer.data.chat.template import TEMPLATE_FOR_BYTES
 from trainer.data.chat.text import RenderedChat, TextDocument
 from trainer.data.chat.turn_ends import answer_header
 from trainer.data.kinds import KINDS, suffix
@@ -40,12 +41,6 @@ from trainer.data.sources.paths import Source
 from trainer.data.tokenizer import Bytes, Tokenizer
 from trainer.errors import InputError
 
-_TEMPLATE_FOR_BYTES = (
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}"
-    "{% for call in message['tool_calls'] or [] %}{% set function = call.function or call %}"
-    "{{ ' ' if message.content or not loop.first }}{{ function.name }}({{ function.arguments }})"
-    "{% endfor %}{{ '\\n' }}{% endfor %}"
-)
 _MOST_LEFT_OUT = 0.01  # of a source's chats
 # A space between two words starts a new token in every common tokenizer.
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
@@ -317,7 +312,7 @@ class Reader:
                 f"{self._source.name} holds chats, but the tokenizer {tokenizer.name} has no chat "
                 f"template{others}. Give one with data.chat_template=FILE, or use a chat model."
             )
-        source = self._templates.get(name) or _TEMPLATE_FOR_BYTES
+        source = self._templates.get(name) or TEMPLATE_FOR_BYTES
         return ChatForm(source, tokenizer, self._data.chat_template_kwargs)
 
     def _document(self, number: int, place: str | None, parts: Iterable[str]) -> Iterator[Piece]:

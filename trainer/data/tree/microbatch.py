@@ -58,6 +58,8 @@ class TokenTree:
     first_document: int = 0  # the index in the step of its document 0
     continued: int = 0  # how many documents, at the end of the list, go on in later microbatches
     is_row_slice: bool = False  # then its ancestors are all the earlier slices of its row
+    # In generation, chain n goes on from chain n of the turn before, unless its depth is 0.
+    is_decoding: bool = False
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -71,7 +71,7 @@ def fused(
         k, v = _ungrouped(q, k, v)
     window = min(window or seq_len, seq_len)
     if batch.documents is None and window == seq_len and (sinks is None or not has_flash):
-        return [_attend(q, k, v, sinks=sinks)]
+        return [attend(q, k, v, sinks=sinks)]
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     lengths = batch.documents.lengths if batch.documents else [seq_len] * sequences
     if has_flash:
@@ -110,7 +110,7 @@ def _over_tree(
         pieces = *past.keys, k, *past.values, v
         out, logsumexp = BlockAttention.apply(batch.derived(blocks_of), q, *pieces)
         return [(out if sinks is None else with_sinks(out, logsumexp, sinks)).flatten(1)]
-    return paths.under_masks(partial(_attend, sinks=sinks), q, k, v, batch, window, past)
+    return paths.under_masks(partial(attend, sinks=sinks), q, k, v, batch, window, past)
 
 
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,11 +135,11 @@ def _varlen(
     sinks: Tensor | None = None,
 ) -> Tensor:
     sides = window - 1 if window else -1, 0
-    attend = partial(varlen_attn, q, k, v, *spans, window_size=sides, **_GROUPING)
+    call = partial(varlen_attn, q, k, v, *spans, window_size=sides, **_GROUPING)
     if sinks is not None:
-        out, logsumexp = attend(return_aux=AuxRequest(lse=True))
+        out, logsumexp = call(return_aux=AuxRequest(lse=True))
         return with_sinks(out, logsumexp.T, sinks)
-    result = attend()
+    result = call()
     assert isinstance(result, Tensor)
     return result
 
@@ -190,17 +190,15 @@ def _flash_takes(dtype: torch.dtype, head_dim: int) -> bool:
 
 def _windowed(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None) -> list[Tensor]:
     """One document. After its first window, each run of queries gets only the keys near it."""
-    attend = partial(_attend, sinks=sinks)
+    run = partial(attend, sinks=sinks)
     if q.shape[1] <= window:
-        return [attend(q, k, v)]
-    runs = [attend(*(x[:, :window] for x in (q, k, v)))]
+        return [run(q, k, v)]
+    runs = [run(*(x[:, :window] for x in (q, k, v)))]
     band = _band(window, q.device, q.dtype)
     for start in range(window, q.shape[1], len(band)):
         count = min(len(band), q.shape[1] - start)
         keys, values = (x[:, start - window : start + count] for x in (k, v))
-        runs.append(
-            attend(q[:, start : start + count], keys, values, band[:count, : window + count])
-        )
+        runs.append(run(q[:, start : start + count], keys, values, band[:count, : window + count]))
     return runs
 
 
@@ -216,7 +214,7 @@ def _band(window: int, device: torch.device, dtype: torch.dtype) -> Tensor:
 forget_masks = _band.cache_clear
 
 
-def _attend(
+def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, sinks: Tensor | None = None
 ) -> Tensor:
     grouped = q.shape[2] != k.shape[2]

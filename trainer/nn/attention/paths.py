@@ -17,7 +17,7 @@ from trainer.nn.attention.flash import Kernel, Spans
 from trainer.nn.attention.keys import NO_PAST, Keys, Past, Path
 from trainer.nn.batch import Batch, to_device
 
-_MASK_ALIGNMENT = 16  # or CUDA's kernel would stash an aligned copy
+MASK_ALIGNMENT = 16  # or CUDA's kernel would stash an aligned copy
 
 
 def subtree_ends(tree: TokenTree) -> np.ndarray:
@@ -164,7 +164,7 @@ def under_masks(
 
     def mask_of(start: int, path: Path) -> Tensor:
         seen = visible(batch, window, slice(start, start + size), path.indices(batch.tokens.device))
-        width = path.length + -path.length % _MASK_ALIGNMENT
+        width = path.length + -path.length % MASK_ALIGNMENT
         mask = seen.new_full((len(seen), width), -torch.inf, dtype=dtype)
         mask[:, : path.length].masked_fill_(seen, 0)
         return mask

@@ -45,15 +45,21 @@ def check_held_out(config: Config, manifest: Manifest, sets: Mapping[str, Datase
     """Refuse another tokenizer, and return the warnings about data that the run trained on."""
     trained = stored_config(manifest.config)
     is_tokenized = any(each.fingerprint["data.tokenizer"] != "none" for each in sets.values())
-    if is_tokenized and not is_same_tokenizer(manifest.data, load_tokenizer(config)):
+    if is_tokenized:
+        check_tokenizer(config, manifest)
+    if seen := _seen_in_training(config.data, trained.data, manifest, sets):
+        return [f"Warning: {seen}, so the loss may show what the model memorised."]
+    return []
+
+
+def check_tokenizer(config: Config, manifest: Manifest) -> None:
+    if not is_same_tokenizer(manifest.data, load_tokenizer(config)):
+        trained = stored_config(manifest.config)
         raise InputError(
             f"The tokenizer ({config.data.tokenizer or 'the default'}) has other tokens than the "
             f"one that the checkpoint was trained with ({trained.data.tokenizer or 'the default'})"
             ". Leave data.tokenizer out, or name an unchanged copy of the run's."
         )
-    if seen := _seen_in_training(config.data, trained.data, manifest, sets):
-        return [f"Warning: {seen}, so the loss may show what the model memorised."]
-    return []
 
 
 def _seen_in_training(

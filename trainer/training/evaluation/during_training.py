@@ -1,6 +1,8 @@
-"""Decides when a training run is evaluated, and records the losses."""
+"""Decides when a training run is evaluated, and records the losses and samples."""
 
 from trainer.training.evaluation import held_out
+from trainer.training.generation.prompts import Codec, Trained
+from trainer.training.generation.samples import answer
 from trainer.training.run import TrainingRun, is_multiple
 
 
@@ -12,6 +14,14 @@ class Evaluator:
         self._coverage = held_out.coverage(self._samples, sets)
         chooses_best = run.config.checkpoint.keep_best and run.world.rank == 0
         self._digest = held_out.digest(self._samples, run.config.loss) if chooses_best else ""
+        self._codec = None
+        self._prompts = []
+        if count := run.config.train.samples:
+            stored = run.checkpoints
+            data = run.data
+            trained = Trained(stored.source, stored.templates, data.has_chats, data.provenance)
+            self._codec = Codec.of(run.config, run.model, trained)
+            self._prompts = self._codec.held_out(sets.values(), count)
         if (every := run.config.train.eval_every) and not sets:
             run.say(
                 f"Warning: train.eval_every={every} does nothing, because no data is held out. "
@@ -30,6 +40,10 @@ class Evaluator:
             run.checkpoints.record_evaluation(step, losses.get("eval/loss"), self._digest)
         if run.tracker and losses:
             run.tracker.log_evaluation(step, losses | self._coverage)
+        if self._codec and self._prompts:
+            samples = answer(run.config, run.model, run.session.engine, self._codec, self._prompts)
+            if run.tracker:
+                run.tracker.log_samples(step, samples)
         run.session.engine.watch.laps()
 
     def begin(self) -> None:

@@ -4,9 +4,15 @@ from trainer import console
 from trainer.console.wording import coverage, figure, loss
 from trainer.runs.files import Json
 from trainer.runs.history import loss_metrics
+from trainer.training.generation.task import GenerateTask
 
 RESULT_FILE = "eval.json"  # among the evaluation's logs, and never in the run
 EVAL_TASKS = ("eval", "eval-json")
+
+
+def takes_steps(task: str) -> bool:
+    """Whether a job is planned as one that trains. The others only run a checkpoint forwards."""
+    return task not in EVAL_TASKS and not GenerateTask.parse(task)
 
 
 def show_result(result: Json, as_json: bool) -> None:

@@ -81,7 +81,7 @@ class ForwardPass:
         world = engine.world
         batching = engine.layout.batching
         scoring = engine.context.scoring
-        assert batching and scoring
+        assert batching and isinstance(scoring, Scoring)
         step = lay_out([examples], batching, engine.layout.mesh.dp)
         engine.eval_batch([tree_batch(t, world.device) for t in step.microbatches(engine.place.dp)])
         first_documents = np.cumsum([0, *(len(example.trained_counts) for example in examples)])

@@ -13,6 +13,7 @@ from transformers.masking_utils import eager_mask, find_packed_sequence_indices,
 
 from trainer.backends.transformers.mixing.running import RUNNING
 from trainer.models.blocks.library import Attended
+from trainer.nn.attention.decoding import over_kept_keys
 from trainer.nn.attention.kernels import fused
 from trainer.nn.attention.keys import exchange_past
 from trainer.nn.attention.paths import visible
@@ -102,7 +103,10 @@ def _attend(
         v = F.pad(v, (0, size - value_size))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     running = RUNNING.get()
-    past = exchange_past(running.step, batch, next(running.names), k, v)
-    runs = fused(q, k, v, batch, window, past, s_aux)
+    key = next(running.names)
+    if batch.kept is not None:
+        runs = [over_kept_keys(key, q, k, v, batch, window, s_aux)]
+    else:
+        runs = fused(q, k, v, batch, window, exchange_past(running.step, batch, key, k, v), s_aux)
     joined = runs[0] if len(runs) == 1 else torch.cat(runs)
     return joined.view(*batch.tokens.shape, -1, size)[..., :value_size].contiguous(), None

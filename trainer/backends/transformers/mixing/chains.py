@@ -33,6 +33,10 @@ class Chains(NamedTuple):
         parents = np.full(len(lengths), -1)
         if tree is None:
             return cls(edges, parents, edges[:0], 0)
+        if tree.is_decoding:  # every chain's end is an exit
+            continued = np.flatnonzero(tree.depths)
+            parents[continued] = -2 - continued
+            return cls(edges, parents, tree.edges[1:] - 1, tree.documents if len(continued) else 0)
         outside, borrowed = _borrowed_exits(tree)
         for chain, document in enumerate(np.flatnonzero(np.diff(tree.edges)).tolist()):
             *before, _ = tree.paths[document]

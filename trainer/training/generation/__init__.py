@@ -1,0 +1,1 @@
+"""Answers prompts through the pipeline, during training and for `stagewise generate`."""
