@@ -106,7 +106,7 @@ def test_of_a_pair_the_chosen_answer_is_expected_and_of_a_group_the_best(run, ge
         (sample,) = generate(f"{loss} mesh.pp=1 --max-tokens 1")["samples"]
         assert sample["expected"].strip() == "yes"
     Path("data.jsonl").write_text(json.dumps(pair).replace("chosen", "good"))
-    data += " data.columns={chosen:good}"
+    data += " data.fields={chosen:good}"
     run(f"loss=simpo {data} run.dir=named")
     assert generate("named mesh.pp=1 --max-tokens 1", ["q"])["samples"]
     run(f"loss=reward {data}")

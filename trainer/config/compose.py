@@ -105,7 +105,7 @@ def compose_generation(
     if has_prompts or trained.loss.kind == "distill":
         trained = replace(trained, loss=LossConfig())
     if has_prompts:
-        of_records = (*rules.HELD_OUT_KEYS, "data.columns")
+        of_records = (*rules.HELD_OUT_KEYS, "data.fields")
         unread = {key.removeprefix("data."): DEFAULTS[key] for key in of_records}
         trained = replace(trained, data=replace(trained.data, **unread))
     config = _of_checkpoint("generate", overrides, presets, trained, checkpoint, not has_prompts)
