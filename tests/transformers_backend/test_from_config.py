@@ -72,7 +72,7 @@ def test_a_config_trains_alike_on_every_mesh_and_exports(train, published, tmp_p
     tiny.load(tmp_path / "four-out")
 
 
-@pytest.mark.parametrize("kind", TODAYS)
+@pytest.mark.parametrize("kind", [*TODAYS, "rwkv"])  # whose initializer reads other tensors
 def test_the_weights_are_those_of_the_librarys_initializer(published, tmp_path, kind):
     settings = settings_in(published(kind))
     overrides = [f"model.config={written(tmp_path, settings)}", f"data.seq_len={tiny.SEQ_LEN}"]
@@ -85,7 +85,8 @@ def test_the_weights_are_those_of_the_librarys_initializer(published, tmp_path, 
         assert tiny.have_same_statistics(drawn[name], theirs[name]), name
         shard = param.shard(2, 1)
         assert again(param, shard).equal(drawn[name][shard.index(param.shape)]), name
-    matrices = [m for v in drawn.values() if v.dim() > 1 for m in (v if v.dim() == 3 else [v])]
+    wide = (v for v in drawn.values() if v.dim() > 1 and v.shape[:2] != (1, 1))  # RWKV's vectors
+    matrices = [m for v in wide for m in (v if v.dim() == 3 else [v])]
     assert len({matrix.sum().item() for matrix in matrices}) == len(matrices)
     table = model.tables[0]
     assert not backend_of(model).random_weights(1)(table, table.shard()).equal(drawn[table.name])

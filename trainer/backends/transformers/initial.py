@@ -51,7 +51,7 @@ class InitialWeights:
         """A model whose vectors have values, for those that only a constructor sets."""
 
         def without_matrices(module: nn.Module, name: str, param: Any) -> Any:
-            is_matrix = param.dim() > 1 and not param.is_meta
+            is_matrix = param.squeeze().dim() > 1 and not param.is_meta
             return nn.Parameter(param.to("meta"), param.requires_grad) if is_matrix else None
 
         settings = json.loads(self._settings)
@@ -85,6 +85,8 @@ class InitialWeights:
                 torch.default_generator.manual_seed(seed_of(self._seed, key))
                 model.initialize_weights()
             values = getattr(owners[-1], leaf).detach()
+        except NotImplementedError:  # it copies from another tensor, which has no memory here
+            values = torch.tensor(torch.nan)
         finally:
             setattr(owners[-1], leaf, before)
         if values.isnan().any():
