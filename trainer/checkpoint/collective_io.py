@@ -90,7 +90,7 @@ def remote_ranks(world: World, root: Path) -> list[int]:
     try:
         probe = on_first(world, make_probe)
         sees = appears(probe, _GLANCE_S)
-        on_all(world, lambda: sees and (probe / str(world.rank)).touch())
+        on_all(world, lambda: (probe / str(world.rank)).touch() if sees else None)
         on_first(world, partial(publish, probe, scratch(root, "renamed")))
     except OSError as error:
         raise InputError(

@@ -112,10 +112,14 @@ def pin_revision(config: Config) -> Config:
     model = config.model
     earlier_dataset = None
     tables_open = config.lora.rank and config.lora.also_train is None
-    is_open = config.data.dataset or tables_open or (source_name(model) and not model.revision)
-    is_open = is_open or config.data.max_len is None or config.lora.rank
-    is_open = is_open or config.schedule.open_trunks is None
-    if is_open and config.run.dir and (origin := find_origin(config)):
+    open_choices = (
+        config.data.dataset,
+        source_name(model) and not model.revision,
+        config.lora.rank,
+        config.data.max_len is None,
+        config.schedule.open_trunks is None,
+    )
+    if any(open_choices) and config.run.dir and (origin := find_origin(config)):
         model = with_kept_config(model, origin.folders[0])
         earlier = stored_config(first_sound(origin.folders)[0].manifest.config)
         if model.revision is None and source_name(earlier.model) == source_name(model):

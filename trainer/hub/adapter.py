@@ -176,7 +176,7 @@ class PublishedAdapter:
         maps = [path for path in owners if not path.endswith(".experts")]
         given = self.settings.get("target_modules")
         is_narrowed = self.settings.get("layers_to_transform") is not None
-        is_narrowed = is_narrowed or self.settings.get("exclude_modules")
+        is_narrowed = is_narrowed or bool(self.settings.get("exclude_modules"))
         if isinstance(given, list) and maps == owners and not is_narrowed:
             return sorted(str(n) for n in given if any(f".{m}".endswith(f".{n}") for m in maps))
         stacks = sorted({name.rpartition(".")[2] for name in self._parameters})

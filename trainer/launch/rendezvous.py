@@ -76,8 +76,14 @@ def join(config: Config, place: Place, timeout_s: float) -> Channel:
             time.sleep(0.1)
     view = _view(config, place)
     # Every release must be able to read these fields, to say that the versions differ.
-    hello = {"seat": slot(place), "host": socket.gethostname(), "view": view, "token": place.token}
-    channel.send("hello", **hello, gpu=own_gpu(config, place.local_rank))
+    channel.send(
+        "hello",
+        seat=slot(place),
+        host=socket.gethostname(),
+        view=view,
+        token=place.token,
+        gpu=own_gpu(config, place.local_rank),
+    )
     return channel
 
 

@@ -175,12 +175,14 @@ def tree_targets(tree: TokenTree, device: torch.device) -> Targets:
     firsts = order[np.cumsum(lengths) - lengths]
     sizes = np.unique(origins.examples[firsts], return_counts=True)[1]
     indices = to_device(np.concatenate([origins.documents, order, firsts]), device)
-    documents, *lookups = indices.split([len(order), len(order), len(firsts)])
+    documents, order_there, firsts_there = indices.split([len(order), len(order), len(firsts)])
     return Targets(
         supervised=torch.ones_like(documents, dtype=torch.bool),
         documents=documents,
         columns={name: to_device(values, device) for name, values in origins.columns.items()},
-        examples=Examples(sizes.tolist(), lengths.tolist(), *lookups, origins.column_names),
+        examples=Examples(
+            sizes.tolist(), lengths.tolist(), order_there, firsts_there, origins.column_names
+        ),
     )
 
 
@@ -224,8 +226,10 @@ def microbatches(
         at, targets = (
             tuple(map(int, each[start : start + size])) for each in (global_indices, supervised)
         )
-        columns = (is_target[start : start + size], np.cumsum(positions == 0) - 1)
-        on_host = Targets(*(torch.from_numpy(column.ravel()) for column in columns))
+        on_host = Targets(
+            supervised=torch.from_numpy(is_target[start : start + size].ravel()),
+            documents=torch.from_numpy(np.cumsum(positions == 0) - 1),
+        )
         batches.append(
             Batch(own[0], own[1], own[2], documents, dropout_seed, at, targets, host_rows=on_host)
         )

@@ -134,7 +134,7 @@ class LoraProjections(Projections):
         """Each first matrix gets its own input, by the mask for its name. Only masks are added to
         the stash: the backward drops the input again."""
         undropped = rebuild or x.detach
-        narrows = []
+        narrows: list[Tensor] = []
         for name, first in self._firsts.items():
             mask = keep_mask(name)
             narrows += first(x * mask, partial(_dropped, undropped, mask))

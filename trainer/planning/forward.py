@@ -12,7 +12,7 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.data.tree.batching import Batching
 from trainer.models.blocks.block import Microbatch, TreeSize
-from trainer.models.units import ModelSpec
+from trainer.models.units import ModelSpec, Recompute
 from trainer.planning.costs.analytic import analytic_profile
 from trainer.planning.costs.collectives import collectives
 from trainer.planning.costs.rates import Rates
@@ -185,12 +185,13 @@ def _plan(
     if any(share_of_budget(stage, *span) > 1 for stage, span in enumerate(pairwise(bounds))):
         bounds = min_max(bounds, share_of_budget)
     schedule = registry.build(PLAINEST, mesh.pp, count)
+    no_recomputation: Recompute = "none"
     layout = Layout(
         mesh,
         schedule,
         transfers.programs(schedule),
         bounds,
-        ("none",) * len(model.units),
+        (no_recomputation,) * len(model.units),
         micro_batch_size=1,
         zero=0,
         compiled=row.compiled,

@@ -51,6 +51,6 @@ class ByteLevelOffsets:
 
     def _measure(self, ids: list[int]) -> None:
         for token in set(ids):
-            spelling = self._backend.id_to_token(token)
+            spelling = self._backend.id_to_token(token) or ""
             self._continues[token] = bool(_CONTINUATION.match(spelling))
             self._characters[token] = len(_CONTINUATION.sub("", spelling))

@@ -36,8 +36,8 @@ _OF_PAIRS = ("chosen", "rejected")
 _OF_ROLLOUTS = (COMPLETIONS, "reward", *ROLLOUT_ROLES)
 _OF_CHATS = ("messages", "prompt", "completion", "instruction", "output")
 _CONTENT = ("text", *_OF_CHATS, *_OF_PAIRS, COMPLETIONS)
-_USUAL = {role: (role,) for role in _CONTENT} | {"messages": CHAT_FIELDS}
-_USUAL |= OPTIONAL_ROLES | ROLLOUT_ROLES
+_USUAL: dict[str, tuple[str, ...]] = {role: (role,) for role in _CONTENT}
+_USUAL |= {"messages": CHAT_FIELDS} | OPTIONAL_ROLES | ROLLOUT_ROLES
 # The fields that would be read in place of a role, had the record them too.
 _RIVALS = {
     "messages": (*CHAT_FIELDS, "prompt", "text"),
