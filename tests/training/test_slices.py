@@ -52,3 +52,10 @@ def test_a_resume_keeps_the_bits_of_slices_and_a_recut_their_losses(text):
     text(f"{job} partition.rebalance=true train.steps=3", checked_recuts, {1: [1.5]})
     assert column("pipeline/recuts") == [0, 1, 1]
     assert column("train/loss") == pytest.approx(column("train/loss", "whole"), abs=1e-5)
+
+
+def test_slices_are_profiled_and_their_measured_times_plan_another_run(text):
+    text(f"{SLICED} partition=profile train.steps=5")
+    assert summary()["measured"]["micro_batch_size"] == 1 / 4
+    text(f"{SLICED} partition=profile partition.from_run=run train.steps=1 run.dir=again")
+    assert column("pipeline/microbatches", "again") == [16]

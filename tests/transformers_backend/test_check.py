@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -162,6 +164,16 @@ def test_a_model_is_described_alike_whatever_part_of_it_is_cached(published, tmp
         entry.unlink()
         shutil.rmtree(tmp_path / "cache" / "descriptions")
         assert describe(config) == whole
+
+
+def test_a_cached_model_is_planned_without_torch_and_follows_its_keys(published):
+    job = [f"model.pretrained={published('opt')}", "data.seq_len=20", "hardware=h100", "mesh.pp=2"]
+    model = preflight(compose(job))[1]
+    script = "import sys, trainer.cli; sys.modules['torch'] = None; trainer.cli.run()"
+    shown = subprocess.check_output([sys.executable, "-c", script, "plan", "--json", *job])
+    assert json.loads(shown)["fits"]
+    for change in ("lora.rank=2", "data.seq_len=16", "train.precision=fp32"):
+        assert preflight(compose([*job, change]))[1] != model
 
 
 def test_a_layer_is_not_charged_for_the_embeddings_table(described):
