@@ -37,7 +37,7 @@ def panels(run: Run) -> Json:
         rows = [[str(v) if isinstance(v, list) else v for v in each.values()] for each in recuts]
         overview["overview/recuts"] = wandb.Table(columns=list(recuts[0]), data=rows)
     if rows := _sample_rows(run):
-        columns = ["step", "prompt", "answer", "expected"]
+        columns: list[str | int] = ["step", "prompt", "answer", "expected"]
         overview["overview/samples"] = wandb.Table(columns=columns, data=rows)
     return overview
 

@@ -36,8 +36,12 @@ def _places(tree: TokenTree, device: torch.device) -> _Places:
     results = np.zeros(len(tree), np.int64)
     results[: len(rows)] = rows * widest + np.arange(len(rows)) - tree.edges[rows]
     longest = int(tree.lengths.max())
-    indices = (to_device(each, device) for each in (rows, queries, results))
-    return _Places(*indices, longest + -longest % MASK_ALIGNMENT)
+    return _Places(
+        rows=to_device(rows, device),
+        queries=to_device(queries, device),
+        results=to_device(results, device),
+        end=longest + -longest % MASK_ALIGNMENT,
+    )
 
 
 def _mask(
