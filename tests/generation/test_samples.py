@@ -113,6 +113,18 @@ def test_of_a_pair_the_chosen_answer_is_expected_and_of_a_group_the_best(run, ge
     assert "gives scores, and no tokens" in refusal(generate, capsys, "run", ["q"])
 
 
+def test_a_prompt_is_a_turn_only_where_training_wrote_turns(run, generate):
+    write_chats("chats.jsonl", [("why", "so")])
+    Path("bare.jsonl").write_text(json.dumps({"prompt": "why", "completion": "so"}))
+    for name, written in ("chats", "user: why\nassistant: "), ("bare", "why"):
+        data = f"data.path={name}.jsonl data.eval_path={name}.jsonl data.seq_len=32"
+        run(f"{data} train.steps=1 model.init_std=0.3 run.dir={name}")
+        command = f"{name} mesh.pp=1 --max-tokens 8"
+        (held_out,) = generate(command)["samples"]
+        assert held_out["prompt"] == written
+        assert generate(command, ["why"])["samples"][0]["tokens"] == held_out["tokens"]
+
+
 def test_a_run_on_token_ids_needs_a_tokenizer_or_held_out_data(run, generate, capsys, chats):
     write_sequences("ids.npy", 8, values=64)
     run("data.path=ids.npy train.steps=1")

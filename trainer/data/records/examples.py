@@ -297,6 +297,11 @@ class Reader:
         render = render_joined if self._data.turns == "joined" else render_turns
         return render(self._form_of(chat), chat)
 
+    @property
+    def writes_turns(self) -> bool:
+        """Without a template, a completion merely follows its prompt."""
+        return bool(self.kind and self.kind.has_turns and (self._templates or self._compiled))
+
     def _form_of(self, chat: Chat) -> ChatForm:
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
         if name not in self._compiled:

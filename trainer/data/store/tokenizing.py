@@ -115,7 +115,7 @@ def tokenized(
         facts = entries.SourceFacts(
             is_chat=kind.has_targets or is_rendered or bool(demand.columns),
             is_pretokenized=kind.is_pretokenized,
-            has_chats=kind.has_turns or output.trains_end_of_turn,
+            has_chats=reader.writes_turns or output.trains_end_of_turn,
             empty_records=reader.empty + output.untrained,
             notes=reader.notes[:10],
             issues=reader.ledger.issues,
