@@ -36,9 +36,11 @@ def composed(overrides, earlier=None):
         (f"{TRAINED} loss=grpo", None, 1e-6, "constant", 0),
         (f"{TRAINED} loss=grpo optim.lr=0.1 optim.min_lr=0.01", None, 0.1, "cosine", 0),
         (f"{TRAINED} loss.teacher=c/d", None, 2e-5, "cosine", None),
-        ("model=llama3_8b checkpoint.init_from=a loss=dpo", None, 1e-6, "cosine", None),
-        ("model=tiny loss=dpo", None, 3e-3, "cosine", None),  # its weights are random
+        ("model=llama3_8b checkpoint.init_from=a loss=dpo", None, 1e-6, "cosine", 0),
+        ("model=tiny loss=dpo", None, 3e-3, "cosine", 0),  # its weights are random
         ("loss=grpo", f"{TRAINED} optim.lr=1e-4", 1e-6, "constant", 0),
+        ("loss=grpo", f"{TRAINED} optim.min_lr=2e-6", 1e-6, "constant", 0),
+        ("loss=dpo checkpoint.init_from=a", "model=tiny model.dropout=0.1", 1e-6, "cosine", 0),
         ("loss=dpo optim.lr=0.1", TRAINED, 0.1, "cosine", 0),
         ("loss=cross_entropy", f"{TRAINED} loss=grpo", 2e-5, "cosine", None),
         ("loss.beta=0.3", f"{TRAINED} loss=dpo optim.lr=0.1", 0.1, "cosine", 0),
@@ -47,6 +49,28 @@ def composed(overrides, earlier=None):
 def test_the_defaults_suit_the_loss(overrides, earlier, lr, decay, dropout):
     config = composed(overrides, earlier)
     assert (config.optim.lr, config.optim.lr_decay, config.model.dropout) == (lr, decay, dropout)
+
+
+def test_adapters_keep_the_dropout_of_fine_tuning_only_if_it_is_given_again():
+    tuned = f"{TRAINED} lora.rank=8 lora.dropout=0.05"
+    assert composed("loss=dpo", tuned).lora.dropout == 0
+    assert composed("loss=dpo lora.dropout=0.05", tuned).lora.dropout == 0.05
+    assert composed("loss.teacher=c/d", tuned).lora.dropout == 0.05
+
+
+@pytest.mark.parametrize(
+    ("earlier", "setting"),
+    [
+        ("loss=dpo", "loss.margin=1"),
+        ("loss=simpo", "loss.sft_weight=1"),
+        ("loss=reward", "loss.beta=0.2"),
+        ("loss.teacher=c/d", "loss.z_weight=0.1"),
+    ],
+)
+def test_a_setting_of_another_loss_does_not_replace_an_inherited_one(earlier, setting):
+    with pytest.raises(InputError, match=f"{setting} does not apply to loss="):
+        composed(setting, earlier)
+    assert composed("loss._target_=my.loss", earlier).loss.kind == "custom"
 
 
 @pytest.mark.parametrize(

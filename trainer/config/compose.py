@@ -215,8 +215,11 @@ def _layered(
 
 def _for_another_loss(values: Values, before: Values, given: Values, presets: Presets) -> Values:
     """Drop the earlier run's values of the keys for which either loss has defaults of its own."""
-    outdated = (_loss_suggestions(before) | _loss_suggestions(values)).keys() - given.keys()
-    kept = {key: value for key, value in values.items() if key not in outdated}
+    own_floor = {"optim.min_lr": given.get("optim.min_lr")}
+    outdated = {*_loss_suggestions(before), *_loss_suggestions(values | own_floor)}
+    if "optim.lr" in outdated:  # the floor was chosen for that rate
+        outdated.add("optim.min_lr")
+    kept = {key: value for key, value in values.items() if key in given or key not in outdated}
     if values.get("model.kind") == "hf":
         kept.setdefault("model.suggests", presets.values({"model": "hf"})["model.suggests"])
     return kept
@@ -347,10 +350,11 @@ def _loss_suggestions(values: Values) -> Values:
     """Random weights keep their model's rate."""
     if (kind := str(rules.kind_of("loss", values))) not in _LOSS_RATES:
         return {}
-    suggested: Values = {}
-    is_imported = values.get("model.kind") == "hf"
-    if is_imported:  # a mask would add noise to a difference of scores, and rule out sharing
+    # A mask would add noise to a difference of scores, and rule out sharing.
+    suggested: Values = {"lora.dropout": 0.0}
+    if rules.kind_of("model", values) in ("builtin", "hf"):
         suggested["model.dropout"] = 0.0
+    is_imported = values.get("model.kind") == "hf"
     if values.get("checkpoint.init_from") or (is_imported and not values.get("model.config")):
         factor = _LORA_LR_FACTOR if values.get("lora.rank") else 1
         suggested["optim.lr"] = float(f"{_LOSS_RATES[kind] * factor:g}")

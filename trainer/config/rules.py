@@ -13,6 +13,7 @@ from trainer.errors import InputError
 _KINDS = {key: spec.only.split() for key, spec in SPECS.items() if spec.only}
 LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
 HELD_OUT_KEYS = ("data.eval_path", "data.eval_split", "data.eval_fraction")
+_NAMING_A_LOSS = ("loss.teacher", "loss._target_")
 _SET_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _METRIC = re.compile(rf"(train|eval|pipeline|stage/\d+|eval/(?P<set>{_SET_NAME.pattern}))/\w+")
 _MAX_TAG = 64
@@ -32,6 +33,8 @@ def is_stray(key: str, value: object, values: Values) -> bool:
 def implied_options(given: Values, below: Values) -> dict[str, str]:
     """The options that the given keys choose, because they apply to no other option."""
     stray = [key for key, value in given.items() if is_stray(key, value, below)]
+    if kind_of("loss", below) != DEFAULTS["loss.kind"]:  # a setting never replaces a chosen loss
+        stray = [key for key in stray if key in _NAMING_A_LOSS or not key.startswith("loss.")]
     stray.sort(key=lambda key: -len(_KINDS[key]))  # a key of one option has the last word
     return {key.split(".")[0]: _KINDS[key][0] for key in stray if _KINDS[key][0] != "builtin"}
 
