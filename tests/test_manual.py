@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 PAGES = {*MANUAL, *ROOT.glob("*.md"), *ROOT.glob("examples/*/README.md")}
 KEYS = {group.name: {key.name for key in fields(group.type)} for group in fields(Config)}
-FILE_ENDINGS = {"gguf", "json", "log", "md", "py", "yaml"}
+FILE_ENDINGS = {"gguf", "json", "jsonl", "log", "md", "py", "yaml"}
 
 
 def text_of(page):
