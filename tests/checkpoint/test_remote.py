@@ -2,7 +2,9 @@
 
 import os
 import shutil
+from collections import Counter
 from contextlib import ExitStack, chdir
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -144,9 +146,33 @@ def test_a_nodes_own_disk_is_refused_under_slurm(run, disks):
     assert run(disks[:2], config_for("run", enabled=False), function=in_a_slurm_job)["step"] == 0
 
 
+def test_a_shared_disk_that_lags_is_not_refused_under_slurm(run, disks):
+    outcome = run(disks[:1] * 2, config_for("run"), function=lagging_in_a_slurm_job)
+    assert "error" not in outcome and outcome["step"] == 0
+
+
 def in_a_slurm_job(world, *args):
-    with mock.patch.dict(os.environ, SLURM_JOB_ID="7", SLURM_STEP_ID="0"):
+    with (
+        mock.patch.dict(os.environ, SLURM_JOB_ID="7", SLURM_STEP_ID="0"),
+        mock.patch.object(collective_io, "PATIENCE_S", 1.0),
+    ):
         return job(world, *args)
+
+
+def lagging_in_a_slurm_job(world, *args):
+    """A new folder shows only at the third look, which is later than a glance."""
+    looks = Counter()
+    appears = collective_io.appears
+
+    def late(path, *patience_s):
+        def exists():
+            looks[path] += 1
+            return looks[path] > 2 and path.exists()
+
+        return appears(SimpleNamespace(exists=exists, parents=path.parents), *patience_s)
+
+    with mock.patch.object(collective_io, "appears", late):
+        return in_a_slurm_job(world, *args)
 
 
 def test_frozen_weights_on_the_first_host_are_sent_and_kept(run, disks):

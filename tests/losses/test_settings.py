@@ -88,6 +88,18 @@ def test_a_loss_that_cannot_work_is_refused(overrides, told):
         jobs.settled(f"{TINY} {overrides}")
 
 
+@pytest.mark.parametrize("loss", ["loss=dpo", "loss.teacher=c/d"])
+def test_rows_without_a_document_mask_are_refused_also_by_plan(loss):
+    with pytest.raises(InputError, match="with data.document_mask=false documents lie in rows"):
+        plan_ahead(composed(f"{TINY} {loss} data.document_mask=false"))
+
+
+def test_pairs_that_cannot_share_get_no_advice_on_turns():
+    job = f"{TINY} {jobs.COMMON} loss=simpo data.path={jobs.pairs()} model.dropout=0.1"
+    (warning,) = plan_ahead(composed(job))[0].warnings
+    assert "cannot share prefixes" in warning and "data.turns" not in warning
+
+
 def test_a_stored_custom_loss_is_announced_or_refused_before_it_is_imported(capsys):
     composed("", "loss._target_=not_there.loss")
     assert "imports and calls loss._target_=not_there.loss" in capsys.readouterr().err

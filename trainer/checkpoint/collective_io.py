@@ -14,14 +14,14 @@ from trainer.checkpoint.manifest import MANIFEST, Checkpoint, open_checkpoint, v
 from trainer.checkpoint.remote.serving import served
 from trainer.errors import InputError, StagewiseError
 from trainer.parallel.world import World
+from trainer.runs import allocation
 
 T = TypeVar("T")
 
 # How long a network file system may take to show a new folder on another host.
 PATIENCE_S = 5.0
-_GLANCE_S = (
-    1.0  # where a host that sees nothing in time is served by the first, and loses only speed
-)
+# Where a host that sees nothing in time is served by the first, and loses only speed.
+_GLANCE_S = 1.0
 
 
 def _attempt(world: World, work: Callable[[], T]) -> tuple[T | None, Exception | None]:
@@ -89,7 +89,8 @@ def remote_ranks(world: World, root: Path) -> list[int]:
 
     try:
         probe = on_first(world, make_probe)
-        sees = appears(probe, _GLANCE_S)
+        # Under SLURM, a folder that is not seen in time is refused.
+        sees = appears(probe, PATIENCE_S if allocation.job_name() else _GLANCE_S)
         on_all(world, lambda: (probe / str(world.rank)).touch() if sees else None)
         on_first(world, partial(publish, probe, scratch(root, "renamed")))
     except OSError as error:

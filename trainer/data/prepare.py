@@ -15,7 +15,7 @@ from trainer.data.corpus import Corpus, open_corpus
 from trainer.data.limits import why_rows
 from trainer.data.packing import prompt_keys
 from trainer.data.records.columns import check_roles
-from trainer.data.records.demand import Demand, demand_of, needs_examples
+from trainer.data.records.demand import demand_of, needs_examples
 from trainer.data.sampling import quotas, sample_size
 from trainer.data.sequences import Dataset
 from trainer.data.sources.paths import Source, held_out_sources, training_sources
@@ -150,13 +150,7 @@ def _held_out(
 
 def _check(config: Config, vocab: int | None) -> None:
     data = config.data
-    demand = demand_of(config)
-    check_roles(data, demand)
-    if demand != Demand() and (cause := why_rows(config)):
-        raise InputError(
-            f"loss={config.loss.kind} reads whole examples, but with {cause} documents lie in "
-            "rows. Leave that out, or use loss=cross_entropy."
-        )
+    check_roles(data, demand_of(config))
     if data.eval_fraction and data.eval_path is not None:
         raise InputError(
             f"data.eval_fraction={data.eval_fraction} and data.eval_path both give the held-out "

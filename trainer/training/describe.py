@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from trainer.backends.choice import described_by_backend
 from trainer.config.schema import Config, LossConfig
+from trainer.data.limits import why_rows
+from trainer.data.records.demand import needs_examples
 from trainer.errors import InputError
 from trainer.hub.classifier import check_published_head
 from trainer.hub.files import source_name
@@ -30,5 +32,10 @@ def describe(config: Config) -> ModelSpec:
         raise InputError(
             f"{given} does not apply to model={spec.backend.name}, whose last unit "
             "computes its own loss. Leave it out."
+        )
+    if needs_examples(config) and (cause := why_rows(config)):
+        raise InputError(
+            f"loss={config.loss.kind} reads whole examples, but with {cause} documents lie in "
+            "rows. Leave that out, or use loss=cross_entropy."
         )
     return with_balancing(config, spec)

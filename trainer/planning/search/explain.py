@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from trainer.console import wording
+from trainer.losses.registry import loss_of
 from trainer.models.units import ModelSpec
 from trainer.planning.costs.analytic import analytic_profile, shares_by_cause
 from trainer.planning.costs.workload import Workload
@@ -330,9 +331,10 @@ def _about_examples(work: Workload) -> Iterator[str]:
             " data.turns=joined is cheaper: it makes one document of each chat, and so trains "
             "earlier turns in the form that the template gives them in the history."
         )
+        has_turns = sample.has_split_chats and loss_of(work.config.loss).example == "documents"
         yield (
             f"This model cannot share prefixes, because {why}. So a step computes {ratio:.1f} "
-            f"times its distinct tokens.{joined * sample.has_split_chats}"
+            f"times its distinct tokens.{joined * has_turns}"
         )
     elif (why := work.model.why_no_trunks) and sample.shares and ratio > _MUCH_SHARED:
         yield f"This model shares prefixes only inside each microbatch, because {why}."
