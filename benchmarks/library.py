@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.finetune import RECIPE, ROOT, WAYS
+from benchmarks.learning.finetune import RECIPE, ROOT, WAYS
 from benchmarks.turns import Turns, take_turns, time_ratios
 from tests.pool import Ranks
 from tests.resident import status_bytes

@@ -19,7 +19,7 @@ from statistics import median
 
 from benchmarks.peers.workloads import WORKLOADS
 from benchmarks.runs import emulated, train
-from benchmarks.soak import final_files, newest, passes
+from benchmarks.soaks.soak import final_files, newest, passes
 from tests.launch.jobs import SMALL, STAGEWISE, Job, losses, steps
 from tests.pool import Ranks
 from tests.training.test_rebalance import order_recuts

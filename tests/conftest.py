@@ -27,7 +27,12 @@ QUICK = (
         "engine/test_executor",
         "transformers_backend/test_check",
     ),
-    *("data/test_chat", "data/test_layouts", "data/test_stream", "checkpoint/test_format"),
+    *(
+        "data/chat/test_chat",
+        "data/records/test_layouts",
+        "data/test_stream",
+        "checkpoint/test_format",
+    ),
     *("checkpoint/test_export.", "training/test_train", "training/test_verify"),
     *("tracking/test_metrics", "report/test_command", "report/test_formats"),
 )

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from benchmarks.false_alarms import layout
+from benchmarks.soaks.false_alarms import layout
 from tests.cases import assert_matches
 from trainer.schedule.registry import NAMES
 

@@ -337,7 +337,7 @@ def test_muon_stays_on_the_device_and_its_workspace_fits(runner, options):
 
 
 def test_at_a_real_size_the_plan_is_at_most_3_percent_above_the_peak(runner):
-    """Larger jobs take minutes each, and are in `benchmarks.rehearsals`."""
+    """Larger jobs take minutes each, and are in `benchmarks.gpu.rehearsals`."""
     job = "model=llama3_8b hardware.devices=8 mesh.pp=2 train.global_batch_size=16"
     for faults, ratio in rehearse(runner, job):
         print(f"The plan is {ratio:.4f} times the peak.")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.spinning import play
+from benchmarks.gpu.spinning import play
 from tests.schedule.cases import costed, seeded
 from trainer.schedule.actions import ChunkCost, Lead
 from trainer.schedule.checker import check

@@ -5,7 +5,7 @@ import json
 import pytest
 from hypothesis import given
 
-from benchmarks.spinning import JOB, LAYOUTS, play
+from benchmarks.gpu.spinning import JOB, LAYOUTS, play
 from tests.planning.plans import planned
 from tests.schedule.cases import costed, seeded
 from trainer.engine.programs import Programs

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.balancing import MODELS
+from benchmarks.learning.balancing import MODELS
 from tests.checkpoint.references import tensors_in
 from tests.data.trees import random_sequences
 from tests.transformers_backend import tiny

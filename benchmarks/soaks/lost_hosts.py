@@ -1,6 +1,6 @@
 """Loses hosts of a running job at random, brings them back, and compares it with a calm run.
 
-python -m benchmarks.lost_hosts [--losses 20] [--seed 0]
+python -m benchmarks.soaks.lost_hosts [--losses 20] [--seed 0]
 
 The hosts are network namespaces, so this needs root and sshd. The model is emulated, so that three
 stages are faster than two on any number of cores, and a host that is back pays.
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.soak import passes
+from benchmarks.soaks.soak import passes
 from tests.launch.jobs import STAGEWISE, Job, losses, steps, wait_for
 from tests.launch.network import Host, linked_hosts, ssh_servers
 

@@ -1,6 +1,6 @@
 """Memory and open files of every process of a job, early and late in a long run.
 
-python -m benchmarks.leaks [--steps 2000] [overrides]
+python -m benchmarks.soaks.leaks [--steps 2000] [overrides]
 """
 
 import argparse

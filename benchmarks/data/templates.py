@@ -4,7 +4,7 @@ The judge knows nothing of how turns are found. It asks `transformers` for each 
 tokens, and reads what is trained after them. Each template gets a byte tokenizer with its special
 tokens.
 
-python -m benchmarks.templates [--growth] [--joined] [--show] [TEMPLATE ...]
+python -m benchmarks.data.templates [--growth] [--joined] [--show] [TEMPLATE ...]
 """
 
 import argparse

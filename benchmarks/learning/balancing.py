@@ -1,6 +1,6 @@
 """How evenly tiny mixtures load their experts, and when `dead_experts` appears.
 
-    python -m benchmarks.balancing [rates] [remedies] [healthy]
+    python -m benchmarks.learning.balancing [rates] [remedies] [healthy]
 
 All runs start from a config, read the sample text, and share this one process.
 """

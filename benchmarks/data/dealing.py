@@ -1,6 +1,6 @@
 """What `schedule.balance` wins on documents of log-normal length, measured and simulated.
 
-python -m benchmarks.dealing [--steps N] [--only measured|simulated] [overrides]
+python -m benchmarks.data.dealing [--steps N] [--only measured|simulated] [overrides]
 """
 
 import argparse

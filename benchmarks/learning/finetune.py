@@ -1,6 +1,6 @@
 """Runs the fine-tuning recipe of docs/hugging-face.md, and asks the export the held-out questions.
 
-python -m benchmarks.finetune [before] [full] [lora] [nf4] [nf4_transformers] [reasoning]
+python -m benchmarks.learning.finetune [before] [full] [lora] [nf4] [nf4_transformers] [reasoning]
 
 `reasoning` teaches one chat of two turns, under a template that drops reasoning from the history.
 Its export must then reason in both turns, and stop by itself.
@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPE = shlex.split(f"""
     model.pretrained={BASE} mesh.pp=2

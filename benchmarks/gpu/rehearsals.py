@@ -2,7 +2,7 @@
 
 The step has at most three microbatches for each stage, which fill the pipeline as any more would.
 
-python -m benchmarks.rehearsals [NAME ...]
+python -m benchmarks.gpu.rehearsals [NAME ...]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Post-trains real weights with each loss, and examines the exports with `transformers` alone.
 
-python -m benchmarks.post_training [dpo] [reward] [distill] [grpo] [overrides]
+python -m benchmarks.learning.post_training [dpo] [reward] [distill] [grpo] [overrides]
 
 The pairs and prompts are the model-written ones of examples/brevity. Each part exits 1 if the
 model has not improved on held-out data.
@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from benchmarks.finetune import BASE, ROOT
+from benchmarks.learning.finetune import BASE, ROOT
 from benchmarks.runs import stagewise
 from trainer.data.records.examples import sample
 

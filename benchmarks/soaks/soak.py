@@ -1,6 +1,6 @@
 """Kills a job again and again, and compares its end with that of an undisturbed run.
 
-python -m benchmarks.soak [--kills 50] [--seed 0] [--saves | --full-disk]
+python -m benchmarks.soaks.soak [--kills 50] [--seed 0] [--saves | --full-disk]
 
 `--saves` kills only while a checkpoint is being written, with `checkpoint.keep_best` on. It forks
 its ranks and has no launcher, so that a start takes about a second.

@@ -1,6 +1,6 @@
 """What share of a planned step it takes one rank to read and lay out the step's chats.
 
-python -m benchmarks.layout
+python -m benchmarks.data.layout
 """
 
 import tempfile

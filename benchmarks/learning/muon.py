@@ -1,6 +1,6 @@
 """Does Muon reach AdamW's final held-out loss in 0.7 of the steps?
 
-python -m benchmarks.muon [overrides]
+python -m benchmarks.learning.muon [overrides]
 
 The text is this Python's documentation topics and the docstrings of its library. No paragraph comes
 twice, every tenth text is held out, and no run completes an epoch. Each run has a whole schedule of

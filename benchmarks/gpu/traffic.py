@@ -1,6 +1,6 @@
 """The bytes that Llama 3 8B moves between its products, with its fused kernels built for an H100.
 
-    python -m benchmarks.traffic
+    python -m benchmarks.gpu.traffic
 
 It needs g++ and the `triton` package that belongs to the installed torch, but no GPU. Eager
 operations are counted on fake tensors, and the fused ones by Inductor, kernel by kernel.
@@ -22,7 +22,7 @@ _PRODUCTS = ("mm", "addmm", "fused")
 def main() -> None:
     import torch
 
-    from benchmarks import hopper
+    from benchmarks.gpu import hopper
 
     hopper.install()
     from tests.rehearsal import rank

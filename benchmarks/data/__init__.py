@@ -1,0 +1,1 @@
+"""Preparing data, and laying out its steps."""

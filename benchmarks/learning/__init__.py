@@ -1,0 +1,1 @@
+"""Whether training reaches what it should."""

@@ -1,0 +1,1 @@
+"""Long or repeated runs, most of them under faults."""
