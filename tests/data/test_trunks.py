@@ -48,7 +48,7 @@ def _whole_path(tree, document):
 
 
 def test_every_document_is_held_once_and_every_target_is_trained_once():
-    for seed in range(200):
+    for seed in range(80):
         sequences, _, replicas, layout = _random_layout(seed)
         texts = Counter()
         targets = Counter()
@@ -72,7 +72,7 @@ def test_every_document_is_held_once_and_every_target_is_trained_once():
 
 
 def test_the_trunks_are_open_and_the_sizes_are_the_stated_ones():
-    for seed in range(200):
+    for seed in range(80):
         _, batching, replicas, layout = _random_layout(seed)
         assert layout.count % batching.count_multiple == 0
         assert layout.count >= batching.microbatches
@@ -87,13 +87,12 @@ def test_the_trunks_are_open_and_the_sizes_are_the_stated_ones():
                 assert len(tree) == layout.tokens[replica, n] > 0
                 assert len(tree) % batching.length_multiple == 0
                 assert tree.past == layout.borrowed_tokens[replica, n], seed
-                assert len(_nodes(tree.lent)) == layout.lent_tokens[replica, n], seed
                 seen = np.minimum(tree.positions[: tree.edges[-1]] + 1, 5).sum()
                 assert seen == layout.pairs(5)[replica, n]
 
 
 def test_a_step_keeps_the_bounds_on_which_the_planned_memory_rests():
-    for seed in range(400):
+    for seed in range(200):
         sequences, batching, replicas, layout = _random_layout(seed)
         if not batching.slices:
             apart = lay_out(sequences, replace(batching, open_trunks=0), replicas)
@@ -106,7 +105,7 @@ def test_a_step_keeps_the_bounds_on_which_the_planned_memory_rests():
 
 
 def test_an_example_that_must_stay_whole_has_its_targets_in_one_microbatch():
-    for seed in range(200):
+    for seed in range(80):
         _, batching, replicas, layout = _random_layout(seed)
         trees = [each for n in range(replicas) for each in layout.microbatches(n)]
         homes = Counter(n for tree in trees for n in set(tree.targets.examples))

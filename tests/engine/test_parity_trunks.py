@@ -16,7 +16,7 @@ from trainer.verify.run import compare
 TOKENS = 8  # in a microbatch. The records' prompts have 14 and 24
 OPEN_TRUNKS = 5
 SLICES = 24, 16, 16, 8
-WHOLE = "schedule.microbatches=4"  # the layout that is then cut finer
+WHOLE = "schedule.microbatches=4 train.global_batch_size=2"  # which is then cut finer
 
 
 def finely_cut(layout):
@@ -96,8 +96,9 @@ def rows_job(models, folder, kind, overrides):
     rng = np.random.default_rng(0)
     documents = [np.append(rng.integers(1, 64, n), 0) for n in rng.choice([3, 11, 70], 40)]
     np.save(folder / "rows.npy", np.concatenate(documents).astype(np.uint16))
-    data = f"data.path={folder / 'rows.npy'} data.eos_id=0 train.micro_batch_size=1"
-    return f"{trees.JOB} {data} model.pretrained={models / kind} {overrides}"
+    data = f"data.path={folder / 'rows.npy'} data.eos_id=0"
+    batch = "train.global_batch_size=2 train.micro_batch_size=1"
+    return f"{trees.JOB} {data} {batch} model.pretrained={models / kind} {overrides}"
 
 
 ROW_LAYOUTS = [

@@ -224,16 +224,6 @@ class StepLayout:
         """The length of each microbatch's past."""
         return np.array([[max(reach, default=0) for reach in own] for own in self._reaches])
 
-    @cached_property
-    def lent_tokens(self) -> Counts:
-        """What each trunk keeps for its descendants."""
-        lent = np.zeros_like(self.parents)
-        for replica, own in enumerate(lent):
-            for lenders in self._lenders(replica):
-                for number, nodes in lenders:
-                    own[number] = max(own[number], nodes)
-        return lent
-
     def _lenders(self, replica: int) -> list[list[tuple[int, int]]]:
         """For each microbatch, the trunks that hold its past, each with its number of nodes."""
         found = []
