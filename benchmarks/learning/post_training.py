@@ -169,9 +169,9 @@ def _questions(file: str) -> list[str]:
 
 
 def dpo(bench: Bench) -> dict[str, Any]:
-    """Both runs must rank the held-out pairs, and one must also write in the chosen style.
+    """Each run must rank the held-out pairs, and write in the chosen style.
 
-    Preferences alone need not make a chosen answer likelier, and here they do not.
+    The run without the chosen answer's cross-entropy misses the second, as the manual says.
     """
     pairs = _records(PAIRS / "held_out.jsonl")
     before = Sampler(bench.base).style(pairs)
@@ -180,7 +180,7 @@ def dpo(bench: Bench) -> dict[str, Any]:
         out, evaluations = bench.train_on_pairs(f"dpo-{len(after)}", f"{RECIPES['dpo']} {key}")
         after[key] = evaluations | Sampler(out).style(pairs)
     ranks = all(found["eval/accuracy"] > 0.5 for found in after.values())
-    writes = max(found["answers_in_one_sentence"] for found in after.values()) > len(pairs) / 2
+    writes = min(found["answers_in_one_sentence"] for found in after.values()) > len(pairs) / 2
     return {"improved": ranks and writes, "before": before, **after}
 
 
