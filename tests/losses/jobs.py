@@ -1,28 +1,13 @@
 """Records for each loss. They are read as bytes, and written into the working folder."""
 
-import json
 import random
-from pathlib import Path
 
-from trainer.config.compose import compose
-from trainer.training.preflight import ready
+from tests.reference.jobs import COMMON as COMMON
+from tests.reference.jobs import TINY as TINY
+from tests.reference.jobs import settled as settled
+from tests.reference.jobs import words, write
 
-COMMON = "partition=analytic wandb.mode=disabled data.seq_len=48 train.global_batch_size=4"
-TINY = "model.layers=2 model.hidden=32"
 OWN = "loss._target_=tests.losses.own"
-
-
-def settled(overrides):
-    return ready(compose(f"{COMMON} run.dir=run mesh.pp=1 {overrides}".split()))
-
-
-def _words(rng, most):
-    return "".join(rng.choices("abcdefgh", k=rng.randint(2, most)))
-
-
-def write(name, records):
-    Path(name).write_text("\n".join(map(json.dumps, records)))
-    return name
 
 
 def pairs(name="pairs.jsonl", count=16):
@@ -30,9 +15,9 @@ def pairs(name="pairs.jsonl", count=16):
     rng = random.Random(name)
     records = [
         {
-            "prompt": f"In the old harbour {_words(rng, 12)}:",
-            "chosen": f"Aye, {_words(rng, 9)}",
-            "rejected": f"Aye {_words(rng, 9).upper()}",
+            "prompt": f"In the old harbour {words(rng, 12)}:",
+            "chosen": f"Aye, {words(rng, 9)}",
+            "rejected": f"Aye {words(rng, 9).upper()}",
             "trust": rng.random(),
         }
         for _ in range(count)
@@ -46,9 +31,9 @@ def rollouts(name="rollouts.jsonl", count=16, logprobs=True, rewards=None):
     kinds = rewards or [[0, 1, 2], [1, 0, 0, 1], [1, 1], [3, 1], [5], [0, 2, 1]]
     records = []
     for group in range(count):
-        prompt = list(f"In the old harbour {_words(rng, 12)}:".encode())
+        prompt = list(f"In the old harbour {words(rng, 12)}:".encode())
         for reward in kinds[group % len(kinds)]:
-            answer = list(f"Aye {_words(rng, 9)}".encode())
+            answer = list(f"Aye {words(rng, 9)}".encode())
             record = {"input_ids": prompt + answer, "reward": reward, "group": group}
             record |= {"completion_mask": [0] * len(prompt) + [1] * len(answer)}
             record |= {"trust": rng.random()}

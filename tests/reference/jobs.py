@@ -35,11 +35,11 @@ def save_model(folder, kind, seed=0, **changes):
     return folder
 
 
-def _words(rng, most):
+def words(rng, most):
     return "".join(rng.choices("abcdefgh", k=rng.randint(2, most)))
 
 
-def _write(name, records):
+def write(name, records):
     Path(name).write_text("\n".join(map(json.dumps, records)))
     return name
 
@@ -47,12 +47,12 @@ def _write(name, records):
 def pairs(name="pairs.jsonl", count=24):
     """Each answer starts as its rival does, so that the two share trained tokens."""
     rng = random.Random(name)
-    prompts = (f"Harbour {_words(rng, 12)}:" for _ in range(count))
+    prompts = (f"Harbour {words(rng, 12)}:" for _ in range(count))
     answers = (
-        {"chosen": f"Aye, {_words(rng, 9)}", "rejected": f"Aye {_words(rng, 9)}"}
+        {"chosen": f"Aye, {words(rng, 9)}", "rejected": f"Aye {words(rng, 9)}"}
         for _ in range(count)
     )
-    return _write(name, ({"prompt": p, **a} for p, a in zip(prompts, answers, strict=True)))
+    return write(name, ({"prompt": p, **a} for p, a in zip(prompts, answers, strict=True)))
 
 
 def chats(name="chats.jsonl", count=24):
@@ -61,17 +61,17 @@ def chats(name="chats.jsonl", count=24):
     Path("chat.jinja").write_text(TEMPLATE)
 
     def chat():
-        texts = ["Hi", "Ho"] * rng.randint(0, 1) + [_words(rng, 4), _words(rng, 6)]
+        texts = ["Hi", "Ho"] * rng.randint(0, 1) + [words(rng, 4), words(rng, 6)]
         roles = ["user", "assistant"] * 2
         return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]}
 
-    _write(name, (chat() for _ in range(count)))
+    write(name, (chat() for _ in range(count)))
     return f"data.path={name} data.chat_template=chat.jinja data.max_len=96"
 
 
 def text(name="text.jsonl"):
     rng = random.Random(name)
-    return f"data.path={_write(name, ({'text': _words(rng, 70)} for _ in range(30)))}"
+    return f"data.path={write(name, ({'text': words(rng, 70)} for _ in range(30)))}"
 
 
 def tokens(name="tokens.npy"):
