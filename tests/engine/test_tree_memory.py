@@ -42,7 +42,8 @@ def planned_over_peak(world, overrides):
     [
         "mesh.pp=2 schedule=zb_v model.vocab=4096",
         "mesh.pp=2 schedule=1f1b memory=recompute model.family=mistral model.sliding_window=64",
-        "mesh.pp=2 schedule=zb_h1 memory=recompute train.micro_batch_tokens=128",
+        # It is wider, or the bound on a whole step's inputs would outweigh these short slices.
+        "mesh.pp=2 schedule=zb_h1 memory=recompute train.micro_batch_tokens=128 model.hidden=192",
     ],
 )
 def test_the_fullest_step_comes_close_to_the_plan_and_stays_below(pool, worst_data, options):
