@@ -1,8 +1,9 @@
 """Greedy answers to 8 prompts, beside the `generate` of `transformers` on the same two cores.
 
-python -m benchmarks.generation
+python -m benchmarks.generation [STAGES ...]
 """
 
+import sys
 import time
 from itertools import pairwise
 from statistics import median
@@ -99,7 +100,7 @@ def _contest(world: World) -> list[str]:
 
 
 def main() -> None:
-    for stages in 1, 2:
+    for stages in map(int, sys.argv[1:] or (1, 2)):
         ranks = Ranks(stages)
         try:
             print(*ranks.run(_contest, deadline_s=1200)[0], sep="\n", flush=True)
