@@ -7,6 +7,7 @@ from trainer.config import stored
 from trainer.config.rules import named_sets
 from trainer.config.schema import Config, DataConfig, LossConfig
 from trainer.errors import InputError
+from trainer.losses.registry import loss_of
 from trainer.models.backends import configured_backend
 from trainer.planning.search.explain import count
 from trainer.runs.files import CONFIG
@@ -25,7 +26,7 @@ def subject(run: Run) -> dict[str, str]:
         texts = {
             "Model": _model(config, run),
             "Loss": "" if config.loss == LossConfig() else _loss(config.loss),
-            label: _training_data(config.data),
+            label: _training_data(config),
             "Held out": _held_out(config.data),
         }
         return {label: text for label, text in texts.items() if text}
@@ -58,12 +59,15 @@ def _loss(loss: LossConfig) -> str:
     return f"{loss.kind}, {named}" if named else loss.kind
 
 
-def _training_data(data: DataConfig) -> str:
+def _training_data(config: Config) -> str:
+    data = config.data
     if data.dataset:
         subset = f", subset {data.subset}" if data.subset else ""
         name = f"{data.dataset}{subset}, split {data.split or 'train'}"
     else:
         name = _sources(data.path) if data.path else "Python's documentation topics"
+    if loss_of(config.loss).example != "documents":  # a pair or a group is a sequence of any length
+        return name
     return f"{name}, in sequences of {data.seq_len:,} tokens"
 
 
