@@ -125,6 +125,14 @@ def test_a_prompt_is_a_turn_only_where_training_wrote_turns(run, generate):
         assert generate(command, ["why"])["samples"][0]["tokens"] == held_out["tokens"]
 
 
+def test_a_cpu_generates_in_one_process_unless_a_mesh_is_asked_for(run):
+    run("train.steps=1")
+    for asked, stages in ("", 1), ("mesh=pp2", 2), ("mesh.tp=2", 2):
+        with patch("trainer.launch.start.start", return_value=0) as start:
+            assert main(["generate", "--prompt=a", "run", *asked.split()]) == 0
+        assert start.call_args.args[0].mesh.pp == stages
+
+
 def test_a_run_on_token_ids_needs_a_tokenizer_or_held_out_data(run, generate, capsys, chats):
     write_sequences("ids.npy", 8, values=64)
     run("data.path=ids.npy train.steps=1")
