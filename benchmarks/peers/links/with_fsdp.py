@@ -67,18 +67,34 @@ class _Model(nn.ModuleList):
         return torch.stack(parts).sum()
 
 
-class _ReduceScatter:
-    """gloo's own sends twice the bytes that NCCL's does. This one sums, whatever it is asked."""
+class _Collective:
+    """For two ranks. gloo's own leave one direction of a slow link idle, or send twice as much."""
 
     def allocate(self, size: Sequence[int], **like: Any) -> Tensor:
         return torch.empty(*size, **like)
 
+    def swap(self, sent: Tensor, arriving: Tensor, group: dist.ProcessGroup) -> None:
+        peer = 1 - group.rank()
+        for work in (dist.irecv(arriving, peer, group), dist.isend(sent, peer, group)):
+            work.wait()
+
+
+class _AllGather(_Collective):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
     ) -> None:
-        arrived = torch.empty_like(input_tensor)
-        dist.all_to_all_single(arrived, input_tensor, group=group)
-        torch.sum(arrived.view(group.size(), -1), 0, out=output_tensor)
+        """The input is this rank's part of the output."""
+        self.swap(input_tensor, output_tensor.view(2, -1)[1 - group.rank()], group)
+
+
+class _ReduceScatter(_Collective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
+    ) -> None:
+        """It sums, whatever it is asked."""
+        halves = input_tensor.view(2, -1)
+        self.swap(halves[1 - group.rank()], output_tensor, group)
+        output_tensor += halves[group.rank()]
 
 
 class WithFsdp:
@@ -98,6 +114,7 @@ class WithFsdp:
             block.unit.own = dict.fromkeys(block.unit.own)
         for module in model.modules():
             if isinstance(module, FSDPModule):
+                module.set_custom_all_gather(_AllGather())
                 module.set_custom_reduce_scatter(_ReduceScatter())
                 module.set_gradient_divide_factor(1.0)
                 module.set_force_sum_reduction_for_comms(True)
