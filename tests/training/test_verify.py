@@ -179,6 +179,21 @@ def test_a_model_that_magnifies_rounding_matches_unless_it_is_wrong(pool, model_
     assert "gradients" in pool(1).run(_differing, run, "long gradient")[0]
 
 
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_a_large_vocabulary_with_one_likely_token_matches(pool, tmp_path, backend):
+    """As in a trained model, the other tokens' probabilities are each below fp32's last bit."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("llama", **SIZES | {"vocab_size": 50_000})
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 1000
+        model.lm_head.weight.mul_(0.1)
+        model.lm_head.weight[0, 0] = 3.1
+    model.save_pretrained(tmp_path)
+    run = f"model.pretrained={tmp_path} model.backend={backend} data.tokenizer=bytes"
+    assert pool(1).run(_differing, f"{run} data.seq_len=16") == [set()]
+
+
 def _squared_norm(world, values):
     store = Session(*_planned(world, "model.layers=1 model.hidden=128 data.seq_len=8")).engine.store
     gradients = [part.gradient for part in store.fragments()]

@@ -200,10 +200,12 @@ class TransformerUnit:
             logits = F.linear(x[:, piece], table).float()
             labels = batch.labels[:, piece, None]
             if hasattr(batch, "pick"):
-                chosen = batch.pick(piece, logits.log_softmax(-1))
+                chosen = batch.pick(piece, logits)
             else:
-                chosen = logits.log_softmax(-1).gather(-1, labels.clamp(min=0))
-            return torch.cat([chosen, logits.logsumexp(-1, True)], -1).where(labels != _NO_LABEL, 0)
+                chosen = logits.gather(-1, labels.clamp(min=0))
+            # On a CPU, log_softmax would lose the smallest terms of a large vocabulary.
+            logsumexp = logits.logsumexp(-1, True)
+            return torch.cat([chosen - logsumexp, logsumexp], -1).where(labels != _NO_LABEL, 0)
 
         return torch.cat(_in_pieces(of, x.shape[1]), 1)
 

@@ -42,11 +42,11 @@ def with_teacher_labels(batch: Batch, token_columns: Mapping[str, Tensor], vocab
     ids = given.new_zeros(*batch.labels.shape, given.shape[1])
     ids[batch.labels.cpu() >= 0] = given
 
-    def pick(positions: slice, logprobs: Tensor) -> Tensor:
-        picked = logprobs.gather(-1, ids[:, positions].to(logprobs.device))
+    def pick(positions: slice, logits: Tensor) -> Tensor:
+        picked = logits.gather(-1, ids[:, positions].to(logits.device))
         if not vocab:
             return picked
-        return torch.cat([picked, logprobs[..., :vocab].topk(ids.shape[2]).values], -1)
+        return torch.cat([picked, logits[..., :vocab].topk(ids.shape[2]).values], -1)
 
     return _PickingBatch(**{name: getattr(batch, name) for name in Batch.__match_args__}, pick=pick)
 

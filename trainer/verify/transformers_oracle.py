@@ -151,13 +151,14 @@ class WholeModel:
                 logits = self._model(**inputs, use_cache=False).logits[0]
                 if self._is_classifier:
                     scores = nn.functional.pad(logits.float(), (0, 1))
-                elif hasattr(batch, "pick"):
-                    picked = batch.pick(slice(start, stop), logits[None].float().log_softmax(2))
-                    scores = nn.functional.pad(picked[0], (0, 1))
                 else:
-                    at = torch.arange(len(labels), device=labels.device), labels.clamp(min=0)
-                    chosen = logits.float().log_softmax(1)[at]
-                    scores = torch.stack([chosen, logits[at].float() - chosen], 1)
+                    logits = logits.float()
+                    if hasattr(batch, "pick"):
+                        chosen = batch.pick(slice(start, stop), logits[None])[0]
+                    else:
+                        chosen = logits.gather(1, labels[:, None].clamp(min=0))
+                    logsumexp = logits.logsumexp(1, True)  # more exact than log_softmax
+                    scores = torch.cat([chosen - logsumexp, logsumexp], 1)
                 documents.append(scores.where(labels[:, None] >= 0, 0).cpu())
         return torch.cat(documents[::-1])
 

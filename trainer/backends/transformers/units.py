@@ -201,18 +201,21 @@ class LibraryUnit(Unit):
             return
         logprobs = torch.log_softmax(logits.detach(), 1, dtype=torch.float32)
         chosen = logprobs.gather(1, rows)
+        is_correct = chosen[:, :1] > best_other(logprobs, rows)
+        probs = logprobs.exp_()
+        # A CPU's log_softmax loses the smallest terms of a large vocabulary, and `sum` does not.
+        totals = probs.sum(1, True)
+        chosen -= totals.log()
         logsumexp = logits.detach().gather(1, rows[:, :1]) - chosen[:, :1]
-        scores = Scores(chosen, logsumexp, chosen[:, :1] > best_other(logprobs, rows))
+        scores = Scores(chosen, logsumexp, is_correct)
         report(piece, scores)
         if weigh:
             weights, factor, shares = weigh(piece, scores)
-            logprobs.exp_().mul_(weights if factor is None else weights * factor)
-            logprobs.scatter_add_(
-                1, rows, -weights.float() if shares is None else -weights * shares
-            )
+            probs.mul_((weights if factor is None else weights * factor) / totals)
+            probs.scatter_add_(1, rows, -weights.float() if shares is None else -weights * shares)
             root = torch.autograd.graph.get_gradient_edge(logits)
-            grad_logits = logprobs.to(logits.dtype)
-            del logits, logprobs
+            grad_logits = probs.to(logits.dtype)
+            del logits, logprobs, probs
             torch.autograd.backward([root], [grad_logits])
 
 
