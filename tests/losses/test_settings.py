@@ -37,7 +37,7 @@ def composed(overrides, earlier=None):
         (f"{TRAINED} loss=grpo optim.lr=0.1 optim.min_lr=0.01", None, 0.1, "cosine", 0),
         (f"{TRAINED} loss.teacher=c/d", None, 2e-5, "cosine", None),
         ("model=llama3_8b checkpoint.init_from=a loss=dpo", None, 1e-6, "cosine", 0),
-        ("model=tiny loss=dpo", None, 3e-3, "cosine", 0),  # its weights are random
+        ("model=tiny loss=dpo", None, 1e-6, "cosine", 0),  # it may resume trained weights
         ("loss=grpo", f"{TRAINED} optim.lr=1e-4", 1e-6, "constant", 0),
         ("loss=grpo", f"{TRAINED} optim.min_lr=2e-6", 1e-6, "constant", 0),
         ("loss=dpo checkpoint.init_from=a", "model=tiny model.dropout=0.1", 1e-6, "cosine", 0),

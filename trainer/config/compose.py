@@ -54,7 +54,7 @@ _SPLITTING = {"mesh.pp", "mesh.tp", "mesh.cp"}
 # These decide other keys' defaults.
 _SUGGESTING = (
     *("model.suggests", "model.kind", "model.config", "lora.rank", "loss.kind"),
-    *("optim.kind", "optim.min_lr", "optim.decay_steps", "checkpoint.init_from"),
+    *("optim.kind", "optim.min_lr", "optim.decay_steps"),
 )
 # Without a global batch of its own, an evaluation fits every mesh.dp.
 _EVALUATION_BATCH = {"train.micro_batch_size": 1, "schedule.microbatches": 16}
@@ -347,17 +347,15 @@ def _with_suggestions(values: Values) -> Values:
 
 
 def _loss_suggestions(values: Values) -> Values:
-    """Random weights keep their model's rate."""
+    """These losses are for trained weights, which a config cannot tell from random ones."""
     if (kind := str(rules.kind_of("loss", values))) not in _LOSS_RATES:
         return {}
     # A mask would add noise to a difference of scores, and rule out sharing.
     suggested: Values = {"lora.dropout": 0.0}
     if rules.kind_of("model", values) in ("builtin", "hf"):
         suggested["model.dropout"] = 0.0
-    is_imported = values.get("model.kind") == "hf"
-    if values.get("checkpoint.init_from") or (is_imported and not values.get("model.config")):
-        factor = _LORA_LR_FACTOR if values.get("lora.rank") else 1
-        suggested["optim.lr"] = float(f"{_LOSS_RATES[kind] * factor:g}")
+    factor = _LORA_LR_FACTOR if values.get("lora.rank") else 1
+    suggested["optim.lr"] = float(f"{_LOSS_RATES[kind] * factor:g}")
     if kind == "grpo" and not (values.get("optim.min_lr") or values.get("optim.decay_steps")):
         suggested["optim.lr_decay"] = "constant"  # each round of rollouts extends the run
     return suggested
