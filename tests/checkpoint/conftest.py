@@ -5,6 +5,7 @@ import pytest
 
 from trainer.config.compose import compose
 from trainer.config.mesh import Mesh
+from trainer.hub.adapter import adapter_keys
 from trainer.training.preflight import preflight
 
 
@@ -20,7 +21,7 @@ def train(pool):
 
     def run(folder, *overrides):
         quick = ["hardware=cpu", "partition=analytic", "wandb.mode=disabled", f"run.dir={folder}"]
-        config, _ = preflight(compose([*quick, *overrides]))
+        config, _ = preflight(compose([*quick, *overrides], adapter_keys=adapter_keys))
         size = Mesh.of(config.mesh).size
         assert pool(size).run(_train, config) == [0] * size
         rows = Path(folder, "metrics.jsonl").read_text().splitlines()

@@ -4,10 +4,8 @@
 Gemma 2, and `experts` a DeepSeek-V3, through transformers. Each was saved after step 2.
 """
 
-import hashlib
 import json
 import re
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +13,7 @@ import pytest
 from peft import PeftModel
 
 from tests.checkpoint.references import load
+from tests.checkpoint.released import FIXTURES, copy_release
 from tests.transformers_backend.tiny import summed_loss
 from trainer.checkpoint.changes import change_notice, stored_config
 from trainer.checkpoint.folder import offered
@@ -25,24 +24,13 @@ from trainer.data.prepare import open_data
 from trainer.export.command import export
 from trainer.training.preflight import preflight
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/release-0.2"
-WRITTEN_IN = "/tmp/fixture"
-RUNS = json.loads((FIXTURE / "runs.json").read_text())
+RUNS = json.loads((FIXTURES / "release-0.2/runs.json").read_text())
 pytestmark = pytest.mark.parametrize("name", RUNS)
 
 
 @pytest.fixture(autouse=True)
 def _copy(tmp_path, monkeypatch):
-    """Work in a copy, whose stored paths are those that it would have had if written there."""
-    copy = shutil.copytree(FIXTURE, tmp_path / "copy")
-    monkeypatch.chdir(copy)
-    for file in (*copy.glob("*/resolved.yaml"), *copy.rglob("manifest.json")):
-        file.write_text(file.read_text().replace(WRITTEN_IN, str(copy)))
-    for file in copy.rglob("manifest.json"):
-        content = json.loads(file.read_text())
-        del content["sha256"]
-        checksum = hashlib.sha256(json.dumps(content).encode()).hexdigest()
-        file.write_text(json.dumps(content | {"sha256": checksum}))
+    monkeypatch.chdir(copy_release("release-0.2", tmp_path / "copy"))
 
 
 def expected(name, what):
