@@ -75,7 +75,9 @@ class _Collective:
 
     def swap(self, sent: Tensor, arriving: Tensor, group: dist.ProcessGroup) -> None:
         peer = 1 - group.rank()
-        for work in (dist.irecv(arriving, peer, group), dist.isend(sent, peer, group)):
+        receive = dist.P2POp(dist.irecv, arriving, peer, group)
+        send = dist.P2POp(dist.isend, sent, peer, group)
+        for work in dist.batch_isend_irecv([receive, send]):
             work.wait()
 
 
