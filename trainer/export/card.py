@@ -88,7 +88,8 @@ def _origins(manifest: Manifest, config: Config) -> list[list[str]]:
     if config.loss.teacher:
         revision = (position.reference or {}).get("revision")
         rows["teacher"] = _origin(config.loss.teacher, revision, "a local model")
-    rows["data"] = _origin(config.data.dataset, None, "local files")
+    own_data = "local files" if config.data.path else "the built-in sample"
+    rows["data"] = _origin(config.data.dataset, None, own_data)
     rows["steps"] = f"{position.step:,}"
     rows["tokens"] = f"{position.tokens:,}"
     return [list(row) for row in rows.items()]
