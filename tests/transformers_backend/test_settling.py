@@ -17,6 +17,7 @@ from tests.checkpoint import references
 from tests.transformers_backend import tiny
 from trainer.checkpoint.folder import offered
 from trainer.checkpoint.manifest import write_manifest
+from trainer.cli import main
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.errors import InputError
@@ -163,7 +164,8 @@ def test_an_adapter_is_refused_with_a_merge_that_gives_what_from_pretrained_load
 def test_a_run_that_began_on_the_bare_base_resumes_on_it(train, tmp_path):
     source = references.save_tiny("llama", tmp_path / "source")
     run = job(source, tmp_path)
-    train(tmp_path / "run", *run, "train.steps=1")
+    quick = ["hardware=cpu", "partition=analytic", "wandb.mode=disabled"]
+    assert main([*run, *quick, "train.steps=1", f"run.dir={tmp_path / 'run'}"]) == 0
     (source / "adapter_config.json").write_text("{}")
     assert list(train(tmp_path / "run", *run, "train.steps=2")) == [1, 2]
 

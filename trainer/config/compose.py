@@ -77,16 +77,20 @@ def compose(
     before = stored.load(earlier / "resolved.yaml" if earlier.is_dir() else earlier)
     values = _earlier_values(before, command_line, presets)
     config = _compose(values, deepcopy(command_line), presets, earlier, *lookups)
-    if _has_checkpoints(config.run):  # what that run keeps is not for another run to lower
+    # What a run keeps is not for another run to lower.
+    if _resumed_folder(config.run.dir, config.run.name):
         values |= dict.fromkeys(keys.RETENTION_KEYS)
         config = _compose(values, command_line, presets, earlier, *lookups)
     inherited.announce(config, before, earlier)
     return config
 
 
-def _has_checkpoints(run: RunConfig) -> bool:
-    folder = run.dir or (run.name and OUTPUTS / run.name)
-    return bool(folder and any(Path(folder).expanduser().glob("checkpoints/step-*")))
+def _resumed_folder(folder: object, name: object) -> Path | None:
+    """The folder of `run.dir` or `run.name`, if it has checkpoints."""
+    if not (folder or name):
+        return None
+    path = Path(str(folder)).expanduser() if folder else OUTPUTS / str(name)
+    return path if any(path.glob("checkpoints/step-*")) else None
 
 
 def compose_evaluation(
@@ -227,8 +231,18 @@ def _for_another_loss(values: Values, before: Values, given: Values, presets: Pr
 
 def _with_adapter(values: Values, given: Values, adapter_keys: AdapterKeys) -> Values:
     """An adapter's settings replace inherited ones. Those that are `given` are checked later."""
-    taken = stored.map_text(adapter_keys(_interpolate(_with_suggestions(values))), _literal)
+    resolved = _interpolate(_with_suggestions(values))
+    if not resolved.get("model.adapter") and _began_without_adapter(resolved):
+        return values
+    taken = stored.map_text(adapter_keys(resolved), _literal)
     return values | {k: v for k, v in taken.items() if not (k.startswith("lora.") and k in given)}
+
+
+def _began_without_adapter(values: Values) -> bool:
+    """A run stays on its bare model, though an adapter may lie beside that."""
+    folder = _resumed_folder(values.get("run.dir"), values.get("run.name"))
+    file = folder and folder / "resolved.yaml"
+    return bool(file and file.exists() and not stored.load(file).model.adapter)
 
 
 def _with_implied_limit(values: Values, before: Values) -> Values:
