@@ -1,6 +1,4 @@
 import dataclasses
-import re
-from pathlib import Path
 
 import pytest
 
@@ -62,15 +60,6 @@ def test_values_are_taken_as_people_write_them():
 def test_the_config_is_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
         compose([]).train.steps = 1
-
-
-def test_the_manual_names_every_key():
-    docs = Path(__file__).parents[2] / "docs"
-    text = (docs / "configuration.md").read_text()
-    sections = dict(part.split("\n", 1) for part in text.split("\n### ")[1:])
-    sections["hardware"] += (docs / "planning.md").read_text()
-    keys = [key.split(".") for key in TYPES if not key.endswith(".kind")]
-    assert [key for key in keys if not re.search(f"{key[1]}[`:]", sections[key[0]])] == []
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,7 @@ def _groups(world, overrides):
 
     engine = cases.session(world, overrides).engine
     groups = engine.context.tp.group, engine.mpu.get_data_parallel_group()
-    peers = {stage: peer for stage, (peer, _) in engine._executor._transport._peers.items()}
+    peers = {stage: each.peer for stage, each in engine._executor._transport._outgoing.items()}
     return *map(dist.get_process_group_ranks, groups), peers
 
 

@@ -50,7 +50,7 @@ def _bytes(world, overrides):
         (2, "mesh.pp=2 lora.rank=4"),
         (2, f"mesh.pp=2 schedule=zb_v {SLICED}"),
         (2, f"mesh.pp=2 memory=recompute {SLICED}"),
-        (2, f"mesh.pp=2 schedule=interleaved model.attention=unfused {SLICED}"),
+        (2, f"mesh.pp=2 schedule=interleaved {SLICED}"),
         (4, "mesh.pp=2 mesh.tp=2 mesh.sequence_parallel=false"),
         (8, "mesh.pp=2 mesh.tp=2 mesh.dp=2 schedule=zb_h1"),
         (8, "mesh.pp=2 mesh.tp=2 mesh.dp=2 train.precision=bf16"),
@@ -59,6 +59,13 @@ def _bytes(world, overrides):
 def test_each_rank_holds_what_was_planned(pool, size, options):
     ranks = pool(size).run(_bytes, f"{SHAPE} {options}")
     assert [rank["peak"] / rank["planned"] for rank in ranks] == pytest.approx([1] * size, abs=0.1)
+
+
+def test_unfused_slices_are_planned_with_the_scores_of_the_last(pool):
+    """The scores of four equal slices are 10/16 of that, so the plan is a bound and no estimate."""
+    job = f"{SHAPE} mesh.pp=2 schedule=interleaved model.attention=unfused {SLICED}"
+    for rank in pool(2).run(_bytes, job):
+        assert 10 / 16 < rank["activations"] / rank["planned activations"] <= 1
 
 
 def _growth_over_state(world, overrides):

@@ -185,7 +185,7 @@ def plain_process(config, model):
     with FakeTensorMode(allow_non_fake_inputs=True), observer:
         weights = {n: torch.empty(p.shape, requires_grad=True) for n, p in model.params.items()}
         (batch,) = _batches(config, 1, 1, documents=4)
-        plain_model(config, model)[0].losses(weights, batch).sum().backward()
+        plain_model(config, model)[0].forward(weights, batch)[..., 0].sum().backward()
     return Rehearsed(list(observer.faults), observer.peak, 0)
 
 
