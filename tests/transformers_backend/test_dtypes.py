@@ -167,7 +167,7 @@ def _profiled_units(world, overrides):
     from trainer.training.profiler import measure
 
     config, model = preflight(compose(overrides), world.size)
-    profile = measure(config, model, [1], np.arange(tiny.SEQ_LEN), world.device)[1]
+    profile = measure(config, model, [1], {1: np.arange(tiny.SEQ_LEN)}, world.device)[1]
     return profile.units.keys() == model.blocks.keys()
 
 
