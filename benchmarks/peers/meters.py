@@ -22,23 +22,11 @@ def clock(device: torch.device) -> float:
 
 def timed_step(world: World, contender: Contender, number: int) -> tuple[float, Result | None]:
     """The slowest rank's time. The limit, which has no result, gets the ranks' mean."""
-    if world.is_far:
-        return timed_over_far_link(world, contender, number)
     world.barrier()
     began = clock(world.device)
     result = contender.step(number)
     times = world.all_gather(clock(world.device) - began)
     return max(times) if result else sum(times) / len(times), result
-
-
-def timed_over_far_link(
-    world: World, contender: Contender, number: int
-) -> tuple[float, Result | None]:
-    """Rank 0's time. The others begin and end a delay later, as they do from step to step."""
-    world.largest(0)
-    began = clock(world.device)
-    result = contender.step(number)
-    return world.broadcast(clock(world.device) - began), result
 
 
 def first_step(job: Job, build: Callable[[], Contender]) -> tuple[Contender, list[int]]:

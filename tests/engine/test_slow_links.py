@@ -50,21 +50,6 @@ def test_microbatches_of_any_length_cross_a_far_link(pool, models, tmp_path):
     assert not pool(2).run(_differing_on_trees, f"{job} mesh.pp=2 {FAR}")[0]
 
 
-def _values_through_rank_0(world):
-    world.expect_delays(True)
-    large = world.broadcast(bytes([world.rank + 7]) * 2**20)
-    gathered = world.gather(bytes(world.rank * 2**19))
-    agreed = world.totals([world.rank, 0.5]), world.largest(-world.rank - 1)
-    world.expect_delays(False)
-    return set(large), len(large), [len(each) for each in gathered], agreed
-
-
-def test_far_ranks_agree_on_values_of_any_size(pool):
-    first, *others = pool(4).run(_values_through_rank_0)
-    assert first == ({7}, 2**20, [0, 2**19, 2**20, 3 * 2**19], ([6, 2.0], -1))
-    assert others == [({7}, 2**20, [], ([6, 2.0], -1))] * 3
-
-
 def test_the_links_that_a_mesh_uses_are_timed_in_few_rounds():
     pairs = used_pairs([1] * 4, Mesh(2, 1, 2, False))
     assert pairs == {(0, 1), (1, 2), (2, 3), (0, 3), (0, 2), (1, 3)}

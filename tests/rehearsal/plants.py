@@ -44,10 +44,3 @@ def connecting_by_one_sum():
     from trainer.parallel import connecting
 
     return patch.multiple(connecting, SUMS=(), EXCHANGES=())
-
-
-def without_star():
-    """No fault: a fake peer sends no values, so far ranks must agree by the usual collectives."""
-    from trainer.parallel.world import World
-
-    return patch.object(World, "expect_delays", lambda *_: None)

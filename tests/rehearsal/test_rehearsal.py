@@ -111,7 +111,7 @@ def test_steps_over_slow_links_stay_on_the_device_and_fit_with_their_lead(runner
     plan = make_plan(config, model, {})
     assert [link.is_far for link in plan.layout.slow_links] == [True, False]
     assert sum(plan.layout.schedule.lead.links)
-    found = rehearse_plan(runner, config, model, plan, [0, 1], plants.without_star)
+    found = rehearse_plan(runner, config, model, plan, [0, 1])
     assert [faults for faults, _ in found] == [[], []]
 
 

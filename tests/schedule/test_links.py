@@ -21,7 +21,7 @@ STAGE = ChunkCost(1 / 3, 1 / 3, 1 / 3)
 
 def over(placement, links):
     """`links` has a pair of stages' ports, busy time and delay."""
-    slow = [SlowLink(pair, *figures, size_bytes=1, lead=0) for pair, figures in links.items()]
+    slow = [SlowLink(pair, *figures, lead=0) for pair, figures in links.items()]
     found = (links.get(tuple(sorted(hop)), (None, 0, 0)) for hop in pairwise(placement))
     return transfer_times([busy_s + delay_s for _, busy_s, delay_s in found], slow)
 

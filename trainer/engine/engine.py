@@ -100,7 +100,6 @@ class Engine(StagedEngine):
         hidden_dtype = torch.float32 if model.fp32_hidden else context.dtype
         links = Links(layout, world, partial(_hidden_shape, model, mesh), hidden_dtype)
         world.doing("connecting to its peers")
-        world.expect_delays(any(link.is_far for link in layout.slow_links))
         world.connect([context.cp.group, context.ep.group], connecting.EXCHANGES)
         world.connect([tp_group, *store.groups()], connecting.SUMS)
         probe_for_sinks(config, model, world.device)
@@ -164,7 +163,8 @@ class Engine(StagedEngine):
     def _open(self, batches: Sequence[Batch]) -> int:
         """Synchronize the ranks and set the router loss's scale. Return its denominator."""
         if (weight := self._model.router_loss) is None:
-            if not self.world.is_far:  # there it would cost a round trip, and align no clocks
+            # Over a far link it would cost a round trip, and align no clocks.
+            if not any(link.is_far for link in self.layout.slow_links):
                 self.world.barrier()
             return 0
         own_sequences = sum(map(router_terms, batches))

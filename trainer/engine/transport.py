@@ -1,6 +1,5 @@
 """Transfers between neighbouring stages, in a way that NCCL also accepts."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -9,10 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.nn.batch import Batch
-from trainer.parallel.streams import Stream
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
-from trainer.schedule.links import SlowLink, by_hop
+from trainer.schedule.links import by_hop
 
 
 class Transport(Protocol):
@@ -28,7 +26,6 @@ class _Channel(NamedTuple):
 
     peer: int
     group: dist.ProcessGroup
-    stream: Stream | None  # for a slow link on gloo
 
 
 class Links:
@@ -62,29 +59,13 @@ class Links:
                 upward = world.group(pair, link=True)
                 downward = world.group(pair[::-1], link=True) if link else upward
                 if world.rank == pair[0]:
-                    self._open(world, high, pair[1], link, upward, downward)
+                    self._outgoing[high] = _Channel(pair[1], upward)
+                    self._incoming[high] = _Channel(pair[1], downward)
                 elif world.rank == pair[1]:
-                    self._open(world, low, pair[0], link, downward, upward)
+                    self._outgoing[low] = _Channel(pair[0], downward)
+                    self._incoming[low] = _Channel(pair[0], upward)
         for stage, outgoing in self._outgoing.items():
             self._greet(world.rank, outgoing, self._incoming[stage])
-
-    def _open(
-        self,
-        world: World,
-        stage: int,
-        peer: int,
-        link: SlowLink | None,
-        outgoing: dist.ProcessGroup,
-        incoming: dist.ProcessGroup,
-    ) -> None:
-        sending = None
-        receiving = None
-        if link and link.receives_ahead and not world.on_nccl:
-            sending = world.stream(peer, outgoing, link.size_bytes)
-            receiving = world.stream(peer, incoming, link.size_bytes)
-            receiving.post(link.receives_ahead)
-        self._outgoing[stage] = _Channel(peer, outgoing, sending)
-        self._incoming[stage] = _Channel(peer, incoming, receiving)
 
     def _greet(self, rank: int, outgoing: _Channel, incoming: _Channel) -> None:
         """NCCL connects on first use, and blocks to do so."""
@@ -94,20 +75,15 @@ class Links:
             talk(greeting, outgoing.peer, group)
 
     def send(self, tensor: Tensor, stage: int) -> Callable[[], object]:
-        peer, group, stream = self._outgoing[stage]
+        peer, group = self._outgoing[stage]
         tensor = tensor.to(self._wire).contiguous()
-        if stream:
-            return stream.send(tensor.detach())
         work = dist.isend(tensor, peer, group)
         assert work is not None
         return lambda: (work.wait(), tensor)  # the tensor lives until it has been waited on
 
     def receive(self, stage: int, batch: Batch) -> Callable[[], Tensor]:
-        peer, group, stream = self._incoming[stage]
+        peer, group = self._incoming[stage]
         shape = self._shape(batch)
-        if stream:
-            data = stream.receive(math.prod(shape) * self._dtype.itemsize)
-            return lambda: data().view(self._dtype).view(shape).detach().to(self._device)
         buffer = torch.empty(shape, dtype=self._dtype, device=self._wire)
         work = dist.irecv(buffer, peer, group)
         assert work is not None

@@ -4,24 +4,19 @@ import socket
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from trainer.config.mesh import Mesh
 from trainer.parallel import connecting
-from trainer.parallel.streams import Stream
 
 T = TypeVar("T")
 
 # A receive's kernel spins until its sender is ready, and meanwhile takes this many of the GPU's
 # multiprocessors from the products. NCCL's own choice is 16 or more.
 _LINK_THREAD_BLOCKS = 4
-# Between rank 0 and another, so many pieces of so many bytes hold the values of a usual step.
-_STAR_PIECES = 8
-_STAR_PIECE_BYTES = 2**15
 
 
 class World:
@@ -36,8 +31,6 @@ class World:
         self.activity: tuple[float, object] = (time.monotonic(), "starting")
         self._groups: dict[tuple[tuple[int, ...], bool], dist.ProcessGroup] = {}
         self._connected: set[tuple[dist.ProcessGroup, connecting.Collective]] = set()
-        self._streams: dict[tuple[int, dist.ProcessGroup, int], Stream] = {}
-        self._star: list[Stream] = []  # from rank 0 to each other rank, while the ranks are far
 
     @property
     def on_nccl(self) -> bool:
@@ -66,23 +59,6 @@ class World:
             self._connected = {pair for pair in self._connected if pair[0] is not group}
             dist.destroy_process_group(group)
 
-    def stream(self, peer: int, group: dist.ProcessGroup, piece_bytes: int) -> Stream:
-        """It is made once in a job, since receives that are posted cannot be taken back."""
-        return self._streams.setdefault(
-            (peer, group, piece_bytes), Stream(peer, group, piece_bytes)
-        )
-
-    def expect_delays(self, is_far: bool) -> None:
-        """Where ranks are far apart, a step's values go straight to rank 0 and back."""
-        peers = ([0] if self.rank else range(1, self.size)) if is_far else ()
-        self._star = [self.stream(peer, self.control, _STAR_PIECE_BYTES) for peer in peers]
-        for stream in self._star:
-            stream.post(_STAR_PIECES)
-
-    @property
-    def is_far(self) -> bool:
-        return bool(self._star)
-
     def along(self, mesh: Mesh, axis: str, size: int | None = None) -> dist.ProcessGroup:
         """This rank's group among `mesh.groups(axis, size)`. Every rank must ask for it."""
         groups = [(ranks, self.group(ranks)) for ranks in mesh.groups(axis, size)]
@@ -109,39 +85,24 @@ class World:
         dist.barrier(self.control)
 
     def largest(self, value: int) -> int:
-        if self._star:
-            return self.broadcast(max(self.gather(value), default=value))
         box = torch.tensor([value])
         dist.all_reduce(box, dist.ReduceOp.MAX, self.control)
         return int(box)
 
     def totals(self, shares: Sequence[float]) -> list[float]:
         """The sum of each share over all ranks, with the same bits on each."""
-        if self._star:
-            return self.broadcast([sum(each) for each in zip(*self.gather(shares), strict=True)])
         sums = torch.tensor(shares, dtype=torch.float64)
         dist.all_reduce(sums, group=self.control)
         return sums.tolist()
 
     def broadcast(self, value: T, source: int = 0) -> T:
         """The value of the rank `source`."""
-        if self._star and source == 0:
-            if self.rank:
-                return cast(T, self._star[0].hear())
-            for stream in self._star:
-                stream.tell(value)
-            return value
         box = [value]
         dist.broadcast_object_list(box, source, self.control)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and nothing on the others."""
-        if self._star and self.rank:
-            self._star[0].tell(value)
-            return []
-        if self._star:  # its own is a copy too, which later steps do not change
-            return [deepcopy(value), *(stream.hear() for stream in self._star)]
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
         dist.gather_object(value, values, 0, self.control)
         return values or []

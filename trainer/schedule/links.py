@@ -20,20 +20,11 @@ class SlowLink:
     ports: tuple[int, int]
     busy_s: float  # for one transfer
     delay_s: float
-    size_bytes: int  # of the largest transfer that is planned
     lead: int  # the further forwards that would hide the link, if memory allows
 
     @property
     def is_far(self) -> bool:
         return self.delay_s >= FAR_S
-
-    @property
-    def receives_ahead(self) -> int:
-        """How many of gloo's receives are posted before the program asks for them.
-
-        A sender waits for that news, which is as slow as the link and queues behind its data.
-        """
-        return self.lead + 2
 
 
 @dataclass(frozen=True)

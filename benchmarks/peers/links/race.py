@@ -8,7 +8,7 @@ from statistics import fmean, median
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.peers import contest, meters
+from benchmarks.peers import contest, meters, search
 from benchmarks.peers.job import Contender, Job
 from benchmarks.peers.links.cables import Pace, set_delay
 from benchmarks.peers.links.serial import SerialTransport
@@ -69,7 +69,7 @@ def compare(world: World, config: Config, options: Namespace) -> dict[str, Any]:
 def _delay_only_in_timed_steps(world: World) -> AbstractContextManager[object]:
     """Building a contender takes hundreds of round trips, and is not what is compared."""
     delay_s = set_delay(0.0) if world.rank == 0 else 0.0
-    timed = meters.timed_over_far_link
+    timed = meters.timed_step
 
     def delayed(*args: Any) -> Any:
         if world.rank:
@@ -80,7 +80,10 @@ def _delay_only_in_timed_steps(world: World) -> AbstractContextManager[object]:
         finally:
             set_delay(0.0)
 
-    return patch.object(meters, "timed_over_far_link", delayed)
+    stack = ExitStack()
+    for module in (contest, search):
+        stack.enter_context(patch.object(module, "timed_step", delayed))
+    return stack
 
 
 def _best_fsdp(job: Job, budget_bytes: int) -> tuple[Contender, str]:

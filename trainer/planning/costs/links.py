@@ -22,7 +22,6 @@ class Traffic:
     added_s: float  # to every link's delay
     spared_s: float  # of it
     typical_bytes: int
-    largest_bytes: int
     stage_s: float  # the mean stage's work on a microbatch
 
     def transfer_s(self, placement: Sequence[int]) -> Sequence[float]:
@@ -42,9 +41,7 @@ class Traffic:
             if (is_narrow or delay_s >= FAR_S) and times_s[-1] >= _SLOW_SHARE * self.stage_s > 0:
                 # Negative numbers stand for the stages' own ports, and others for their nodes'.
                 ports = path.nodes if path.nodes and path.sharers else (~low, ~high)
-                slow[low, high] = SlowLink(
-                    (low, high), ports, busy_s, delay_s, self.largest_bytes, lead=0
-                )
+                slow[low, high] = SlowLink((low, high), ports, busy_s, delay_s, lead=0)
         links = list(slow.values())
         period_s = max(self.stage_s, busiest_port_s(links, placement))
         return transfer_times(times_s, [_with_lead(link, period_s) for link in links])

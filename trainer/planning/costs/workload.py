@@ -412,15 +412,10 @@ class Workload:
         """The time at each chunk boundary. Emulated stages send nothing, and at no fixed cost."""
         added_s = (self.config.hardware.p2p_latency_ms or 0.0) / 1e3
         stage_s = float(self._ends[0][-1].sum()) / sum(1 / slow for slow in self.slowness)
-        sizes = 0 if self.emulated else self.boundary_bytes, self.buffer_bytes
+        size_bytes = 0 if self.emulated else self.boundary_bytes
         fixed_s = self.rates.message_s * self.emulated
-        traffic = Traffic(self.rates.network, self.mesh, added_s, fixed_s, *sizes, stage_s)
+        traffic = Traffic(self.rates.network, self.mesh, added_s, fixed_s, size_bytes, stage_s)
         return traffic.transfer_s(placement)
-
-    def waiting_bytes(self, placement: tuple[int, ...], stage: int) -> float:
-        """The buffers that a CPU rank keeps posted for its slow links. A GPU's are on its host."""
-        links = () if self.batch.cuda else slow_links(self.transfer_s(placement))
-        return sum(link.receives_ahead * link.size_bytes for link in links if stage in link.stages)
 
     def reduce_s(self, held: ParamShare, beside_s: float) -> float:
         return 0.0 if self.emulated else self.state.reduce_s(held, beside_s)

@@ -114,10 +114,10 @@ class Trial:
             LiveActivations(
                 chunks,
                 workload.buffer_bytes,
-                workload.input_bytes + workload.waiting_bytes(placement, stage),
+                workload.input_bytes,
                 workload.slices.lengths if workload.slices else (),
             )
-            for stage, chunks in enumerate(self.chunks)
+            for chunks in self.chunks
         ]
         # For each stage and chunk, the kind of its last action after the stage's last transfer.
         self._closing = [
