@@ -90,7 +90,7 @@ def seconds_of(commands: list[Command], folder: Path) -> float:
         words = [str(word) for word in command]
         done = subprocess.run(words, cwd=ROOT, env=environment, capture_output=True, text=True)
         if done.returncode:
-            sys.exit(f"{' '.join(words)} failed:\n{done.stderr[-3000:]}")
+            sys.exit(f"{' '.join(words)} failed:\n{(done.stdout + done.stderr)[-3000:]}")
     return time.perf_counter() - began
 
 

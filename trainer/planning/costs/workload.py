@@ -34,6 +34,7 @@ from trainer.schedule.trunks import slice_parents
 INPUT_BYTES = 88  # for each token of a tree: its id, label, position, weight and indices
 TEACHER_BYTES = 8  # for each of a target's top k: its id and its log-probability
 _LABEL_BYTES = 48  # and what the head makes of those, for one microbatch
+_DELAYS_OF_A_COLLECTIVE = 3  # on gloo, as measured between two ranks
 _MODES: dict[str, tuple[Recompute, ...]] = {
     "auto": ("none", "selective", "full"),
     "none": ("none",),
@@ -431,8 +432,9 @@ class Workload:
         return 2 * self.rates.message_s + self.state.tied_s(bounds, placement) + far_s
 
     def round_trips_s(self, placement: Sequence[int]) -> float:
-        """Over a far link, a step waits for the norm's way out and the measurements' way back. The
-        router's loss needs another such trip."""
+        """Over a far link, a step waits for gloo's collectives: the loss, the norm, the
+        measurements, the decision to go on, and the router's scale if there is one."""
         links = slow_links(self.transfer_s(tuple(placement)))
         delay_s = max((link.delay_s for link in links if link.is_far), default=0.0)
-        return 2 * delay_s * (1 + (self.model.router_loss is not None))
+        count = 4 + (self.model.router_loss is not None)
+        return count * _DELAYS_OF_A_COLLECTIVE * delay_s
