@@ -83,8 +83,7 @@ class Links:
 
     def receive(self, stage: int, batch: Batch) -> Callable[[], Tensor]:
         peer, group = self._incoming[stage]
-        shape = self._shape(batch)
-        buffer = torch.empty(shape, dtype=self._dtype, device=self._wire)
+        buffer = torch.empty(self._shape(batch), dtype=self._dtype, device=self._wire)
         work = dist.irecv(buffer, peer, group)
         assert work is not None
 
