@@ -7,6 +7,7 @@ import transformers
 
 from tests.data.samples import chat
 from tests.losses import jobs
+from tests.losses.trl_settings import clipped_sgd
 from tests.training.runs import column
 from tests.training.test_reward_model import CHATML, PAIRS, save_base
 from tests.transformers_backend import tiny
@@ -40,18 +41,7 @@ def theirs(tmp_path_factory):
     base = save_base("llama", folder / "base", TEMPLATE)
     settings = trl.DPOConfig(
         folder / "out",
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        per_device_train_batch_size=len(PAIRS),
-        max_steps=STEPS,
-        optim="sgd",
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        max_grad_norm=CLIP,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
+        **clipped_sgd(len(PAIRS), STEPS, LR, CLIP),
     )
     trainer = trl.DPOTrainer(
         tiny.load(base),

@@ -13,6 +13,7 @@ from tests.checkpoint import chats
 from tests.checkpoint.chats import exported, fine_tune
 from tests.checkpoint.references import tensors_in
 from tests.data.samples import chat, jsonl
+from tests.losses.trl_settings import clipped_sgd
 from tests.transformers_backend import tiny
 from trainer.config.compose import compose
 from trainer.errors import InputError
@@ -191,18 +192,7 @@ def test_a_classifier_trains_on_as_in_trl_and_resumes_on_another_mesh(pool, tmp_
 
     settings = trl.RewardConfig(
         tmp_path / "trl",
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        per_device_train_batch_size=len(PAIRS),
-        max_steps=3,
-        optim="sgd",
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        max_grad_norm=CLIP,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
+        **clipped_sgd(len(PAIRS), 3, LR, CLIP),
     )
     first = {name: tensor.clone() for name, tensor in theirs.state_dict().items()}
     trainer = trl.RewardTrainer(
