@@ -13,7 +13,7 @@ from tests.report.test_recutting import follow
 from trainer.data.prepare import open_data
 from trainer.diagnosis.findings import Diagnosis
 from trainer.planning.costs.analytic import rescaled
-from trainer.planning.costs.workload import microbatch
+from trainer.planning.costs.workload import Workload, microbatch
 from trainer.schedule.graph import Graph
 from trainer.schedule.records import RankStep, StepRecord
 from trainer.schedule.timeline import Event, Timeline, TransferEvent
@@ -65,7 +65,11 @@ class Machines:
             for stage, events in enumerate(timelines[-1].stages):
                 rank = self.rank_step(plan, layout.mesh.rank(stage, replica), stage, events)
                 ranks.append(replace(rank, load=None if stage else load))
-        after_s = plan.predicted.step_s - plan.predicted.span_s
+        # The machines are the same, whatever the plan was told about their links.
+        trips_s = Workload.of_plan(self.config, model, plan).round_trips_s(
+            layout.schedule.placement
+        )
+        after_s = plan.predicted.step_s - plan.predicted.span_s - trips_s
         step_s = max(timeline.span_s for timeline in timelines) + after_s
         ranks = tuple(replace(rank, step_s=step_s, wait_s=step_s - rank.busy_s) for rank in ranks)
         return StepRecord(step, 1.0, 1.0, 0.1, 0, False, ranks, timelines[0])
