@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from trainer.config import stored
-from trainer.config.compose import compose, compose_evaluation
+from trainer.config.compose import compose
+from trainer.config.of_checkpoint import compose_evaluation
 from trainer.config.presets import Presets
 from trainer.errors import InputError
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from trainer.cli.checkpoint_jobs import CheckpointJob, run
-from trainer.config.compose import compose_evaluation
+from trainer.config.of_checkpoint import compose_evaluation
 from trainer.training.evaluation.result import RESULT_FILE, show_result
 
 

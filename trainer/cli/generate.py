@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainer.cli.checkpoint_jobs import CheckpointJob, run
-from trainer.config.compose import compose_generation
+from trainer.config.of_checkpoint import compose_generation
 from trainer.config.presets import Presets
 from trainer.config.schema import Config
 from trainer.errors import InputError

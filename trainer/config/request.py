@@ -13,7 +13,8 @@ from hydra._internal.hydra import Hydra
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from trainer.config.compose import AdapterKeys, compose
+from trainer.config.compose import compose
+from trainer.config.composition.adapter import AdapterKeys
 from trainer.config.overrides import GROUPS, is_for_hydra, is_sweep, key_of, normalize
 from trainer.config.presets import Presets, choosing
 from trainer.config.schema import Config

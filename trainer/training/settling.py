@@ -10,7 +10,7 @@ from trainer.checkpoint.changes import stored_config
 from trainer.checkpoint.folder import first_sound
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.resume import find_origin, stored_lora
-from trainer.config.compose import PRETRAINING
+from trainer.config.composition.suggestions import PRETRAINING
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.hub.adapter import PublishedAdapter, is_beside_its_base
