@@ -19,6 +19,7 @@ from trainer.checkpoint.changes import change_notice, stored_config
 from trainer.checkpoint.folder import offered
 from trainer.checkpoint.resume import check_same_data
 from trainer.cli import main
+from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.data.prepare import open_data
 from trainer.export.command import export
@@ -57,6 +58,14 @@ def test_it_keeps_its_limit_and_its_place_in_chats_that_are_now_read_by_turn(nam
         notices, is_new = check_same_data(config, model, offered(Path(name))[0])
         assert "goes on at its place" in notices[0] and not is_new
         assert "data.turns=joined" in notices[1]
+
+
+def test_a_new_run_from_its_config_may_have_trunks(name):
+    assert compose([], earlier=Path(name)).schedule.open_trunks is None
+    resumed, _ = preflight(compose(["hardware=cpu", f"run.dir={name}"], earlier=Path(name)))
+    Path(name, "resolved.yaml").write_text(stored.dump(resumed))
+    assert compose([], earlier=Path(name)).schedule.open_trunks == 0
+    assert compose(["loss=simpo"], earlier=Path(name)).schedule.open_trunks is None
 
 
 def test_the_same_command_changes_no_key(name):

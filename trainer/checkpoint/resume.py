@@ -133,7 +133,11 @@ def pin_revision(config: Config) -> Config:
         goes_on = not origin.weights_only and earlier.data.seq_len == config.data.seq_len
         if goes_on and config.data.max_len is None:
             config = replace(config, data=replace(config.data, max_len=earlier.data.max_len))
-        is_alike = goes_on and earlier.train.micro_batch_tokens == config.train.micro_batch_tokens
+        is_alike = (
+            goes_on
+            and earlier.train.micro_batch_tokens == config.train.micro_batch_tokens
+            and earlier.loss.kind == config.loss.kind
+        )
         if is_alike and (earlier.schedule.open_trunks, config.schedule.open_trunks) == (0, None):
             config = replace(config, schedule=replace(config.schedule, open_trunks=0))
         earlier_dataset = None if origin.weights_only else earlier.data.dataset

@@ -42,7 +42,9 @@ def compose(
     lookups = has_examples, adapter_keys
     if not earlier:
         return compose_over(presets.values({}), command_line, presets, None, *lookups)
-    before = stored.load(earlier / "resolved.yaml" if earlier.is_dir() else earlier)
+    file = earlier / "resolved.yaml" if earlier.is_dir() else earlier
+    # A run from before trunks did not choose to have none. Only its resume goes on without them.
+    before = stored.load(file, lacking={"schedule.open_trunks": None})
     values = earlier_values(before, command_line, presets)
     config = compose_over(values, deepcopy(command_line), presets, earlier, *lookups)
     # What a run keeps is not for another run to lower.

@@ -54,7 +54,10 @@ class _BoundedLoader(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
 
-def loads(text: str | bytes, source: object = "The stored config") -> Config:
+def loads(
+    text: str | bytes, source: object = "The stored config", lacking: Values | None = None
+) -> Config:
+    """`lacking` gives values to keys that are newer than the text."""
     try:
         tree = yaml.load(text, _BoundedLoader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -67,7 +70,7 @@ def loads(text: str | bytes, source: object = "The stored config") -> Config:
             f"{source} has format {number}, and this version reads up to {FORMAT}. "
             "Upgrade Stagewise."
         )
-    return build(with_new_keys(flatten(tree)))
+    return build(with_new_keys((lacking or {}) | flatten(tree)))
 
 
 def with_new_keys(values: Values) -> Values:
@@ -79,7 +82,7 @@ def with_new_keys(values: Values) -> Values:
     return added | values
 
 
-def load(path: Path | str) -> Config:
+def load(path: Path | str, lacking: Values | None = None) -> Config:
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -90,4 +93,4 @@ def load(path: Path | str) -> Config:
             f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a config. "
             "Name a run folder, or its resolved.yaml."
         )
-    return loads(data, path)
+    return loads(data, path, lacking)

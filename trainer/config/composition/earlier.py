@@ -41,9 +41,10 @@ def earlier_values(config: Config, command_line: Choices, presets: Presets) -> V
 
 
 def for_another_loss(values: Values, before: Values, given: Values, presets: Presets) -> Values:
-    """Drop the earlier run's values of the keys for which either loss has defaults of its own."""
+    """Drop the earlier run's trunks, and its values where either loss has defaults of its own."""
     own_floor = {"optim.min_lr": given.get("optim.min_lr")}
     outdated = {*loss_suggestions(before), *loss_suggestions(values | own_floor)}
+    outdated.add("schedule.open_trunks")
     if "optim.lr" in outdated:  # the floor was chosen for that rate
         outdated.add("optim.min_lr")
     kept = {key: value for key, value in values.items() if key in given or key not in outdated}
