@@ -138,6 +138,20 @@ def test_new_data_is_read_from_its_start_with_the_step_and_the_tokens_kept(run):
     assert column("train/loss")[2:] == pytest.approx(column("train/loss", "anew"), abs=1e-6)
 
 
+@pytest.mark.parametrize("change", ["", "data.path=second.npy checkpoint.new_data=true"])
+def test_a_run_that_goes_on_without_held_out_data_shows_no_earlier_loss_as_its_own(run, change):
+    write_sequences("first.npy", 40)
+    write_sequences("second.npy", 40, seed=1)
+    first = "data.path=first.npy data.eval_path=second.npy train.steps=2 train.eval_at_start=true"
+    assert ", held out " in run(first).said
+    assert ", held out " not in run(f"data.path=first.npy train.steps=4 {change}").said
+    assert not [name for name in summary() if name.startswith("eval/")]
+    assert list(read_run(Path("run")).history.curves["eval/loss"].steps) == [2]
+    assert main(["export", "run", "model"]) == 0
+    # The card gives each figure's step, and names only the data that the run last read.
+    assert ("eval/loss" in Path("model/README.md").read_text()) == (not change)
+
+
 def test_the_way_out_works_when_new_data_was_never_saved_and_the_report_dates_the_data(run):
     write_sequences("first.npy", 40)
     write_sequences("second.npy", 40, seed=1)

@@ -112,16 +112,18 @@ def _settings(config: Config) -> list[list[str]]:
 
 
 def _held_out(stored: Checkpoint) -> str:
-    """The last evaluation up to the checkpoint's step, if the checkpoint still lies in its run."""
+    """The last evaluation on the checkpoint's data up to its step, if it still lies in its run."""
     root = stored.folder.resolve().parent
     try:
         curves = read_run(root.parent).history.curves if root.name == "checkpoints" else {}
     except InputError:  # a damaged summary must not cost the export
         curves = {}
+    position = stored.manifest.position
+    steps = range(position.data_from_step, position.step + 1)
     rows = []
     for name, curve in curves.items():
         points = zip(curve.steps, curve.values, strict=True)
-        earlier = [point for point in points if point[0] <= stored.manifest.position.step]
+        earlier = [point for point in points if point[0] in steps]
         if name.startswith("eval/") and earlier:
             step, value = earlier[-1]
             rows.append([_code(name), f"{value:.5g}", f"{step:,}"])

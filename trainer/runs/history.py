@@ -98,8 +98,11 @@ def parse_head(line: bytes) -> Row | None:
     return (parse_row(head + b"}") if whole else None) or parse_row(line)
 
 
-def read_history(folder: Path, starts: list[int]) -> History:
-    """`starts` are the steps at which the run began and resumed, each perhaps on another plan."""
+def read_history(folder: Path, starts: list[int], held_out_from: int = 1) -> History:
+    """`starts` are the steps at which the run began and resumed, each perhaps on another plan.
+
+    The summary leaves out the evaluations before the step `held_out_from`.
+    """
     if not (folder / METRICS).exists():
         return History({}, {}, 0)
     curves: dict[str, Curve] = defaultdict(Curve)
@@ -123,8 +126,11 @@ def read_history(folder: Path, starts: list[int]) -> History:
             replanned = any(row[k] != latest[k] for k in NEW_PLAN if k in row and k in latest)
             if not _is_skipped(row):
                 trained_tokens += row.get("train/trained_tokens") or 0
-            latest.update(row)
             step = row["step"]
+            if "eval/loss" in row:  # a held-out set may be gone since a resume
+                latest = {k: v for k, v in latest.items() if not _is_of_an_evaluation(k)}
+            is_current = step >= held_out_from
+            latest |= row if is_current else {k: row[k] for k in row if not k.startswith("eval/")}
             last_line = line
             _extend(curves, row, stages=False)
             if step in starts or replanned:  # a median over two plans would mean nothing
@@ -149,15 +155,11 @@ def read_history(folder: Path, starts: list[int]) -> History:
         name: latest[name] if _is_latest(name) else _typical(name, curve, since)
         for name, curve in curves.items()
         # A stage may be gone since a resume.
-        if name in latest or (curve.steps and curve.steps[-1] >= start)
+        if name in latest
+        or (name.startswith("stage/") and curve.steps and curve.steps[-1] >= start)
     }
     if "train/trained_tokens" in curves:  # versions up to 0.2.0 did not count them
         summary["trained_tokens"] = trained_tokens
-    for name in held_out_sets(summary):  # a set may be gone since a resume
-        own, overall = (curves[key].steps[-1:] for key in (f"eval/{name}/loss", "eval/loss"))
-        if own and own < overall and summary[f"eval/{name}/loss"] is not None:
-            for metric in ("loss", *_COVERAGE, *loss_metrics(summary, f"eval/{name}/")):
-                summary.pop(f"eval/{name}/{metric}", None)
     return History(dict(curves), summary, last_step, tuple(damaged))
 
 
@@ -199,6 +201,11 @@ def _leave_out_loss(row: Row, latest: Row) -> None:
 def _is_skipped(row: Row) -> bool:
     """A step whose loss or gradient was not finite has trained on nothing."""
     return None in (row.get("train/loss", 0), row.get("train/grad_norm", 0))
+
+
+def _is_of_an_evaluation(name: str) -> bool:
+    """Whether each evaluation measures it anew, unlike the values from before step 1."""
+    return name.startswith("eval/") and not name.rpartition("/")[2].startswith(_AT_START)
 
 
 def _is_latest(name: str) -> bool:

@@ -43,12 +43,20 @@ def read_state(folder: Path) -> Json:
 def read_run(folder: Path, **changes: str | None) -> Run:
     blank = {"name": folder.resolve().name, "status": "running", "cause": None, "emulated": False}
     state = {"starts": [1], "findings": [], "measured": {}, **read_state(folder), **changes}
-    history = read_history(folder, state["starts"])
+    history = read_history(folder, state["starts"], _held_out_from(state))
     results = {"steps": history.last_step, **history.summary}
     if not history.last_step:  # a folder is often passed on without its long metrics.jsonl
         results |= read_json(folder / SUMMARY) or {}
     summary = {"format": FORMAT, **blank, **results, **state}
     return Run(folder, summary, read_json(folder / PLAN), history)
+
+
+def _held_out_from(state: Json) -> int:
+    """The first step whose evaluation still speaks of the run's present data."""
+    sources = state.get("data")
+    if sources and not any(source["held_out"] for source in sources):
+        return max(state["starts"], default=1)
+    return state.get("data_from_step", 1)
 
 
 def read_summary(folder: Path) -> Json | None:
