@@ -17,7 +17,7 @@ from trainer.launch.supervisor import Peer, RankSlot, Supervisor
 from trainer.launch.wire import LOOPBACK, reserved_port
 from trainer.runs import rundir
 from trainer.runs.files import CONFIG, write_text
-from trainer.runs.run import read_summary
+from trainer.runs.run import ended_diverged
 
 
 def run_job(
@@ -79,15 +79,6 @@ def with_restarts(
         causes.tell(f"Restart {count} of {restarts} (launcher.max_restarts).")
         ending = attempt()
     return ending
-
-
-def ended_diverged(folder: Path) -> bool:
-    """Whether the run took all its steps and diverged, as it would on another try."""
-    try:
-        summary = read_summary(folder) or {}
-    except InputError:  # a host's crash can empty the summary
-        return False
-    return bool(summary.get("diverged")) and summary.get("steps") == summary.get("planned_steps")
 
 
 def resuming(config: Config) -> Config:

@@ -65,8 +65,18 @@ def read_summary(folder: Path) -> Json | None:
 
 
 def has_completed(folder: Path) -> bool:
-    try:
-        summary = read_summary(folder) or {}
-    except InputError:  # a host's crash can empty the summary
-        return False
+    summary = _readable_summary(folder)
     return summary.get("status") == "completed" and not summary.get("diverged")
+
+
+def ended_diverged(folder: Path) -> bool:
+    """Whether the run took all its steps and diverged, as it would on another try."""
+    summary = _readable_summary(folder)
+    return bool(summary.get("diverged")) and summary.get("steps") == summary.get("planned_steps")
+
+
+def _readable_summary(folder: Path) -> Json:
+    try:
+        return read_summary(folder) or {}
+    except InputError:  # a host's crash can empty the summary
+        return {}

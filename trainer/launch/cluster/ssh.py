@@ -17,9 +17,10 @@ from trainer.launch.cluster.connection import CONNECT_S, Connections
 from trainer.launch.cluster.elastic import RETRY_S, ElasticStarts
 from trainer.launch.cluster.hosted import HostedJob
 from trainer.launch.cluster.hosts import deepspeed_env, read_hostfile
-from trainer.launch.job import ended_diverged, resuming, with_restarts
+from trainer.launch.job import resuming, with_restarts
 from trainer.launch.rank import set_up_timeout_s
 from trainer.launch.signals import Stop
+from trainer.runs.run import ended_diverged
 
 _PASSED_PREFIXES = (
     *("STAGEWISE_", "WANDB_", "HF_", "HUGGING", "TRANSFORMERS_", "TOKENIZERS_"),

@@ -22,7 +22,7 @@ from trainer.config.sweeping import Grid, Record
 from trainer.console.redaction import redacted
 from trainer.errors import InputError, RunError, StagewiseError
 from trainer.launch.cluster import hosts, slurm
-from trainer.launch.job import ended_diverged, resuming
+from trainer.launch.job import resuming
 from trainer.launch.start import start
 from trainer.launch.sweeps.input_files import InputFiles
 from trainer.report.objective import HELD_OUT_ACCURACY, SPEED, default_objective
@@ -30,7 +30,7 @@ from trainer.report.ranking import Cell, has_diverged
 from trainer.report.sweep import write_sweep
 from trainer.runs.files import CONFIG
 from trainer.runs.ownership import protect_users_files
-from trainer.runs.run import has_completed, read_run, read_state, read_summary
+from trainer.runs.run import ended_diverged, has_completed, read_run, read_state, read_summary
 from trainer.training.preflight import launchable, locate, run_folder
 
 _LONGEST_NAME = 100
