@@ -179,6 +179,11 @@ class Graph:
                 stages = placement[producer.chunk], placement[consumer.chunk]
                 yield number, boundary, Transfer(producer, consumer, *stages)
 
+    @cached_property
+    def sends(self) -> dict[int, Transfer]:
+        """The transfers, by their producers' numbers."""
+        return {number: transfer for number, _, transfer in self.transfers()}
+
     def _table(self, costs: Sequence[ChunkCost]) -> list[float]:
         if len(costs) != len(self.schedule.placement):
             raise ValueError(f"{len(costs)} costs for {len(self.schedule.placement)} chunks")

@@ -31,7 +31,14 @@ def programs(
     """Each stage's actions, with a send right after its producer and a receive before the action
     during which its send is due."""
     costs = costs or [ChunkCost(1.0, 1.0, 1.0)] * len(schedule.placement)
-    graph = Graph(schedule)
+    return programs_of(Graph(schedule), costs, transfer_s)
+
+
+def programs_of(
+    graph: Graph, costs: Sequence[ChunkCost], transfer_s: float | Sequence[float]
+) -> tuple[Program, ...]:
+    """The same for a caller that tries many costs on one schedule."""
+    schedule = graph.schedule
     positive = [ChunkCost(*(max(time, _LEAST_S) for time in cost)) for cost in costs]
     if slow_links(transfer_s):
         ends, arrivals = graph.times_s(positive, transfer_s)
@@ -39,7 +46,7 @@ def programs(
     else:
         ends = graph.ends_s(positive, transfer_s)
         in_flight = [SENDS_IN_FLIGHT] * schedule.stages
-    sends = {number: transfer for number, _, transfer in graph.transfers()}
+    sends = graph.sends
     steps: list[list[Action | Send | Receive]] = [[] for _ in schedule.actions]
     # The sort is stable, so ties stay in the order of their dependencies.
     for number in sorted(range(1, len(ends)), key=ends.__getitem__):
@@ -58,7 +65,7 @@ def programs(
 def _sends_in_flight(graph: Graph, ends: list[float], arrivals: dict[int, float]) -> list[int]:
     """For each stage, the most sends that it issues before one has arrived, and one to spare."""
     numbers: list[list[int]] = [[] for _ in graph.schedule.actions]
-    for number, _, transfer in graph.transfers():
+    for number, transfer in graph.sends.items():
         numbers[transfer.source].append(number)
     limits = []
     for own in map(sorted, numbers):

@@ -78,6 +78,11 @@ class LiveActivations:
         for table in ("_table", "_frontier"):
             self.__dict__.pop(table, None)
 
+    @property
+    def moments(self) -> frozenset[tuple[int, int]]:
+        """All that the walks have added. Copies with equal moments give equal answers."""
+        return frozenset(self._buffers.items())
+
     @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray]:
         packed = b"".join(row.to_bytes(4 * self._columns, "little") for row in self._buffers)

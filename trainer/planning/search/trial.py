@@ -1,6 +1,6 @@
 """Works out the time and memory of any cuts under one schedule and workload."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -125,6 +125,9 @@ class Trial:
             for stage in range(schedule.stages)
         ]
         self._loads: dict[tuple[int, ...], StageLoad] = {}
+        # Other costs mostly leave a stage's buffers as they are. So all copies share these two.
+        self._alike: dict[Hashable, LiveActivations] = {}
+        self._fastest: dict[Hashable, tuple[StashCost, ...]] = {}
         self.programs: tuple[Program, ...] | None = None
         # Every batch size of a ramp must fit, and fewer microbatches can stash more: interleaving
         # 7 on 4 stages holds all 7, where 8 pass in two groups of 4.
@@ -135,13 +138,18 @@ class Trial:
 
     def with_programs(self, costs: Sequence[ChunkCost]) -> "Trial":
         """Return a copy that has the programs for these costs, and counts their buffers too."""
+        programs = transfers.programs_of(self.graph, costs, self.transfer_s)
         trial = copy(self)
         trial.live = [live.copy() for live in self.live]
         trial._loads = {}
-        trial.programs = transfers.programs(self.schedule, costs, self.transfer_s)
-        trial._walk(trial.programs)
+        trial.programs = programs
+        trial._walk(programs)
         for schedule in self._others:
             trial._walk(transfers.programs(schedule, costs, self.transfer_s))
+        trial.live = [
+            self._alike.setdefault((stage, live.moments), live)
+            for stage, live in enumerate(trial.live)
+        ]
         return trial
 
     def _walk(self, programs: Sequence[Program]) -> None:
@@ -171,10 +179,10 @@ class Trial:
     def load(self, stage: int, *spans: Span) -> StageLoad:
         key = (stage, *(self.workload.span_key(*span) for span in spans))
         if key not in self._loads:
-            self._loads[key] = self._load(stage, spans)
+            self._loads[key] = self._load(stage, spans, key)
         return self._loads[key]
 
-    def _load(self, stage: int, spans: tuple[Span, ...]) -> StageLoad:
+    def _load(self, stage: int, spans: tuple[Span, ...], key: Hashable) -> StageLoad:
         work = self.workload
         live = self.live[stage]
         held = work.state.held(spans)
@@ -190,7 +198,9 @@ class Trial:
             stashes = all_in("full")
             if live.peak(stashes) < _HOPELESS * room:
                 choices = [work.stashes.choices(*span, work.modes) for span in spans]
-                stashes = live.fastest(choices, room)
+                if (live, key) not in self._fastest:
+                    self._fastest[live, key] = live.fastest(choices, room)
+                stashes = self._fastest[live, key]
                 work.mixed += sum(map(len, choices))
             peak = live.peak(stashes)
         slow = work.slowness[stage]
