@@ -155,6 +155,8 @@ def skeleton(settings: Json, attention: str, dtype: torch.dtype = torch.float32)
         for name, buffer in module._buffers.items():
             if buffer is not None:
                 module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype)
+        if type(module) is nn.Linear and not module._buffers:  # most modules, with nothing to fill
+            vars(module)["_is_hf_initialized"] = True
     for param in model.parameters():
         vars(param)["_is_hf_initialized"] = True
     with torch.random.fork_rng(devices=[]):

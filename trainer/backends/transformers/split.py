@@ -105,9 +105,10 @@ class Split:
         self._hides_padding = follows_length(self.module) and not model.packs
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         self.stand_ins = []  # kept, so that their ids stay theirs
+        modules = dict(self.module.named_modules(remove_duplicate=False))
         for path, name, tensor in list(stored_tensors(self.module)):
             owner, _, leaf = path.rpartition(".")
-            module = self.module.get_submodule(owner)
+            module = modules[owner]
             slots = module._parameters if leaf in module._parameters else module._buffers
             zero = torch.zeros((), dtype=tensor.dtype, device=self._device)
             slots[leaf] = zero.expand(tensor.shape)

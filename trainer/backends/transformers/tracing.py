@@ -99,10 +99,11 @@ def _whole_sequence(unit: LibraryUnit, packed: bool) -> Trace:
         return whole._replace(held=whole.held._replace(workspace=one.held.workspace))
     if seq_len <= 2 * _SHORT or unit.block.kind == "embedding":
         return at(seq_len)
-    short, long = (at(n, backward=False).work[0].calls for n in (_SHORT, 2 * _SHORT))
-    if long < short + _LOOP_CALLS:
+    looping_calls = at(_SHORT, fewest_calls=math.inf).work[0].calls + _LOOP_CALLS
+    longer = at(2 * _SHORT, fewest_calls=looping_calls)
+    if longer.work[0].calls < looping_calls:
         return at(seq_len)
-    return _scaled(at(2 * _SHORT), seq_len / (2 * _SHORT))
+    return _scaled(longer, seq_len / (2 * _SHORT))
 
 
 def _scaled(found: Trace, factor: float) -> Trace:
@@ -140,7 +141,8 @@ def _estimate(spec: UnitSpec, value_bytes: int, seq_len: int, per_token: int) ->
     return Trace(tuple(work), Footprint(2 * ends, ends, ends), (), routed)
 
 
-def _trace(unit: LibraryUnit, packed: bool, length: int, backward: bool = True) -> Trace:
+def _trace(unit: LibraryUnit, packed: bool, length: int, fewest_calls: float = 0) -> Trace:
+    """The backward is left out after a forward of fewer than `fewest_calls` operations."""
     context = unit.context
     block = unit.block
     positions = np.arange(length)[None] % max(1, length - packed)  # the costliest sequence
@@ -162,7 +164,7 @@ def _trace(unit: LibraryUnit, packed: bool, length: int, backward: bool = True) 
         stash = meter.held
         stashed_scores = meter.scores
         meter.phase = "I"
-        if roots and backward:
+        if roots and meter.work["F"]["calls"] >= fewest_calls:
             torch.autograd.backward(roots, [torch.empty(shape, dtype=unit.hidden_dtype)])
     pending = 0 if block.kind == "head" else sum(meter.pending.values())
     unreached = (n for n, p in trained.items() if _key(accumulator(p)) not in meter.written)

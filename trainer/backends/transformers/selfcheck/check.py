@@ -40,6 +40,7 @@ from trainer.nn.unit import lone_context
 from trainer.verify.transformers_oracle import WholeModel
 
 _LENGTH = 24
+_WIDTH = 64
 _MOST_VALUES = 100_000_000  # in the layers and tables of a shrunken copy
 
 
@@ -71,9 +72,9 @@ def self_check(model: Any, seq_len: int, longest: int | None, unfused: bool) -> 
     length = min(_LENGTH, seq_len)
     failures = []
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        for_trees = shrunken_for_trees(model, longest, LONGEST)
+        for_trees = shrunken_for_trees(model, longest, LONGEST, _WIDTH)
         for settings, tree_settings in zip(
-            shrunken(model, seq_len, length), for_trees, strict=True
+            shrunken(model, seq_len, length, _WIDTH), for_trees, strict=True
         ):
             try:
                 trial = _Trial(settings, length, kinds)

@@ -41,12 +41,17 @@ def _numbers(settings: Json, change: Callable[[str, int], int]) -> Json:
     return mapped(settings, each)
 
 
-def shrunken(model: Any, seq_len: int, length: int) -> Iterator[Json]:
-    """Candidates, the smallest first. Their windows lie within a test of `length` tokens."""
-    return _candidates(model, partial(_visible, seq_len, length))
+def shrunken(model: Any, seq_len: int, length: int, width: float = math.inf) -> Iterator[Json]:
+    """Candidates, the smallest first. Their windows lie within a test of `length` tokens.
+
+    Where the heads do not determine the hidden size, that of the first is at most `width`.
+    """
+    return _candidates(model, partial(_visible, seq_len, length), width)
 
 
-def shrunken_for_trees(model: Any, longest: int | None, length: int) -> Iterator[Json]:
+def shrunken_for_trees(
+    model: Any, longest: int | None, length: int, width: float
+) -> Iterator[Json]:
     """The same candidates for a tree, whose documents have up to `length` positions in the test.
 
     A microbatch may pass any limit, and a document those below `longest`. So a context that no
@@ -61,7 +66,7 @@ def shrunken_for_trees(model: Any, longest: int | None, length: int) -> Iterator
         is_passed = has_rope and value < (longest or math.inf)
         return length // 3 if is_passed else length
 
-    return _candidates(model, limit)
+    return _candidates(model, limit, width)
 
 
 def _visible(reach: float, length: int, key: str, value: Any) -> Any:
@@ -74,18 +79,38 @@ def _visible(reach: float, length: int, key: str, value: Any) -> Any:
     return min(value, max(2, length // 3)) if reached and "layers" not in key else value
 
 
-def _candidates(model: Any, limit: Callable[[str, Any], Any]) -> Iterator[Json]:
+def _candidates(model: Any, limit: Callable[[str, Any], Any], width: float) -> Iterator[Json]:
     settings = full_settings(model)
     text = model.config.get_text_config(decoder=True)
     inner = next((key for key, value in vars(model.config).items() if value is text), None)
     own = settings[inner] if inner else settings
     kinds = layer_kinds(model, sizes=False)
     fewest = max(3, *(kinds.index(kind) + 1 for kind in kinds))
+    forms = [(settings, form) for form in (_narrow(_thin(own)), _thin(own), own)]
+    narrowest = forms[0][1]
+    if _has_free_width(own) and narrowest["hidden_size"] > width:
+        forms.insert(0, (_with_short_tower(settings), narrowest | {"hidden_size": width}))
     for layers in dict.fromkeys((min(fewest, len(kinds)), len(kinds))):
-        for narrow in (_narrow(_thin(own)), _thin(own), own):
+        for around, narrow in forms:
             small = mapped(_shallow(narrow, len(kinds), layers), limit)
-            whole = settings | {inner: small} if inner else small
+            whole = around | {inner: small} if inner else small
             yield whole if narrow is own else _with_tokens_in_range(whole)
+
+
+def _has_free_width(settings: Json) -> bool:
+    """Whether the published sizes show that the hidden size need not be that of all heads."""
+    keys = "hidden_size", "num_attention_heads", "head_dim"
+    if any(type(settings.get(key)) is not int for key in keys):
+        return False
+    return bool(settings["hidden_size"] != settings["num_attention_heads"] * settings["head_dim"])
+
+
+def _with_short_tower(settings: Json) -> Json:
+    """Text never enters a vision tower, but every copy of the model builds it."""
+    if not isinstance(tower := settings.get("vision_config"), dict):
+        return settings
+    depths = tower.keys() & {"depth", "num_hidden_layers"}
+    return settings | {"vision_config": tower | dict.fromkeys(depths, 1)}
 
 
 def _shallow(settings: Json, layers: int, kept: int) -> Json:
