@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tests.checkpoint.references import load
 from tests.checkpoint.test_background import real_run
 from tests.checkpoint.test_resume import RUN
+from trainer.checkpoint.compatibility import check_resumed_data
 from trainer.checkpoint.manifest import open_checkpoint
-from trainer.checkpoint.resume import check_resumed_data
 from trainer.errors import InputError
 from trainer.export.command import export
 from trainer.training.describe import describe

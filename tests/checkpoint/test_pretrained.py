@@ -18,7 +18,8 @@ from tests.checkpoint import references
 from tests.checkpoint.references import FAMILIES, load, save_tiny, tensors_in, token_file
 from tests.checkpoint.stand_in import config_for, job
 from trainer.backends.native.weights import PretrainedWeights
-from trainer.checkpoint.resume import check_resume, pin_revision
+from trainer.checkpoint.compatibility import check_resume
+from trainer.checkpoint.resume import pin_revision
 from trainer.config.schema import Config, DataConfig, ModelConfig
 from trainer.errors import InputError
 from trainer.export.command import export

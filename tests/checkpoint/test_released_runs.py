@@ -16,8 +16,8 @@ from tests.checkpoint.references import load
 from tests.checkpoint.released import FIXTURES, copy_release
 from tests.transformers_backend.tiny import summed_loss
 from trainer.checkpoint.changes import change_notice, stored_config
+from trainer.checkpoint.compatibility import check_same_data
 from trainer.checkpoint.folder import offered
-from trainer.checkpoint.resume import check_same_data
 from trainer.cli import main
 from trainer.config import stored
 from trainer.config.compose import compose

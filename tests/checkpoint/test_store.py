@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 
 from tests.checkpoint.stand_in import MODEL, changed, config_for, job, truth
 from trainer.checkpoint import collective_io
+from trainer.checkpoint.compatibility import check_resume
 from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.loading import open_weights
 from trainer.checkpoint.manifest import Damaged, Position, open_checkpoint, verify_files
-from trainer.checkpoint.resume import check_resume
 from trainer.checkpoint.tensors import tensor_key
 from trainer.config.mesh import Mesh
 from trainer.errors import InputError

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from trainer.checkpoint.compatibility import stored_lora
 from trainer.checkpoint.manifest import Manifest
-from trainer.checkpoint.resume import stored_lora
 from trainer.config.schema import Config, LoraConfig
 from trainer.errors import InputError
 from trainer.models.blocks.residual import is_adapter

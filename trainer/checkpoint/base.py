@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from trainer.backends.backend import backend_of
+from trainer.checkpoint.compatibility import stored_lora
 from trainer.checkpoint.manifest import Base, Checkpoint, Manifest
-from trainer.checkpoint.resume import stored_lora
 from trainer.checkpoint.tensors import read_shard
 from trainer.config.schema import Config, ModelConfig
 from trainer.errors import InputError

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainer.backends.backend import backend_of
 from trainer.checkpoint import base as frozen
-from trainer.checkpoint import folder, resume
+from trainer.checkpoint import compatibility, folder
 from trainer.checkpoint.collective_io import on_first, open_verified
 from trainer.checkpoint.holding import Holds
 from trainer.checkpoint.kept_base import located_base
@@ -111,8 +111,10 @@ class CheckpointLoader:
                 self._sums[param.name, shard] = frozen.shard_sum(values, shard)
             return values
 
-        if start and resume.stored_lora(start.manifest).rank and not self._config.lora.rank:
-            rounded = backend_of(self._model).quantized_names(resume.stored_lora(start.manifest))
+        if start and compatibility.stored_lora(start.manifest).rank and not self._config.lora.rank:
+            rounded = backend_of(self._model).quantized_names(
+                compatibility.stored_lora(start.manifest)
+            )
             as_trained = with_rounding(choose, rounded & self.base.sums.keys())
             return frozen.merged_weights(start, self._model, as_trained)
         return choose
@@ -153,7 +155,7 @@ def open_weights(
     The notices name the checkpoints that were passed over.
     """
     stored, notices = _last_sound(world, path, holds, _CHOICES)
-    resume.check_same_model(config, model, stored)
+    compatibility.check_same_model(config, model, stored)
     return CheckpointLoader(config, model, world, stored, resumes=False, holds=holds), notices
 
 

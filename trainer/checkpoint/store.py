@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer import __version__
 from trainer.backends.backend import backend_of
-from trainer.checkpoint import folder, resume
+from trainer.checkpoint import compatibility, folder, resume
 from trainer.checkpoint.biases import bias_fragments, moved_biases
 from trainer.checkpoint.changes import change_notice
 from trainer.checkpoint.collective_io import on_first, open_verified, say_once
@@ -94,13 +94,13 @@ class Checkpoints:
         manifest = stored.manifest
         notices = list(origin.notices)
         if origin.weights_only:
-            notes = resume.check_init(self._config, self._model, stored)
+            notes = compatibility.check_init(self._config, self._model, stored)
             news = "\n".join([f"Starting from the weights of {stored.folder}.", *notes])
         else:
-            resume.check_same_run(self._config, self._model, stored)
+            compatibility.check_same_run(self._config, self._model, stored)
             position = manifest.position
             if manifest.data != self._data:
-                check = partial(resume.check_same_data, self._config, self._model, stored)
+                check = partial(compatibility.check_same_data, self._config, self._model, stored)
                 data_notices, is_new = on_first(self._world, check)
                 notices += data_notices
                 if is_new:
@@ -205,7 +205,7 @@ class Checkpoints:
             config=self._config_json,
             plan=plan,
             data=self._data,
-            architecture=resume.architecture_json(self._model),
+            architecture=compatibility.architecture_json(self._model),
             shapes={name: list(param.shape) for name, param in params.items()},
             base=replace(base, sums=sums) if len(pieces) < len(params) else None,
             source=self.source,

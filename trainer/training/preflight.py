@@ -9,13 +9,9 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from trainer.checkpoint.compatibility import check_resume, check_resumed_data, check_same_model
 from trainer.checkpoint.folder import offered
-from trainer.checkpoint.resume import (
-    check_resume,
-    check_resumed_data,
-    check_same_model,
-    pin_revision,
-)
+from trainer.checkpoint.resume import pin_revision
 from trainer.checkpoint.retention import with_retention
 from trainer.config.batch import with_default_batch
 from trainer.config.keys import show

@@ -7,9 +7,10 @@ from trainer.backends.choice import chosen_backend
 from trainer.checkpoint.adapters import described_as_stored
 from trainer.checkpoint.architecture import read_architecture
 from trainer.checkpoint.changes import stored_config
+from trainer.checkpoint.compatibility import stored_lora
 from trainer.checkpoint.folder import first_sound
 from trainer.checkpoint.manifest import Manifest
-from trainer.checkpoint.resume import find_origin, stored_lora
+from trainer.checkpoint.resume import find_origin
 from trainer.config.composition.suggestions import PRETRAINING
 from trainer.config.schema import Config
 from trainer.errors import InputError

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from trainer import console
+from trainer.checkpoint.compatibility import stored_lora
 from trainer.checkpoint.folder import first_sound
 from trainer.checkpoint.manifest import Checkpoint
-from trainer.checkpoint.resume import find_origin, stored_lora
+from trainer.checkpoint.resume import find_origin
 from trainer.config.keys import show
 from trainer.config.schema import Config, LoraConfig
 from trainer.data.prepare import open_data
