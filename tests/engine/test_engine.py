@@ -43,7 +43,7 @@ def _against_torch(world, overrides):
 
     from trainer.nn.batch import microbatches
     from trainer.nn.weights import random_weights
-    from trainer.verify.run import plain_model
+    from trainer.verify.models import plain_model
 
     session = cases.session(world, overrides)
     config, model, size = (
@@ -243,7 +243,7 @@ def _packed(world, overrides):
     from trainer.data.sequences import Sequences
     from trainer.nn.batch import Batch, microbatches
     from trainer.nn.weights import random_weights
-    from trainer.verify.run import plain_model
+    from trainer.verify.models import plain_model
 
     session = cases.session(world, overrides)
     model, layout = describe(session.config), session.layout
@@ -294,7 +294,7 @@ def _evaluated(world, overrides):
     from trainer.nn.batch import microbatches
     from trainer.nn.weights import random_weights
     from trainer.training.evaluation.held_out import losses
-    from trainer.verify.run import plain_model
+    from trainer.verify.models import plain_model
 
     session = cases.session(world, overrides)
     model = describe(session.config)

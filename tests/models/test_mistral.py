@@ -72,7 +72,7 @@ def test_packed_documents_on_pp2_tp2_equal_transformers(pool, tmp_path, family, 
     from tests.checkpoint.references import load, save_tiny
     from trainer.hub.names import hub_tensors
     from trainer.nn.batch import Batch
-    from trainer.verify.run import plain_model
+    from trainer.verify.models import plain_model
 
     source = save_tiny(family, tmp_path, pad_token_id=None, **settings)
     tokens, theirs = np.random.default_rng(0).integers(256, size=(2, 4, 16)), load(source)

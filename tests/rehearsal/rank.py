@@ -45,7 +45,7 @@ from trainer.parallel.stopwatch import Stopwatch  # noqa: E402
 from trainer.parallel.tensor import TensorParallel  # noqa: E402
 from trainer.parallel.world import World  # noqa: E402
 from trainer.training.generation.decoder import Decoder  # noqa: E402
-from trainer.verify.run import plain_model  # noqa: E402
+from trainer.verify.models import plain_model  # noqa: E402
 
 
 def _batches(config, count, size, documents, slices=()):

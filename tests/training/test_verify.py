@@ -12,6 +12,7 @@ import transformers
 from tests import cases
 from trainer.config.compose import compose
 from trainer.diagnosis.uneven import expert_load, expert_tokens
+from trainer.nn import matmul
 from trainer.training.preflight import preflight
 from trainer.training.session import Session, shared_plan
 from trainer.verify.run import compare
@@ -192,6 +193,36 @@ def test_a_large_vocabulary_with_one_likely_token_matches(pool, tmp_path, backen
     model.save_pretrained(tmp_path)
     run = f"model.pretrained={tmp_path} model.backend={backend} data.tokenizer=bytes"
     assert pool(1).run(_differing, f"{run} data.seq_len=16") == [set()]
+
+
+def _differing_on_onednn(world, overrides, wrong_by):
+    def product(*args):
+        return onednn(*args) * (1 + wrong_by)
+
+    onednn = matmul._onednn
+    with (
+        patch.object(matmul, "amd_generation", lambda: "Zen 5"),
+        patch.object(matmul, "_onednn", product),
+    ):
+        return _differing(world, overrides)
+
+
+def test_huge_activations_match_on_onednn_and_a_wrong_product_does_not(pool, tmp_path):
+    """After the first neuron's term, a running sum loses those of all the others."""
+    torch.manual_seed(0)
+    sizes = {"intermediate_size": 1024, "num_hidden_layers": 1, "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model("llama", **SIZES | sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    mlp = model.model.layers[0].mlp
+    with torch.no_grad():
+        mlp.gate_proj.weight[1:] = mlp.gate_proj.weight[0].mul_(10)
+        mlp.up_proj.weight[1:] = mlp.up_proj.weight[0].mul_(10)
+        mlp.down_proj.weight[:, 1:] = 2.9e-8 * mlp.down_proj.weight[:, :1].abs()
+        model.lm_head.weight.normal_()
+    model.save_pretrained(tmp_path)
+    run = f"model.pretrained={tmp_path} data.tokenizer=bytes data.seq_len=128"
+    assert pool(1).run(_differing_on_onednn, run, 0) == [set()]
+    assert pool(1).run(_differing_on_onednn, run, 1e-3) != [set()]
 
 
 def _squared_norm(world, values):

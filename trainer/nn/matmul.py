@@ -45,6 +45,11 @@ def bf16_uses_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def prefers_onednn() -> bool:
+    """Whether we send most of this processor's products in fp32 to oneDNN."""
+    return amd_generation() in _FEWEST_MULTIPLICATIONS
+
+
 def uses_onednn(x: Tensor, outputs: int, product: Product) -> bool:
     """Whether we send the map of `x` to so many outputs to oneDNN. That is only done in fp32."""
     real = type(x) is Tensor  # a trace on fake tensors must not depend on the host

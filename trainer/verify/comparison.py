@@ -1,7 +1,7 @@
 """How far the mesh's steps may lie from the plain process's. docs/verify.md gives the reasons."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainer.verify.oracle import Ranking
 
+_RUN = 2**17  # values that are compared at a time, so that their copies stay in the cache
 _FEW_VALUES = 32  # in fewer, two sound processes' rounding errors often differ twofold
-_MOST_SAMPLES = 8  # of a step's rounding error, beside the first
 _USUAL_BF16_ERROR = 0.02  # of a gradient. A model with less does not magnify rounding
 
 
@@ -38,7 +38,7 @@ class Versions(NamedTuple):
     ours: Step
     exact: Step  # in fp32
     rounded: Step | None  # in bf16, if the mesh is
-    nudged: Callable[[int], Step]  # in the mesh's precision, and rounded otherwise for each seed
+    samples: Iterator[Step]  # in the mesh's precision, each rounded otherwise and taken on demand
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,17 @@ class Check:
 
 
 def norm(*tensors: Tensor) -> float:
-    return math.hypot(*(tensor.double().norm().item() for tensor in tensors))
+    return math.hypot(*(run.double().norm().item() for each in tensors for run in _runs(each)))
+
+
+def _distance(found: Tensor, wanted: Tensor) -> float:
+    if found is wanted:
+        return 0.0
+    return math.hypot(*(norm(a - b) for a, b in zip(_runs(found), _runs(wanted), strict=True)))
+
+
+def _runs(tensor: Tensor) -> Sequence[Tensor]:
+    return tensor.flatten().split(_RUN)
 
 
 def checks(steps: Iterable[Versions]) -> list[Check]:
@@ -72,8 +82,9 @@ def checks(steps: Iterable[Versions]) -> list[Check]:
     errors = []
     for number, versions in enumerate(steps, 1):
         # Once a step differs the verdict stands, and more measurements would only take time.
-        samples = _MOST_SAMPLES if _all_match(found) else 0
-        for _, own in groupby(_measured_checks(number, versions, samples), lambda c: c.quantity):
+        if not _all_match(found):
+            versions = versions._replace(samples=iter(()))
+        for _, own in groupby(_measured_checks(number, versions), lambda c: c.quantity):
             found.append(max(own, key=lambda check: check.share))
         if versions.rounded:
             errors.append(versions.exact.terms - versions.rounded.terms)
@@ -86,20 +97,18 @@ def _all_match(found: list[Check]) -> bool:
     return all(check.matches for check in found if check.quantity != "loss")
 
 
-def _measured_checks(number: int, versions: Versions, samples: int) -> list[Check]:
-    """Before a tensor is said to differ, the model's rounding error is measured `samples` times.
+def _measured_checks(number: int, versions: Versions) -> list[Check]:
+    """Before a tensor is said to differ, the model's rounding error is measured on all samples.
 
     Where a few tokens make most of that error, as in linear attention, one measurement may be a
     tenth of the next. Even in fp32 it may then exceed the fixed tolerance.
     """
-    ours, exact, rounded, nudged = versions
+    ours, exact, rounded, samples = versions
     found = list(_step_checks(number, ours, exact, rounded))
     if rounded and _relative_error(rounded.gradients, exact.gradients) <= _USUAL_BF16_ERROR:
         return found
-    for seed in range(samples):
-        if _all_match(found):
-            break
-        pairs = zip(found, _step_checks(number, ours, exact, nudged(seed)), strict=True)
+    while not _all_match(found) and (sample := next(samples, None)):
+        pairs = zip(found, _step_checks(number, ours, exact, sample), strict=True)
         found = [max(pair, key=lambda check: check.tolerance) for pair in pairs]
     return found
 
@@ -117,15 +126,17 @@ def _step_checks(number: int, ours: Step, exact: Step, rounded: Step | None) -> 
     for quantity in ("gradients", "weights"):
         found = getattr(ours, quantity)
         wanted = getattr(exact, quantity)
-        whole = norm(*wanted.values())
+        sizes = {name: norm(tensor) for name, tensor in wanted.items()}
+        whole = math.hypot(*sizes.values())
         other = getattr(rounded, quantity) if rounded else wanted
-        typical = _relative_error(other, wanted)
+        errors = {name: _distance(other[name], tensor) for name, tensor in wanted.items()}
+        typical = math.hypot(*errors.values()) / whole if any(errors.values()) else 0.0
         for name, tensor in wanted.items():
-            size = norm(tensor)
+            size = sizes[name]
             usual = typical * (size if tensor.numel() >= _FEW_VALUES else whole)
             ratio = allowed_ratio(min(exact.tokens, max(tensor.numel(), _FEW_VALUES)))
-            room = 1e-5 * size + 1e-7 * whole + ratio * max(norm(other[name] - tensor), usual)
-            yield Check(number, quantity, name, norm(found[name] - tensor), room)
+            room = 1e-5 * size + 1e-7 * whole + ratio * max(errors[name], usual)
+            yield Check(number, quantity, name, _distance(found[name], tensor), room)
     for name, bias in exact.biases.items():
         yield Check(number, "biases", name, norm(ours.biases[name] - bias), 2e-7 * norm(bias))
     for router in sorted({name for name, _ in exact.rankings}):
@@ -166,5 +177,5 @@ def _loss_scatter(errors: Tensor) -> float:
 
 
 def _relative_error(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> float:
-    error = math.hypot(*(norm(found[name] - tensor) for name, tensor in wanted.items()))
+    error = math.hypot(*(_distance(found[name], tensor) for name, tensor in wanted.items()))
     return error / norm(*wanted.values()) if error else 0.0
