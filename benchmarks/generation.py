@@ -39,12 +39,12 @@ def _contest(world: World) -> list[str]:
 
     from trainer.backends.backend import backend_of
     from trainer.engine.engine import Engine
+    from trainer.training.generation.command import generation_layout
     from trainer.training.generation.decoder import Decoder, Request
-    from trainer.training.session import shared_plan
 
     job = f"model.pretrained={MODEL} mesh.pp={world.size} train.precision=fp32 partition=analytic"
     config, model = preflight(compose(job.split()), world.size)
-    layout = shared_plan(config, model.frozen(), world, profiles=False).layout
+    layout = generation_layout(config, model, world)
 
     def weights(fresh: Any) -> Any:
         return backend_of(model).first_weights(config.model, fresh)

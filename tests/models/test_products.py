@@ -53,6 +53,20 @@ def test_small_thin_and_bf16_products_stay_with_the_default():
         assert chosen == [True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("generation", "rows", "width", "calls"),
+    [("Zen 5", 4, 512, 1), ("Zen 5", 0, 512, 0), ("Zen 5", 4, 256, 0), ("Zen 4", 4, 512, 0)],
+)
+def test_few_rows_read_a_large_matrix_through_onednn_on_zen_5(generation, rows, width, calls):
+    x = torch.ones(rows, width)
+    with (
+        patch.object(matmul, "amd_generation", lambda: generation),
+        patch.object(matmul, "_onednn", wraps=matmul._onednn) as onednn,
+    ):
+        assert torch.equal(matmul.forward_product(x, torch.ones(width, width)), x * width)
+    assert onednn.call_count == calls
+
+
 @pytest.mark.parametrize("onednn", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_experts_rows_are_padded_to_few_shapes_for_onednn_alone(dtype, onednn, monkeypatch):

@@ -23,7 +23,8 @@ _FEWEST_MULTIPLICATIONS: dict[str, dict[Product, float]] = {
     "Zen 4": {"F": 2**24, "I": 2**24, "W": math.inf},
     "Zen 5": {"F": 2**21, "I": 2**21, "W": 2**22},
 }
-_THINNEST = 32  # a thinner product waits for memory, on either back end
+_THINNEST = 32  # a thinner product waits for memory
+_STREAMED = 2**18  # values. On Zen 5, oneDNN reads so large a matrix faster than MKL
 _WIDE = 4096  # outputs
 _BLOCK_VALUES = 2**18  # that a weight gradient copies at a time, which keeps them in the cache
 
@@ -50,12 +51,14 @@ def prefers_onednn() -> bool:
     return amd_generation() in _FEWEST_MULTIPLICATIONS
 
 
+def _generation_for(x: Tensor) -> str | None:
+    real = type(x) is Tensor  # a trace on fake tensors must not depend on the host
+    return amd_generation() if real and x.is_cpu and x.dtype == torch.float32 else None
+
+
 def uses_onednn(x: Tensor, outputs: int, product: Product) -> bool:
     """Whether we send the map of `x` to so many outputs to oneDNN. That is only done in fp32."""
-    real = type(x) is Tensor  # a trace on fake tensors must not depend on the host
-    if not (real and x.is_cpu and x.dtype == torch.float32 and (generation := amd_generation())):
-        return False
-    if min(*x.shape, outputs) < _THINNEST:
+    if not (generation := _generation_for(x)) or min(*x.shape, outputs) < _THINNEST:
         return False
     if generation == "older":
         return product == "F" and outputs >= _WIDE
@@ -67,7 +70,11 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def forward_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return (_onednn if uses_onednn(x, len(weight), "F") else F.linear)(x, weight, bias)
+    """Few rows, as in generation, wait for the matrix to be read."""
+    streams = _generation_for(x) == "Zen 5" and 0 < len(x) < _THINNEST <= min(weight.shape)
+    if (streams and weight.numel() >= _STREAMED) or uses_onednn(x, len(weight), "F"):
+        return _onednn(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 def logits_product(x: Tensor, table: Tensor) -> Tensor:

@@ -5,8 +5,17 @@ in the next tick, so the pipeline does not drain between tokens.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from trainer.schedule.actions import Action, Program, Receive, Send, Transfer
+
+
+def ticks_apart(placement: Sequence[int]) -> int:
+    """The gap between microbatches at which, one for each stage, no two meet on a stage.
+
+    Where a V turns, a stage has two chunks in a row.
+    """
+    return 2 if any(a == b for a, b in pairwise(placement)) else 1
 
 
 def tick_program(placement: Sequence[int], stage: int, chunks: Mapping[int, int]) -> Program:

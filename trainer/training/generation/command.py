@@ -1,6 +1,7 @@
 """What the ranks of `stagewise generate` do: load a checkpoint's weights alone, and answer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from trainer.data.tokenizer_files import chat_templates
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
 from trainer.parallel.world import World
+from trainer.planning.plan import Layout
+from trainer.planning.search.options import PLAINEST
 from trainer.runs.files import FORMAT, write_json
 from trainer.training.describe import describe
 from trainer.training.evaluation.checks import check_tokenizer
@@ -46,7 +49,7 @@ def generate_from_checkpoint(
     codec = Codec.of(config, model, _trained(config, manifest))
     prompts = on_first(world, partial(_prompts, config, model, manifest, codec, task))
     with console.json_only(task.as_json):
-        layout = shared_plan(config, model.frozen(), world, profiles=False).layout
+        layout = generation_layout(config, model, world)
     if not model.can_lend:
         notices.append(
             f"The model computes its prefix again for each token, as {model.why_no_trunks}."
@@ -64,6 +67,14 @@ def generate_from_checkpoint(
         show_samples(result, task.as_json)
         write_json(Path(str(config.run.dir), RESULT_FILE), result)
     return 0
+
+
+def generation_layout(config: Config, model: ModelSpec, world: World) -> Layout:
+    """Without a backward, further chunks would only add transfers to every token."""
+    schedule = config.schedule
+    if schedule.kind == "auto" and not (schedule.chunks or config.partition.cuts):
+        config = replace(config, schedule=replace(schedule, kind=PLAINEST))
+    return shared_plan(config, model.frozen(), world, profiles=False).layout
 
 
 def _trained(config: Config, manifest: Manifest) -> Trained:

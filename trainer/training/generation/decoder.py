@@ -23,7 +23,7 @@ from trainer.nn.sampling import Sampler
 from trainer.planning.costs.workload import microbatch
 from trainer.planning.hardware import budgets_bytes
 from trainer.planning.steps.batching import length_unit
-from trainer.schedule.ticks import tick_program
+from trainer.schedule.ticks import tick_program, ticks_apart
 
 _MOST_ROWS = 32  # in a microbatch
 _MOST_TOKENS = 2048  # in a microbatch whose keys are kept
@@ -109,7 +109,7 @@ class Decoder:
         count = min(self._group_count, math.ceil(len(self._all) / size))
         groups = [_Group([None] * size, {} if self._keeps else None) for _ in range(count)]
         batches = [self._next_turn(group) for group in groups]
-        chunks = {number: -number for number in range(count)}  # they start a tick apart
+        chunks = {number: -number * ticks_apart(placement) for number in range(count)}
         while chunks:
             started = {number: chunk for number, chunk in chunks.items() if chunk >= 0}
             picked = engine.forwards(tick_program(placement, engine.place.stage, started), batches)
