@@ -31,6 +31,7 @@ from trainer.data.store.trees import TreeWriter
 from trainer.data.tokenizer import Encoded, Tokenizer, vocabulary_advice
 from trainer.data.tokenizer_files import chat_templates
 from trainer.errors import InputError
+from trainer.garbage import collect_garbage, collection_paused
 
 BATCH_CHARACTERS = 1 << 21
 _COST_OF_A_PIECE = 2000  # in characters, so that a batch has at most about 1,000 records
@@ -94,11 +95,13 @@ def tokenized(
     def build(writer: cache.Writer) -> dict[str, Any]:
         reader = Reader(source, data, tokenizer, templates, demand)
         output = _Output(writer, tokenizer, templates, data.eos_id, demand, reader.ledger)
-        with _progress(source) as advance:
-            for batch, encoded in _encoded(reader, tokenizer, output.eos_id, demand.is_scored):
+        batches = _encoded(reader, tokenizer, output.eos_id, demand.is_scored)
+        with _progress(source) as advance, collection_paused():
+            for number, (batch, encoded) in enumerate(batches, start=1):
                 output.write(batch, encoded)
                 check(output.largest, _has_ids(batch[0]))
                 advance(reader.bytes_read)
+                collect_garbage(number)
         output.trees.finish()
         output.columns.finish()
         if cache.stamps(source.files) != stamps:
