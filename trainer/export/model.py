@@ -1,7 +1,9 @@
 """Exports a model whole, with its adapters merged, or as an adapter with the right base."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -43,7 +45,9 @@ _NARROW_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 def open_sound(path: Path) -> Checkpoint:
     stored = open_checkpoint(path)
-    verify_files(stored)
+    count = len(stored.manifest.files)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as readers:
+        list(readers.map(partial(verify_files, stored, workers=count), range(count)))
     return stored
 
 

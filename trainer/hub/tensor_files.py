@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,10 +41,11 @@ def write_tensors(path: Path, entries: Mapping[str, LazyTensor]) -> dict[str, An
 def write_blocks(path: Path, blocks: Iterable[memoryview]) -> dict[str, Any]:
     """Write a file durably, and return its size and checksum."""
     digest = hashlib.sha256()
-    with open(path, "wb") as file:
+    with open(path, "wb") as file, ThreadPoolExecutor(1, "checksum") as hasher:
         for block in blocks:
-            digest.update(block)
+            hashed = hasher.submit(digest.update, block)
             file.write(block)
+            hashed.result()
             del block  # or its tensor would live on while the next is made
         file.flush()
         os.fsync(file.fileno())
