@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.peers.scripts import BATCH, NEW_TOKENS
 from benchmarks.turns import in_turn
+from trainer.launch.wire import reserved_port
 from trainer.report.terminal import table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,6 +32,7 @@ HELD_OUT = ROOT / "examples/ferry/held_out.jsonl"
 STAGEWISE = [sys.executable, "-m", "trainer"]
 SCRIPT = [sys.executable, "-m", "benchmarks.peers.scripts"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+DEEPSPEED = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators=2"]
 
 Command = list[object]
 
@@ -39,9 +42,10 @@ class Row(NamedTuple):
     ours: Command
     peer_name: str
     peer: list[Command]  # one after another
+    launcher: Sequence[object] = STAGEWISE
 
 
-def rows(model: Path, folder: Path) -> list[Row]:
+def rows(model: Path, folder: Path, port: int) -> list[Row]:
     """In an order in which each finds what it needs."""
     run = folder / "run"
     data = [f"model.pretrained={model}", f"data.path={TRAINED}", f"data.eval_path={HELD_OUT}"]
@@ -51,6 +55,10 @@ def rows(model: Path, folder: Path) -> list[Row]:
 
     def trl(name: str, steps: int = 1) -> Command:
         return ["train", model, TRAINED, folder / name, steps]
+
+    def under(name: str, *launcher: object) -> Row:
+        ours: Command = [*step, f"run.dir={folder / name}"]
+        return Row(f"under {name}", ours, "TRL", [trl(f"beside-{name}")], launcher)
 
     return [
         Row("plan", ["plan", *step], "floor: a model on `meta`", [["describe", model, TRAINED]]),
@@ -78,7 +86,8 @@ def rows(model: Path, folder: Path) -> list[Row]:
             "TRL, twice",
             [trl("first"), trl("second")],
         ),
-        Row("under torchrun", [*step, f"run.dir={folder / 'outside'}"], "TRL", [trl("third")]),
+        under("torchrun", *TORCHRUN, "-m", "trainer"),
+        under("deepspeed", *DEEPSPEED, f"--master_port={port}", "--module", "trainer"),
     ]
 
 
@@ -95,8 +104,7 @@ def seconds_of(commands: list[Command], folder: Path) -> float:
 
 
 def contenders(row: Row) -> dict[str, list[Command]]:
-    launcher = [*TORCHRUN, "-m", "trainer"] if row.name == "under torchrun" else STAGEWISE
-    return {"ours": [[*launcher, *row.ours]], "peer": [[*SCRIPT, *each] for each in row.peer]}
+    return {"ours": [[*row.launcher, *row.ours]], "peer": [[*SCRIPT, *each] for each in row.peer]}
 
 
 def tiny_copy(model: Path, folder: Path) -> Path:
@@ -121,9 +129,9 @@ def main() -> None:
         if arguments.tiny:
             model = tiny_copy(model, Path(kept))
         for number in range(1, arguments.rounds + 1):
-            with tempfile.TemporaryDirectory() as name:
+            with tempfile.TemporaryDirectory() as name, reserved_port() as port:
                 folder = Path(name)
-                for row in rows(model, folder):
+                for row in rows(model, folder, port):
                     if arguments.only and row.name not in arguments.only:
                         continue
                     for who, commands in in_turn(contenders(row).items(), number):
