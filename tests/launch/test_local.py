@@ -14,9 +14,15 @@ from tests.launch.jobs import BIN, SMALL, STAGEWISE, losses, rank_pids, steps, s
 from trainer.config import stored
 from trainer.config.compose import compose
 from trainer.launch.start import start
+from trainer.runs.rundir import LOCK_FILE
 from trainer.training.preflight import ready
 
 ENDLESS = "train.steps=100000"
+_WAITING_MODEL = """
+import os, time
+while not os.path.exists("go"):
+    time.sleep(0.05)
+"""
 
 
 @pytest.fixture
@@ -185,7 +191,7 @@ def test_a_killed_launcher_leaves_nothing_and_frees_the_folder(launch, train, fo
 def test_ctrl_c_before_the_first_step_leaves_a_completed_run_completed(launch, train, folder):
     assert train("train.steps=2") == 0
     job = launch([*STAGEWISE, *SMALL, ENDLESS, f"run.dir={folder}"])
-    wait_for(lambda: len(job.processes()) > 1)
+    wait_for(lambda: f'"pid": {job.process.pid}' in (folder / LOCK_FILE).read_text())
     os.killpg(job.process.pid, signal.SIGINT)
     job.finish(130)
     assert summary(folder)["status"] == "completed"
@@ -193,7 +199,19 @@ def test_ctrl_c_before_the_first_step_leaves_a_completed_run_completed(launch, t
 
 def test_ctrl_c_before_the_first_step(launch, folder):
     job = launch([*STAGEWISE, *SMALL, ENDLESS, f"run.dir={folder}"])
-    wait_for((folder / "logs").exists)
+    wait_for((folder / "resolved.yaml").exists)
     os.killpg(job.process.pid, signal.SIGINT)
     assert job.finish(130).strip() == "Stopped by SIGINT before the first step."
     assert summary(folder)["status"] == "stopped"
+
+
+def test_imports_for_ranks_start_during_preflight_and_end_with_it(launch, folder, tmp_path):
+    (tmp_path / "slow.py").write_text(_WAITING_MODEL)
+    job = launch([*STAGEWISE, "model=custom", "model._target_=slow.build", f"run.dir={folder}"])
+
+    def has_torch(process):
+        return any("libtorch" in part.path for part in process.memory_maps())
+
+    wait_for(lambda: any(map(has_torch, psutil.Process(job.process.pid).children())))
+    (tmp_path / "go").touch()
+    assert "slow.build" in job.finish(2)

@@ -1,12 +1,13 @@
 """The `stagewise` program. Each command has a module, and only that one is imported."""
 
-import gc
+import atexit
 import io
 import os
 import signal
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -25,9 +26,19 @@ def run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be plain ASCII
     console.guard_streams()
-    status = main(sys.argv[1:])
-    gc.freeze()  # or the exit would scan all that the imports have made
-    sys.exit(status)
+    statuses: list[int] = []
+    atexit.register(_end_at_once, statuses)  # it runs after all that the command registers
+    statuses.append(main(sys.argv[1:]))
+    sys.exit(statuses[0])
+
+
+def _end_at_once(statuses: list[int]) -> None:
+    """Skip taking the interpreter apart, which is slow with torch. A crash leaves no status."""
+    if statuses:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):  # its reader may have left
+                stream.flush()
+        os._exit(statuses[0])
 
 
 def main(words: Sequence[str]) -> int:

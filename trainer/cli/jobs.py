@@ -18,6 +18,10 @@ def start(config: Config, task: str) -> int:
         from trainer.launch import outside
 
         return outside.run(config, task)
+    from trainer.launch import local
+
+    local.warm_up(config)
+
     from trainer.training.preflight import launchable
 
     config = launchable(config, hosts.devices(config), trains=takes_steps(task))

@@ -9,8 +9,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from trainer.config.schema import Config
 from trainer.launch import processes
 from trainer.launch.supervisor import Peer, RankSlot
+from trainer.planning.hardware import visible_gpus
 
 
 class _Process:
@@ -34,6 +36,13 @@ class _Process:
 @functools.cache
 def _process() -> _Process:
     return _Process()
+
+
+def warm_up(config: Config) -> None:
+    """Have the node import for CPU ranks while this process checks the job and prepares data."""
+    device = config.hardware.device or ("cuda" if visible_gpus() else "cpu")
+    if config.launcher.kind == "local" and device == "cpu":
+        _process().channel.send("preload")
 
 
 @contextlib.contextmanager

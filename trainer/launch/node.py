@@ -80,6 +80,8 @@ class Node:
     def _obey(self, message: Message) -> None:
         if message["kind"] == "start":
             self._start(message)
+        elif message["kind"] == "preload":
+            _preload(Path(os.devnull))
         elif message["kind"] == "call" and message["rank"] in self._children:
             self._children[message["rank"]].channel.send(**message)
         elif message["kind"] == "stop":
@@ -103,8 +105,9 @@ class Node:
         descriptors = self._supervisor.take_descriptors()
         terminal = descriptors[:1]
         self._lock = descriptors[1:]
+        log = rundir.log_path(Path(order["folder"]), 0)
         # A fork after CUDA's driver is initialised cannot use it, and importing DeepSpeed does so.
-        fork = self._local and order["device"] == "cpu" and _preload(Path(order["folder"]))
+        fork = self._local and order["device"] == "cpu" and _preload(log)
         for number, local_rank, local_size in order["slots"]:
             child = self._children[number] = self._fork() if fork else self._spawn()
             environment = {
@@ -165,11 +168,11 @@ def _reap() -> bool:
     return True
 
 
-def _preload(folder: Path) -> bool:
+def _preload(log: Path) -> bool:
     """Where this fails, ranks started afresh meet the same error, and report it."""
     processes.die_with_parent()  # nobody reads the channel during these seconds
     try:
-        rundir.redirect_output(rundir.log_path(folder, 0))
+        rundir.redirect_output(log)
         rank.preload("cpu")
     except Exception:
         return False

@@ -219,6 +219,7 @@ def main(folder: Path, job: Json) -> None:
     os.environ.update(WANDB_DATA_DIR=str(home / "data"), WANDB_CACHE_DIR=str(home / "cache"))
     if job["mode"] != "auto":
         os.environ["WANDB_MODE"] = job["mode"]
+    sys.modules["pandas"] = None  # type: ignore[assignment]  # W&B's tables would load it in vain
     import wandb
 
     job["mode"] = wandb.setup().settings.mode  # `wandb offline` and `wandb disabled` have a say
