@@ -110,6 +110,12 @@ def _as_on_cuda(world, overrides):
         ),
         (f"{FUSED} mesh.tp=2 model.vocab=277 memory=selective", "sdpa index_put"),
         (f"{FUSED} mesh.cp=2 model.family=qwen3 lora.rank=2", "sdpa rms_norm reduce_scatter"),
+        (f"{FUSED} mesh.tp=2 model.family=qwen2 lora.rank=2 memory=selective", "sdpa"),
+        (f"{FUSED} mesh.tp=2 lora.rank=2 lora.dropout=0.2 lora.targets=[q_proj,v_proj]", "sdpa"),
+        (
+            f"{FUSED} train.precision=bf16 mesh.pp=2 schedule=zb_v lora.rank=4 lora.quantize=nf4",
+            "varlen addmm",
+        ),
         (
             "mesh.dp=2 deepspeed.reduce_bucket_size=1 model.tie_embeddings=true model.vocab=259",
             "sdpa rms_norm index_put reduce_scatter",

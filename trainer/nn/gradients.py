@@ -40,10 +40,11 @@ def rows_of(param: Tensor, start: int, stop: int) -> Tensor:
 
 
 def joined(params: Sequence[Tensor]) -> Tensor | None:
-    """Trained parameters as one, if they and their accumulators lie end to end in memory."""
-    if not all(param.requires_grad for param in params):
+    """The parameters as one, if they and any accumulators lie end to end in memory."""
+    totals = [accumulator(param) for param in params if param.requires_grad]
+    if 0 < len(totals) < len(params):
         return None
-    for first, second in (*pairwise(params), *pairwise(map(accumulator, params))):
+    for first, second in (*pairwise(params), *pairwise(totals)):
         follows = second.storage_offset() == first.storage_offset() + first.numel()
         if not (follows and first.untyped_storage() is second.untyped_storage()):
             return None

@@ -90,6 +90,9 @@ class GroupedLinear(Linear):
         y = self._product(x, self.matrix().mT)
         return y if self.bias is None else y.add_(self.bias[self.groups.owners(len(x))])
 
+    def add_output(self, x: Tensor, onto: Tensor) -> None:
+        onto.add_(self.forward(x))
+
     def input_gradient(self, grad: Tensor, onto: Tensor | None) -> Tensor:
         product = self._product(grad, self.matrix())
         return product if onto is None else onto.add_(product)

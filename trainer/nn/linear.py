@@ -1,19 +1,18 @@
 """Linear maps whose backward comes in two halves: I for the input, and W for the weights."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainer.models.blocks.residual import Adapters
 from trainer.nn import matmul
-from trainer.nn.gradients import accumulator
+from trainer.nn.gradients import accumulator, joined
 from trainer.nn.quantized import dense
 from trainer.nn.unit import RankContext
 
-Map = Callable[[Tensor], Tensor]
 Rebuild = Callable[[], Tensor] | None
 
 
@@ -33,6 +32,10 @@ class Linear:
 
     def forward(self, x: Tensor) -> Tensor:
         return matmul.forward_product(x, self.matrix(), self.bias)
+
+    def add_output(self, x: Tensor, onto: Tensor) -> None:
+        """Add the forward's result in place. The map must have no bias."""
+        matmul.input_gradient(x, self.matrix().mT, onto)
 
     def input_gradient(self, grad: Tensor, onto: Tensor | None) -> Tensor:
         return matmul.input_gradient(grad, self.matrix(), onto)
@@ -69,10 +72,6 @@ class Projections:
         """With a function to `rebuild` the input, that is not stashed at all."""
         return _Project.apply(x, self.anchor, self, rebuild)
 
-    def single(self, x: Tensor) -> Tensor:
-        """The output of the only map."""
-        return self(x)[0]
-
     def whole(self, x: Tensor) -> Tensor:
         return self.tp.all_tokens(x) if self.tp else x
 
@@ -87,12 +86,29 @@ def lora_names(path: str, transposed: bool) -> tuple[str, str]:
     return (lora_b, lora_a) if transposed else (lora_a, lora_b)
 
 
-def add_lora(
-    outputs: Iterable[Tensor], narrow: Tensor, scale: float, seconds: Iterable[Map]
-) -> list[Tensor]:
-    """Adapt the outputs of the maps whose first matrix gave `narrow`, each by its second matrix."""
-    scaled = narrow * scale
-    return [y + second(scaled) for y, second in zip(outputs, seconds, strict=True)]
+def _fewest(maps: Sequence[Linear]) -> Sequence[Linear]:
+    """One map in place of several, if their parameters lie end to end in memory."""
+    if len(maps) < 2:
+        return maps
+    biases = [linear.bias for linear in maps if linear.bias is not None]
+    weight = joined([linear.weight for linear in maps])
+    bias = joined(biases) if biases else None
+    return maps if weight is None or (biases and bias is None) else [Linear(weight, bias)]
+
+
+def _apart(results: Sequence[Tensor], maps: Sequence[Linear]) -> Sequence[Tensor]:
+    """Each map's part of results that come apart or side by side."""
+    if len(results) == len(maps):
+        return results
+    return results[0].split([len(linear.weight) for linear in maps], 1)
+
+
+class _Second(NamedTuple):
+    """An adapter's second matrix, with the indices of its first matrix and of its base."""
+
+    linear: Linear
+    first: int
+    base: int
 
 
 class LoraProjections(Projections):
@@ -105,27 +121,31 @@ class LoraProjections(Projections):
         column: bool,
         adapters: Adapters,
         params: Mapping[str, Tensor],
-        linear: Callable[[Tensor], Linear] = Linear,
+        linear: Callable[[Tensor], Linear],
+        joins: bool,
     ) -> None:
-        self._names = list(maps)
+        owners = {name: owner for name, owner in adapters.targets if name in maps}
+        firsts: dict[str, Linear] = {}  # several maps may share one
+        self.seconds: list[_Second] = []
+        for index, (name, base) in enumerate(maps.items()):
+            if name in owners:
+                first, _ = lora_names(owners[name], base.transposed)
+                _, second = lora_names(name, base.transposed)
+                firsts.setdefault(first, linear(params[first]))
+                place = list(firsts).index(first)
+                self.seconds.append(_Second(linear(params[second]), place, index))
+        self.bases = list(maps.values())
+        self.firsts = list(firsts.values())
+        self._base = Projections(context, _fewest(self.bases) if joins else self.bases, column)
+        narrowing = _fewest(self.firsts) if context.compiled else self.firsts
+        super().__init__(context, [*self._base.maps, *narrowing], column)
         self._scale = adapters.scale
-        # By the name of a first matrix, the second matrix of each map that shares it.
-        self._seconds: dict[str, dict[str, Map]] = {}
-        for name, owner in adapters.targets:
-            if name in maps:
-                first, _ = lora_names(owner, maps[name].transposed)
-                _, second = lora_names(name, maps[name].transposed)
-                seconds = self._seconds.setdefault(first, {})
-                seconds[name] = Projections(context, [linear(params[second])]).single
-        firsts = {first: linear(params[first]) for first in self._seconds}
-        super().__init__(context, [*maps.values(), *firsts.values()], column)
         self._kept_share = 1 - adapters.dropout
-        self._bases = Projections(context, list(maps.values()), column)
-        self._firsts = {name: Projections(context, [firsts[name]], column) for name in firsts}
+        self._dropping = {name: Projections(context, [firsts[name]], column) for name in firsts}
 
     def __call__(self, x: Tensor, rebuild: Rebuild = None) -> Sequence[Tensor]:
         results = super().__call__(x, rebuild)
-        count = len(self._names)
+        count = len(self._base.maps)
         return self._adapted(results[:count], results[count:], self._scale)
 
     def with_dropout(
@@ -135,24 +155,23 @@ class LoraProjections(Projections):
         the stash: the backward drops the input again."""
         undropped = rebuild or x.detach
         narrows: list[Tensor] = []
-        for name, first in self._firsts.items():
+        for name, first in self._dropping.items():
             mask = keep_mask(name)
             narrows += first(x * mask, partial(_dropped, undropped, mask))
-        return self._adapted(self._bases(x), narrows, self._scale / self._kept_share)
+        return self._adapted(self._base(x), narrows, self._scale / self._kept_share)
 
     def _adapted(
         self, results: Sequence[Tensor], narrows: Sequence[Tensor], scale: float
-    ) -> list[Tensor]:
-        outputs = dict(zip(self._names, results, strict=True))
-        for narrow, seconds in zip(narrows, self._seconds.values(), strict=True):
-            bases = [outputs[name] for name in seconds]
-            adapted = add_lora(bases, narrow, scale, seconds.values())
-            outputs.update(zip(seconds, adapted, strict=True))
-        return list(outputs.values())
+    ) -> Sequence[Tensor]:
+        return _AddSeconds.apply(_side_by_side(narrows) * scale, self, *results)
 
 
 def _dropped(undropped: Callable[[], Tensor], mask: Tensor) -> Tensor:
     return undropped() * mask
+
+
+def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), 1)
 
 
 def projections(
@@ -162,11 +181,46 @@ def projections(
     adapters: Adapters,
     params: Mapping[str, Tensor],
     linear: Callable[[Tensor], Linear] = Linear,
+    joins: bool = False,
 ) -> Projections:
-    """The named maps, with their adapters if the block has any. `linear` wraps an adapter."""
-    if adapters.targets:
-        return LoraProjections(context, maps, column, adapters, params, linear)
-    return Projections(context, list(maps.values()), column)
+    """The named maps, with their adapters if they have any. `linear` wraps an adapter.
+
+    If it `joins` them, their results may come side by side as one.
+    """
+    if any(name in maps for name, _ in adapters.targets):
+        return LoraProjections(context, maps, column, adapters, params, linear, joins)
+    bases = list(maps.values())
+    return Projections(context, _fewest(bases) if joins else bases, column)
+
+
+class _AddSeconds(torch.autograd.Function):
+    """Adds the second matrices' products to the base's results in place: nothing stashes those."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, narrow: Tensor, lora: LoraProjections, *results: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.lora = lora
+        ctx.save_for_backward(narrow)
+        adapted = tuple(result.detach() for result in results)
+        outputs = _apart(adapted, lora.bases)
+        inputs = _apart([narrow], lora.firsts)
+        for linear, first, base in lora.seconds:
+            linear.add_output(inputs[first], outputs[base])
+        return adapted
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        lora = ctx.lora
+        grad_outputs = _apart(grads, lora.bases)
+        inputs = _apart([ctx.saved_tensors[0].detach()], lora.firsts)
+        grad_inputs: dict[int, Tensor] = {}
+        for linear, first, base in lora.seconds:
+            grad = grad_outputs[base]
+            grad_inputs[first] = linear.input_gradient(grad, grad_inputs.get(first))
+            if linear.trained:
+                lora.step.defer(partial(linear.add_gradients, grad, inputs[first]))
+        return _side_by_side(list(grad_inputs.values())), None, *grads
 
 
 class _Project(torch.autograd.Function):

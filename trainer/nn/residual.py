@@ -9,7 +9,6 @@ from torch import Tensor
 from trainer.models.blocks.residual import ResidualBlock
 from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch
-from trainer.nn.gradients import joined
 from trainer.nn.linear import Linear, LoraProjections, Projections, Rebuild, projections
 from trainer.nn.norm import FusedRmsNorm, rms_norm
 from trainer.nn.unit import RankContext, Unit
@@ -47,39 +46,29 @@ class ResidualUnit(StreamUnit):
     block: ResidualBlock
 
     def __init__(self, spec: UnitSpec, context: RankContext, selective: bool = False) -> None:
+        assert isinstance(spec.block, ResidualBlock)
+        self._specs = {p.name: own for p, own in zip(spec.block.params, spec.params, strict=True)}
+        for names in spec.block.joined_params if context.compiled else ():
+            context.place_frozen([self._specs[name] for name in names])
         super().__init__(spec, context, selective)
-        *columns, row = (each.name for each in self.block.projections)
-        self.columns = self._projections(columns, True)
+        row = self.block.projections[-1].name
         self.row = self._projections([row], False)
         self.rebuilds_inputs = selective and self.block.stream.fused
-        self._specs = dict(zip(self.own, spec.params, strict=True))
         self._row_bias = f"{row}.bias"  # it is added once, after the sum over tp
 
-    def _projections(self, names: list[str], column: bool) -> Projections:
+    def _projections(self, names: list[str], column: bool, joins: bool = False) -> Projections:
         own = self.own
         adapters = self.block.adapters
         maps = {
             n: Linear(own[f"{n}.weight"], own.get(f"{n}.bias") if column else None) for n in names
         }
-        return projections(self.context, maps, column, adapters, own)
-
-    @property
-    def takes_joined(self) -> bool:
-        """Whether `inner` can take the column projections' results side by side, at no cost."""
-        return self.context.compiled
+        return projections(self.context, maps, column, adapters, own, joins=joins)
 
     @cached_property
-    def _fewest_columns(self) -> Projections:
-        """One product serves all the column projections where the store keeps them together."""
-        maps = self.columns.maps
-        if not self.takes_joined or self.block.adapters.targets:
-            return self.columns
-        biases = [linear.bias for linear in maps if linear.bias is not None]
-        weight = joined([m.weight for m in maps])
-        bias = joined(biases) if biases else None
-        if weight is None or (biases and bias is None):
-            return self.columns
-        return Projections(self.context, [Linear(weight, bias)], column=True)
+    def columns(self) -> Projections:
+        """They are made at the first forward, when the store has placed their parameters."""
+        names = [each.name for each in self.block.projections if each.column]
+        return self._projections(names, True, self.context.compiled and self.block.can_join_columns)
 
     def inner(self, wide: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Rebuild]:
         """The row projection's input, and a function that rebuilds it if it is not to be kept."""
@@ -109,7 +98,7 @@ class ResidualUnit(StreamUnit):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         rebuild = partial(self.norm, x) if self.rebuilds_inputs else None
         normed, x = self.branch(x)
-        wide = self._project(self._fewest_columns, normed, rebuild, batch)
+        wide = self._project(self.columns, normed, rebuild, batch)
         del normed
         y = self.context.tp.leave(self._project(self.row, *self.inner(wide, batch), batch)[0])
         if self._row_bias in self.own:

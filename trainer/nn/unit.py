@@ -1,12 +1,12 @@
 """Building one rank's units from their specs."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import UnitSpec
@@ -47,8 +47,8 @@ class RankContext:
         whole = spec.quantized and not spec.cuts_between_blocks(axis.size)
         return spec.shard() if whole else spec.shard(axis.size, axis.rank)
 
-    def parameter(self, spec: ParamSpec) -> nn.Parameter:
-        """This rank's shard. Units that ask for one name get one tensor."""
+    def parameter(self, spec: ParamSpec, zeros: Tensor | None = None) -> nn.Parameter:
+        """This rank's shard, which lies in any given `zeros`. One name gives one tensor."""
         if spec.name not in self.parameters:
             held = self.held_shard(spec)
             axis = self.ep if spec.is_expert else self.tp
@@ -59,12 +59,23 @@ class RankContext:
                 index = () if own == held else own.index(shape)
                 weight = quantized_parameter(shape, index, self.device, dtype)
             else:
-                zeros = torch.zeros(shape, device=self.device, dtype=dtype)
+                if zeros is None:
+                    zeros = torch.zeros(shape, device=self.device, dtype=dtype)
                 weight = nn.Parameter(zeros, spec.trainable)
             if self.source:
                 assign(weight, self.source(spec, held))
             self.parameters[spec.name] = weight
         return self.parameters[spec.name]
+
+    def place_frozen(self, specs: Sequence[ParamSpec]) -> None:
+        """Make frozen parameters end to end, by their rows, as the store lays the trained ones."""
+        if not specs or any(spec.trainable or spec.name in self.parameters for spec in specs):
+            return
+        shapes = [self.held_shard(spec).shape(spec.shape) for spec in specs]
+        rows = [shape[0] for shape in shapes]
+        whole = torch.zeros(sum(rows), *shapes[0][1:], device=self.device, dtype=self.dtype)
+        for spec, zeros in zip(specs, whole.split(rows), strict=True):
+            self.parameter(spec, zeros)
 
     def shared(self, make: Callable[..., Any], *args: Hashable) -> Any:
         """`make(*args)`, which is called once for all the units that ask for it."""

@@ -13,7 +13,7 @@ from trainer.config.schema import Config
 from trainer.data.sequences import Sequences
 from trainer.errors import InputError
 from trainer.models.units import ModelSpec
-from trainer.nn.batch import microbatches
+from trainer.nn.batch import microbatches, seed_of
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import accumulator, lay_end_to_end
 from trainer.nn.unit import unit_class
@@ -79,13 +79,13 @@ def _results(
     spec = model.units[unit]
     tp = TensorParallel(Stopwatch(device), mesh.tp, 0, mesh.sequence_parallel)
     context = rank_context(config, model, [unit], tp, device, 0, mesh, None, compiled)
-    generator = torch.Generator(device).manual_seed(0)
 
-    def random(*shape: int) -> Tensor:
+    def random(name: str, *shape: int) -> Tensor:
+        generator = torch.Generator(device).manual_seed(seed_of(0, name))
         return torch.randn(shape, generator=generator, device=device, dtype=context.dtype)
 
     # A router of zeros makes the same choices however its input is rounded.
-    context.source = lambda param, shard: random(*shard.shape(param.shape)).mul_(
+    context.source = lambda param, shard: random(param.name, *shard.shape(param.shape)).mul_(
         param.shape[-1] ** -0.5 * (not param.name.endswith(".gate.weight"))
         if param.shape[1:]
         else 1
@@ -97,10 +97,10 @@ def _results(
     (whole,) = microbatches(Sequences(tokens, tokens, positions), 1, device)
     batch = whole.part(mesh.cp, 0)
     modes = ["none"] * len(model.units)
-    x = tp.own_tokens(random(batch.tokens.numel(), model.hidden))
+    x = tp.own_tokens(random("input", batch.tokens.numel(), model.hidden))
     chunk = Chunk(model, modes, {unit: module}, range(unit, unit + 1), context.step)  # type: ignore[arg-type]
     y, stash = chunk.forward(x, batch)
-    grad = None if spec.kind == "head" else random(*x.shape)
+    grad = None if spec.kind == "head" else random("gradient", *x.shape)
     grad_x = chunk.backward(stash, grad, batch)
     assert grad_x is not None
     norms = [param for param in trained if param.dim() == 1]

@@ -68,7 +68,7 @@ class CustomUnit(Unit):
         if torch.is_autocast_enabled(x.device.type):
             return nn.Linear.forward(layer, x)
         flat = x.reshape(-1, x.shape[-1])
-        y = Projections(self.context, [Linear(layer.weight, layer.bias)]).single(flat)
+        y = Projections(self.context, [Linear(layer.weight, layer.bias)])(flat)[0]
         return y.view(*x.shape[:-1], y.shape[-1])
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

@@ -28,10 +28,6 @@ class Attention(ResidualUnit):
         tables = self.block.head_dim, context.seq_len, context.device, context.dtype
         self.rotary = self.block.rope and context.shared(Rotary, self.block.rope, *tables)
 
-    @property
-    def takes_joined(self) -> bool:
-        return self.context.compiled and bool(self.rotary) and not self.block.qk_norm
-
     def inner(self, wide: Sequence[Tensor], batch: Batch) -> tuple[Tensor, Rebuild]:
         heads = self._heads(wide, batch)
         cp = self.context.cp

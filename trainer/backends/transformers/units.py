@@ -18,7 +18,7 @@ from trainer.models.blocks.residual import is_adapter
 from trainer.models.blocks.score import SCORE
 from trainer.models.units import UnitSpec
 from trainer.nn.batch import Batch, seed_of
-from trainer.nn.linear import add_lora, lora_names
+from trainer.nn.linear import lora_names
 from trainer.nn.loss import Report, Scores, Weigh, best_other, head_loss
 from trainer.nn.score import score_gradient
 from trainer.nn.unit import RankContext, Unit
@@ -77,8 +77,7 @@ class LibraryUnit(Unit):
         if self._dropout:
             x = x * self._dropout.keep_mask(name, x)
             scale /= 1 - self._dropout.rate
-        narrow = F.linear(x, first)
-        return add_lora([y], narrow, scale, [lambda x: F.linear(x, second)])[0]
+        return y + F.linear(F.linear(x, first) * scale, second)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.block.kind == "head":

@@ -93,8 +93,9 @@ class AttentionBlock(ResidualBlock):
     def flops(self, seq_len: int) -> float:
         return super().flops(seq_len) + 4 * self._span(seq_len) * self.heads * self.head_dim
 
-    def joins_columns(self, batch: Microbatch) -> bool:
-        return super().joins_columns(batch) and bool(self.rope) and not self.qk_norm
+    @property
+    def can_join_columns(self) -> bool:
+        return super().can_join_columns and bool(self.rope) and not self.qk_norm
 
     def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
         yield from super().kernels(batch)

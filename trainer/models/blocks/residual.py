@@ -95,6 +95,7 @@ class ResidualBlock(Block):
         yield from self.stream.norm_params()
         targets = dict(self.adapters.targets)
         trained = not self.stream.frozen
+        seconds = []  # they come last, so that the store lays the first matrices end to end
         for name, inputs, outputs, column, step, bias in self.projections:
             out_dim, in_dim = (0, None) if column else (None, 1)
             size = (outputs, inputs)
@@ -108,27 +109,50 @@ class ResidualBlock(Block):
             if name in targets:
                 rank = self.adapters.rank_of(name)
                 yield ParamSpec(f"{targets[name]}.lora_a", (rank, inputs), "uniform", in_dim, step)
-                yield ParamSpec(f"{name}.lora_b", (outputs, rank), "zeros", out_dim, step)
+                seconds.append(ParamSpec(f"{name}.lora_b", (outputs, rank), "zeros", out_dim, step))
+        yield from seconds
 
     def flops(self, seq_len: int) -> float:
         return sum(2.0 * each.inputs * each.outputs for each in self.projections)
 
-    def joins_columns(self, batch: Microbatch) -> bool:
-        """Whether one product serves all the column projections."""
-        return batch.compiled and not self.stream.frozen
+    @property
+    def can_join_columns(self) -> bool:
+        """Whether one product serves all the column projections, beside fused kernels.
+
+        4-bit weights stay apart, so that only one is written out at a time.
+        """
+        return not self.stream.quantized
+
+    @property
+    def joined_params(self) -> list[list[str]]:
+        """The groups of the column projections' parameters that are then used as one."""
+        columns = [each for each in self.projections if each.column]
+        owners = dict(self.adapters.targets)
+        groups = []
+        if self.can_join_columns:
+            groups.append([f"{each.name}.weight" for each in columns])
+            groups.append([f"{each.name}.bias" for each in columns if each.bias])
+        if not self.adapters.dropout:  # which gives each first matrix an input of its own
+            firsts = (f"{owners[each.name]}.lora_a" for each in columns if each.name in owners)
+            groups.append(list(dict.fromkeys(firsts)))
+        return [names for names in groups if len(names) > 1]
 
     def _multiplied(self, batch: Microbatch) -> tuple[ParamSpec, ...]:
-        """The parameters, with one rank's column projections as one matrix if they are joined."""
-        if not self.joins_columns(batch):
-            return self.params
-        names = {f"{each.name}.weight" for each in self.projections if each.column}
-        rows = sum(p.largest_shard(batch.tp)[0] for p in self.params if p.name in names)
-        others = (param for param in self.params if param.name not in names)
-        return ParamSpec("columns", (rows, self.stream.hidden)), *others
+        """The parameters, with one rank's part of those that are joined as one."""
+        params = {param.name: param for param in self.params}
+        for names in self.joined_params if batch.compiled else ():
+            parts = [params.pop(name) for name in names]
+            rows = sum(part.largest_shard(batch.tp)[0] for part in parts)
+            params[names[0]] = replace(parts[0], shape=(rows, *parts[0].shape[1:]), split_dim=None)
+        return tuple(params.values())
 
     def kernels(self, batch: Microbatch) -> Iterator[Kernel]:
         yield from self.stream.norm_kernels(batch)
         yield from products(self._multiplied(batch), batch)
+        for second in (param for param in self.params if param.name.endswith(".lora_b")):
+            # Its product also reads the base's result, to which it adds.
+            outputs = second.largest_shard(batch.tp)[0]
+            yield Kernel("F", batch.tokens * outputs * batch.value_bytes)
         yield from dequantizing(self.params, batch)
         dropped = bool(self.stream.dropout)
         size = batch.boundary_bytes(self.stream.hidden)
