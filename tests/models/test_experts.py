@@ -44,7 +44,7 @@ def test_the_presets_have_their_published_sizes(name, total, active):
         ("model.experts=4", "does not apply to llama, which has no experts"),
         ("model.router_loss=0.1", "which has no experts"),
         ("model=tiny_moe model.experts_per_token=9", "is more than model.experts=8"),
-        ("model=emulated model.compile=true", "only to Stagewise's native families"),
+        ("model=emulated model.compile=true", "does not apply to model=emulated"),
         ("lora.quantize=nf4", "add lora.rank=16"),
         ("model=emulated model.slow_steps=[5]", "not a first and a last step"),
     ],

@@ -38,6 +38,7 @@ BY_SCHEDULE = {
 TREE_LENGTHS = "data.seq_len=1024 data.max_len=2048"
 DROPPING = "lora.rank=16 lora.dropout=0.1"
 BALANCED = "mesh.dp=2 model.router_bias_rate=0.001"
+EAGER = "model.compile=false"
 OTHERS = [
     "schedule=zb_v memory=none mesh.tp=4 mesh.sequence_parallel=false model.family=qwen3",
     "schedule=1f1b memory=none train.precision=fp32",
@@ -120,8 +121,8 @@ def test_steps_over_slow_links_stay_on_the_device_and_fit_with_their_lead(runner
     [
         ("gemma3_text", "schedule=zb_v memory=none"),
         ("qwen3_moe", "schedule=zb_h1 memory=recompute mesh.dp=2"),
-        # Its routers are in fp32, and have routing biases.
-        ("ernie4_5_moe", f"schedule=1f1b memory=none memory.offload=optimizer {BALANCED}"),
+        # Its routers are in fp32, and have routing biases. The others have fused kernels.
+        ("ernie4_5_moe", f"schedule=1f1b memory=none memory.offload=optimizer {BALANCED} {EAGER}"),
         ("bloom", f"schedule=1f1b memory=none {DROPPING} data.document_mask=false"),
     ],
 )

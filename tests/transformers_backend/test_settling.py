@@ -99,9 +99,7 @@ def test_attention_dropout_is_applied_unless_the_user_asks_for_what_is_only_nati
         assert describe(compose([*run, native])).architecture.family == family
 
 
-@pytest.mark.parametrize(
-    "key", ["mesh.tp=2", "mesh.cp=2", "model.compile=true", "memory=selective"]
-)
+@pytest.mark.parametrize("key", ["mesh.tp=2", "mesh.cp=2", "memory=selective"])
 def test_a_native_key_on_an_earlier_run_with_dropout_has_a_way_out(tmp_path, key):
     source = references.save_tiny("gpt2", tmp_path / "source")
     config, _ = preflight(compose([*ONE_RANK, f"model.pretrained={source}", "data.seq_len=20"]))

@@ -28,7 +28,6 @@ def _refuse_native_keys(config: Config) -> None:
     keys = {
         f"mesh.tp={mesh.tp}": (mesh.tp or 1) > 1,
         f"mesh.cp={mesh.cp}": (mesh.cp or 1) > 1,
-        "model.compile=true": model.compile,
         "memory=selective": config.memory.kind == "selective",
     }
     if not (asked := next(filter(keys.get, keys), None)):

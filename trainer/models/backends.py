@@ -39,6 +39,7 @@ NATIVE = BackendSpec(
 TRANSFORMERS = BackendSpec(
     "transformers",
     supports_lora=True,
+    supports_compile=True,
     supports_losses=True,
     supports_trees=True,
     masks_documents=True,

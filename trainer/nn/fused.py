@@ -20,6 +20,7 @@ OPTIONS: dict[str, Any] = {
     "triton.autotune_pointwise": False,
 }
 _MOST_VARIANTS = 64  # of one function, such as for each precision and each layout in memory
+_GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
 @cache
@@ -70,13 +71,44 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return (torch.nn.functional.silu(gate.float()) * up).to(up.dtype)
 
 
+def _silu_and_slope(gate: Tensor) -> tuple[Tensor, Tensor]:
+    opening = gate.float().sigmoid()
+    activated = gate * opening
+    return activated, opening + activated * (1 - opening)
+
+
 @_kernel
 def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     """The two gradients side by side."""
-    opening = gate.float().sigmoid()
-    activated = gate * opening
-    slope = opening + activated * (1 - opening)
+    activated, slope = _silu_and_slope(gate)
     return torch.cat([(slope * grad * up).to(up.dtype), (activated * grad).to(up.dtype)], 1)
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "silu":
+        return torch.nn.functional.silu(x)
+    return torch.nn.functional.gelu(x, approximate=_GELU_FORMS[activation])
+
+
+@_kernel
+def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """For a model of `transformers`, whose two projections stay apart."""
+    return (activate(gate.float(), activation) * up).to(up.dtype)
+
+
+@_kernel
+def gated_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    grad_activated = grad.float() * up
+    if activation == "silu":
+        activated, slope = _silu_and_slope(gate)
+        grad_gate = grad_activated * slope
+    else:
+        activated = activate(gate.float(), activation)
+        form = _GELU_FORMS[activation]
+        grad_gate = torch.ops.aten.gelu_backward(grad_activated, gate.float(), approximate=form)
+    return grad_gate.to(gate.dtype), (activated * grad).to(up.dtype)
 
 
 @_kernel

@@ -52,4 +52,5 @@ class FusedRmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, residual: Tensor | None) -> tuple[Tensor | None, ...]:
         trained = ctx.needs_input_grad[1]
+        grad = grad.contiguous()  # another layout would be compiled anew
         return *fused.rms_norm_backward(grad, residual, *ctx.saved_tensors, trained), None

@@ -1,6 +1,8 @@
 """Decides for all ranks whether the fused kernels are used, having built and checked them."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,11 +14,12 @@ from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
 from trainer.data.sequences import Sequences
 from trainer.errors import InputError
+from trainer.models.blocks.library import LibraryBlock
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import microbatches, seed_of
 from trainer.nn.chunk import Chunk
 from trainer.nn.gradients import accumulator, lay_end_to_end
-from trainer.nn.unit import unit_class
+from trainer.nn.unit import DTYPES, unit_class
 from trainer.parallel.stopwatch import Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.parallel.world import World
@@ -55,17 +58,35 @@ def settle(config: Config, model: ModelSpec, where: World | torch.device) -> Con
 
 
 def _failure(config: Config, model: ModelSpec, device: torch.device) -> str | None:
-    for unit in {unit.cost_key: n for n, unit in enumerate(model.units) if n}.values():
-        eager = _results(config, model, unit, device, compiled=False)
+    for name, results in _probes(config, model, device):
+        eager = results(False)
         try:
-            fused = _results(config, model, unit, device, compiled=True)
+            fused = results(True)
         except Exception as error:  # the compiler has many ways to fail
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             return f"the compiler fails with {type(error).__name__}: {cause}"
-        for ours, theirs in zip(fused, eager, strict=True):
+        for ours, theirs in zip(map(Tensor.float, fused), map(Tensor.float, eager), strict=True):
             if not (ours - theirs).norm() <= _TOLERANCES[config.train.precision] * theirs.norm():
-                return f"the compiled {model.units[unit].kind} differs from the eager one"
+                return f"the compiled {name} differs from the eager one"
     return None
+
+
+def _probes(
+    config: Config, model: ModelSpec, device: torch.device
+) -> Iterator[tuple[str, Callable[[bool], list[Tensor]]]]:
+    """What is to be compared, each with a function that computes it compiled or eagerly."""
+    for unit in {unit.cost_key: n for n, unit in enumerate(model.units) if n}.values():
+        block = model.units[unit].block
+        if not isinstance(block, LibraryBlock):
+            yield block.kind, partial(_results, config, model, unit, device)
+            continue
+        # On random weights a layer of any architecture may be chaotic, so its kernels run alone.
+        from trainer.backends.transformers.fusion.kernels import probe
+
+        tokens = min(config.data.seq_len, _LONGEST_DOCUMENT)
+        dtype = DTYPES[config.train.precision]
+        for fusion in {each._replace(path=""): each for each in block.fusions}.values():
+            yield fusion.path, partial(probe, fusion, tokens, dtype, device)
 
 
 def _results(
@@ -105,4 +126,4 @@ def _results(
     assert grad_x is not None
     norms = [param for param in trained if param.dim() == 1]
     results = [y, grad_x] if grad is None else [y - x, grad_x - grad]
-    return [each.float() for each in (*results, *map(accumulator, norms))]
+    return [*results, *map(accumulator, norms)]

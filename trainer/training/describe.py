@@ -24,7 +24,7 @@ def describe(config: Config) -> ModelSpec:
         spec = replace(spec, from_config=True)
     if model.compile and not spec.backend.supports_compile:
         raise InputError(
-            "model.compile=true applies only to Stagewise's native families. Leave it out."
+            f"model.compile=true does not apply to model={spec.backend.name}. Leave it out."
         )
     if config.loss != LossConfig() and not spec.backend.supports_losses:
         loss = config.loss

@@ -14,6 +14,7 @@ import transformers
 from trainer.backends.transformers.cache import cached, installed_kernels
 from trainer.backends.transformers.classifier import classifier_of, language_model_settings
 from trainer.backends.transformers.dequantize import check_quantization
+from trainer.backends.transformers.fusion.find import with_fusions
 from trainer.backends.transformers.probe import outline
 from trainer.backends.transformers.routers import (
     balancing_notices,
@@ -156,7 +157,8 @@ def _spec(config: Config, given: Json) -> ModelSpec:
     model = replace(verdict.applied_to(found.model), lora_scale=lora_scale(lora))
     model = replace(model, lora_dropout=lora.dropout if lora.rank else 0.0)
     model = with_needed_loss(model, source)
-    units = _with_costs(unit_specs(whole, found._replace(model=model), lora), config)
+    uncosted = unit_specs(whole, found._replace(model=model), lora)
+    units = _with_costs(with_fusions(uncosted, whole), config)
     if _has_experts(units):
         refuse_unbalanced(model, source)
     notices = [*_notices(whole, source, verdict, units), *notices]
@@ -197,7 +199,7 @@ def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
         if (key := plain.cost_key) not in traces:
             traces[key] = cached("models", lambda: traced(plain), key, *inputs)
         work, work_around, held_around, held, unreached, routed, scores, *mixing = traces[key]
-        attended, mixed, recurrences = mixing
+        attended, mixed, recurrences, fused_rows = mixing
         pairs = [
             [
                 replace(p, trainable=p.trainable and local.name not in unreached)
@@ -212,6 +214,9 @@ def _with_costs(units: list[UnitSpec], config: Config) -> tuple[UnitSpec, ...]:
         costs["routed"] = tuple(Routed(*each) for each in routed)
         costs["mixed"] = tuple(mixed)
         costs["recurrences"] = tuple(Recurrence(*each) for each in recurrences)
+        costs["fusions"] = tuple(
+            each._replace(rows=dict(fused_rows).get(each.path, 0.0)) for each in unit.block.fusions
+        )
         costs["work_around"] = tuple(Work(*each) for each in work_around)
         costs["held_around"] = Footprint(*held_around)
         block = replace(unit.block, own_params=tuple(p for p, _ in pairs), **costs)  # type: ignore[arg-type]

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import flop_registry
 
 from trainer.backends.tracing import GROUPED_MM, Operation, Tracer, grouped_flops
 from trainer.backends.transformers.experts import SparseLayer
+from trainer.backends.transformers.fusion.kernels import watch_rows
 from trainer.backends.transformers.mixing import attention
 from trainer.backends.transformers.mixing.mixers import WITHOUT_RECURRENCES, mixers_in
 from trainer.backends.transformers.mixtures import Mixture
@@ -50,6 +51,7 @@ class Trace(NamedTuple):
     attended: tuple[Attended, ...] = ()
     mixed: tuple[str, ...] = ()
     recurrences: tuple[Recurrence, ...] = ()
+    fused_rows: tuple[tuple[str, float], ...] = ()  # `Fusion.rows`, by the module's path
 
 
 def trace(
@@ -71,6 +73,7 @@ def trace(
     try:
         with fake, torch.enable_grad(), torch.random.fork_rng(devices=[]):
             unit = LibraryUnit(spec, context)
+            rows = watch_rows(split.layers[unit.index or 0], spec.block.fusions, dtype)
             for param in (param for param in unit.own.values() if param.requires_grad):
                 attach_accumulator(param, torch.empty_like(param))
             found = _whole_sequence(unit, packed)._replace(attended=tuple(dict.fromkeys(attended)))
@@ -82,6 +85,7 @@ def trace(
         attention.TRACED.reset(token)
         forget_masks()
     recurrences = tuple(split.latest.recurrences) if split.latest else ()
+    found = found._replace(fused_rows=tuple(rows.items()))
     return found._replace(mixed=_mixed(split), recurrences=recurrences)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trainer.backends.transformers.dropout import AdapterDropout
 from trainer.backends.transformers.experts import SparseLayer
+from trainer.backends.transformers.fusion.kernels import fuse
 from trainer.backends.transformers.split import Split
 from trainer.errors import InputError
 from trainer.models.blocks.library import LibraryBlock
@@ -51,6 +52,8 @@ class LibraryUnit(Unit):
         self.hidden_dtype = context.dtype if first_fp32 is None else torch.float32
         # An embedding in bf16 sends its result in fp32 too, so that all transfers are alike.
         self._input_dtype = context.dtype if self.index == 0 and first_fp32 else self.hidden_dtype
+        if self.index is not None and context.compiled:
+            fuse(self.split.layers[self.index], self.block.fusions, context.dtype)
         self.sparse = None
         if self.index is not None and self.block.expert_count:
             mixtures = self.split.mixtures[self.index]

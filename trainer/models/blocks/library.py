@@ -16,6 +16,7 @@ from trainer.models.blocks.block import (
     dequantizing,
 )
 from trainer.models.blocks.experts import routing_room, weight_gradient_bytes
+from trainer.models.blocks.fusion import Fusion, ModuleCost
 from trainer.models.blocks.paths import path_kernels, path_workspace
 from trainer.models.blocks.recurrence import Recurrence
 from trainer.models.parameters import ParamSpec
@@ -109,6 +110,7 @@ class LibraryBlock(Block):
     recurrences: tuple[Recurrence, ...] = ()
     work_around: tuple[Work, ...] = ()  # the parts of `work` and `held` outside the recurrences
     held_around: Footprint = Footprint(0, 0, 0)
+    fusions: tuple[Fusion, ...] = ()  # `work` and `held` are those of the library's own code
 
     def parameters(self) -> Iterator[ParamSpec]:
         yield from self.own_params
@@ -128,9 +130,13 @@ class LibraryBlock(Block):
             if self.kind == "head":
                 sequences = max(1, batch.targets) / batch.seq_len
                 rounds = max(sequences, 0.5)  # a sequence's head has at least two pieces
+        saved = self._saved_by_fusion(batch)
+        saved_calls = {"F": saved.forward_calls, "I": saved.backward_calls, "W": 0}
+        saved_bytes = {"F": saved.forward_passes, "I": saved.backward_passes, "W": 0}
         for work in (work for work in self._work(batch) if work.calls):
-            calls = math.ceil(work.calls * rounds)
+            calls = math.ceil((work.calls - saved_calls[work.phase]) * rounds)
             activations = work.activation_bytes + work.score_bytes * (pairs - 1)
+            activations -= saved_bytes[work.phase]
             moved = activations * sequences + work.weight_bytes * rounds
             flops = (work.flops + work.score_flops * (pairs - 1)) * sequences
             yield Kernel(work.phase, moved / calls, flops / calls, calls)
@@ -152,6 +158,12 @@ class LibraryBlock(Block):
                 )
         for exchange in self.exchanges(batch):  # the rows are sorted by expert, or back by rank
             yield from (Kernel(phase, 2 * exchange.size_bytes) for phase in "FI")
+
+    def _saved_by_fusion(self, batch: Microbatch) -> ModuleCost:
+        """For one sequence."""
+        used = self.fusions if batch.compiled else ()
+        each = (fusion.saved(batch.seq_len, batch.value_bytes) for fusion in used)
+        return ModuleCost(*map(sum, zip(*each, strict=True)))
 
     def _plain_share(self, batch: Microbatch, padded: float) -> float:
         """How often the traced recurrences count, with this share of their most padding."""
@@ -214,6 +226,10 @@ class LibraryBlock(Block):
 
     def footprint(self, batch: Microbatch, selective: bool) -> Footprint:
         stash, pending, workspace = self._held(batch)
+        # The trace does not tell how much of this is spared at the layer's peak.
+        spared = self._saved_by_fusion(batch).stashed_copies * batch.sequences
+        stash -= spared
+        workspace += spared
         if tree := batch.tree:  # a call may be longer than a row
             longest = tree.tokens if self.model.packs_trees else tree.longest
             more = max(0, longest / batch.seq_len - 1) * batch.sequences

@@ -1,0 +1,1 @@
+"""Under `model.compile`, fused kernels stand in for the norms and gates of the library's layers."""
