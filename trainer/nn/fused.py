@@ -25,7 +25,6 @@ _GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
 
 @cache
 def build(function: Callable[..., Any]) -> Callable[..., Any]:
-    torch._dynamo.config.recompile_limit = _MOST_VARIANTS
     return torch.compile(function, fullgraph=True, dynamic=False, options=OPTIONS)
 
 
@@ -38,6 +37,8 @@ def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         for arg in args:
             if isinstance(arg, Tensor) and arg.dim() >= 2:
                 torch._dynamo.maybe_mark_dynamic(arg, 0)
+        # Each thread has its own settings, and a GPU's backward has a thread of its own.
+        torch._dynamo.config.recompile_limit = _MOST_VARIANTS
         with torch.no_grad():
             return build(function)(*args)
 

@@ -26,7 +26,7 @@ def plain(fusion: Fusion, x: Tensor, other: Tensor) -> Tensor:
 # A call through the active mode runs outside that mode, which the compiler must not see.
 @wrap_torch_function(lambda fusion, x, other: (x,))
 def kernel(fusion: Fusion, x: Tensor, other: Tensor) -> Tensor:
-    """The same as `plain`. The compiler sees only contiguous rows, and so builds one variant."""
+    """The same as `plain`. The compiler sees only contiguous rows, whatever the layout."""
     if fusion.function != RMS_NORM:
         return _Gated.apply(_rows(x), _rows(other), fusion.function).view(x.shape)
     # The result lies in memory as the input does, since the library may take views of it.
