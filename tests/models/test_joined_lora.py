@@ -4,21 +4,21 @@ from collections import Counter
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests import cases
 from trainer.models.blocks.block import Microbatch
+from trainer.nn import fused
+from trainer.nn.batch import Batch
+from trainer.nn.linear import Linear
+from trainer.training import compiling
 
 JOB = "mesh.pp=1 model.layers=1 model.kv_heads=2 model.compile=true lora.rank=4"
 
 
 def _products(world, overrides, trains):
     """How many matrices a layer's forward multiplies by in the engine, and in the plan."""
-    import torch
-
     from trainer.engine.engine import Engine
-    from trainer.nn import fused
-    from trainer.nn.batch import Batch
-    from trainer.nn.linear import Linear
 
     calls = Counter()
 
@@ -57,3 +57,10 @@ def test_a_layer_runs_the_few_products_that_the_plan_prices(pool, options, bases
 def test_a_pass_that_trains_nothing_joins_the_same_products(pool):
     """The reference pass must round as the steps do."""
     assert pool(1).run(_products, f"{JOB} lora.targets=all-linear", False) == [(15, 15)]
+
+
+def test_a_large_alpha_does_not_fail_the_check_of_the_kernels():
+    sizes = "model.hidden=256 data.seq_len=128 train.precision=bf16"
+    job = cases.resolve(f"{JOB} {sizes} lora.alpha=64", 1)
+    with patch.object(fused, "build", lambda function: function):
+        assert compiling.settle(*job, torch.device("cpu")).model.compile

@@ -15,6 +15,8 @@ from trainer.config.schema import Config
 from trainer.data.sequences import Sequences
 from trainer.errors import InputError
 from trainer.models.blocks.library import LibraryBlock
+from trainer.models.native import lora_scale
+from trainer.models.parameters import ParamSpec
 from trainer.models.units import ModelSpec
 from trainer.nn.batch import microbatches, seed_of
 from trainer.nn.chunk import Chunk
@@ -105,11 +107,8 @@ def _results(
         generator = torch.Generator(device).manual_seed(seed_of(0, name))
         return torch.randn(shape, generator=generator, device=device, dtype=context.dtype)
 
-    # A router of zeros makes the same choices however its input is rounded.
     context.source = lambda param, shard: random(param.name, *shard.shape(param.shape)).mul_(
-        param.shape[-1] ** -0.5 * (not param.name.endswith(".gate.weight"))
-        if param.shape[1:]
-        else 1
+        _spread(param, config)
     )
     module = unit_class(spec)(spec, context)
     lay_end_to_end(trained := [param for param in module.parameters() if param.requires_grad])
@@ -127,3 +126,13 @@ def _results(
     norms = [param for param in trained if param.dim() == 1]
     results = [y, grad_x] if grad is None else [y - x, grad_x - grad]
     return [*results, *map(accumulator, norms)]
+
+
+def _spread(param: ParamSpec, config: Config) -> float:
+    """Of a parameter's random values, such that rounding is not amplified."""
+    if len(param.shape) == 1:
+        return 1.0
+    if param.name.endswith(".gate.weight"):  # a router of zeros always makes the same choices
+        return 0.0
+    is_scaled = param.name.endswith(".lora_b")  # a large lora.alpha would make attention sharp
+    return param.shape[-1] ** -0.5 / (max(1.0, lora_scale(config.lora)) if is_scaled else 1.0)
