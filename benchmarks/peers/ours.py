@@ -8,6 +8,7 @@ from trainer.engine.timings import timeline
 from trainer.losses.registry import loss_of
 from trainer.schedule.records import StepRecord
 from trainer.tracking.tracker import Tracker
+from trainer.training.gathering import Gathering
 from trainer.training.session import Session
 
 _PLANNED_STEPS = 10_000
@@ -20,6 +21,7 @@ class Stagewise:
     def __init__(self, job: Job) -> None:
         self.job, self.tracker, self.steps = job, None, 0
         self.session = Session(job.config, job.model, job.plan.layout, job.world, data=job.data)
+        self.gathering = Gathering(self.session, has_news=lambda: False)
         self.rebalancer = None
         if job.config.partition.rebalance:
             from trainer.training.rebalance import Rebalancer
@@ -39,9 +41,10 @@ class Stagewise:
         world, lr = self.job.world, self.job.config.optim.lr
         number = self.steps = self.steps + 1  # it is ahead of the others once it has settled
         self.session.engine.watch.laps()
-        trained = self.session.step(number, lr)
-        accounts = world.gather(trained.timings)
-        world.largest(0)  # the stop signal
+        first = (number - 1) * self.session.layout.global_batch_size
+        trained, accounts = self.gathering.train(self.session.batches(number, first), lr)
+        if not trained.is_quiet:
+            world.largest(0)  # the stop signal
         tokens = number * self.job.pipeline_tokens * self.job.plan.layout.mesh.dp
         measured = tuple(account.totals for account in accounts), timeline(accounts)
         record = StepRecord(number, trained.loss, trained.grad_norm, lr, tokens, False, *measured)

@@ -143,6 +143,9 @@ def train(config, model, layout, rank, documents, plant, scorer=None, requests=N
         stack.enter_context(patch.object(Executor, "run", watched_run))
         stack.enter_context(patch.object(torch.nn.Module, "to", _stay_put))
         stack.enter_context(patch.object(World, "all_gather", lambda world, value: [value]))
+        stack.enter_context(patch.object(World, "gather", lambda world, value: [value]))
+        stack.enter_context(patch.object(World, "broadcast", lambda world, value: value))
+        stack.enter_context(patch.object(World, "expect_delays", lambda world, is_far: None))
         stack.enter_context(as_one_kernel(observer, deque(maxlen=0)))
         stack.enter_context(_passing_probes())
         if config.lora.quantize != "none":

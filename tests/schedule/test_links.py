@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from benchmarks.gpu.spinning import play
 from tests.schedule.cases import costed, seeded
-from trainer.schedule.actions import ChunkCost, Lead
+from trainer.schedule.actions import ChunkCost, Lead, Receive, Send
 from trainer.schedule.checker import check
 from trainer.schedule.links import SlowLink, transfer_times
-from trainer.schedule.posting import posted_late
+from trainer.schedule.posting import posted_early, posted_late
 from trainer.schedule.registry import build
 from trainer.schedule.simulator import simulate
 from trainer.schedule.transfers import programs
@@ -62,6 +62,27 @@ def test_on_nccls_streams_a_busy_link_needs_a_group_for_each_direction():
 
     assert played(has_two_groups=True) == pytest.approx(1)
     assert played(has_two_groups=False) >= 2 - 1e-9
+
+
+def test_on_gloo_a_slow_links_receives_go_ahead_of_the_sends_and_nothing_else_moves():
+    schedule = build("zb_h1", 3, 8, lead=Lead(0, (2, 0)))
+    link = SlowLink((0, 1), (0, 1), busy_s=1, delay_s=0, lead=2)
+    first, middle, last = programs(schedule, [STAGE] * 3, transfer_times([1, 0], [link]))
+
+    def crosses(step, kind):
+        return isinstance(step, kind) and sorted(step.transfer.hop) == [0, 1]
+
+    for program in (first, middle):
+        early = posted_early(program, [link])
+        for is_moved in (True, False):
+            before, after = (
+                [step for step in own if crosses(step, Receive) == is_moved]
+                for own in (program, early)
+            )
+            assert before == after
+    order = [type(step) for step in posted_early(first, [link]) if crosses(step, Send | Receive)]
+    assert order[:4] == [Receive, Receive, Receive, Send]
+    assert posted_early(last, [link]) == last
 
 
 @seeded(60)

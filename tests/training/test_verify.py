@@ -109,9 +109,9 @@ def _faulty(world, fault, overrides):
     train_batch, update = engine.Engine.train_batch, store.ParameterStore.step
     squared_norm = store.ParameterStore.squared_norm
 
-    def without_a_microbatch(self, batches, lr):
+    def without_a_microbatch(self, batches, *rest):
         dropped = replace(batches[-1], labels=batches[-1].labels * 0 - 100)
-        return train_batch(self, [*batches[:-1], dropped], lr)
+        return train_batch(self, [*batches[:-1], dropped], *rest)
 
     plants = {
         "dropped microbatch": (engine.Engine, "train_batch", without_a_microbatch),

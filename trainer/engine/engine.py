@@ -30,11 +30,14 @@ from trainer.nn.loss import METRICS
 from trainer.nn.routing import ROUTER_LOSS, router_terms
 from trainer.nn.state import WeightSource
 from trainer.parallel import connecting
-from trainer.parallel.stopwatch import Stopwatch
+from trainer.parallel.stopwatch import Lap, Stopwatch
 from trainer.parallel.tensor import TensorParallel
 from trainer.parallel.world import World
 from trainer.planning.plan import Layout
 from trainer.schedule.actions import Program
+
+# It gets a rank's timings up to the update, and returns whether that rank has news for the others.
+EarlyReport = Callable[[RankTimings], bool]
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class StepResult:
     timings: RankTimings
     metrics: dict[str, float]  # those of the loss
     router_loss: float | None = None  # without its weight
+    is_quiet: bool = False  # every rank has told an `EarlyReport` that it has no news
 
     @property
     def skipped(self) -> bool:
@@ -100,6 +104,7 @@ class Engine(StagedEngine):
         hidden_dtype = torch.float32 if model.fp32_hidden else context.dtype
         links = Links(layout, world, partial(_hidden_shape, model, mesh), hidden_dtype)
         world.doing("connecting to its peers")
+        world.expect_delays(layout.has_far_link)
         world.connect([context.cp.group, context.ep.group], connecting.EXCHANGES)
         world.connect([tp_group, *store.groups()], connecting.SUMS)
         probe_for_sinks(config, model, world.device)
@@ -119,10 +124,13 @@ class Engine(StagedEngine):
         self.memory.peak_bytes = 0
         self.programs = Programs(layout, self.place.stage, self.world.on_nccl)
 
-    def train_batch(self, batches: Sequence[Batch], lr: float) -> StepResult:
+    def train_batch(
+        self, batches: Sequence[Batch], lr: float, report: EarlyReport | None = None
+    ) -> StepResult:
         """Take a step on this pipeline's microbatches. It is timed from the last `watch.laps()`.
 
         They may be of any lengths, and of any number that is the same on all ranks.
+        `report` is called just before the step's sums, which carry its answer too.
         """
         watch = self.watch
         store = self.store
@@ -140,9 +148,12 @@ class Engine(StagedEngine):
             watch.switch("optimizer")
             share = store.squared_norm()
             watch.switch("wait")
-            sums, (squares, routing) = self._loss_sums(
-                execution, batches, share, execution.sums.get(ROUTER_LOSS, 0.0)
-            )
+            shares = [share, execution.sums.get(ROUTER_LOSS, 0.0)]
+            if report:
+                so_far = watch.laps_so_far()
+                watch.switch("wait")
+                shares.append(report(self._timings(so_far, opening, execution)))
+            sums, (squares, routing, *news) = self._loss_sums(execution, batches, *shares)
             count = max(sums.divisor, 1)
             loss = sums.loss / count
             norm = math.sqrt(squares) / count
@@ -152,10 +163,13 @@ class Engine(StagedEngine):
                 store.step(lr, count * max(1, norm / self._clip if self._clip else 1))
                 self._balancer.step(execution.sums)
             laps = watch.laps()
-        timings = summarize(laps, opening, execution, self.memory, self.layout, self.world)
+        timings = self._timings(laps, opening, execution)
         metrics = {name: mean for name, mean in sums.means().items() if name != LOSS}
         router_loss = routing / terms if terms else None
-        return StepResult(loss, norm, sums.divisor, timings, metrics, router_loss)
+        return StepResult(loss, norm, sums.divisor, timings, metrics, router_loss, news == [0])
+
+    def _timings(self, laps: Sequence[Lap], opening: int, execution: Execution) -> RankTimings:
+        return summarize(laps, opening, execution, self.memory, self.layout, self.world)
 
     def _training_program(self, batches: Sequence[Batch]) -> Program:
         return self.programs.training(len(batches), [batch.parent for batch in batches])
@@ -164,7 +178,7 @@ class Engine(StagedEngine):
         """Synchronize the ranks and set the router loss's scale. Return its denominator."""
         if (weight := self._model.router_loss) is None:
             # Over a far link it would cost a round trip, and align no clocks.
-            if not any(link.is_far for link in self.layout.slow_links):
+            if not self.layout.has_far_link:
                 self.world.barrier()
             return 0
         own_sequences = sum(map(router_terms, batches))
@@ -247,7 +261,8 @@ class Engine(StagedEngine):
         total, divisor, *totals = self._totals(own_loss, own_divisor, *shares, *others)
         metrics = dict(zip(names, totals, strict=False))
         if loss.has_open_metrics:
-            metrics = added(self.world.all_gather({name: float(x) for name, x in own.items()}))
+            gathered = self.world.gather({name: float(x) for name, x in own.items()})
+            metrics = self.world.broadcast(added(gathered))
         return LossSums(total, int(divisor), metrics), totals[len(names) :]
 
     def _totals(self, *shares: Tensor | float) -> list[float]:

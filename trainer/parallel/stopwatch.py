@@ -35,7 +35,7 @@ class Lap(NamedTuple):
 
 
 class Stopwatch:
-    """Every moment has one use. On CUDA the marks are events, and only `laps` waits for one."""
+    """Every moment has one use. On CUDA the marks are events, and only reading laps waits."""
 
     def __init__(
         self, device: torch.device, clock: Callable[[], float] = time.perf_counter
@@ -79,6 +79,13 @@ class Stopwatch:
 
     def laps(self) -> list[Lap]:
         """All laps since the last call, in seconds from the first. A new one starts at once."""
+        laps = self.laps_so_far()
+        self._marks = self._marks[-1:]
+        self._times = []
+        return laps
+
+    def laps_so_far(self) -> list[Lap]:
+        """The same, but `laps` will give them again."""
         self.switch("other")
         marks = self._marks
         if self._cuda:
@@ -87,6 +94,4 @@ class Stopwatch:
             times = self._times
         else:
             times = [mark[2] - marks[0][2] for mark in marks]
-        self._marks = marks[-1:]
-        self._times = []
         return [Lap(*marks[n][:2], times[n], times[n + 1]) for n in range(len(marks) - 1)]

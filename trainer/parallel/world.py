@@ -1,16 +1,19 @@
 """This process among the job's ranks."""
 
+import pickle
 import socket
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from trainer.config.mesh import Mesh
 from trainer.parallel import connecting
+from trainer.parallel.star import Star
 
 T = TypeVar("T")
 
@@ -20,7 +23,7 @@ _LINK_THREAD_BLOCKS = 4
 
 
 class World:
-    """Carries Python values between ranks, on gloo so that no device queue is disturbed."""
+    """Carries Python values between ranks, on the hosts so that no device queue is disturbed."""
 
     def __init__(self, device: torch.device, control: dist.ProcessGroup) -> None:
         self.device = device
@@ -31,6 +34,7 @@ class World:
         self.activity: tuple[float, object] = (time.monotonic(), "starting")
         self._groups: dict[tuple[tuple[int, ...], bool], dist.ProcessGroup] = {}
         self._connected: set[tuple[dist.ProcessGroup, connecting.Collective]] = set()
+        self._star: Star | None = None  # while the ranks are far apart
 
     @property
     def on_nccl(self) -> bool:
@@ -77,6 +81,14 @@ class World:
                     self._connected.add((group, collective))
                     connecting.connect(collective, group, self.device)
 
+    def expect_delays(self, is_far: bool) -> None:
+        """Let values go straight to rank 0 and back, or again on gloo. Every rank calls this."""
+        self._star = self._connected_star if is_far else None
+
+    @cached_property
+    def _connected_star(self) -> Star:
+        return Star(self.rank, self.size, self.broadcast)
+
     def doing(self, what: object) -> None:
         """Tell the watchdog that this rank moves. `str(what)` reads well after "rank 3 is"."""
         self.activity = (time.monotonic(), what)
@@ -85,24 +97,38 @@ class World:
         dist.barrier(self.control)
 
     def largest(self, value: int) -> int:
+        if self._star:
+            return self.broadcast(max(self.gather(value), default=value))
         box = torch.tensor([value])
         dist.all_reduce(box, dist.ReduceOp.MAX, self.control)
         return int(box)
 
     def totals(self, shares: Sequence[float]) -> list[float]:
         """The sum of each share over all ranks, with the same bits on each."""
+        if self._star:
+            return self.broadcast([sum(each) for each in zip(*self.gather(shares), strict=True)])
         sums = torch.tensor(shares, dtype=torch.float64)
         dist.all_reduce(sums, group=self.control)
         return sums.tolist()
 
     def broadcast(self, value: T, source: int = 0) -> T:
         """The value of the rank `source`."""
+        if self._star and source == 0:
+            if self.rank:
+                return cast(T, self._star.receive()[0])
+            self._star.send(value)
+            return value
         box = [value]
         dist.broadcast_object_list(box, source, self.control)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and nothing on the others."""
+        if self._star and self.rank:
+            self._star.send(value)
+            return []
+        if self._star:  # as on gloo, its own value is a copy too
+            return [pickle.loads(pickle.dumps(value)), *self._star.receive()]
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
         dist.gather_object(value, values, 0, self.control)
         return values or []

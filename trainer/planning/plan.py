@@ -20,7 +20,7 @@ from trainer.schedule import registry, transfers
 from trainer.schedule.actions import NO_LEAD, Action, ActionKind, ChunkCost, Lead, Program, Schedule
 from trainer.schedule.checker import check, check_blocking
 from trainer.schedule.links import SlowLink, slow_links, transfer_times
-from trainer.schedule.posting import posted_late
+from trainer.schedule.posting import posted_early, posted_late
 from trainer.schedule.simulator import simulate
 from trainer.schedule.timeline import Timeline
 from trainer.schedule.trunks import for_parents, slice_parents
@@ -53,6 +53,10 @@ class Layout:
     @property
     def slow_links(self) -> tuple[SlowLink, ...]:
         return slow_links(self.transfer_s)
+
+    @property
+    def has_far_link(self) -> bool:
+        return any(link.is_far for link in self.slow_links)
 
     @property
     def mean_microbatch_size(self) -> float:
@@ -89,9 +93,9 @@ class Layout:
         return range(self.bounds[chunk], self.bounds[chunk + 1])
 
     def step_programs(self, on_nccl: bool) -> tuple[Program, ...]:
-        """Posting receives later takes no more buffers, so the planned memory holds for both."""
+        """Posting receives later takes no more buffers. The plan counts those posted early."""
         if not on_nccl:
-            return self.programs
+            return tuple(posted_early(program, self.slow_links) for program in self.programs)
         late = posted_late(self.programs, self._timeline(self.schedule), self.slow_links)
         check(self.schedule, late)
         return late

@@ -98,6 +98,10 @@ class Transfer(NamedTuple):
     source: int
     target: int
 
+    @property
+    def hop(self) -> tuple[int, int]:
+        return self.source, self.target
+
 
 SENDS_IN_FLIGHT = 3
 

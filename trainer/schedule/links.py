@@ -26,6 +26,11 @@ class SlowLink:
     def is_far(self) -> bool:
         return self.delay_s >= FAR_S
 
+    @property
+    def receives_ahead(self) -> int:
+        """How many further receives are open on gloo: one for each microbatch that is under way."""
+        return self.lead + 1
+
 
 @dataclass(frozen=True)
 class TransferTimes(Sequence[float]):

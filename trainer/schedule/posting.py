@@ -1,13 +1,16 @@
-"""When receives are posted on NCCL.
+"""When receives are posted.
 
-There a transfer is a kernel at each end, and the one that starts first spins until the other does.
+On NCCL a transfer is a kernel at each end, and the first to start spins until the other does.
 Products that run beside it are slower: up to twice on Hopper, where they are sized for all of the
 GPU's multiprocessors. So a receive is moved towards its send. It never passes another transfer of
 its stage, which keeps the order on which the freedom from deadlock rests. A slow link's receives
 stay where they are: its kernels run for long anyway, and each delay would add to its queue.
+
+gloo sends nothing before it has heard that the receive is posted. On a slow link that notice takes
+the link's delay, and queues behind the receiver's own sends. So there receives are posted early.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Container, Sequence
 
 from trainer.schedule.actions import Action, Program, Receive, Send, Transfer
@@ -16,6 +19,30 @@ from trainer.schedule.timeline import Event, Timeline, TransferEvent
 
 # The share of its speed that a product is taken to lose beside a spinning kernel, at the least.
 _SPINNING_COST = 0.1
+
+
+def posted_early(program: Program, slow: Sequence[SlowLink]) -> Program:
+    """Return the program with each receive of a slow link in the place of an earlier one of that
+    link, and the first ones at its start. All of them still end within the step."""
+    links = by_hop(slow)
+    unposted: dict[Hop, deque[Receive]] = defaultdict(deque)
+    for step in program:
+        if isinstance(step, Receive) and step.transfer.hop in links:
+            unposted[step.transfer.hop].append(step)
+
+    def take(hop: Hop, count: int) -> list[Receive]:
+        receives = unposted[hop]
+        return [receives.popleft() for _ in range(min(count, len(receives)))]
+
+    steps: list[Action | Send | Receive] = []
+    for hop in unposted:
+        steps += take(hop, links[hop].receives_ahead)
+    for step in program:
+        if isinstance(step, Receive) and step.transfer.hop in links:
+            steps += take(step.transfer.hop, 1)
+        else:
+            steps.append(step)
+    return tuple(steps)
 
 
 def posted_late(
@@ -39,7 +66,7 @@ def _late(
 
     def must_precede(receive: Receive, action: Action) -> bool:
         transfer = receive.transfer
-        if transfer.consumer == action or (transfer.source, transfer.target) in slow:
+        if transfer.consumer == action or transfer.hop in slow:
             return True
         return not _can_wait(transfers[transfer], deadlines_s[transfer], events[action])
 

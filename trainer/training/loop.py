@@ -53,9 +53,13 @@ def train(
 
 def _loop(run: TrainingRun, stop_signal: Callable[[], int]) -> int:
     """Return the signal that stopped the run before its last step, or 0."""
-    stepper = Stepper(run)
+
+    def has_news() -> bool:
+        return stopping.has_news(run, stop_signal(), saver.overdue)
+
+    stepper = Stepper(run, has_news)
     evaluator = Evaluator(run)
-    saver = Saver(run, stepper)
+    saver: Saver = Saver(run, stepper)
     evaluator.begin()
     for step in run.steps:
         run.set_batch_size(step)
@@ -65,7 +69,10 @@ def _loop(run: TrainingRun, stop_signal: Callable[[], int]) -> int:
         if saver.health.hopeless:
             run.log(record)
             raise stopping.divergence(run, saver.health, step)
-        signal, failure, overdue = stopping.interruption(run, stop_signal(), saver.overdue, last)
+        agreed = stopping.Interruption()
+        if not stepper.is_quiet:
+            agreed = stopping.interruption(run, stop_signal(), saver.overdue, last)
+        signal, failure, overdue = agreed
         ends = bool(last or signal)
         evaluates = evaluator.is_due(step) and not failure
         # The step is saved before it is evaluated, so that a failed evaluation cannot lose it.

@@ -60,7 +60,7 @@ class Saver:
     @property
     def overdue(self) -> bool:
         """Whether `checkpoint.every_minutes` have passed by this rank's clock alone."""
-        minutes = self._rule.every_minutes
+        minutes = self._rule.every_minutes if self._rule.enabled else 0
         return minutes > 0 and time.monotonic() - self._saved_at >= 60 * minutes
 
     def is_due(self, step: int, forced: bool, evaluates: bool) -> bool:

@@ -14,8 +14,9 @@ from trainer.config.schema import Config
 from trainer.data.prepare import open_data
 from trainer.data.sequences import Dataset
 from trainer.data.tree.batching import Batching
-from trainer.engine.engine import Engine, StepResult
+from trainer.engine.engine import EarlyReport, Engine, StepResult
 from trainer.engine.programs import Programs
+from trainer.engine.timings import RankTimings
 from trainer.errors import RunError
 from trainer.models.parameters import ParamSpec, Shard
 from trainer.models.units import ModelSpec
@@ -139,14 +140,19 @@ class Session:
         self._ahead = _Prefetch(following, self._reader.submit(read, following))
         return batches
 
-    def train(self, batches: Sequence[Batch], lr: float) -> StepResult:
+    def train(
+        self, batches: Sequence[Batch], lr: float, report: EarlyReport | None = None
+    ) -> StepResult:
         """Take a step on what `batches` last returned, and add its load to the timings."""
-        result = self.engine.train_batch(batches, lr)
+        loaded = (lambda timings: report(self._with_load(timings))) if report else None
+        result = self.engine.train_batch(batches, lr, loaded)
+        return replace(result, timings=self._with_load(result.timings))
+
+    def _with_load(self, timings: RankTimings) -> RankTimings:
         place = self.engine.place
         if place.stage or place.cp or place.tp:
-            return result
-        totals = replace(result.timings.totals, load=self._load)
-        return replace(result, timings=result.timings._replace(totals=totals))
+            return timings
+        return timings._replace(totals=replace(timings.totals, load=self._load))
 
     @property
     def probe(self) -> Probe:

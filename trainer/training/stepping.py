@@ -1,34 +1,30 @@
 """Takes one training step after another, and keeps the run's place in its data."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 from trainer.checkpoint.manifest import Position
 from trainer.engine.timings import timeline
 from trainer.errors import RunError
 from trainer.schedule.records import StepRecord
+from trainer.training.gathering import Gathering
 from trainer.training.noise import NoiseScale
 from trainer.training.rate import learning_rate
 from trainer.training.run import TrainingRun, is_multiple
 
-_SCHEDULER_COUNTS = Path("/proc/thread-self/schedstat")
-
-
-def core_wait_s() -> float:
-    """Return how long this thread has waited for a core so far, or 0 if Linux does not say."""
-    try:
-        return int(_SCHEDULER_COUNTS.read_bytes().split()[1]) / 1e9
-    except (OSError, IndexError, ValueError):
-        return 0.0
-
 
 class Stepper:
-    """`sequences` are those of the latest step, or before the first, the last that were read."""
+    """`sequences` are those of the latest step, or before the first, the last that were read.
 
-    def __init__(self, run: TrainingRun) -> None:
+    A step `is_quiet` if the ranks have agreed within it that `has_news` was false on them all.
+    """
+
+    def __init__(self, run: TrainingRun, has_news: Callable[[], bool]) -> None:
         self._run = run
+        self._gathering = Gathering(run.session, has_news)
+        self.is_quiet = False
         self.position = run.resumed
         read = run.resumed.sequences
         self.sequences = range(max(0, read - run.plan.layout.global_batch_size), read)
@@ -54,9 +50,8 @@ class Stepper:
         if probed := is_due and probe_size < size == count:
             probe = session.probe_batches(step, first)
             probe_squared_norm = engine.probe_squared_norm(probe, is_per_replica)
-        waited_s = core_wait_s()
-        result = session.train(batches, lr)
-        totals = replace(result.timings.totals, core_wait_s=core_wait_s() - waited_s)
+        result, timings = self._gathering.train(batches, lr)
+        self.is_quiet = result.is_quiet
         if probed and result.divisor and not result.skipped:
             # The gradient is a sum, so it takes the divisor of as many average sequences.
             probe_squared_norm /= (result.divisor * probe_size / size) ** 2
@@ -65,8 +60,6 @@ class Stepper:
         tokens = self.position.tokens + run.data.counted_tokens(first, count)
         self.position = Position(step, first + count, tokens)
         self.sequences = range(first, first + count)
-        run.world.doing("waiting for the other ranks' measurements")
-        timings = run.world.gather(result.timings._replace(totals=totals))
         metrics = {f"train/{name}": value for name, value in result.metrics.items()}
         if result.router_loss is not None:
             metrics["train/router_loss"] = result.router_loss

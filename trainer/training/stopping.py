@@ -27,9 +27,16 @@ class Diverged(RunError):
 class Interruption(NamedTuple):
     """What the ranks agree on after a step."""
 
-    signal: int
-    failure: str | None  # why the run cannot go on
-    overdue: bool  # the time between two saves has passed on some rank
+    signal: int = 0
+    failure: str | None = None  # why the run cannot go on
+    overdue: bool = False  # the time between two saves has passed on some rank
+
+
+def has_news(run: TrainingRun, signal: int, overdue: bool) -> bool:
+    """Whether this rank has anything to tell in an `interruption`."""
+    if run.tracker and (run.tracker.stop_requested or run.tracker.folder_lost):
+        return True
+    return bool(signal or overdue or run.session.reading_failure())
 
 
 def interruption(run: TrainingRun, signal: int, overdue: bool, last: bool) -> Interruption:
@@ -74,10 +81,10 @@ def divergence(run: TrainingRun, health: Health, step: int) -> Diverged:
             f"The loss or gradient was not finite in steps "
             f"{step - health.skipped_in_a_row + 1} to {step}, so none of them was applied."
         )
-    message = (
-        f"{symptom} Try a lower optim.lr than {run.config.optim.lr:g}, "
-        "more optim.warmup_steps, or train.precision=fp32."
-    )
+    others = ", more optim.warmup_steps, or train.precision=fp32"
+    if run.config.train.precision == "fp32":
+        others = ", or more optim.warmup_steps"
+    message = f"{symptom} Try a lower optim.lr than {run.config.optim.lr:g}{others}."
     if sound := on_first(run.world, lambda: last_undiverged(_present_config(run))):
         message += f" The last sound checkpoint is {sound}, which export and resume will use."
     elif run.config.checkpoint.enabled:

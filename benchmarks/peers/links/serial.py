@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.parallel.world import World
+from trainer.schedule.links import SlowLink
 
 # Real hidden states are many times the size of NCCL's buffers, so a send lasts until the receiver
 # has taken nearly all. A far link needs buffers for what is under way.
@@ -100,6 +101,7 @@ class SerialTransport:
                 (dist.ProcessGroup, "recv", self._single(dist.ProcessGroup.recv, is_send=False)),
                 (dist, "batch_isend_irecv", self._batch),
                 (dist, "all_reduce", self._summing(dist.all_reduce)),
+                (SlowLink, "receives_ahead", 0),  # which only gloo needs
             ):
                 stack.enter_context(patch.object(owner, name, value))
             yield

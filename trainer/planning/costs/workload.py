@@ -9,6 +9,7 @@ import numpy as np
 
 from trainer.config.mesh import Mesh
 from trainer.config.schema import Config
+from trainer.losses.registry import loss_of
 from trainer.models.blocks.block import Microbatch, TreeSize
 from trainer.models.units import ModelSpec, Recompute
 from trainer.planning.costs.analytic import analytic_profile, rescaled
@@ -34,7 +35,6 @@ from trainer.schedule.trunks import slice_parents
 INPUT_BYTES = 88  # for each token of a tree: its id, label, position, weight and indices
 TEACHER_BYTES = 8  # for each of a target's top k: its id and its log-probability
 _LABEL_BYTES = 48  # and what the head makes of those, for one microbatch
-_DELAYS_OF_A_COLLECTIVE = 3  # on gloo, as measured between two ranks
 _MODES: dict[str, tuple[Recompute, ...]] = {
     "auto": ("none", "selective", "full"),
     "none": ("none",),
@@ -418,6 +418,12 @@ class Workload:
         traffic = Traffic(self.rates.network, self.mesh, added_s, fixed_s, size_bytes, stage_s)
         return traffic.transfer_s(placement)
 
+    def waiting_bytes(self, placement: tuple[int, ...], stage: int) -> float:
+        """The buffers of the receives that gloo posts early. NCCL posts none."""
+        links = () if self.batch.cuda else slow_links(self.transfer_s(placement))
+        ahead = sum(link.receives_ahead for link in links if stage in link.stages)
+        return ahead * self.buffer_bytes
+
     def reduce_s(self, held: ParamShare, beside_s: float) -> float:
         return 0.0 if self.emulated else self.state.reduce_s(held, beside_s)
 
@@ -432,9 +438,9 @@ class Workload:
         return 2 * self.rates.message_s + self.state.tied_s(bounds, placement) + far_s
 
     def round_trips_s(self, placement: Sequence[int]) -> float:
-        """Over a far link, a step waits for gloo's collectives: the loss, the norm, the
-        measurements, the decision to go on, and the router's scale if there is one."""
+        """Rank 0 ends its passes last, so a far rank gets the step's sums one delay later. On gloo,
+        the notice of its next receive takes another. Each further exchange is a round trip."""
         links = slow_links(self.transfer_s(tuple(placement)))
         delay_s = max((link.delay_s for link in links if link.is_far), default=0.0)
-        count = 4 + (self.model.router_loss is not None)
-        return count * _DELAYS_OF_A_COLLECTIVE * delay_s
+        further = (self.model.router_loss is not None) + loss_of(self.config.loss).has_open_metrics
+        return (1 + (not self.batch.cuda) + 2 * further) * delay_s

@@ -114,10 +114,10 @@ class Trial:
             LiveActivations(
                 chunks,
                 workload.buffer_bytes,
-                workload.input_bytes,
+                workload.input_bytes + workload.waiting_bytes(placement, stage),
                 workload.slices.lengths if workload.slices else (),
             )
-            for chunks in self.chunks
+            for stage, chunks in enumerate(self.chunks)
         ]
         # For each stage and chunk, the kind of its last action after the stage's last transfer.
         self._closing = [
