@@ -8,6 +8,7 @@ import pytest
 
 from tests.engine import test_parity_trees as trees
 from tests.engine.test_parity_trees import LIBRARY, ROUTED
+from tests.schedule.cases import with_lead
 from trainer.nn.lending import Loan
 from trainer.schedule.actions import Lead
 from trainer.training.session import Session
@@ -23,7 +24,7 @@ def finely_cut(layout):
     """Cut finer than the planner would, whatever it has chosen."""
     if layout.batching is None:
         count = layout.global_batch_size // layout.mesh.dp * len(SLICES)
-        sliced = layout.with_microbatches(count).with_lead(Lead(len(SLICES) - 1))
+        sliced = with_lead(layout.with_microbatches(count), Lead(len(SLICES) - 1))
         return replace(sliced, slices=SLICES, micro_batch_size=1)
     batching = replace(
         layout.batching,
@@ -34,7 +35,7 @@ def finely_cut(layout):
         slices=True,
         lockstep=layout.mesh.ep > 1,
     )
-    return replace(layout.with_lead(Lead(OPEN_TRUNKS)), batching=batching)
+    return replace(with_lead(layout, Lead(OPEN_TRUNKS)), batching=batching)
 
 
 def differing(world, overrides):

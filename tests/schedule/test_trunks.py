@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.report.simulated import EMULATED, planned
-from tests.schedule.cases import costed, forest, seeded
+from tests.schedule.cases import costed, forest, seeded, with_lead
 from trainer.engine.programs import Programs
 from trainer.planning.plan import Plan
 from trainer.report.drawing import draw
@@ -108,7 +108,7 @@ def test_a_lead_before_a_slow_link_hides_it_and_leaves_the_later_stages_alone(na
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_layouts_programs_serve_any_step_and_keep_replicas_in_step(name):
     plan = planned([*EMULATED, f"schedule={name}"])[2]
-    plan = replace(plan, layout=plan.layout.with_lead(Lead(3)), fitted=False)
+    plan = replace(plan, layout=with_lead(plan.layout, Lead(3)), fitted=False)
     layout = Plan.from_json(json.loads(json.dumps(plan.to_json()))).layout
     assert layout == plan.layout
     stages = [Programs(layout, stage, on_nccl=True) for stage in range(layout.mesh.pp)]

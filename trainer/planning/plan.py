@@ -77,14 +77,7 @@ class Layout:
         """
         if count == self.schedule.microbatches:
             return self
-        return self._with_schedule(registry.resized(self.schedule, count))
-
-    def with_lead(self, lead: Lead) -> "Layout":
-        """Return the layout with its schedule's plain order at another lead."""
-        led = replace(self.schedule, lead=lead)
-        return self._with_schedule(registry.resized(led, led.microbatches))
-
-    def _with_schedule(self, schedule: Schedule) -> "Layout":
+        schedule = registry.resized(self.schedule, count)
         programs = transfers.programs(schedule, self.chunk_costs, self.transfer_s or 0.0)
         check(schedule, programs)
         return replace(self, schedule=schedule, programs=programs)
