@@ -12,7 +12,8 @@ from trainer.errors import InputError
 from trainer.planning import planner
 from trainer.planning.costs.rates import Rates
 from trainer.planning.costs.workload import Workload
-from trainer.planning.hardware import GIB, communicators
+from trainer.planning.hardware import GIB
+from trainer.planning.memory.budget import communicators
 from trainer.planning.plan import Plan
 from trainer.planning.search import lower_bounds
 from trainer.planning.search.meshes import possible_meshes

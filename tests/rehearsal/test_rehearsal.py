@@ -16,7 +16,8 @@ from trainer.data.prepare import open_data
 from trainer.data.tree.step import lay_out
 from trainer.losses.loss import REFERENCE, TEACHER_IDS, TEACHER_LOGPROBS
 from trainer.models.blocks.block import Microbatch
-from trainer.planning.hardware import GIB, communicators, slow_neighbours, with_rates
+from trainer.planning.hardware import GIB, with_rates
+from trainer.planning.memory.budget import communicators, slow_neighbours
 from trainer.planning.planner import make_plan
 from trainer.schedule.registry import NAMES
 from trainer.training.generation.decoder import Request

@@ -17,7 +17,8 @@ from trainer.planning.costs.analytic import analytic_profile
 from trainer.planning.costs.collectives import collectives
 from trainer.planning.costs.rates import Rates
 from trainer.planning.costs.workload import INPUT_BYTES, TEACHER_BYTES, microbatch
-from trainer.planning.hardware import budgets_bytes, network_of
+from trainer.planning.hardware import network_of
+from trainer.planning.memory.budget import budgets_bytes
 from trainer.planning.memory.state import ModelState
 from trainer.planning.plan import Layout
 from trainer.planning.search.options import PLAINEST, divisors

@@ -33,7 +33,8 @@ from trainer.parallel.world import World
 from trainer.planning.costs.documents import first_rows, visible_pairs
 from trainer.planning.costs.table import Profile, UnitCost
 from trainer.planning.costs.workload import profiled_steps, row_slices_at
-from trainer.planning.hardware import GIB, budget_bytes, resolve_hardware
+from trainer.planning.hardware import GIB, resolve_hardware
+from trainer.planning.memory.budget import budget_bytes
 from trainer.planning.planner import micro_batch_sizes
 from trainer.runs.files import write_text
 from trainer.training import compiling, profiler

@@ -18,8 +18,9 @@ from trainer.planning.costs.documents import pair_share
 from trainer.planning.costs.links import Traffic
 from trainer.planning.costs.rates import Rates, value_bytes
 from trainer.planning.costs.table import Profile, UnitCost
-from trainer.planning.hardware import GIB, budgets_bytes, resolve_hardware, unlike_stages
+from trainer.planning.hardware import GIB, resolve_hardware, unlike_stages
 from trainer.planning.memory.activations import StashTable
+from trainer.planning.memory.budget import budgets_bytes
 from trainer.planning.memory.state import ModelState, ParamShare, Span
 from trainer.planning.network import Network
 from trainer.planning.plan import Plan

@@ -21,7 +21,7 @@ from trainer.models.units import ModelSpec
 from trainer.nn.batch import Batch, Kept, tree_batch
 from trainer.nn.sampling import Sampler
 from trainer.planning.costs.workload import microbatch
-from trainer.planning.hardware import budgets_bytes
+from trainer.planning.memory.budget import budgets_bytes
 from trainer.planning.steps.batching import length_unit
 from trainer.schedule.ticks import tick_program, ticks_apart
 
