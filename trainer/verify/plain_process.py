@@ -179,5 +179,6 @@ def _finite(values: Tensor, others: Tensor) -> Tensor:
 
 def _accumulate(total: Tensor, weight: Tensor) -> None:
     """Each gradient is freed at once, so that the next one reuses its memory."""
+    assert weight.grad is not None
     total += weight.grad
     weight.grad = None

@@ -84,7 +84,7 @@ class _MapsAsLeaves(fx.Tracer):
         return type(m) is nn.Linear
 
 
-def _gate(module: nn.Module) -> Fusion | None:
+def _gate(module: Any) -> Fusion | None:
     """Its operations must be exactly the formula's, so no clamp on rare values can go unseen."""
     graph = _MapsAsLeaves().trace(module.train())
     if str(graph) != str(_MapsAsLeaves().trace(module.eval())) or len(graph.nodes) != 7:
