@@ -8,7 +8,7 @@ import pytest
 
 from tests.engine import test_parity_trees as trees
 from tests.engine.test_parity_trees import LIBRARY, ROUTED
-from tests.schedule.cases import with_lead
+from tests.schedule.leads import with_lead
 from trainer.nn.lending import Loan
 from trainer.schedule.actions import Lead
 from trainer.training.session import Session

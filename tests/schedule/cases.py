@@ -1,24 +1,14 @@
 """Random schedules and costs."""
 
-from dataclasses import replace
-
 from hypothesis import settings
 from hypothesis import strategies as st
 
 from trainer.schedule.actions import NO_LEAD, ChunkCost, Lead
-from trainer.schedule.registry import KINDS, NAMES, build, resized
-from trainer.schedule.transfers import programs
+from trainer.schedule.registry import KINDS, NAMES, build
 
 
 def seeded(examples):
     return settings(max_examples=examples, derandomize=True, deadline=None, database=None)
-
-
-def with_lead(layout, lead):
-    """The layout with its schedule's plain order at another lead."""
-    schedule = resized(replace(layout.schedule, lead=lead), layout.schedule.microbatches)
-    derived = programs(schedule, layout.chunk_costs, layout.transfer_s or 0.0)
-    return replace(layout, schedule=schedule, programs=derived)
 
 
 @st.composite

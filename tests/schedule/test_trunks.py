@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.report.simulated import EMULATED, planned
-from tests.schedule.cases import costed, forest, seeded, with_lead
+from tests.schedule.cases import costed, forest, seeded
+from tests.schedule.leads import with_lead
 from trainer.engine.programs import Programs
 from trainer.planning.plan import Plan
 from trainer.report.drawing import draw
