@@ -110,6 +110,7 @@ def _measured_checks(number: int, versions: Versions) -> list[Check]:
     while not _all_match(found) and (sample := next(samples, None)):
         pairs = zip(found, _step_checks(number, ours, exact, sample), strict=True)
         found = [max(pair, key=lambda check: check.tolerance) for pair in pairs]
+        del sample  # the next one needs its memory
     return found
 
 

@@ -31,13 +31,18 @@ def samples(step: Callable[[int], Step], precision: str, device: torch.device) -
     """
     for seed in range(_SEEDS):
         if precision == "fp32" and device.type == "cpu" and matmul.prefers_onednn():
-            with _ProductsByOnednn():
-                sample = step(seed)
-            yield sample
+            yield _on_onednn(step, seed)
         yield step(seed)
 
 
+def _on_onednn(step: Callable[[int], Step], seed: int) -> Step:
+    with _ProductsByOnednn():
+        return step(seed)
+
+
 class _ProductsByOnednn(TorchDispatchMode):
+    """It does not call the mesh's own product, since a fault there would widen the tolerance."""
+
     def __torch_dispatch__(
         self,
         func: Callable[..., Any],
